@@ -1,0 +1,1 @@
+"""A run's directory: manifests, retention and the lock. Nothing here imports torch or NumPy."""

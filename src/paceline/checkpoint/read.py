@@ -1,0 +1,135 @@
+"""Reads checkpoints, and trusts no file until it matches its manifest."""
+
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from paceline.checkpoint.checksum import measure
+from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.weights import Layout, restore
+from paceline.errors import CheckpointError, PacelineWarning, UsageError
+from paceline.storage.archive import Archive
+from paceline.storage.folder import Folder, Location, attempt
+from paceline.storage.manifest import (
+    MANIFEST,
+    STATE,
+    STATE_TENSORS,
+    WEIGHTS,
+    Damaged,
+    Manifest,
+    read_manifest,
+)
+from paceline.tensors import tree
+
+T = TypeVar("T")
+
+_LOOKS = 5
+
+
+def read(path: Location) -> Contents:
+    """The checkpoint in the folder `path`."""
+    folder = Folder.at(path)
+    manifest = read_manifest(folder)
+    if manifest is None:
+        raise CheckpointError(
+            f"{folder.url} is not a checkpoint: it has no {MANIFEST}. "
+            "Give one of the folders under a run's checkpoints/."
+        )
+    return _contents(folder, manifest)
+
+
+def read_newest(directory: Location) -> tuple[str, Contents] | None:
+    """The path and contents of a run's newest sound checkpoint, or None if it has never published one."""
+    return _newest(Archive(directory), _contents)
+
+
+def load_weights(path: Location) -> dict[str, Tensor]:
+    """A plain state dict on the CPU, from one checkpoint or from the newest in a run's directory."""
+    folder = Folder.at(path)
+    if manifest := read_manifest(folder):
+        return _weights(folder, manifest)
+    if newest := _newest(Archive(path), _weights):
+        return newest[1]
+    raise CheckpointError(
+        f"There is no checkpoint in {folder.url}. Give the directory of a run that has saved, "
+        "or one of the folders under its checkpoints/."
+    )
+
+
+def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[str, T] | None:
+    for _ in range(_LOOKS):
+        survey = archive.survey()
+        damaged = survey.damaged
+        for manifest in survey.published:
+            folder = Folder.at(archive.path(manifest.name))
+            try:
+                loaded = load(folder, manifest)
+            except Damaged as damage:
+                if read_manifest(folder) is None:
+                    break  # a running job pruned it, so there is a newer one
+                damaged.append(damage)
+                continue
+            for passed in damaged:
+                message = f"{passed.finding}. Using {folder.url} (step {manifest.step}) instead."
+                warnings.warn(f"{message} Restore or delete the damaged one.", PacelineWarning, stacklevel=3)
+            return folder.url, loaded
+        else:
+            if damaged:
+                raise CheckpointError(
+                    f"Every checkpoint in {archive.directory} is damaged. Restore one from a copy, or delete "
+                    "them to start afresh." + "".join(f"\n  {damage.finding}" for damage in damaged)
+                )
+            if not archive.manifests():  # the listing may have fallen around a publish and its pruning
+                return None
+    raise CheckpointError(
+        f"The job in {archive.directory} deletes its checkpoints faster than they can be read. "
+        "Raise its `keep`, or save less often."
+    )
+
+
+def _contents(folder: Folder, manifest: Manifest) -> Contents:
+    weights = _weights(folder, manifest)
+    with _verified(folder, manifest, STATE_TENSORS) as path:
+        tensors, _ = _load(path)
+    with _verified(folder, manifest, STATE) as path:
+        return Contents(manifest.step, weights, tree.unflatten(path.read_bytes(), tensors))
+
+
+def _weights(folder: Folder, manifest: Manifest) -> dict[str, Tensor]:
+    with _verified(folder, manifest, WEIGHTS) as path:
+        return restore(Layout(*_load(path), manifest.aliases))
+
+
+def _load(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    with safe_open(path, framework="pt") as file:
+        names = file.keys()
+        # Without the clone a tensor would be a mapping of a file that is later pruned.
+        return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+
+
+@contextmanager
+def _verified(folder: Folder, manifest: Manifest, name: str) -> Iterator[Path]:
+    """A local path to one of the checkpoint's files. A store that fails is an error, but not damage."""
+    source, expected = f"{folder.url}/{name}", manifest.files[name]
+    remedy = "Check its permissions, and that its store can be reached."
+    with attempt(f"read {source}", remedy), ExitStack() as stack:
+        try:
+            path = Path(folder.path(name))
+            if not folder.is_local:
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
+                folder.fs.get_file(folder.path(name), str(path))
+            if (size := path.stat().st_size) != expected.size:
+                raise Damaged(source, f"it has {size} bytes, not {expected.size}")
+            if measure(path) != expected:
+                raise Damaged(source, "it does not match its checksum")
+            yield path
+        except FileNotFoundError:
+            raise Damaged(source, "it is missing") from None
+        except (SafetensorError, UsageError, KeyError) as error:
+            raise Damaged(source, f"it cannot be decoded ({error!r})") from error

@@ -1,0 +1,159 @@
+"""A run's directory as its coordinator sees it: locked, published to, listed and pruned."""
+
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from paceline.errors import CheckpointError, PacelineWarning
+from paceline.storage.folder import Folder, Location, attempt, sync
+from paceline.storage.lock import DiskLock, LeaseLock
+from paceline.storage.manifest import (
+    CHECKPOINTS,
+    MANIFEST,
+    Damaged,
+    Manifest,
+    decode,
+    encode,
+    is_generated,
+    read_manifest,
+)
+from paceline.storage.retention import Retention, expired, newest_first
+
+RECORD = "run.json"
+ABANDONED_SECONDS = 6 * 3600.0
+"""Long, because a store shows no sign of an upload that is under way."""
+
+
+@dataclass
+class Survey:
+    """What the folders under `checkpoints/` hold."""
+
+    published: list[Manifest] = field(default_factory=list)
+    """Newest first, each under its folder's name."""
+    renamed: set[str] = field(default_factory=set)
+    """Those of them that somebody copied or renamed, and so means to keep."""
+    damaged: list[Damaged] = field(default_factory=list)
+    unpublished: list[str] = field(default_factory=list)
+
+
+class Archive:
+    """The checkpoints and the record of one run. Making one, and reading from it, changes nothing."""
+
+    def __init__(self, directory: Location, *, clock: Callable[[], float] = time.time) -> None:
+        self._folder = Folder.at(directory)
+        self._checkpoints = self._folder / CHECKPOINTS
+        self._clock = clock
+        self._lock: DiskLock | LeaseLock | None = None
+        self.directory: str = self._folder.url
+
+    def lock(self) -> None:
+        """Creates the directory and takes it for this job, or raises with the name of its holder."""
+        if self._lock is None:
+            with attempt(f"lock {self.directory}"):
+                self._folder.create()
+                self._lock = (DiskLock if self._folder.is_local else LeaseLock)(self._folder, self._clock)
+
+    def renew(self) -> None:
+        """Keeps the lock, or raises if another job has it now. Call it every few seconds, or oftener."""
+        if self._lock is not None:
+            with attempt(f"renew the lock on {self.directory}"):
+                self._lock.renew()
+
+    def unlock(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            with suppress(Exception):  # a lock that cannot be given back lapses
+                lock.release()
+
+    def path(self, name: str) -> str:
+        return (self._checkpoints / name).url
+
+    def manifests(self) -> list[Manifest]:
+        """The manifests that can be read, newest first."""
+        return self.survey().published
+
+    def survey(self) -> Survey:
+        survey = Survey()
+        with attempt(f"list {self._checkpoints.url}"):
+            names = sorted(self._checkpoints.entries())
+        for name in names:
+            try:
+                manifest = read_manifest(self._checkpoints / name)
+            except Damaged as damage:
+                survey.damaged.append(damage)
+                continue
+            if manifest is None:
+                survey.unpublished.append(name)
+                continue
+            if manifest.name != name:
+                survey.renamed.add(name)
+            survey.published.append(replace(manifest, name=name))
+        survey.published = newest_first(survey.published)
+        return survey
+
+    def publish(self, manifest: Manifest, retention: Retention) -> str:
+        """Makes written files the newest checkpoint, then prunes. Publishing again changes nothing."""
+        decode(encode(manifest), f"The manifest of {manifest.name!r}")  # publish only what can be read
+        folder = self._checkpoints / manifest.name
+        with attempt(f"publish {folder.url}"):
+            if self._lock is not None:
+                self._lock.renew(force=True)
+            survey = self.survey()
+            if any(other.name == manifest.name for other in survey.published):
+                return folder.url
+            self._check_files(folder, manifest)
+            ours = [other for other in survey.published if other.name not in survey.renamed]
+            # An anchor that displaces a regular checkpoint of its step must last as long as that would have.
+            displaces = any(other.step == manifest.step and not other.anchor for other in ours)
+            sequence = max((other.sequence for other in survey.published), default=0) + 1
+            manifest = replace(manifest, sequence=sequence, anchor=manifest.anchor and not displaces)
+            folder.replace(MANIFEST, encode(manifest))
+            if folder.is_local:
+                sync(self._checkpoints.root)
+                sync(self._folder.root)
+        for old in expired([manifest, *ours], retention):
+            self._delete(old.name)
+        for name in survey.unpublished:
+            if name != manifest.name and self._is_abandoned(name):
+                self._delete(name)
+        return folder.url
+
+    def write_record(self, data: bytes) -> None:
+        with attempt(f"write {self.directory}/{RECORD}"):
+            self._folder.create()
+            self._folder.replace(RECORD, data)
+
+    def read_record(self) -> bytes | None:
+        with attempt(f"read {self.directory}/{RECORD}"):
+            return self._folder.read(RECORD)
+
+    def _check_files(self, folder: Folder, manifest: Manifest) -> None:
+        for name, file in manifest.files.items():
+            try:
+                whole = folder.fs.size(folder.path(name)) == file.size
+            except FileNotFoundError:
+                whole = False
+            if not whole:
+                raise CheckpointError(
+                    f"Cannot publish {folder.url}: {name} is missing or incomplete here. "
+                    "Use a directory that the coordinator and the worker that saves both see."
+                )
+
+    def _is_abandoned(self, name: str) -> bool:
+        with suppress(Exception):  # a folder whose age the store cannot tell stays
+            age = self._clock() - (self._checkpoints / name).last_change()
+            return is_generated(name) and age > ABANDONED_SECONDS
+        return False
+
+    def _delete(self, name: str) -> None:
+        folder = self._checkpoints / name
+        try:
+            with attempt(f"delete the old checkpoint {folder.url}", "Delete it by hand."):
+                folder.delete(MANIFEST)  # first, so that a kill leaves no checkpoint with files missing
+                folder.remove()
+        except CheckpointError as error:
+            warnings.warn(str(error), PacelineWarning, stacklevel=3)

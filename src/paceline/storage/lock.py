@@ -1,0 +1,142 @@
+"""Keeps a second job out of a run's directory: a kernel lock on a disk, a lease in any other store."""
+
+import errno
+import fcntl
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import psutil
+
+from paceline.errors import CheckpointError
+from paceline.storage.folder import Folder
+
+LOCK = "lock.json"
+LAPSE_SECONDS = 60.0
+RENEW_SECONDS = 10.0
+
+
+class Holder(msgspec.Struct, frozen=True):
+    host: str
+    pid: int
+    time: float
+    token: str = ""
+
+
+def _this_process(time: float, token: str = "") -> Holder:
+    return Holder(socket.gethostname(), os.getpid(), time, token)
+
+
+def _read_holder(data: bytes | None) -> Holder | None:
+    try:
+        return msgspec.json.decode(data or b"", type=Holder)
+    except ValueError:
+        return None
+
+
+def _in_use(folder: Folder, holder: Holder | None, advice: str = "") -> CheckpointError:
+    who = f" (host {holder.host}, pid {holder.pid})" if holder else ""
+    return CheckpointError(
+        f"{folder.url} is in use by another job{who}. Stop that job, or use another directory.{advice}"
+    )
+
+
+# The kernel lets a process take its own lock again, and drops the lock when the process closes any
+# descriptor of the file. So the process notes what it holds, by (pid, device, inode), and looks before it
+# opens. `_guard` covers `_held` and the opening.
+_guard = threading.Lock()
+_held: set[tuple[int, int, int]] = set()
+
+
+def _key(status: os.stat_result) -> tuple[int, int, int]:
+    return os.getpid(), status.st_dev, status.st_ino
+
+
+class DiskLock:
+    """A POSIX record lock: it ends with its process, and a forked child does not inherit it."""
+
+    def __init__(self, folder: Folder, clock: Callable[[], float]) -> None:
+        self._folder = folder
+        holder = _this_process(clock())
+        with _guard:
+            with suppress(FileNotFoundError):
+                if _key(os.stat(folder.path(LOCK))) in _held:
+                    raise _in_use(folder, holder, " A session that is still open in this process counts.")
+            self._descriptor = os.open(folder.path(LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                self.renew()
+                os.ftruncate(self._descriptor, 0)
+                os.write(self._descriptor, msgspec.json.encode(holder))
+            except BaseException:
+                os.close(self._descriptor)
+                raise
+            _held.add(_key(os.fstat(self._descriptor)))
+
+    def renew(self, *, force: bool = False) -> None:
+        """Takes the lock again, in case this process lost it by reading the file, as a backup would."""
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                raise
+            raise _in_use(self._folder, _read_holder(os.pread(self._descriptor, 4096, 0))) from None
+
+    def release(self) -> None:
+        # The file stays: if it went, two jobs could each lock a different file of this name.
+        with _guard:
+            _held.discard(_key(os.fstat(self._descriptor)))
+            os.close(self._descriptor)
+
+
+class LeaseLock:
+    """An object that names its holder, and lapses unless it is renewed.
+
+    Stores share no way to compare and swap, so two jobs that start in the same instant may both take it.
+    The one that wrote first finds out when it renews or publishes.
+    """
+
+    def __init__(self, folder: Folder, clock: Callable[[], float]) -> None:
+        self._folder, self._clock = folder, clock
+        self._token = secrets.token_hex(8)
+        holder = self._holder()
+        if holder and not (holder.host == socket.gethostname() and not psutil.pid_exists(holder.pid)):
+            left = holder.time + LAPSE_SECONDS - clock()
+            if left > 0:
+                raise _in_use(folder, holder, f" If that job is dead, its lock lapses in {left:.0f} s.")
+        self._write()
+        self._check()
+
+    def renew(self, *, force: bool = False) -> None:
+        age = self._clock() - self._renewed
+        if age < RENEW_SECONDS and not force:
+            return
+        try:
+            self._check()
+            self._write()
+        except CheckpointError:
+            raise
+        except Exception:
+            if force or age >= LAPSE_SECONDS:  # a store may be away for as long as the lease lasts
+                raise
+
+    def release(self) -> None:
+        holder = self._holder()
+        if holder and holder.token == self._token:
+            self._folder.delete(LOCK)
+
+    def _holder(self) -> Holder | None:
+        return _read_holder(self._folder.read(LOCK, 4096))
+
+    def _check(self) -> None:
+        holder = self._holder()
+        if holder and holder.token != self._token:
+            raise _in_use(self._folder, holder)
+
+    def _write(self) -> None:
+        now = self._clock()
+        self._folder.replace(LOCK, msgspec.json.encode(_this_process(now, self._token)))
+        self._renewed = now

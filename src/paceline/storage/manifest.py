@@ -1,0 +1,116 @@
+"""The manifest: the small file that describes a checkpoint, and whose presence makes it one."""
+
+import re
+import secrets
+from typing import Annotated
+
+import msgspec
+import xxhash
+from msgspec import Meta
+from msgspec.structs import replace
+
+from paceline.errors import CheckpointError
+from paceline.storage.folder import Folder, attempt
+
+VERSION = 1
+MAX_BYTES = 16 * 2**20
+
+CHECKPOINTS = "checkpoints"
+MANIFEST = "manifest.json"
+WEIGHTS = "weights.safetensors"
+STATE_TENSORS = "state.safetensors"
+STATE = "state.msgpack"
+FILES = (WEIGHTS, STATE_TENSORS, STATE)
+
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class Damaged(CheckpointError):
+    """A checkpoint's bytes are not those that were written, so an older checkpoint is the best there is."""
+
+    def __init__(self, file: str, cause: str) -> None:
+        super().__init__(file, cause)
+        self.finding = f"{file} is damaged: {cause}"
+
+    def __str__(self) -> str:
+        return f"{self.finding}. Use another checkpoint, or restore this one from a copy."
+
+
+class File(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    size: _Count
+    checksum: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    """XXH3-128, in hexadecimal."""
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    version: _Count = VERSION
+    name: Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,127}\Z")]
+    """The name of the checkpoint's folder."""
+    step: _Count
+    sequence: _Count = 0
+    """Its place in the order of publishing, from 1; 0 until it is published."""
+    time: Annotated[float, Meta(ge=0, le=1e11)]
+    """When it was written, in seconds since 1970."""
+    anchor: bool = False
+    """Whether it is an automatic recovery point, kept only until the next checkpoint."""
+    files: dict[str, File]
+    aliases: dict[str, str] = {}
+    """For each tied weight that is not stored, the name under which it is."""
+    checksum: str = ""
+    """Of the other fields. `encode` sets it."""
+
+
+class _Versioned(msgspec.Struct):
+    version: _Count
+
+
+def new_name(step: int) -> str:
+    return f"step-{step:08d}-{secrets.token_hex(4)}"
+
+
+def is_generated(name: str) -> bool:
+    """Whether `new_name` could have given this name."""
+    return re.fullmatch(r"step-\d{8,}-[0-9a-f]{8}", name) is not None
+
+
+def encode(manifest: Manifest) -> bytes:
+    sealed = replace(manifest, checksum=_checksum(manifest))
+    return msgspec.json.format(msgspec.json.encode(sealed)) + b"\n"
+
+
+def decode(data: bytes, source: str = MANIFEST) -> Manifest:
+    """The manifest in `data`. Raises Damaged, or a plain CheckpointError for a newer format."""
+    if len(data) > MAX_BYTES:
+        raise Damaged(source, f"it is larger than {MAX_BYTES} bytes")
+    version = VERSION
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).version
+        manifest = msgspec.json.decode(data, type=Manifest)
+        intact = manifest.checksum == _checksum(replace(manifest, version=VERSION))
+        if not intact:
+            raise ValueError("it does not match its own checksum")
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        if version > VERSION:
+            raise CheckpointError(
+                f"{source} has format version {version}, but this Paceline reads version {VERSION}. "
+                "Upgrade Paceline."
+            ) from None
+        raise Damaged(source, str(error)) from None
+    if version != VERSION:  # the checksum shows that it was written as the present version
+        raise Damaged(source, f"its version has changed to {version}")
+    if manifest.files.keys() != set(FILES):
+        raise Damaged(source, f"it must list exactly {', '.join(FILES)}")
+    return manifest
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    """The manifest of the checkpoint in `folder`, or None if none is published there."""
+    source = f"{folder.url}/{MANIFEST}"
+    with attempt(f"read {source}", "Check its permissions, and that its store can be reached."):
+        data = folder.read(MANIFEST, MAX_BYTES + 1)
+    return None if data is None else decode(data, source)
+
+
+def _checksum(manifest: Manifest) -> str:
+    canonical = replace(manifest, checksum="", time=float(manifest.time))
+    return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(canonical, order="deterministic"))

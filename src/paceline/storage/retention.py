@@ -1,0 +1,46 @@
+"""Decides which checkpoints to delete, from their manifests alone."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from paceline.errors import UsageError
+from paceline.storage.manifest import Manifest
+
+
+class Retention(msgspec.Struct, frozen=True):
+    keep: int | None = 5
+    """How many of the newest checkpoints stay. None keeps all."""
+    keep_every_hours: float | None = None
+    """Besides those, checkpoints this far apart stay for good, starting with the oldest."""
+
+    def __post_init__(self) -> None:
+        keep, hours = self.keep, self.keep_every_hours
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise UsageError(f"keep is {keep!r}. Use a whole number, 1 or more, or None to keep all.")
+        if hours is not None and (type(hours) not in (int, float) or not hours > 0):
+            raise UsageError(f"keep_every_hours is {hours!r}. Use a number above 0, or None.")
+
+
+def newest_first(manifests: Iterable[Manifest]) -> list[Manifest]:
+    """By order of publishing and not by step, because a job that rolls back saves lower steps later."""
+    return sorted(manifests, key=lambda m: (m.sequence, m.time, m.name), reverse=True)
+
+
+def expired(manifests: Iterable[Manifest], retention: Retention) -> list[Manifest]:
+    """The checkpoints to delete. The newest is never among them."""
+    ordered = newest_first(manifests)
+    by_step: dict[int, Manifest] = {}
+    for manifest in ordered:
+        if not manifest.anchor or manifest is ordered[0]:
+            by_step.setdefault(manifest.step, manifest)
+    regular = [manifest for manifest in by_step.values() if not manifest.anchor]
+    kept = {manifest.name for manifest in ordered[:1] + regular[: retention.keep]}
+    if retention.keep_every_hours is not None:
+        # Each choice depends only on earlier choices, which are still there after a restart.
+        due = 0.0
+        for manifest in reversed(regular):
+            if manifest.time >= due:
+                kept.add(manifest.name)
+                due = manifest.time + retention.keep_every_hours * 3600
+    return [manifest for manifest in ordered if manifest.name not in kept]
