@@ -11,5 +11,5 @@ from paceline.storage.manifest import File
 def measure(path: Path) -> File:
     """Reads in small blocks, and lets other threads run between them."""
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)
         return File(size=file.tell(), checksum=digest.hexdigest())

@@ -194,7 +194,7 @@ class _Encoder:
             dtype = self.node(dtype_to_descr(array.dtype), depth + 1)
             if kind is not np.ndarray:
                 return ["scalar", dtype, array.tobytes()]
-            raw = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+            raw = np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
             return ["array", dtype, list(array.shape), self.dense(torch.from_numpy(raw))]
         raise _Refused(_why_not(value))
 
