@@ -1,0 +1,46 @@
+"""What every source of batches offers: any slice of any span, at any time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.protocol.messages import Span
+
+
+@dataclass
+class Slice:
+    """One worker's rows of a batch."""
+
+    batch: Any
+    size: int
+    """The examples in this slice."""
+    parts: int
+    """How many slices of the batch are not empty."""
+
+
+class Exhausted(Exception):
+    """A ready batch was asked for beyond the end of an epoch, which has just `count` batches."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self.count = count
+
+
+class Source(ABC):
+    length: int | None
+    """Examples per epoch, after `drop_last`; None for ready batches."""
+    batch_size: int
+    """Positions behind one update; 1 for ready batches, where a position is a batch."""
+
+    @abstractmethod
+    def fingerprint(self, epoch: int) -> str:
+        """A text that differs between workers whose data differs."""
+
+    @abstractmethod
+    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
+        """Slice `part` of `parts` of a span, or None if it is empty. `upcoming` guesses the next spans."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Joins threads and ends loader processes. It may be called twice."""

@@ -1,0 +1,178 @@
+"""Pure functions on nested batches: count, cut, convert, join and hash them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from paceline.data.nesting import children, is_column, leaves, map_leaves, rebuild, rows
+from paceline.errors import DataError
+
+_NUMPY = (np.ndarray, np.generic)
+
+
+def unpack(batch: Any) -> tuple[Any, Any | None]:
+    """A pair is (inputs, targets); a tensor, a mapping or a 1-tuple is inputs alone."""
+    if not isinstance(batch, (tuple, list)) or children(batch) is None:
+        return batch, None
+    if len(batch) not in (1, 2):
+        raise DataError(
+            f"A batch has {len(batch)} items, so its inputs cannot be told from its targets. "
+            "Make it a pair (inputs, targets), where either may be a tuple or a dict: ((a, b), labels)."
+        )
+    return batch[0], batch[1] if len(batch) == 2 else None
+
+
+def count(inputs: Any, targets: Any = None) -> int:
+    """The number of examples: from the targets, else from the first input with a batch axis."""
+    for leaf in leaves((targets, inputs)):
+        if (size := rows(from_tensorflow(leaf))) is not None:
+            return size
+    raise DataError(
+        f"The examples in a batch of type {type(inputs).__name__} cannot be counted: nothing in it has a "
+        "batch axis. Give it a tensor, an array or a list of strings with one row for each example."
+    )
+
+
+def cut(batch: Any, start: int, stop: int, size: int) -> Any:
+    """Rows `start` to `stop` of every leaf that has `size` rows, as views. Other leaves pass whole."""
+    inside = children(batch)
+    if inside is None:
+        if rows(batch) != size:
+            return batch
+        if isinstance(batch, Tensor) and batch.is_sparse:
+            return batch.narrow_copy(0, start, stop - start)
+        return batch[start:stop]
+    if _lists_examples(batch, size):
+        return batch[start:stop]
+    return rebuild(batch, [cut(child, start, stop, size) for child in inside])
+
+
+def _lists_examples(node: Any, size: int) -> bool:
+    """Whether a list has an item per example, such as images of different sizes, not an item per field."""
+    if type(node) is not list or len(node) != size:
+        return False
+    fields = sum(any(rows(leaf) == size for leaf in leaves(item)) for item in node)
+    return 2 * fields < size
+
+
+def from_tensorflow(leaf: Any) -> Any:
+    """A TensorFlow tensor as NumPy, without importing TensorFlow. Anything else is left as it is."""
+    if type(leaf).__module__.startswith("tensorflow") and hasattr(leaf, "numpy"):
+        return leaf.numpy()
+    return leaf
+
+
+def _from_numpy(leaf: Any, float_dtype: torch.dtype) -> Any:
+    if not isinstance(leaf, _NUMPY) or leaf.dtype.kind not in "biufc":
+        return leaf
+    array = np.asarray(leaf)
+    shareable = array.flags.writeable and array.dtype.isnative
+    if not shareable or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    tensor = torch.from_numpy(array)
+    if tensor.dtype is torch.float64:
+        return tensor.to(float_dtype)
+    return tensor.long() if tensor.dtype is torch.int32 else tensor
+
+
+def to_tensors(batch: Any, float_dtype: torch.dtype) -> Any:
+    """NumPy numbers as tensors: float64 becomes `float_dtype` and int32 int64. Tensors stay as they are."""
+    return map_leaves(lambda leaf: _from_numpy(from_tensorflow(leaf), float_dtype), batch)
+
+
+def to_device(batch: Any, device: torch.device | str, float_dtype: torch.dtype) -> Any:
+    """`to_tensors`, on `device`. A tensor that is there already comes back as the same object."""
+    place = torch.device(device)
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            leaf = _from_numpy(from_tensorflow(leaf), float_dtype)
+        if not isinstance(leaf, Tensor):  # packed sequences and graphs move themselves
+            return leaf.to(place) if callable(getattr(leaf, "to", None)) else leaf
+        if leaf.device == place:
+            return leaf
+        return leaf.to(place, non_blocking=leaf.is_cpu and leaf.is_pinned())
+
+    return map_leaves(move, batch)
+
+
+def tensors(batch: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor))
+
+
+def detach(outputs: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, outputs)
+
+
+def join(parts: list[Any]) -> Any:
+    """The outputs of micro-batches, joined by rows.
+
+    Tensors without axes are averaged. Leaves that cannot be joined come back as a list, one item a part.
+    """
+    first = parts[0]
+    if len(parts) == 1 or all(part is None for part in parts):
+        return first
+    if any(type(part) is not type(first) for part in parts):
+        return list(parts)
+    if isinstance(first, (Tensor, np.ndarray)):
+        return _join_arrays(parts)
+    if all(map(is_column, parts)):
+        return type(first)(item for part in parts for item in part)
+    if isinstance(first, Mapping):
+        if any(part.keys() != first.keys() for part in parts):
+            return list(parts)
+        return rebuild(first, [join([part[key] for part in parts]) for key in first])
+    insides = [inside for part in parts if (inside := children(part)) is not None]
+    if len(insides) < len(parts) or len(set(map(len, insides))) > 1:
+        return list(parts)
+    return rebuild(first, [join(list(column)) for column in zip(*insides, strict=True)])
+
+
+def _join_arrays(parts: list[Any]) -> Any:
+    first = parts[0]
+    if any(part.ndim != first.ndim or part.shape[1:] != first.shape[1:] for part in parts):
+        return list(parts)
+    if isinstance(first, np.ndarray):
+        return np.concatenate(parts) if first.ndim else list(parts)
+    if first.ndim:
+        return torch.cat(parts)
+    stacked = torch.stack(parts)
+    return (stacked if stacked.is_floating_point() or stacked.is_complex() else stacked.float()).mean()
+
+
+def digest(batch: Any) -> str:
+    """A hash of shapes, dtypes and values that is the same in every process."""
+    hasher = xxhash.xxh3_64()
+    _absorb(hasher, batch)
+    return hasher.hexdigest()
+
+
+def _absorb(hasher: xxhash.xxh3_64, node: Any) -> None:
+    node = from_tensorflow(node)
+    if isinstance(node, Tensor):
+        hasher.update(f"{node.dtype}{tuple(node.shape)}".encode())
+        flat = node.detach().to_dense().cpu().resolve_conj().flatten()
+        hasher.update(flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes())
+    elif isinstance(node, _NUMPY):
+        hasher.update(f"{node.dtype}{node.shape}".encode())
+        if node.dtype.kind in "OT":  # their bytes are pointers
+            _absorb(hasher, node.tolist())
+        else:
+            hasher.update(node.tobytes())
+    elif isinstance(node, Mapping):
+        for key in sorted(node, key=repr):  # keys that came from a set have no fixed order
+            _absorb(hasher, (key, node[key]))
+    elif (inside := node if isinstance(node, (tuple, list)) else children(node)) is not None:
+        hasher.update(f"[{len(inside)}".encode())
+        for child in inside:
+            _absorb(hasher, child)
+    elif node is None or isinstance(node, (str, bytes, int, float)):
+        hasher.update(f"{node!r},".encode())
+    elif hasattr(node, "__array__") or hasattr(node, "__array_interface__"):
+        _absorb(hasher, np.asarray(node))
+    else:  # its repr may hold an address
+        hasher.update(type(node).__name__.encode())

@@ -1,0 +1,189 @@
+"""Sources whose examples can be read by index: arrays and map-style datasets."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+
+from paceline.data.base import Slice, Source
+from paceline.data.batch import digest, from_tensorflow, to_tensors
+from paceline.data.nesting import is_column, leaves, map_leaves, rows
+from paceline.data.order import Order
+from paceline.data.prefetch import Prefetcher, ProcessPrefetcher, Request, ThreadPrefetcher
+from paceline.data.randomness import derive_seed
+from paceline.data.slicing import bounds, filled_parts
+from paceline.errors import DataError
+from paceline.protocol.messages import Span
+
+_PROBED_EXAMPLES = 4
+_PROBES = 4  # with two, a dataset that flips its own coin for each example would look steady 1 time in 16
+
+
+class _Indexed(Source):
+    length: int
+
+    def __init__(self, order: Order, batch_size: int, drop_last: bool) -> None:
+        if order.length == 0:
+            raise DataError("The data has no examples. Check the path or the filter that made it.")
+        if drop_last and order.length < batch_size:
+            raise DataError(
+                f"drop_last=True leaves nothing of {order.length} examples in batches of {batch_size}. "
+                "Lower the batch size, or keep the last batch."
+            )
+        self.length = order.length - (order.length % batch_size if drop_last else 0)
+        self.batch_size = batch_size
+        self._order = order
+        self._fingerprint = ""
+
+    def fingerprint(self, epoch: int) -> str:
+        if not self._fingerprint:
+            spread = np.linspace(0, self.length - 1, min(_PROBED_EXAMPLES, self.length), dtype=int)
+            hashed = self._hash(torch.cat([self._order.indices(0, at, at + 1) for at in spread.tolist()]))
+            self._fingerprint = f"{self.length}:{hashed}" if hashed else str(self.length)
+        return self._fingerprint
+
+    @abstractmethod
+    def _hash(self, indices: Tensor) -> str | None:
+        """A hash of these examples, or None if they change from one reading to the next."""
+
+    def _select(self, span: Span, part: int, parts: int) -> tuple[Tensor, int] | None:
+        """The indices of a slice and the number of slices that have any; None for an empty slice."""
+        size = max(0, min(span.stop, self.length) - span.start)
+        start, stop = bounds(size, part, parts)
+        if start == stop:
+            return None
+        indices = self._order.indices(span.epoch, span.start + start, span.start + stop)
+        return indices, filled_parts(size, parts)
+
+
+def read_arrays(data: Any) -> tuple[Any, int]:
+    """Nested columns as tensors, NumPy arrays and lists, and the length that they share."""
+    arrays = map_leaves(_as_array, data)
+    for leaf in leaves(arrays):
+        if rows(leaf) is None:
+            raise DataError(
+                f"The data holds a {type(leaf).__name__} without rows, where a tuple or dict must hold "
+                "arrays with one row for each example. Pass single examples as a list or a Dataset."
+            )
+    lengths = [len(leaf) for leaf in leaves(arrays)]
+    if len(set(lengths)) > 1:
+        raise DataError(
+            f"The data's arrays have different lengths: {', '.join(map(str, lengths[:8]))}. Give each one "
+            "row for each example, or pass single examples as a list or a Dataset."
+        )
+    return arrays, lengths[0] if lengths else 0
+
+
+def _as_array(leaf: Any) -> Any:
+    if hasattr(leaf, "to_numpy"):  # pandas, Polars, Arrow
+        return leaf.to_numpy()
+    if is_column(leaf) and isinstance(leaf[0], (int, float, np.number)):
+        return np.asarray(leaf)
+    return from_tensorflow(leaf)
+
+
+class ArraySource(_Indexed):
+    """Gathers rows. Gathering copies even in order, so that editing a batch cannot change the data."""
+
+    def __init__(
+        self, arrays: Any, order: Order, batch_size: int, drop_last: bool, float_dtype: torch.dtype
+    ) -> None:
+        super().__init__(order, batch_size, drop_last)
+        self._arrays = arrays
+        self._float_dtype = float_dtype
+
+    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
+        if (selected := self._select(span, part, parts)) is None:
+            return None
+        indices, filled = selected
+        return Slice(self._gather(indices), indices.shape[0], filled)
+
+    def close(self) -> None:
+        pass
+
+    def _hash(self, indices: Tensor) -> str:
+        return digest(self._gather(indices))
+
+    def _gather(self, indices: Tensor) -> Any:
+        def take(column: Any) -> Any:
+            if isinstance(column, Tensor):
+                return column.index_select(0, indices if column.is_cpu else indices.to(column.device))
+            if isinstance(column, np.ndarray):  # np.take would first copy a strided array whole
+                return to_tensors(column[indices.numpy()], self._float_dtype)
+            return [column[index] for index in indices.tolist()]
+
+        return map_leaves(take, self._arrays)
+
+
+def _collate(
+    dataset: Any, indices: list[int], *, collate_fn: Callable[[Any], Any], float_dtype: torch.dtype
+) -> Any:
+    read_many = getattr(dataset, "__getitems__", None)
+    examples = read_many(indices) if read_many else [dataset[index] for index in indices]
+    # Once collated, NumPy's float64 could no longer be told from a tensor's.
+    if collate_fn is default_collate and any(map(_is_numpy, leaves(examples[0]))):
+        examples = [to_tensors(example, float_dtype) for example in examples]
+    return to_tensors(collate_fn(examples), float_dtype)
+
+
+def _is_numpy(leaf: Any) -> bool:
+    return isinstance(from_tensorflow(leaf), (np.ndarray, np.generic))
+
+
+def _pinned(fetch: Callable[[list[int]], Any], indices: list[int]) -> Any:
+    return map_leaves(lambda leaf: leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf, fetch(indices))
+
+
+class DatasetSource(_Indexed):
+    """Reads and collates a map-style dataset as the DataLoader `recipe` would, in Paceline's order."""
+
+    def __init__(
+        self,
+        recipe: DataLoader[Any],
+        order: Order,
+        batch_size: int,
+        drop_last: bool,
+        float_dtype: torch.dtype,
+        seed: int,
+    ) -> None:
+        super().__init__(order, batch_size, drop_last)
+        self._seed = seed
+        self._prefetcher: Prefetcher
+        collate = functools.partial(_collate, collate_fn=recipe.collate_fn, float_dtype=float_dtype)
+        if recipe.num_workers:
+            self._prefetcher = ProcessPrefetcher(recipe, collate, derive_seed("processes", seed))
+        else:
+            fetch = functools.partial(collate, recipe.dataset)
+            pin = recipe.pin_memory and torch.cuda.is_available()
+            self._prefetcher = ThreadPrefetcher(functools.partial(_pinned, fetch) if pin else fetch)
+
+    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
+        if (selected := self._select(span, part, parts)) is None:
+            return None
+        indices, filled = selected
+        guesses = [
+            self._request(guess, part, ahead[0])
+            for guess in upcoming[: self._prefetcher.depth]
+            if (ahead := self._select(guess, part, parts)) is not None
+        ]
+        batch = self._prefetcher.get(self._request(span, part, indices), guesses)
+        return Slice(batch, indices.shape[0], filled)
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+    def _request(self, span: Span, part: int, indices: Tensor) -> Request:
+        seed = derive_seed("slice", self._seed, span.epoch, span.start, span.stop, part)
+        return Request(tuple(indices.tolist()), seed)
+
+    def _hash(self, indices: Tensor) -> str | None:
+        # Through the prefetcher, since a dataset may open its files only inside a loader process.
+        probe = Request(tuple(indices.tolist()), seed=0)
+        hashes = (digest(self._prefetcher.get(probe, ())) for _ in range(_PROBES))
+        first = next(hashes)
+        return first if all(again == first for again in hashes) else None

@@ -1,0 +1,74 @@
+"""Lends the global random generators to data-loading code, and gives them back untouched.
+
+Datasets draw from the global generators of Python, NumPy and PyTorch, as dropout does. Loading runs on
+states of its own, so that neither shifts the other.
+"""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+LOADING = threading.RLock()
+"""Held while the user's data code runs in this process. That code shares the global generators and,
+often, an open file: a training set and its validation split, say."""
+
+
+def derive_seed(*parts: int | str) -> int:
+    """Unrelated seeds for neighbouring arguments, unlike `seed + epoch`."""
+    return xxhash.xxh32_intdigest(" ".join(map(str, parts)).encode())
+
+
+def seed_globals(seed: int) -> None:
+    # All three are Mersenne Twisters: one seed would make NumPy and PyTorch draw related numbers.
+    random.seed(seed)
+    np.random.seed(derive_seed("numpy", seed))
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the accelerators too
+
+
+def python_and_numpy_state() -> tuple[Any, ...]:
+    """A value that changes whenever either global generator is drawn from."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
+
+
+def global_state() -> tuple[Any, ...]:
+    """The same, with PyTorch's."""
+    return python_and_numpy_state(), torch.get_rng_state().numpy().tobytes()
+
+
+def _save() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _restore(states: tuple[Any, ...]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
+class PrivateRandom:
+    """A state of the three global generators that starts from a seed and goes on from use to use."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._states: tuple[Any, ...] | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with LOADING:
+            outer = _save()
+            try:
+                if self._states is None:
+                    seed_globals(self._seed)
+                else:
+                    _restore(self._states)
+                yield
+                self._states = _save()
+            finally:
+                _restore(outer)

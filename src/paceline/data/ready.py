@@ -1,0 +1,147 @@
+"""The source for iterables of ready batches, which can be read only from the start."""
+
+import warnings
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.data.base import Exhausted, Slice, Source
+from paceline.data.batch import count, cut, digest, from_tensorflow, to_tensors, unpack
+from paceline.data.nesting import map_leaves
+from paceline.data.randomness import PrivateRandom, derive_seed
+from paceline.data.slicing import bounds, filled_parts
+from paceline.errors import DataError, PacelineWarning, UsageError
+from paceline.protocol.messages import Span
+
+_KEPT = 4
+"""How many batches, and how many epochs' hashes and counts, are remembered."""
+
+_END = object()
+
+
+@dataclass
+class _Pass:
+    """One reading of the iterable."""
+
+    epoch: int
+    batches: Generator[Any, None, None]
+    random: PrivateRandom
+    position: int = 0
+
+
+def _remember(recent: dict[Any, Any], key: Any, value: Any) -> None:
+    recent.pop(key, None)
+    recent[key] = value
+    if len(recent) > _KEPT:
+        del recent[next(iter(recent))]
+
+
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, (np.ndarray, list)) else from_tensorflow(leaf)
+
+
+def _size(batch: Any) -> int:
+    is_pair = isinstance(batch, (tuple, list)) and len(batch) == 2
+    return count(*unpack(batch)) if is_pair else count(batch)
+
+
+class ReadySource(Source):
+    """Every worker reads every batch, under the same random state, and takes its own rows."""
+
+    def __init__(self, start: Callable[[], Iterable[Any]], seed: int, float_dtype: torch.dtype) -> None:
+        self.length = None
+        self.batch_size = 1
+        self._start = start
+        self._seed = seed
+        self._float_dtype = float_dtype
+        self._pass: _Pass | None = None
+        self._batches: dict[tuple[int, int], Any] = {}
+        self._hashes: dict[int, str] = {}
+        self._counts: dict[int, int] = {}
+
+    def fingerprint(self, epoch: int) -> str:
+        if epoch not in self._hashes:
+            self._read(epoch, 0)
+        return self._hashes[epoch]
+
+    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
+        if span.stop != span.start + 1:
+            raise ValueError(f"{span} must be exactly one ready batch.")
+        if (span.epoch, span.start) not in self._batches:
+            self._read(span.epoch, span.start)
+        batch = self._batches[span.epoch, span.start]
+        size = _size(batch)
+        start, stop = bounds(size, part, parts)
+        if start == stop:
+            return None
+        # The loop may edit its slice in place, and the batch may be dealt again.
+        own = map_leaves(_copy, batch if stop - start == size else cut(batch, start, stop, size))
+        return Slice(to_tensors(own, self._float_dtype), stop - start, filled_parts(size, parts))
+
+    def close(self) -> None:
+        self._batches.clear()
+        self._end_pass()
+
+    def _iterate(self) -> Generator[Any, None, None]:
+        batches = self._start()
+        if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
+            raise UsageError(
+                f"The function given as data returned a {type(batches).__name__}. "
+                "It must yield batches, or return an iterable of them."
+            )
+        yield from batches
+
+    def _end_pass(self) -> None:
+        ended, self._pass = self._pass, None
+        if ended is not None:
+            with ended.random.active():
+                ended.batches.close()
+
+    def _read(self, epoch: int, position: int) -> None:
+        """Reads on to `position`, or starts again if that lies behind."""
+        if position >= self._counts.get(epoch, position + 1):
+            raise Exhausted(self._counts[epoch])
+        if self._pass is None or self._pass.epoch != epoch or self._pass.position > position:
+            self._end_pass()
+            self._pass = _Pass(epoch, self._iterate(), PrivateRandom(derive_seed("ready", self._seed, epoch)))
+        try:
+            with self._pass.random.active():
+                self._advance(self._pass, position)
+        except BaseException:
+            self._end_pass()  # a generator that has raised would look like the end of the epoch
+            raise
+
+    def _advance(self, reading: _Pass, position: int) -> None:
+        while reading.position <= position:
+            batch = next(reading.batches, _END)
+            if batch is _END:
+                if reading.position == 0:
+                    raise DataError(
+                        f"The data gave no batches in epoch {reading.epoch}. It must give at least one each "
+                        "time it is iterated: check that it is not empty, and that it starts afresh."
+                    )
+                _remember(self._counts, reading.epoch, reading.position)
+                raise Exhausted(reading.position)
+            if reading.position == 0:
+                self._note_first(reading.epoch, digest(batch))
+            if position - reading.position < _KEPT:  # copied, since the iterable may refill one buffer
+                _remember(self._batches, (reading.epoch, reading.position), map_leaves(_copy, batch))
+            reading.position += 1
+
+    def _note_first(self, epoch: int, hashed: str) -> None:
+        if self._hashes.get(epoch, hashed) != hashed:
+            warnings.warn(
+                f"Epoch {epoch} of the data had to be read again and began with another batch, so some "
+                "examples may be seen twice and others not at all. Shuffle with the global generators of "
+                "random, NumPy or PyTorch, which Paceline seeds; in tf.data, give shuffle() a seed and "
+                "reshuffle_each_iteration=False.",
+                PacelineWarning,
+                stacklevel=2,
+            )
+        _remember(self._hashes, epoch, hashed)
