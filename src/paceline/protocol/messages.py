@@ -1,9 +1,486 @@
+"""What tasks and the coordinator say to each other.
+
+A task has one request in flight, and repeats it under the same number until it is answered.
+A task is known by its incarnation: a random name that it never uses again after it is retired.
+"""
+
+from typing import Literal
+
 from msgspec import Struct
 
+from paceline.protocol.journal import Loop, Progress
+from paceline.protocol.ledger import Span as Span
 
-class Span(Struct, frozen=True, order=True, array_like=True):
-    """Positions `start` to `stop` of one epoch's order: examples, or ready batches."""
+VERSION = 1
 
-    epoch: int
-    start: int
-    stop: int
+Role = Literal["worker", "ps"]
+Reason = Literal["retry", "stale", "nonfinite"]
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Place(Struct, frozen=True, order=True, array_like=True):
+    """Where a script is: inside its `call`-th `batches` call, or after it. Places order as scripts run."""
+
+    call: int
+    after: bool
+
+
+START = Place(0, True)
+END = Place(2**62, True)
+
+
+class Mode(Struct, frozen=True):
+    """All that the coordinator knows of a strategy."""
+
+    servers: bool
+    quorum: int | None = None
+    """Gradients in one update. None is lockstep: all members, on slices of one batch."""
+    max_staleness: int | None = None
+    anchored: bool = False
+    """A server's death would take the job back to a checkpoint, so each `batches` call begins with one."""
+
+
+class Terms(Struct, frozen=True):
+    """What the workers of one session must agree on."""
+
+    mode: Mode
+    agreed: dict[str, str]
+    """Descriptions to compare, by what they describe, such as "parameter fc.weight"."""
+    strategy: str = ""
+    optimizers: int = 1
+    clip_norm: float | None = None
+    scales_loss: bool = False
+    directory: str | None = None
+    stateful: bool = False
+    """The script has state that only a worker or a checkpoint can supply."""
+
+
+class Reading(Struct, frozen=True):
+    """The arguments of a `batches` call."""
+
+    signature: str
+    """Must match the journal's."""
+    fingerprint: str
+    """Must match the other live workers'."""
+    length: int | None
+    batch_size: int
+    epochs: int | None
+    lookahead: int = 0
+
+
+class Group(Struct, frozen=True, array_like=True):
+    """The members that reduce together, in rank order. A number is never used again after a failure."""
+
+    number: int
+    workers: list[str]
+
+
+class Roster(Struct, frozen=True, array_like=True):
+    """Where the shards are."""
+
+    version: int
+    era: int
+    addresses: list[str | None]
+    names: list[str | None]
+    holders: list[list[int]]
+    """For each shard, the servers that hold it whole. Workers read from the first."""
+    filling: list[list[int]]
+    """For each shard, the servers that are getting a copy."""
+
+
+# Requests
+
+
+class Hello(Message):
+    role: Role
+    index: int
+    workers: int
+    servers: int
+    copies: int = 1
+    host: str = ""
+    pid: int = 0
+    address: str = ""
+    """Where a server listens."""
+    local_to: str = ""
+    """Names the set of processes in which `pid` has a meaning."""
+    version: int = VERSION
+
+
+class Open(Message):
+    session: int
+    terms: Terms
+
+
+class Next(Message):
+    """A worker is at a boundary between steps, and waits until it may go on."""
+
+    place: Place
+    wants: Literal["batch", "step", "look", "close"]
+    reading: Reading | None = None
+    passed: int = 0
+    """The deal that it lets go by without a gradient."""
+    exhausted: tuple[int, int] | None = None
+    """An epoch, and how many ready batches it turned out to have."""
+    done: int = 0
+    """The ticket of the duty that it has just carried out."""
+    needs_model: bool = False
+
+
+class Ready(Message):
+    """A gradient is complete and, with servers, staged. It is a mean; `weight` says over how much."""
+
+    gradient: int
+    place: Place
+    deal: int
+    """0 for a step without a lease."""
+    optimizers: tuple[int, ...]
+    basis: int
+    """How many updates of these optimizers the weights behind the gradient had seen."""
+    weight: float
+    loss: float
+    examples: int = 0
+    squares: float = 0.0
+    """The squared norm. With a collective it is known only afterwards, in the vote."""
+    rates: bytes = b""
+    era: int = 0
+    roster: int = 0
+    scores: bytes = b""
+    """Metric states, passed on to the lead."""
+    digest: str = ""
+    """Of a first hand-fed batch."""
+
+
+class Vote(Message):
+    round: int
+    squares: float | None
+    """None if the collective failed."""
+
+
+class Restored(Message):
+    ticket: int
+    progress: Progress | None
+    """None if no step was lost."""
+
+
+class Freeze(Message):
+    """Asks for the progress, and for a snapshot of the servers at the same point."""
+
+    unless_step: int | None = None
+    optimizer: bool = False
+
+
+class Work(Message):
+    """Takes part in a task that whoever calls may share: an evaluation or a save."""
+
+    key: str
+    step: int
+    lasting: bool
+    """A restarted script will ask again, so the result goes into the journal."""
+    version: str | None = None
+    """Of the caller's weights. None only asks whether there is anything left to do."""
+    pieces: int | None = None
+    chief_first: bool = False
+    finished: tuple[int, bytes] | None = None
+    result: bytes | None = None
+
+
+class Epochs(Message):
+    number: int
+    loop: Loop
+
+
+class Stop(Message):
+    at_step: int = 0
+
+
+class Finish(Message):
+    """The chief has put the session's final state where the others can get it."""
+
+    where: str
+
+
+class Fail(Message):
+    error: str
+    text: str
+
+
+class Leave(Message):
+    """Gives up the session without closing it."""
+
+
+class Bye(Message):
+    finished: bool
+
+
+class Fetch(Message):
+    """A server asks for the records that follow `after`, which acknowledges those before."""
+
+    after: int
+    measured: tuple[int, dict[int, float]] | None = None
+    """A round, and the squared norm of its gradient on each shard."""
+    filled: list[int] = []
+    """The Refill records that it has completed."""
+    draining: bool = False
+
+
+# The servers' log
+
+
+class Part(Struct, frozen=True, array_like=True):
+    worker: str
+    gradient: int
+    weight: float
+
+
+class Reset(Message):
+    era: int
+
+
+class Measure(Message):
+    round: int
+    parts: list[Part]
+
+
+class Commit(Message):
+    parts: list[Part]
+    optimizers: tuple[int, ...]
+    rates: bytes
+    scale: float
+
+
+class Drop(Message):
+    worker: str
+    gradient: int | None
+    """None drops all that the servers keep for a retired task."""
+
+
+class Snapshot(Message):
+    reader: str
+    optimizer: bool
+
+
+class Refill(Message):
+    shard: int
+    source: str
+    address: str
+    target: str
+
+
+Record = Reset | Measure | Commit | Drop | Snapshot | Refill
+
+
+# Answers
+
+
+class Ok(Message):
+    pass
+
+
+class Refused(Message):
+    error: str
+    """The name of a class in `paceline.errors`."""
+    text: str
+
+
+class Retired(Message):
+    """The job has gone on without this incarnation."""
+
+
+class Opened(Message):
+    replaying: bool
+
+
+class Deal(Message):
+    number: int
+    span: Span
+    part: int = 0
+    parts: int = 1
+    upcoming: list[Span] = []
+
+
+class End(Message):
+    """There is no more to do at this place."""
+
+    step: int
+    cut: bool = False
+    """A stop came before the end of the data."""
+    live: bool = False
+    """The job itself is here; otherwise this is the journal speaking."""
+
+
+class Decision(Message):
+    reason: Reason | None
+    """None if the update was applied."""
+    loss: float | None = None
+    norm: float | None = None
+    scale: float = 1.0
+    deal: Deal | None = None
+    scores: list[bytes] = []
+    rates: bytes | None = None
+    """The update's, where they were not this worker's."""
+    same_batches: bool = False
+
+
+class Again(Message):
+    """The gradient still counts, but has to be staged or reduced once more."""
+
+
+class Reduce(Message):
+    round: int
+    group: Group
+    share: float
+    """This worker's weight over the round's; 0 if it sits out."""
+    optimizers: tuple[int, ...]
+
+
+class Restore(Message):
+    """Duty: begin an era, from memory, a checkpoint or the script's own weights."""
+
+    ticket: int
+    first: bool
+    checkpoint_only: bool
+
+
+class Share(Message):
+    """Duty: leave a parcel with your state for those who are behind."""
+
+    ticket: int
+    model: bool
+
+
+class CatchUp(Message):
+    """Duty: take over the state in a parcel, or go on from the shared model alone if there is none."""
+
+    ticket: int
+    parcel: int | None
+
+
+class Hold(Message):
+    """Duty: keep a copy of the servers' state, as the scripts are about to pass a point of no return."""
+
+    ticket: int
+
+
+class Conclude(Message):
+    """Duty: all members are closing; answer with Finish."""
+
+
+class Closed(Message):
+    where: str
+    chief: int
+
+
+class Frozen(Message):
+    progress: Progress | None
+    """None while the servers have no state to give."""
+
+
+class Piece(Message):
+    number: int | None
+    """None: get the shared weights, and ask again with their version."""
+
+
+class Merge(Message):
+    states: list[bytes]
+
+
+class Result(Message):
+    value: bytes
+    replayed: bool = False
+    own_copy: bool = False
+
+
+class Looped(Message):
+    loop: Loop
+
+
+class Records(Message):
+    first: int
+    records: list[Record]
+
+
+class Exit(Message):
+    pass
+
+
+class View(Struct, array_like=True):
+    """The session as one worker should see it, sent with every answer."""
+
+    step: int = 0
+    updates: list[int] = []
+    examples: int = 0
+    loss_scale: float = 1.0
+    history: int = 0
+    """Rises when the session goes back to a checkpoint."""
+    stop: bool = False
+    member: bool = False
+    chief: bool = False
+    lead: bool = False
+    """Runs the chief's hooks: the chief, unless it sits out or is closing."""
+    attention: bool = False
+    """Come to a boundary before the next step."""
+    save: bool = False
+    index: int = 0
+    """The end of the servers' log."""
+    roster: Roster | None = None
+
+
+WorkerRequest = (
+    Open | Next | Ready | Vote | Restored | Freeze | Work | Epochs | Stop | Finish | Fail | Leave
+)
+Body = Hello | Bye | Fetch | WorkerRequest
+Answer = (
+    Ok | Refused | Retired | Opened | Deal | End | Decision | Again | Reduce
+    | Restore | Share | CatchUp | Hold | Conclude | Closed
+    | Frozen | Piece | Merge | Result | Looped | Records | Exit
+)  # fmt: skip
+
+
+class Reply(Struct, array_like=True):
+    number: int
+    body: Answer
+    view: View | None = None
+
+
+# Events: everything that can change the machine
+
+
+class Request(Message):
+    sender: str
+    number: int
+    body: Body
+
+
+class Lost(Message):
+    task: str
+    why: str
+
+
+class Left(Message):
+    """A worker has broken out of a `batches` call. Its next request would say so too, but may be far off."""
+
+    task: str
+    place: Place
+
+
+class Absent(Message):
+    """Do not wait for this listed worker, or with None for any."""
+
+    index: int | None
+
+
+class Published(Message):
+    pass
+
+
+class Broken(Message):
+    """The live session cannot go on, for a reason outside the machine."""
+
+    error: str
+    text: str
+
+
+Event = Request | Lost | Left | Absent | Published | Broken

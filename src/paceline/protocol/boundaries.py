@@ -1,0 +1,178 @@
+"""Answers the workers that wait between steps: from the journal, with a batch, or with a duty.
+
+One rule prevents crossed waits: when every member is parked, those at the earliest place go on.
+"""
+
+from paceline.protocol import eras, leases
+from paceline.protocol.messages import END, Answer, Conclude, End, Hold, Next, Ok, Place, Reading, Refused
+from paceline.protocol.run import Run
+from paceline.protocol.servers import Servers
+
+
+def on_next(run: Run, worker: str, request: Next) -> None:
+    eras.on_done(run, worker, request)
+    if request.exhausted and run.reading and request.place.call == len(run.progress.calls):
+        leases.end_epoch(run, *request.exhausted)
+    if request.passed:
+        leases.let_pass(run, worker, request.passed)
+    if request.wants == "batch":
+        if run.lockstep:
+            leases.release(run, worker)
+        else:
+            leases.cancel(run, worker)
+    run.parked[worker] = request
+    run.running.pop(worker, None)
+    if answer := _known_answer(run, worker, request):
+        _give(run, worker, answer)
+
+
+def _give(run: Run, worker: str, answer: Answer) -> None:
+    if isinstance(answer, Refused) and worker in run.members:
+        run.fail(answer.error, answer.text)
+    else:
+        run.answer(worker, answer)
+
+
+def _known_answer(run: Run, worker: str, request: Next) -> Answer | None:
+    """What needs nobody else: a call that is over, a mismatch, or a look by a worker that is up to date."""
+    calls, number = run.progress.calls, request.place.call
+    if request.wants in ("look", "close"):
+        has_model = worker in run.members and run.behind.get(worker) != "model"
+        if request.wants == "look" and run.founded and (run.is_current(worker) or (has_model and request.done)):
+            return run.closed or Ok()
+        return run.closed
+    if not (run.founded or run.closed):
+        return None
+    if request.reading and number <= len(calls) and (refusal := _mismatch(run, worker, request.reading, number)):
+        return refusal
+    if number < len(calls):
+        return End(calls[number - 1].last_step if request.reading else calls[number].first_step)
+    if run.closed:
+        in_last_call = request.reading and number == len(calls)
+        return End(calls[-1].last_step if in_last_call else run.progress.step)
+    if request.reading and number == len(calls) and not run.is_current(worker):
+        moved_on = run.members and all(run.seats[member].place > request.place for member in run.members)
+        if moved_on:
+            return End(calls[-1].last_step)
+    return None
+
+
+def _mismatch(run: Run, worker: str, reading: Reading, number: int) -> Refused | None:
+    recorded = run.progress.calls[number - 1].signature
+    if reading.signature != recorded:
+        return Refused(
+            "MismatchError",
+            f"Call {number} of `batches` on {run.name(worker)} reads {reading.signature}, but this job's call "
+            f"{number} reads {recorded}. Give every worker the same data and seed; to train on other data, "
+            "use a new directory.",
+        )
+    live = run.reading if number == len(run.progress.calls) else None
+    if live and (live.fingerprint, live.batch_size, live.epochs) != (reading.fingerprint, reading.batch_size, reading.epochs):
+        what = "examples" if live.fingerprint != reading.fingerprint else "a batch size or a number of epochs"
+        return Refused(
+            "MismatchError",
+            f"Call {number} of `batches` on {run.name(worker)} has {what} unlike another worker's. Pass the whole "
+            "data and the same arguments on every worker, and seed any random split: `batches` does the sharing.",
+        )
+    return None
+
+
+def advance(run: Run, servers: Servers) -> bool:
+    """Answers some parked worker if it can, and says whether it did."""
+    if not run.founded:
+        return eras.found(run, servers)
+    if not run.parked or (run.lockstep and (run.running or run.ready or run.round)):
+        return False
+    for worker, request in run.parked.items():
+        if answer := _known_answer(run, worker, request):
+            _give(run, worker, answer)
+            return True
+
+    if run.lockstep:
+        horizon = min((run.parked[member].place for member in run.members), default=END)
+        if run.donor:
+            horizon = max(horizon, min(run.parked[w].place for w in run.members if w not in run.behind))
+        group = [worker for worker, request in run.parked.items() if request.place <= horizon]
+    else:
+        closing = not run.running and not run.ready and all(run.parked[w].place == END for w in run.members)
+        group = [worker for worker, request in run.parked.items() if closing or request.place != END]
+    receivers = [worker for worker in group if not run.is_current(worker)]
+    # Those who are closing need nothing but the final state, unless one of them has to conclude.
+    if any(run.parked[worker].place != END for worker in receivers) or (receivers and run.chief in (None, *receivers)):
+        if eras.hand_over(run, servers, receivers):
+            return True
+        if run.lockstep:
+            return False
+    group = [worker for worker in group if run.is_current(worker)]
+    if run.lockstep:
+        place = min((run.parked[worker].place for worker in group), default=END)
+        group = [worker for worker in run.members if worker in run.parked and run.parked[worker].place == place]
+        return _release(run, place, [worker for worker in group if run.is_current(worker)])
+    places = sorted({run.parked[worker].place for worker in group})
+    return any(_release(run, place, [w for w in group if run.parked[w].place == place]) for place in places)
+
+
+def _release(run: Run, place: Place, group: list[str]) -> bool:
+    if place == END:
+        if run.concluding or run.chief not in group:
+            return False
+        run.concluding = run.chief
+        run.answer(run.chief, Conclude())
+        return True
+    stepping = [worker for worker in group if run.parked[worker].wants != "batch"]
+    for worker in stepping:
+        run.answer(worker, Ok())
+    return bool(stepping) or (_enter_call(run, place, group) and _deal(run, place, group))
+
+
+def _enter_call(run: Run, place: Place, group: list[str]) -> bool:
+    """Makes `place` the live call, unless some member is still reading the one before."""
+    reading, calls = run.parked[group[0]].reading, run.progress.calls
+    assert reading is not None
+    if place.call > len(calls):
+        previous = Place(len(calls), False)
+        still_read = run.leases or (calls and not run.stopped and not run.ledger.empty)
+        if still_read and any(run.seats[member].place <= previous for member in run.members):
+            return False
+        leases.release_all(run)
+        while place.call > len(calls):
+            run.progress.begin_call(reading.signature, reading.length)
+        run.reading = None
+    if run.reading is None:
+        run.reading = reading
+        run.ledger.stop_epoch = None if reading.epochs is None else calls[-1].first_epoch + reading.epochs
+    return True
+
+
+def _deal(run: Run, place: Place, group: list[str]) -> bool:
+    for worker in group:
+        if refusal := _known_answer(run, worker, run.parked[worker]):
+            _give(run, worker, refusal)
+            return True
+    if run.stopped:
+        leases.release_all(run)
+    else:
+        if run.lockstep:
+            leases.cancel(run, leases.SHARED)
+            deals = leases.deal_slices(run, group)
+        else:
+            deals = {worker: deal for worker in group if (deal := leases.deal_whole(run, worker))}
+        for worker, deal in deals.items():
+            run.answer(worker, deal)
+        if deals or run.leases:
+            return bool(deals)
+    if run.terms.mode.anchored and not run.held:
+        return _hold(run, place)
+    for worker in group:
+        run.answer(worker, End(run.progress.calls[-1].last_step, cut=not run.ledger.empty, live=True))
+    return True
+
+
+def _hold(run: Run, place: Place) -> bool:
+    """Nobody leaves a call while the only copy of its work is on a server that may die."""
+    keeper = next(w for w in run.members if run.is_current(w) and run.seats[w].place <= place)
+    if run.hold or keeper not in run.parked:
+        return False
+    run.hold = (keeper, run.number())
+    run.answer(keeper, Hold(run.hold[1]))
+    return True

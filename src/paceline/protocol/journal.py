@@ -1,0 +1,62 @@
+"""What a session has done so far. Checkpoints hold it, and a restarted script replays against it.
+
+These structs are part of the checkpoint format: add fields with defaults, and rename none.
+"""
+
+from msgspec import Struct
+
+from paceline.protocol.ledger import Ledger
+
+INITIAL_LOSS_SCALE = 2.0**16
+_GROWTH_INTERVAL = 2000
+
+
+class Call(Struct):
+    """One `batches` call."""
+
+    signature: str
+    first_epoch: int
+    first_step: int
+    last_step: int
+    ledger: Ledger
+
+
+class Loop(Struct, frozen=True, order=True):
+    """One `epochs` loop: how many bodies have finished, and the `batches` calls begun by then."""
+
+    finished: int = 0
+    calls: int = 0
+
+
+class Progress(Struct):
+    step: int = 0
+    updates: list[int] = []
+    """Applied updates, for each optimizer."""
+    examples: int = 0
+    calls: list[Call] = []
+    loops: dict[int, Loop] = {}
+    results: dict[str, bytes] = {}
+    """Of evaluations and saves between calls, by a key that starts with the number of calls begun."""
+    loss_scale: float = INITIAL_LOSS_SCALE
+    steps_at_scale: int = 0
+
+    def begin_call(self, signature: str, length: int | None) -> Call:
+        """Epoch numbers run on across calls, so that one call for each epoch shuffles anew each time."""
+        epoch = 0
+        if self.calls:
+            epoch = max(self.calls[-1].ledger.next_epoch, self.calls[-1].first_epoch + 1)
+        self.calls.append(Call(signature, epoch, self.step, self.step, Ledger(epoch, None, length)))
+        return self.calls[-1]
+
+    def rescale(self, finite: bool) -> None:
+        """Halves the loss scale after an overflow, and doubles it after a long run without one."""
+        self.steps_at_scale = self.steps_at_scale + 1 if finite else 0
+        if not finite:
+            self.loss_scale /= 2
+        elif self.steps_at_scale == _GROWTH_INTERVAL:
+            self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
+
+    def forget_last_results(self) -> None:
+        """Makes a finished script evaluate afresh when it is run again."""
+        last = f"{len(self.calls)} "
+        self.results = {key: value for key, value in self.results.items() if not key.startswith(last)}

@@ -1,0 +1,81 @@
+"""Which positions of a `batches` call are still to be used."""
+
+from bisect import insort
+
+from msgspec import Struct
+
+
+class Span(Struct, frozen=True, order=True, array_like=True):
+    """Positions `start` to `stop` of one epoch's order: examples, or ready batches."""
+
+    epoch: int
+    start: int
+    stop: int
+
+
+class Ledger(Struct):
+    """A cursor, and the spans before it that were dealt and came back.
+
+    It counts positions and not steps, so that a resumed run may change its batch size.
+    """
+
+    epoch: int
+    stop_epoch: int | None
+    length: int | None
+    """Positions in an epoch; None where that is learnt by reading to the end."""
+    position: int = 0
+    owed: list[Span] = []
+
+    @property
+    def empty(self) -> bool:
+        return self.copy().take(1) is None
+
+    @property
+    def next_epoch(self) -> int:
+        """The first epoch that nothing has been taken from."""
+        return self.epoch + (self.position > 0)
+
+    def copy(self) -> "Ledger":
+        return Ledger(self.epoch, self.stop_epoch, self.length, self.position, self.owed.copy())
+
+    def take(self, size: int) -> Span | None:
+        """The next span of at most `size` positions. It never crosses the end of an epoch."""
+        if self.owed and self._wanted(self.owed[0].epoch):
+            span = self.owed.pop(0)
+            if span.stop - span.start > size:
+                self.owed.insert(0, Span(span.epoch, span.start + size, span.stop))
+            return Span(span.epoch, span.start, min(span.stop, span.start + size))
+        if self.length == 0 or not self._wanted(self.epoch):
+            return None
+        stop = self.position + size if self.length is None else min(self.position + size, self.length)
+        span = Span(self.epoch, self.position, stop)
+        self.epoch, self.position = (self.epoch + 1, 0) if stop == self.length else (self.epoch, stop)
+        return span
+
+    def peek(self, size: int, count: int) -> list[Span]:
+        if not count:
+            return []
+        ahead = self.copy()
+        return [span for _ in range(count) if (span := ahead.take(size))]
+
+    def give_back(self, span: Span) -> None:
+        insort(self.owed, span)
+        while self.owed and self._touches_cursor(self.owed[-1]):
+            last = self.owed.pop()
+            self.epoch, self.position = last.epoch, last.start
+
+    def end_epoch(self, epoch: int, length: int) -> None:
+        """Learns that `epoch` has only `length` positions."""
+        self.owed = [span for span in self.owed if span.epoch != epoch or span.start < length]
+        if self.epoch == epoch:
+            # The cursor may have come back over spans that were returned.
+            for position in range(self.position, length):
+                insort(self.owed, Span(epoch, position, position + 1))
+            self.epoch, self.position = epoch + 1, 0
+
+    def _wanted(self, epoch: int) -> bool:
+        return self.stop_epoch is None or epoch < self.stop_epoch
+
+    def _touches_cursor(self, span: Span) -> bool:
+        end = (span.epoch + 1, 0) if span.stop == self.length else (span.epoch, span.stop)
+        return end == (self.epoch, self.position)

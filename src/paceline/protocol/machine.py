@@ -1,0 +1,363 @@
+"""The coordinator: one function from an event to the replies that it causes.
+
+The state is plain data and no clock is read, so replaying the events rebuilds it exactly.
+"""
+
+from msgspec import Struct
+
+from paceline.protocol import boundaries, commits, eras, leases, work
+from paceline.protocol import messages as m
+from paceline.protocol.run import Run, Seat
+from paceline.protocol.servers import Servers
+
+_REMEMBERED = 200
+
+
+class Task(Struct):
+    hello: m.Hello
+    number: int = 0
+    reply: m.Reply | None = None
+    """To request `number`, so that a repeat of it gets the same answer and has no effect."""
+    session: int | None = None
+    steps: int = 0
+    examples: int = 0
+
+
+class Departure(Struct):
+    task: Task
+    why: str
+    step: int
+
+
+class Machine(Struct):
+    tasks: dict[str, Task] = {}
+    departed: dict[str, Departure] = {}
+    """The latest few, for `status` and so that a late Hello is not taken for a new task."""
+    first: m.Hello | None = None
+    servers: Servers | None = None
+    expected: dict[int, None] = {}
+    """Listed workers that the next session waits for."""
+    runs: list[Run] = []
+    opening: dict[str, m.Open] = {}
+    """Workers that want the next session while others are still in this one."""
+    absent: list[int] = []
+    replies: list[tuple[str, m.Reply]] = []
+
+    @property
+    def run(self) -> Run | None:
+        """The session in progress."""
+        return self.runs[-1] if self.runs and self.runs[-1].live else None
+
+    def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
+        touched = self._apply(event)
+        self._settle(touched)
+        replies, self.replies = self.replies, []
+        return replies
+
+    def seat_of(self, name: str) -> Run | None:
+        task = self.tasks.get(name)
+        return None if task is None or task.session is None else self.runs[task.session]
+
+    def _apply(self, event: m.Event) -> Run | None:
+        run = self.run
+        match event:
+            case m.Request():
+                return self._on_request(event.sender, event.number, event.body)
+            case m.Lost() if event.task in self.tasks:
+                run = self.seat_of(event.task)
+                self._retire(event.task, event.why)
+            case m.Left() if run and event.task in run.seats and run.seats[event.task].place == event.place:
+                self._move(run, event.task, m.Place(event.place.call, True))
+            case m.Absent(index=None):
+                self.expected = {}
+                if run:
+                    run.expected = {}
+            case m.Absent(index=int(index)):
+                self.absent = [*self.absent[-_REMEMBERED:], index]
+                self._stop_expecting(index)
+            case m.Published() if self.servers:
+                self._dismiss_draining(saved=True)
+            case m.Broken() if run:
+                run.fail(event.error, event.text)
+        return run
+
+    def _on_request(self, name: str, number: int, body: m.Body) -> Run | None:
+        task = self.tasks.get(name)
+        if task is None:
+            if isinstance(body, m.Hello) and name not in self.departed:
+                self._on_hello(name, number, body)
+            else:
+                self.replies.append((name, m.Reply(number, m.Retired())))
+            return None
+        if number <= task.number:
+            if number == task.number and task.reply:
+                self.replies.append((name, task.reply))
+            return None
+        task.number, task.reply = number, None
+        run = self.seat_of(name)
+        match body:
+            case m.Bye():
+                self._reply(name, m.Ok())
+                self._retire(name, "finished" if body.finished else "left")
+            case m.Fetch() if task.hello.role == "ps":
+                assert self.servers is not None
+                self.servers.fetch(task.hello.index, body)
+                if body.measured and self.run:
+                    commits.on_measured(self.run, *body.measured)
+            case m.Fail() if task.hello.role == "ps":
+                if self.run:
+                    self.run.fail(body.error, body.text)
+                self._reply(name, m.Ok())
+            case m.Open() if task.hello.role == "worker":
+                self._unseat(name)
+                self.opening[name] = body
+            case m.Leave():
+                self._unseat(name)
+                self._reply(name, m.Ok())
+            case _ if run is not None:
+                self._in_session(run, name, body)
+            case _:
+                self._reply(name, m.Refused("UsageError", f"{type(body).__name__} was sent outside a session."))
+        return run
+
+    def _on_hello(self, name: str, number: int, hello: m.Hello) -> None:
+        if problem := self._objection(hello):
+            self.replies.append((name, m.Reply(number, m.Refused("ClusterError", problem))))
+            return
+        if self.servers is None:
+            self.first, self.servers = hello, Servers([None] * hello.servers, hello.copies)
+            self.expected = {index: None for index in range(hello.workers) if index not in self.absent}
+        self.tasks[name] = Task(hello, number)
+        if hello.role == "ps":
+            self.servers.join(hello.index, name, hello.address)
+        self._reply(name, m.Ok())
+
+    def _objection(self, hello: m.Hello) -> str | None:
+        who, first = f"{hello.role} {hello.index}", self.first or hello
+        if hello.version != m.VERSION:
+            return f"{who} speaks protocol {hello.version} and the coordinator {m.VERSION}. Install one version of Paceline everywhere."
+        if (hello.servers, hello.copies) != (first.servers, first.copies):
+            return (
+                f"{who} expects {hello.servers} servers and {hello.copies} copies, but this job has "
+                f"{first.servers} and {first.copies}. Describe the same cluster to every task."
+            )
+        if hello.copies > max(hello.servers, 1):
+            return f"{hello.copies} copies need as many servers, and there are {hello.servers}. Add servers."
+        if hello.index < 0 or (hello.role == "ps" and hello.index >= hello.servers):
+            return f"There is no {who} in this job. Use an index that the cluster lists."
+        for task in self.tasks.values():
+            if (task.hello.role, task.hello.index) == (hello.role, hello.index):
+                return (
+                    f"{who} is taken: it runs on {task.hello.host} as process {task.hello.pid}. "
+                    "End that process, or give this one another index."
+                )
+        return None
+
+    def _in_session(self, run: Run, name: str, body: m.Body) -> None:
+        assert self.servers is not None
+        # A new request replaces one that its sender has stopped waiting for.
+        if run.parked.pop(name, None) and name in run.members:
+            run.running[name] = None
+        if (run.tasks or run.working) and not isinstance(body, m.Work | m.Freeze | m.Stop):
+            work.release(run, name)
+        if run.failure:
+            run.answer(name, run.failure)
+            return
+        match body:
+            case m.Ready() if run.closed:
+                run.answer(name, m.Decision("stale"))
+            case m.Ready():
+                self._move(run, name, body.place)
+                commits.on_ready(run, self.servers, name, body)
+            case m.Vote():
+                commits.on_vote(run, name, body)
+            case m.Next():
+                self._move(run, name, body.place)
+                boundaries.on_next(run, name, body)
+            case m.Restored():
+                eras.on_restored(run, name, body)
+            case m.Work():
+                work.on_work(run, name, body)
+            case m.Freeze():
+                available = run.live and run.founded and run.behind.get(name) != "model"
+                if available and run.terms.mode.servers and body.unless_step != run.progress.step:
+                    self.servers.append(m.Snapshot(name, body.optimizer))
+                run.answer(name, m.Frozen(leases.settled_progress(run) if available else None))
+            case m.Epochs():
+                loops = run.progress.loops
+                loops[body.number] = max(body.loop, loops.get(body.number, body.loop))
+                run.answer(name, m.Looped(loops[body.number]))
+            case m.Stop():
+                run.stop_at = body.at_step if run.stop_at is None else min(run.stop_at, body.at_step)
+                commits.screen_all(run, self.servers)
+                run.answer(name, m.Ok())
+            case m.Finish():
+                run.closed = m.Closed(body.where, run.seats[name].index)
+                self.expected = {run.seats[member].index: None for member in run.members}
+                for worker in [name, *run.parked]:
+                    request = run.parked.get(worker)
+                    if request is None:
+                        run.answer(worker, run.closed)
+                    else:
+                        boundaries.on_next(run, worker, request)
+            case m.Fail():
+                run.fail(body.error, body.text)
+                run.answer(name, m.Ok())
+            case _:
+                run.answer(name, m.Refused("UsageError", f"A worker cannot send {type(body).__name__}."))
+
+    def _move(self, run: Run, name: str, place: m.Place) -> None:
+        seat = run.seats[name]
+        if place != seat.place:
+            seat.place = place
+            if run.round is None or name not in run.round.parts:
+                leases.release(run, name)
+
+    def _open(self, name: str, request: m.Open) -> bool:
+        index = self.tasks[name].hello.index
+        if request.session >= len(self.runs):
+            if self.run and self.run.seats:
+                return False
+            if self.run:
+                self.run.fail("JobError", "The other workers gave this session up. See their errors.")
+            run = Run(request.terms, self.expected)
+            run.progress.updates = [0] * request.terms.optimizers
+            self.expected = {}
+            self.runs.append(run)
+        run = self.runs[min(request.session, len(self.runs) - 1)]
+        run.expected.pop(index, None)
+        if run.failure and run.failure.error == "RestartRequired":
+            if run.seats:
+                return False
+            run = self.runs[request.session] = Run(run.terms, {})
+            run.progress.updates = [0] * request.terms.optimizers
+        refusal = run.failure or eras.refusal_of_terms(run, index, request.terms.agreed)
+        if refusal:
+            if not run.history:
+                run.fail(refusal.error, refusal.text)
+            self.expected[index] = None
+            self._reply(name, refusal)
+            return True
+        self.tasks[name].session = min(request.session, len(self.runs) - 1)
+        run.seats[name] = Seat(index)
+        run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.reading is not None))
+        self._flush(run)
+        return True
+
+    def _unseat(self, name: str) -> None:
+        run, task = self.seat_of(name), self.tasks[name]
+        self.opening.pop(name, None)
+        task.session = None
+        if run is None:
+            return
+        assert self.servers is not None
+        if run.failure or not run.history:
+            self.expected[task.hello.index] = None
+        if run.round and (name in run.round.parts or name in run.round.awaited or name in run.round.voted):
+            run.round.voted.pop(name, None)
+            commits.abort_round(run)
+        if run.live:
+            eras.on_done(run, name, m.Next(m.END, "close"))
+            leases.release(run, name)
+        work.release(run, name)
+        for table in (run.seats, run.members, run.behind, run.running, run.parked, run.ready):
+            table.pop(name, None)
+        if run.live:
+            commits.screen_all(run, self.servers)
+
+    def _retire(self, name: str, why: str) -> None:
+        assert self.servers is not None
+        self._unseat(name)
+        task = self.tasks.pop(name)
+        if task.reply is None:
+            self.replies.append((name, m.Reply(task.number, m.Retired())))
+        task.reply = None
+        self.departed[name] = Departure(task, why, self.runs[-1].progress.step if self.runs else 0)
+        if len(self.departed) > _REMEMBERED:
+            del self.departed[next(iter(self.departed))]
+        if task.hello.role == "worker":
+            self._stop_expecting(task.hello.index)
+            self.servers.append(m.Drop(name, None))
+            return
+        self.servers.lose(task.hello.index)
+        run = self.run
+        if run and run.terms.mode.servers:
+            commits.abort_round(run)
+            if not (self.servers.whole and run.founded):
+                eras.unfound(run, self.servers)
+                commits.screen_all(run, self.servers)
+
+    def _stop_expecting(self, index: int) -> None:
+        self.expected.pop(index, None)
+        if self.run:
+            self.run.expected.pop(index, None)
+
+    def _settle(self, touched: Run | None) -> None:
+        servers = self.servers
+        if servers is None:
+            return
+        if touched is not None and touched is not self.run:
+            work.advance(touched)
+            self._flush(touched)
+        for name, request in list(self.opening.items()):
+            if self._open(name, request):
+                del self.opening[name]
+        if self.runs:
+            run = self.runs[-1]
+            if run.live and run.founded and servers.copies > 1:
+                servers.refill()
+            while run.live and (commits.advance(run, servers) or boundaries.advance(run, servers) or work.advance(run)):
+                pass
+            self._flush(run)
+        if servers.slots:
+            if self.run is None:
+                servers.end_era()
+            self._dismiss_draining(saved=False)
+            for name, records in servers.deliveries():
+                self._reply(name, records)
+
+    def _dismiss_draining(self, saved: bool) -> None:
+        """A server that was told to stop goes once its shards are safe, or cannot be made so."""
+        assert self.servers is not None
+        run = self.run
+        needed = not saved and run is not None and run.terms.directory and run.founded and run.donor
+        for index, server in enumerate(self.servers.slots):
+            if server and server.draining and (not needed or self.servers.is_spare(index)):
+                self._reply(server.name, m.Exit())
+                self._retire(server.name, "left")
+
+    def _flush(self, run: Run) -> None:
+        answers, run.answers = run.answers, []
+        for name, answer in answers:
+            if name not in run.seats:
+                continue
+            if isinstance(answer, m.Decision) and answer.reason is None:
+                self.tasks[name].steps += 1
+            run.seats[name].step = answer.step if isinstance(answer, m.End) else run.progress.step
+            self._reply(name, answer, self._view(run, name))
+
+    def _view(self, run: Run, name: str) -> m.View:
+        assert self.servers is not None
+        progress, lead = run.progress, name == run.lead
+        return m.View(
+            progress.step,
+            progress.updates,
+            progress.examples,
+            progress.loss_scale if run.terms.scales_loss else 1.0,
+            run.history,
+            stop=run.stopped or run.closed is not None,
+            member=name in run.members,
+            chief=run.closed.chief == run.seats[name].index if run.closed else name == run.chief,
+            lead=lead and run.live,
+            attention=not run.is_current(name) or run.needs_boundary(run.seats[name].place),
+            save=lead and any(server and server.draining for server in self.servers.slots),
+            index=self.servers.index,
+            roster=self.servers.roster if run.terms.mode.servers else None,
+        )
+
+    def _reply(self, name: str, answer: m.Answer, view: m.View | None = None) -> None:
+        task = self.tasks[name]
+        if view is None and task.hello.role == "ps" and isinstance(answer, m.Ok) and self.servers:
+            view = m.View(index=self.servers.index, roster=self.servers.roster)
+        task.reply = m.Reply(task.number, answer, view)
+        self.replies.append((name, task.reply))

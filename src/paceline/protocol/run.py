@@ -1,0 +1,196 @@
+"""The coordinator's state for one session: its seats, leases and open round."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from paceline.protocol.journal import Progress
+from paceline.protocol.ledger import Ledger, Span
+from paceline.protocol.messages import (
+    END,
+    START,
+    Answer,
+    Closed,
+    Group,
+    Next,
+    Place,
+    Reading,
+    Ready,
+    Refused,
+    Terms,
+    Work,
+)
+
+
+class Seat(Struct):
+    """A worker that has opened the session."""
+
+    index: int
+    place: Place = START
+    step: int = 0
+    """The global step that it was last told."""
+    duty: int = 0
+    """The ticket of the CatchUp that it is carrying out."""
+    duty_catches_up: bool = False
+
+
+class Lease(Struct):
+    """A span that is being worked on: by all `holders` together in lockstep, else by one."""
+
+    number: int
+    span: Span
+    holders: list[str]
+    passed: dict[str, None] = {}
+
+
+class Round(Struct):
+    """Gradients that will make one update, once `awaited` have reported the norm of their sum."""
+
+    number: int
+    parts: dict[str, Ready]
+    awaited: dict[str, None] = {}
+    """Workers in the collective, or the numbers of shards."""
+    voted: dict[str, None] = {}
+    squares: dict[str, float] = {}
+
+
+class Parcel(Struct):
+    ticket: int
+    donor: str
+    place: Place
+    model: bool
+    left: bool = False
+
+
+class Task(Struct):
+    """An evaluation or a save in progress."""
+
+    version: str
+    pieces: int | None
+    own_copy: bool
+    states: dict[int, bytes] = {}
+    taken: dict[str, int] = {}
+    """The piece that each worker has; -1 stands for the merge."""
+
+
+class Run(Struct):
+    """Dicts stand in for sets throughout: their order is the same when events are replayed."""
+
+    terms: Terms
+    expected: dict[int, None]
+    """Listed workers that the first step waits for."""
+    progress: Progress = field(default_factory=Progress)
+    counter: int = 0
+    """Numbers deals, rounds, groups and tickets."""
+
+    seats: dict[str, Seat] = {}
+    members: dict[str, None] = {}
+    """By seniority. The first is the chief."""
+    behind: dict[str, Literal["script", "model"]] = {}
+    """Members that sat a step out, and those that do not even have the shared model."""
+    running: dict[str, None] = {}
+    """Members that are neither ready nor parked."""
+    parked: dict[str, Next] = {}
+    ready: dict[str, Ready] = {}
+
+    founded: bool = False
+    founder: tuple[str, int] | None = None
+    history: int = 0
+    parcel: Parcel | None = None
+    hold: tuple[str, int] | None = None
+    held: bool = False
+    concluding: str | None = None
+    closed: Closed | None = None
+    failure: Refused | None = None
+
+    reading: Reading | None = None
+    leases: dict[str, Lease] = {}
+    """By holder; the one lease of a lockstep session is under ""."""
+    reserved: dict[str, list[Span]] = {}
+    """Spans that a worker may prefetch. An idle worker takes them over."""
+    round: Round | None = None
+    group: Group | None = None
+    stop_at: int | None = None
+    skipped_in_a_row: int = 0
+    failed_rounds: int = 0
+    scores: list[bytes] = []
+
+    tasks: dict[str, Task] = {}
+    working: dict[str, Work] = {}
+    recent_results: dict[str, tuple[bytes, bool]] = {}
+
+    answers: list[tuple[str, Answer]] = []
+    """Emptied by the machine after every event."""
+
+    @property
+    def lockstep(self) -> bool:
+        return self.terms.mode.quorum is None
+
+    @property
+    def live(self) -> bool:
+        return self.closed is None and self.failure is None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_at is not None and self.progress.step >= self.stop_at
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.progress.calls[-1].ledger
+
+    @property
+    def chief(self) -> str | None:
+        return next(iter(self.members), None)
+
+    @property
+    def lead(self) -> str | None:
+        for worker in self.members:
+            if worker not in self.behind and self.seats[worker].place != END:
+                return worker
+        return self.chief
+
+    @property
+    def donor(self) -> str | None:
+        """The most senior member whose state is the session's."""
+        return next((worker for worker in self.members if worker not in self.behind), None)
+
+    def is_current(self, worker: str) -> bool:
+        return worker in self.members and worker not in self.behind
+
+    def needs_boundary(self, place: Place) -> bool:
+        """Whether someone has to join or catch up before the step after `place`."""
+        return (
+            not self.founded
+            or any(self.seats[worker].place <= place for worker in self.behind)
+            or any(worker not in self.members and at.place <= place for worker, at in self.parked.items())
+        )
+
+    def number(self) -> int:
+        self.counter += 1
+        return self.counter
+
+    def answer(self, worker: str, answer: Answer) -> None:
+        self.parked.pop(worker, None)
+        self.ready.pop(worker, None)
+        self.working.pop(worker, None)
+        if worker in self.members:
+            self.running[worker] = None
+        self.answers.append((worker, answer))
+
+    def admit(self, worker: str) -> None:
+        if worker not in self.members:
+            self.members[worker] = None
+            self.behind[worker] = "model"
+
+    def fail(self, error: str, text: str) -> None:
+        """Ends the session. Those who wait hear of it now, and the others at their next request."""
+        if not self.live:
+            return
+        self.failure = Refused(error, text)
+        voted = self.round.voted if self.round else {}
+        self.round = None
+        for worker in dict.fromkeys([*self.parked, *self.ready, *self.working, *voted]):
+            self.answer(worker, self.failure)
+
+    def name(self, worker: str) -> str:
+        return f"worker {self.seats[worker].index}"

@@ -1,0 +1,103 @@
+"""Describes a job to people: its tasks, who waits for whom, and its past faults."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from paceline.protocol.machine import Machine, Task
+from paceline.protocol.run import Run
+
+_NAMED = 4
+
+
+class TaskStatus(Struct):
+    role: str
+    index: int
+    host: str
+    pid: int
+    state: str
+    steps: int = 0
+    examples: int = 0
+    steps_per_second: float = 0.0
+
+
+class Fault(Struct):
+    time: float
+    step: int
+    role: str
+    index: int
+    what: str
+
+
+class Status(Struct):
+    state: Literal["starting", "training", "finished", "failed", "stopped"]
+    strategy: str = ""
+    global_step: int = 0
+    steps_per_second: float = 0.0
+    waiting: str = ""
+    failure: str = ""
+    tasks: list[TaskStatus] = []
+    faults: list[Fault] = []
+
+
+def describe(machine: Machine) -> Status:
+    """All but what needs a clock: speeds, and the list of faults."""
+    latest: dict[tuple[str, int], TaskStatus] = {}
+    for departure in machine.departed.values():
+        state = departure.why if departure.why in ("finished", "left") else "lost"
+        latest[departure.task.hello.role, departure.task.hello.index] = _task_status(departure.task, state)
+    for name, task in machine.tasks.items():
+        latest[task.hello.role, task.hello.index] = _task_status(task, _state(machine, name))
+    status = Status("starting", tasks=sorted(latest.values(), key=lambda task: (task.role != "worker", task.index)))
+    if machine.runs:
+        run = machine.runs[-1]
+        status.strategy, status.global_step = run.terms.strategy, run.progress.step
+        if run.failure:
+            status.state, status.failure = "failed", run.failure.text
+        elif run.closed:
+            status.state = "finished"
+        elif run.history:
+            status.state = "training" if run.seats else "stopped"
+        status.waiting = awaited(machine)
+    return status
+
+
+def awaited(machine: Machine) -> str:
+    """Whom the waiting workers wait for, as the end of a sentence; empty if nobody waits."""
+    run = machine.run
+    if run is None or machine.servers is None:
+        return ""
+    if run.expected:
+        return _few([f"worker {index} (not started)" for index in run.expected])
+    if run.terms.mode.servers and not run.founded and machine.servers.missing:
+        return _few([f"ps {index} (not running)" for index in machine.servers.missing])
+    if not (run.parked or run.ready or run.working or run.round):
+        return ""
+    if run.round and run.terms.mode.servers:
+        return "the servers (measuring a gradient)"
+    names = run.round.awaited if run.round else [name for name in run.running if name not in run.working]
+    return _few([_alive(machine, run, name) for name in names])
+
+
+def _alive(machine: Machine, run: Run, name: str) -> str:
+    return f"{run.name(name)} ({machine.tasks[name].hello.host}, alive, last saw step {run.seats[name].step})"
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+
+
+def _task_status(task: Task, state: str) -> TaskStatus:
+    hello = task.hello
+    return TaskStatus(hello.role, hello.index, hello.host, hello.pid, state, task.steps, task.examples)
+
+
+def _state(machine: Machine, name: str) -> str:
+    run = machine.seat_of(name)
+    if machine.tasks[name].hello.role == "ps":
+        return "serving" if machine.run else "finished" if machine.runs else "idle"
+    if run is None or not run.live:
+        return "finished" if machine.runs and not machine.run else "starting"
+    if not run.is_current(name) and run.behind.get(name) != "script":
+        return "joining"
+    return "training" if name in run.running or name in run.ready else "waiting"

@@ -1,0 +1,90 @@
+"""Shares an evaluation or a save among the workers that ask for it. It is a queue, not a barrier."""
+
+from itertools import count
+
+from paceline.protocol.messages import Answer, Merge, Piece, Result, Work
+from paceline.protocol.run import Run, Task
+
+_MERGE = -1
+_RECENT_RESULTS = 64
+
+
+def on_work(run: Run, worker: str, work: Work) -> None:
+    task = run.tasks.get(work.key)
+    if task and worker in task.taken:
+        del task.taken[worker]
+        if work.pieces is not None:
+            task.pieces = work.pieces if task.pieces is None else min(task.pieces, work.pieces)
+        if work.finished:
+            task.states[work.finished[0]] = work.finished[1]
+        if work.result is not None:
+            _record(run, work, work.result, task.own_copy)
+    run.working[worker] = work
+
+
+def release(run: Run, worker: str) -> None:
+    """Puts back the piece of a worker that died or gave up."""
+    run.working.pop(worker, None)
+    for key, task in list(run.tasks.items()):
+        task.taken.pop(worker, None)
+        if not task.taken and not any(work.key == key for work in run.working.values()):
+            del run.tasks[key]
+
+
+def advance(run: Run) -> bool:
+    answered = False
+    for worker, work in list(run.working.items()):
+        if answer := _answer(run, worker, work):
+            run.answer(worker, answer)
+            answered = True
+    return answered
+
+
+def _record(run: Run, work: Work, result: bytes, own_copy: bool) -> None:
+    del run.tasks[work.key]
+    if work.lasting:
+        run.progress.results[work.key] = result
+    run.recent_results[work.key] = (result, own_copy)
+    if len(run.recent_results) > _RECENT_RESULTS:
+        del run.recent_results[next(iter(run.recent_results))]
+
+
+def _answer(run: Run, worker: str, work: Work) -> Answer | None:
+    if work.key in run.recent_results:
+        value, own_copy = run.recent_results[work.key]
+        return Result(value, replayed=work.version is None and worker not in run.members, own_copy=own_copy)
+    if work.key in run.progress.results:
+        return Result(run.progress.results[work.key], replayed=True)
+    task = run.tasks.get(work.key)
+    if work.version is None:
+        return None if task and task.taken and worker not in run.members else Piece(None)
+    if task is None or (task.version != work.version and not _is_attended(run, work.key, task)):
+        own_copy = work.chief_first and worker != run.chief
+        if own_copy and _chief_may_come(run, work):
+            return None
+        task = run.tasks[work.key] = Task(work.version, work.pieces, own_copy)
+    if task.version != work.version or _MERGE in task.taken.values():
+        return None
+    busy = set(task.taken.values())
+    piece = next(number for number in count() if number not in task.states and number not in busy)
+    if task.pieces is None or piece < task.pieces:
+        task.taken[worker] = piece
+        return Piece(piece)
+    if task.taken:
+        return None
+    task.taken[worker] = _MERGE
+    return Merge([task.states[number] for number in range(task.pieces)])
+
+
+def _is_attended(run: Run, key: str, task: Task) -> bool:
+    return bool(task.taken) or any(w.key == key and w.version == task.version for w in run.working.values())
+
+
+def _chief_may_come(run: Run, work: Work) -> bool:
+    """The chief is still running its script, and has not gone past the step of this request."""
+    chief = run.chief
+    if chief is None or not run.live or chief not in run.running:
+        return False
+    if chief in run.working:
+        return run.working[chief].key == work.key
+    return run.seats[chief].step <= work.step and not (run.round and chief in run.round.voted)
