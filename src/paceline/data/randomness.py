@@ -43,7 +43,10 @@ def global_state() -> tuple[Any, ...]:
 
 
 def _save() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+    numpy_state: Any = np.random.get_state()
+    # NumPy restores its key word by word, which is much faster from a list than from an array.
+    numpy_state = (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
+    return random.getstate(), numpy_state, torch.get_rng_state()
 
 
 def _restore(states: tuple[Any, ...]) -> None:
