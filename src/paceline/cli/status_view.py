@@ -1,0 +1,63 @@
+"""Lays out a job's status for the terminal. Every string goes through `Text`, so none is read as markup."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from paceline.protocol.status import Status
+
+_FAULTS_SHOWN = 10
+_COLOURS = {"finished": "green", "failed": "red", "stopped": "yellow"}
+_NUMBERS = ("pid", "step", "steps", "examples", "steps/s")
+
+
+def render(status: Status) -> Group:
+    heading = _text(
+        f"{status.state} at step {status.global_step:,}", f"bold {_COLOURS.get(status.state, '')}"
+    )
+    if status.strategy:
+        heading.append_text(_text(f", strategy {status.strategy}"))
+    if status.state == "training":
+        heading.append(f", {status.steps_per_second:,.2f} steps/s")
+    parts: list[RenderableType] = [heading]
+    if status.waiting:
+        parts.append(_text(f"waiting for {status.waiting}", "yellow"))
+    if status.failure:
+        parts.append(_text(status.failure, "red"))
+    if status.tasks:
+        tasks = (
+            (f"{t.role} {t.index}", t.host, t.pid or "", t.state)
+            + (
+                (f"{t.steps:,}", f"{t.examples:,}", f"{t.steps_per_second:,.2f}")
+                if t.role == "worker"
+                else ()
+            )
+            for t in status.tasks
+        )
+        parts += ["", _table(("task", "host", "pid", "state", "steps", "examples", "steps/s"), tasks)]
+    if status.faults:
+        faults = (
+            (f"{datetime.fromtimestamp(f.time):%b %d %H:%M:%S}", f"{f.step:,}", f"{f.role} {f.index}", f.what)
+            for f in status.faults[-_FAULTS_SHOWN:]
+        )
+        parts += ["", _table(("time", "step", "task", "fault"), faults)]
+        if (earlier := len(status.faults) - _FAULTS_SHOWN) > 0:
+            parts.append(_text(f"and {earlier} earlier, which --json lists"))
+    return Group(*parts)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, justify="right" if heading in _NUMBERS else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(_text(str(cell)) for cell in row))
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Control characters are spelt out, so that a message cannot steer the terminal."""
+    return Text("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), style.strip())

@@ -1,0 +1,114 @@
+"""Reads `--chaos`, and decides when to strike which task. The supervisor sends the signals."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline.errors import UsageError
+
+_KINDS = ("kill", "freeze")
+_ROLES = {"worker": "worker", "ps": "ps", "server": "ps", "coordinator": "coordinator"}
+_LEAST = {"seed": 0, "count": 1, "step": 0, "steps": 1}
+
+
+@dataclass(frozen=True)
+class ChaosSpec:
+    kinds: tuple[str, ...] = ("kill",)
+    roles: tuple[str, ...] = ("worker",)
+    every: float = 15.0
+    """Seconds between faults, unless `steps` is given."""
+    steps: int | None = None
+    step: int | None = None
+    """The global step of the first fault."""
+    count: int | None = None
+    seed: int = 0
+
+
+def parse_chaos(text: str) -> ChaosSpec:
+    """Reads a list such as `kill,freeze,every=15,roles=worker+ps`."""
+    kinds: set[str] = set()
+    options: dict[str, str] = {}
+    for item in filter(None, (item.strip() for item in text.lower().split(","))):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if item in _KINDS:
+            kinds.add(item)
+        elif not equals or key not in ("every", "roles", *_LEAST):
+            raise UsageError(
+                f"The chaos spec has {item!r}, which is no fault or option. Use kill, freeze, "
+                "every=SECONDS, steps=N, step=N, count=N, seed=N or roles=worker+ps+coordinator."
+            )
+        elif key in options:
+            raise UsageError(f"The chaos spec gives {key} twice. Keep one.")
+        else:
+            options[key] = value
+    if not kinds and not options:
+        raise UsageError("The chaos spec is empty. Name a fault: kill or freeze.")
+    if "every" in options and "steps" in options:
+        raise UsageError("The chaos spec spaces faults both by every= and by steps=. Keep one.")
+    numbers = {key: _whole(key, value) for key, value in options.items() if key in _LEAST}
+    return ChaosSpec(
+        kinds=tuple(sorted(kinds)) or ChaosSpec.kinds,
+        roles=_roles(options.get("roles", "worker")),
+        every=_seconds(options["every"]) if "every" in options else ChaosSpec.every,
+        **numbers,
+    )
+
+
+def _whole(key: str, value: str) -> int:
+    if not value.isdecimal() or int(value) < _LEAST[key]:
+        raise UsageError(f"The chaos spec has {key}={value}. Use a whole number, {_LEAST[key]} or more.")
+    return int(value)
+
+
+def _seconds(value: str) -> float:
+    try:
+        seconds = float(value.removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"The chaos spec has every={value}. Use a number of seconds above 0.")
+    return seconds
+
+
+def _roles(value: str) -> tuple[str, ...]:
+    names = [name.strip() for name in value.split("+")]
+    roles = {_ROLES.get(name) or _ROLES.get(name.removesuffix("s"), "") for name in names}
+    if "" in roles:
+        raise UsageError(f"The chaos spec has roles={value}. Use worker, ps or coordinator, joined by +.")
+    return tuple(sorted(roles))
+
+
+class Chaos:
+    """The schedule of faults in one job. A seed fixes the choices, though not the moments."""
+
+    def __init__(self, spec: ChaosSpec) -> None:
+        self._spec = spec
+        self._random = random.Random(spec.seed)
+        self._due_step = spec.step if spec.step is not None else spec.steps
+        self._due_time: float | None = None
+        self._done: Counter[str] = Counter()
+
+    def strike(
+        self, now: float, global_step: int, joined: Sequence[tuple[str, int]]
+    ) -> tuple[str, tuple[str, int]] | None:
+        """The kind of fault that is due and its victim, by role and index. Ask only during training."""
+        spec = self._spec
+        if self._due_time is None:
+            self._due_time = now + spec.every
+        due = now >= self._due_time if self._due_step is None else global_step >= self._due_step
+        victims = sorted(task for task in joined if task[0] in spec.roles)
+        if not due or not victims or self._done.total() == spec.count:
+            return None
+        self._due_time = now + spec.every
+        self._due_step = (global_step // spec.steps + 1) * spec.steps if spec.steps else None
+        kind = self._random.choice(spec.kinds)
+        self._done[kind] += 1
+        return kind, self._random.choice(victims)
+
+    def summary(self) -> str:
+        if not self._done:
+            return "chaos: no faults, since training ended before one was due. Lower every=, step= or steps=."
+        counts = (f"{count} {kind}{'s' * (count > 1)}" for kind, count in sorted(self._done.items()))
+        return f"chaos: {' and '.join(counts)} in all, with seed {self._spec.seed}"

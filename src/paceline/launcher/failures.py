@@ -1,0 +1,146 @@
+"""Reads tracebacks out of a task's stderr, and picks the failure that explains the end of a job."""
+
+import re
+import signal
+from collections import deque
+from dataclasses import dataclass, field
+
+_RANK = re.compile(r"^\[rank\d+\]: ?")  # torch.distributed puts this before each line of a traceback
+_HEADS = ("  + Exception Group Traceback (most recent call last):", "Traceback (most recent call last):")
+_SYNTAX_HEAD = re.compile(r'  File ".*", line \d+$')  # a script that does not compile has no other heading
+_LINKS = ("During handling of the above exception", "The above exception was the direct cause")
+_ASIDES = ("Exception ignored ", "Exception in thread ")
+_ERROR = re.compile(r"(?:  \| )?([^\W\d][\w.<>]*)(?::|$)")
+_OURS = "paceline.errors."
+_ECHOES = (_OURS + "JobError", _OURS + "RestartRequired")
+_MESSAGE_LINES = 60
+INCIDENT_SECONDS = 60.0
+
+
+@dataclass
+class Traceback:
+    """One traceback, with those that it is chained to."""
+
+    time: float
+    lines: deque[str] = field(default_factory=lambda: deque(maxlen=400))
+    errors: deque[str] = field(default_factory=lambda: deque(maxlen=20))
+    """The chain's class names, the one that ended the process last."""
+    headline: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines).rstrip()
+
+    @property
+    def paceline_error(self) -> str:
+        """The class's name if it is one of `paceline.errors`, else empty."""
+        return self.errors[-1].removeprefix(_OURS) if self.errors[-1].startswith(_OURS) else ""
+
+    @property
+    def is_bad_input(self) -> bool:
+        """Whether a restart would only meet the same error."""
+        if self.paceline_error:
+            return self.paceline_error != "RestartRequired"
+        return self.errors[-1] in ("SyntaxError", "IndentationError", "TabError")
+
+
+class TracebackReader:
+    """Is fed one process's stderr and keeps the last traceback of its main thread."""
+
+    def __init__(self) -> None:
+        self.last: Traceback | None = None
+        self._open: Traceback | None = None
+        self._in_frames = False
+        self._linked = False
+        self._aside = False
+        self._message_lines = 0
+
+    def feed(self, line: str, now: float) -> None:
+        line = _RANK.sub("", line.rstrip("\r\n"))[:2000]
+        if line.startswith(_ASIDES):
+            self._open, self._aside = Traceback(now), True
+            self._in_frames, self._linked, self._message_lines = False, True, 0
+        elif self._starts_frames(line):
+            if self._open is None or not self._linked:
+                self._open, self._aside = Traceback(now), False
+                line = next((head for head in _HEADS if line.endswith(head)), line)
+            self._in_frames, self._linked = True, False
+            self._open.lines.append(line)
+        elif self._open is not None:
+            self._extend(self._open, line)
+
+    def _starts_frames(self, line: str) -> bool:
+        if self._open is None or self._linked:
+            # A progress bar may have left its line unfinished.
+            return line.endswith(_HEADS) or bool(_SYNTAX_HEAD.match(line))
+        # A JobError's message may quote the traceback of another task.
+        quoting = not self._in_frames and self._open.paceline_error == "JobError"
+        return line.startswith(_HEADS) and not quoting
+
+    def _extend(self, traceback: Traceback, line: str) -> None:
+        traceback.lines.append(line)
+        if self._in_frames:
+            if match := _ERROR.match(line):
+                traceback.errors.append(match[1])
+                traceback.headline = line.lstrip(" |")
+                self._in_frames, self._message_lines = False, 0
+                if not self._aside:
+                    self.last = traceback
+            return
+        self._message_lines += 1
+        if line.startswith(_LINKS):
+            self._linked = True
+        elif line and (self._linked or self._message_lines >= _MESSAGE_LINES):
+            self._open, self._linked = None, False
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How one process ended badly."""
+
+    task: str
+    returncode: int
+    time: float
+    traceback: Traceback | None = None
+
+    @property
+    def exit_status(self) -> int:
+        return 128 - self.returncode if self.returncode < 0 else self.returncode
+
+    @property
+    def distance(self) -> int:
+        """How far from a first cause this is: an error, a silent death, an echo with an error, an echo."""
+        if self.traceback is None:
+            return 1
+        echoes = [name in _ECHOES for name in self.traceback.errors]
+        return 3 if all(echoes) else 2 if any(echoes) else 0
+
+    def __str__(self) -> str:
+        if self.traceback is not None:
+            return f"{self.task} raised {self.traceback.errors[-1].removeprefix(_OURS)}"
+        if self.returncode > 0:
+            return f"{self.task} exited with status {self.returncode}"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"{self.task} was killed by {names.get(-self.returncode, f'signal {-self.returncode}')}"
+
+
+class Incident:
+    """The failures that came close together, one for each task. Older ones were survived."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, Failure] = {}
+        self._latest = 0.0
+
+    def add(self, failure: Failure) -> None:
+        if failure.time - self._latest > INCIDENT_SECONDS:
+            self._failures.clear()
+        self._latest = max(self._latest, failure.time)
+        known = self._failures.get(failure.task)
+        if known is None or failure.distance < known.distance:
+            self._failures[failure.task] = failure
+
+    def forgive(self, task: str) -> None:
+        self._failures.pop(task, None)
+
+    def cause(self) -> Failure:
+        return min(self._failures.values(), key=lambda failure: (failure.distance, failure.time))

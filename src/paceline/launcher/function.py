@@ -1,0 +1,101 @@
+"""`launch`: runs a function as a supervised local job, from a script or a notebook."""
+
+import codecs
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TextIO
+
+import cloudpickle
+
+from paceline import errors
+from paceline.errors import JobError, PacelineError, UsageError
+from paceline.launcher.call import call_path, result_path
+from paceline.launcher.output import Console, Write, terminal_columns
+from paceline.launcher.plan import make_plan
+from paceline.launcher.processes import Site
+from paceline.launcher.supervisor import Outcome, Supervisor
+
+
+def launch(
+    fn: Callable[..., Any],
+    *args: Any,
+    workers: int = 2,
+    servers: int = 0,
+    strategy: str | None = None,
+    max_restarts: int = 3,
+    transport: str | None = None,
+    copies: int | None = None,
+    lease: float | None = None,
+    chaos: str | None = None,
+) -> list[Any]:
+    """Calls `fn(*args)` in each of `workers` new processes, and returns their results by index.
+
+    The options are those of `paceline run`. A worker that dies is restarted, and calls `fn` again.
+    One that left the job early has None for its result.
+
+    If the job fails, the error carries the first real traceback. It has that error's class if that
+    is one of Paceline's, and is a `JobError` otherwise.
+    """
+    if not callable(fn):
+        raise UsageError(f"launch got a {type(fn).__name__} to run. Pass the function, without calling it.")
+    if strategy is not None and not isinstance(strategy, str):
+        raise UsageError(
+            f"launch got a {type(strategy).__name__} as its strategy. "
+            "Give a name such as 'async', or pass the object to the Session inside the function."
+        )
+    if chaos is not None and not isinstance(chaos, str):
+        raise UsageError(f"launch got {chaos!r} for chaos. Give a spec such as 'kill,every=15'.")
+    if os.environ.get("PACELINE_ROLE"):
+        raise UsageError(
+            "launch was called inside a task of another job, where every worker would start a job of its "
+            "own. Run this script with plain python, and do not call launch while a module is imported."
+        )
+    settings = {"strategy": strategy, "transport": transport, "copies": copies, "lease": lease}
+    import_paths = dict.fromkeys(("worker", "ps"), tuple(map(os.path.abspath, sys.path)))
+    plan = make_plan(workers, servers, max_restarts, chaos, settings, import_paths, flags=False)
+    console = Console(_as_text(sys.stdout), _as_text(sys.stderr), terminal_columns(sys.stderr))
+    with Site(console) as site:
+        call_path(site.scratch).write_bytes(_pack(fn, args))
+        # -P: the caller's sys.path decides whether the current folder is searched.
+        command = [sys.executable, "-P", "-m", "paceline.launcher.call", str(site.scratch)]
+        outcome = Supervisor(plan, command, site).run()
+        if outcome.exit_status:
+            raise _error(outcome)
+        return [
+            _unpack(result_path(site.scratch, index)) if index in outcome.finished else None
+            for index in range(plan.workers)
+        ]
+
+
+def _pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps((fn, args)))
+    except Exception as error:
+        raise UsageError(
+            f"The function or its arguments cannot be sent to the workers: {error}. "
+            "Make files, locks and sessions inside the function."
+        ) from error
+
+
+def _unpack(path: Path) -> Any:
+    # A function that ends in sys.exit(0) leaves no result.
+    return cloudpickle.loads(path.read_bytes()) if path.exists() else None
+
+
+def _error(outcome: Outcome) -> PacelineError:
+    traceback = outcome.cause.traceback if outcome.cause else None
+    kind: type[PacelineError] = getattr(errors, traceback.paceline_error if traceback else "", JobError)
+    return kind(outcome.report)
+
+
+def _as_text(stream: TextIO) -> Write:
+    """A notebook's streams take only text."""
+    decoder = codecs.getincrementaldecoder(stream.encoding or "utf-8")("backslashreplace")
+
+    def write(data: bytes) -> None:
+        stream.write(decoder.decode(data))
+        stream.flush()
+
+    return write

@@ -1,0 +1,59 @@
+"""Talks to the coordinator on a thread, so that a dead or frozen one never holds up the supervisor."""
+
+import threading
+from typing import Self
+
+from paceline.coordinator.client import report_absent, status
+from paceline.protocol.status import Status
+
+_ANSWER_SECONDS = 1.0
+
+
+class Watch:
+    """Keeps the job's latest status, and tells the coordinator which workers will not come back."""
+
+    def __init__(self, address: str, interval: float) -> None:
+        # Only the thread writes these two.
+        self.status: Status | None = None
+        self.highest_step = 0
+        self._address = address
+        self._interval = interval
+        self._lock = threading.Lock()  # guards _untold
+        self._untold: set[int] = set()
+        self._absent: set[int] = set()
+        self._wake = threading.Event()
+        self._closing = False
+        self._thread = threading.Thread(target=self._poll, name="paceline-watch", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join()
+
+    def absent(self, index: int) -> None:
+        self._absent.add(index)
+        with self._lock:
+            self._untold.add(index)
+        self._wake.set()
+
+    def coordinator_restarted(self) -> None:
+        with self._lock:
+            self._untold |= self._absent
+
+    def _poll(self) -> None:
+        while not self._closing:
+            self._wake.clear()
+            self.status = latest = status(self._address, _ANSWER_SECONDS)
+            if latest is not None:
+                self.highest_step = max(self.highest_step, latest.global_step)
+                with self._lock:
+                    untold, self._untold = self._untold, set()
+                for index in sorted(untold):
+                    if not self._closing:
+                        report_absent(self._address, index)
+            if not self._closing:
+                self._wake.wait(self._interval)
