@@ -1,0 +1,1 @@
+"""Collectives among workers, on private process groups."""

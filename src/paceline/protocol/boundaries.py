@@ -67,8 +67,11 @@ def _mismatch(run: Run, worker: str, reading: Reading, number: int) -> Refused |
             "use a new directory.",
         )
     live = run.reading if number == len(run.progress.calls) else None
-    if live and (live.fingerprint, live.batch_size, live.epochs) != (reading.fingerprint, reading.batch_size, reading.epochs):
-        what = "examples" if live.fingerprint != reading.fingerprint else "a batch size or a number of epochs"
+    if live is None:
+        return None
+    same_data = live.fingerprint.startswith(reading.fingerprint) or reading.fingerprint.startswith(live.fingerprint)
+    if not same_data or (live.batch_size, live.epochs) != (reading.batch_size, reading.epochs):
+        what = "a batch size or a number of epochs" if same_data else "examples"
         return Refused(
             "MismatchError",
             f"Call {number} of `batches` on {run.name(worker)} has {what} unlike another worker's. Pass the whole "

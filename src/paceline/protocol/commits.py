@@ -12,6 +12,8 @@ from paceline.protocol.messages import (
     Group,
     Measure,
     Part,
+    Pool,
+    Pooled,
     Ready,
     Reason,
     Reduce,
@@ -29,6 +31,24 @@ def on_ready(run: Run, servers: Servers, worker: str, ready: Ready) -> None:
     run.ready[worker] = ready
     run.running.pop(worker, None)
     _screen(run, servers, worker)
+
+
+def on_pool(run: Run, worker: str, pool: Pool) -> None:
+    if not run.is_current(worker):
+        run.answer(worker, Pooled(pool.values))
+        return
+    run.pooling[worker] = pool
+    del run.running[worker]
+
+
+def _close_pool(run: Run) -> None:
+    """Nobody is left to add to it. Whoever is ready or parked has nothing for this key."""
+    pools = {worker: run.pooling[worker] for worker in run.members if worker in run.pooling}
+    key = next(iter(pools.values())).key
+    pools = {worker: pool for worker, pool in pools.items() if pool.key == key}
+    total = Pooled([sum(column) for column in zip(*(pool.values for pool in pools.values()), strict=True)])
+    for worker in pools:
+        run.answer(worker, total)
 
 
 def on_vote(run: Run, worker: str, vote: Vote) -> None:
@@ -79,6 +99,9 @@ def advance(run: Run, servers: Servers) -> bool:
         if run.round.awaited:
             return False
         _decide(run, servers, run.round)
+        return True
+    if run.pooling and not run.running:
+        _close_pool(run)
         return True
     if not run.ready or (run.running and len(run.ready) < (run.terms.mode.quorum or math.inf)):
         return False
@@ -172,13 +195,17 @@ def _start_collective(run: Run, round_: Round) -> None:
     """Those who sit out take part with nothing, so that one group serves for a whole membership."""
     workers = [worker for worker in run.members if run.behind.get(worker) != "model"]
     if run.group is None or run.group.workers != workers:
-        run.group = Group(run.number(), workers)
+        gpus = {run.seats[worker].gpu for worker in workers}
+        run.group = Group(run.number(), workers, own_gpus=len(gpus - {""}) == len(workers))
     total = sum(ready.weight for ready in round_.parts.values())
-    optimizers = next(iter(round_.parts.values())).optimizers
+    first, flags = next(iter(round_.parts.values())), 0
+    for ready in round_.parts.values():
+        flags |= int.from_bytes(ready.present)
+    present = flags.to_bytes(len(first.present))
     for worker in workers:
         share = round_.parts[worker].weight / total if worker in round_.parts else 0.0
         round_.awaited[worker] = None
-        run.answer(worker, Reduce(round_.number, run.group, share, optimizers))
+        run.answer(worker, Reduce(round_.number, run.group, share, first.optimizers, present))
 
 
 def _log_parts(parts: dict[str, Ready]) -> list[Part]:

@@ -40,7 +40,7 @@ def on_restored(run: Run, worker: str, restored: Restored) -> None:
     if run.founder == (worker, restored.ticket):
         run.founded, run.founder, run.held = True, None, True
         if restored.progress is not None:
-            steps_lost = restored.progress.step < run.progress.step
+            steps_lost = restored.progress.step < run.progress.step or not run.history
             run.progress, run.reading = restored.progress, None
             run.history += 1
             run.behind = {member: "model" for member in run.members if member != worker}

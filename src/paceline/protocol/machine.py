@@ -21,6 +21,10 @@ class Task(Struct):
     session: int | None = None
     steps: int = 0
     examples: int = 0
+    offered: int = 0
+    """The examples behind the gradient that is being decided."""
+    sent: int = 0
+    device: str = "cpu"
 
 
 class Departure(Struct):
@@ -37,16 +41,22 @@ class Machine(Struct):
     servers: Servers | None = None
     expected: dict[int, None] = {}
     """Listed workers that the next session waits for."""
-    runs: list[Run] = []
+    runs: dict[int, Run] = {}
+    """By the order in which a script opens its sessions."""
     opening: dict[str, m.Open] = {}
     """Workers that want the next session while others are still in this one."""
     absent: list[int] = []
     replies: list[tuple[str, m.Reply]] = []
 
     @property
+    def latest(self) -> Run | None:
+        return next(reversed(self.runs.values()), None)
+
+    @property
     def run(self) -> Run | None:
         """The session in progress."""
-        return self.runs[-1] if self.runs and self.runs[-1].live else None
+        run = self.latest
+        return run if run and run.live else None
 
     def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
         touched = self._apply(event)
@@ -79,6 +89,10 @@ class Machine(Struct):
                 self._dismiss_draining(saved=True)
             case m.Broken() if run:
                 run.fail(event.error, event.text)
+            case m.Over():
+                for name in list(self.tasks):
+                    self._reply(name, m.Exit())
+                    self._retire(name, "finished")
         return run
 
     def _on_request(self, name: str, number: int, body: m.Body) -> Run | None:
@@ -124,6 +138,10 @@ class Machine(Struct):
         if problem := self._objection(hello):
             self.replies.append((name, m.Reply(number, m.Refused("ClusterError", problem))))
             return
+        for task in self.tasks.values():
+            if (task.hello.role, task.hello.index) == (hello.role, hello.index):
+                self.replies.append((name, m.Reply(number, m.Taken(task.hello.host, task.hello.pid))))
+                return
         if self.servers is None:
             self.first, self.servers = hello, Servers([None] * hello.servers, hello.copies)
             self.expected = {index: None for index in range(hello.workers) if index not in self.absent}
@@ -145,12 +163,6 @@ class Machine(Struct):
             return f"{hello.copies} copies need as many servers, and there are {hello.servers}. Add servers."
         if hello.index < 0 or (hello.role == "ps" and hello.index >= hello.servers):
             return f"There is no {who} in this job. Use an index that the cluster lists."
-        for task in self.tasks.values():
-            if (task.hello.role, task.hello.index) == (hello.role, hello.index):
-                return (
-                    f"{who} is taken: it runs on {task.hello.host} as process {task.hello.pid}. "
-                    "End that process, or give this one another index."
-                )
         return None
 
     def _in_session(self, run: Run, name: str, body: m.Body) -> None:
@@ -167,8 +179,11 @@ class Machine(Struct):
             case m.Ready() if run.closed:
                 run.answer(name, m.Decision("stale"))
             case m.Ready():
+                self.tasks[name].offered, self.tasks[name].sent = body.examples, body.sent
                 self._move(run, name, body.place)
                 commits.on_ready(run, self.servers, name, body)
+            case m.Pool():
+                commits.on_pool(run, name, body)
             case m.Vote():
                 commits.on_vote(run, name, body)
             case m.Next():
@@ -181,7 +196,7 @@ class Machine(Struct):
             case m.Freeze():
                 available = run.live and run.founded and run.behind.get(name) != "model"
                 if available and run.terms.mode.servers and body.unless_step != run.progress.step:
-                    self.servers.append(m.Snapshot(name, body.optimizer))
+                    self.servers.snapshot(name, body.optimizer)
                 run.answer(name, m.Frozen(leases.settled_progress(run) if available else None))
             case m.Epochs():
                 loops = run.progress.loops
@@ -214,33 +229,31 @@ class Machine(Struct):
                 leases.release(run, name)
 
     def _open(self, name: str, request: m.Open) -> bool:
-        index = self.tasks[name].hello.index
-        if request.session >= len(self.runs):
-            if self.run and self.run.seats:
+        task = self.tasks[name]
+        index, run = task.hello.index, self.runs.get(request.session)
+        if run is None and request.session < max(self.runs, default=0):
+            text = "The coordinator has lost its record of this session. Start the whole job again."
+            self._reply(name, m.Refused("JobError", text))
+            return True
+        if run is None or (run.failure and run.failure.error == "RestartRequired"):
+            if (previous := run or self.run) and previous.seats:
                 return False
             if self.run:
                 self.run.fail("JobError", "The other workers gave this session up. See their errors.")
-            run = Run(request.terms, self.expected)
+            run = self.runs[request.session] = Run(request.terms, {} if run else self.expected)
             run.progress.updates = [0] * request.terms.optimizers
             self.expected = {}
-            self.runs.append(run)
-        run = self.runs[min(request.session, len(self.runs) - 1)]
         run.expected.pop(index, None)
-        if run.failure and run.failure.error == "RestartRequired":
-            if run.seats:
-                return False
-            run = self.runs[request.session] = Run(run.terms, {})
-            run.progress.updates = [0] * request.terms.optimizers
-        refusal = run.failure or eras.refusal_of_terms(run, index, request.terms.agreed)
-        if refusal:
+        if refusal := run.failure or eras.refusal_of_terms(run, index, request.terms.agreed):
             if not run.history:
                 run.fail(refusal.error, refusal.text)
-            self.expected[index] = None
+            if run.failure:
+                self.expected[index] = None
             self._reply(name, refusal)
-            return True
-        self.tasks[name].session = min(request.session, len(self.runs) - 1)
-        run.seats[name] = Seat(index)
-        run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.reading is not None))
+        else:
+            task.session, task.device, task.steps, task.examples, task.sent = request.session, request.device, 0, 0, 0
+            run.seats[name] = Seat(index, request.gpu)
+            run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.reading is not None))
         self._flush(run)
         return True
 
@@ -260,7 +273,7 @@ class Machine(Struct):
             eras.on_done(run, name, m.Next(m.END, "close"))
             leases.release(run, name)
         work.release(run, name)
-        for table in (run.seats, run.members, run.behind, run.running, run.parked, run.ready):
+        for table in (run.seats, run.members, run.behind, run.running, run.parked, run.ready, run.pooling):
             table.pop(name, None)
         if run.live:
             commits.screen_all(run, self.servers)
@@ -272,7 +285,7 @@ class Machine(Struct):
         if task.reply is None:
             self.replies.append((name, m.Reply(task.number, m.Retired())))
         task.reply = None
-        self.departed[name] = Departure(task, why, self.runs[-1].progress.step if self.runs else 0)
+        self.departed[name] = Departure(task, why, self.latest.progress.step if self.latest else 0)
         if len(self.departed) > _REMEMBERED:
             del self.departed[next(iter(self.departed))]
         if task.hello.role == "worker":
@@ -302,8 +315,7 @@ class Machine(Struct):
         for name, request in list(self.opening.items()):
             if self._open(name, request):
                 del self.opening[name]
-        if self.runs:
-            run = self.runs[-1]
+        if run := self.latest:
             if run.live and run.founded and servers.copies > 1:
                 servers.refill()
             while run.live and (commits.advance(run, servers) or boundaries.advance(run, servers) or work.advance(run)):
@@ -332,7 +344,8 @@ class Machine(Struct):
             if name not in run.seats:
                 continue
             if isinstance(answer, m.Decision) and answer.reason is None:
-                self.tasks[name].steps += 1
+                task = self.tasks[name]
+                task.steps, task.examples, task.offered = task.steps + 1, task.examples + task.offered, 0
             run.seats[name].step = answer.step if isinstance(answer, m.End) else run.progress.step
             self._reply(name, answer, self._view(run, name))
 

@@ -64,7 +64,7 @@ class Reading(Struct, frozen=True):
     signature: str
     """Must match the journal's."""
     fingerprint: str
-    """Must match the other live workers'."""
+    """Must match the other live workers', as far as both go."""
     length: int | None
     batch_size: int
     epochs: int | None
@@ -76,6 +76,8 @@ class Group(Struct, frozen=True, array_like=True):
 
     number: int
     workers: list[str]
+    own_gpus: bool = False
+    """Each has a GPU to itself."""
 
 
 class Roster(Struct, frozen=True, array_like=True):
@@ -112,6 +114,9 @@ class Hello(Message):
 class Open(Message):
     session: int
     terms: Terms
+    device: str = "cpu"
+    gpu: str = ""
+    """The device's UUID, if it is one."""
 
 
 class Next(Message):
@@ -151,6 +156,17 @@ class Ready(Message):
     """Metric states, passed on to the lead."""
     digest: str = ""
     """Of a first hand-fed batch."""
+    present: bytes = b""
+    """For a collective: a byte of flags for each tensor, saying what this worker has for it."""
+    sent: int = 0
+    """Bytes of tensors that this worker has sent in the session."""
+
+
+class Pool(Message):
+    """Adds `values` to those that other members send with the same key during this step."""
+
+    key: str
+    values: list[float]
 
 
 class Vote(Message):
@@ -260,6 +276,8 @@ class Drop(Message):
 class Snapshot(Message):
     reader: str
     optimizer: bool
+    sources: list[str | None]
+    """The server that takes it, for each shard."""
 
 
 class Refill(Message):
@@ -287,6 +305,13 @@ class Refused(Message):
 
 class Retired(Message):
     """The job has gone on without this incarnation."""
+
+
+class Taken(Message):
+    """Another process has this role and index, or has not been missed yet."""
+
+    host: str
+    pid: int
 
 
 class Opened(Message):
@@ -334,6 +359,12 @@ class Reduce(Message):
     share: float
     """This worker's weight over the round's; 0 if it sits out."""
     optimizers: tuple[int, ...]
+    present: bytes
+    """The union of the workers' flags."""
+
+
+class Pooled(Message):
+    values: list[float]
 
 
 class Restore(Message):
@@ -429,11 +460,11 @@ class View(Struct, array_like=True):
 
 
 WorkerRequest = (
-    Open | Next | Ready | Vote | Restored | Freeze | Work | Epochs | Stop | Finish | Fail | Leave
+    Open | Next | Ready | Pool | Vote | Restored | Freeze | Work | Epochs | Stop | Finish | Fail | Leave
 )
 Body = Hello | Bye | Fetch | WorkerRequest
 Answer = (
-    Ok | Refused | Retired | Opened | Deal | End | Decision | Again | Reduce
+    Ok | Refused | Retired | Taken | Opened | Deal | End | Decision | Again | Reduce | Pooled
     | Restore | Share | CatchUp | Hold | Conclude | Closed
     | Frozen | Piece | Merge | Result | Looped | Records | Exit
 )  # fmt: skip
@@ -483,4 +514,8 @@ class Broken(Message):
     text: str
 
 
-Event = Request | Lost | Left | Absent | Published | Broken
+class Over(Message):
+    """No worker is left or expected, so the servers may go."""
+
+
+Event = Request | Lost | Left | Absent | Published | Broken | Over

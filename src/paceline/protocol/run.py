@@ -14,6 +14,7 @@ from paceline.protocol.messages import (
     Group,
     Next,
     Place,
+    Pool,
     Reading,
     Ready,
     Refused,
@@ -26,6 +27,7 @@ class Seat(Struct):
     """A worker that has opened the session."""
 
     index: int
+    gpu: str = ""
     place: Place = START
     step: int = 0
     """The global step that it was last told."""
@@ -89,9 +91,10 @@ class Run(Struct):
     behind: dict[str, Literal["script", "model"]] = {}
     """Members that sat a step out, and those that do not even have the shared model."""
     running: dict[str, None] = {}
-    """Members that are neither ready nor parked."""
+    """Members that are neither ready, pooling nor parked."""
     parked: dict[str, Next] = {}
     ready: dict[str, Ready] = {}
+    pooling: dict[str, Pool] = {}
 
     founded: bool = False
     founder: tuple[str, int] | None = None
@@ -173,6 +176,7 @@ class Run(Struct):
         self.parked.pop(worker, None)
         self.ready.pop(worker, None)
         self.working.pop(worker, None)
+        self.pooling.pop(worker, None)
         if worker in self.members:
             self.running[worker] = None
         self.answers.append((worker, answer))
@@ -189,7 +193,7 @@ class Run(Struct):
         self.failure = Refused(error, text)
         voted = self.round.voted if self.round else {}
         self.round = None
-        for worker in dict.fromkeys([*self.parked, *self.ready, *self.working, *voted]):
+        for worker in dict.fromkeys([*self.parked, *self.ready, *self.working, *self.pooling, *voted]):
             self.answer(worker, self.failure)
 
     def name(self, worker: str) -> str:

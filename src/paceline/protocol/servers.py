@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from paceline.protocol.messages import Drop, Fetch, Record, Records, Refill, Reset, Roster
+from paceline.protocol.messages import Drop, Fetch, Record, Records, Refill, Reset, Roster, Snapshot
 
 
 class Server(Struct):
@@ -42,6 +42,9 @@ class Servers(Struct):
         self.index += 1
         if any(self.slots):
             self.log.append(record)
+
+    def snapshot(self, reader: str, optimizer: bool) -> None:
+        self.append(Snapshot(reader, optimizer, [self.roster.names[holders[0]] for holders in self.holders]))
 
     def begin_era(self) -> None:
         """Empties every server, for a founder to fill."""

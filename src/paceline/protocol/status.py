@@ -19,6 +19,8 @@ class TaskStatus(Struct):
     steps: int = 0
     examples: int = 0
     steps_per_second: float = 0.0
+    device: str = "cpu"
+    bytes_sent: int = 0
 
 
 class Fault(Struct):
@@ -49,8 +51,7 @@ def describe(machine: Machine) -> Status:
     for name, task in machine.tasks.items():
         latest[task.hello.role, task.hello.index] = _task_status(task, _state(machine, name))
     status = Status("starting", tasks=sorted(latest.values(), key=lambda task: (task.role != "worker", task.index)))
-    if machine.runs:
-        run = machine.runs[-1]
+    if run := machine.latest:
         status.strategy, status.global_step = run.terms.strategy, run.progress.step
         if run.failure:
             status.state, status.failure = "failed", run.failure.text
@@ -71,7 +72,7 @@ def awaited(machine: Machine) -> str:
         return _few([f"worker {index} (not started)" for index in run.expected])
     if run.terms.mode.servers and not run.founded and machine.servers.missing:
         return _few([f"ps {index} (not running)" for index in machine.servers.missing])
-    if not (run.parked or run.ready or run.working or run.round):
+    if not (run.parked or run.ready or run.working or run.pooling or run.round):
         return ""
     if run.round and run.terms.mode.servers:
         return "the servers (measuring a gradient)"
@@ -89,7 +90,7 @@ def _few(names: list[str]) -> str:
 
 def _task_status(task: Task, state: str) -> TaskStatus:
     hello = task.hello
-    return TaskStatus(hello.role, hello.index, hello.host, hello.pid, state, task.steps, task.examples)
+    return TaskStatus(hello.role, hello.index, hello.host, hello.pid, state, task.steps, task.examples, 0.0, task.device, task.sent)
 
 
 def _state(machine: Machine, name: str) -> str:

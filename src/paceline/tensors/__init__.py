@@ -1,0 +1,1 @@
+"""Tensors and optimizers: naming, placing, packing and combining them. No I/O."""

@@ -1,0 +1,1 @@
+"""Moves bytes between tasks: ZeroMQ, and shared memory on one host."""

@@ -1,0 +1,142 @@
+"""One membership's process group, whose every wait can be given up.
+
+Gloo cannot be aborted, and both building and deleting a group may block until its timeout. So those
+run on helper threads, and operations are polled.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.collective import backends
+from paceline.collective.store import CoordinatorStore
+from paceline.coordinator.link import Link
+from paceline.protocol.messages import Group
+
+_POLL = 0.05
+_helpers: list[threading.Thread] = []
+"""Not daemons, so the interpreter joins them: it crashes if it exits under a group's destructor."""
+
+
+class CollectiveFailed(Exception):
+    """The buffers hold partial sums, and may still be written. Use neither them nor the group again."""
+
+
+class Collective:
+    def __init__(self, link: Link, session: int, group: Group, host: str, device: torch.device, lease: float) -> None:
+        self.group = group
+        self.sent = 0
+        self.backend = "nccl" if group.own_gpus and device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        self._rank, self._size = group.workers.index(link.name), len(group.workers)
+        self._host, self._device = host, device
+        # Every rank is known to be here when an operation starts, so the timeout need not allow for slow ones.
+        self._timeout = max(lease, 2.0)
+        self._dropped = threading.Event()
+        dropped = self._dropped
+        self._store = CoordinatorStore(link, f"{session}/{group.workers[0]}/{group.number}", lambda: not dropped.is_set(), 6 * self._timeout)
+        self._groups: dict[str, Future[Any]] = {}
+        self._work: list[tuple[Any, bool]] = []
+
+    def start_sum(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> None:
+        on_nccl = self.backend == "nccl" and tensor.is_cuda
+        self._start(lambda group: group.allreduce([tensor]), on_nccl, is_wanted)
+        self.sent += 2 * tensor.nbytes * (self._size - 1) // self._size
+
+    def gather(self, data: bytes, is_wanted: Callable[[], bool]) -> list[bytes]:
+        """Every rank's bytes, in rank order."""
+        sizes = [int(size) for size in self._gather(torch.tensor([len(data)]), is_wanted)]
+        padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
+        return [part[:size].numpy().tobytes() for part, size in zip(self._gather(padded, is_wanted), sizes, strict=True)]
+
+    def finish(self, is_wanted: Callable[[], bool]) -> None:
+        """Waits for all that was started."""
+        while self._work:
+            work, on_nccl = self._work[0]
+            try:
+                while not (_spin(work) if on_nccl else _block(work)):
+                    if not is_wanted():
+                        raise CollectiveFailed("The membership changed.")
+                work.wait()
+            except RuntimeError as error:
+                raise CollectiveFailed(str(error)) from None
+            del self._work[0]
+
+    def close(self) -> None:
+        self._dropped.set()
+        leftovers, self._groups, self._work = [self._store, self._groups, self._work], {}, []
+
+        def drop() -> None:
+            wait(leftovers[1].values())
+            if (nccl := leftovers[1].get("nccl")) and not nccl.exception():
+                nccl.result().abort()
+            while leftovers:
+                leftovers.pop()
+
+        _on_helper("paceline-drop-group", drop)
+
+    def _gather(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> list[Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self._size)]
+        self._start(lambda group: group.allgather([parts], [tensor]), False, is_wanted)
+        self.finish(is_wanted)
+        self.sent += tensor.nbytes * (self._size - 1)
+        return parts
+
+    def _start(self, operation: Callable[[Any], Any], on_nccl: bool, is_wanted: Callable[[], bool]) -> None:
+        backend = "nccl" if on_nccl else "gloo"
+        if backend not in self._groups:
+            self._groups[backend] = future = Future[Any]()
+            _on_helper("paceline-build-group", lambda: self._build(on_nccl, future))
+        future = self._groups[backend]
+        while not future.done() and not wait([future], _POLL).done:
+            if not is_wanted():
+                raise CollectiveFailed("The membership changed.")
+        try:
+            self._work.append((operation(future.result()), on_nccl))
+        except RuntimeError as error:
+            raise CollectiveFailed(str(error)) from None
+
+    def _build(self, on_nccl: bool, future: Future[Any]) -> None:
+        store = dist.PrefixStore("nccl" if on_nccl else "gloo", self._store)
+        try:
+            if on_nccl:
+                torch.cuda.set_device(self._device)
+                group = backends.nccl(store, self._rank, self._size, 6 * self._timeout)
+                group.allreduce([torch.zeros(1, device=self._device)]).wait()  # It connects at first use.
+            else:
+                group = backends.gloo(store, self._rank, self._size, self._host, self._timeout)
+            future.set_result(group)
+        except Exception as error:
+            future.set_exception(RuntimeError(str(error)))
+
+
+def _block(work: Any) -> bool:
+    try:
+        return bool(work.wait(timedelta(seconds=_POLL)))
+    except RuntimeError:
+        return bool(work.is_completed())  # If it failed, the next `wait` says why.
+
+
+def _spin(work: Any) -> bool:
+    """NCCL aborts its group when a wait times out, so ask without waiting."""
+    deadline = time.monotonic() + _POLL
+    while not work.is_completed():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0)
+    return True
+
+
+def _on_helper(name: str, job: Callable[[], None]) -> None:
+    _helpers[:] = [thread for thread in _helpers if thread.is_alive()]
+    if not threading.main_thread().is_alive():  # No thread can start while the interpreter exits.
+        job()
+        return
+    _helpers.append(threading.Thread(target=job, name=name))
+    _helpers[-1].start()

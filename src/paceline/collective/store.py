@@ -1,0 +1,35 @@
+"""The key-value store through which a group's ranks find each other. `TCPStore` would listen everywhere."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from paceline.coordinator.link import Link
+
+
+class CoordinatorStore(dist.Store):
+    def __init__(self, link: Link, prefix: str, is_wanted: Callable[[], bool], timeout: float) -> None:
+        super().__init__()
+        self._link, self._prefix, self._is_wanted, self._timeout = link, prefix, is_wanted, timeout
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._link.put("store", f"{self._prefix}/{key}", value.encode() if isinstance(value, str) else value)
+
+    def get(self, key: str) -> bytes:
+        """Raising here cancels the group's construction."""
+        deadline, pause = time.monotonic() + self._timeout, 0.001
+        while (value := self._link.get("store", f"{self._prefix}/{key}")) is None:
+            if not self._is_wanted() or time.monotonic() > deadline:
+                raise RuntimeError(f"No worker has set {key}.")
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+        return value
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(self._link.get("store", f"{self._prefix}/{key}") is not None for key in keys)

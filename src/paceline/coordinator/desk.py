@@ -1,0 +1,114 @@
+"""The state machine together with the run's directory. A lone process and the service both work through it."""
+
+import os
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+
+from paceline.coordinator.errands import Outlook, Publish
+from paceline.errors import CheckpointError, PacelineWarning
+from paceline.protocol import messages as m
+from paceline.protocol.machine import Machine
+from paceline.protocol.status import Fault, Status, describe
+from paceline.storage.archive import Archive
+
+_SPEED_WINDOW = 5
+
+
+class RunRecord(msgspec.Struct):
+    """`run.json` in the directory."""
+
+    status: Status
+    time: float
+    address: str
+    """Of the coordinator; empty for a lone process."""
+    pid: int
+    version: int = 1
+
+
+class Desk:
+    """Only this holds the directory's lock and publishes checkpoints, so a retired chief can do neither."""
+
+    def __init__(self, machine: Machine, address: str = "", log: Callable[[m.Event, Machine], None] | None = None) -> None:
+        self.machine = machine
+        self._address, self._log = address, log
+        self.archive: Archive | None = None
+        self._directory: str | None = None
+        self.faults: deque[Fault] = deque(maxlen=100)
+        self._samples: deque[tuple[float, int, dict[int, int]]] = deque(maxlen=_SPEED_WINDOW)
+
+    def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
+        replies = self.machine.handle(event)
+        if self._log:
+            self._log(event, self.machine)
+        if isinstance(event, m.Lost) and (departure := self.machine.departed.get(event.task)):
+            self.note_fault(departure.task.hello.role, departure.task.hello.index, event.why)
+        run = self.machine.run
+        if (directory := run.terms.directory if run and run.seats else None) != self._directory:
+            replies += self._move_to(directory)
+        return replies
+
+    def note_fault(self, role: str, index: int, what: str) -> None:
+        step = self.machine.latest.progress.step if self.machine.latest else 0
+        self.faults.append(Fault(time.time(), step, role, index, what))
+
+    def outlook(self, task: str) -> Outlook:
+        run = self.machine.seat_of(task)
+        if run is None or not run.live or self.machine.servers is None:
+            return Outlook(wanted=False)
+        return Outlook(True, run.round.number if run.round else None, self.machine.servers.roster)
+
+    def archive_for(self, request: Publish) -> Archive | None:
+        """Where to publish, if the checkpoint is from a live worker and the present history."""
+        run = self.machine.seat_of(request.task)
+        return self.archive if run and run.live and run.history == request.history else None
+
+    def status(self) -> Status:
+        status = describe(self.machine)
+        status.faults = list(self.faults)
+        if self._samples and status.state == "training":
+            then, step, steps = self._samples[0]
+            elapsed = max(time.monotonic() - then, 1e-3)
+            status.steps_per_second = max(status.global_step - step, 0) / elapsed
+            for task in status.tasks:
+                task.steps_per_second = max(task.steps - steps.get(task.pid, task.steps), 0) / elapsed
+        return status
+
+    def sample(self) -> Status:
+        """Call about once a second, for the speeds."""
+        status = self.status()
+        self._samples.append((time.monotonic(), status.global_step, {task.pid: task.steps for task in status.tasks}))
+        return status
+
+    def keep(self, archive: Archive, status: Status) -> None:
+        """Renews the lock, which raises if it is lost, and writes the record. May run on another thread."""
+        archive.renew()
+        try:
+            archive.write_record(msgspec.json.encode(RunRecord(status, time.time(), self._address, os.getpid())))
+        except CheckpointError as error:
+            warnings.warn(f"`paceline status` will be out of date. {error}", PacelineWarning, stacklevel=1)
+
+    def flush(self) -> None:
+        """Waits for whatever uses the archive in the background."""
+
+    def _move_to(self, directory: str | None) -> list[tuple[str, m.Reply]]:
+        if self.archive:
+            self.flush()
+            try:
+                self.keep(self.archive, self.status())
+            except CheckpointError:
+                pass  # The directory is another job's now, and so is its record.
+            self.archive.unlock()
+        self.archive, self._directory = None, directory
+        if directory is None:
+            return []
+        try:
+            archive = Archive(directory)
+            archive.lock()
+        except CheckpointError as error:
+            return self.handle(m.Broken("CheckpointError", str(error)))
+        self.archive = archive
+        return []

@@ -1,0 +1,174 @@
+"""The coordinator's process: sockets, the clock and the disk around the state machine."""
+
+import logging
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from paceline.coordinator import errands as e
+from paceline.coordinator.desk import Desk
+from paceline.coordinator.event_log import EventLog
+from paceline.coordinator.mailbox import Mailbox
+from paceline.errors import CheckpointError
+from paceline.protocol import messages as m
+from paceline.settings import Settings
+from paceline.transport.listener import Listener
+from paceline.transport.liveness import Liveness, process_space
+
+_log = logging.getLogger("paceline")
+_TICK = 0.025
+_RECORD_EVERY = 10.0
+
+
+class Service(Desk):
+    def __init__(self, listener: Listener, scratch: Path, settings: Settings) -> None:
+        self._events = EventLog(scratch / "events")
+        super().__init__(self._events.recover(), listener.address, self._events.append)
+        self._listener, self._settings = listener, settings
+        self._mailbox = Mailbox(scratch)
+        self._liveness = Liveness(settings.lease, lambda name: listener.send(name.encode(), b""))
+        self._space = process_space()
+        self._decoder: msgspec.msgpack.Decoder[e.Incoming] = msgspec.msgpack.Decoder(e.Incoming)
+        self._encode = msgspec.msgpack.Encoder().encode
+        # The archive may be a slow store, which must not hold up commits. Only this thread uses it meanwhile.
+        self._archivist = ThreadPoolExecutor(1, "paceline-archive")
+        self._publishing: dict[Future[str], tuple[bytes, int]] = {}
+        self._keeping: Future[None] | None = None
+        self._sampled = self._recorded = -_RECORD_EVERY
+        self._expecting_since = self._attended = 0.0
+        if self.machine.tasks:
+            self.note_fault("coordinator", 0, "it was restarted")
+            self._feed(m.Absent(-1))  # An event without effect, after which the desk takes the lock again.
+
+    def serve(self, until_over: bool) -> None:
+        """Runs for ever under a launcher that will end it; with `until_over`, until no worker is to come."""
+        self._listener.socket.rcvtimeo = int(_TICK * 1000)
+        ticked = time.monotonic()
+        while not (until_over and self._is_over()):
+            try:
+                peer, header, _ = self._listener.receive()
+            except zmq.Again:
+                pass
+            else:
+                self._on_message(peer, header)
+            if (now := time.monotonic()) - ticked >= _TICK:
+                self._tick(now - ticked)
+                ticked = now
+        self._feed(m.Over())
+        self._archivist.shutdown()
+        self._events.close()
+
+    def flush(self) -> None:
+        wait([*self._publishing, *filter(None, [self._keeping])])
+
+    def _on_message(self, peer: bytes, header: bytes) -> None:
+        try:
+            message = self._decoder.decode(header)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return
+        if isinstance(message, e.Errand):
+            if outcome := self._run_errand(peer, message):
+                self._listener.send(peer, self._encode(e.Report(message.number, outcome)))
+        elif (name := message.sender if isinstance(message, m.Request) else message.task).encode() == peer:
+            self._liveness.heard(name)
+            self._feed(message)
+
+    def _feed(self, event: m.Event) -> None:
+        try:
+            replies = self.handle(event)
+        except Exception as error:
+            if not isinstance(event, m.Request):
+                raise
+            # The event is not in the log, so the log gives the state from before it.
+            _log.exception("The coordinator refused a request that made no sense to it.")
+            self.machine = self._events.recover()
+            refusal = m.Refused("JobError", f"The coordinator cannot follow this task: {error!r}.")
+            replies = [(event.sender, m.Reply(event.number, refusal))]
+        for name, reply in replies:
+            self._listener.send(name.encode(), self._encode(reply))
+
+    def _run_errand(self, peer: bytes, errand: e.Errand) -> e.Outcome | None:
+        match body := errand.body:
+            case e.Probe():
+                return self.outlook(body.task)
+            case e.Describe():
+                return e.Described(self.status())
+            case m.Absent():
+                self._feed(body)
+            case e.Publish():
+                if archive := self.archive_for(body):
+                    future = self._archivist.submit(archive.publish, body.manifest, body.retention)
+                    self._publishing[future] = (peer, errand.number)
+                    return None
+            case e.Get() | e.Put():
+                try:
+                    if isinstance(body, e.Get):
+                        return self._mailbox.get(body)
+                    self._mailbox.put(body)
+                except (OSError, ValueError, OverflowError) as error:
+                    text = f"The coordinator cannot use its scratch folder: {error}. Free some space, or set TMPDIR."
+                    return m.Refused("ClusterError", text)
+        return e.Stored()
+
+    def _tick(self, elapsed: float) -> None:
+        tasks = [(name, t.hello.pid if t.hello.local_to == self._space else None) for name, t in self.machine.tasks.items()]
+        for name, why in self._liveness.tick(elapsed, tasks):
+            self._feed(m.Lost(name, why))
+        for future in [future for future in self._publishing if future.done()]:
+            self._on_published(future)
+        now, run = self._liveness.now, self.machine.run
+        if any(task.hello.role == "worker" for task in self.machine.tasks.values()):
+            self._attended = now
+        if not (run and run.seats and (run.expected or not run.founded) and run.founder is None):
+            self._expecting_since = now
+        elif now - self._expecting_since > self._settings.patience:
+            self._expecting_since = now
+            self._on_overdue()
+        if now - self._sampled >= 1:
+            self._sampled, status = now, self.sample()
+            if self._keeping and self._keeping.done():
+                keeping, self._keeping = self._keeping, None
+                if error := keeping.exception():
+                    self._feed(m.Broken("CheckpointError", str(error)))
+            if self.archive and not self._keeping and now - self._recorded >= _RECORD_EVERY:
+                self._recorded, self._keeping = now, self._archivist.submit(self.keep, self.archive, status)
+
+    def _move_to(self, directory: str | None) -> list[tuple[str, m.Reply]]:
+        replies = super()._move_to(directory)
+        self._sampled = self._recorded = -_RECORD_EVERY
+        return replies
+
+    def _on_published(self, future: Future[str]) -> None:
+        peer, number = self._publishing.pop(future)
+        try:
+            outcome: e.Outcome = e.Stored(future.result())
+        except CheckpointError as error:
+            outcome = m.Refused("CheckpointError", str(error))
+        self._listener.send(peer, self._encode(e.Report(number, outcome)))
+        self._feed(m.Published())
+
+    def _on_overdue(self) -> None:
+        run, servers, waited = self.machine.run, self.machine.servers, f"{self._settings.patience:g} s"
+        assert run is not None and servers is not None
+        if run.terms.mode.servers and servers.missing:
+            text = f"ps {servers.missing[0]} has not come within {waited}. Start it, or raise PACELINE_PATIENCE."
+            self._feed(m.Broken("ClusterError", text))
+        elif run.expected:
+            for index in run.expected:
+                _log.warning("Going on without worker %d, which has not come within %s. It may join later.", index, waited)
+                self.note_fault("worker", index, f"it did not come within {waited}")
+            self._feed(m.Absent(None))
+
+    def _is_over(self) -> bool:
+        """Every listed worker has finished, or none has been here for too long."""
+        idle = self._liveness.now - self._attended
+        if not idle or self.machine.first is None:
+            return idle > self._settings.patience
+        gone = {d.task.hello.index: d.why for d in self.machine.departed.values() if d.task.hello.role == "worker"}
+        if self.machine.run is None and self.machine.runs:
+            everyone = all(gone.get(index) in ("finished", "left") for index in range(self.machine.first.workers))
+            return everyone or idle > self._settings.lease
+        return idle > self._settings.patience

@@ -1,0 +1,223 @@
+"""A worker's end of the servers: stage, pull, install and read, over all shards at once."""
+
+import os
+from collections.abc import Callable, Container
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.coordinator.link import Link
+from paceline.protocol.messages import Ok, Roster
+from paceline.server import messages as s
+from paceline.server.connection import Connection
+from paceline.server.staging import Staging
+from paceline.settings import Settings
+from paceline.tensors import codec, optimizers, placement, tree
+from paceline.tensors.replica import Replica, SharedState
+from paceline.transport import shared_memory
+
+_Key = tuple[int, str]
+"""A shard, and the name of a server that has it."""
+_numbers = count(1)
+
+
+class ShardLost(Exception):
+    """A server is gone, or the era is over. The coordinator knows what comes next."""
+
+
+class Client:
+    """Valid for one incarnation of this worker and one era."""
+
+    def __init__(self, replica: Replica, link: Link, settings: Settings, shards: list[list[placement.Piece]]) -> None:
+        assert link.view.roster is not None
+        self.roster: Roster = link.view.roster
+        self.task = link.name
+        self.sent = 0
+        self._replica, self._link, self._settings, self._shards = replica, link, settings, shards
+        self._have = [[-1] * len(pieces) for pieces in shards]
+        self._connections: dict[_Key, Connection] = {}
+        self._staging: dict[_Key, Staging] = {}
+        self._on_gpu = any(parameter.is_cuda for parameter in replica.inventory.parameters)
+
+    def follow(self, roster: Roster) -> None:
+        if roster.era != self.roster.era or not all(roster.holders) or not roster.holders:
+            raise ShardLost
+        if roster.version > self.roster.version:
+            self.roster = roster
+            self._drop([key for key in self._connections if key[1] not in roster.names])
+
+    def close(self) -> None:
+        self._drop(list(self._connections))
+
+    def forget(self, indices: Container[int]) -> None:
+        """Makes the next pull bring these tensors, whether or not they changed on the servers."""
+        for pieces, have in zip(self._shards, self._have, strict=True):
+            have[:] = [-1 if piece.index in indices else had for piece, had in zip(pieces, have, strict=True)]
+
+    def stage(self, number: int, tensors: dict[int, Tensor]) -> int:
+        """Leaves gradients and changed buffers on every server that has their shard. Gives the roster's version."""
+        roster, sent = self.roster, []
+        stagings = [self._staging_of(shard, roster) for shard in range(len(self._shards))]
+        for shard, staging in enumerate(stagings):
+            stage, dense, sparse = self._pack(shard, staging, number, tensors)
+            for server in (*roster.holders[shard], *roster.filling[shard]):
+                shared = staging.shared and server == roster.holders[shard][0]
+                key, connection = self._connect(shard, server, roster)
+                connection.send(s.Stage(number, stage.dense, stage.sparse, shared), sparse if shared else dense + sparse)
+                self.sent += sum(chunk.nbytes for chunk in dense + sparse)
+                sent.append((key, connection))
+        for key, connection in sent:
+            self._wait(key, connection)  # One that died meanwhile no longer needs it.
+        return roster.version
+
+    def pull(self, index: int, skip: Callable[[int], bool] | None = None) -> float:
+        """Brings the tensors that changed, as of log `index` or later. Gives the last sum's squared norm."""
+        squares, pending = 0.0, list(range(len(self._shards)))
+        while pending:
+            roster, asked = self.roster, []
+            for shard, staging in [(shard, self._staging_of(shard, roster)) for shard in pending]:
+                have = self._have[shard]
+                if skip:
+                    have = [s.SKIP if skip(p.index) else had for p, had in zip(self._shards[shard], have, strict=True)]
+                key, connection = self._connect(shard, roster.holders[shard][0], roster)
+                connection.send(s.Pull(have, staging.shared), index=index)
+                asked.append((key, connection, staging))
+            for key, connection, staging in asked:
+                if isinstance(pulled := self._wait(key, connection), s.Pulled):
+                    self._unpack(key[0], pulled, connection, staging)
+                    squares += pulled.squares
+                    pending.remove(key[0])
+        if self._on_gpu:
+            torch.cuda.synchronize()  # The block is about to be written again.
+        return squares
+
+    def install(self, state: SharedState, by_row: bool, index: int) -> None:
+        entries, roster, sent = self._replica.inventory.entries, self.roster, []
+        recipes = [optimizers.recipe_of(optimizer) for optimizer in self._replica.optimizers]
+        for shard, pieces in enumerate(self._shards):
+            values = [piece.of(state.weights[piece.entry.name]) for piece in pieces]
+            states = [
+                {at: p.of_state(of[p.entry.name], entries[p.index]) for at, p in enumerate(pieces) if p.entry.name in of}
+                for of in state.optimizers
+            ]
+            packed, frames = codec.pack(tree.detach((values, states)))
+            for server in roster.holders[shard]:
+                key, connection = self._connect(shard, server, roster)
+                connection.send(s.Install(s.Layout(pieces, recipes, by_row), packed, self._replica.rates()), frames, index)
+                sent.append((key, connection))
+        for key, connection in sent:
+            self._wait(key, connection)
+
+    def read(self, index: int) -> SharedState:
+        """The snapshot that the servers took for this worker."""
+        roster = self.roster
+        asked = [self._connect(shard, holders[0], roster) for shard, holders in enumerate(roster.holders)]
+        for _, connection in asked:
+            connection.send(s.Read(), index=index)
+        values: dict[str, list[tuple[placement.Piece, Tensor]]] = {}
+        states: dict[int, dict[str, list[tuple[placement.Piece, Any]]]] = {}
+        for key, connection in asked:
+            if not isinstance(shard := self._wait(key, connection), s.Install):
+                raise ShardLost
+            tensors, by_optimizer = codec.unpack(shard.state, connection.channel.receive_rest())
+            connection.send(s.Release())
+            self._wait(key, connection)
+            for piece, tensor in zip(shard.layout.pieces, tensors, strict=True):
+                values.setdefault(piece.entry.name, []).append((piece, tensor))
+            for number, state in enumerate(by_optimizer):
+                by_name = states.setdefault(number, {})
+                for position, value in state.items():
+                    piece = shard.layout.pieces[position]
+                    by_name.setdefault(piece.entry.name, []).append((piece, value))
+        return SharedState(
+            {name: placement.join(parts) for name, parts in values.items()},
+            [{name: placement.join_state(parts) for name, parts in by_name.items()} for by_name in states.values()],
+        )
+
+    def _pack(
+        self, shard: int, staging: Staging, number: int, tensors: dict[int, Tensor]
+    ) -> tuple[s.Stage, list[memoryview], list[memoryview]]:
+        stage = s.Stage(number, [], [], False)
+        dense: list[memoryview] = []
+        sparse: list[memoryview] = []
+        for position, piece in enumerate(self._shards[shard]):
+            if (tensor := tensors.get(piece.index)) is None:
+                continue
+            tensor = piece.of(tensor)
+            if tensor.is_sparse:
+                stage.sparse.append((position, tensor.sparse_dim(), tensor.indices().shape[1]))
+                sparse += codec.chunks(tree.packed(tensor.indices())) + codec.chunks(tree.packed(tensor.values()))
+                continue
+            stage.dense.append(position)
+            if staging.shared or not _is_plain(tensor):
+                staging.tensors[position].copy_(tensor, non_blocking=True)
+                dense += staging.chunks[position]
+            else:
+                dense += codec.chunks(tensor)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return stage, dense, sparse
+
+    def _unpack(self, shard: int, pulled: s.Pulled, connection: Connection, staging: Staging) -> None:
+        for position in pulled.positions:
+            piece = self._shards[shard][position]
+            # Through `data`, so that a graph which saved the tensor, as a GAN's does, stays usable.
+            target = piece.of(self._replica.inventory.tensor(piece.index).data)
+            if not staging.shared and _is_plain(target):
+                connection.channel.receive_into(codec.chunks(target))
+            else:
+                if not staging.shared:
+                    connection.channel.receive_into(staging.chunks[position])
+                target.copy_(staging.tensors[position], non_blocking=True)
+            self._have[shard][position] = pulled.index
+
+    def _staging_of(self, shard: int, roster: Roster) -> Staging:
+        """Shared with the shard's first holder if that is on this host. Untouched pages cost nothing."""
+        key, connection = self._connect(shard, roster.holders[shard][0], roster)
+        if key not in self._staging:
+            entries, memory = [piece.entry for piece in self._shards[shard]], None
+            if self._settings.transport == "auto" and (created := shared_memory.create(codec.block_size(entries))):
+                try:
+                    connection.send(s.Attach(created[0]))
+                    if isinstance(connection.wait(lambda: self._is_there(key)), Ok):
+                        memory = created[1]
+                finally:
+                    os.close(created[0].descriptor)
+            self._connect(shard, roster.holders[shard][0], roster)
+            self._staging[key] = Staging(entries, memory, pin=self._on_gpu)
+        return self._staging[key]
+
+    def _connect(self, shard: int, server: int, roster: Roster) -> tuple[_Key, Connection]:
+        name, address = roster.names[server], roster.addresses[server]
+        assert name is not None and address is not None
+        if (shard, name) not in self._connections:
+            self._connections[shard, name] = Connection(address, self.task, roster.era, shard, _numbers, self._settings)
+        return (shard, name), self._connections[shard, name]
+
+    def _wait(self, key: _Key, connection: Connection) -> s.Answer | None:
+        """None if the server has died and its shards have copies."""
+        answer = connection.wait(lambda: self._is_there(key)) if key[1] in self.roster.names else s.Gone()
+        if not isinstance(answer, s.Gone):
+            return answer
+        if self._is_there(key):
+            raise ShardLost
+        return None
+
+    def _is_there(self, key: _Key) -> bool:
+        outlook = self._link.outlook()
+        if not outlook.wanted or outlook.roster is None:
+            raise ShardLost
+        self.follow(outlook.roster)
+        return key[1] in self.roster.names
+
+    def _drop(self, keys: list[_Key]) -> None:
+        for key in keys:
+            self._connections.pop(key).close()
+            if staging := self._staging.pop(key, None):
+                staging.close()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj()

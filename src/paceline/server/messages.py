@@ -1,0 +1,85 @@
+"""What is said to a server about one shard. Tensors follow a header as chunks, or lie in shared memory."""
+
+from msgspec import Struct
+
+from paceline.protocol.messages import Message, Ok, Refused
+from paceline.tensors.codec import Packed
+from paceline.tensors.optimizers import Recipe
+from paceline.tensors.placement import Piece
+from paceline.transport.shared_memory import Handle
+
+SKIP = 2**62
+"""In `Pull.have`: newer than anything, so the piece is not sent."""
+
+
+class Layout(Struct, array_like=True):
+    pieces: list[Piece]
+    recipes: list[Recipe]
+    by_row: bool
+
+
+class Install(Message):
+    """A whole shard. It is also the answer to Read."""
+
+    layout: Layout
+    state: Packed
+    """The pieces' values; and for each optimizer, its state by position among the pieces."""
+    rates: bytes
+
+
+class Attach(Message):
+    memory: Handle
+
+
+class Stage(Message):
+    """Pieces are named by their position in the shard."""
+
+    gradient: int
+    dense: list[int]
+    sparse: list[tuple[int, int, int]]
+    """Position, sparse dimensions and number of elements. Their indices and values always come as chunks."""
+    shared: bool
+
+
+class Pull(Message):
+    have: list[int]
+    """For each piece, the log index at which the worker got it."""
+    shared: bool
+
+
+class Read(Message):
+    """The snapshot that was taken for this task."""
+
+
+class Release(Message):
+    """The snapshot is read."""
+
+
+class Pulled(Message):
+    index: int
+    positions: list[int]
+    squares: float
+    """Of the sum that this worker's latest gradient went into, if there were several."""
+
+
+class Gone(Message):
+    """The era is over, or this server does not have what was asked for."""
+
+
+Body = Install | Attach | Stage | Pull | Read | Release
+Answer = Ok | Refused | Gone | Pulled | Install
+
+
+class Request(Struct, array_like=True):
+    task: str
+    number: int
+    era: int
+    index: int
+    """The server answers once it has applied its log this far."""
+    shard: int
+    body: Body
+
+
+class Reply(Struct, array_like=True):
+    number: int
+    body: Answer

@@ -1,0 +1,195 @@
+"""A server's process: it follows the coordinator's log, and answers workers between records."""
+
+import importlib
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
+
+import msgspec
+import torch
+import zmq
+
+from paceline.cluster import Cluster
+from paceline.coordinator.client import RemoteLink
+from paceline.coordinator.link import RetiredError
+from paceline.errors import PacelineError, UsageError
+from paceline.protocol import messages as m
+from paceline.server import messages as s
+from paceline.server.connection import Connection
+from paceline.server.store import Store
+from paceline.settings import Settings
+from paceline.transport.channel import TICK
+from paceline.transport.listener import Listener
+from paceline.transport.liveness import process_space
+
+_log = logging.getLogger("paceline")
+_DRAIN_SECONDS = 60
+_MAX_PARKED = 65536
+_Copy = tuple[s.Install, list[zmq.Frame]]
+
+
+def serve(cluster: Cluster, settings: Settings) -> None:
+    """Serves until the job is over. After SIGTERM it waits for a checkpoint, and exits with status 143."""
+    if cluster.role != "ps" or cluster.coordinator is None:
+        raise UsageError("This task is not a server of any job. Start it with `paceline serve --coordinator ADDRESS`.")
+    for module in filter(None, map(str.strip, settings.imports.split(","))):
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise UsageError(f"--import {module} failed: {error}. Give a module that this server can import.") from error
+    torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports for seconds; let that not stall a job.
+    listener = Listener(cluster.listen_address, settings.lease)
+    hello = m.Hello(
+        "ps", cluster.index, cluster.num_workers, cluster.num_servers, settings.copies,
+        socket.gethostname(), os.getpid(), cluster.advertised(listener.address), process_space(),
+    )  # fmt: skip
+    service = _Service(listener, RemoteLink(cluster.coordinator, hello, settings), settings)
+    try:
+        service.run()
+    finally:
+        service.close()
+    if service.draining_since:
+        raise SystemExit(128 + signal.SIGTERM)
+
+
+class _Service:
+    def __init__(self, listener: Listener, link: RemoteLink, settings: Settings) -> None:
+        self._listener, self._link, self._settings = listener, link, settings
+        self._store = Store("", 0, 0)
+        self._decode = msgspec.msgpack.Decoder(s.Request).decode
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._parked: dict[tuple[str, int], tuple[bytes, s.Request, list[zmq.Frame]]] = {}
+        self._copier = ThreadPoolExecutor(thread_name_prefix="paceline-refill")
+        self._copies: dict[Future[_Copy | None], tuple[int, int]] = {}
+        self._numbers = count(1)
+        self._broken = False
+        self.draining_since = 0.0
+
+    def run(self) -> None:
+        self._link.enter()
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "draining_since", time.monotonic()))
+        while True:
+            try:
+                return self._serve()
+            except RetiredError:
+                _log.warning("The job went on without this server. It joins again, empty.")
+                self._link.enter()
+
+    def close(self) -> None:
+        self._store.filling = {}
+        self._copier.shutdown()
+        self._link.close(finished=False)
+        self._listener.close()
+
+    def _serve(self) -> None:
+        view = self._link.view
+        assert view.roster is not None
+        self._store = Store(self._link.name, view.roster.era, view.index)
+        poller = zmq.Poller()
+        poller.register(self._link.channel.socket, zmq.POLLIN)
+        poller.register(self._listener.socket, zmq.POLLIN)
+        self._fetch()
+        told_draining, checked = False, 0.0
+        while True:
+            for ready, _ in poller.poll(int(TICK * 1000)):
+                if ready is self._listener.socket:
+                    self._on_request(*self._listener.receive())
+                elif reply := self._link.take():
+                    if isinstance(reply.body, m.Exit):
+                        return
+                    self._on_records(reply.body)
+            if (now := time.monotonic()) - checked >= TICK:
+                checked = now
+                self._link.channel.mend()
+                self._link.check()
+                if self._finish_copies() or (self.draining_since and not told_draining):
+                    told_draining = bool(self.draining_since)
+                    self._fetch()
+                if self.draining_since and now - self.draining_since > _DRAIN_SECONDS:
+                    return
+
+    def _fetch(self) -> None:
+        store = self._store
+        self._link.send(m.Fetch(store.index, store.measured, store.filled, bool(self.draining_since)))
+
+    def _on_records(self, answer: m.Answer) -> None:
+        if not isinstance(answer, m.Records):
+            raise RetiredError
+        store = self._store
+        for record in answer.records[store.index + 1 - answer.first :]:
+            self._broken &= not isinstance(record, m.Reset)
+            if self._broken:
+                store.index += 1
+                continue
+            try:
+                store.apply(record)
+            except Exception:
+                self._fail()
+            if isinstance(record, m.Refill) and record.target == store.name:
+                future = self._copier.submit(self._copy, store, record, store.era, store.index)
+                self._copies[future] = (record.shard, store.index)
+        for key in [key for key, (_, request, _) in self._parked.items() if store.is_due(request)]:
+            self._answer(*self._parked.pop(key))
+        self._fetch()
+
+    def _fail(self) -> None:
+        """An update is committed but applied on some shards only, so nothing here may be used or saved."""
+        self._broken, self._store.shards, self._store.filling = True, {}, {}
+        text = f"ps {self._link.hello.index} could not apply an update:\n{traceback.format_exc()}"
+        self._link.call(m.Fail("UsageError", text + "Use an optimizer that can take this model's gradients."))
+
+    def _on_request(self, peer: bytes, header: bytes, frames: list[zmq.Frame]) -> None:
+        try:
+            request = self._decode(header)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return
+        if self._store.is_due(request):
+            self._answer(peer, request, frames)
+        elif len(self._parked) < _MAX_PARKED:
+            self._parked[request.task, request.shard] = (peer, request, frames)
+
+    def _answer(self, peer: bytes, request: s.Request, frames: list[zmq.Frame]) -> None:
+        try:
+            outgoing = self._store.answer(request, frames)
+        except Exception as error:
+            text = str(error) if isinstance(error, PacelineError) else f"A server refused a request: {error!r}."
+            outgoing = m.Refused(type(error).__name__, text), ()
+        if outgoing:
+            # Live weights are copied as they are queued, since the next commit may come before they are sent.
+            is_live = isinstance(outgoing[0], s.Pulled)
+            self._listener.send(peer, self._encode(s.Reply(request.number, outgoing[0])), outgoing[1], copy=is_live)
+
+    def _copy(self, store: Store, refill: m.Refill, era: int, record: int) -> _Copy | None:
+        """On another thread, so that training goes on. It only reads `store`."""
+
+        def is_wanted() -> bool:
+            filling = store.filling.get(refill.shard)
+            return store is self._store and filling is not None and filling.record == record
+
+        connection = Connection(refill.address, store.name, era, refill.shard, self._numbers, self._settings)
+        try:
+            connection.send(s.Read(), index=record)
+            answer = connection.wait(is_wanted)
+            if not isinstance(answer, s.Install):
+                return None
+            frames = connection.channel.receive_rest()
+            connection.send(s.Release())
+            connection.wait(is_wanted)
+            return answer, frames
+        finally:
+            connection.close()
+
+    def _finish_copies(self) -> bool:
+        done = [future for future in self._copies if future.done()]
+        for future in done:
+            shard, record = self._copies.pop(future)
+            if copy := future.result():
+                self._store.finish_filling(shard, record, *copy)
+        return bool(done)

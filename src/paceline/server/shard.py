@@ -1,0 +1,159 @@
+"""One shard of the model with its optimizers. It applies the log's records, and does no I/O."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from paceline.protocol.messages import Commit, Part
+from paceline.server.messages import Install, Layout, Stage
+from paceline.tensors import codec, optimizers, rules, tree
+from paceline.tensors.replica import decode_rates
+
+
+@dataclass
+class Staged:
+    """A gradient as it arrived. It is read only if it is committed."""
+
+    stage: Stage
+    frames: Sequence[Any]
+    memory: list[Tensor] | None
+
+
+class Shard:
+    def __init__(self, install: Install, frames: Iterable[Any], index: int) -> None:
+        self.layout: Layout = install.layout
+        self.entries = [piece.entry for piece in self.layout.pieces]
+        self.values: list[Tensor]
+        self.values, states = codec.unpack(install.state, frames)
+        self.changed = [index] * len(self.values)
+        """For each piece, the log index of its latest change."""
+        self.squares: dict[str, float] = {}
+        self._positions = {piece.index: position for position, piece in enumerate(self.layout.pieces)}
+        self._kinds = [optimizers.find(recipe) for recipe in self.layout.recipes]
+        self._states: list[dict[int, dict[str, Any]]] = states
+        self._optimizers: list[optim.Optimizer | None] = [None] * len(self._kinds)
+        self._scopes: list[list[list[int]]] = [[] for _ in self._kinds]
+        self._rates = b""
+        self._measured: tuple[list[Part], dict[int, Tensor]] | None = None
+        self._inboxes: list[tuple[list[Tensor], list[list[memoryview]]]] = []
+        self._set_rates(install.rates)
+
+    @cached_property
+    def chunks(self) -> list[list[memoryview]]:
+        return [codec.chunks(value) for value in self.values]
+
+    def export(self, with_optimizers: bool) -> tuple[Install, list[memoryview]]:
+        """A copy, which later commits leave alone."""
+        states = [self._state_of(number) for number in range(len(self._kinds))] if with_optimizers else []
+        packed, frames = codec.pack(tree.detach((self.values, states)))
+        return Install(self.layout, packed, self._rates), frames
+
+    def measure(self, parts: list[Part], staged: list[Staged]) -> float:
+        gradients = self._combine(parts, staged)
+        self._measured = (parts, gradients)
+        return self._squares_of(gradients)
+
+    def commit(self, record: Commit, staged: list[Staged], index: int) -> None:
+        measured, self._measured = self._measured, None
+        if measured and measured[0] == record.parts:
+            gradients = measured[1]
+        else:
+            gradients = self._combine(record.parts, staged)
+            if len(record.parts) > 1:
+                self.squares |= dict.fromkeys([part.worker for part in record.parts], self._squares_of(gradients))
+        self._set_rates(record.rates)
+        for position, gradient in gradients.items():
+            self.changed[position] = index
+            if self.entries[position].kind == "parameter":
+                self.values[position].grad = gradient if record.scale == 1 else gradient.mul_(record.scale)
+            else:
+                self.values[position].copy_(gradient)
+        for number in record.optimizers:
+            if optimizer := self._optimizers[number]:
+                if not optimizers.is_elementwise(optimizer):
+                    self._detach_gradients(number, index)
+                optimizer.step()
+        for position in gradients:
+            self.values[position].grad = None
+
+    def _detach_gradients(self, number: int, index: int) -> None:
+        """An optimizer that we do not know may keep a gradient, or move a parameter that has none."""
+        for position in (position for scope in self._scopes[number] for position in scope):
+            self.changed[position] = index
+            if (gradient := self.values[position].grad) is not None:
+                self.values[position].grad = gradient.clone()
+
+    def _squares_of(self, gradients: dict[int, Tensor]) -> float:
+        return rules.squared_norm(g for position, g in gradients.items() if self.entries[position].kind == "parameter")
+
+    def _combine(self, parts: list[Part], staged: list[Staged]) -> dict[int, Tensor]:
+        """The update's gradient for each parameter, and the new value of each buffer. `staged` stays as it is."""
+        self._measured = None
+        total = sum(part.weight for part in parts)
+        terms: dict[int, list[rules.Term]] = {}
+        for slot, (part, gradient) in enumerate(zip(parts, staged, strict=True)):
+            if part.weight:
+                for position, tensor in self._read(gradient, slot).items():
+                    terms.setdefault(position, []).append((tensor, part.weight / total))
+        combined = {}
+        for position, some in terms.items():
+            if (kind := self.entries[position].kind) != "parameter":
+                combined[position] = self.values[position].clone()
+                rules.merge_buffer(combined[position], some, kind == "counter")
+            elif some[0][1] == 1:
+                combined[position] = some[0][0]
+            else:
+                combined[position] = rules.combine_gradients(some, self.layout.by_row, self._sums[position])
+        return combined
+
+    @cached_property
+    def _sums(self) -> list[Tensor]:
+        return [torch.empty_like(value) for value in self.values]
+
+    def _read(self, staged: Staged, slot: int) -> dict[int, Tensor]:
+        frames, dense = iter(staged.frames), staged.memory
+        if dense is None:
+            while len(self._inboxes) <= slot:
+                tensors = [torch.empty_like(value) for value in self.values]
+                self._inboxes.append((tensors, [codec.chunks(tensor) for tensor in tensors]))
+            dense, chunks = self._inboxes[slot]
+            for position in staged.stage.dense:
+                codec.fill(chunks[position], frames)
+        received = {position: dense[position] for position in staged.stage.dense}
+        for position, dimensions, count in staged.stage.sparse:
+            entry = self.entries[position]
+            indices = codec.receive(torch.int64, (dimensions, count), frames)
+            values = codec.receive(entry.torch_dtype, (count, *entry.shape[dimensions:]), frames)
+            received[position] = rules.sparse(indices, values, entry.shape, checked=True)
+        return received
+
+    def _state_of(self, number: int) -> dict[int, dict[str, Any]]:
+        optimizer = self._optimizers[number]
+        live = optimizer.state if optimizer else {}
+        return self._states[number] | {position: live[value] for position, value in enumerate(self.values) if value in live}
+
+    def _set_rates(self, rates: bytes) -> None:
+        """Builds an optimizer anew, with its state, when its groups have gained parameters of this shard."""
+        if rates == self._rates:
+            return
+        self._rates = rates
+        for number, groups in enumerate(decode_rates(rates)):
+            scopes = [[self._positions[i] for i in group.pop("params") if i in self._positions] for group in groups]
+            groups = [group for group, scope in zip(groups, scopes, strict=True) if scope]
+            scopes, optimizer = [scope for scope in scopes if scope], self._optimizers[number]
+            if optimizer and scopes == self._scopes[number]:
+                for own, group in zip(optimizer.param_groups, groups, strict=True):
+                    own.update(optimizers.for_cpu(group))
+                continue
+            self._states[number], self._scopes[number], self._optimizers[number] = self._state_of(number), scopes, None
+            if scopes:
+                for group, scope in zip(groups, scopes, strict=True):
+                    group["params"] = [self.values[position] for position in scope]
+                optimizer = optimizers.build(self._kinds[number], self.layout.recipes[number], groups)
+                for position in self._states[number].keys() & {position for scope in scopes for position in scope}:
+                    optimizer.state[self.values[position]] = self._states[number].pop(position)
+                self._optimizers[number] = optimizer

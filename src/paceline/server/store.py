@@ -1,0 +1,153 @@
+"""All that one server holds, driven by its log and by workers' requests. It does no I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from paceline.protocol import messages as m
+from paceline.server import messages as s
+from paceline.server.shard import Shard, Staged
+from paceline.tensors import codec
+from paceline.transport import shared_memory
+
+_REMEMBERED = 4096
+Outgoing = tuple[s.Answer, Sequence[memoryview]]
+
+
+@dataclass
+class Client:
+    """What is kept for one task about one shard, until the log says that the task is retired."""
+
+    staged: dict[int, Staged] = field(default_factory=dict)
+    memory: list[Tensor] | None = None
+    snapshot: tuple[s.Install, list[memoryview]] | None = None
+    answered: tuple[int, s.Answer | None] = (0, None)
+    """The latest request and its answer, unless that had frames and is harmless to work out again."""
+
+
+@dataclass
+class Filling:
+    """A shard that is being copied here. Its updates wait, each with its gradients, until the copy has come."""
+
+    record: int
+    backlog: list[tuple[m.Commit, list[Staged], int]] = field(default_factory=list)
+
+
+class Store:
+    def __init__(self, name: str, era: int, index: int) -> None:
+        self.name, self.era, self.index = name, era, index
+        self.shards: dict[int, Shard] = {}
+        self.filling: dict[int, Filling] = {}
+        self.filled: list[int] = []
+        self.measured: tuple[int, dict[int, float]] | None = None
+        self._clients: dict[tuple[str, int], Client] = {}
+        self._retired: dict[str, None] = {}
+
+    def apply(self, record: m.Record) -> None:
+        self.index += 1
+        match record:
+            case m.Commit():
+                for number, shard in self.shards.items():
+                    shard.commit(record, self._take(record.parts, number), self.index)
+                for number, filling in self.filling.items():
+                    filling.backlog.append((record, self._take(record.parts, number), self.index))
+            case m.Measure():
+                squares = {
+                    number: shard.measure(record.parts, [self._clients[p.worker, number].staged[p.gradient] for p in record.parts])
+                    for number, shard in self.shards.items()
+                }
+                self.measured = (record.round, squares)
+            case m.Drop():
+                self._drop(record.worker, record.gradient)
+            case m.Snapshot():
+                for number, source in enumerate(record.sources):
+                    if source == self.name:
+                        self._client(record.reader, number).snapshot = self.shards[number].export(record.optimizer)
+            case m.Refill() if record.source == self.name:
+                self._client(record.target, record.shard).snapshot = self.shards[record.shard].export(True)
+            case m.Refill() if record.target == self.name:
+                self.shards.pop(record.shard, None)
+                self.filling[record.shard] = Filling(self.index)
+            case m.Reset():
+                self.era, self.shards, self.filling, self.filled, self._clients = record.era, {}, {}, [], {}
+                self.measured = None
+
+    def finish_filling(self, number: int, record: int, install: s.Install, frames: Sequence[Any]) -> None:
+        if number in self.filling and self.filling[number].record == record:
+            shard = self.shards[number] = Shard(install, frames, record)
+            for update in self.filling.pop(number).backlog:
+                shard.commit(*update)
+            self.filled = [*self.filled[-len(self.shards) :], record]
+
+    def is_due(self, request: s.Request) -> bool:
+        return request.era < self.era or (request.era == self.era and request.index <= self.index)
+
+    def answer(self, request: s.Request, frames: Sequence[Any]) -> Outgoing | None:
+        """None for a late repeat of an old request."""
+        if request.era < self.era or request.task in self._retired:
+            return s.Gone(), ()
+        client = self._client(request.task, request.shard)
+        number, answer = client.answered
+        if request.number < number:
+            return None
+        # Working a Pull out again would write to shared memory that may hold the next gradient by now.
+        if request.number == number and answer is not None:
+            return answer, ()
+        answer, out = self._answer(client, request, frames)
+        client.answered = (request.number, None if out else answer)
+        return answer, out
+
+    def _answer(self, client: Client, request: s.Request, frames: Sequence[Any]) -> Outgoing:
+        shard = self.shards.get(request.shard)
+        match body := request.body:
+            case s.Stage() if client.memory is not None or not body.shared:
+                client.staged[body.gradient] = Staged(body, frames, client.memory if body.shared else None)
+            case s.Pull() if shard and (client.memory is not None or not body.shared):
+                return self._pull(shard, client, request.task, body)
+            case s.Install():
+                self.shards[request.shard] = Shard(body, frames, self.index)
+            case s.Attach() if shard:
+                memory = shared_memory.attach(body.memory, codec.block_size(shard.entries))
+                if memory is None:
+                    return s.Gone(), ()
+                client.memory = codec.views(memory, shard.entries)
+            case s.Read() if client.snapshot:
+                return client.snapshot
+            case s.Release():
+                client.snapshot = None
+            case _:
+                return s.Gone(), ()
+        return m.Ok(), ()
+
+    def _pull(self, shard: Shard, client: Client, task: str, pull: s.Pull) -> Outgoing:
+        positions = [p for p, (have, changed) in enumerate(zip(pull.have, shard.changed, strict=True)) if have < changed]
+        pulled = s.Pulled(self.index, positions, shard.squares.get(task, 0.0))
+        if not pull.shared:
+            return pulled, [chunk for position in positions for chunk in shard.chunks[position]]
+        assert client.memory is not None
+        for position in positions:
+            client.memory[position].copy_(shard.values[position])
+        return pulled, ()
+
+    def _client(self, task: str, shard: int) -> Client:
+        client = self._clients.get((task, shard))
+        if client is None:
+            client = self._clients[task, shard] = Client()
+        return client
+
+    def _take(self, parts: list[m.Part], shard: int) -> list[Staged]:
+        return [self._clients[part.worker, shard].staged.pop(part.gradient) for part in parts]
+
+    def _drop(self, task: str, gradient: int | None) -> None:
+        if gradient is not None:
+            for number in (*self.shards, *self.filling):
+                self._client(task, number).staged.pop(gradient, None)
+            return
+        self._clients = {key: client for key, client in self._clients.items() if key[0] != task}
+        for shard in self.shards.values():
+            shard.squares.pop(task, None)
+        self._retired[task] = None
+        if len(self._retired) > _REMEMBERED:
+            del self._retired[next(iter(self._retired))]

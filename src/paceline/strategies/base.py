@@ -1,0 +1,85 @@
+"""What a session asks of a strategy."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import torch
+
+from paceline.cluster import Cluster
+from paceline.coordinator.link import Link
+from paceline.protocol import messages as m
+from paceline.protocol.options import check_option
+from paceline.settings import Settings
+from paceline.tensors.replica import Replica, SharedState
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    replica: Replica
+    link: Link
+    cluster: Cluster
+    settings: Settings
+    device: torch.device
+    session: int
+
+
+class Unavailable(Exception):
+    """The shared state cannot be reached now. Go to a boundary, where the coordinator sorts it out."""
+
+
+class Engine(ABC):
+    """Moves gradients and weights for one session on one worker."""
+
+    sent: int = 0
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.replica, self.link = context.replica, context.link
+
+    @abstractmethod
+    def exchange(self, ready: m.Ready) -> m.Decision:
+        """Offers the replica's gradients. If they are applied, the replica then holds the new weights."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Brings the replica up to date with the shared model, if that lives elsewhere."""
+
+    @abstractmethod
+    def found(self, state: SharedState | None) -> None:
+        """Makes `state`, or the replica's own, the shared state."""
+
+    @abstractmethod
+    def snapshot(self, with_optimizers: bool) -> SharedState:
+        """A copy of the shared state, at the Freeze that was just answered."""
+
+    @abstractmethod
+    def homes(self) -> dict[str, list[str]]:
+        """Where each parameter lives."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def sit_out(self, reduce: m.Reduce) -> None:
+        """Follows an update that this worker has no gradient for."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Strategy(ABC):
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, check_option(self.name, field.name, getattr(self, field.name)))
+
+    def __str__(self) -> str:
+        values = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
+        options = ",".join(f"{field.name}={value}" for field, value in values if value != field.default)
+        return f"{self.name}:{options}" if options else self.name
+
+    @abstractmethod
+    def mode(self, workers: int) -> m.Mode: ...
+
+    @abstractmethod
+    def engine(self, context: Context) -> Engine: ...

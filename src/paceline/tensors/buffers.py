@@ -1,0 +1,66 @@
+"""Tracks which buffers a step has changed, so that the change can be shared or undone."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from paceline.errors import UsageError
+from paceline.tensors.inventory import Inventory
+
+
+class Buffers:
+    """Compares contents, since kernels update running statistics without raising a tensor's version.
+
+    Buffers of one dtype are joined, which costs a GPU one wait and not one for each.
+    """
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._groups: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+        for index in inventory.buffers:
+            buffer = inventory.tensor(index)
+            self._groups.setdefault((buffer.dtype, buffer.device), []).append(index)
+        self._before: list[Tensor] = []
+        self.remember()
+
+    def remember(self) -> None:
+        self._before = [self._joined(indices) for indices in self._groups.values()]
+
+    def changed(self) -> dict[int, Tensor]:
+        """On the CPU: the new values, or for a counter the increment."""
+        changes = {}
+        for indices, before in zip(self._groups.values(), self._before, strict=True):
+            now = self._joined(indices)
+            if torch.equal(now, before):
+                continue
+            now, before = now.cpu(), before.cpu()
+            differs = (now != before).numpy()
+            for index, start, stop in self._spans(indices):
+                if differs[start:stop].any():
+                    entry = self._inventory.entries[index]
+                    value = now[start:stop] - before[start:stop] if entry.kind == "counter" else now[start:stop]
+                    changes[index] = value.view(entry.shape)
+        return changes
+
+    def restore(self) -> None:
+        for indices, before in zip(self._groups.values(), self._before, strict=True):
+            for index, start, stop in self._spans(indices):
+                buffer = self._inventory.tensor(index)
+                buffer.data.copy_(before[start:stop].view(buffer.shape))
+
+    def _spans(self, indices: list[int]) -> list[tuple[int, int, int]]:
+        stops = list(accumulate(self._inventory.tensor(index).numel() for index in indices))
+        return list(zip(indices, [0, *stops], stops, strict=False))
+
+    def _joined(self, indices: list[int]) -> Tensor:
+        flat = []
+        for index in indices:
+            buffer, entry = self._inventory.tensor(index), self._inventory.entries[index]
+            if buffer.shape != entry.shape:
+                raise UsageError(
+                    f"The buffer {entry.name} changed shape from {list(entry.shape)} to {list(buffer.shape)}, so it "
+                    "cannot be shared. Give it a fixed shape, or register it with persistent=False."
+                )
+            flat.append(buffer.detach().reshape(-1))
+        return torch.cat(flat)

@@ -1,0 +1,135 @@
+"""Names every tensor of a model that training may change, once, under the user's own name."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+
+from paceline.errors import MismatchError, UsageError
+
+
+class Entry(Struct, frozen=True, array_like=True):
+    name: str
+    kind: Literal["parameter", "buffer", "counter"]
+    """A counter is a buffer whose increments add up, as BatchNorm's count of batches does."""
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return dtype_named(self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.torch_dtype.itemsize
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"{name!r} is not a dtype of this PyTorch. Install the same version everywhere.")
+    return dtype
+
+
+def own_name(name: str) -> str:
+    """Without the level that `torch.compile` adds."""
+    return name.replace("_orig_mod.", "")
+
+
+def _sort_of(tensor: Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+class Inventory:
+    """Parameters first, then persistent buffers. An index into `entries` stands for a tensor everywhere."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.entries: list[Entry] = []
+        self.names: dict[str, int] = {}
+        """Every name, those of tied tensors too."""
+        self.parameters: list[nn.Parameter] = []
+        self.index_of: dict[int, int] = {}
+        """By the `id` of a parameter."""
+        self._owners: list[tuple[nn.Module, str]] = []
+        self._modules = {own_name(f"{path}."): module for path, module in model.named_modules()}
+
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if self._add(own_name(name), parameter, self.index_of, is_parameter=True):
+                self.parameters.append(parameter)
+        persistent = {own_name(name) for name in model.state_dict()}
+        buffers: dict[int, int] = {}
+        for path, module in model.named_modules(remove_duplicate=False):
+            for attribute, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                name = own_name(f"{path}.{attribute}" if path else attribute)
+                if name in persistent and self._add(name, buffer, buffers, is_parameter=False):
+                    self._owners.append((module, attribute))
+
+    @property
+    def buffers(self) -> range:
+        return range(len(self.parameters), len(self.entries))
+
+    def tensor(self, index: int) -> Tensor:
+        """A buffer is looked up anew, since modules assign new tensors to their buffers."""
+        if index < len(self.parameters):
+            return self.parameters[index]
+        tensor: Tensor = getattr(*self._owners[index - len(self.parameters)])
+        return tensor
+
+    def extra_state(self) -> dict[str, object]:
+        """What modules keep through `get_extra_state`, under the keys that a state dict gives it."""
+        return {key: module.get_extra_state() for key, module in self._with_extra_state().items()}
+
+    def set_extra_state(self, state: Mapping[str, object]) -> None:
+        for key, module in self._with_extra_state().items():
+            if key in state:
+                module.set_extra_state(state[key])
+
+    def describe(self) -> dict[str, str]:
+        descriptions = {}
+        for name, index in self.names.items():
+            entry, tensor = self.entries[index], self.tensor(index)
+            tie = f", tied to {entry.name}" if entry.name != name else ""
+            layout = "" if tensor.is_contiguous() else f", strides {tensor.stride()}"
+            descriptions[f"tensor {name}"] = f"{_sort_of(tensor)}{tie}{layout}"
+        return descriptions | {"the order of tensors": str(hash(tuple(self.names[n] for n in sorted(self.names))))}
+
+    def check(self, weights: Mapping[str, Tensor], source: str) -> None:
+        """Raises unless `weights` are of this model."""
+        ours = {name: _sort_of(self.tensor(index)) for name, index in self.names.items()}
+        theirs = {name: _sort_of(t) for name, t in weights.items() if not name.endswith("_extra_state")}
+        differences = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        if differences:
+            name, more = differences[0], f" ({len(differences)} tensors differ in all)" * (len(differences) > 1)
+            raise MismatchError(
+                f"{source} is of another model: for {name} it has {theirs.get(name, 'nothing')}, and this model "
+                f"has {ours.get(name, 'nothing')}{more}. Use a new directory, or build the model that wrote it."
+            )
+
+    def _with_extra_state(self) -> dict[str, nn.Module]:
+        return {
+            f"{path}_extra_state".lstrip("."): module
+            for path, module in self._modules.items()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
+
+    def _add(self, name: str, tensor: Tensor, seen: dict[int, int], is_parameter: bool) -> bool:
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise UsageError(f"{name} has no values yet. Initialize the model, or run it once, before the Session.")
+        if tensor.layout != torch.strided:
+            raise UsageError(f"{name} is stored sparse. Store it dense, or register it with persistent=False.")
+        is_new = id(tensor) not in seen
+        if is_new:
+            seen[id(tensor)] = len(self.entries)
+            is_counter = name.endswith("num_batches_tracked")
+            kind: Literal["parameter", "buffer", "counter"] = (
+                "parameter" if is_parameter else "counter" if is_counter else "buffer"
+            )
+            self.entries.append(Entry(name, kind, dtype_name(tensor.dtype), tuple(tensor.shape)))
+        self.names[name] = seen[id(tensor)]
+        return is_new

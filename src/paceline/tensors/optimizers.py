@@ -1,0 +1,110 @@
+"""Describes a user's optimizer as data, and builds the same optimizer from that on a server."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor, optim
+
+from paceline.errors import UsageError
+from paceline.tensors import tree
+
+_ELEMENTWISE = {
+    optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop,
+    optim.Adadelta, optim.Adagrad, optim.ASGD, optim.Rprop, optim.SparseAdam,
+}  # fmt: skip
+
+
+class Recipe(Struct, frozen=True, array_like=True):
+    module: str
+    name: str
+    defaults: bytes
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Whether it gives the same on a tensor's pieces as on the whole. Adafactor and Muon do not."""
+    return type(optimizer) in _ELEMENTWISE
+
+
+def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    """A group's hyper-parameters, as numbers where they are tensors."""
+    return {key: _plain(value) for key, value in group.items() if key != "params" and key != "param_names"}
+
+
+def recipe_of(optimizer: optim.Optimizer) -> Recipe:
+    kind = type(optimizer)
+    return Recipe(kind.__module__, kind.__qualname__, tree.dumps(options_of(optimizer.defaults)))
+
+
+def find(recipe: Recipe) -> type[optim.Optimizer]:
+    """Looks only among modules that are loaded, and only for optimizers: a message runs no code of its choice."""
+    found: Any = sys.modules.get(recipe.module)
+    for part in recipe.name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, type) and issubclass(found, optim.Optimizer):
+        return found
+    in_script = recipe.module == "__main__" or "<locals>" in recipe.name
+    remedy = "Move it to the top level of a module, and pass" if in_script else "Pass"
+    raise UsageError(
+        f"The servers do not have the optimizer {recipe.module}.{recipe.name}. {remedy} "
+        f"`--import {'MODULE' if in_script else recipe.module}` to `paceline run` or `paceline serve`."
+    )
+
+
+def build(kind: type[optim.Optimizer], recipe: Recipe, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
+    """On the CPU, whatever device the original was made for."""
+    accepted = inspect.signature(kind).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    defaults = {key: value for key, value in tree.loads(recipe.defaults).items() if key in accepted or takes_any}
+    return kind([for_cpu(group) for group in groups], **for_cpu(defaults))
+
+
+def for_cpu(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"capturable": False} if options.get("capturable") else options.copy()
+
+
+def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
+    """Takes a step with a twin on tiny tensors, so that a failure comes now and not after a commit."""
+    name, remedy = type(optimizer).__name__, "Use AllReduce, under which each worker runs the optimizer itself."
+    groups = [
+        options_of(group) | {"params": [torch.ones([2] * p.dim(), dtype=p.dtype) for p in group["params"][:1]]}
+        for group in optimizer.param_groups
+    ]
+    try:
+        twin = build(type(optimizer), recipe_of(optimizer), groups)
+        for group in twin.param_groups:
+            for parameter in group["params"]:
+                gradient = torch.ones_like(parameter)
+                parameter.grad = gradient.to_sparse(1) if isinstance(twin, optim.SparseAdam) else gradient
+        settings = _settings(twin)
+        twin.step()
+        tree.flatten(list(twin.state.values()))
+    except Exception as error:
+        raise UsageError(f"The servers cannot run {name}, built from its defaults and groups: {error!r}. {remedy}") from error
+    for key, value in _settings(optimizer).items():
+        if not key.startswith("_") and settings.get(key, value) != value:
+            raise UsageError(f"{name} keeps {key}={value!r} outside its `defaults`, so the servers would miss it. {remedy}")
+    if not all(isinstance(key, Tensor) for key in twin.state):
+        raise UsageError(f"{name} keeps state that belongs to no parameter, which shards cannot share. {remedy}")
+
+
+def check_needs_no_closure(optimizer: optim.Optimizer) -> None:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise UsageError(
+            f"{type(optimizer).__name__} needs a closure, to compute the loss several times in one step. "
+            "Use an optimizer that takes one gradient a step, such as SGD or Adam."
+        )
+
+
+def _settings(optimizer: optim.Optimizer) -> dict[str, Any]:
+    return {key: value for key, value in vars(optimizer).items() if isinstance(value, bool | int | float | str)}
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_plain(item) for item in value])
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value

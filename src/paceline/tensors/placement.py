@@ -1,0 +1,76 @@
+"""Spreads a model over shards by bytes, and cuts and joins the tensors that are too large for one."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+from torch import Tensor
+
+from paceline.tensors import rules
+from paceline.tensors.inventory import Entry
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """A tensor, or some of its rows. `entry` has the piece's own shape."""
+
+    index: int
+    entry: Entry
+    rows: tuple[int, int] | None = None
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This piece of a tensor that has the shape of the whole; a view, if the tensor is dense."""
+        if self.rows is None:
+            return tensor
+        start, stop = self.rows
+        if not tensor.is_sparse:
+            return tensor[start:stop]
+        tensor = tensor.coalesce()
+        first, last = torch.searchsorted(tensor.indices()[0], torch.tensor(self.rows, device=tensor.device)).tolist()
+        indices = tensor.indices()[:, first:last].clone()
+        indices[0] -= start
+        return rules.sparse(indices, tensor.values()[first:last], self.entry.shape)
+
+    def of_state(self, state: dict[str, Any], whole: Entry) -> dict[str, Any]:
+        """An optimizer's state for this piece. What does not have the tensor's shape is a count."""
+        return {key: self.of(value) if _has_shape(value, whole) else value for key, value in state.items()}
+
+
+def place(entries: Sequence[Entry], shards: int, cuttable: Container[int]) -> list[list[Piece]]:
+    """Cuts what exceeds half a fair share, then gives the largest piece left to the lightest shard."""
+    limit = sum(entry.nbytes for entry in entries) / shards / 2
+    pieces = []
+    for index, entry in enumerate(entries):
+        parts = min(shards, entry.shape[0]) if entry.shape and index in cuttable and entry.nbytes > limit else 1
+        if parts <= 1:
+            pieces.append(Piece(index, entry))
+            continue
+        for part in range(parts):
+            start, stop = entry.shape[0] * part // parts, entry.shape[0] * (part + 1) // parts
+            pieces.append(Piece(index, structs.replace(entry, shape=(stop - start, *entry.shape[1:])), (start, stop)))
+    placed: list[list[Piece]] = [[] for _ in range(shards)]
+    loads = [0] * shards
+    for piece in sorted(pieces, key=lambda piece: -piece.entry.nbytes):
+        free = [shard for shard in range(shards) if piece.rows is None or all(p.index != piece.index for p in placed[shard])]
+        lightest = min(free, key=loads.__getitem__)
+        placed[lightest].append(piece)
+        loads[lightest] += piece.entry.nbytes
+    return [sorted(shard, key=lambda piece: piece.index) for shard in placed]
+
+
+def join(parts: list[tuple[Piece, Tensor]]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0][1]
+    return torch.cat([tensor for _, tensor in sorted(parts, key=lambda part: part[0].rows or (0, 0))])
+
+
+def join_state(parts: list[tuple[Piece, dict[str, Any]]]) -> dict[str, Any]:
+    piece, first = parts[0]
+    return {
+        key: join([(piece, state[key]) for piece, state in parts]) if _has_shape(value, piece.entry) else value
+        for key, value in first.items()
+    }
+
+
+def _has_shape(value: object, entry: Entry) -> bool:
+    return isinstance(value, Tensor) and value.shape == entry.shape

@@ -1,0 +1,196 @@
+"""A worker's own model and optimizers, as strategies see them: numbered tensors, gradients, rates, apply."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from paceline.errors import MismatchError, UsageError
+from paceline.tensors import rules, tree
+from paceline.tensors.buffers import Buffers
+from paceline.tensors.inventory import Inventory
+from paceline.tensors.optimizers import check_needs_no_closure, options_of
+
+Groups = list[list[dict[str, Any]]]
+"""For each optimizer, its parameter groups: their options, and under "params" their parameters."""
+
+
+@dataclass
+class SharedState:
+    """A private copy, on the CPU, of what all workers train together."""
+
+    weights: dict[str, Tensor]
+    """By each tensor's first name."""
+    optimizers: list[dict[str, Any]]
+    """For each optimizer, its state by parameter name. Empty if it was not asked for."""
+
+
+def decode_rates(rates: bytes) -> Groups:
+    """With parameters as indices into the inventory."""
+    return [[group | {"params": array("I", group["params"]).tolist()} for group in groups] for groups in tree.loads(rates)]
+
+
+class Replica:
+    def __init__(self, model: nn.Module, optimizers: Sequence[optim.Optimizer]) -> None:
+        self.inventory = Inventory(model)
+        self.buffers = Buffers(self.inventory)
+        self.optimizers = list(optimizers)
+        self._applying = False
+        self._scopes: list[list[list[int]]] = []
+        self._members: list[list[list[int]]] = []
+        self._options: Groups = []
+        self._rates = b""
+        for optimizer in optimizers:
+            check_needs_no_closure(optimizer)
+        self.rates()
+        self._guards: list[torch.utils.hooks.RemovableHandle] = []
+
+    def guard(self) -> None:
+        """Until `release`, a call of an optimizer's `step` by the user raises."""
+
+        def refuse(*_: object) -> None:
+            if not self._applying:
+                raise UsageError(
+                    "optimizer.step() was called while a Session is open, which would change this worker alone. "
+                    "Replace zero_grad, backward and step with session.update(loss)."
+                )
+
+        self._guards = [optimizer.register_step_pre_hook(refuse) for optimizer in self.optimizers]
+
+    def release(self) -> None:
+        for guard in self._guards:
+            guard.remove()
+
+    def rates(self) -> bytes:
+        """The optimizers' present groups and hyper-parameters. It is cheap while they stay the same."""
+        members = [[list(map(id, group["params"])) for group in o.param_groups] for o in self.optimizers]
+        options = [[options_of(group) for group in o.param_groups] for o in self.optimizers]
+        if members != self._members:
+            self._scopes, self._members, self._options = self._find_scopes(), members, []
+        if options != self._options or not self._rates:
+            self._options = options
+            self._rates = tree.dumps(
+                [
+                    [dict(sorted(group.items())) | {"params": array("I", scope).tobytes()} for group, scope in zip(*pair, strict=True)]
+                    for pair in zip(options, self._scopes, strict=True)
+                ]
+            )
+        return self._rates
+
+    def scope(self, optimizers: Sequence[int]) -> list[int]:
+        """The parameters of these optimizers, as of the last call of `rates`."""
+        return [index for number in optimizers for group in self._scopes[number] for index in group]
+
+    def groups(self) -> Groups:
+        """With parameters by name, for a checkpoint."""
+        entries = self.inventory.entries
+        return [[g | {"params": [entries[i].name for i in g["params"]]} for g in gs] for gs in decode_rates(self.rates())]
+
+    def set_groups(self, saved: Groups, add_missing: bool) -> None:
+        """Takes over hyper-parameters from `groups` or `decode_rates`. Groups that only the script has stay."""
+        names = self.inventory.names
+        for optimizer, groups in zip(self.optimizers, saved, strict=True):
+            for number, group in enumerate(groups):
+                parameters = [self.inventory.parameters[names.get(key, key)] for key in group["params"]]
+                if number >= len(optimizer.param_groups):
+                    if add_missing:
+                        optimizer.add_param_group(group | {"params": parameters})
+                    continue
+                own = optimizer.param_groups[number]
+                if not set(map(id, own["params"])) & set(map(id, parameters)) and parameters:
+                    raise MismatchError(
+                        f"Group {number} of {type(optimizer).__name__} has other parameters than in the job so far. "
+                        "Build the groups in the same order, or use a new directory."
+                    )
+                for key, value in options_of(group).items():
+                    if isinstance(own.get(key), Tensor):
+                        own[key].copy_(torch.as_tensor(value, dtype=own[key].dtype))
+                    elif key not in ("fused", "foreach", "capturable"):  # These belong to the device.
+                        own[key] = value
+
+    def clear_gradients(self) -> None:
+        for parameter in self.inventory.parameters:
+            parameter.grad = None
+
+    def gradients(self, optimizers: Sequence[int]) -> dict[int, Tensor]:
+        """Those that exist. A missing gradient is not a zero: it leaves momentum and decay alone."""
+        gradients = {}
+        for index in self.scope(optimizers):
+            parameter = self.inventory.parameters[index]
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse:
+                    gradient = parameter.grad = gradient.coalesce()
+                gradients[index] = gradient
+        return gradients
+
+    def apply(self, optimizers: Sequence[int], gradients: dict[int, Tensor], scale: float) -> None:
+        for index, gradient in gradients.items():
+            self.inventory.parameters[index].grad = gradient if scale == 1 else gradient.mul_(scale)
+        self._applying = True
+        try:
+            for number in optimizers:
+                self.optimizers[number].step()
+        finally:
+            self._applying = False
+
+    def merge_buffers(self, changes: dict[int, list[rules.Term]]) -> None:
+        self.buffers.restore()
+        for index, terms in changes.items():
+            is_counter = self.inventory.entries[index].kind == "counter"
+            rules.merge_buffer(self.inventory.tensor(index).data, terms, is_counter)
+
+    def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
+        entries, index_of = self.inventory.entries, self.inventory.index_of
+        weights = {entry.name: self.inventory.tensor(index).detach() for index, entry in enumerate(entries)}
+        states = [
+            # A key that is no parameter is kept in a tuple, which no name can equal.
+            {entries[index_of[id(key)]].name if isinstance(key, Tensor) else (key,): state for key, state in o.state.items()}
+            for o in (self.optimizers if with_optimizers else ())
+        ]
+        return SharedState(*(tree.detach((weights, states)) if copy else (weights, states)))  # type: ignore[arg-type]
+
+    def load(self, state: SharedState) -> None:
+        """Writes into the user's own tensors. It takes the optimizer state's tensors for itself."""
+        for index, entry in enumerate(self.inventory.entries):
+            self.inventory.tensor(index).data.copy_(state.weights[entry.name])
+        self.buffers.remember()
+        for optimizer, states in zip(self.optimizers, state.optimizers, strict=False):
+            on_device = {id(p) for g in optimizer.param_groups if g.get("fused") or g.get("capturable") for p in g["params"]}
+            optimizer.state.clear()
+            for name, values in states.items():
+                if isinstance(name, tuple):
+                    optimizer.state[name[0]] = values
+                    continue
+                parameter = self.inventory.parameters[self.inventory.names[name]]
+                counts = () if id(parameter) in on_device else ("step", "mu_product")  # torch keeps these on the CPU
+                optimizer.state[parameter] = {k: v if k in counts else _like(parameter, v) for k, v in values.items()}
+
+    def _find_scopes(self) -> list[list[list[int]]]:
+        owners: dict[int, int] = {}
+        for number, optimizer in enumerate(self.optimizers):
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                index = self.inventory.index_of.get(id(parameter))
+                if index is None:
+                    raise UsageError(
+                        f"{type(optimizer).__name__} has a parameter of shape {list(parameter.shape)} that the model "
+                        "did not have when the Session opened, so it has no name to be shared and saved under. "
+                        "Put all that is trained into one module first, such as an nn.ModuleDict."
+                    )
+                if owners.setdefault(index, number) != number:
+                    raise UsageError(f"{self.inventory.entries[index].name} is in two optimizers. Give it to one.")
+        index_of = self.inventory.index_of
+        return [[list(dict.fromkeys(index_of[id(p)] for p in g["params"])) for g in o.param_groups] for o in self.optimizers]
+
+
+def _like(parameter: Tensor, value: Any) -> Any:
+    """On the parameter's device, and with its strides, which fused kernels count on."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.shape != parameter.shape or value.is_sparse:
+        return value.to(parameter.device)
+    if parameter.is_contiguous():
+        return value.to(parameter.device)
+    return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)

@@ -1,0 +1,78 @@
+"""The arithmetic of an update, apart from how its terms travel.
+
+A term is a worker's mean with its share of the whole weight. Scaling before adding gives the same
+as adding sums and dividing once, and cannot overflow in half precision.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+Term = tuple[Tensor, float]
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor | None = None) -> Tensor:
+    """g = sum(share_i * g_i). With `by_row`, a sparse row is averaged over the terms that have it."""
+    if all(gradient.is_sparse for gradient, _ in terms):
+        total = _sparse_sum([gradient * share for gradient, share in terms])
+        if by_row:
+            marks = [_with_values(g, torch.full(g.indices().shape[1:], share, dtype=torch.float64)) for g, share in terms]
+            shares = _sparse_sum(marks).values().view(-1, *[1] * total.dense_dim())
+            total.values().div_(shares.to(total.dtype))
+        return total
+    (first, share), *rest = sorted(terms, key=lambda term: term[0].is_sparse)
+    if first.dtype in _HALF:
+        return combine_gradients([(gradient.float(), share) for gradient, share in terms]).to(first.dtype)
+    total = torch.mul(first, share, out=out)
+    for gradient, share in rest:
+        total.add_(gradient, alpha=share)
+    return total
+
+
+def merge_buffer(value: Tensor, terms: Sequence[Term], is_counter: bool) -> None:
+    """Sets `value` from the workers that changed it: their weighted mean, or the most senior's if it is whole."""
+    if is_counter:
+        value.add_(terms[0][0].to(value.device))
+    elif len(terms) > 1 and (value.is_floating_point() or value.is_complex()):
+        total = sum(share for _, share in terms)
+        value.copy_(combine_gradients([(buffer, share / total) for buffer, share in terms]))
+    else:
+        value.copy_(terms[0][0])
+
+
+def squared_norm(tensors: Iterable[Tensor]) -> float:
+    """Not finite exactly when some element is not. Sparse tensors must be coalesced."""
+    values = [tensor.values() if tensor.is_sparse else tensor for tensor in tensors]
+    on_cpu = [tensor for tensor in values if tensor.is_cpu]
+    squares = sum([_squares(tensor) for tensor in on_cpu], 0.0)
+    if len(on_cpu) < len(values):
+        elsewhere = [tensor.float() if tensor.dtype in _HALF else tensor for tensor in values if not tensor.is_cpu]
+        squares += float(torch.nn.utils.get_total_norm(elsewhere)) ** 2
+    if math.isinf(squares):  # The squares may have overflowed where the elements did not.
+        squares = sum(float(tensor.abs().double().square().sum()) for tensor in values)
+    return squares
+
+
+def _squares(tensor: Tensor) -> float:
+    if tensor.dtype in _HALF or tensor.is_complex() or not tensor.is_contiguous():
+        return float(torch.linalg.vector_norm(tensor.float() if tensor.dtype in _HALF else tensor)) ** 2
+    flat = tensor.view(-1)
+    return float(torch.dot(flat, flat))
+
+
+def sparse(indices: Tensor, values: Tensor, shape: Sequence[int], checked: bool = False) -> Tensor:
+    """A coalesced sparse tensor. Indices from another process have to be `checked`."""
+    return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=checked, is_coalesced=True)
+
+
+def _with_values(gradient: Tensor, values: Tensor) -> Tensor:
+    return sparse(gradient.indices(), values, gradient.shape[: gradient.sparse_dim()])
+
+
+def _sparse_sum(tensors: list[Tensor]) -> Tensor:
+    tensors = [tensor.coalesce() for tensor in tensors]
+    indices, values = torch.cat([t.indices() for t in tensors], dim=1), torch.cat([t.values() for t in tensors])
+    return torch.sparse_coo_tensor(indices, values, tensors[0].shape, check_invariants=False).coalesce()

@@ -1,0 +1,80 @@
+"""The asking end of a connection: one request in flight, sent again whenever it may have been lost."""
+
+import math
+import secrets
+import time
+from collections.abc import Sequence
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from paceline.transport.sockets import Buffer, configure, endpoint, send_frames
+
+_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+TICK = 0.05
+
+
+class Channel:
+    """A message is lost only when a connection breaks, so that is when the last one is repeated."""
+
+    def __init__(self, address: str, lease: float, *, name: str | None = None, heartbeats: bool = False) -> None:
+        self.address = address
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        configure(self.socket, lease, heartbeats)
+        self.socket.routing_id = (name or secrets.token_hex(8)).encode()
+        self.socket.rcvtimeo = int(TICK * 1000)
+        self.socket.reconnect_ivl = 50
+        self._monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{secrets.token_hex(8)}")
+        self._down_since: float | None = time.monotonic()
+        self._broke = False
+        self._last: tuple[bytes, Sequence[Buffer]] | None = None
+        self.socket.connect(endpoint(address))
+
+    def send(self, header: bytes, frames: Sequence[Buffer] = (), *, copy: bool = False) -> None:
+        """Without `copy`, `frames` must not change until the answer has come."""
+        self._last = (header, frames)
+        send_frames(self.socket, header, frames, copy)
+
+    def receive(self) -> bytes | None:
+        """The header of the next message, or None after a tick without one."""
+        try:
+            return self.socket.recv()
+        except zmq.Again:
+            self.mend()
+            return None
+
+    def receive_into(self, buffers: Sequence[memoryview]) -> None:
+        """The frames that follow the header, which arrived with it."""
+        for buffer in buffers:
+            self.socket.recv_into(buffer)
+
+    def receive_rest(self) -> list[zmq.Frame]:
+        frames = []
+        while self.socket.rcvmore:
+            frames.append(self.socket.recv(copy=False))
+        return frames
+
+    def answered(self) -> None:
+        self._last = None
+
+    def mend(self) -> None:
+        repeat = False
+        while self._monitor.poll(0):
+            if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_DISCONNECTED:
+                self._broke = True
+                self._down_since = self._down_since or time.monotonic()
+            else:
+                repeat, self._broke, self._down_since = repeat or self._broke, False, None
+        if repeat and self._last:
+            self.send(*self._last)
+
+    @property
+    def down_for(self) -> float:
+        """Seconds without a connection, as of the last tick."""
+        return time.monotonic() - self._down_since if self._down_since else 0.0
+
+    def close(self, linger: float = 0.0) -> None:
+        self._last = None
+        self.socket.disable_monitor()
+        self._monitor.close(0)
+        self.socket.close(math.ceil(linger * 1000))

@@ -1,0 +1,53 @@
+"""The answering end of connections."""
+
+from collections.abc import Sequence
+
+import zmq
+
+from paceline.errors import ClusterError
+from paceline.transport.sockets import Buffer, configure, endpoint, send_frames
+
+
+class Listener:
+    def __init__(self, address: str, lease: float, *, descriptor: int | None = None, heartbeats: bool = False) -> None:
+        """Binds `address`, whose port may be `*`; or takes over a `descriptor` that listens there."""
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+        configure(self.socket, lease, heartbeats)
+        self.socket.router_mandatory = 1
+        self.socket.router_handover = 1
+        self.socket.backlog = 4096
+        if descriptor is not None:
+            self.socket.use_fd = descriptor
+        try:
+            self.socket.bind(endpoint(address))
+        except zmq.ZMQError as error:
+            self.socket.close()
+            raise ClusterError(
+                f"Cannot listen on {address}: {error.strerror}. End the process that has the port, "
+                "or use another address of this host."
+            ) from None
+        self.address = self.socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+
+    def receive(self) -> tuple[bytes, bytes, list[zmq.Frame]]:
+        """The peer, the header and the frames of the next message. Raises `zmq.Again` on a timeout."""
+        peer = self.socket.recv()
+        frame = self.socket.recv(copy=False)
+        header, frames = frame.bytes, []
+        while frame.more:
+            frame = self.socket.recv(copy=False)
+            frames.append(frame)
+        return peer, header, frames
+
+    def send(self, peer: bytes, header: bytes, frames: Sequence[Buffer] = (), *, copy: bool = False) -> bool:
+        """Says whether `peer` is connected. If it is not, it will ask again when it is."""
+        try:
+            self.socket.send(peer, zmq.SNDMORE)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        send_frames(self.socket, header, frames, copy)
+        return True
+
+    def close(self, linger: float = 0.0) -> None:
+        self.socket.close(int(linger * 1000))

@@ -1,0 +1,71 @@
+"""Decides when a task is dead. Silence alone never is: it has to be gone, or out of reach for a lease."""
+
+import os
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+def process_space() -> str:
+    """Equal in two processes only if a pid means the same to both."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    return socket.gethostname()
+
+
+@dataclass
+class _Peer:
+    pid: int | None
+    heard: float
+    probed: float
+    out_of_reach: float | None = None
+
+
+class Liveness:
+    """Heartbeats end a silent connection after 0.6 of the lease at most; the rest is for reconnecting.
+
+    Its clock counts only time in which it was being ticked, so a stalled coordinator expires nobody.
+    """
+
+    def __init__(self, lease: float, is_connected: Callable[[str], bool]) -> None:
+        self._lease = lease
+        self._is_connected = is_connected
+        self._peers: dict[str, _Peer] = {}
+        self.now = 0.0
+
+    def heard(self, name: str) -> None:
+        if peer := self._peers.get(name):
+            peer.heard, peer.out_of_reach = self.now, None
+
+    def tick(self, elapsed: float, tasks: Iterable[tuple[str, int | None]]) -> list[tuple[str, str]]:
+        """Those of `tasks` that are lost, and why. A task comes with its pid if it is on this host."""
+        before, self.now = self.now, self.now + min(elapsed, self._lease / 10)
+        self._peers = {name: self._peers.get(name) or _Peer(pid, self.now, self.now) for name, pid in tasks}
+        lost = []
+        for name, peer in self._peers.items():
+            if peer.heard >= before:
+                continue
+            if peer.pid is not None and not _is_running(peer.pid):
+                lost.append((name, "its process ended"))
+            elif self.now - max(peer.probed, peer.heard) >= self._lease / 20:
+                peer.probed = self.now
+                if self._is_connected(name):
+                    peer.out_of_reach = None
+                elif peer.out_of_reach is None:
+                    peer.out_of_reach = self.now
+                elif self.now - peer.out_of_reach >= self._lease * 0.25:
+                    lost.append((name, "its lease ran out"))
+        return lost
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return True

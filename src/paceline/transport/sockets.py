@@ -1,0 +1,39 @@
+"""The socket options and framing that both ends of a connection share."""
+
+from collections.abc import Sequence
+
+import zmq
+
+Buffer = bytes | memoryview
+
+MAX_FRAME = 64 << 20
+"""ZeroMQ drops the connection of a peer that sends more in one frame."""
+
+
+def endpoint(address: str) -> str:
+    return f"tcp://{address}"
+
+
+def configure(socket: zmq.Socket[bytes], lease: float, heartbeats: bool) -> None:
+    socket.linger = 0
+    socket.maxmsgsize = MAX_FRAME
+    # Each peer has one request in flight, which bounds the queues. A high-water mark would drop or block.
+    socket.sndhwm = socket.rcvhwm = 0
+    if heartbeats:
+        # ZeroMQ's own thread answers these, so a process that holds the GIL is still heard from.
+        socket.heartbeat_ivl = int(lease * 100)
+        socket.heartbeat_timeout = int(lease * 500)
+    else:
+        # A heartbeat would queue behind tensors on a slow link; the kernel can tell silence from slowness.
+        socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 10, 5
+        socket.tcp_maxrt = int(max(lease * 3, 30) * 1000)
+
+
+def send_frames(socket: zmq.Socket[bytes], header: bytes, frames: Sequence[Buffer], copy: bool) -> None:
+    if not frames:
+        socket.send(header)
+        return
+    socket.send(header, zmq.SNDMORE)
+    for frame in frames[:-1]:
+        socket.send(frame, zmq.SNDMORE, copy=copy)
+    socket.send(frames[-1], copy=copy)
