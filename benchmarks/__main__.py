@@ -1,0 +1,73 @@
+"""The command line: `python -m benchmarks [speed|overhead|memory|faults]`."""
+
+import argparse
+import math
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Collection
+from importlib import metadata
+
+from benchmarks import faults, memory, overhead, sandbox, speed
+from benchmarks.rounds import Run, note
+from benchmarks.workloads import WORKLOADS
+
+SUITES = {"speed": speed, "overhead": overhead, "memory": memory, "faults": faults}
+_PACKAGES = {"paceline", "torch", "tensorflow_cpu", "torchft"}
+
+
+def _names(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
+        if unknown := [name for name in names or [text] if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is unknown. Use any of {', '.join(known)}.")
+        return names
+
+    return parse
+
+
+def _parse() -> tuple[list[str], Run]:
+    entries = dict.fromkeys(name for suite in SUITES.values() for name in suite.NAMES)
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Measure Paceline and its peers.")
+    parser.add_argument("suite", nargs="?", type=str.lower, choices=SUITES, help="default: all four")
+    parser.add_argument("--workloads", type=_names(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("--only", type=_names(entries), help=f"any of {', '.join(entries)}")
+    parser.add_argument("--rounds", type=int, help="default: 3 for speed and overhead, else 1")
+    parser.add_argument("--seconds", type=float, help="the window; default: 4, 1 for memory, 45 for faults")
+    args = parser.parse_args()
+    for option in ("rounds", "seconds"):
+        if (value := getattr(args, option)) is not None and not 0 < value < math.inf:
+            parser.error(f"--{option} is {value}. Use a number above 0.")
+    run = Run(args.workloads, args.only, args.rounds, args.seconds)
+    if args.suite is None:
+        return [name for name, suite in SUITES.items() if run.chosen(suite.NAMES)], run
+    known = SUITES[args.suite].NAMES
+    if strangers := [name for name in args.only or [] if name not in known]:
+        parser.error(f"{args.suite} has no entry {strangers[0]!r}. Use any of {', '.join(known)}.")
+    return [args.suite], run
+
+
+def main() -> None:
+    suites, run = _parse()
+    sandbox.enter()
+    versions = sorted({f"{d.name} {d.version}" for d in metadata.distributions() if d.name in _PACKAGES})
+    print(
+        f"{len(os.sched_getaffinity(0))} cores ({platform.machine()}), load {os.getloadavg()[0]:.1f} "
+        f"at the start; Python {platform.python_version()}, {', '.join(versions)}.\n"
+        "Figures are medians, with the lowest and highest in brackets.\n",
+        flush=True,
+    )
+    for suite in suites:
+        start = time.monotonic()
+        SUITES[suite].measure(run)
+        note(f"{suite} took {time.monotonic() - start:.0f} s")
+    if run.failures:
+        sys.exit(f"Failed, as shown above: {', '.join(run.failures)}.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)

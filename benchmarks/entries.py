@@ -1,0 +1,94 @@
+"""The commands that start each thing we measure."""
+
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from benchmarks.workloads import WORKERS
+
+Commands = list[list[str]]
+Entry = Callable[[str, Path], Commands]
+"""From a workload's name and a job's folder to the processes to start."""
+
+_BIN = Path(sys.executable).parent
+_SCRIPTS = Path(__file__).parent / "scripts"
+
+
+def _script(name: str, *arguments: object) -> list[str]:
+    return [str(_SCRIPTS / f"{name}.py"), *map(str, arguments)]
+
+
+def _free_addresses(count: int) -> list[str]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+
+
+def alone(workload: str, folder: Path) -> Commands:
+    return [[sys.executable, *_script("train_alone", workload, folder, index)] for index in range(WORKERS)]
+
+
+def lone_session(workload: str, folder: Path, *, seconds: float) -> Commands:
+    return [[sys.executable, *_script("lone_session", workload, folder, seconds)]]
+
+
+def ddp(workload: str, folder: Path, *, save_every: int = 0) -> Commands:
+    torchrun = [str(_BIN / "torchrun"), "--standalone", f"--nproc-per-node={WORKERS}"]
+    restarts = f"--max-restarts={100 if save_every else 0}"
+    return [[*torchrun, restarts, *_script("train_ddp", workload, folder, save_every)]]
+
+
+def tensorflow(workload: str, folder: Path, *, mode: str) -> Commands:
+    addresses = _free_addresses(1 + WORKERS)
+    tasks = [("ps", 0), *(("worker", index) for index in range(WORKERS))]
+    return [
+        [sys.executable, *_script("train_tensorflow", workload, folder, mode, role, index, *addresses)]
+        for role, index in tasks
+    ]
+
+
+def torchft(workload: str, folder: Path, *, timeouts: str) -> Commands:
+    [address] = _free_addresses(1)
+    lighthouse = [str(_BIN / "torchft_lighthouse"), "--min_replicas=1", f"--bind={address}"]
+    if timeouts == "tuned":
+        lighthouse += ["--heartbeat_timeout_ms=300", "--join_timeout_ms=100", "--quorum_tick_ms=10"]
+    # torchft leaves restarts to a scheduler. This one restarts at once, after SIGKILL (137) only.
+    restart = ["sh", "-c", 'while "$@"; [ $? = 137 ]; do :; done; exit 1', "restart", sys.executable]
+    workers = [
+        [*restart, *_script("train_torchft", workload, folder, index, address, timeouts)]
+        for index in range(WORKERS)
+    ]
+    return [lighthouse, *workers]
+
+
+def paceline(
+    workload: str, folder: Path, *, strategy: str, options: tuple[str, ...] = (), directory: bool = False
+) -> Commands:
+    servers = [] if strategy == "allreduce" else ["--servers", "1"]
+    run = [str(_BIN / "paceline"), "run", "--workers", str(WORKERS), *servers, "--strategy", strategy]
+    script = _script("train_paceline", workload, folder, strategy, *([folder / "run"] if directory else []))
+    return [[*run, *options, *script]]
+
+
+_TCP = ("--transport", "tcp")
+
+ENTRIES: dict[str, Entry] = {
+    "alone": alone,
+    "ddp": ddp,
+    "ddp-restart": partial(ddp, save_every=100),
+    "tf-async": partial(tensorflow, mode="async"),
+    "tf-sync": partial(tensorflow, mode="sync"),
+    "torchft": partial(torchft, timeouts="default"),
+    "torchft-tuned": partial(torchft, timeouts="tuned"),
+    "async": partial(paceline, strategy="async"),
+    "async-tcp": partial(paceline, strategy="async", options=_TCP),
+    "sync": partial(paceline, strategy="sync"),
+    "sync-tcp": partial(paceline, strategy="sync", options=_TCP),
+    "allreduce": partial(paceline, strategy="allreduce"),
+    "allreduce-tcp": partial(paceline, strategy="allreduce", options=_TCP),
+    "sync-ready": partial(paceline, strategy="sync", directory=True),
+    "sync-bare": partial(paceline, strategy="sync", options=("--max-restarts", "0", "--lease", "3600")),
+}

@@ -1,0 +1,1 @@
+"""What the measured processes run. Each takes a workload's name and the job's folder first."""

@@ -1,0 +1,37 @@
+"""A workload in PyTorch: the model, the optimizer and the data that every PyTorch entry uses."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.workloads import LEARNING_RATE, MOMENTUM, Workload
+
+
+def build(workload: Workload) -> tuple[nn.Module, torch.optim.Optimizer]:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    layers = [module for shape in workload.layers for module in (nn.Linear(*shape), nn.ReLU())]
+    model = nn.Sequential(*layers[:-1])
+    return model, torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
+
+
+def tensors(workload: Workload) -> tuple[Tensor, Tensor]:
+    inputs, labels = workload.data()
+    return torch.from_numpy(inputs), torch.from_numpy(labels)
+
+
+def shuffled(data: tuple[Tensor, Tensor], batch: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches for ever, by a shuffled index: cheaper than a DataLoader."""
+    inputs, labels = data
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        for rows in torch.randperm(len(labels), generator=generator).split(batch):
+            yield inputs.index_select(0, rows), labels.index_select(0, rows)
+
+
+def plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tensor, labels: Tensor) -> None:
+    optimizer.zero_grad()
+    F.cross_entropy(model(inputs), labels).backward()
+    optimizer.step()

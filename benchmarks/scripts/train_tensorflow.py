@@ -1,0 +1,67 @@
+"""A task of TensorFlow's parameter server, under MonitoredTrainingSession."""
+
+import itertools
+import sys
+import time
+from pathlib import Path
+
+import tensorflow.compat.v1 as tf
+
+from benchmarks.timeline import Recorder
+from benchmarks.workloads import LEARNING_RATE, MOMENTUM, WORKERS, WORKLOADS, Workload
+
+
+def _loss(workload: Workload, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    for number, shape in enumerate(workload.layers):
+        weight = tf.get_variable(f"weight{number}", shape)
+        bias = tf.get_variable(f"bias{number}", shape[1:], initializer=tf.zeros_initializer())
+        inputs = tf.nn.bias_add(tf.matmul(tf.nn.relu(inputs) if number else inputs, weight), bias)
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=inputs))
+
+
+def train(workload: Workload, folder: Path, mode: str, role: str, index: int, addresses: list[str]) -> None:
+    tf.disable_eager_execution()
+    cluster = tf.train.ClusterSpec({"ps": addresses[:1], "worker": addresses[1:]})
+    worker = f"/job:worker/task:{index}"
+    config = tf.ConfigProto(
+        intra_op_parallelism_threads=1, inter_op_parallelism_threads=1, device_filters=["/job:ps", worker]
+    )
+    server = tf.train.Server(cluster, role, index, config=config)
+    if role == "ps":
+        server.join()
+
+    recorder = Recorder(folder, index)
+    # The data stays in the worker's graph, so that no step pays for a feed.
+    data = workload.data()
+    with tf.device(worker):
+        feeds = [tf.placeholder(array.dtype, array.shape) for array in data]
+        local = [tf.Variable(feed, trainable=False, collections=[]) for feed in feeds]
+        rows = tf.random.uniform([workload.batch], maxval=workload.examples, dtype=tf.int32)
+        batch = [tf.gather(variable, rows) for variable in local]
+
+    with tf.device(tf.train.replica_device_setter(cluster=cluster, worker_device=worker)):
+        global_step = tf.train.get_or_create_global_step()
+        optimizer = tf.train.MomentumOptimizer(LEARNING_RATE, MOMENTUM)
+        if mode == "sync":
+            optimizer = tf.train.SyncReplicasOptimizer(optimizer, WORKERS, WORKERS)
+        update = optimizer.minimize(_loss(workload, *batch), global_step)
+        # Spare tokens would let a worker run ahead, and have its gradients dropped as stale.
+        hooks = [optimizer.make_session_run_hook(index == 0, num_tokens=0)] if mode == "sync" else []
+
+    # A worker that found the chief unready would sleep for 30 s before it looked again.
+    while index and not (folder / "initialized").exists():
+        time.sleep(0.05)
+    with tf.train.MonitoredTrainingSession(server.target, index == 0, config=config, hooks=hooks) as session:
+        (folder / "initialized").touch()
+        session.run([variable.initializer for variable in local], dict(zip(feeds, data, strict=True)))
+        for step in itertools.count(1):
+            if mode == "sync":
+                step = session.run([update, global_step])[1]
+            else:
+                session.run(update)
+            recorder.step(step * workload.batch * WORKERS)
+
+
+if __name__ == "__main__":
+    name, folder, mode, role, index, *addresses = sys.argv[1:]
+    train(WORKLOADS[name], Path(folder), mode, role, int(index), addresses)
