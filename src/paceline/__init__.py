@@ -1,1 +1,74 @@
-"""Paceline."""
+"""Train one PyTorch model on many processes, with the maths of one, through the death of any.
+
+Names load on first use, so that the command line and the coordinator start without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from paceline.errors import (
+    CheckpointError,
+    ClusterError,
+    DataError,
+    JobError,
+    MismatchError,
+    PacelineError,
+    PacelineWarning,
+    RestartRequired,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from paceline import hooks
+    from paceline.checkpoint.read import load_weights
+    from paceline.cluster import Cluster
+    from paceline.launcher.function import launch
+    from paceline.session.hook import Hook, Step
+    from paceline.session.session import Session
+    from paceline.strategies import AllReduce, Async, SyncReplicas
+
+__all__ = [
+    "AllReduce",
+    "Async",
+    "CheckpointError",
+    "Cluster",
+    "ClusterError",
+    "DataError",
+    "Hook",
+    "JobError",
+    "MismatchError",
+    "PacelineError",
+    "PacelineWarning",
+    "RestartRequired",
+    "Session",
+    "Step",
+    "SyncReplicas",
+    "UsageError",
+    "hooks",
+    "launch",
+    "load_weights",
+]
+
+_HOMES = {
+    "AllReduce": "strategies",
+    "Async": "strategies",
+    "Cluster": "cluster",
+    "Hook": "session.hook",
+    "Session": "session.session",
+    "Step": "session.hook",
+    "SyncReplicas": "strategies",
+    "launch": "launcher.function",
+    "load_weights": "checkpoint.read",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hooks":
+        return import_module("paceline.hooks")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+    return getattr(import_module(f"paceline.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -30,17 +30,26 @@ class CollectiveFailed(Exception):
 
 
 class Collective:
-    def __init__(self, link: Link, session: int, group: Group, host: str, device: torch.device, lease: float) -> None:
+    def __init__(
+        self, link: Link, session: int, group: Group, host: str, device: torch.device, lease: float
+    ) -> None:
         self.group = group
         self.sent = 0
-        self.backend = "nccl" if group.own_gpus and device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        self.backend = (
+            "nccl" if group.own_gpus and device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        )
         self._rank, self._size = group.workers.index(link.name), len(group.workers)
         self._host, self._device = host, device
         # Every rank is known to be here when an operation starts, so the timeout need not allow for slow ones.
         self._timeout = max(lease, 2.0)
         self._dropped = threading.Event()
         dropped = self._dropped
-        self._store = CoordinatorStore(link, f"{session}/{group.workers[0]}/{group.number}", lambda: not dropped.is_set(), 6 * self._timeout)
+        self._store = CoordinatorStore(
+            link,
+            f"{session}/{group.workers[0]}/{group.number}",
+            lambda: not dropped.is_set(),
+            6 * self._timeout,
+        )
         self._groups: dict[str, Future[Any]] = {}
         self._work: list[tuple[Any, bool]] = []
 
@@ -53,7 +62,10 @@ class Collective:
         """Every rank's bytes, in rank order."""
         sizes = [int(size) for size in self._gather(torch.tensor([len(data)]), is_wanted)]
         padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
-        return [part[:size].numpy().tobytes() for part, size in zip(self._gather(padded, is_wanted), sizes, strict=True)]
+        return [
+            part[:size].numpy().tobytes()
+            for part, size in zip(self._gather(padded, is_wanted), sizes, strict=True)
+        ]
 
     def finish(self, is_wanted: Callable[[], bool]) -> None:
         """Waits for all that was started."""

@@ -16,6 +16,7 @@ from paceline.protocol import messages as m
 from paceline.protocol.status import Status
 from paceline.settings import Settings
 from paceline.transport.channel import TICK, Channel
+from paceline.transport.sockets import joined, split
 
 _log = logging.getLogger("paceline")
 _encode = msgspec.msgpack.Encoder().encode
@@ -34,7 +35,9 @@ class RemoteLink(Link):
         self._address, self._settings = address, settings
         self.channel: Channel
         self._number = 0
-        self._idle_errands: list[_Errands] = []  # One for each thread that has had an errand at the same time.
+        self._idle_errands: list[
+            _Errands
+        ] = []  # One for each thread that has had an errand at the same time.
         self._errands_lock = threading.Lock()
 
     def enter(self) -> None:
@@ -46,11 +49,11 @@ class RemoteLink(Link):
             self.channel = Channel(self._address, self._settings.lease, name=self.name, heartbeats=True)
             with suppress(RetiredError):
                 answer = self.call(self.hello)
-                if not isinstance(answer, m.Taken):
+                if isinstance(answer, m.Ok):
                     return
                 # Whoever had the index before may be dead and not yet missed.
                 deadline = deadline or time.monotonic() + 1.5 * self._settings.lease
-                if time.monotonic() > deadline:
+                if isinstance(answer, m.Taken) and time.monotonic() > deadline:
                     raise ClusterError(
                         f"{self.hello.role} {self.hello.index} is taken: it runs on {answer.host} as process "
                         f"{answer.pid}. End that process, or give this one another index."
@@ -60,12 +63,15 @@ class RemoteLink(Link):
     def send(self, body: m.Body) -> None:
         """With `take`, for a caller that polls `channel` itself."""
         self._number += 1
-        self.channel.send(_encode(m.Request(self.name, self._number, body)))
+        self.channel.send(*split(_encode(m.Request(self.name, self._number, body))))
 
     def take(self) -> m.Reply | None:
         """The answer to the latest request, if that is what comes next. An empty message is a probe."""
         header = self.channel.receive()
-        if header and (reply := _decode_reply(header)).number == self._number:
+        if (
+            header
+            and (reply := _decode_reply(joined(header, self.channel.receive_rest()))).number == self._number
+        ):
             self.channel.answered()
             return reply
         return None
@@ -75,20 +81,28 @@ class RemoteLink(Link):
             raise _lost(self._address, self._settings.patience)
 
     def tell(self, note: m.Left) -> None:
-        self.channel.socket.send(_encode(note))
+        if not self.channel.socket.closed:
+            self.channel.socket.send(_encode(note))
+
+    def leave(self) -> None:
+        self._say_briefly(m.Leave())
 
     def close(self, finished: bool) -> None:
+        self._say_briefly(m.Bye(finished))
+        self.channel.close()
+        for errands in self._idle_errands:
+            errands.close()
+
+    def _say_briefly(self, body: m.Body) -> None:
+        """A task on its way out does not wait for a coordinator that is gone. Its lease will run out instead."""
         deadline = time.monotonic() + 2
 
         def hurry() -> None:
             if time.monotonic() > deadline:
                 raise _lost(self._address, 2)
 
-        with suppress(PacelineError, RetiredError):  # Its lease will run out instead.
-            self.call(m.Bye(finished), hurry)
-        self.channel.close()
-        for errands in self._idle_errands:
-            errands.close()
+        with suppress(PacelineError, RetiredError):
+            self.call(body, hurry)
 
     def _exchange(self, body: m.Body, idle: Callable[[], None] | None) -> m.Reply:
         self.send(body)
@@ -98,14 +112,22 @@ class RemoteLink(Link):
             if idle:
                 idle()
             if time.monotonic() - began > notice:
-                whom = f"the coordinator at {self._address}" if self.channel.down_for else self.status().waiting
-                _log.warning("step %d has waited %.0f s for %s", self.view.step + 1, notice, whom or "the coordinator")
+                whom = (
+                    f"the coordinator at {self._address}" if self.channel.down_for else self.status().waiting
+                )
+                _log.warning(
+                    "step %d has waited %.0f s for %s", self.view.step + 1, notice, whom or "the coordinator"
+                )
                 notice += min(notice, 600)
         return reply
 
     def _run_errand(self, body: e.ErrandBody) -> e.Outcome:
         with self._errands_lock:
-            errands = self._idle_errands.pop() if self._idle_errands else _Errands(self._address, self._settings.lease)
+            errands = (
+                self._idle_errands.pop()
+                if self._idle_errands
+                else _Errands(self._address, self._settings.lease)
+            )
         try:
             return errands.run(body, lambda: errands.channel.down_for > self._settings.patience)
         except TimeoutError:
@@ -124,7 +146,9 @@ class _Errands:
         self._number += 1
         self.channel.send(_encode(e.Errand(self._number, body)))
         while not is_late():
-            if (header := self.channel.receive()) and (report := _decode_report(header)).number == self._number:
+            if (header := self.channel.receive()) and (
+                report := _decode_report(header)
+            ).number == self._number:
                 self.channel.answered()
                 return report.outcome
         raise TimeoutError

@@ -32,7 +32,9 @@ class RunRecord(msgspec.Struct):
 class Desk:
     """Only this holds the directory's lock and publishes checkpoints, so a retired chief can do neither."""
 
-    def __init__(self, machine: Machine, address: str = "", log: Callable[[m.Event, Machine], None] | None = None) -> None:
+    def __init__(
+        self, machine: Machine, address: str = "", log: Callable[[m.Event, Machine], None] | None = None
+    ) -> None:
         self.machine = machine
         self._address, self._log = address, log
         self.archive: Archive | None = None
@@ -80,14 +82,18 @@ class Desk:
     def sample(self) -> Status:
         """Call about once a second, for the speeds."""
         status = self.status()
-        self._samples.append((time.monotonic(), status.global_step, {task.pid: task.steps for task in status.tasks}))
+        self._samples.append(
+            (time.monotonic(), status.global_step, {task.pid: task.steps for task in status.tasks})
+        )
         return status
 
     def keep(self, archive: Archive, status: Status) -> None:
         """Renews the lock, which raises if it is lost, and writes the record. May run on another thread."""
         archive.renew()
         try:
-            archive.write_record(msgspec.json.encode(RunRecord(status, time.time(), self._address, os.getpid())))
+            archive.write_record(
+                msgspec.json.encode(RunRecord(status, time.time(), self._address, os.getpid()))
+            )
         except CheckpointError as error:
             warnings.warn(f"`paceline status` will be out of date. {error}", PacelineWarning, stacklevel=1)
 

@@ -73,6 +73,10 @@ class Link(ABC):
         assert isinstance(described, e.Described)
         return described.status
 
+    def leave(self) -> None:
+        """Gives up the open session."""
+        self.call(m.Leave())
+
     def tell(self, note: m.Left) -> None:  # noqa: B027
         """Sends a hint without waiting. It may be lost."""
 
@@ -99,7 +103,9 @@ class LocalLink(Link):
         self._desk = Desk(Machine())
         self._number = 0
         self._kept = 0.0
-        self._archiving = threading.Lock()  # The desk's archive, between this thread and a checkpoint's writer.
+        self._archiving = (
+            threading.Lock()
+        )  # The desk's archive, between this thread and a checkpoint's writer.
 
     def enter(self) -> None:
         self.call(self._hello)
@@ -108,7 +114,11 @@ class LocalLink(Link):
         self.call(m.Bye(finished))
 
     def _exchange(self, body: m.Body, idle: Callable[[], None] | None) -> m.Reply:
-        if self._desk.archive and time.monotonic() - self._kept > 10 and self._archiving.acquire(blocking=False):
+        if (
+            self._desk.archive
+            and time.monotonic() - self._kept > 10
+            and self._archiving.acquire(blocking=False)
+        ):
             try:
                 self._kept = time.monotonic()
                 self._desk.keep(self._desk.archive, self._desk.sample())

@@ -23,7 +23,9 @@ def read_status(directory: Location) -> Status:
     try:
         record = msgspec.json.decode(data, type=RunRecord)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise CheckpointError(f"{archive.directory}/{RECORD} is damaged: {error}. The next run writes it anew.") from None
+        raise CheckpointError(
+            f"{archive.directory}/{RECORD} is damaged: {error}. The next run writes it anew."
+        ) from None
     status = record.status
     if status.state not in ("finished", "failed"):
         fresh = time.time() - record.time < _FRESH_SECONDS

@@ -17,6 +17,7 @@ from paceline.protocol import messages as m
 from paceline.settings import Settings
 from paceline.transport.listener import Listener
 from paceline.transport.liveness import Liveness, process_space
+from paceline.transport.sockets import joined, split
 
 _log = logging.getLogger("paceline")
 _TICK = 0.025
@@ -49,11 +50,11 @@ class Service(Desk):
         ticked = time.monotonic()
         while not (until_over and self._is_over()):
             try:
-                peer, header, _ = self._listener.receive()
+                peer, header, frames = self._listener.receive()
             except zmq.Again:
                 pass
             else:
-                self._on_message(peer, header)
+                self._on_message(peer, joined(header, frames))
             if (now := time.monotonic()) - ticked >= _TICK:
                 self._tick(now - ticked)
                 ticked = now
@@ -88,7 +89,7 @@ class Service(Desk):
             refusal = m.Refused("JobError", f"The coordinator cannot follow this task: {error!r}.")
             replies = [(event.sender, m.Reply(event.number, refusal))]
         for name, reply in replies:
-            self._listener.send(name.encode(), self._encode(reply))
+            self._listener.send(name.encode(), *split(self._encode(reply)))
 
     def _run_errand(self, peer: bytes, errand: e.Errand) -> e.Outcome | None:
         match body := errand.body:
@@ -114,7 +115,10 @@ class Service(Desk):
         return e.Stored()
 
     def _tick(self, elapsed: float) -> None:
-        tasks = [(name, t.hello.pid if t.hello.local_to == self._space else None) for name, t in self.machine.tasks.items()]
+        tasks = [
+            (name, t.hello.pid if t.hello.local_to == self._space else None)
+            for name, t in self.machine.tasks.items()
+        ]
         for name, why in self._liveness.tick(elapsed, tasks):
             self._feed(m.Lost(name, why))
         for future in [future for future in self._publishing if future.done()]:
@@ -154,11 +158,17 @@ class Service(Desk):
         run, servers, waited = self.machine.run, self.machine.servers, f"{self._settings.patience:g} s"
         assert run is not None and servers is not None
         if run.terms.mode.servers and servers.missing:
-            text = f"ps {servers.missing[0]} has not come within {waited}. Start it, or raise PACELINE_PATIENCE."
+            text = (
+                f"ps {servers.missing[0]} has not come within {waited}. Start it, or raise PACELINE_PATIENCE."
+            )
             self._feed(m.Broken("ClusterError", text))
         elif run.expected:
             for index in run.expected:
-                _log.warning("Going on without worker %d, which has not come within %s. It may join later.", index, waited)
+                _log.warning(
+                    "Going on without worker %d, which has not come within %s. It may join later.",
+                    index,
+                    waited,
+                )
                 self.note_fault("worker", index, f"it did not come within {waited}")
             self._feed(m.Absent(None))
 
@@ -167,8 +177,12 @@ class Service(Desk):
         idle = self._liveness.now - self._attended
         if not idle or self.machine.first is None:
             return idle > self._settings.patience
-        gone = {d.task.hello.index: d.why for d in self.machine.departed.values() if d.task.hello.role == "worker"}
+        gone = {
+            d.task.hello.index: d.why for d in self.machine.departed.values() if d.task.hello.role == "worker"
+        }
         if self.machine.run is None and self.machine.runs:
-            everyone = all(gone.get(index) in ("finished", "left") for index in range(self.machine.first.workers))
+            everyone = all(
+                gone.get(index) in ("finished", "left") for index in range(self.machine.first.workers)
+            )
             return everyone or idle > self._settings.lease
         return idle > self._settings.patience

@@ -32,6 +32,8 @@ class Source(ABC):
     """Examples per epoch, after `drop_last`; None for ready batches."""
     batch_size: int
     """Positions behind one update; 1 for ready batches, where a position is a batch."""
+    lookahead: int = 0
+    """How many upcoming spans it can make use of."""
 
     @abstractmethod
     def fingerprint(self, epoch: int) -> str:

@@ -161,6 +161,7 @@ class DatasetSource(_Indexed):
             fetch = functools.partial(collate, recipe.dataset)
             pin = recipe.pin_memory and torch.cuda.is_available()
             self._prefetcher = ThreadPrefetcher(functools.partial(_pinned, fetch) if pin else fetch)
+        self.lookahead = self._prefetcher.depth
 
     def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
         if (selected := self._select(span, part, parts)) is None:

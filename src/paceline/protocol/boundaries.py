@@ -4,7 +4,19 @@ One rule prevents crossed waits: when every member is parked, those at the earli
 """
 
 from paceline.protocol import eras, leases
-from paceline.protocol.messages import END, Answer, Conclude, End, Hold, Next, Ok, Place, Reading, Refused
+from paceline.protocol.messages import (
+    END,
+    START,
+    Answer,
+    Conclude,
+    End,
+    Hold,
+    Next,
+    Ok,
+    Place,
+    Reading,
+    Refused,
+)
 from paceline.protocol.run import Run
 from paceline.protocol.servers import Servers
 
@@ -38,12 +50,17 @@ def _known_answer(run: Run, worker: str, request: Next) -> Answer | None:
     calls, number = run.progress.calls, request.place.call
     if request.wants in ("look", "close"):
         has_model = worker in run.members and run.behind.get(worker) != "model"
-        if request.wants == "look" and run.founded and (run.is_current(worker) or (has_model and request.done)):
+        informed = run.is_current(worker) or (has_model and request.done)
+        if request.wants == "look" and run.founded and informed and not _owes_first_parcel(run, worker):
             return run.closed or Ok()
         return run.closed
     if not (run.founded or run.closed):
         return None
-    if request.reading and number <= len(calls) and (refusal := _mismatch(run, worker, request.reading, number)):
+    if (
+        request.reading
+        and number <= len(calls)
+        and (refusal := _mismatch(run, worker, request.reading, number))
+    ):
         return refusal
     if number < len(calls):
         return End(calls[number - 1].last_step if request.reading else calls[number].first_step)
@@ -55,6 +72,13 @@ def _known_answer(run: Run, worker: str, request: Next) -> Answer | None:
         if moved_on:
             return End(calls[-1].last_step)
     return None
+
+
+def _owes_first_parcel(run: Run, worker: str) -> bool:
+    """The founder stays until those who opened the session with it have been sent its state."""
+    if worker != run.donor or run.seats[worker].place != START or run.progress.step != run.founded_at:
+        return False
+    return any(other in run.parked and run.parked[other].place == START for other in run.behind)
 
 
 def _mismatch(run: Run, worker: str, reading: Reading, number: int) -> Refused | None:
@@ -69,7 +93,9 @@ def _mismatch(run: Run, worker: str, reading: Reading, number: int) -> Refused |
     live = run.reading if number == len(run.progress.calls) else None
     if live is None:
         return None
-    same_data = live.fingerprint.startswith(reading.fingerprint) or reading.fingerprint.startswith(live.fingerprint)
+    same_data = live.fingerprint.startswith(reading.fingerprint) or reading.fingerprint.startswith(
+        live.fingerprint
+    )
     if not same_data or (live.batch_size, live.epochs) != (reading.batch_size, reading.epochs):
         what = "a batch size or a number of epochs" if same_data else "examples"
         return Refused(
@@ -84,7 +110,16 @@ def advance(run: Run, servers: Servers) -> bool:
     """Answers some parked worker if it can, and says whether it did."""
     if not run.founded:
         return eras.found(run, servers)
-    if not run.parked or (run.lockstep and (run.running or run.ready or run.round)):
+    if not run.parked:
+        return False
+    if (
+        (donor := run.donor) in run.parked
+        and run.parked[donor].wants == "look"
+        and not _owes_first_parcel(run, donor)
+    ):
+        run.answer(donor, Ok())
+        return True
+    if run.lockstep and (run.running or run.ready or run.pooling or run.round):
         return False
     for worker, request in run.parked.items():
         if answer := _known_answer(run, worker, request):
@@ -101,7 +136,9 @@ def advance(run: Run, servers: Servers) -> bool:
         group = [worker for worker, request in run.parked.items() if closing or request.place != END]
     receivers = [worker for worker in group if not run.is_current(worker)]
     # Those who are closing need nothing but the final state, unless one of them has to conclude.
-    if any(run.parked[worker].place != END for worker in receivers) or (receivers and run.chief in (None, *receivers)):
+    if any(run.parked[worker].place != END for worker in receivers) or (
+        receivers and run.chief in (None, *receivers)
+    ):
         if eras.hand_over(run, servers, receivers):
             return True
         if run.lockstep:
@@ -109,7 +146,9 @@ def advance(run: Run, servers: Servers) -> bool:
     group = [worker for worker in group if run.is_current(worker)]
     if run.lockstep:
         place = min((run.parked[worker].place for worker in group), default=END)
-        group = [worker for worker in run.members if worker in run.parked and run.parked[worker].place == place]
+        group = [
+            worker for worker in run.members if worker in run.parked and run.parked[worker].place == place
+        ]
         return _release(run, place, [worker for worker in group if run.is_current(worker)])
     places = sorted({run.parked[worker].place for worker in group})
     return any(_release(run, place, [w for w in group if run.parked[w].place == place]) for place in places)

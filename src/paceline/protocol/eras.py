@@ -22,6 +22,8 @@ def found(run: Run, servers: Servers) -> bool:
     """Asks a founder to restore the state, once the listed tasks are there."""
     if run.founder or run.expected or not run.parked or (run.terms.mode.servers and servers.missing):
         return False
+    if not run.history and len(run.parked) < len(run.seats):
+        return False
     if not run.history or not run.members:
         for worker in sorted(run.parked, key=lambda worker: run.seats[worker].index):
             run.admit(worker)
@@ -32,17 +34,18 @@ def found(run: Run, servers: Servers) -> bool:
     if run.terms.mode.servers:
         servers.begin_era()
     run.founder = (founder, run.number())
-    run.answer(founder, Restore(run.founder[1], first=not run.history, checkpoint_only=founder in run.behind))
+    run.answer(founder, Restore(run.founder[1], run.progress.step if run.history else None))
     return True
 
 
 def on_restored(run: Run, worker: str, restored: Restored) -> None:
     if run.founder == (worker, restored.ticket):
         run.founded, run.founder, run.held = True, None, True
+        run.behind.pop(worker, None)
         if restored.progress is not None:
             steps_lost = restored.progress.step < run.progress.step or not run.history
             run.progress, run.reading = restored.progress, None
-            run.history += 1
+            run.history, run.founded_at = run.history + 1, restored.progress.step
             run.behind = {member: "model" for member in run.members if member != worker}
             run.scores = []
             for seat in run.seats.values():
@@ -103,7 +106,12 @@ def hand_over(run: Run, servers: Servers, receivers: list[str]) -> bool:
     for worker in receivers:
         run.admit(worker)
         # One that only wants a look, from an earlier place, will need the script's state again.
-        _catch_up(run, worker, parcel.ticket, for_good=run.parked[worker].wants != "look" or run.seats[worker].place >= parcel.place)
+        _catch_up(
+            run,
+            worker,
+            parcel.ticket,
+            for_good=run.parked[worker].wants != "look" or run.seats[worker].place >= parcel.place,
+        )
     run.parcel = None
     return True
 

@@ -3,7 +3,7 @@
 The state is plain data and no clock is read, so replaying the events rebuilds it exactly.
 """
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from paceline.protocol import boundaries, commits, eras, leases, work
 from paceline.protocol import messages as m
@@ -131,10 +131,17 @@ class Machine(Struct):
             case _ if run is not None:
                 self._in_session(run, name, body)
             case _:
-                self._reply(name, m.Refused("UsageError", f"{type(body).__name__} was sent outside a session."))
+                self._reply(
+                    name, m.Refused("UsageError", f"{type(body).__name__} was sent outside a session.")
+                )
         return run
 
     def _on_hello(self, name: str, number: int, hello: m.Hello) -> None:
+        if hello.role == "ps" and not hello.servers:
+            if self.first is None:
+                self.replies.append((name, m.Reply(number, m.Again())))
+                return
+            hello = structs.replace(hello, servers=self.first.servers, copies=self.first.copies)
         if problem := self._objection(hello):
             self.replies.append((name, m.Reply(number, m.Refused("ClusterError", problem))))
             return
@@ -251,9 +258,17 @@ class Machine(Struct):
                 self.expected[index] = None
             self._reply(name, refusal)
         else:
-            task.session, task.device, task.steps, task.examples, task.sent = request.session, request.device, 0, 0, 0
+            task.session, task.device, task.steps, task.examples, task.sent = (
+                request.session,
+                request.device,
+                0,
+                0,
+                0,
+            )
             run.seats[name] = Seat(index, request.gpu)
-            run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.reading is not None))
+            run.answer(
+                name, m.Opened(replaying=run.live and run.donor is not None and run.reading is not None)
+            )
         self._flush(run)
         return True
 
@@ -318,7 +333,9 @@ class Machine(Struct):
         if run := self.latest:
             if run.live and run.founded and servers.copies > 1:
                 servers.refill()
-            while run.live and (commits.advance(run, servers) or boundaries.advance(run, servers) or work.advance(run)):
+            while run.live and (
+                commits.advance(run, servers) or boundaries.advance(run, servers) or work.advance(run)
+            ):
                 pass
             self._flush(run)
         if servers.slots:
@@ -359,7 +376,7 @@ class Machine(Struct):
             progress.loss_scale if run.terms.scales_loss else 1.0,
             run.history,
             stop=run.stopped or run.closed is not None,
-            member=name in run.members,
+            current=run.is_current(name),
             chief=run.closed.chief == run.seats[name].index if run.closed else name == run.chief,
             lead=lead and run.live,
             attention=not run.is_current(name) or run.needs_boundary(run.seats[name].place),

@@ -101,6 +101,7 @@ class Hello(Message):
     index: int
     workers: int
     servers: int
+    """0 from a server that was told only the coordinator's address."""
     copies: int = 1
     host: str = ""
     pid: int = 0
@@ -371,8 +372,8 @@ class Restore(Message):
     """Duty: begin an era, from memory, a checkpoint or the script's own weights."""
 
     ticket: int
-    first: bool
-    checkpoint_only: bool
+    step: int | None
+    """Where the session had got to; None at its start."""
 
 
 class Share(Message):
@@ -447,7 +448,8 @@ class View(Struct, array_like=True):
     history: int = 0
     """Rises when the session goes back to a checkpoint."""
     stop: bool = False
-    member: bool = False
+    current: bool = False
+    """This worker is a member, and has the session's state."""
     chief: bool = False
     lead: bool = False
     """Runs the chief's hooks: the chief, unless it sits out or is closing."""

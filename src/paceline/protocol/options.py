@@ -10,7 +10,10 @@ _Option = tuple[Any, str]
 _OPTIONS: dict[str, dict[str, _Option]] = {
     "allreduce": {},
     "sync": {
-        "replicas_to_aggregate": (Annotated[int, msgspec.Meta(ge=1)] | None, "a whole number from 1, or None"),
+        "replicas_to_aggregate": (
+            Annotated[int, msgspec.Meta(ge=1)] | None,
+            "a whole number from 1, or None",
+        ),
         "sparse_average": (Literal["batch", "row"], '"batch" or "row"'),
     },
     "async": {"max_staleness": (Annotated[int, msgspec.Meta(ge=0)] | None, "a whole number from 0, or None")},
@@ -36,7 +39,9 @@ def parse_strategy(text: str) -> tuple[str, dict[str, Any]]:
     name, _, rest = text.partition(":")
     name = name.strip().lower()
     if name not in _OPTIONS:
-        raise UsageError(f"There is no strategy {name!r}. Use one of {', '.join(_OPTIONS)}, as name:key=value,...")
+        raise UsageError(
+            f"There is no strategy {name!r}. Use one of {', '.join(_OPTIONS)}, as name:key=value,..."
+        )
     options = {}
     for item in filter(str.strip, rest.split(",")):
         key, _, value = item.partition("=")

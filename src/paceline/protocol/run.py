@@ -97,6 +97,7 @@ class Run(Struct):
     pooling: dict[str, Pool] = {}
 
     founded: bool = False
+    founded_at: int = 0
     founder: tuple[str, int] | None = None
     history: int = 0
     parcel: Parcel | None = None

@@ -79,7 +79,12 @@ class Servers(Struct):
         for shard, holders in enumerate(self.holders):
             for target in self._homes(shard):
                 server, source = self.slots[target], self.slots[holders[0]]
-                if server and source and target not in holders and (shard, target) not in self.refills.values():
+                if (
+                    server
+                    and source
+                    and target not in holders
+                    and (shard, target) not in self.refills.values()
+                ):
                     self.append(Refill(shard, source.name, source.address, server.name))
                     self.refills[self.index] = (shard, target)
                     self._publish()
@@ -107,7 +112,12 @@ class Servers(Struct):
         for server in self.slots:
             if server and server.fetching and server.acknowledged < self.index:
                 server.fetching = False
-                due.append((server.name, Records(server.acknowledged + 1, self.log[server.acknowledged - self.index :])))
+                due.append(
+                    (
+                        server.name,
+                        Records(server.acknowledged + 1, self.log[server.acknowledged - self.index :]),
+                    )
+                )
         return due
 
     def _homes(self, shard: int) -> list[int]:
@@ -124,5 +134,8 @@ class Servers(Struct):
             [server.address if server else None for server in self.slots],
             [server.name if server else None for server in self.slots],
             [holders.copy() for holders in self.holders],
-            [[target for of, target in self.refills.values() if of == shard] for shard in range(len(self.holders))],
+            [
+                [target for of, target in self.refills.values() if of == shard]
+                for shard in range(len(self.holders))
+            ],
         )

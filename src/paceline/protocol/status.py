@@ -50,7 +50,9 @@ def describe(machine: Machine) -> Status:
         latest[departure.task.hello.role, departure.task.hello.index] = _task_status(departure.task, state)
     for name, task in machine.tasks.items():
         latest[task.hello.role, task.hello.index] = _task_status(task, _state(machine, name))
-    status = Status("starting", tasks=sorted(latest.values(), key=lambda task: (task.role != "worker", task.index)))
+    status = Status(
+        "starting", tasks=sorted(latest.values(), key=lambda task: (task.role != "worker", task.index))
+    )
     if run := machine.latest:
         status.strategy, status.global_step = run.terms.strategy, run.progress.step
         if run.failure:
@@ -90,7 +92,18 @@ def _few(names: list[str]) -> str:
 
 def _task_status(task: Task, state: str) -> TaskStatus:
     hello = task.hello
-    return TaskStatus(hello.role, hello.index, hello.host, hello.pid, state, task.steps, task.examples, 0.0, task.device, task.sent)
+    return TaskStatus(
+        hello.role,
+        hello.index,
+        hello.host,
+        hello.pid,
+        state,
+        task.steps,
+        task.examples,
+        0.0,
+        task.device,
+        task.sent,
+    )
 
 
 def _state(machine: Machine, name: str) -> str:

@@ -30,7 +30,9 @@ class ShardLost(Exception):
 class Client:
     """Valid for one incarnation of this worker and one era."""
 
-    def __init__(self, replica: Replica, link: Link, settings: Settings, shards: list[list[placement.Piece]]) -> None:
+    def __init__(
+        self, replica: Replica, link: Link, settings: Settings, shards: list[list[placement.Piece]]
+    ) -> None:
         assert link.view.roster is not None
         self.roster: Roster = link.view.roster
         self.task = link.name
@@ -65,7 +67,9 @@ class Client:
             for server in (*roster.holders[shard], *roster.filling[shard]):
                 shared = staging.shared and server == roster.holders[shard][0]
                 key, connection = self._connect(shard, server, roster)
-                connection.send(s.Stage(number, stage.dense, stage.sparse, shared), sparse if shared else dense + sparse)
+                connection.send(
+                    s.Stage(number, stage.dense, stage.sparse, shared), sparse if shared else dense + sparse
+                )
                 self.sent += sum(chunk.nbytes for chunk in dense + sparse)
                 sent.append((key, connection))
         for key, connection in sent:
@@ -80,7 +84,10 @@ class Client:
             for shard, staging in [(shard, self._staging_of(shard, roster)) for shard in pending]:
                 have = self._have[shard]
                 if skip:
-                    have = [s.SKIP if skip(p.index) else had for p, had in zip(self._shards[shard], have, strict=True)]
+                    have = [
+                        s.SKIP if skip(p.index) else had
+                        for p, had in zip(self._shards[shard], have, strict=True)
+                    ]
                 key, connection = self._connect(shard, roster.holders[shard][0], roster)
                 connection.send(s.Pull(have, staging.shared), index=index)
                 asked.append((key, connection, staging))
@@ -99,13 +106,19 @@ class Client:
         for shard, pieces in enumerate(self._shards):
             values = [piece.of(state.weights[piece.entry.name]) for piece in pieces]
             states = [
-                {at: p.of_state(of[p.entry.name], entries[p.index]) for at, p in enumerate(pieces) if p.entry.name in of}
+                {
+                    at: p.of_state(of[p.entry.name], entries[p.index])
+                    for at, p in enumerate(pieces)
+                    if p.entry.name in of
+                }
                 for of in state.optimizers
             ]
             packed, frames = codec.pack(tree.detach((values, states)))
             for server in roster.holders[shard]:
                 key, connection = self._connect(shard, server, roster)
-                connection.send(s.Install(s.Layout(pieces, recipes, by_row), packed, self._replica.rates()), frames, index)
+                connection.send(
+                    s.Install(s.Layout(pieces, recipes, by_row), packed, self._replica.rates()), frames, index
+                )
                 sent.append((key, connection))
         for key, connection in sent:
             self._wait(key, connection)
@@ -133,7 +146,10 @@ class Client:
                     by_name.setdefault(piece.entry.name, []).append((piece, value))
         return SharedState(
             {name: placement.join(parts) for name, parts in values.items()},
-            [{name: placement.join_state(parts) for name, parts in by_name.items()} for by_name in states.values()],
+            [
+                {name: placement.join_state(parts) for name, parts in by_name.items()}
+                for by_name in states.values()
+            ],
         )
 
     def _pack(
@@ -148,7 +164,9 @@ class Client:
             tensor = piece.of(tensor)
             if tensor.is_sparse:
                 stage.sparse.append((position, tensor.sparse_dim(), tensor.indices().shape[1]))
-                sparse += codec.chunks(tree.packed(tensor.indices())) + codec.chunks(tree.packed(tensor.values()))
+                sparse += codec.chunks(tree.packed(tensor.indices())) + codec.chunks(
+                    tree.packed(tensor.values())
+                )
                 continue
             stage.dense.append(position)
             if staging.shared or not _is_plain(tensor):
@@ -178,7 +196,9 @@ class Client:
         key, connection = self._connect(shard, roster.holders[shard][0], roster)
         if key not in self._staging:
             entries, memory = [piece.entry for piece in self._shards[shard]], None
-            if self._settings.transport == "auto" and (created := shared_memory.create(codec.block_size(entries))):
+            if self._settings.transport == "auto" and (
+                created := shared_memory.create(codec.block_size(entries))
+            ):
                 try:
                     connection.send(s.Attach(created[0]))
                     if isinstance(connection.wait(lambda: self._is_there(key)), Ok):
@@ -193,7 +213,9 @@ class Client:
         name, address = roster.names[server], roster.addresses[server]
         assert name is not None and address is not None
         if (shard, name) not in self._connections:
-            self._connections[shard, name] = Connection(address, self.task, roster.era, shard, _numbers, self._settings)
+            self._connections[shard, name] = Connection(
+                address, self.task, roster.era, shard, _numbers, self._settings
+            )
         return (shard, name), self._connections[shard, name]
 
     def _wait(self, key: _Key, connection: Connection) -> s.Answer | None:

@@ -55,7 +55,10 @@ class Store:
                     filling.backlog.append((record, self._take(record.parts, number), self.index))
             case m.Measure():
                 squares = {
-                    number: shard.measure(record.parts, [self._clients[p.worker, number].staged[p.gradient] for p in record.parts])
+                    number: shard.measure(
+                        record.parts,
+                        [self._clients[p.worker, number].staged[p.gradient] for p in record.parts],
+                    )
                     for number, shard in self.shards.items()
                 }
                 self.measured = (record.round, squares)
@@ -64,7 +67,9 @@ class Store:
             case m.Snapshot():
                 for number, source in enumerate(record.sources):
                     if source == self.name:
-                        self._client(record.reader, number).snapshot = self.shards[number].export(record.optimizer)
+                        self._client(record.reader, number).snapshot = self.shards[number].export(
+                            record.optimizer
+                        )
             case m.Refill() if record.source == self.name:
                 self._client(record.target, record.shard).snapshot = self.shards[record.shard].export(True)
             case m.Refill() if record.target == self.name:
@@ -122,7 +127,11 @@ class Store:
         return m.Ok(), ()
 
     def _pull(self, shard: Shard, client: Client, task: str, pull: s.Pull) -> Outgoing:
-        positions = [p for p, (have, changed) in enumerate(zip(pull.have, shard.changed, strict=True)) if have < changed]
+        positions = [
+            p
+            for p, (have, changed) in enumerate(zip(pull.have, shard.changed, strict=True))
+            if have < changed
+        ]
         pulled = s.Pulled(self.index, positions, shard.squares.get(task, 0.0))
         if not pull.shared:
             return pulled, [chunk for position in positions for chunk in shard.chunks[position]]

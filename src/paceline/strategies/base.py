@@ -53,6 +53,10 @@ class Engine(ABC):
     def snapshot(self, with_optimizers: bool) -> SharedState:
         """A copy of the shared state, at the Freeze that was just answered."""
 
+    def overwrite(self, state: SharedState) -> None:
+        """Puts a snapshot into the replica."""
+        self.replica.load(state)
+
     @abstractmethod
     def homes(self) -> dict[str, list[str]]:
         """Where each parameter lives."""
@@ -71,7 +75,9 @@ class Strategy(ABC):
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, check_option(self.name, field.name, getattr(self, field.name)))
+            object.__setattr__(
+                self, field.name, check_option(self.name, field.name, getattr(self, field.name))
+            )
 
     def __str__(self) -> str:
         values = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]

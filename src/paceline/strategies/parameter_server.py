@@ -63,7 +63,9 @@ class _OnServers(Engine):
         replica = self.replica
         for optimizer in replica.optimizers:
             optimizers.check_runs_on_servers(optimizer)
-        elementwise = [n for n, optimizer in enumerate(replica.optimizers) if optimizers.is_elementwise(optimizer)]
+        elementwise = [
+            n for n, optimizer in enumerate(replica.optimizers) if optimizers.is_elementwise(optimizer)
+        ]
         # A parameter that has no optimizer yet may be given to any.
         all_cut = len(elementwise) == len(replica.optimizers)
         cuttable = range(len(replica.inventory.parameters)) if all_cut else set(replica.scope(elementwise))
@@ -94,15 +96,17 @@ class _OnServers(Engine):
                 if answer.reason != "retry":
                     # Another optimizer's parameters may be in a graph that is still needed.
                     squares = self._pull(client, ready.optimizers, others)
-                    answer.norm = math.sqrt(squares) if answer.norm is None and not answer.reason else answer.norm
+                    answer.norm = (
+                        math.sqrt(squares) if answer.norm is None and not answer.reason else answer.norm
+                    )
                 return answer
         except Unavailable:
             return m.Decision("retry")
 
     def refresh(self) -> None:
         with self._connected() as client:
-            if edited := self._edits.find():
-                client.forget(set(edited))
+            if overwritten := self._edits.find() + list(self.replica.buffers.changed()):
+                client.forget(set(overwritten))
             self._pull(client, tuple(range(len(self._basis))), set())
 
     def found(self, state: SharedState | None) -> None:
@@ -113,6 +117,10 @@ class _OnServers(Engine):
         with self._connected() as client:
             return client.read(self.link.view.index)
 
+    def overwrite(self, state: SharedState) -> None:
+        super().overwrite(state)
+        self._edits.forget()
+
     def homes(self) -> dict[str, list[str]]:
         holders = self._roster.holders or [[shard] for shard in range(len(self._shards))]
         homes: dict[str, list[str]] = {}
@@ -120,7 +128,9 @@ class _OnServers(Engine):
         for piece, shard in sorted(pieces, key=lambda item: (item[0].index, item[0].rows or ())):
             rows = f" (rows {piece.rows[0]}:{piece.rows[1]})" if piece.rows else ""
             if piece.entry.kind == "parameter":
-                homes.setdefault(piece.entry.name, []).extend(f"ps {server}{rows}" for server in holders[shard])
+                homes.setdefault(piece.entry.name, []).extend(
+                    f"ps {server}{rows}" for server in holders[shard]
+                )
         return homes
 
     def close(self) -> None:
@@ -147,7 +157,10 @@ class _OnServers(Engine):
 
     @contextmanager
     def _connected(self) -> Iterator[Client]:
-        if self._client and (self._client.task, self._client.roster.era) != (self.link.name, self._roster.era):
+        if self._client and (self._client.task, self._client.roster.era) != (
+            self.link.name,
+            self._roster.era,
+        ):
             self.close()
         self._client = self._client or Client(self.replica, self.link, self.context.settings, self._shards)
         try:

@@ -39,15 +39,22 @@ class Buffers:
             for index, start, stop in self._spans(indices):
                 if differs[start:stop].any():
                     entry = self._inventory.entries[index]
-                    value = now[start:stop] - before[start:stop] if entry.kind == "counter" else now[start:stop]
+                    value = (
+                        now[start:stop] - before[start:stop] if entry.kind == "counter" else now[start:stop]
+                    )
                     changes[index] = value.view(entry.shape)
         return changes
 
+    def remembered(self) -> dict[int, Tensor]:
+        return {
+            index: before[start:stop].view(self._inventory.entries[index].shape)
+            for indices, before in zip(self._groups.values(), self._before, strict=True)
+            for index, start, stop in self._spans(indices)
+        }
+
     def restore(self) -> None:
-        for indices, before in zip(self._groups.values(), self._before, strict=True):
-            for index, start, stop in self._spans(indices):
-                buffer = self._inventory.tensor(index)
-                buffer.data.copy_(before[start:stop].view(buffer.shape))
+        for index, value in self.remembered().items():
+            self._inventory.tensor(index).data.copy_(value)
 
     def _spans(self, indices: list[int]) -> list[tuple[int, int, int]]:
         stops = list(accumulate(self._inventory.tensor(index).numel() for index in indices))

@@ -30,7 +30,10 @@ class SharedState:
 
 def decode_rates(rates: bytes) -> Groups:
     """With parameters as indices into the inventory."""
-    return [[group | {"params": array("I", group["params"]).tolist()} for group in groups] for groups in tree.loads(rates)]
+    return [
+        [group | {"params": array("I", group["params"]).tolist()} for group in groups]
+        for groups in tree.loads(rates)
+    ]
 
 
 class Replica:
@@ -74,7 +77,10 @@ class Replica:
             self._options = options
             self._rates = tree.dumps(
                 [
-                    [dict(sorted(group.items())) | {"params": array("I", scope).tobytes()} for group, scope in zip(*pair, strict=True)]
+                    [
+                        dict(sorted(group.items())) | {"params": array("I", scope).tobytes()}
+                        for group, scope in zip(*pair, strict=True)
+                    ]
                     for pair in zip(options, self._scopes, strict=True)
                 ]
             )
@@ -87,7 +93,10 @@ class Replica:
     def groups(self) -> Groups:
         """With parameters by name, for a checkpoint."""
         entries = self.inventory.entries
-        return [[g | {"params": [entries[i].name for i in g["params"]]} for g in gs] for gs in decode_rates(self.rates())]
+        return [
+            [g | {"params": [entries[i].name for i in g["params"]]} for g in gs]
+            for gs in decode_rates(self.rates())
+        ]
 
     def set_groups(self, saved: Groups, add_missing: bool) -> None:
         """Takes over hyper-parameters from `groups` or `decode_rates`. Groups that only the script has stay."""
@@ -147,7 +156,10 @@ class Replica:
         weights = {entry.name: self.inventory.tensor(index).detach() for index, entry in enumerate(entries)}
         states = [
             # A key that is no parameter is kept in a tuple, which no name can equal.
-            {entries[index_of[id(key)]].name if isinstance(key, Tensor) else (key,): state for key, state in o.state.items()}
+            {
+                entries[index_of[id(key)]].name if isinstance(key, Tensor) else (key,): state
+                for key, state in o.state.items()
+            }
             for o in (self.optimizers if with_optimizers else ())
         ]
         return SharedState(*(tree.detach((weights, states)) if copy else (weights, states)))  # type: ignore[arg-type]
@@ -158,15 +170,24 @@ class Replica:
             self.inventory.tensor(index).data.copy_(state.weights[entry.name])
         self.buffers.remember()
         for optimizer, states in zip(self.optimizers, state.optimizers, strict=False):
-            on_device = {id(p) for g in optimizer.param_groups if g.get("fused") or g.get("capturable") for p in g["params"]}
+            on_device = {
+                id(p)
+                for g in optimizer.param_groups
+                if g.get("fused") or g.get("capturable")
+                for p in g["params"]
+            }
             optimizer.state.clear()
             for name, values in states.items():
                 if isinstance(name, tuple):
                     optimizer.state[name[0]] = values
                     continue
                 parameter = self.inventory.parameters[self.inventory.names[name]]
-                counts = () if id(parameter) in on_device else ("step", "mu_product")  # torch keeps these on the CPU
-                optimizer.state[parameter] = {k: v if k in counts else _like(parameter, v) for k, v in values.items()}
+                counts = (
+                    () if id(parameter) in on_device else ("step", "mu_product")
+                )  # torch keeps these on the CPU
+                optimizer.state[parameter] = {
+                    k: v if k in counts else _like(parameter, v) for k, v in values.items()
+                }
 
     def _find_scopes(self) -> list[list[list[int]]]:
         owners: dict[int, int] = {}
@@ -180,9 +201,14 @@ class Replica:
                         "Put all that is trained into one module first, such as an nn.ModuleDict."
                     )
                 if owners.setdefault(index, number) != number:
-                    raise UsageError(f"{self.inventory.entries[index].name} is in two optimizers. Give it to one.")
+                    raise UsageError(
+                        f"{self.inventory.entries[index].name} is in two optimizers. Give it to one."
+                    )
         index_of = self.inventory.index_of
-        return [[list(dict.fromkeys(index_of[id(p)] for p in g["params"])) for g in o.param_groups] for o in self.optimizers]
+        return [
+            [list(dict.fromkeys(index_of[id(p)] for p in g["params"])) for g in o.param_groups]
+            for o in self.optimizers
+        ]
 
 
 def _like(parameter: Tensor, value: Any) -> Any:

@@ -19,7 +19,10 @@ def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor |
     if all(gradient.is_sparse for gradient, _ in terms):
         total = _sparse_sum([gradient * share for gradient, share in terms])
         if by_row:
-            marks = [_with_values(g, torch.full(g.indices().shape[1:], share, dtype=torch.float64)) for g, share in terms]
+            marks = [
+                _with_values(g, torch.full(g.indices().shape[1:], share, dtype=torch.float64))
+                for g, share in terms
+            ]
             shares = _sparse_sum(marks).values().view(-1, *[1] * total.dense_dim())
             total.values().div_(shares.to(total.dtype))
         return total
@@ -49,7 +52,9 @@ def squared_norm(tensors: Iterable[Tensor]) -> float:
     on_cpu = [tensor for tensor in values if tensor.is_cpu]
     squares = sum([_squares(tensor) for tensor in on_cpu], 0.0)
     if len(on_cpu) < len(values):
-        elsewhere = [tensor.float() if tensor.dtype in _HALF else tensor for tensor in values if not tensor.is_cpu]
+        elsewhere = [
+            tensor.float() if tensor.dtype in _HALF else tensor for tensor in values if not tensor.is_cpu
+        ]
         squares += float(torch.nn.utils.get_total_norm(elsewhere)) ** 2
     if math.isinf(squares):  # The squares may have overflowed where the elements did not.
         squares = sum(float(tensor.abs().double().square().sum()) for tensor in values)
@@ -74,5 +79,8 @@ def _with_values(gradient: Tensor, values: Tensor) -> Tensor:
 
 def _sparse_sum(tensors: list[Tensor]) -> Tensor:
     tensors = [tensor.coalesce() for tensor in tensors]
-    indices, values = torch.cat([t.indices() for t in tensors], dim=1), torch.cat([t.values() for t in tensors])
+    indices, values = (
+        torch.cat([t.indices() for t in tensors], dim=1),
+        torch.cat([t.values() for t in tensors]),
+    )
     return torch.sparse_coo_tensor(indices, values, tensors[0].shape, check_invariants=False).coalesce()

@@ -17,7 +17,9 @@ TICK = 0.05
 class Channel:
     """A message is lost only when a connection breaks, so that is when the last one is repeated."""
 
-    def __init__(self, address: str, lease: float, *, name: str | None = None, heartbeats: bool = False) -> None:
+    def __init__(
+        self, address: str, lease: float, *, name: str | None = None, heartbeats: bool = False
+    ) -> None:
         self.address = address
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         configure(self.socket, lease, heartbeats)

@@ -9,7 +9,9 @@ from paceline.transport.sockets import Buffer, configure, endpoint, send_frames
 
 
 class Listener:
-    def __init__(self, address: str, lease: float, *, descriptor: int | None = None, heartbeats: bool = False) -> None:
+    def __init__(
+        self, address: str, lease: float, *, descriptor: int | None = None, heartbeats: bool = False
+    ) -> None:
         """Binds `address`, whose port may be `*`; or takes over a `descriptor` that listens there."""
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         configure(self.socket, lease, heartbeats)

@@ -14,9 +14,20 @@ def endpoint(address: str) -> str:
     return f"tcp://{address}"
 
 
+def split(data: bytes) -> tuple[bytes, list[bytes]]:
+    """A message of any size as a header and frames that are within the limit."""
+    return data[:MAX_FRAME], [
+        data[start : start + MAX_FRAME] for start in range(MAX_FRAME, len(data), MAX_FRAME)
+    ]
+
+
+def joined(header: bytes, frames: Sequence[zmq.Frame]) -> bytes:
+    return b"".join([header, *(frame.buffer for frame in frames)]) if frames else header
+
+
 def configure(socket: zmq.Socket[bytes], lease: float, heartbeats: bool) -> None:
     socket.linger = 0
-    socket.maxmsgsize = MAX_FRAME
+    socket.maxmsgsize = MAX_FRAME + 1024  # Encryption adds a few bytes.
     # Each peer has one request in flight, which bounds the queues. A high-water mark would drop or block.
     socket.sndhwm = socket.rcvhwm = 0
     if heartbeats:

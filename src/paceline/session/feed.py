@@ -1,0 +1,167 @@
+"""The `batches` and `epochs` loops: they ask the coordinator what is next, and load it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+
+from paceline.data import batch
+from paceline.data.slicing import bounds, filled_parts
+from paceline.data.sources import Exhausted, Source
+from paceline.errors import PacelineWarning, UsageError
+from paceline.protocol import messages as m
+from paceline.protocol.journal import Loop
+from paceline.session.script import Phase
+from paceline.session.seat import Seat
+from paceline.session.stepper import Held, Stepper
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: int
+    done: int
+    length: int | None
+
+
+class Feed:
+    def __init__(self, seat: Seat, stepper: Stepper, between: Callable[[], None], seed: int) -> None:
+        self._seat, self._stepper, self._between, self._seed = seat, stepper, between, seed
+        self.position: Position | None = None
+        self._source: Source | None = None
+        self._skipped: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._warned = False
+        self._was_cut = False
+        self._loops = 0
+        self._in_loop = False
+
+    def batches(self, source: Source, epochs: int | None) -> Iterator[Any]:
+        self.leave()
+        self._stepper.flush()
+        self._between()
+        seat, alone = self._seat, self._seat.engine.context.cluster.coordinator is None
+        self._source, seat.place = source, m.Place(seat.place.call + 1, False)
+        self._stepper.enter_call()
+        try:
+            size = "ready batches" if source.length is None else f"{source.length} examples"
+            fingerprint = "" if alone else source.fingerprint(0)
+            reading = m.Reading(
+                f"{size} with seed {self._seed}",
+                fingerprint,
+                source.length,
+                source.batch_size,
+                epochs,
+                source.lookahead,
+            )
+            details: dict[str, Any] = {}
+            while isinstance(
+                answer := self._stepper.next_deal() or seat.wait("batch", reading=reading, **details), m.Deal
+            ):
+                details = yield from self._slice(source, answer)
+                if self._source is not source:
+                    raise UsageError(
+                        "This `batches` loop was ended by a later one, or by closing the Session. Read one at a "
+                        "time: pair the data in one Dataset, and use `evaluate` for validation."
+                    )
+                self._between()
+            assert isinstance(answer, m.End)
+            self._was_cut |= answer.cut
+            seat.step = answer.step
+            self._end(Phase.INSIDE if answer.cut else Phase.ENDED, answer.live)
+        finally:
+            if self._source is source:
+                self.leave()
+            source.close()
+
+    def leave(self) -> None:
+        """Ends the open call, which the script has broken out of. It may run as a generator's finalizer."""
+        if self._source is not None:
+            self._stepper.drop_batch()
+            place = self._seat.place
+            self._source.close()
+            self._end(Phase.INSIDE, live=self._seat.link.view.current)
+            self._seat.link.tell(m.Left(self._seat.link.name, place))
+
+    def refuse_skipped(self, inputs: Any, targets: Any) -> None:
+        if self._skipped and any(id(tensor) in self._skipped for tensor in batch.tensors((inputs, targets))):
+            raise UsageError(
+                "This batch counts as skipped, since the next was asked for before a step was taken on it. "
+                "Do not read ahead of `batches`, or collect it in a list: it prefetches by itself."
+            )
+
+    def epochs(self, count: int) -> Iterator[int]:
+        if self._in_loop:
+            raise UsageError("`epochs` loops cannot be nested. Use `range` for the outer one.")
+        seat, number, self._loops = self._seat, self._loops, self._loops + 1
+        looped = seat.call(m.Epochs(number, Loop()))
+        assert isinstance(looped, m.Looped)
+        # A member goes by its own record: a faster worker may have finished an epoch that it has yet to begin.
+        loop = seat.script.loops.get(number, Loop()) if seat.link.view.current else looped.loop
+        if loop.finished:
+            self.leave()
+            seat.place, seat.script.loops[number] = m.Place(loop.calls, True), loop
+            seat.script.reach(loop.calls, Phase.EPOCH_ENDED)
+        self._in_loop = True
+        try:
+            for epoch in range(loop.finished, count):
+                if seat.link.view.stop:
+                    return
+                self._was_cut = False
+                yield epoch
+                if self._was_cut:
+                    return
+                self.leave()
+                seat.script.loops[number] = Loop(epoch + 1, seat.place.call)
+                seat.call(m.Epochs(number, seat.script.loops[number]))
+                if seat.writer:
+                    seat.script.settle(seat.place.call, Phase.EPOCH_ENDED)
+        finally:
+            self._in_loop = False
+
+    def _end(self, phase: Phase, live: bool) -> None:
+        seat = self._seat
+        seat.script.reach(seat.place.call, phase)
+        if live and seat.writer:
+            seat.script.settle(seat.place.call, phase)
+        self._source, self.position, seat.place = None, None, m.Place(seat.place.call, True)
+
+    def _slice(self, source: Source, deal: m.Deal) -> Any:
+        """Yields this worker's slice, in parts if gradients accumulate. Gives what the coordinator must hear."""
+        stepper, span = self._stepper, deal.span
+        stepper.begin_batch(deal)
+        try:
+            loaded = source.load(span, deal.part, deal.parts, deal.upcoming)
+        except Exhausted as end:
+            return {"exhausted": (span.epoch, end.count)}
+        if loaded is None:
+            return {"passed": deal.number}
+        self.position = Position(span.epoch, span.stop, source.length)
+        whole, parts = stepper.to_device(loaded.batch), filled_parts(loaded.size, stepper.accumulate)
+        for part in range(parts):
+            start, stop = bounds(loaded.size, part, parts)
+            some = whole if parts == 1 else batch.cut(whole, start, stop, loaded.size)
+            held = stepper.held = Held(deal.number, stop - start, parts, is_last=part == parts - 1)
+            if self._skipped:  # Ready batches that are kept in a list come again.
+                for tensor in batch.tensors(some):
+                    self._skipped.pop(id(tensor), None)
+            yield some
+            if self._source is not source:
+                return {}
+            if not held.stepped:
+                self._note_skipped(some)
+        stepper.flush()
+        stepper.held = None
+        return {} if held.offered else {"passed": deal.number}
+
+    def _note_skipped(self, skipped: Any) -> None:
+        self._skipped.update({id(tensor): tensor for tensor in batch.tensors(skipped)})
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                "The next batch was asked for without a step on this one, so it counts as skipped: its examples are "
+                "used up without an update. If that was not meant, do not read ahead of `batches`.",
+                PacelineWarning,
+                stacklevel=4,
+            )

@@ -1,0 +1,157 @@
+"""This process's part in a job: one link to the coordinator, which outlasts the sessions that use it."""
+
+import atexit
+import logging
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar, Protocol
+
+from paceline.cluster import Cluster
+from paceline.coordinator.client import RemoteLink
+from paceline.coordinator.detached import ensure_running
+from paceline.coordinator.link import Link, LocalLink
+from paceline.errors import UsageError
+from paceline.protocol.messages import Hello
+from paceline.settings import Settings
+from paceline.transport.liveness import process_space
+
+_log = logging.getLogger("paceline")
+
+
+class OpenSession(Protocol):
+    def close(self) -> None: ...
+    def abandon(self) -> None: ...
+
+
+class Job:
+    """One for each process, since a job ends when its workers' processes have left and not when a session does."""
+
+    _current: ClassVar["Job | None"] = None
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, self.settings = cluster, Settings.read()
+        self.session: OpenSession | None = None
+        self.finished = True
+        self._sessions = self._turns = 0
+        self._link: Link | None = None
+        self._pid = os.getpid()
+        self._old_error = getattr(sys, "last_value", None)
+        _show_log()
+        atexit.register(self._at_exit)
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "Job":
+        job = cls._current
+        if job and job._pid == os.getpid():
+            if (job.cluster.coordinator, job.cluster.index) == (cluster.coordinator, cluster.index):
+                return job
+            job.refuse_second_session()
+            job._leave()
+        cls._current = cls(cluster)
+        return cls._current
+
+    def refuse_second_session(self) -> None:
+        if self.session is not None:
+            raise UsageError("A Session is open already. Close it first: use `with`, or call its close().")
+
+    def begin_session(self) -> tuple[Link, int]:
+        """The link for a new session, and its number. A lone process starts each from nothing."""
+        if self.cluster.coordinator is None:
+            link = LocalLink(self._hello())
+            link.enter()
+            return link, 0
+        self._sessions += 1
+        return self._remote(), self._sessions - 1
+
+    @contextmanager
+    def chief_first(self) -> Iterator[None]:
+        if self.cluster.coordinator is None or self.cluster.role != "worker":
+            yield
+            return
+        self._turns += 1
+        link, key = self._remote(), f"chief-first-{self._turns}"
+        began, notice = time.monotonic(), 3 * self.settings.lease
+        while not self.cluster.is_chief and link.get("final", key) is None:
+            chief = next(
+                (task for task in link.status().tasks if (task.role, task.index) == ("worker", 0)), None
+            )
+            waited = time.monotonic() - began
+            if chief.state in ("lost", "left") if chief else waited > self.settings.patience:
+                _log.warning("chief_first goes on without worker 0, which is not running.")
+                break
+            if waited > notice:
+                _log.warning(
+                    "chief_first has waited %.0f s for worker 0 (%s)",
+                    waited,
+                    "alive" if chief else "not started",
+                )
+                notice *= 2
+            time.sleep(0.1)
+        yield
+        if self.cluster.is_chief:
+            link.put("final", key, b"")
+
+    def _hello(self) -> Hello:
+        cluster = self.cluster
+        copies = self.settings.copies if cluster.num_servers else 1
+        return Hello(
+            "worker", cluster.index, cluster.num_workers, cluster.num_servers, copies,
+            socket.gethostname(), os.getpid(), local_to=process_space(),
+        )  # fmt: skip
+
+    def _remote(self) -> Link:
+        if self._link is None:
+            assert self.cluster.coordinator is not None
+            if self.cluster.is_chief and not self.cluster.supervised:
+                ensure_running(self.cluster.coordinator)
+            link = RemoteLink(self.cluster.coordinator, self._hello(), self.settings)
+            link.enter()
+            self._link = link
+        return self._link
+
+    def _leave(self) -> None:
+        atexit.unregister(self._at_exit)
+        if self._link:
+            self._link.close(self.finished)
+        self._link = None
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        crashed = getattr(sys, "last_value", None) is not self._old_error and not hasattr(sys, "ps1")
+        self.finished &= not crashed
+        try:
+            if self.session:
+                self.session.abandon() if crashed else self.session.close()
+        except Exception:
+            # Python would print this and still exit with 0, though the last checkpoint may be missing.
+            traceback.print_exc()
+            self.finished = False
+            self._leave()
+            sys.stdout.flush()
+            os._exit(1)
+        self._leave()
+
+
+def close_open_session() -> None:
+    if Job._current and Job._current.session:
+        Job._current.session.close()
+
+
+class _UnlessConfigured(logging.Handler):
+    """Shows Paceline's few lines on stderr until the script sets up logging itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.root.handlers:
+            print(f"paceline: {record.getMessage()}", file=sys.stderr, flush=True)
+
+
+def _show_log() -> None:
+    if not _log.handlers:
+        _log.addHandler(_UnlessConfigured())
+        _log.setLevel(_log.level or logging.INFO)

@@ -1,0 +1,117 @@
+"""Computes this worker's gradient: the mean over whatever it is given for one update, and that mean's weight."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.data import batch
+from paceline.data.slicing import bounds, filled_parts
+from paceline.session import losses
+from paceline.session.scores import Meter
+from paceline.tensors.replica import Replica
+
+
+@dataclass
+class Gradient:
+    """What has gone into the parameters' `grad` since the last update."""
+
+    optimizers: tuple[int, ...]
+    loss_scale: float
+    unit: float = 0.0
+    """The weight that `grad` is a mean over so far: a guess at the final one, so that it cannot overflow."""
+    weight: float = 0.0
+    examples: int = 0
+    calls: int = 0
+    losses: list[tuple[Tensor, float]] = field(default_factory=list)
+    scored: bool = False
+
+
+class Learner:
+    def __init__(
+        self,
+        model: nn.Module,
+        replica: Replica,
+        loss: losses.LossFunction | None,
+        meter: Meter,
+        micro_batches: int,
+        device: torch.device,
+    ) -> None:
+        self._model, self._replica, self._loss, self.meter = model, replica, loss, meter
+        self._micro_batches, self._device = micro_batches, device
+        self.gradient: Gradient | None = None
+        self._steps = 0
+        self._warned = False
+
+    def begin(self, optimizers: tuple[int, ...], loss_scale: float) -> Gradient:
+        if self.gradient is None:
+            self._replica.clear_gradients()  # A generator's backward pass leaves some in the discriminator.
+            self.gradient = Gradient(optimizers, loss_scale)
+        self.gradient.calls += 1
+        return self.gradient
+
+    def backward(self, loss: Tensor, weight: float, parts: int) -> None:
+        """Adds one of about `parts` terms. One of weight 0 has no mean, and adds nothing."""
+        gradient = self.gradient
+        assert gradient is not None
+        if not weight:
+            return
+        gradient.unit = gradient.unit or weight * parts
+        gradient.weight += weight
+        gradient.losses.append((loss.detach(), weight))
+        inputs = None
+        if len(gradient.optimizers) < len(self._replica.optimizers):
+            self._replica.rates()
+            parameters = (
+                self._replica.inventory.parameters[i] for i in self._replica.scope(gradient.optimizers)
+            )
+            inputs = [parameter for parameter in parameters if parameter.requires_grad]
+        factor = weight / gradient.unit * gradient.loss_scale
+        (loss if factor == 1 else loss * factor).backward(inputs=inputs)
+
+    def learn(self, inputs: Any, targets: Any, size: int, calls: int) -> Any:
+        """Forward and backward, in micro-batches; one of `calls` for this update. Gives the outputs."""
+        assert self.gradient is not None
+        parts, outputs = filled_parts(size, self._micro_batches), []
+        for part in range(parts):
+            start, stop = bounds(size, part, parts)
+            some, their_targets = (
+                (inputs, targets) if parts == 1 else batch.cut((inputs, targets), start, stop, size)
+            )
+            output = losses.call_model(self._model, some)
+            loss, weight = losses.weighted_loss(self._loss, output, some, their_targets, stop - start)
+            self.backward(loss, weight, parts * calls)
+            outputs.append(batch.detach(output))
+            if self.meter.metrics:
+                self.meter.update(outputs[-1], their_targets)
+                self.gradient.scored = True
+            if part == 0:
+                self._check_loss(outputs[0], their_targets, stop - start)
+        return batch.join(outputs)
+
+    def finish(self) -> tuple[Gradient, float]:
+        """Leaves the true mean in `grad`, and gives the mean loss."""
+        gradient, self.gradient = self.gradient, None
+        assert gradient is not None
+        if not gradient.weight:
+            return gradient, float("nan")
+        factor = gradient.unit / gradient.weight / gradient.loss_scale
+        if factor != 1:
+            for parameter in self._replica.inventory.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)
+        return gradient, sum(loss.item() * (weight / gradient.weight) for loss, weight in gradient.losses)
+
+    def discard(self) -> None:
+        if self.gradient is not None:
+            self.gradient = None
+            self.meter.reset()
+            self._replica.buffers.restore()
+
+    def _check_loss(self, outputs: Any, targets: Any, size: int) -> None:
+        """On early steps, and a few later ones: at first all examples have much the same loss."""
+        self._steps += 1
+        is_due = self._steps <= 4 or (self._steps <= 1024 and self._steps.bit_count() == 1)
+        if is_due and self._loss and size >= 3 and not self._warned:
+            self._warned = losses.warn_unless_additive(self._loss, outputs, targets, size, self._device)

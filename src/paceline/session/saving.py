@@ -1,0 +1,108 @@
+"""A session's whole state as a checkpoint's contents, and the writing of it in the background."""
+
+import threading
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.write import write
+from paceline.coordinator.errands import Publish, Stored
+from paceline.coordinator.link import Link
+from paceline.errors import PacelineError, PacelineWarning
+from paceline.protocol.journal import Progress
+from paceline.storage.archive import Archive
+from paceline.storage.retention import Retention
+from paceline.tensors.inventory import Inventory
+from paceline.tensors.replica import SharedState
+
+
+@dataclass
+class Whole:
+    """All that a session can be resumed from."""
+
+    shared: SharedState
+    script: dict[str, Any]
+    progress: Progress
+
+    def contents(self, inventory: Inventory) -> Contents:
+        weights = named(self.shared, inventory) | self.script["now"]["extra"]
+        state = {
+            "optimizers": self.shared.optimizers,
+            "script": self.script,
+            "progress": msgspec.msgpack.encode(self.progress),
+        }
+        return Contents(self.progress.step, weights, state)
+
+    @classmethod
+    def of(cls, contents: Contents) -> "Whole":
+        state = contents.state
+        progress = msgspec.msgpack.decode(state["progress"], type=Progress)
+        return cls(SharedState(contents.weights, state["optimizers"]), state["script"], progress)
+
+
+def named(shared: SharedState, inventory: Inventory) -> dict[str, Any]:
+    """Under every name, as in a state dict."""
+    return {name: shared.weights[inventory.entries[index].name] for name, index in inventory.names.items()}
+
+
+class Writer:
+    """One checkpoint at a time, which bounds the memory that copies take."""
+
+    def __init__(self, link: Link, directory: str, retention: Retention) -> None:
+        self._link, self._directory, self._retention = link, directory, retention
+        self._thread: threading.Thread | None = None
+        # Set by the thread, and read only after it is joined.
+        self._outcome: str | PacelineError = ""
+        self._published: list[str] = []
+
+    def write(self, contents: Contents, anchor: bool = False) -> str:
+        """The checkpoint's path; empty if the job has left this history meanwhile."""
+        self.wait()
+        path = self._write(contents, anchor, self._link.name, self._link.view.history)
+        self._published += [path] * bool(path)
+        return path
+
+    def start(self, contents: Contents, anchor: bool) -> None:
+        self.wait()
+        task, history = self._link.name, self._link.view.history
+
+        def run() -> None:
+            try:
+                path = self._write(contents, anchor, task, history)
+                self._outcome = "" if anchor else path
+            except PacelineError as error:
+                self._outcome = error
+
+        self._outcome, self._thread = "", threading.Thread(target=run, name="paceline-checkpoint")
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread is None:
+            return
+        self._thread.join()
+        self._thread = None
+        if isinstance(self._outcome, PacelineError):
+            # Training goes on: the next save may succeed, and stopping would lose the steps since the last.
+            warnings.warn(f"A checkpoint was not saved. {self._outcome}", PacelineWarning, stacklevel=2)
+        elif self._outcome:
+            self._published.append(self._outcome)
+
+    def published(self) -> list[str]:
+        """The paths that have appeared since the last call."""
+        if self._thread and not self._thread.is_alive():
+            self.wait()
+        paths, self._published = self._published, []
+        return paths
+
+    def newest(self) -> str:
+        archive = Archive(self._directory)
+        return next((archive.path(manifest.name) for manifest in archive.manifests()), "")
+
+    def _write(self, contents: Contents, anchor: bool, task: str, history: int) -> str:
+        manifest = write(self._directory, contents, anchor=anchor)
+        stored = self._link.errand(Publish(task, history, manifest, self._retention))
+        assert isinstance(stored, Stored)
+        return stored.path

@@ -1,0 +1,293 @@
+"""A worker's seat in a session: its one wait loop, and the duties that the coordinator hands it there.
+
+Starting, resuming, joining, rejoining and rolling back all come down to these duties.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal
+
+import xxhash
+
+from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.read import read, read_newest
+from paceline.coordinator.link import RetiredError
+from paceline.errors import CheckpointError, ClusterError, JobError, PacelineError, PacelineWarning
+from paceline.protocol import messages as m
+from paceline.protocol.journal import Progress
+from paceline.session.saving import Whole, Writer
+from paceline.session.script import Phase, Script
+from paceline.strategies.base import Engine, Unavailable
+from paceline.tensors import codec, tree
+from paceline.tensors.replica import SharedState
+
+_log = logging.getLogger("paceline")
+Wants = Literal["batch", "step", "look", "close"]
+
+
+class Seat:
+    def __init__(
+        self, opening: m.Open, engine: Engine, script: Script, directory: str | None, writer: Writer | None
+    ) -> None:
+        self.engine, self.script, self.writer = engine, script, writer
+        self.link, self.replica, self.terms = engine.link, engine.replica, opening.terms
+        self.place = m.START
+        self.step = 0
+        """The global step as the script should see it; during a replay, as it was then."""
+        self.adoptions = 0
+        """How often the state was replaced, which makes a gradient in the making worthless."""
+        self.idle: Callable[[], None] | None = None
+        self._opening, self._directory = opening, directory
+        self._in_step_with: int | None = None
+        """The last step at which this worker had the session's state; None while it has only its own."""
+        self._held: tuple[int, SharedState] | None = None
+        self._has_final = False
+
+    def open(self) -> None:
+        opened = self.call(self._opening)
+        if not (isinstance(opened, m.Opened) and opened.replaying):
+            self.wait("look")
+        self.step = self.link.view.step
+
+    def call(self, body: m.Body) -> m.Answer:
+        """For requests that mean the same from a new incarnation."""
+        while True:
+            try:
+                return self.link.call(body)
+            except RetiredError:
+                self.rejoin()
+
+    def rejoin(self) -> None:
+        _log.warning("The job went on without this worker, which was out of reach. It joins again.")
+        self.engine.close()
+        while True:
+            with suppress(RetiredError):
+                self.link.enter()
+                self.link.call(self._opening)
+                return
+
+    def follow(self) -> None:
+        """Takes in an answer's view, once the replica is up to date with it."""
+        view = self.link.view
+        if view.current:
+            self.script.advance(view.updates)
+            self._in_step_with = view.step
+
+    def wait(self, wants: Wants, refresh: bool = True, **details: Any) -> m.Answer:
+        """Parks until the coordinator lets this worker go on: with a Deal, an End, Ok or Closed."""
+        request, adoptions = m.Next(self.place, wants, **details), self.adoptions
+        while True:
+            asked, request = request, m.Next(self.place, wants, request.reading)
+            try:
+                answer = self.link.call(asked, self.idle)
+                if isinstance(answer, m.Deal | m.Ok) or (isinstance(answer, m.End) and answer.live):
+                    if refresh or self.adoptions != adoptions:
+                        self.engine.refresh()
+                    self.follow()
+                    return answer
+                if isinstance(answer, m.Conclude):
+                    answer = self._carry_out(self._conclude)
+                    self._has_final = True
+                if isinstance(answer, m.Closed):
+                    self._take_final(answer, wants)
+                if isinstance(answer, m.End | m.Closed):
+                    return answer
+                self._carry_out(lambda: self._on_duty(answer, request))  # noqa: B023
+            except RetiredError:
+                self.rejoin()
+            except Unavailable:
+                pass
+
+    def freeze(self, with_optimizers: bool) -> tuple[SharedState, Progress]:
+        """The shared state and the progress at one point. Raises Unavailable during a recovery."""
+        frozen = self.call(m.Freeze(self._held[0] if self._held else None, with_optimizers))
+        if not isinstance(frozen, m.Frozen) or frozen.progress is None:
+            raise Unavailable
+        if self._held and self._held[0] == frozen.progress.step:
+            return self._held[1], frozen.progress
+        return self.engine.snapshot(with_optimizers), frozen.progress
+
+    def gather(self) -> Whole:
+        shared, progress = self.freeze(with_optimizers=True)
+        if not self.link.view.current:
+            raise Unavailable
+        self.script.advance(progress.updates)
+        progress.loops = dict(
+            self.script.loops
+        )  # Other workers may have finished an epoch that this one has not.
+        return Whole(shared, self._capture(), progress)
+
+    def release_held(self) -> None:
+        self._held = None
+
+    def _capture(self, with_mark: bool = True) -> dict[str, Any]:
+        return self.script.capture(
+            self.place.call, Phase.HAND_FED if self.place.after else Phase.INSIDE, with_mark
+        )
+
+    def _carry_out(self, duty: Callable[[], Any]) -> Any:
+        """A duty that fails would fail on any worker, so all hear of it."""
+        try:
+            return duty()
+        except ClusterError:
+            raise  # But this is about what this worker can reach.
+        except PacelineError as error:
+            with suppress(PacelineError, RetiredError):
+                self.link.call(m.Fail(_public_name(error), str(error)))
+            raise
+
+    def _on_duty(self, duty: m.Answer, request: m.Next) -> None:
+        match duty:
+            case m.Reduce():
+                self.engine.sit_out(duty)
+            case m.Restore():
+                self.link.call(m.Restored(duty.ticket, self._restore(duty.step)))
+                self.adoptions += 1
+            case m.Hold():
+                shared, progress = self.freeze(with_optimizers=True)
+                self._held, request.done = (progress.step, shared), duty.ticket
+            case m.Share():
+                self.follow()
+                self.link.put("parcel", self._key(duty.ticket), self._parcel(duty.model))
+                request.done = duty.ticket
+            case m.CatchUp():
+                self._catch_up(duty, request)
+                self.adoptions += 1
+
+    def _restore(self, step: int | None) -> Progress | None:
+        if self._held and self._held[0] == step:
+            self.engine.found(self._held[1])
+            return None
+        if step is not None and step == self._in_step_with and not self.terms.mode.servers:
+            return None
+        if self.writer:
+            self.writer.wait()
+        shared, progress = self._newest_state(step)
+        if self.terms.mode.anchored:
+            self._held = (progress.step, shared or self.replica.export(with_optimizers=True))
+        self.engine.found(shared)
+        return progress
+
+    def _newest_state(self, step: int | None) -> tuple[SharedState | None, Progress]:
+        newest = read_newest(self._directory) if self._directory else None
+        if newest is None:
+            if self._directory and not self.replica.optimizers:
+                raise CheckpointError(
+                    f"There is no checkpoint in {self._directory}. Give the directory of a run that has saved."
+                )
+            if self._in_step_with:
+                lost = "A server" if self.terms.mode.servers else "Every worker that had the model"
+                raise JobError(
+                    f"{lost} was lost after step {self._in_step_with}, and there is no checkpoint to go back to. "
+                    "Give the Session a `directory`; with servers, `--copies 2` also avoids the loss."
+                )
+            if step:
+                warnings.warn(
+                    f"Every worker was lost at step {step} with no checkpoint, so training starts again.",
+                    PacelineWarning,
+                    stacklevel=2,
+                )
+            return None, Progress(updates=[0] * len(self.replica.optimizers))
+        path, whole = newest[0], Whole.of(newest[1])
+        self.replica.inventory.check(whole.shared.weights, f"The checkpoint {path}")
+        if not self.replica.optimizers:
+            self.script.adopt_objects(whole.script)
+            return SharedState(whole.shared.weights, []), Progress(whole.progress.step)
+        self.script.check(whole.script, f"The checkpoint {path}")
+        self.script.adopt(whole.script, generators=True)
+        _log.info(
+            "%s step %d, from %s",
+            "Resuming at" if step is None else f"Going back from step {step} to",
+            whole.progress.step,
+            path,
+        )
+        return whole.shared, whole.progress
+
+    def _parcel(self, with_model: bool) -> bytes:
+        parcel: dict[str, Any] = {"script": self._capture(with_mark=False)}
+        if with_model:
+            shared, entries = (
+                self.replica.export(with_optimizers=True, copy=False),
+                self.replica.inventory.entries,
+            )
+            # A forward pass may have changed the buffers for a step that is not decided yet.
+            shared.weights |= {
+                entries[index].name: value for index, value in self.replica.buffers.remembered().items()
+            }
+            parcel["shared"] = (shared.weights, shared.optimizers)
+        elif not self.terms.mode.servers:
+            parcel["digest"] = self._digest()
+        return tree.dumps(parcel)
+
+    def _catch_up(self, duty: m.CatchUp, request: m.Next) -> None:
+        self._held = None
+        if duty.parcel is None:
+            if self.terms.stateful:
+                message = "No worker that had this job's `state` and hook states is left, so they start afresh. Give the Session a `directory`."
+                warnings.warn(message, PacelineWarning, stacklevel=2)
+        elif data := self.link.get("parcel", self._key(duty.parcel)):
+            parcel = tree.loads(data)
+            self.script.adopt(parcel["script"], generators=False)
+            if "shared" in parcel:
+                self.engine.overwrite(SharedState(*parcel["shared"]))
+            # A script that clamps its weights has not done so for the steps that it sat out.
+            request.needs_model = "digest" in parcel and parcel["digest"] != self._digest()
+        else:
+            return
+        request.done = duty.ticket
+
+    def _conclude(self) -> m.Answer:
+        alone = self.engine.context.cluster.coordinator is None
+        if alone and not self.writer:
+            return self.link.call(m.Finish(""))
+        self.script.finish()
+        whole = self.gather()
+        whole.progress.forget_last_results()
+        contents = whole.contents(self.replica.inventory)
+        try:
+            where = self.writer.write(contents) if self.writer else ""
+            if not self.writer:
+                self.link.put(
+                    "final", self._key(0), tree.dumps((contents.step, contents.weights, contents.state))
+                )
+        finally:
+            if self.terms.mode.servers:
+                self.engine.overwrite(whole.shared)
+        if self.writer and not where:
+            raise Unavailable
+        return self.link.call(m.Finish(where))
+
+    def _take_final(self, closed: m.Closed, wants: Wants) -> None:
+        in_step = self.terms.mode.quorum is None and self.link.view.current
+        if self._has_final or (in_step and not self.terms.mode.servers):
+            return
+        if closed.where:
+            whole = Whole.of(read(closed.where))
+        elif data := self.link.get("final", self._key(0)):
+            whole = Whole.of(Contents(*tree.loads(data)))
+        else:
+            raise JobError(
+                "The coordinator has lost this session's final weights. Give the Session a `directory`."
+            )
+        self.engine.overwrite(whole.shared)
+        if not in_step:
+            self.script.adopt(
+                whole.script | {"mark": None} if wants == "close" else whole.script, generators=False
+            )
+        self._has_final = True
+
+    def _digest(self) -> str:
+        hasher = xxhash.xxh3_64()
+        for parameter in self.replica.inventory.parameters:
+            for chunk in codec.chunks(tree.packed(parameter)):
+                hasher.update(chunk)
+        return hasher.hexdigest()
+
+    def _key(self, ticket: int) -> str:
+        return f"{self._opening.session}/{ticket}"
+
+
+def _public_name(error: PacelineError) -> str:
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "paceline.errors")

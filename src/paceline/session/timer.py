@@ -1,0 +1,42 @@
+"""Says when something that recurs is due."""
+
+import math
+import time
+
+from paceline.errors import UsageError
+
+
+def positive(name: str, value: object, whole: bool = True, least: int = 1) -> None:
+    """Refuses an argument that is neither None nor a fitting number."""
+    if value is None:
+        return
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int if whole else int | float)
+        or not (value >= least if whole else 0 < value < math.inf)
+    ):
+        raise UsageError(
+            f"{name} is {value!r}. Use {f'an int from {least}' if whole else 'a number above 0'}."
+        )
+
+
+class Timer:
+    """Due when the global step passes a multiple of `every_steps`, or `every_seconds` after it last was."""
+
+    def __init__(self, every_steps: int | None, every_seconds: float | None) -> None:
+        positive("every_steps", every_steps)
+        positive("every_seconds", every_seconds, whole=False)
+        self._steps, self._seconds = every_steps, every_seconds
+        self.start(0)
+
+    def start(self, step: int) -> None:
+        self._step, self._time = step, time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        # An asynchronous worker sees only some steps, and a rollback takes the step back.
+        passed = self._steps is not None and step // self._steps > self._step // self._steps
+        self._step = step
+        if passed or (self._seconds is not None and time.monotonic() - self._time >= self._seconds):
+            self.start(step)
+            return True
+        return False
