@@ -1,0 +1,1 @@
+"""Training programs that tests run in workers, beside their plain PyTorch counterparts."""
