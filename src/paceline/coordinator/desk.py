@@ -5,6 +5,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 
@@ -103,10 +104,8 @@ class Desk:
     def _move_to(self, directory: str | None) -> list[tuple[str, m.Reply]]:
         if self.archive:
             self.flush()
-            try:
+            with suppress(CheckpointError):  # The directory is another job's now, and so is its record.
                 self.keep(self.archive, self.status())
-            except CheckpointError:
-                pass  # The directory is another job's now, and so is its record.
             self.archive.unlock()
         self.archive, self._directory = None, directory
         if directory is None:

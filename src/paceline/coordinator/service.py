@@ -14,6 +14,7 @@ from paceline.coordinator.event_log import EventLog
 from paceline.coordinator.mailbox import Mailbox
 from paceline.errors import CheckpointError
 from paceline.protocol import messages as m
+from paceline.protocol.status import Fault
 from paceline.settings import Settings
 from paceline.transport.listener import Listener
 from paceline.transport.liveness import Liveness, process_space
@@ -40,6 +41,9 @@ class Service(Desk):
         self._keeping: Future[None] | None = None
         self._sampled = self._recorded = -_RECORD_EVERY
         self._expecting_since = self._attended = 0.0
+        self._faults_file = scratch / "faults"
+        self._faults_file.touch()
+        self.faults += msgspec.json.Decoder(Fault).decode_lines(self._faults_file.read_bytes())
         if self.machine.tasks:
             self.note_fault("coordinator", 0, "it was restarted")
             self._feed(m.Absent(-1))  # An event without effect, after which the desk takes the lock again.
@@ -61,6 +65,12 @@ class Service(Desk):
         self._feed(m.Over())
         self._archivist.shutdown()
         self._events.close()
+
+    def note_fault(self, role: str, index: int, what: str) -> None:
+        super().note_fault(role, index, what)
+        draft = self._faults_file.with_suffix(".draft")
+        draft.write_bytes(msgspec.json.Encoder().encode_lines(self.faults))
+        draft.replace(self._faults_file)
 
     def flush(self) -> None:
         wait([*self._publishing, *filter(None, [self._keeping])])

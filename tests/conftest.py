@@ -1,0 +1,34 @@
+"""What every test shares: it fails if it leaves a process or an open session behind."""
+
+import os
+import secrets
+from contextlib import suppress
+
+import psutil
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def marked(token):
+    """By the environment and not by parentage, since an orphan is exactly what we look for."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == token and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+@pytest.fixture(autouse=True, scope="module")
+def nothing_left_behind():
+    token = os.environ["TEST_MARK"] = secrets.token_hex(8)
+    yield
+    # Python's own helpers for multiprocessing serve the whole test run.
+    helpers = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
+    _, alive = psutil.wait_procs([p for p in marked(token) if not any(h in str(p.cmdline()) for h in helpers)], 5)
+    alive = [process for process in alive if process in marked(token)]
+    left = [process.cmdline() for process in alive]
+    for process in alive:
+        process.kill()
+    assert not left

@@ -1,0 +1,105 @@
+"""Faults that a job brings on itself, by step number and point in the protocol. Each happens once."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+CUT_GROUP = 4242
+"""A worker that may be cut off takes this group id, by which nftables knows its packets."""
+
+
+@dataclass
+class At:
+    """When `worker` (any, if None) comes to `point` at or after `step`, it does `action` to `target`.
+
+    A point is "body", "evaluate", "write", or "before"/"after" and the name of a request.
+    """
+
+    step: int
+    action: str
+    target: str = "self"
+    worker: int | None = None
+    point: str = "body"
+
+
+class Injector:
+    def __init__(self, plan, folder, index):
+        self.plan, self.folder, self.index = plan, folder, index
+        self.link = None
+
+    def reach(self, point):
+        for number, fault in enumerate(self.plan):
+            if fault.point == point and fault.worker in (None, self.index) and self.link.view.step >= fault.step:
+                begun, done = self.folder / f"fault-{number}", self.folder / f"fault-{number}-done"
+                if fault.action == "await":  # Every worker waits, or under Async the others would finish.
+                    if not done.exists():
+                        self.wait_for(fault.target)
+                        begun.touch()
+                        done.touch()
+                    continue
+                with suppress(FileExistsError):
+                    begun.touch(exist_ok=False)
+                    self.act(fault)
+
+    def tasks(self):
+        return {f"{task.role} {task.index}": task for task in self.link.status().tasks}
+
+    def pid(self, target):
+        if target == "self":
+            return os.getpid()
+        if target == "coordinator":
+            (process,) = [p for p in psutil.Process().parent().children() if "paceline.coordinator" in cmdline(p)]
+            return process.pid
+        if target == "launcher":
+            return os.getppid()
+        return self.tasks()[target].pid
+
+    def wait_for(self, condition):
+        """Conditions are "worker 1 joining", "ps 0 serving", "worker 0 lost" and "copies 2"."""
+        name, _, state = condition.rpartition(" ")
+        while True:
+            if name == "copies":
+                if all(len(holders) == int(state) for holders in self.link.outlook().roster.holders):
+                    return
+            elif (task := self.tasks().get(name)) and task.state in state.split("|"):
+                return
+            time.sleep(0.05)
+
+    def act(self, fault):
+        print(f"fault: {fault}", flush=True)
+        if fault.action.startswith("SIG"):
+            pids = [self.pid(target) for target in fault.target.split(",")]
+            for pid in pids:
+                os.kill(pid, getattr(signal, fault.action))
+        elif fault.action == "raise":
+            raise ZeroDivisionError("planned")
+        elif fault.action == "hold the GIL":
+            import ctypes
+
+            ctypes.PyDLL(None).sleep(int(fault.target))
+        elif fault.action == "pause coordinator":
+            pid = self.pid("coordinator")
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(float(fault.target))
+            os.kill(pid, signal.SIGCONT)
+        elif fault.action == "nft":
+            rule, _, seconds = fault.target.partition(" for ")
+            table = f"table inet cut {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}"
+            subprocess.run(["nft", "-f", "-"], input=table, text=True, check=True)
+            if seconds:
+                self.healer = subprocess.Popen(["sh", "-c", f"sleep {seconds}; nft flush ruleset"])
+        elif fault.action == "heal":
+            subprocess.run(["nft", "flush", "ruleset"], check=True)
+        else:
+            raise ValueError(fault.action)
+
+
+def cmdline(process):
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []

@@ -1,0 +1,85 @@
+"""The recipe as a user would write it, with the faults of FOLDER/job.json wired in."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import torch
+import torch.nn.functional as F
+
+import paceline
+from faults.plan import CUT_GROUP, At, Injector
+from faults.recipe import BATCH, Recipe
+from paceline.coordinator.link import Link
+from paceline.hooks import Checkpoint
+from paceline.session import saving
+
+folder = Path(sys.argv[1])
+job = json.loads((folder / "job.json").read_text())
+cluster = paceline.Cluster.detect()
+injector = Injector([At(**fault) for fault in job["plan"]], folder, cluster.index)
+if cluster.index == job.get("cuttable"):
+    os.setgid(CUT_GROUP)
+plain_call, plain_write = Link.call, saving.write
+
+
+def call(link, body, idle=None):
+    injector.link = link
+    injector.reach(f"before {type(body).__name__}")
+    answer = plain_call(link, body, idle)
+    injector.reach(f"after {type(body).__name__}")
+    return answer
+
+
+def write(*arguments, **options):
+    manifest = plain_write(*arguments, **options)
+    injector.reach("write")
+    return manifest
+
+
+def forward(model, x):
+    injector.reach("evaluate")
+    return model(x)
+
+
+class Count(paceline.Hook):
+    applied = 0
+
+    def after_step(self, session, step):
+        self.applied += step.applied
+
+    def state_dict(self):
+        return {"applied": self.applied}
+
+    def load_state_dict(self, state):
+        self.applied = state["applied"]
+
+
+Link.call, saving.write = call, write
+recipe, count, reasons = Recipe(), Count(), []
+saves = job.get("directory", True)
+with paceline.Session(
+    recipe.net,
+    recipe.optimizers,
+    F.cross_entropy,
+    scheduler=recipe.decay,
+    state={"ema": recipe.ema, "plateau": recipe.plateau},
+    hooks=[count, *([Checkpoint(every_steps=job.get("every_steps", 4))] if saves else [])],
+    directory=folder / "run" if saves else None,
+) as session:
+    first_step = session.global_step
+    for _ in range(job["epochs"]) if job.get("range") else session.epochs(job["epochs"]):
+        for x, y, ids in session.batches(recipe.train, BATCH):
+            injector.reach("body")
+            step = session.update(recipe.loss(x, y, ids))
+            reasons.append(step.reason)
+            if step.applied:
+                recipe.ema.update_parameters(recipe.net)
+        recipe.plateau.step(session.evaluate(recipe.valid, 5, model=recipe.ema, fn=forward)["loss"])
+
+about = {"pid": os.getpid(), "is_chief": session.is_chief, "global_step": session.global_step}
+about |= {"first_step": first_step, "counted": count.applied, "reasons": reasons}
+torch.save((recipe.outcome(), about), folder / f"result-{cluster.index}")
