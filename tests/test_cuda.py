@@ -47,18 +47,14 @@ def jobs(folder):
     """All run at once, since each spends most of its time starting CUDA and compiling."""
     cases = {}
     for cluster in CLUSTERS:
-        shared = (
-            {"device": f"{GPU}:0"} if cluster == "allreduce" else {}
-        )  # Gloo, however many GPUs there are.
+        shared = {"device": f"{GPU}:0"} if cluster == "allreduce" else {}  # Gloo, however many GPUs there are.
         cases[cluster] = {name: partial(train, name, **shared) for name in RECIPES if is_run(cluster, name)}
         cases[cluster]["travel"] = partial(on_gpu.travel, folder / cluster)
     cases["sync"]["two_async"] = partial(train, "fused_adam", 12, strategy="async")
     with ThreadPoolExecutor(len(CLUSTERS) + 1) as pool:
         started = {c: pool.submit(launch_cases, cases[c], **CLUSTERS[c]) for c in CLUSTERS if CLUSTERS[c]}
         started["killed"] = pool.submit(paceline.launch, on_gpu.train_through_a_death, folder / "died")
-        started["nccl"] = pool.submit(
-            paceline.launch, on_gpu.reduce_in_a_group_of_one, workers=1, max_restarts=0
-        )
+        started["nccl"] = pool.submit(paceline.launch, on_gpu.reduce_in_a_group_of_one, workers=1, max_restarts=0)
         alone = {name: [outcome] for name, outcome in run_cases(cases["alone"]).items()}
     return lambda name: alone if name == "alone" else started[name].result()
 

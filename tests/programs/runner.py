@@ -5,7 +5,10 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 import paceline
+from paceline.data.order import order
 
 
 @dataclass
@@ -43,3 +46,8 @@ def launch_cases(cases, **options):
 
 def weights_of(model):
     return {name: tensor.detach().cpu().clone() for name, tensor in model.state_dict().items()}
+
+
+def shuffled(length, batch_size, epoch=0):
+    """The rows of each batch, in the documented order for the default seed."""
+    return torch.tensor([int(row) for row in order(0, epoch, length)]).split(batch_size)

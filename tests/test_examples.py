@@ -1,0 +1,98 @@
+"""The examples, run as a user would run them, learn what they say."""
+
+import copy
+import pickle  # noqa: TID251
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+FORTUNES = Path("/usr/share/games/fortunes")
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(launcher, script, *arguments):
+        """Gives what the script printed. With no options for the launcher, it runs alone."""
+        prefix = ["-m", "paceline", "run", "--max-restarts", "0", *launcher.split()] if launcher else []
+        command = [sys.executable, *prefix, EXAMPLES / script, *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        print(done.stdout)
+        assert done.returncode == 0, done.stderr
+        assert "PacelineWarning" not in done.stderr
+        return done.stdout
+
+    return run
+
+
+def accuracy_in(printed):
+    (accuracy,) = re.findall(r"test accuracy (\S+)", printed)
+    return float(accuracy)
+
+
+def test_the_digits_demo_learns_on_two_workers_and_a_server(run):
+    assert accuracy_in(run("--workers 2 --servers 1", "digits.py")) >= 0.95
+
+
+def test_the_bayesian_lstm_learns_on_two_workers(run):
+    assert accuracy_in(run("--workers 2", "bayesian_lstm.py")) >= 0.9
+
+
+def test_the_bayesian_lstm_really_cannot_be_copied_or_pickled():
+    model = runpy.run_path(str(EXAMPLES / "bayesian_lstm.py"))["BayesianLSTM"]()
+    with pytest.raises(RuntimeError, match="deepcopy"):
+        copy.deepcopy(model)
+    with pytest.raises((AttributeError, pickle.PicklingError), match="lambda"):
+        pickle.dumps(model.gates.posterior)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_resnet_50_learns_from_batches_fed_by_hand_on_two_workers(run):
+    printed = run("--workers 2", "resnet_by_hand.py", "--steps", "15")
+    first, _, last = map(float, re.findall(r"step \d+  loss (\S+)", printed))
+    assert last < 0.8 * first
+    assert re.findall(r"worker (\d) .* 15 steps  240 examples", printed) == ["0", "1"]
+    assert len(re.findall(r"convolution\.weight +every worker", printed)) == 53
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(not FORTUNES.is_dir(), reason="needs Debian's fortunes")
+def test_fine_tuning_on_two_workers_does_as_well_as_alone_and_saves_a_plain_model(run, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    def losses(launcher, output):
+        printed = run(launcher, "finetune_gpt2.py", "--output", output)
+        (pair,) = re.findall(r"held-out loss (\S+) before, (\S+) after", printed)
+        return map(float, pair)
+
+    (before, after), (before_alone, after_alone) = losses("--workers 2", "two"), losses("", "one")
+    assert after < before - 0.1
+    assert before == pytest.approx(before_alone, abs=1e-3)
+    assert after == pytest.approx(after_alone, abs=0.03)  # The dropout masks differ.
+
+    example = runpy.run_path(str(EXAMPLES / "finetune_gpt2.py"))
+    model, tokenizer = (kind.from_pretrained(tmp_path / "two") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    total = count = 0
+    for text in example["read_texts"](FORTUNES)[: example["HELD_OUT"]]:
+        ids = torch.tensor([tokenizer.encode(text)[:48]])
+        with torch.no_grad():
+            total += model(ids, labels=ids).loss.item() * (ids.numel() - 1)
+        count += ids.numel() - 1
+    assert total / count == pytest.approx(after, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.parametrize("strategy", ["sync", "async"])
+def test_fashion_mnist_reaches_87_percent(run, strategy):
+    launcher = f"--workers 2 --servers 1 --strategy {strategy}"
+    assert accuracy_in(run(launcher, "digits.py", "--data", FASHION, "--epochs", "8")) >= 0.87
