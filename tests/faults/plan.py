@@ -1,5 +1,6 @@
 """Faults that a job brings on itself, by step number and point in the protocol. Each happens once."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -33,18 +34,21 @@ class Injector:
         self.link = None
 
     def reach(self, point):
+        """Does this worker's faults in their order."""
         for number, fault in enumerate(self.plan):
-            if fault.point == point and fault.worker in (None, self.index) and self.link.view.step >= fault.step:
-                begun, done = self.folder / f"fault-{number}", self.folder / f"fault-{number}-done"
-                if fault.action == "await":  # Every worker waits, or under Async the others would finish.
-                    if not done.exists():
-                        self.wait_for(fault.target)
-                        begun.touch()
-                        done.touch()
-                    continue
-                with suppress(FileExistsError):
-                    begun.touch(exist_ok=False)
-                    self.act(fault)
+            mark = self.folder / f"fault-{number}"
+            if fault.worker not in (None, self.index) or mark.exists():
+                continue
+            if fault.point != point or self.link.view.step < fault.step:
+                return
+            if fault.action == "await":  # Every worker waits, or under Async the others would finish.
+                while not (mark.exists() or self.holds(fault.target)):
+                    time.sleep(0.05)
+                mark.touch()
+                continue
+            with suppress(FileExistsError):
+                mark.touch(exist_ok=False)
+                self.act(fault)
 
     def tasks(self):
         return {f"{task.role} {task.index}": task for task in self.link.status().tasks}
@@ -59,16 +63,12 @@ class Injector:
             return os.getppid()
         return self.tasks()[target].pid
 
-    def wait_for(self, condition):
+    def holds(self, condition):
         """Conditions are "worker 1 joining", "ps 0 serving", "worker 0 lost" and "copies 2"."""
         name, _, state = condition.rpartition(" ")
-        while True:
-            if name == "copies":
-                if all(len(holders) == int(state) for holders in self.link.outlook().roster.holders):
-                    return
-            elif (task := self.tasks().get(name)) and task.state in state.split("|"):
-                return
-            time.sleep(0.05)
+        if name == "copies":
+            return all(len(holders) == int(state) for holders in self.link.outlook().roster.holders)
+        return (task := self.tasks().get(name)) and task.state in state.split("|")
 
     def act(self, fault):
         print(f"fault: {fault}", flush=True)
@@ -79,8 +79,6 @@ class Injector:
         elif fault.action == "raise":
             raise ZeroDivisionError("planned")
         elif fault.action == "hold the GIL":
-            import ctypes
-
             ctypes.PyDLL(None).sleep(int(fault.target))
         elif fault.action == "pause coordinator":
             pid = self.pid("coordinator")

@@ -4,7 +4,10 @@ import codecs
 import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
+from io import BytesIO
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TextIO
 
 import cloudpickle
@@ -69,9 +72,18 @@ def launch(
         ]
 
 
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle takes `torch.classes` along with any function that says `.classes`, and then fails on it.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
+            return import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
 def _pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     try:
-        return bytes(cloudpickle.dumps((fn, args)))
+        _Packer(packed := BytesIO()).dump((fn, args))
+        return packed.getvalue()
     except Exception as error:
         raise UsageError(
             f"The function or its arguments cannot be sent to the workers: {error}. "

@@ -34,11 +34,15 @@ class Feed:
         self._skipped: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._warned = False
         self._was_cut = False
+        """A stop has ended a call before its data."""
         self._loops = 0
         self._in_loop = False
 
     def batches(self, source: Source, epochs: int | None) -> Iterator[Any]:
         self.leave()
+        if self._was_cut:  # A later call in the journal would mark the one that was cut short as done.
+            source.close()
+            return
         self._stepper.flush()
         self._between()
         seat, alone = self._seat, self._seat.engine.context.cluster.coordinator is None
@@ -81,6 +85,7 @@ class Feed:
             self._stepper.drop_batch()
             place = self._seat.place
             self._source.close()
+            self._was_cut |= self._seat.link.view.stop
             self._end(Phase.INSIDE, live=self._seat.link.view.current)
             self._seat.link.tell(m.Left(self._seat.link.name, place))
 
@@ -108,11 +113,10 @@ class Feed:
             for epoch in range(loop.finished, count):
                 if seat.link.view.stop:
                     return
-                self._was_cut = False
                 yield epoch
+                self.leave()
                 if self._was_cut:
                     return
-                self.leave()
                 seat.script.loops[number] = Loop(epoch + 1, seat.place.call)
                 seat.call(m.Epochs(number, seat.script.loops[number]))
                 if seat.writer:

@@ -60,9 +60,9 @@ class Script:
                     f"state[{name!r}] has no state_dict and load_state_dict. Wrap it in an object that has."
                 )
             if any(value is scheduler for scheduler in schedulers):
-                raise UsageError(
-                    f"state[{name!r}] is the `scheduler` too. Keep it in `state` only if you step it."
-                )
+                raise UsageError(f"state[{name!r}] is the `scheduler` too. Keep it in `state` only if you step it.")
+        # This worker's optimizer never steps if there are servers, and has not yet during a replay.
+        warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
         tree.flatten(self._state() | {"hooks": hooks.state_dict()})  # Fail now, and not at the first save.
 
     @property
@@ -72,22 +72,18 @@ class Script:
     def advance(self, updates: Sequence[int]) -> None:
         """Steps each scheduler once for each update of its optimizer, on whichever worker that was made."""
         for scheduler, number in self._schedulers:
-            for count in range(self._updates[number], updates[number]):
-                if count:
-                    scheduler.step()
-                    continue
-                with warnings.catch_warnings():  # With servers, this worker's optimizer never steps.
-                    warnings.filterwarnings("ignore", message=".*optimizer.step")
-                    scheduler.step()
+            for _ in range(self._updates[number], updates[number]):
+                scheduler.step()
         self._updates = [max(pair) for pair in zip(self._updates, updates, strict=True)]
 
     def settle(self, call: int, phase: Phase) -> None:
         if self._due is None:
             self._settled = Mark(call, phase, tree.detach(self._state()))
 
-    def train(self, call: int, phase: Phase) -> None:
-        """Training goes on from here."""
-        self.reach(call, phase)
+    def train(self) -> None:
+        """Training goes on from here, so any replay is over: a finished call may have been given more epochs."""
+        if self._due:
+            self.reach(self._due.call, Phase(self._due.phase))
         self._settled = None
 
     def reach(self, call: int, phase: Phase) -> None:
@@ -100,9 +96,7 @@ class Script:
         after = [[group.get("lr") for group in groups] for groups in self._replica.groups()]
         differ = any(a != b for pair in zip(before, after, strict=True) for a, b in zip(*pair, strict=False))
         unowned = any("initial_lr" in group for groups in self._replica.groups() for group in groups)
-        if not (self._schedulers or self._objects) and (
-            unowned if mark.phase == Phase.EPOCH_ENDED else differ
-        ):
+        if not (self._schedulers or self._objects) and (unowned if mark.phase == Phase.EPOCH_ENDED else differ):
             warnings.warn(
                 f"The checkpoint has learning rates {after} and this script has {before}; the checkpoint's are used. "
                 "Pass a scheduler that steps with each update as `scheduler=`, and any other in `state=`, "
@@ -155,9 +149,7 @@ class Script:
         if mark and (mark[:2] != (0, Phase.HAND_FED) or now["loops"]):
             self._due = self._settled = Mark(mark[0], mark[1], now | mark[2])
             self._loaded = now
-        self._load(
-            tree.detach(now) if self._due else now, whole=self._due is None, generators=self._due is None
-        )
+        self._load(tree.detach(now) if self._due else now, whole=self._due is None, generators=self._due is None)
         self._hooks.load_state_dict(captured["hooks"])
 
     def adopt_objects(self, captured: dict[str, Any]) -> None:
@@ -220,6 +212,4 @@ def _optimizer_of(scheduler: Any, replica: Replica) -> int:
     for number, optimizer in enumerate(replica.optimizers):
         if getattr(scheduler, "optimizer", None) is optimizer:
             return number
-    raise UsageError(
-        f"The scheduler {type(scheduler).__name__} is not on this Session's optimizer. Build it on that."
-    )
+    raise UsageError(f"The scheduler {type(scheduler).__name__} is not on this Session's optimizer. Build it on that.")

@@ -77,9 +77,10 @@ class Seat:
 
     def wait(self, wants: Wants, refresh: bool = True, **details: Any) -> m.Answer:
         """Parks until the coordinator lets this worker go on: with a Deal, an End, Ok or Closed."""
-        request, adoptions = m.Next(self.place, wants, **details), self.adoptions
+        place = m.END if wants == "close" else self.place
+        request, adoptions = m.Next(place, wants, **details), self.adoptions
         while True:
-            asked, request = request, m.Next(self.place, wants, request.reading)
+            asked, request = request, m.Next(place, wants, request.reading)
             try:
                 answer = self.link.call(asked, self.idle)
                 if isinstance(answer, m.Deal | m.Ok) or (isinstance(answer, m.End) and answer.live):
@@ -114,18 +115,14 @@ class Seat:
         if not self.link.view.current:
             raise Unavailable
         self.script.advance(progress.updates)
-        progress.loops = dict(
-            self.script.loops
-        )  # Other workers may have finished an epoch that this one has not.
+        progress.loops = dict(self.script.loops)  # Other workers may have finished an epoch that this one has not.
         return Whole(shared, self._capture(), progress)
 
     def release_held(self) -> None:
         self._held = None
 
     def _capture(self, with_mark: bool = True) -> dict[str, Any]:
-        return self.script.capture(
-            self.place.call, Phase.HAND_FED if self.place.after else Phase.INSIDE, with_mark
-        )
+        return self.script.capture(self.place.call, Phase.HAND_FED if self.place.after else Phase.INSIDE, with_mark)
 
     def _carry_out(self, duty: Callable[[], Any]) -> Any:
         """A duty that fails would fail on any worker, so all hear of it."""
@@ -213,9 +210,7 @@ class Seat:
                 self.replica.inventory.entries,
             )
             # A forward pass may have changed the buffers for a step that is not decided yet.
-            shared.weights |= {
-                entries[index].name: value for index, value in self.replica.buffers.remembered().items()
-            }
+            shared.weights |= {entries[index].name: value for index, value in self.replica.buffers.remembered().items()}
             parcel["shared"] = (shared.weights, shared.optimizers)
         elif not self.terms.mode.servers:
             parcel["digest"] = self._digest()
@@ -249,9 +244,7 @@ class Seat:
         try:
             where = self.writer.write(contents) if self.writer else ""
             if not self.writer:
-                self.link.put(
-                    "final", self._key(0), tree.dumps((contents.step, contents.weights, contents.state))
-                )
+                self.link.put("final", self._key(0), tree.dumps((contents.step, contents.weights, contents.state)))
         finally:
             if self.terms.mode.servers:
                 self.engine.overwrite(whole.shared)
@@ -268,14 +261,10 @@ class Seat:
         elif data := self.link.get("final", self._key(0)):
             whole = Whole.of(Contents(*tree.loads(data)))
         else:
-            raise JobError(
-                "The coordinator has lost this session's final weights. Give the Session a `directory`."
-            )
+            raise JobError("The coordinator has lost this session's final weights. Give the Session a `directory`.")
         self.engine.overwrite(whole.shared)
         if not in_step:
-            self.script.adopt(
-                whole.script | {"mark": None} if wants == "close" else whole.script, generators=False
-            )
+            self.script.adopt(whole.script | {"mark": None} if wants == "close" else whole.script, generators=False)
         self._has_final = True
 
     def _digest(self) -> str:

@@ -86,9 +86,7 @@ class Session:
         self.strategy = assembly.strategy_in_force(chosen, self.cluster, trains=bool(self.optimizers))
         self.directory = None if directory is None else Folder.at(directory).url
         writes_to = self.directory if self.optimizers else None
-        all_hooks, retention = with_checkpoint(
-            [hooks] if isinstance(hooks, Hook) else list(hooks), bool(writes_to)
-        )
+        all_hooks, retention = with_checkpoint([hooks] if isinstance(hooks, Hook) else list(hooks), bool(writes_to))
         self._hooks, self._half = Hooks(all_hooks), devices.half_dtype(precision)
         self._loss, self._metrics, self._seed = loss, metrics, seed
         self.device = devices.choose_device(device, model, self.cluster)
@@ -194,9 +192,7 @@ class Session:
         if optimizer is not None:
             only = tuple(number for number, own in enumerate(self.optimizers) if own is optimizer)
             if not only:
-                raise UsageError(
-                    "This optimizer is not the Session's. Pass all of them to Session(model, [a, b])."
-                )
+                raise UsageError("This optimizer is not the Session's. Pass all of them to Session(model, [a, b]).")
         step = self._stepper.update(
             losses.scalar(loss), None if weight is None else losses.checked_weight(weight), only
         )
@@ -305,7 +301,6 @@ class Session:
             self._feed.leave()
             self._stepper.flush()
             self._fire("end")
-            self._seat.place = m.END
             self._seat.wait("close")
             self._seat.step = self._link.view.step
             self._announce_saves()
@@ -330,9 +325,7 @@ class Session:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
@@ -347,12 +340,8 @@ class Session:
         handles = devices.autocast_forward(self.model, self.device, self._half) if self._half else []
         if self.cluster.coordinator and seat.terms.mode.quorum is None:
             handles += batch_norm.synchronize(self.model, self._stepper.pool, self._stepper.unit)
-        elif self.cluster.coordinator and any(
-            isinstance(module, nn.SyncBatchNorm) for module in self.model.modules()
-        ):
-            raise UsageError(
-                f"SyncBatchNorm needs every worker in each step, unlike {self.strategy}. Use BatchNorm."
-            )
+        elif self.cluster.coordinator and any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules()):
+            raise UsageError(f"SyncBatchNorm needs every worker in each step, unlike {self.strategy}. Use BatchNorm.")
         for handle in handles:
             undo.callback(handle.remove)
         seat.open()
@@ -361,9 +350,7 @@ class Session:
             undo.callback(self._termination.remove)
             seat.idle = self._leave_if_terminated
         if self.cluster.coordinator is None or self.strategy.name != chosen.name:
-            notice = (
-                f", so the strategy {chosen} is plain training" if chosen != strategies.AllReduce() else ""
-            )
+            notice = f", so the strategy {chosen} is plain training" if chosen != strategies.AllReduce() else ""
             if self.optimizers:
                 _log.info("Training alone on %s%s.", self.device, notice)
         elif self.is_chief:
@@ -392,8 +379,6 @@ class Session:
         if self._termination.requested:
             self._seat.idle = None
             path = self._keeper.save_now()
-            _log.info(
-                "Leaving at step %d after SIGTERM%s", self.global_step, f"; saved {path}" if path else "."
-            )
+            _log.info("Leaving at step %d after SIGTERM%s", self.global_step, f"; saved {path}" if path else ".")
             self.abandon()
             raise SystemExit(128 + signal.SIGTERM)

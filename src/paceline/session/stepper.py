@@ -17,7 +17,6 @@ from paceline.errors import PacelineWarning, UsageError
 from paceline.protocol import messages as m
 from paceline.session.hook import Step
 from paceline.session.learner import Learner
-from paceline.session.script import Phase
 from paceline.session.seat import Seat
 from paceline.strategies.base import Unavailable
 from paceline.tensors import tree
@@ -51,9 +50,7 @@ class Stepper:
         self._fire, self._anchor = fire, anchor
         self._device = seat.engine.context.device
         parameters = seat.replica.inventory.parameters
-        self.float_dtype = next(
-            (p.dtype for p in parameters if p.is_floating_point()), torch.get_default_dtype()
-        )
+        self.float_dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.get_default_dtype())
         self._everything = tuple(range(len(seat.replica.optimizers)))
         self.held: Held | None = None
         self.local_step = 0
@@ -88,7 +85,7 @@ class Stepper:
 
     def begin_batch(self, deal: m.Deal) -> None:
         self._seat.step = self._seat.link.view.step
-        self._begin_training(Phase.INSIDE)
+        self._begin_training()
         if deal.parts > 1 or self._seat.engine.context.cluster.num_workers > 1:
             self._reseed(deal.span.epoch, deal.span.start, deal.part)
 
@@ -123,9 +120,7 @@ class Stepper:
         if self._seat.adoptions != adoptions:
             return self._unapplied("retry")  # The loss is of weights that have just been replaced.
         if optimizers is not None and self.accumulate > 1:
-            raise UsageError(
-                "accumulate cannot be combined with update(optimizer=...). Use a smaller batch_size."
-            )
+            raise UsageError("accumulate cannot be combined with update(optimizer=...). Use a smaller batch_size.")
         size = self.held.size if self.held else 0
         calls = self._begin(optimizers or self._everything, size)
         try:
@@ -155,9 +150,7 @@ class Stepper:
         """Before a hand-fed step, comes to a boundary if need be. False if the job is past this step."""
         seat = self._seat
         if not self._everything:
-            raise UsageError(
-                "This Session has no optimizer, so it cannot train. Pass one, or use `evaluate`."
-            )
+            raise UsageError("This Session has no optimizer, so it cannot train. Pass one, or use `evaluate`.")
         if self.held is not None or self._learner.gradient is not None:
             return True
         if not self.hand_fed or seat.link.view.attention:
@@ -165,15 +158,17 @@ class Stepper:
             seat.step = answer.step if isinstance(answer, m.End) else seat.link.view.step
             if isinstance(answer, m.End):
                 return False
-        self._begin_training(Phase.HAND_FED)
+        if seat.link.view.stop:
+            return False
+        self._begin_training()
         if not self.hand_fed and not seat.engine.context.cluster.is_chief:
             self._reseed("worker", seat.engine.context.cluster.index, seat.step)
         self.hand_fed = True
-        return not seat.link.view.stop
+        return True
 
-    def _begin_training(self, phase: Phase) -> None:
+    def _begin_training(self) -> None:
         seat = self._seat
-        seat.script.train(seat.place.call, phase)
+        seat.script.train()
         if not self._anchored:
             self._anchored = True
             if seat.terms.mode.anchored and seat.link.view.lead:
@@ -204,13 +199,7 @@ class Stepper:
         assert gradient is not None
         if self.held.is_last if self.held else gradient.calls >= self.accumulate:
             return self._exchange(outputs)
-        own = (
-            loss
-            if loss is not None
-            else gradient.losses[-1][0]
-            if gradient.losses
-            else torch.tensor(torch.nan)
-        )
+        own = loss if loss is not None else gradient.losses[-1][0] if gradient.losses else torch.tensor(torch.nan)
         return Step(own.item(), outputs, self._seat.step, None, False, "accumulating")
 
     def _exchange(self, outputs: Any) -> Step:
@@ -243,6 +232,9 @@ class Stepper:
         except RetiredError:
             seat.rejoin()
             decision = m.Decision("retry")
+        except BaseException:
+            seat.replica.buffers.restore()
+            raise
         self._take_in(decision)
         step = Step(
             loss if decision.loss is None else decision.loss,
