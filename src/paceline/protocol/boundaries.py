@@ -41,8 +41,10 @@ def on_next(run: Run, worker: str, request: Next) -> None:
 def _give(run: Run, worker: str, answer: Answer) -> None:
     if isinstance(answer, Refused) and worker in run.members:
         run.fail(answer.error, answer.text)
-    else:
-        run.answer(worker, answer)
+        return
+    if isinstance(answer, End):
+        run.seats[worker].overtaken_at = run.seats[worker].place
+    run.answer(worker, answer)
 
 
 def _known_answer(run: Run, worker: str, request: Next) -> Answer | None:
@@ -56,12 +58,13 @@ def _known_answer(run: Run, worker: str, request: Next) -> Answer | None:
         return run.closed
     if not (run.founded or run.closed):
         return None
-    if (
-        request.reading
-        and number <= len(calls)
-        and (refusal := _mismatch(run, worker, request.reading, number))
-    ):
-        return refusal
+    if run.stopped:
+        # A stop ends `epochs` loops early, so the calls that follow are not those of the journal.
+        if request.reading and number > len(calls):
+            return End(run.progress.step, cut=True)
+    elif request.reading and number <= len(calls):
+        if refusal := _mismatch(run, worker, request.reading, number):
+            return refusal
     if number < len(calls):
         return End(calls[number - 1].last_step if request.reading else calls[number].first_step)
     if run.closed:
@@ -93,9 +96,7 @@ def _mismatch(run: Run, worker: str, reading: Reading, number: int) -> Refused |
     live = run.reading if number == len(run.progress.calls) else None
     if live is None:
         return None
-    same_data = live.fingerprint.startswith(reading.fingerprint) or reading.fingerprint.startswith(
-        live.fingerprint
-    )
+    same_data = live.fingerprint.startswith(reading.fingerprint) or reading.fingerprint.startswith(live.fingerprint)
     if not same_data or (live.batch_size, live.epochs) != (reading.batch_size, reading.epochs):
         what = "a batch size or a number of epochs" if same_data else "examples"
         return Refused(
@@ -112,11 +113,7 @@ def advance(run: Run, servers: Servers) -> bool:
         return eras.found(run, servers)
     if not run.parked:
         return False
-    if (
-        (donor := run.donor) in run.parked
-        and run.parked[donor].wants == "look"
-        and not _owes_first_parcel(run, donor)
-    ):
+    if (donor := run.donor) in run.parked and run.parked[donor].wants == "look" and not _owes_first_parcel(run, donor):
         run.answer(donor, Ok())
         return True
     if run.lockstep and (run.running or run.ready or run.pooling or run.round):
@@ -136,9 +133,7 @@ def advance(run: Run, servers: Servers) -> bool:
         group = [worker for worker, request in run.parked.items() if closing or request.place != END]
     receivers = [worker for worker in group if not run.is_current(worker)]
     # Those who are closing need nothing but the final state, unless one of them has to conclude.
-    if any(run.parked[worker].place != END for worker in receivers) or (
-        receivers and run.chief in (None, *receivers)
-    ):
+    if any(run.parked[worker].place != END for worker in receivers) or (receivers and run.chief in (None, *receivers)):
         if eras.hand_over(run, servers, receivers):
             return True
         if run.lockstep:
@@ -146,9 +141,7 @@ def advance(run: Run, servers: Servers) -> bool:
     group = [worker for worker in group if run.is_current(worker)]
     if run.lockstep:
         place = min((run.parked[worker].place for worker in group), default=END)
-        group = [
-            worker for worker in run.members if worker in run.parked and run.parked[worker].place == place
-        ]
+        group = [worker for worker in run.members if worker in run.parked and run.parked[worker].place == place]
         return _release(run, place, [worker for worker in group if run.is_current(worker)])
     places = sorted({run.parked[worker].place for worker in group})
     return any(_release(run, place, [w for w in group if run.parked[w].place == place]) for place in places)
@@ -173,7 +166,7 @@ def _enter_call(run: Run, place: Place, group: list[str]) -> bool:
     assert reading is not None
     if place.call > len(calls):
         previous = Place(len(calls), False)
-        still_read = run.leases or (calls and not run.stopped and not run.ledger.empty)
+        still_read = run.leases or (calls and not run.ledger.empty)
         if still_read and any(run.seats[member].place <= previous for member in run.members):
             return False
         leases.release_all(run)

@@ -217,11 +217,7 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     parts, terms = round_.parts, run.terms
     first = next(iter(parts.values()))
     weight = sum(ready.weight for ready in parts.values())
-    loss = (
-        sum(ready.loss * (ready.weight / weight) for ready in parts.values() if ready.weight)
-        if weight
-        else math.nan
-    )
+    loss = sum(ready.loss * (ready.weight / weight) for ready in parts.values() if ready.weight) if weight else math.nan
     norm = math.sqrt(math.fsum(round_.squares.values())) if round_.squares else None
     finite = norm is None or math.isfinite(norm)
     scale = 1.0
@@ -240,9 +236,7 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     run.skipped_in_a_row = 0 if finite else run.skipped_in_a_row + 1
 
     deals = _deal_next(run, parts)
-    same_batches = len(parts) > 1 and all(
-        ready.digest and ready.digest == first.digest for ready in parts.values()
-    )
+    same_batches = len(parts) > 1 and all(ready.digest and ready.digest == first.digest for ready in parts.values())
     lead = run.lead
     for worker in parts | round_.voted:
         decision = Decision(None if finite else "nonfinite", loss, norm, scale, deals.get(worker))

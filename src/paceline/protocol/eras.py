@@ -38,14 +38,23 @@ def found(run: Run, servers: Servers) -> bool:
     return True
 
 
+def refill(run: Run, servers: Servers) -> bool:
+    """Starts the copies that are missing, but not during a round, whose gradients they would lack."""
+    index = servers.index
+    if servers.copies > 1 and run.founded and run.round is None:
+        servers.refill()
+    return servers.index > index
+
+
 def on_restored(run: Run, worker: str, restored: Restored) -> None:
     if run.founder == (worker, restored.ticket):
         run.founded, run.founder, run.held = True, None, True
         run.behind.pop(worker, None)
         if restored.progress is not None:
-            steps_lost = restored.progress.step < run.progress.step or not run.history
-            run.progress, run.reading = restored.progress, None
-            run.history, run.founded_at = run.history + 1, restored.progress.step
+            steps_lost = restored.progress.step != run.progress.step or not run.history
+            if steps_lost:  # Otherwise the journal stands, with the calls that it has gained since.
+                run.progress = restored.progress
+            run.history, run.founded_at, run.reading = run.history + 1, run.progress.step, None
             run.behind = {member: "model" for member in run.members if member != worker}
             run.scores = []
             for seat in run.seats.values():

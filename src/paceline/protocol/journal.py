@@ -58,5 +58,5 @@ class Progress(Struct):
 
     def forget_last_results(self) -> None:
         """Makes a finished script evaluate afresh when it is run again."""
-        last = f"{len(self.calls)} "
-        self.results = {key: value for key, value in self.results.items() if not key.startswith(last)}
+        begun = len(self.calls)
+        self.results = {key: value for key, value in self.results.items() if int(key.split()[0]) < begun}

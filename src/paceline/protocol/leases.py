@@ -22,9 +22,7 @@ def deal_slices(run: Run, workers: list[str]) -> dict[str, Deal]:
         return {}
     lease = run.leases[SHARED] = Lease(run.number(), span, workers)
     upcoming = run.ledger.peek(run.reading.batch_size, run.reading.lookahead)
-    return {
-        worker: Deal(lease.number, span, part, len(workers), upcoming) for part, worker in enumerate(workers)
-    }
+    return {worker: Deal(lease.number, span, part, len(workers), upcoming) for part, worker in enumerate(workers)}
 
 
 def deal_whole(run: Run, worker: str) -> Deal | None:

@@ -5,32 +5,13 @@ The state is plain data and no clock is read, so replaying the events rebuilds i
 
 from msgspec import Struct, structs
 
-from paceline.protocol import boundaries, commits, eras, leases, work
+from paceline.protocol import boundaries, commits, eras, leases, seats, work
 from paceline.protocol import messages as m
 from paceline.protocol.run import Run, Seat
 from paceline.protocol.servers import Servers
+from paceline.protocol.tasks import Departure, Task, objection
 
 _REMEMBERED = 200
-
-
-class Task(Struct):
-    hello: m.Hello
-    number: int = 0
-    reply: m.Reply | None = None
-    """To request `number`, so that a repeat of it gets the same answer and has no effect."""
-    session: int | None = None
-    steps: int = 0
-    examples: int = 0
-    offered: int = 0
-    """The examples behind the gradient that is being decided."""
-    sent: int = 0
-    device: str = "cpu"
-
-
-class Departure(Struct):
-    task: Task
-    why: str
-    step: int
 
 
 class Machine(Struct):
@@ -77,7 +58,7 @@ class Machine(Struct):
                 run = self.seat_of(event.task)
                 self._retire(event.task, event.why)
             case m.Left() if run and event.task in run.seats and run.seats[event.task].place == event.place:
-                self._move(run, event.task, m.Place(event.place.call, True))
+                seats.move(run, event.task, m.Place(event.place.call, True))
             case m.Absent(index=None):
                 self.expected = {}
                 if run:
@@ -131,9 +112,7 @@ class Machine(Struct):
             case _ if run is not None:
                 self._in_session(run, name, body)
             case _:
-                self._reply(
-                    name, m.Refused("UsageError", f"{type(body).__name__} was sent outside a session.")
-                )
+                self._reply(name, m.Refused("UsageError", f"{type(body).__name__} was sent outside a session."))
         return run
 
     def _on_hello(self, name: str, number: int, hello: m.Hello) -> None:
@@ -142,7 +121,7 @@ class Machine(Struct):
                 self.replies.append((name, m.Reply(number, m.Again())))
                 return
             hello = structs.replace(hello, servers=self.first.servers, copies=self.first.copies)
-        if problem := self._objection(hello):
+        if problem := objection(hello, self.first or hello):
             self.replies.append((name, m.Reply(number, m.Refused("ClusterError", problem))))
             return
         for task in self.tasks.values():
@@ -157,83 +136,13 @@ class Machine(Struct):
             self.servers.join(hello.index, name, hello.address)
         self._reply(name, m.Ok())
 
-    def _objection(self, hello: m.Hello) -> str | None:
-        who, first = f"{hello.role} {hello.index}", self.first or hello
-        if hello.version != m.VERSION:
-            return f"{who} speaks protocol {hello.version} and the coordinator {m.VERSION}. Install one version of Paceline everywhere."
-        if (hello.servers, hello.copies) != (first.servers, first.copies):
-            return (
-                f"{who} expects {hello.servers} servers and {hello.copies} copies, but this job has "
-                f"{first.servers} and {first.copies}. Describe the same cluster to every task."
-            )
-        if hello.copies > max(hello.servers, 1):
-            return f"{hello.copies} copies need as many servers, and there are {hello.servers}. Add servers."
-        if hello.index < 0 or (hello.role == "ps" and hello.index >= hello.servers):
-            return f"There is no {who} in this job. Use an index that the cluster lists."
-        return None
-
     def _in_session(self, run: Run, name: str, body: m.Body) -> None:
         assert self.servers is not None
-        # A new request replaces one that its sender has stopped waiting for.
-        if run.parked.pop(name, None) and name in run.members:
-            run.running[name] = None
-        if (run.tasks or run.working) and not isinstance(body, m.Work | m.Freeze | m.Stop):
-            work.release(run, name)
-        if run.failure:
-            run.answer(name, run.failure)
-            return
-        match body:
-            case m.Ready() if run.closed:
-                run.answer(name, m.Decision("stale"))
-            case m.Ready():
-                self.tasks[name].offered, self.tasks[name].sent = body.examples, body.sent
-                self._move(run, name, body.place)
-                commits.on_ready(run, self.servers, name, body)
-            case m.Pool():
-                commits.on_pool(run, name, body)
-            case m.Vote():
-                commits.on_vote(run, name, body)
-            case m.Next():
-                self._move(run, name, body.place)
-                boundaries.on_next(run, name, body)
-            case m.Restored():
-                eras.on_restored(run, name, body)
-            case m.Work():
-                work.on_work(run, name, body)
-            case m.Freeze():
-                available = run.live and run.founded and run.behind.get(name) != "model"
-                if available and run.terms.mode.servers and body.unless_step != run.progress.step:
-                    self.servers.snapshot(name, body.optimizer)
-                run.answer(name, m.Frozen(leases.settled_progress(run) if available else None))
-            case m.Epochs():
-                loops = run.progress.loops
-                loops[body.number] = max(body.loop, loops.get(body.number, body.loop))
-                run.answer(name, m.Looped(loops[body.number]))
-            case m.Stop():
-                run.stop_at = body.at_step if run.stop_at is None else min(run.stop_at, body.at_step)
-                commits.screen_all(run, self.servers)
-                run.answer(name, m.Ok())
-            case m.Finish():
-                run.closed = m.Closed(body.where, run.seats[name].index)
-                self.expected = {run.seats[member].index: None for member in run.members}
-                for worker in [name, *run.parked]:
-                    request = run.parked.get(worker)
-                    if request is None:
-                        run.answer(worker, run.closed)
-                    else:
-                        boundaries.on_next(run, worker, request)
-            case m.Fail():
-                run.fail(body.error, body.text)
-                run.answer(name, m.Ok())
-            case _:
-                run.answer(name, m.Refused("UsageError", f"A worker cannot send {type(body).__name__}."))
-
-    def _move(self, run: Run, name: str, place: m.Place) -> None:
-        seat = run.seats[name]
-        if place != seat.place:
-            seat.place = place
-            if run.round is None or name not in run.round.parts:
-                leases.release(run, name)
+        if isinstance(body, m.Ready):
+            self.tasks[name].offered, self.tasks[name].sent = body.examples, body.sent
+        seats.on_request(run, self.servers, name, body)
+        if isinstance(body, m.Finish) and run.closed:
+            self.expected = {run.seats[member].index: None for member in run.members}
 
     def _open(self, name: str, request: m.Open) -> bool:
         task = self.tasks[name]
@@ -258,17 +167,10 @@ class Machine(Struct):
                 self.expected[index] = None
             self._reply(name, refusal)
         else:
-            task.session, task.device, task.steps, task.examples, task.sent = (
-                request.session,
-                request.device,
-                0,
-                0,
-                0,
-            )
+            task.session, task.device = request.session, request.device
+            task.steps = task.examples = task.sent = 0
             run.seats[name] = Seat(index, request.gpu)
-            run.answer(
-                name, m.Opened(replaying=run.live and run.donor is not None and run.reading is not None)
-            )
+            run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.reading is not None))
         self._flush(run)
         return True
 
@@ -331,10 +233,11 @@ class Machine(Struct):
             if self._open(name, request):
                 del self.opening[name]
         if run := self.latest:
-            if run.live and run.founded and servers.copies > 1:
-                servers.refill()
             while run.live and (
-                commits.advance(run, servers) or boundaries.advance(run, servers) or work.advance(run)
+                eras.refill(run, servers)
+                or commits.advance(run, servers)
+                or boundaries.advance(run, servers)
+                or work.advance(run)
             ):
                 pass
             self._flush(run)
@@ -356,6 +259,7 @@ class Machine(Struct):
                 self._retire(server.name, "left")
 
     def _flush(self, run: Run) -> None:
+        assert self.servers is not None
         answers, run.answers = run.answers, []
         for name, answer in answers:
             if name not in run.seats:
@@ -364,26 +268,7 @@ class Machine(Struct):
                 task = self.tasks[name]
                 task.steps, task.examples, task.offered = task.steps + 1, task.examples + task.offered, 0
             run.seats[name].step = answer.step if isinstance(answer, m.End) else run.progress.step
-            self._reply(name, answer, self._view(run, name))
-
-    def _view(self, run: Run, name: str) -> m.View:
-        assert self.servers is not None
-        progress, lead = run.progress, name == run.lead
-        return m.View(
-            progress.step,
-            progress.updates,
-            progress.examples,
-            progress.loss_scale if run.terms.scales_loss else 1.0,
-            run.history,
-            stop=run.stopped or run.closed is not None,
-            current=run.is_current(name),
-            chief=run.closed.chief == run.seats[name].index if run.closed else name == run.chief,
-            lead=lead and run.live,
-            attention=not run.is_current(name) or run.needs_boundary(run.seats[name].place),
-            save=lead and any(server and server.draining for server in self.servers.slots),
-            index=self.servers.index,
-            roster=self.servers.roster if run.terms.mode.servers else None,
-        )
+            self._reply(name, answer, seats.view(run, self.servers, name))
 
     def _reply(self, name: str, answer: m.Answer, view: m.View | None = None) -> None:
         task = self.tasks[name]

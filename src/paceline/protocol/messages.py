@@ -461,9 +461,7 @@ class View(Struct, array_like=True):
     roster: Roster | None = None
 
 
-WorkerRequest = (
-    Open | Next | Ready | Pool | Vote | Restored | Freeze | Work | Epochs | Stop | Finish | Fail | Leave
-)
+WorkerRequest = Open | Next | Ready | Pool | Vote | Restored | Freeze | Work | Epochs | Stop | Finish | Fail | Leave
 Body = Hello | Bye | Fetch | WorkerRequest
 Answer = (
     Ok | Refused | Retired | Taken | Opened | Deal | End | Decision | Again | Reduce | Pooled

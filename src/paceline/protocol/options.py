@@ -39,9 +39,7 @@ def parse_strategy(text: str) -> tuple[str, dict[str, Any]]:
     name, _, rest = text.partition(":")
     name = name.strip().lower()
     if name not in _OPTIONS:
-        raise UsageError(
-            f"There is no strategy {name!r}. Use one of {', '.join(_OPTIONS)}, as name:key=value,..."
-        )
+        raise UsageError(f"There is no strategy {name!r}. Use one of {', '.join(_OPTIONS)}, as name:key=value,...")
     options = {}
     for item in filter(str.strip, rest.split(",")):
         key, _, value = item.partition("=")

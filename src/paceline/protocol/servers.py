@@ -79,12 +79,7 @@ class Servers(Struct):
         for shard, holders in enumerate(self.holders):
             for target in self._homes(shard):
                 server, source = self.slots[target], self.slots[holders[0]]
-                if (
-                    server
-                    and source
-                    and target not in holders
-                    and (shard, target) not in self.refills.values()
-                ):
+                if server and source and target not in holders and (shard, target) not in self.refills.values():
                     self.append(Refill(shard, source.name, source.address, server.name))
                     self.refills[self.index] = (shard, target)
                     self._publish()
@@ -134,8 +129,5 @@ class Servers(Struct):
             [server.address if server else None for server in self.slots],
             [server.name if server else None for server in self.slots],
             [holders.copy() for holders in self.holders],
-            [
-                [target for of, target in self.refills.values() if of == shard]
-                for shard in range(len(self.holders))
-            ],
+            [[target for of, target in self.refills.values() if of == shard] for shard in range(len(self.holders))],
         )

@@ -4,8 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from paceline.protocol.machine import Machine, Task
+from paceline.protocol.machine import Machine
 from paceline.protocol.run import Run
+from paceline.protocol.tasks import Task
 
 _NAMED = 4
 
@@ -50,9 +51,7 @@ def describe(machine: Machine) -> Status:
         latest[departure.task.hello.role, departure.task.hello.index] = _task_status(departure.task, state)
     for name, task in machine.tasks.items():
         latest[task.hello.role, task.hello.index] = _task_status(task, _state(machine, name))
-    status = Status(
-        "starting", tasks=sorted(latest.values(), key=lambda task: (task.role != "worker", task.index))
-    )
+    status = Status("starting", tasks=sorted(latest.values(), key=lambda task: (task.role != "worker", task.index)))
     if run := machine.latest:
         status.strategy, status.global_step = run.terms.strategy, run.progress.step
         if run.failure:

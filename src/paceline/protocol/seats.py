@@ -1,0 +1,87 @@
+"""A seated worker's dealings with its session: where each request goes, and the view that comes back."""
+
+from paceline.protocol import boundaries, commits, eras, leases, work
+from paceline.protocol import messages as m
+from paceline.protocol.run import Run
+from paceline.protocol.servers import Servers
+
+
+def on_request(run: Run, servers: Servers, name: str, body: m.Body) -> None:
+    # A new request replaces one that its sender has stopped waiting for.
+    if run.parked.pop(name, None) and name in run.members:
+        run.running[name] = None
+    if (run.tasks or run.working) and not isinstance(body, m.Work | m.Freeze | m.Stop):
+        work.release(run, name)
+    if run.failure:
+        run.answer(name, run.failure)
+        return
+    match body:
+        case m.Ready() if run.closed:
+            run.answer(name, m.Decision("stale"))
+        case m.Ready():
+            move(run, name, body.place)
+            commits.on_ready(run, servers, name, body)
+        case m.Pool():
+            commits.on_pool(run, name, body)
+        case m.Vote():
+            commits.on_vote(run, name, body)
+        case m.Next():
+            move(run, name, body.place)
+            boundaries.on_next(run, name, body)
+        case m.Restored():
+            eras.on_restored(run, name, body)
+        case m.Work():
+            work.on_work(run, name, body)
+        case m.Freeze():
+            available = run.live and run.founded and run.behind.get(name) != "model"
+            if available and run.terms.mode.servers and body.unless_step != run.progress.step:
+                servers.snapshot(name, body.optimizer)
+            run.answer(name, m.Frozen(leases.settled_progress(run) if available else None))
+        case m.Epochs():
+            loops = run.progress.loops
+            loops[body.number] = max(body.loop, loops.get(body.number, body.loop))
+            run.answer(name, m.Looped(loops[body.number]))
+        case m.Stop():
+            run.stop_at = body.at_step if run.stop_at is None else min(run.stop_at, body.at_step)
+            commits.screen_all(run, servers)
+            run.answer(name, m.Ok())
+        case m.Finish():
+            run.closed = m.Closed(body.where, run.seats[name].index)
+            for worker in [name, *run.parked]:
+                request = run.parked.get(worker)
+                if request is None:
+                    run.answer(worker, run.closed)
+                else:
+                    boundaries.on_next(run, worker, request)
+        case m.Fail():
+            run.fail(body.error, body.text)
+            run.answer(name, m.Ok())
+        case _:
+            run.answer(name, m.Refused("UsageError", f"A worker cannot send {type(body).__name__}."))
+
+
+def move(run: Run, name: str, place: m.Place) -> None:
+    seat = run.seats[name]
+    if place != seat.place:
+        seat.place = place
+        if run.round is None or name not in run.round.parts:
+            leases.release(run, name)
+
+
+def view(run: Run, servers: Servers, name: str) -> m.View:
+    progress, seat, lead = run.progress, run.seats[name], name == run.lead
+    return m.View(
+        progress.step,
+        progress.updates,
+        progress.examples,
+        progress.loss_scale if run.terms.scales_loss else 1.0,
+        run.history,
+        stop=run.stopped or run.closed is not None,
+        current=run.is_current(name),
+        chief=run.closed.chief == seat.index if run.closed else name == run.chief,
+        lead=lead and run.live,
+        attention=not run.is_current(name) or seat.overtaken_at == seat.place or run.needs_boundary(seat.place),
+        save=lead and any(server and server.draining for server in servers.slots),
+        index=servers.index,
+        roster=servers.roster if run.terms.mode.servers else None,
+    )

@@ -1,0 +1,37 @@
+"""The soak, and the trace of one schedule."""
+
+import argparse
+import sys
+from collections import Counter, defaultdict
+
+from simulator.soak import soak
+from simulator.world import World
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m simulator")
+    parser.add_argument("--schedules", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seed", type=int, help="trace this schedule alone")
+    options = parser.parse_args()
+    if options.seed is not None:
+        World(options.seed, trace=print).run()
+        return 0
+    outcome = soak(range(options.first, options.first + options.schedules))
+    kinds, points = Counter(), defaultdict(Counter)
+    for (kind, role, at), number in outcome.faults.items():
+        kinds[kind] += number
+        points[role][at] += number
+    for title, counts in [("faults", kinds), *sorted(points.items())]:
+        print(f"{title}: {counts.total()} ({', '.join(f'{key} {n}' for key, n in counts.most_common())})")
+    for seed, error in outcome.failures.items():
+        print(f"seed {seed}: {type(error).__name__}: {error}")
+    print(
+        f"{options.schedules} schedules, {len(outcome.failures)} failed; "
+        f"{outcome.lost_models} ended in the error for a model that has no copy or checkpoint"
+    )
+    return int(bool(outcome.failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,114 @@
+"""The promises, checked against the scripts and the final weights and not against the machine's own books."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from simulator import scenario as s
+from simulator.process import require
+from simulator.worker import ROWS
+
+
+@dataclass
+class SessionRecord:
+    finals: list = field(default_factory=list)
+    """The index, `is_chief` and weights of each worker that has closed the session."""
+    skipped: set = field(default_factory=set)
+    stop_requested: bool = False
+
+
+@dataclass
+class Record:
+    sessions: list[SessionRecord]
+    went_back: bool = False
+    lost_model: bool = False
+    """A worker failed for want of a checkpoint."""
+
+
+def check_tables(machine):
+    """Nothing holds more than a few entries for each task."""
+    servers, run = machine.servers, machine.run
+    if servers:
+        oldest = min((server.acknowledged for server in servers.slots if server), default=servers.index)
+        require(len(servers.log) == servers.index - oldest, "the log keeps acknowledged records")
+    if run:
+        seats = run.seats.keys()
+        for table in (run.members, run.behind, run.running, run.parked, run.ready, run.working, run.reserved):
+            require(table.keys() <= seats, "a table keeps a worker that has gone")
+        require(len(run.leases) <= 5 and len(run.tasks) <= 5, "leases or shared tasks pile up")
+        require(not run.progress.calls or len(run.ledger.owed) <= 40, "returned spans pile up")
+
+
+def check_copies(servers):
+    """Servers that have read the log equally far hold the same, on every shard."""
+    seen = {}
+    for server in servers:
+        for weights in server.shards.values():
+            require(seen.setdefault((server.era, server.applied), weights) == weights, "copies differ")
+
+
+def check_end(world):
+    victims = [role for kind, role, _ in world.faults.struck.elements() if kind not in ("restart", "collective")]
+    if not victims or (victims == ["ps"] and world.scenario.copies > 1):
+        require(not (world.record.went_back or world.record.lost_model), "steps were lost without cause")
+    for program, record in zip(world.scenario.sessions, world.record.sessions, strict=True):
+        if not record.finals:
+            require(world.record.lost_model, "no worker closed a session")
+            return
+        weights = record.finals[0][2]
+        require(all(final[2] == weights for final in record.finals), "workers end with different weights")
+        chiefs = {index for index, is_chief, _ in record.finals if is_chief}
+        excused = world.faults.gone_for_good or world.record.lost_model
+        require(len(chiefs) == 1 or (excused and not chiefs), f"the chiefs after close are {chiefs}")
+        _check_updates(program, weights)
+        _check_examples(program, record, weights)
+
+
+def _check_updates(program, weights):
+    mode = program.terms.mode
+    gradients = [gradient for update in weights for gradient in update]
+    require(len(set(gradients)) == len(gradients), "a gradient is applied twice")
+    for step, update in enumerate(weights):
+        require(len(update) <= (mode.quorum or 5), "an update exceeds the quorum")
+        for gradient in update:
+            since = weights[len(gradient.base) : step]
+            require(gradient.base == weights[: len(gradient.base)], "a gradient is of a lost history")
+            require(mode.quorum or not since, f"step {step + 1} has a gradient of older weights")
+            stale = sum(bool(set(other[0].optimizers) & set(gradient.optimizers)) for other in since)
+            require(mode.max_staleness is None or stale <= mode.max_staleness, f"a gradient is {stale} old")
+    require(program.last_step is None or len(weights) <= program.last_step, "StopAtStep was overrun")
+
+
+def _calls(program):
+    for statement in program.statements:
+        body = statement.body * statement.count if isinstance(statement, s.Epochs) else [statement]
+        yield from (call for call in body if isinstance(call, s.Batches))
+
+
+def _check_examples(program, record, weights):
+    batches = [batch for update in weights if (batch := [e for g in update for e in g.examples])]
+    used = Counter(example for batch in batches for example in batch)
+    require(all(count == 1 for count in used.values()), "an example is used twice")
+    stopped, lockstep = record.stop_requested or len(weights) == program.last_step, not program.terms.mode.quorum
+    first_epoch = 0
+    for number, call in enumerate(_calls(program), 1):
+        rows, got = ROWS if call.ready else 1, [batch for batch in batches if batch[0][0] == number]
+        if first_epoch is None:  # After a `break`, it depends on how far the others had come.
+            if call.epochs > 1 or not got:
+                continue
+            first_epoch = got[0][0][1]
+        plain = [
+            [(number, epoch, row) for row in range(start * rows, min(start + call.batch_size, call.length) * rows)]
+            for epoch in range(first_epoch, first_epoch + call.epochs)
+            for start in range(0, call.length, call.batch_size)
+        ]
+        if call.break_at is not None and lockstep:
+            plain = plain[: call.break_at // call.batch_size]
+        wanted = {example for batch in plain for example in batch}
+        require(all(wanted.issuperset(batch) for batch in got), f"call {number} used examples that it has not")
+        if not stopped and (lockstep or call.break_at is None):
+            missing = wanted - used.keys() - record.skipped
+            require(not missing, f"examples were never used: {sorted(missing)}")
+        if lockstep:
+            plain = [kept for batch in plain if (kept := [example for example in batch if example in used])]
+            require([sorted(batch) for batch in got] == plain, f"call {number} has other batches than alone")
+        first_epoch = first_epoch + call.epochs if call.break_at is None else None

@@ -1,0 +1,148 @@
+"""Draws a cluster, its scripts and its faults from a seed."""
+
+from dataclasses import dataclass
+from random import Random
+
+from paceline.protocol import messages as m
+
+RARE_POINTS = (
+    "Restore", "Restored", "Share", "CatchUp", "Hold", "Conclude", "Finish", "Freeze", "Reduce", "Vote", "Pool",
+    "Work", "Merge", "Open", "Install", "Read", "Publish", "Refill", "Measure", "Next close", "Next step",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    pieces: int
+    callers: str
+    """ "all", "chief" or "odd"."""
+    chief_first: bool
+    known_length: bool
+
+
+@dataclass(frozen=True)
+class Save:
+    callers: str
+
+
+@dataclass(frozen=True)
+class HandFed:
+    counts: tuple[int, ...]
+    """By worker index."""
+    can_redo: bool
+    """`step` and not `update`."""
+
+
+@dataclass(frozen=True)
+class Batches:
+    length: int
+    batch_size: int
+    epochs: int
+    ready: bool
+    """Ready batches of three rows each, whose number is learnt by reading."""
+    lookahead: int
+    gan: bool
+    pool: bool
+    skip_batch: int | None
+    """The whole batch with this position is skipped."""
+    skip_slice: int | None
+    nonfinite: int | None
+    break_at: int | None
+    stop_at: int | None
+    every_third_step: Evaluate | Save | None
+
+
+@dataclass(frozen=True)
+class Epochs:
+    count: int
+    body: tuple[Batches | Evaluate | Save, ...]
+
+
+Statement = Batches | Evaluate | Save | HandFed | Epochs
+
+
+@dataclass(frozen=True)
+class Program:
+    terms: m.Terms
+    statements: tuple[Statement, ...]
+    last_step: int | None
+    save_every: int | None
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    delay: int
+    """Ticks after the fault before."""
+    point: str | None
+    """Then it waits, for a while, until some task is at this point."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    workers: int
+    servers: int
+    copies: int
+    sessions: tuple[Program, ...]
+    faults: tuple[Fault, ...]
+    loss: float
+    """The chance that a message is dropped, and that it is repeated."""
+
+
+def draw(rng: Random) -> Scenario:
+    workers, servers = rng.randint(1, 4), rng.choice([0, 0, 1, 2, 2, 3])
+    copies = rng.randint(1, min(2, max(servers, 1)))
+    sessions = tuple(_program(rng, number, workers, servers, copies) for number in range(rng.choice([1, 1, 2])))
+    kinds = ["kill", "kill", "kill chief", "kill for good", "freeze", "freeze", "kill all", "coordinator"]
+    kinds += ["interrupt"]
+    kinds += ["kill ps"] * 4 + ["freeze ps", "drain ps"] if servers else ["collective"] * 2
+    faults = tuple(
+        Fault(
+            rng.choice(kinds),
+            rng.randrange(rng.choice([20, 100, 150 * (workers + servers)])),
+            rng.choice(RARE_POINTS) if rng.random() < 0.4 else None,
+        )
+        for _ in range(rng.choice([0, 1, 2, 3, 4, 6]))
+    )
+    return Scenario(workers, servers, copies, sessions, faults, rng.choice([0, 0.02, 0.1]))
+
+
+def _program(rng: Random, number: int, workers: int, servers: int, copies: int) -> Program:
+    directory = f"run-{number}" if rng.random() < 0.8 else None
+    kinds = [(None, None)]
+    if servers:
+        kinds += [(None, None), (1, None), (1, rng.randint(0, 2)), (max(workers - 1, 1), 0)]
+    on_servers = bool(servers) and rng.random() < 0.95
+    quorum, staleness = rng.choice(kinds) if on_servers else (None, None)
+    mode = m.Mode(on_servers, quorum, staleness, anchored=on_servers and copies == 1 and directory is not None)
+    gan = rng.random() < 0.2
+    terms = m.Terms(mode, {}, "", 1 + gan, rng.choice([None, 1.0]), directory=directory, stateful=rng.random() < 0.3)
+
+    def maybe(chance, value):
+        return value if rng.random() < chance else None
+
+    def shared():
+        callers = rng.choice(["all", "all", "chief", "odd"])
+        if directory and rng.random() < 0.3:
+            return Save(callers)
+        return Evaluate(rng.randint(0, 4), callers, rng.random() < 0.3, rng.random() < 0.7)
+
+    def batches():
+        ready = rng.random() < 0.25
+        length = rng.randint(1, 4) if ready else rng.randint(1, 10)
+        spots = [maybe(chance, rng.randrange(length)) for chance in (0.15, 0.15, 0.1, 0.15, 0.04)]
+        size, pool = 1 if ready else rng.randint(2, 6), quorum is None and rng.random() < 0.2
+        return Batches(
+            length, size, rng.choice([1, 1, 2]), ready, rng.choice([0, 2]), gan, pool, *spots, maybe(0.2, shared())
+        )
+
+    def hand_fed():
+        counts = [rng.randint(0, 4) for _ in range(5)] if rng.random() < 0.7 else [3] * 5
+        return HandFed(tuple(counts), rng.random() < 0.5)
+
+    def epochs():
+        return Epochs(rng.randint(1, 3), (batches(), shared())[: rng.randint(1, 2)])
+
+    makers = [batches, batches, batches, shared, shared, hand_fed, epochs]
+    statements = tuple(rng.choice(makers)() for _ in range(rng.randint(1, 3)))
+    return Program(terms, statements, maybe(0.15, rng.randint(0, 8)), maybe(0.5, rng.randint(1, 4)))
