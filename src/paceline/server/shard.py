@@ -64,9 +64,7 @@ class Shard:
         else:
             gradients = self._combine(record.parts, staged)
             if len(record.parts) > 1:
-                self.squares |= dict.fromkeys(
-                    [part.worker for part in record.parts], self._squares_of(gradients)
-                )
+                self.squares |= dict.fromkeys([part.worker for part in record.parts], self._squares_of(gradients))
         self._set_rates(record.rates)
         for position, gradient in gradients.items():
             self.changed[position] = index
@@ -90,9 +88,7 @@ class Shard:
                 self.values[position].grad = gradient.clone()
 
     def _squares_of(self, gradients: dict[int, Tensor]) -> float:
-        return rules.squared_norm(
-            g for position, g in gradients.items() if self.entries[position].kind == "parameter"
-        )
+        return rules.squared_norm(g for position, g in gradients.items() if self.entries[position].kind == "parameter")
 
     def _combine(self, parts: list[Part], staged: list[Staged]) -> dict[int, Tensor]:
         """The update's gradient for each parameter, and the new value of each buffer. `staged` stays as it is."""
@@ -148,9 +144,7 @@ class Shard:
             return
         self._rates = rates
         for number, groups in enumerate(decode_rates(rates)):
-            scopes = [
-                [self._positions[i] for i in group.pop("params") if i in self._positions] for group in groups
-            ]
+            scopes = [[self._positions[i] for i in group.pop("params") if i in self._positions] for group in groups]
             groups = [group for group, scope in zip(groups, scopes, strict=True) if scope]
             scopes, optimizer = [scope for scope in scopes if scope], self._optimizers[number]
             if optimizer and scopes == self._scopes[number]:
@@ -166,8 +160,6 @@ class Shard:
                 for group, scope in zip(groups, scopes, strict=True):
                     group["params"] = [self.values[position] for position in scope]
                 optimizer = optimizers.build(self._kinds[number], self.layout.recipes[number], groups)
-                for position in self._states[number].keys() & {
-                    position for scope in scopes for position in scope
-                }:
+                for position in self._states[number].keys() & {position for scope in scopes for position in scope}:
                     optimizer.state[self.values[position]] = self._states[number].pop(position)
                 self._optimizers[number] = optimizer

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
 Pool = Callable[[str, Tensor], Tensor]
@@ -36,6 +37,22 @@ def synchronize(model: nn.Module, pool: Pool, unit: Callable[[], float]) -> list
                 module.register_forward_hook(_after, always_call=True),
             ]
     return handles
+
+
+def sums_behind(loss: Tensor) -> tuple[list[GradientEdge], list[Tensor]]:
+    """The pooled sums in a loss's graph, and zeros for them: a backward pass for the others' losses alone."""
+    edges, zeros = [], []
+    pending: list[Any] = [loss.grad_fn] if _layers and loss.grad_fn else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if isinstance(getattr(node, "layer", None), _Layer):
+            edges.append(GradientEdge(node, 0))
+            zeros.append(node.zeros)
+        fresh = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= fresh
+        pending += fresh
+    return edges, zeros
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -80,7 +97,7 @@ class _Pooled(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, values: Tensor, layer: _Layer) -> Tensor:
-        context.layer = layer
+        context.layer, context.zeros = layer, torch.zeros_like(values)
         return layer.pool(layer.name, values)
 
     @staticmethod

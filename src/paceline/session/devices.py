@@ -1,6 +1,6 @@
 """Chooses a worker's device, and runs the model's forward pass in the session's precision."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -47,9 +47,7 @@ def half_dtype(precision: str) -> torch.dtype | None:
 
 def widen(outputs: Any, half: torch.dtype) -> Any:
     """So that the loss, which is computed outside autocast, is computed in full precision."""
-    return map_leaves(
-        lambda leaf: leaf.float() if isinstance(leaf, Tensor) and leaf.dtype == half else leaf, outputs
-    )
+    return map_leaves(lambda leaf: leaf.float() if isinstance(leaf, Tensor) and leaf.dtype == half else leaf, outputs)
 
 
 # Hooks travel with a copy of the module, such as an average of its weights. Those look here, and do nothing.
@@ -66,6 +64,28 @@ def autocast_forward(model: nn.Module, device: torch.device, half: torch.dtype) 
             module.register_forward_hook(_leave, always_call=True),
         ]
     return handles
+
+
+_awaited: WeakKeyDictionary[nn.Module, list[Callable[[], None]]] = WeakKeyDictionary()
+
+
+def before_first_training_pass(model: nn.Module, callback: Callable[[], None]) -> list[RemovableHandle]:
+    """Calls `callback` once, before the first forward pass that records gradients. Then the hooks go."""
+    handles: list[RemovableHandle] = []
+    due = [callback]
+    for module in _entry_points(model):
+        _awaited[module] = due
+        handles.append(module.register_forward_pre_hook(_announce))
+    due += [handle.remove for handle in handles]
+    return handles
+
+
+def _announce(module: nn.Module, inputs: object) -> None:
+    if torch.compiler.is_compiling():  # A break in the graph would fail under `fullgraph`.
+        return
+    due = _awaited.get(module) if torch.is_grad_enabled() else None
+    while due:
+        due.pop()()
 
 
 def _entry_points(module: nn.Module) -> Iterator[nn.Module]:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from paceline.data import batch
 from paceline.data.slicing import bounds, filled_parts
-from paceline.session import losses
+from paceline.session import batch_norm, losses
 from paceline.session.scores import Meter
 from paceline.tensors.replica import Replica
+from paceline.tensors.rules import NEGLIGIBLE
 
 
 @dataclass
@@ -52,23 +53,21 @@ class Learner:
         return self.gradient
 
     def backward(self, loss: Tensor, weight: float, parts: int) -> None:
-        """Adds one of about `parts` terms. One of weight 0 has no mean, and adds nothing."""
+        """Adds one of about `parts` terms. One of weight 0 has no mean, and adds nothing to the loss."""
         gradient = self.gradient
         assert gradient is not None
         if not weight:
+            # Through SyncBatchNorm, other workers' losses depend on these examples all the same.
+            sums, zeros = batch_norm.sums_behind(loss)
+            if sums:
+                gradient.unit = gradient.unit or max(gradient.examples, 1)
+                torch.autograd.backward(sums, zeros, inputs=self._inputs(gradient))
             return
         gradient.unit = gradient.unit or weight * parts
         gradient.weight += weight
         gradient.losses.append((loss.detach(), weight))
-        inputs = None
-        if len(gradient.optimizers) < len(self._replica.optimizers):
-            self._replica.rates()
-            parameters = (
-                self._replica.inventory.parameters[i] for i in self._replica.scope(gradient.optimizers)
-            )
-            inputs = [parameter for parameter in parameters if parameter.requires_grad]
         factor = weight / gradient.unit * gradient.loss_scale
-        (loss if factor == 1 else loss * factor).backward(inputs=inputs)
+        (loss if factor == 1 else loss * factor).backward(inputs=self._inputs(gradient))
 
     def learn(self, inputs: Any, targets: Any, size: int, calls: int) -> Any:
         """Forward and backward, in micro-batches; one of `calls` for this update. Gives the outputs."""
@@ -76,9 +75,7 @@ class Learner:
         parts, outputs = filled_parts(size, self._micro_batches), []
         for part in range(parts):
             start, stop = bounds(size, part, parts)
-            some, their_targets = (
-                (inputs, targets) if parts == 1 else batch.cut((inputs, targets), start, stop, size)
-            )
+            some, their_targets = (inputs, targets) if parts == 1 else batch.cut((inputs, targets), start, stop, size)
             output = losses.call_model(self._model, some)
             loss, weight = losses.weighted_loss(self._loss, output, some, their_targets, stop - start)
             self.backward(loss, weight, parts * calls)
@@ -95,19 +92,30 @@ class Learner:
         gradient, self.gradient = self.gradient, None
         assert gradient is not None
         if not gradient.weight:
-            return gradient, float("nan")
+            grads = (parameter.grad for parameter in self._replica.inventory.parameters)
+            if not gradient.unit or not any(grad is not None and grad.any() for grad in grads):
+                return gradient, float("nan")
+            gradient.weight = NEGLIGIBLE
         factor = gradient.unit / gradient.weight / gradient.loss_scale
         if factor != 1:
             for parameter in self._replica.inventory.parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
-        return gradient, sum(loss.item() * (weight / gradient.weight) for loss, weight in gradient.losses)
+        return gradient, sum((loss.item() * (part / gradient.weight) for loss, part in gradient.losses), 0.0)
 
     def discard(self) -> None:
         if self.gradient is not None:
             self.gradient = None
             self.meter.reset()
             self._replica.buffers.restore()
+
+    def _inputs(self, gradient: Gradient) -> list[nn.Parameter] | None:
+        """The parameters to differentiate for, or None for all."""
+        if len(gradient.optimizers) == len(self._replica.optimizers):
+            return None
+        self._replica.rates()
+        parameters = (self._replica.inventory.parameters[i] for i in self._replica.scope(gradient.optimizers))
+        return [parameter for parameter in parameters if parameter.requires_grad]
 
     def _check_loss(self, outputs: Any, targets: Any, size: int) -> None:
         """On early steps, and a few later ones: at first all examples have much the same loss."""

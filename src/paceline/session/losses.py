@@ -57,9 +57,7 @@ def _own_loss(outputs: Any) -> Any:
     if isinstance(outputs, Tensor):
         return outputs if outputs.dim() == 0 else None
     if type(outputs) in (tuple, list):
-        is_pair = len(outputs) == 2 and all(
-            getattr(item, "ndim", 0) == 0 and item is not None for item in outputs
-        )
+        is_pair = len(outputs) == 2 and all(getattr(item, "ndim", 0) == 0 and item is not None for item in outputs)
         return outputs if is_pair else None
     return outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
 
@@ -81,9 +79,7 @@ def checked_weight(weight: Any) -> float:
     return value
 
 
-def warn_unless_additive(
-    loss: LossFunction, outputs: Any, targets: Any, size: int, device: torch.device
-) -> bool:
+def warn_unless_additive(loss: LossFunction, outputs: Any, targets: Any, size: int, device: torch.device) -> bool:
     """Compares the loss of two uneven parts with that of the whole, and says whether it warned."""
 
     def part(start: int, stop: int) -> tuple[float, float]:

@@ -29,20 +29,13 @@ class Meter:
             return
         import torchmetrics  # It takes seconds, and whoever passes a metric has paid them.
 
-        if not hasattr(metrics, "items") or not all(
-            isinstance(m, torchmetrics.Metric) for _, m in metrics.items()
-        ):
-            raise UsageError(
-                'metrics must be a dict of torchmetrics, such as {"accuracy": MulticlassAccuracy(10)}.'
-            )
+        if not hasattr(metrics, "items") or not all(isinstance(m, torchmetrics.Metric) for _, m in metrics.items()):
+            raise UsageError('metrics must be a dict of torchmetrics, such as {"accuracy": MulticlassAccuracy(10)}.')
         if "loss" in metrics:
             raise UsageError('A metric is named "loss", which is the name of the Session\'s loss. Rename it.')
         self.metrics = {name: copy.deepcopy(metric).to(device) for name, metric in metrics.items()}
         self._parts = [
-            p
-            for metric in self.metrics.values()
-            for p in metric.modules()
-            if isinstance(p, torchmetrics.Metric)
+            p for metric in self.metrics.values() for p in metric.modules() if isinstance(p, torchmetrics.Metric)
         ]
         for part in self._parts:
             part.distributed_available_fn = _never  # The script's default process group is not ours.
@@ -59,8 +52,7 @@ class Meter:
     def take(self) -> State:
         """The state so far, after which it starts again."""
         state = [
-            {k: list(v) if isinstance(v, list) else v for k, v in part.metric_state.items()}
-            for part in self._parts
+            {k: list(v) if isinstance(v, list) else v for k, v in part.metric_state.items()} for part in self._parts
         ]
         self.reset()
         return state
@@ -68,9 +60,7 @@ class Meter:
     def compute(self, states: Sequence[State]) -> dict[str, Any]:
         if not states:
             return {}
-        states = map_leaves(
-            lambda leaf: leaf.to(self._device) if isinstance(leaf, Tensor) else leaf, list(states)
-        )
+        states = map_leaves(lambda leaf: leaf.to(self._device) if isinstance(leaf, Tensor) else leaf, list(states))
         for number, part in enumerate(self._parts):
             _merge(part, [state[number] for state in states])
         try:

@@ -39,9 +39,7 @@ class Buffers:
             for index, start, stop in self._spans(indices):
                 if differs[start:stop].any():
                     entry = self._inventory.entries[index]
-                    value = (
-                        now[start:stop] - before[start:stop] if entry.kind == "counter" else now[start:stop]
-                    )
+                    value = now[start:stop] - before[start:stop] if entry.kind == "counter" else now[start:stop]
                     changes[index] = value.view(entry.shape)
         return changes
 

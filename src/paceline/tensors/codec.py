@@ -67,9 +67,7 @@ def pack(value: Any) -> tuple[Packed, list[memoryview]]:
 
 def unpack(packed: Packed, frames: Iterable[Any]) -> Any:
     stream = iter(frames)
-    tensors = {
-        key: receive(dtype_named(dtype), shape, stream) for key, (dtype, shape) in packed.tensors.items()
-    }
+    tensors = {key: receive(dtype_named(dtype), shape, stream) for key, (dtype, shape) in packed.tensors.items()}
     return tree.unflatten(packed.structure, tensors)
 
 

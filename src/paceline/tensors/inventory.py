@@ -97,9 +97,7 @@ class Inventory:
             tie = f", tied to {entry.name}" if entry.name != name else ""
             layout = "" if tensor.is_contiguous() else f", strides {tensor.stride()}"
             descriptions[f"tensor {name}"] = f"{_sort_of(tensor)}{tie}{layout}"
-        return descriptions | {
-            "the order of tensors": str(hash(tuple(self.names[n] for n in sorted(self.names))))
-        }
+        return descriptions | {"the order of tensors": str(hash(tuple(self.names[n] for n in sorted(self.names))))}
 
     def check(self, weights: Mapping[str, Tensor], source: str) -> None:
         """Raises unless `weights` are of this model."""
@@ -125,13 +123,9 @@ class Inventory:
 
     def _add(self, name: str, tensor: Tensor, seen: dict[int, int], is_parameter: bool) -> bool:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise UsageError(
-                f"{name} has no values yet. Initialize the model, or run it once, before the Session."
-            )
+            raise UsageError(f"{name} has no values yet. Initialize the model, or run it once, before the Session.")
         if tensor.layout != torch.strided:
-            raise UsageError(
-                f"{name} is stored sparse. Store it dense, or register it with persistent=False."
-            )
+            raise UsageError(f"{name} is stored sparse. Store it dense, or register it with persistent=False.")
         is_new = id(tensor) not in seen
         if is_new:
             seen[id(tensor)] = len(self.entries)

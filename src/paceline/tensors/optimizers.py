@@ -58,9 +58,7 @@ def build(kind: type[optim.Optimizer], recipe: Recipe, groups: Sequence[dict[str
     """On the CPU, whatever device the original was made for."""
     accepted = inspect.signature(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    defaults = {
-        key: value for key, value in tree.loads(recipe.defaults).items() if key in accepted or takes_any
-    }
+    defaults = {key: value for key, value in tree.loads(recipe.defaults).items() if key in accepted or takes_any}
     return kind([for_cpu(group) for group in groups], **for_cpu(defaults))
 
 
@@ -75,8 +73,7 @@ def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
         "Use AllReduce, under which each worker runs the optimizer itself.",
     )
     groups = [
-        options_of(group)
-        | {"params": [torch.ones([2] * p.dim(), dtype=p.dtype) for p in group["params"][:1]]}
+        options_of(group) | {"params": [torch.ones([2] * p.dim(), dtype=p.dtype) for p in group["params"][:1]]}
         for group in optimizer.param_groups
     ]
     try:
@@ -98,9 +95,7 @@ def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
                 f"{name} keeps {key}={value!r} outside its `defaults`, so the servers would miss it. {remedy}"
             )
     if not all(isinstance(key, Tensor) for key in twin.state):
-        raise UsageError(
-            f"{name} keeps state that belongs to no parameter, which shards cannot share. {remedy}"
-        )
+        raise UsageError(f"{name} keeps state that belongs to no parameter, which shards cannot share. {remedy}")
 
 
 def check_needs_no_closure(optimizer: optim.Optimizer) -> None:
@@ -113,9 +108,7 @@ def check_needs_no_closure(optimizer: optim.Optimizer) -> None:
 
 
 def _settings(optimizer: optim.Optimizer) -> dict[str, Any]:
-    return {
-        key: value for key, value in vars(optimizer).items() if isinstance(value, bool | int | float | str)
-    }
+    return {key: value for key, value in vars(optimizer).items() if isinstance(value, bool | int | float | str)}
 
 
 def _plain(value: Any) -> Any:

@@ -26,9 +26,7 @@ class Piece(Struct, frozen=True, array_like=True):
         if not tensor.is_sparse:
             return tensor[start:stop]
         tensor = tensor.coalesce()
-        first, last = torch.searchsorted(
-            tensor.indices()[0], torch.tensor(self.rows, device=tensor.device)
-        ).tolist()
+        first, last = torch.searchsorted(tensor.indices()[0], torch.tensor(self.rows, device=tensor.device)).tolist()
         indices = tensor.indices()[:, first:last].clone()
         indices[0] -= start
         return rules.sparse(indices, tensor.values()[first:last], self.entry.shape)
@@ -43,24 +41,18 @@ def place(entries: Sequence[Entry], shards: int, cuttable: Container[int]) -> li
     limit = sum(entry.nbytes for entry in entries) / shards / 2
     pieces = []
     for index, entry in enumerate(entries):
-        parts = (
-            min(shards, entry.shape[0]) if entry.shape and index in cuttable and entry.nbytes > limit else 1
-        )
+        parts = min(shards, entry.shape[0]) if entry.shape and index in cuttable and entry.nbytes > limit else 1
         if parts <= 1:
             pieces.append(Piece(index, entry))
             continue
         for part in range(parts):
             start, stop = entry.shape[0] * part // parts, entry.shape[0] * (part + 1) // parts
-            pieces.append(
-                Piece(index, structs.replace(entry, shape=(stop - start, *entry.shape[1:])), (start, stop))
-            )
+            pieces.append(Piece(index, structs.replace(entry, shape=(stop - start, *entry.shape[1:])), (start, stop)))
     placed: list[list[Piece]] = [[] for _ in range(shards)]
     loads = [0] * shards
     for piece in sorted(pieces, key=lambda piece: -piece.entry.nbytes):
         free = [
-            shard
-            for shard in range(shards)
-            if piece.rows is None or all(p.index != piece.index for p in placed[shard])
+            shard for shard in range(shards) if piece.rows is None or all(p.index != piece.index for p in placed[shard])
         ]
         lightest = min(free, key=loads.__getitem__)
         placed[lightest].append(piece)
@@ -77,9 +69,7 @@ def join(parts: list[tuple[Piece, Tensor]]) -> Tensor:
 def join_state(parts: list[tuple[Piece, dict[str, Any]]]) -> dict[str, Any]:
     piece, first = parts[0]
     return {
-        key: join([(piece, state[key]) for piece, state in parts])
-        if _has_shape(value, piece.entry)
-        else value
+        key: join([(piece, state[key]) for piece, state in parts]) if _has_shape(value, piece.entry) else value
         for key, value in first.items()
     }
 

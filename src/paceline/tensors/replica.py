@@ -31,8 +31,7 @@ class SharedState:
 def decode_rates(rates: bytes) -> Groups:
     """With parameters as indices into the inventory."""
     return [
-        [group | {"params": array("I", group["params"]).tolist()} for group in groups]
-        for groups in tree.loads(rates)
+        [group | {"params": array("I", group["params"]).tolist()} for group in groups] for groups in tree.loads(rates)
     ]
 
 
@@ -94,8 +93,7 @@ class Replica:
         """With parameters by name, for a checkpoint."""
         entries = self.inventory.entries
         return [
-            [g | {"params": [entries[i].name for i in g["params"]]} for g in gs]
-            for gs in decode_rates(self.rates())
+            [g | {"params": [entries[i].name for i in g["params"]]} for g in gs] for gs in decode_rates(self.rates())
         ]
 
     def set_groups(self, saved: Groups, add_missing: bool) -> None:
@@ -171,10 +169,7 @@ class Replica:
         self.buffers.remember()
         for optimizer, states in zip(self.optimizers, state.optimizers, strict=False):
             on_device = {
-                id(p)
-                for g in optimizer.param_groups
-                if g.get("fused") or g.get("capturable")
-                for p in g["params"]
+                id(p) for g in optimizer.param_groups if g.get("fused") or g.get("capturable") for p in g["params"]
             }
             optimizer.state.clear()
             for name, values in states.items():
@@ -182,12 +177,8 @@ class Replica:
                     optimizer.state[name[0]] = values
                     continue
                 parameter = self.inventory.parameters[self.inventory.names[name]]
-                counts = (
-                    () if id(parameter) in on_device else ("step", "mu_product")
-                )  # torch keeps these on the CPU
-                optimizer.state[parameter] = {
-                    k: v if k in counts else _like(parameter, v) for k, v in values.items()
-                }
+                counts = () if id(parameter) in on_device else ("step", "mu_product")  # torch keeps these on the CPU
+                optimizer.state[parameter] = {k: v if k in counts else _like(parameter, v) for k, v in values.items()}
 
     def _find_scopes(self) -> list[list[list[int]]]:
         owners: dict[int, int] = {}
@@ -201,13 +192,10 @@ class Replica:
                         "Put all that is trained into one module first, such as an nn.ModuleDict."
                     )
                 if owners.setdefault(index, number) != number:
-                    raise UsageError(
-                        f"{self.inventory.entries[index].name} is in two optimizers. Give it to one."
-                    )
+                    raise UsageError(f"{self.inventory.entries[index].name} is in two optimizers. Give it to one.")
         index_of = self.inventory.index_of
         return [
-            [list(dict.fromkeys(index_of[id(p)] for p in g["params"])) for g in o.param_groups]
-            for o in self.optimizers
+            [list(dict.fromkeys(index_of[id(p)] for p in g["params"])) for g in o.param_groups] for o in self.optimizers
         ]
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 Term = tuple[Tensor, float]
+NEGLIGIBLE = 2.0**-40
+"""The weight of a gradient that only other workers' losses gave rise to. It is a sum divided by this."""
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -20,11 +22,10 @@ def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor |
         total = _sparse_sum([gradient * share for gradient, share in terms])
         if by_row:
             marks = [
-                _with_values(g, torch.full(g.indices().shape[1:], share, dtype=torch.float64))
-                for g, share in terms
+                _with_values(g, torch.full(g.indices().shape[1:], share, dtype=torch.float64)) for g, share in terms
             ]
             shares = _sparse_sum(marks).values().view(-1, *[1] * total.dense_dim())
-            total.values().div_(shares.to(total.dtype))
+            total.values().div_(shares.where(shares > NEGLIGIBLE * 1024, 1).to(total.dtype))
         return total
     (first, share), *rest = sorted(terms, key=lambda term: term[0].is_sparse)
     if first.dtype in _HALF:
@@ -52,9 +53,7 @@ def squared_norm(tensors: Iterable[Tensor]) -> float:
     on_cpu = [tensor for tensor in values if tensor.is_cpu]
     squares = sum([_squares(tensor) for tensor in on_cpu], 0.0)
     if len(on_cpu) < len(values):
-        elsewhere = [
-            tensor.float() if tensor.dtype in _HALF else tensor for tensor in values if not tensor.is_cpu
-        ]
+        elsewhere = [tensor.float() if tensor.dtype in _HALF else tensor for tensor in values if not tensor.is_cpu]
         squares += float(torch.nn.utils.get_total_norm(elsewhere)) ** 2
     if math.isinf(squares):  # The squares may have overflowed where the elements did not.
         squares = sum(float(tensor.abs().double().square().sum()) for tensor in values)

@@ -267,9 +267,7 @@ def _decode(node: Any, tensors: Mapping[str, Tensor], depth: int) -> Any:
             return Path(*each(text))
         case ["sparse", indices, values, list(shape), bool(coalesced)]:
             indices, values = each(indices, values)
-            return torch.sparse_coo_tensor(
-                indices, values, shape, is_coalesced=coalesced, check_invariants=True
-            )
+            return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
         case ["scalar", dtype, bytes(raw)]:
             return np.frombuffer(bytearray(raw), descr_to_dtype(*each(dtype)))[0]
         case ["array", dtype, list(shape), flat]:
