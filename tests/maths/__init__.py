@@ -1,0 +1,1 @@
+"""Cases that run under Paceline and in plain PyTorch, and must come out the same."""
