@@ -28,3 +28,7 @@ test-slow: setup
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks
+
+soak: setup
+	PYTHONPATH=tests $(BIN)/python -m simulator --schedules 10000
+	PYTHONPATH=tests $(BIN)/python -m faults.soak --faults 100

@@ -24,8 +24,8 @@ def marked(token):
 def nothing_left_behind():
     token = os.environ["TEST_MARK"] = secrets.token_hex(8)
     yield
-    # Python's own helpers for multiprocessing serve the whole test run.
-    helpers = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
+    # Helpers of Python and PyTorch serve the whole test run.
+    helpers = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "compile_worker")
     _, alive = psutil.wait_procs([p for p in marked(token) if not any(h in str(p.cmdline()) for h in helpers)], 5)
     alive = [process for process in alive if process in marked(token)]
     left = [process.cmdline() for process in alive]

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -74,6 +75,7 @@ with paceline.Session(
     for _ in range(job["epochs"]) if job.get("range") else session.epochs(job["epochs"]):
         for x, y, ids in session.batches(recipe.train, BATCH):
             injector.reach("body")
+            time.sleep(job.get("pause", 0))
             step = session.update(recipe.loss(x, y, ids))
             reasons.append(step.reason)
             if step.applied:

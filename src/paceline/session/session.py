@@ -342,6 +342,8 @@ class Session:
             handles += batch_norm.synchronize(self.model, self._stepper.pool, self._stepper.unit)
         elif self.cluster.coordinator and any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules()):
             raise UsageError(f"SyncBatchNorm needs every worker in each step, unlike {self.strategy}. Use BatchNorm.")
+        if self.optimizers and not self.cluster.is_chief:
+            handles += devices.before_first_training_pass(self.model, self._stepper.decorrelate)
         for handle in handles:
             undo.callback(handle.remove)
         seat.open()

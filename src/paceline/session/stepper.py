@@ -89,6 +89,11 @@ class Stepper:
         if deal.parts > 1 or self._seat.engine.context.cluster.num_workers > 1:
             self._reseed(deal.span.epoch, deal.span.start, deal.part)
 
+    def decorrelate(self) -> None:
+        """Before the forward pass of a first hand-fed `update`, which is over when we are called."""
+        if self.held is None and not self.hand_fed:
+            self._reseed("first pass", self._seat.engine.context.cluster.index, self._seat.step)
+
     def drop_batch(self) -> None:
         self.held = self._deal = None
         self._learner.discard()
