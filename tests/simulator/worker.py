@@ -19,6 +19,8 @@ ROWS = 3
 class Worker(Process):
     role = "worker"
     session = None
+    offer = None
+    """The examples behind the gradient in flight, and the set that they go to if it is not finite."""
 
     def run(self):
         yield from self.enter()
@@ -191,6 +193,7 @@ class Session:
     def _exchange(self, lease, examples, optimizers, finite=True):
         seat, worker = self.seat, self.worker
         self._gradients += 1
+        worker.offer = (self.record.skipped, examples)
         loss = 1.0 if finite else float("nan")
         ready = m.Ready(self._gradients, seat.place, lease, optimizers, 0, len(examples) or 1, loss, len(examples))
         try:
@@ -198,8 +201,7 @@ class Session:
         except Retired:
             yield from seat.rejoin()
             decision = m.Decision("retry")
-        if decision.reason == "nonfinite" or not finite:
-            self.record.skipped.update(examples)
+        worker.offer = None
         if decision.reason == "retry":
             self._deal, worker.view.attention = None, True
             return "retry"

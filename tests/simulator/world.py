@@ -29,7 +29,7 @@ class World:
         self.record = checks.Record([checks.SessionRecord() for _ in self.scenario.sessions])
         self.tasks, self.named, self.workers = [], {}, self.scenario.workers
         self.mailbox, self.checkpoints, self.collectives = {}, {}, {}
-        self.last_event = ""
+        self.offers, self.last_event = {}, "start"
         self._now, self._timers, self._numbers = 0, [], count()
         self._snapshot, self._events, self._results = _encode(self.machine), [], {}
         self.faults = Faults(self)
@@ -93,14 +93,21 @@ class World:
         self.last_event = type(body).__name__
         if isinstance(body, m.Hello) and event.sender not in self.named:
             self._forget(event.sender)
+        if isinstance(body, m.Ready | m.Vote) and (worker := self.named.get(event.sender)) and worker.offer:
+            self.offers.setdefault((event.sender, event.number), worker.offer)
         if isinstance(body, m.Restored) and body.progress:
             self._results.clear()
-            self.record.went_back |= body.progress.step < self.machine.latest.progress.step
+        run = self.machine.run
+        step = run.progress.step if run else 0
         for name, reply in self.machine.handle(event):
             if self._trace:
                 self.note(f"    {name} <- {reply.number} {reply.body}")
             self._check_result(name, reply)
+            if isinstance(reply.body, m.Decision) and reply.body.reason == "nonfinite":
+                skipped, examples = self.offers.get((name, reply.number), (set(), ()))
+                skipped.update(examples)  # Here, as the worker may not live to hear it.
             self.network.send(reply, name)
+        self.record.went_back |= run is not None and run.progress.step < step
         if len(self._events) == _SNAPSHOT_EVERY:
             self._snapshot, self._events = _encode(self.machine), []
             describe(self.machine)

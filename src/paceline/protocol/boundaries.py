@@ -62,9 +62,8 @@ def _known_answer(run: Run, worker: str, request: Next) -> Answer | None:
         # A stop ends `epochs` loops early, so the calls that follow are not those of the journal.
         if request.reading and number > len(calls):
             return End(run.progress.step, cut=True)
-    elif request.reading and number <= len(calls):
-        if refusal := _mismatch(run, worker, request.reading, number):
-            return refusal
+    elif request.reading and (refusal := _mismatch(run, worker, request.reading, number)):
+        return refusal
     if number < len(calls):
         return End(calls[number - 1].last_step if request.reading else calls[number].first_step)
     if run.closed:
@@ -85,6 +84,8 @@ def _owes_first_parcel(run: Run, worker: str) -> bool:
 
 
 def _mismatch(run: Run, worker: str, reading: Reading, number: int) -> Refused | None:
+    if number > len(run.progress.calls):
+        return None
     recorded = run.progress.calls[number - 1].signature
     if reading.signature != recorded:
         return Refused(

@@ -70,6 +70,8 @@ def on_restored(run: Run, worker: str, restored: Restored) -> None:
 
 def _is_past_return(run: Run, worker: str) -> bool:
     """A script cannot be rewound, so one that has left a call cannot train on the rest of its data."""
+    if run.seats[worker].told_to_stop and not run.stopped:
+        return True  # It may have left a loop on hearing that.
     place, calls = run.seats[worker].place, run.progress.calls
     left = place.call - (not place.after)
     return place == END or left > len(calls) or (left == len(calls) > 0 and not calls[-1].ledger.empty)

@@ -268,6 +268,7 @@ class Machine(Struct):
                 task = self.tasks[name]
                 task.steps, task.examples, task.offered = task.steps + 1, task.examples + task.offered, 0
             run.seats[name].step = answer.step if isinstance(answer, m.End) else run.progress.step
+            run.seats[name].told_to_stop |= run.stopped
             self._reply(name, answer, seats.view(run, self.servers, name))
 
     def _reply(self, name: str, answer: m.Answer, view: m.View | None = None) -> None:

@@ -34,6 +34,7 @@ class Seat(Struct):
     duty: int = 0
     """The ticket of the CatchUp that it is carrying out."""
     duty_catches_up: bool = False
+    told_to_stop: bool = False
     overtaken_at: Place | None = None
     """Where it was told that the job is further on. It has not pulled there, so it must ask before each step."""
 
