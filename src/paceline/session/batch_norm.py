@@ -84,7 +84,7 @@ def _after(module: Any, inputs: tuple[Tensor], output: Tensor | None) -> Tensor 
             momentum = 1 / float(module.num_batches_tracked) if module.momentum is None else module.momentum
             module.running_mean.lerp_(mean.to(module.running_mean.dtype), momentum)
             module.running_var.lerp_((variance * count / (count - 1)).to(module.running_var.dtype), momentum)
-    y = (x - mean.to(x.dtype).view(shape)) * (variance + module.eps).rsqrt().to(x.dtype).view(shape)
+    y: Tensor = (x - mean.to(x.dtype).view(shape)) * (variance + module.eps).rsqrt().to(x.dtype).view(shape)
     if module.weight is not None:
         y = y * module.weight.view(shape)
     if module.bias is not None:

@@ -160,7 +160,7 @@ class Replica:
             }
             for o in (self.optimizers if with_optimizers else ())
         ]
-        return SharedState(*(tree.detach((weights, states)) if copy else (weights, states)))  # type: ignore[arg-type]
+        return SharedState(*(tree.detach((weights, states)) if copy else (weights, states)))
 
     def load(self, state: SharedState) -> None:
         """Writes into the user's own tensors. It takes the optimizer state's tensors for itself."""
