@@ -168,7 +168,7 @@ class Seat:
         checkpoint, where = (yield from self.gather(final=True)), ""
         self.engine.weights = checkpoint.weights
         if not self.terms.directory:
-            self.world.mailbox[self.session, 0] = checkpoint
+            self.world.mailbox[self.session, "final", self.worker.index] = checkpoint
         elif not (where := (yield from self.write(checkpoint))):
             raise Unavailable
         return (yield from self.worker.call(m.Finish(where)))
@@ -179,5 +179,5 @@ class Seat:
         if closed.where:
             checkpoint = self.world.checkpoints[self.terms.directory][int(closed.where)]
         else:
-            checkpoint = self.world.mailbox[self.session, 0]
+            checkpoint = self.world.mailbox[self.session, "final", closed.chief]
         self.engine.weights, self._has_final = checkpoint.weights, True

@@ -97,7 +97,6 @@ class Session:
         for epoch in range(loop.finished, epochs.count):
             if self.worker.view.stop:
                 return
-            self._was_cut = False
             for statement in epochs.body:
                 yield from self._execute(statement)
             if self._was_cut:
@@ -107,6 +106,8 @@ class Session:
 
     def _batches(self, call):
         seat, worker = self.seat, self.worker
+        if self._was_cut:
+            return
         yield from self._between_steps()
         place = seat.place = m.Place(seat.place.call + 1, False)
         self._hand_fed = self._anchored = False
@@ -119,7 +120,7 @@ class Session:
                 break
             details = yield from self._slice(call, answer)
             if details is None:
-                self._deal = None
+                self._deal, self._was_cut = None, self._was_cut or worker.view.stop
                 worker.world.network.send(m.Left(worker.name, place))
                 break
             yield from self._between_steps()
