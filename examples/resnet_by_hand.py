@@ -37,7 +37,7 @@ def main():
 
     with paceline.Session(
         resnet,
-        torch.optim.SGD(resnet.parameters(), 0.01, momentum=0.9),
+        torch.optim.Adam(resnet.parameters(), 3e-4, fused=True),
         lambda outputs, labels: F.cross_entropy(outputs.logits, labels),
         hooks=[StopAtStep(last_step=arguments.steps), Log(every_steps=5)],
     ) as session:

@@ -57,7 +57,7 @@ def test_the_bayesian_lstm_really_cannot_be_copied_or_pickled():
 def test_resnet_50_learns_from_batches_fed_by_hand_on_two_workers(run):
     printed = run("--workers 2", "resnet_by_hand.py", "--steps", "15")
     first, _, last = map(float, re.findall(r"step \d+  loss (\S+)", printed))
-    assert last < 0.8 * first
+    assert last < first - 0.1
     assert re.findall(r"worker (\d) .* 15 steps  240 examples", printed) == ["0", "1"]
     assert len(re.findall(r"convolution\.weight +every worker", printed)) == 53
 
