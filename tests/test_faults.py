@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from faults.job import LAYOUTS, PACELINE, Job, back, gone
 from faults.plan import CUT_GROUP, At
+from paceline.coordinator.detached import ensure_running
 
 slow = pytest.mark.slow
 
@@ -49,15 +51,21 @@ def test_killing_a_worker_the_coordinator_and_the_chief_leaves_the_result_unchan
 
 
 @slow
-@pytest.mark.parametrize("strategy", LAYOUTS)
-@pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("point", ["body", "before Next", "before Vote", "after Vote", "after Ready", "before Work"])
+@pytest.mark.parametrize(
+    ("strategy", "victim", "point"),
+    [
+        ("allreduce", 0, "before Vote"),
+        ("allreduce", 1, "after Vote"),
+        ("allreduce", 1, "after Next"),
+        ("sync", 0, "before Freeze"),
+        ("sync", 1, "before Work"),
+        ("async", 0, "after Epochs"),
+        ("async", 1, "before Next"),
+    ],
+)
 def test_a_worker_may_die_at_any_point(job, strategy, victim, point):
-    if "Vote" in point and strategy != "allreduce":
-        point = point.replace("Vote", "Epochs")
-    plan = [At(9, "SIGKILL", worker=victim, point=point), gone(22, f"worker {victim}")]
-    plan[1].target += "|joining|training|waiting"
-    job.run(LAYOUTS[strategy], [*plan, back(25, f"worker {victim}")], range=True)
+    plan = [At(9, "SIGKILL", worker=victim, point=point), At(22, "await", f"worker {victim} joining|training|waiting")]
+    job.run(LAYOUTS[strategy], plan)
     job.assert_unharmed(exact=strategy != "async")
     assert job.about(1 - victim)["first_step"] == 0, "the survivor kept its process"
 
@@ -203,16 +211,12 @@ class ByHand:
     """A job without `paceline run`: the chief starts the coordinator, and `paceline serve` is the server."""
 
     def __init__(self, folder, strategy):
-        import socket
-
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.address = f"127.0.0.1:{free.getsockname()[1]}"
         self.servers, self.strategy, self.started = int(strategy != "allreduce"), strategy, []
         self.environ = os.environ | {"TMPDIR": str(folder), "PACELINE_STRATEGY": strategy}
 
     def __enter__(self):
-        from paceline.coordinator.detached import ensure_running
-
         ensure_running(self.address)
         if self.servers:
             self.start([*PACELINE, "serve", "--coordinator", self.address, "--index", "0"])

@@ -180,7 +180,11 @@ def test_hooks_run_in_order_and_checkpoints_are_kept_by_count(tmp_path):
             return super().__getattribute__(name)
 
     session = train(tmp_path, 2, [Spy(), Checkpoint(every_steps=3, keep=2)])
-    assert [name for name, *_ in events if name != "after_save"] == ["begin", *["before_step", "after_step"] * 10, "end"]
+    assert [name for name, *_ in events if name != "after_save"] == [
+        "begin",
+        *["before_step", "after_step"] * 10,
+        "end",
+    ]
     saved = [details[0] for name, *details in events if name == "after_save"]
     assert [int(re.search(r"step-(\d+)", path)[1]) for path in saved] == [3, 6, 9, 10]
     assert steps_saved(tmp_path) == [9, 10]

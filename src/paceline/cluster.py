@@ -102,6 +102,4 @@ def _address(text: str) -> str:
             return f"{host}:{int(port)}"
     except ValueError:
         pass
-    raise ClusterError(
-        f"{text!r} is not on loopback, and tasks on other hosts are not supported. Use 127.0.0.1."
-    )
+    raise ClusterError(f"{text!r} is not on loopback, and tasks on other hosts are not supported. Use 127.0.0.1.")

@@ -26,15 +26,11 @@ def make_buckets(parameters: Sequence[Tensor], indices: Sequence[int]) -> list[B
     for (dtype, device), members in kinds.items():
         flat = torch.empty(sum(parameters[index].numel() for index in members), dtype=dtype, device=device)
         size = BUCKET_BYTES // dtype.itemsize
-        own = [
-            Bucket({}, torch.view_as_real(part) if part.is_complex() else part) for part in flat.split(size)
-        ]
+        own = [Bucket({}, torch.view_as_real(part) if part.is_complex() else part) for part in flat.split(size)]
         start = 0
         for index in members:
             like = torch.empty_like(parameters[index], device="meta")  # Fused optimizers need equal strides.
-            own[min(start // size, len(own) - 1)].views[index] = flat.as_strided(
-                like.shape, like.stride(), start
-            )
+            own[min(start // size, len(own) - 1)].views[index] = flat.as_strided(like.shape, like.stride(), start)
             start += like.numel()
         buckets += own
     return buckets

@@ -30,14 +30,10 @@ class CollectiveFailed(Exception):
 
 
 class Collective:
-    def __init__(
-        self, link: Link, session: int, group: Group, host: str, device: torch.device, lease: float
-    ) -> None:
+    def __init__(self, link: Link, session: int, group: Group, host: str, device: torch.device, lease: float) -> None:
         self.group = group
         self.sent = 0
-        self.backend = (
-            "nccl" if group.own_gpus and device.type == "cuda" and dist.is_nccl_available() else "gloo"
-        )
+        self.backend = "nccl" if group.own_gpus and device.type == "cuda" and dist.is_nccl_available() else "gloo"
         self._rank, self._size = group.workers.index(link.name), len(group.workers)
         self._host, self._device = host, device
         # Every rank is known to be here when an operation starts, so the timeout need not allow for slow ones.
@@ -63,8 +59,7 @@ class Collective:
         sizes = [int(size) for size in self._gather(torch.tensor([len(data)]), is_wanted)]
         padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
         return [
-            part[:size].numpy().tobytes()
-            for part, size in zip(self._gather(padded, is_wanted), sizes, strict=True)
+            part[:size].numpy().tobytes() for part, size in zip(self._gather(padded, is_wanted), sizes, strict=True)
         ]
 
     def finish(self, is_wanted: Callable[[], bool]) -> None:
@@ -82,16 +77,14 @@ class Collective:
 
     def close(self) -> None:
         self._dropped.set()
-        leftovers, self._groups, self._work = [self._store, self._groups, self._work], {}, []
+        _on_helper("paceline-drop-group", self._drop)
 
-        def drop() -> None:
-            wait(leftovers[1].values())
-            if (nccl := leftovers[1].get("nccl")) and not nccl.exception():
-                nccl.result().abort()
-            while leftovers:
-                leftovers.pop()
-
-        _on_helper("paceline-drop-group", drop)
+    def _drop(self) -> None:
+        wait(self._groups.values())
+        if "nccl" in self._groups and not self._groups["nccl"].exception():
+            self._groups["nccl"].result().abort()
+        self._work.clear()
+        self._groups.clear()
 
     def _gather(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> list[Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(self._size)]

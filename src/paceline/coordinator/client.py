@@ -35,9 +35,7 @@ class RemoteLink(Link):
         self._address, self._settings = address, settings
         self.channel: Channel
         self._number = 0
-        self._idle_errands: list[
-            _Errands
-        ] = []  # One for each thread that has had an errand at the same time.
+        self._idle_errands: list[_Errands] = []  # One for each thread that has had an errand at the same time.
         self._errands_lock = threading.Lock()
 
     def enter(self) -> None:
@@ -68,10 +66,7 @@ class RemoteLink(Link):
     def take(self) -> m.Reply | None:
         """The answer to the latest request, if that is what comes next. An empty message is a probe."""
         header = self.channel.receive()
-        if (
-            header
-            and (reply := _decode_reply(joined(header, self.channel.receive_rest()))).number == self._number
-        ):
+        if header and (reply := _decode_reply(joined(header, self.channel.receive_rest()))).number == self._number:
             self.channel.answered()
             return reply
         return None
@@ -112,22 +107,14 @@ class RemoteLink(Link):
             if idle:
                 idle()
             if time.monotonic() - began > notice:
-                whom = (
-                    f"the coordinator at {self._address}" if self.channel.down_for else self.status().waiting
-                )
-                _log.warning(
-                    "step %d has waited %.0f s for %s", self.view.step + 1, notice, whom or "the coordinator"
-                )
+                whom = f"the coordinator at {self._address}" if self.channel.down_for else self.status().waiting
+                _log.warning("step %d has waited %.0f s for %s", self.view.step + 1, notice, whom or "the coordinator")
                 notice += min(notice, 600)
         return reply
 
     def _run_errand(self, body: e.ErrandBody) -> e.Outcome:
         with self._errands_lock:
-            errands = (
-                self._idle_errands.pop()
-                if self._idle_errands
-                else _Errands(self._address, self._settings.lease)
-            )
+            errands = self._idle_errands.pop() if self._idle_errands else _Errands(self._address, self._settings.lease)
         try:
             return errands.run(body, lambda: errands.channel.down_for > self._settings.patience)
         except TimeoutError:
@@ -146,9 +133,7 @@ class _Errands:
         self._number += 1
         self.channel.send(_encode(e.Errand(self._number, body)))
         while not is_late():
-            if (header := self.channel.receive()) and (
-                report := _decode_report(header)
-            ).number == self._number:
+            if (header := self.channel.receive()) and (report := _decode_report(header)).number == self._number:
                 self.channel.answered()
                 return report.outcome
         raise TimeoutError

@@ -40,6 +40,7 @@ class Desk:
         self._address, self._log = address, log
         self.archive: Archive | None = None
         self._directory: str | None = None
+        self._published = (0, 0)
         self.faults: deque[Fault] = deque(maxlen=100)
         self._samples: deque[tuple[float, int, dict[int, int]]] = deque(maxlen=_SPEED_WINDOW)
 
@@ -65,9 +66,12 @@ class Desk:
         return Outlook(True, run.round.number if run.round else None, self.machine.servers.roster)
 
     def archive_for(self, request: Publish) -> Archive | None:
-        """Where to publish, if the checkpoint is from a live worker and the present history."""
-        run = self.machine.seat_of(request.task)
-        return self.archive if run and run.live and run.history == request.history else None
+        """Where to publish, if the checkpoint is from a live worker, of the present history and not overtaken."""
+        run, point = self.machine.seat_of(request.task), (request.history, request.manifest.step)
+        if not (run and run.live and run.history == request.history) or point < self._published:
+            return None
+        self._published = point
+        return self.archive
 
     def status(self) -> Status:
         status = describe(self.machine)
@@ -83,18 +87,14 @@ class Desk:
     def sample(self) -> Status:
         """Call about once a second, for the speeds."""
         status = self.status()
-        self._samples.append(
-            (time.monotonic(), status.global_step, {task.pid: task.steps for task in status.tasks})
-        )
+        self._samples.append((time.monotonic(), status.global_step, {task.pid: task.steps for task in status.tasks}))
         return status
 
     def keep(self, archive: Archive, status: Status) -> None:
         """Renews the lock, which raises if it is lost, and writes the record. May run on another thread."""
         archive.renew()
         try:
-            archive.write_record(
-                msgspec.json.encode(RunRecord(status, time.time(), self._address, os.getpid()))
-            )
+            archive.write_record(msgspec.json.encode(RunRecord(status, time.time(), self._address, os.getpid())))
         except CheckpointError as error:
             warnings.warn(f"`paceline status` will be out of date. {error}", PacelineWarning, stacklevel=1)
 
@@ -107,7 +107,7 @@ class Desk:
             with suppress(CheckpointError):  # The directory is another job's now, and so is its record.
                 self.keep(self.archive, self.status())
             self.archive.unlock()
-        self.archive, self._directory = None, directory
+        self.archive, self._directory, self._published = None, directory, (0, 0)
         if directory is None:
             return []
         try:

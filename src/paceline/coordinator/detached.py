@@ -17,9 +17,7 @@ def ensure_running(address: str) -> None:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             return
-        raise ClusterError(
-            f"The chief cannot listen on {address}: {error}. List an address of its own host."
-        ) from None
+        raise ClusterError(f"The chief cannot listen on {address}: {error}. List an address of its own host.") from None
     with listener:
         descriptor, scratch = listener.fileno(), tempfile.mkdtemp(prefix="paceline-")
         command = [

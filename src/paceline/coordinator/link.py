@@ -103,9 +103,7 @@ class LocalLink(Link):
         self._desk = Desk(Machine())
         self._number = 0
         self._kept = 0.0
-        self._archiving = (
-            threading.Lock()
-        )  # The desk's archive, between this thread and a checkpoint's writer.
+        self._archiving = threading.Lock()  # The desk's archive, between this thread and a checkpoint's writer.
 
     def enter(self) -> None:
         self.call(self._hello)
@@ -114,11 +112,7 @@ class LocalLink(Link):
         self.call(m.Bye(finished))
 
     def _exchange(self, body: m.Body, idle: Callable[[], None] | None) -> m.Reply:
-        if (
-            self._desk.archive
-            and time.monotonic() - self._kept > 10
-            and self._archiving.acquire(blocking=False)
-        ):
+        if self._desk.archive and time.monotonic() - self._kept > 10 and self._archiving.acquire(blocking=False):
             try:
                 self._kept = time.monotonic()
                 self._desk.keep(self._desk.archive, self._desk.sample())

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -52,7 +52,7 @@ class Service(Desk):
         """Runs for ever under a launcher that will end it; with `until_over`, until no worker is to come."""
         self._listener.socket.rcvtimeo = int(_TICK * 1000)
         ticked = time.monotonic()
-        while not (until_over and self._is_over()):
+        while True:
             try:
                 peer, header, frames = self._listener.receive()
             except zmq.Again:
@@ -62,7 +62,10 @@ class Service(Desk):
             if (now := time.monotonic()) - ticked >= _TICK:
                 self._tick(now - ticked)
                 ticked = now
-        self._feed(m.Over())
+                if until_over and self._is_over():
+                    self._feed(m.Over())
+                    if not self.machine.tasks:
+                        break
         self._archivist.shutdown()
         self._events.close()
 
@@ -73,7 +76,7 @@ class Service(Desk):
         draft.replace(self._faults_file)
 
     def flush(self) -> None:
-        wait([*self._publishing, *filter(None, [self._keeping])])
+        self._archivist.submit(lambda: None).result()
 
     def _on_message(self, peer: bytes, header: bytes) -> None:
         try:
@@ -126,8 +129,7 @@ class Service(Desk):
 
     def _tick(self, elapsed: float) -> None:
         tasks = [
-            (name, t.hello.pid if t.hello.local_to == self._space else None)
-            for name, t in self.machine.tasks.items()
+            (name, t.hello.pid if t.hello.local_to == self._space else None) for name, t in self.machine.tasks.items()
         ]
         for name, why in self._liveness.tick(elapsed, tasks):
             self._feed(m.Lost(name, why))
@@ -168,9 +170,7 @@ class Service(Desk):
         run, servers, waited = self.machine.run, self.machine.servers, f"{self._settings.patience:g} s"
         assert run is not None and servers is not None
         if run.terms.mode.servers and servers.missing:
-            text = (
-                f"ps {servers.missing[0]} has not come within {waited}. Start it, or raise PACELINE_PATIENCE."
-            )
+            text = f"ps {servers.missing[0]} has not come within {waited}. Start it, or raise PACELINE_PATIENCE."
             self._feed(m.Broken("ClusterError", text))
         elif run.expected:
             for index in run.expected:
@@ -187,12 +187,8 @@ class Service(Desk):
         idle = self._liveness.now - self._attended
         if not idle or self.machine.first is None:
             return idle > self._settings.patience
-        gone = {
-            d.task.hello.index: d.why for d in self.machine.departed.values() if d.task.hello.role == "worker"
-        }
+        gone = {d.task.hello.index: d.why for d in self.machine.departed.values() if d.task.hello.role == "worker"}
         if self.machine.run is None and self.machine.runs:
-            everyone = all(
-                gone.get(index) in ("finished", "left") for index in range(self.machine.first.workers)
-            )
+            everyone = all(gone.get(index) in ("finished", "left") for index in range(self.machine.first.workers))
             return everyone or idle > self._settings.lease
         return idle > self._settings.patience

@@ -25,11 +25,10 @@ class Log(Hook):
     chief_only = True
 
     def __init__(self, every_steps: int | None = None, every_seconds: float | None = None) -> None:
-        self._timer = Timer(
-            every_steps, 10.0 if every_steps is None and every_seconds is None else every_seconds
-        )
+        self._timer = Timer(every_steps, 10.0 if every_steps is None and every_seconds is None else every_seconds)
         self._redraw = Timer(None, 0.2)
         self._columns = self._drawn = 0
+        self._total, self._count, self._skipped = 0.0, 0, 0
 
     def begin(self, session: Session) -> None:
         if columns := os.environ.get("PACELINE_TERMINAL"):
@@ -97,6 +96,5 @@ def _bar(session: Session) -> str:
 
 def _listed(scores: Mapping[str, Any]) -> str:
     return "  ".join(
-        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
-        for name, value in scores.items()
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in scores.items()
     )

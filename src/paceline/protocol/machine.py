@@ -71,9 +71,10 @@ class Machine(Struct):
             case m.Broken() if run:
                 run.fail(event.error, event.text)
             case m.Over():
-                for name in list(self.tasks):
-                    self._reply(name, m.Exit())
-                    self._retire(name, "finished")
+                for server in self.servers.slots if self.servers else ():
+                    if server and server.fetching:  # An answer to a request that it has moved on from would be ignored.
+                        self._reply(server.name, m.Exit())
+                        self._retire(server.name, "finished")
         return run
 
     def _on_request(self, name: str, number: int, body: m.Body) -> Run | None:
@@ -139,7 +140,9 @@ class Machine(Struct):
     def _in_session(self, run: Run, name: str, body: m.Body) -> None:
         assert self.servers is not None
         if isinstance(body, m.Ready):
-            self.tasks[name].offered, self.tasks[name].sent = body.examples, body.sent
+            self.tasks[name].offered = body.examples
+        if isinstance(body, m.Ready | m.Vote):
+            self.tasks[name].sent = body.sent
         seats.on_request(run, self.servers, name, body)
         if isinstance(body, m.Finish) and run.closed:
             self.expected = {run.seats[member].index: None for member in run.members}

@@ -174,6 +174,7 @@ class Vote(Message):
     round: int
     squares: float | None
     """None if the collective failed."""
+    sent: int = 0
 
 
 class Restored(Message):
@@ -515,7 +516,7 @@ class Broken(Message):
 
 
 class Over(Message):
-    """No worker is left or expected, so the servers may go."""
+    """No worker is left or expected, so the servers may go. It is repeated until they have."""
 
 
 Event = Request | Lost | Left | Absent | Published | Broken | Over

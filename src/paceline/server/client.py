@@ -30,9 +30,7 @@ class ShardLost(Exception):
 class Client:
     """Valid for one incarnation of this worker and one era."""
 
-    def __init__(
-        self, replica: Replica, link: Link, settings: Settings, shards: list[list[placement.Piece]]
-    ) -> None:
+    def __init__(self, replica: Replica, link: Link, settings: Settings, shards: list[list[placement.Piece]]) -> None:
         assert link.view.roster is not None
         self.roster: Roster = link.view.roster
         self.task = link.name
@@ -84,10 +82,7 @@ class Client:
             for shard, staging in [(shard, self._staging_of(shard, roster)) for shard in pending]:
                 have = self._have[shard]
                 if skip:
-                    have = [
-                        s.SKIP if skip(p.index) else had
-                        for p, had in zip(self._shards[shard], have, strict=True)
-                    ]
+                    have = [s.SKIP if skip(p.index) else had for p, had in zip(self._shards[shard], have, strict=True)]
                 key, connection = self._connect(shard, roster.holders[shard][0], roster)
                 connection.send(s.Pull(have, staging.shared), index=index)
                 asked.append((key, connection, staging))
@@ -146,10 +141,7 @@ class Client:
                     by_name.setdefault(piece.entry.name, []).append((piece, value))
         return SharedState(
             {name: placement.join(parts) for name, parts in values.items()},
-            [
-                {name: placement.join_state(parts) for name, parts in by_name.items()}
-                for by_name in states.values()
-            ],
+            [{name: placement.join_state(parts) for name, parts in by_name.items()} for by_name in states.values()],
         )
 
     def _pack(
@@ -164,9 +156,7 @@ class Client:
             tensor = piece.of(tensor)
             if tensor.is_sparse:
                 stage.sparse.append((position, tensor.sparse_dim(), tensor.indices().shape[1]))
-                sparse += codec.chunks(tree.packed(tensor.indices())) + codec.chunks(
-                    tree.packed(tensor.values())
-                )
+                sparse += codec.chunks(tree.packed(tensor.indices())) + codec.chunks(tree.packed(tensor.values()))
                 continue
             stage.dense.append(position)
             if staging.shared or not _is_plain(tensor):
@@ -196,9 +186,7 @@ class Client:
         key, connection = self._connect(shard, roster.holders[shard][0], roster)
         if key not in self._staging:
             entries, memory = [piece.entry for piece in self._shards[shard]], None
-            if self._settings.transport == "auto" and (
-                created := shared_memory.create(codec.block_size(entries))
-            ):
+            if self._settings.transport == "auto" and (created := shared_memory.create(codec.block_size(entries))):
                 try:
                     connection.send(s.Attach(created[0]))
                     if isinstance(connection.wait(lambda: self._is_there(key)), Ok):
@@ -213,9 +201,7 @@ class Client:
         name, address = roster.names[server], roster.addresses[server]
         assert name is not None and address is not None
         if (shard, name) not in self._connections:
-            self._connections[shard, name] = Connection(
-                address, self.task, roster.era, shard, _numbers, self._settings
-            )
+            self._connections[shard, name] = Connection(address, self.task, roster.era, shard, _numbers, self._settings)
         return (shard, name), self._connections[shard, name]
 
     def _wait(self, key: _Key, connection: Connection) -> s.Answer | None:

@@ -27,9 +27,7 @@ class Connection:
 
     def send(self, body: s.Body, frames: Sequence[Buffer] = (), index: int = 0) -> None:
         self._number = next(self._numbers)
-        self.channel.send(
-            _encode(s.Request(self._task, self._number, self._era, index, self._shard, body)), frames
-        )
+        self.channel.send(_encode(s.Request(self._task, self._number, self._era, index, self._shard, body)), frames)
 
     def wait(self, is_worthwhile: Callable[[], bool]) -> s.Answer:
         """The answer, whose frames the caller must take next; or Gone, once waiting is not worthwhile."""

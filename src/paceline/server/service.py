@@ -37,9 +37,7 @@ _Copy = tuple[s.Install, list[zmq.Frame]]
 def serve(cluster: Cluster, settings: Settings) -> None:
     """Serves until the job is over. After SIGTERM it waits for a checkpoint, and exits with status 143."""
     if cluster.role != "ps" or cluster.coordinator is None:
-        raise UsageError(
-            "This task is not a server of any job. Start it with `paceline serve --coordinator ADDRESS`."
-        )
+        raise UsageError("This task is not a server of any job. Start it with `paceline serve --coordinator ADDRESS`.")
     for module in filter(None, map(str.strip, settings.imports.split(","))):
         try:
             importlib.import_module(module)
@@ -163,16 +161,12 @@ class _Service:
         try:
             outgoing = self._store.answer(request, frames)
         except Exception as error:
-            text = (
-                str(error) if isinstance(error, PacelineError) else f"A server refused a request: {error!r}."
-            )
+            text = str(error) if isinstance(error, PacelineError) else f"A server refused a request: {error!r}."
             outgoing = m.Refused(type(error).__name__, text), ()
         if outgoing:
             # Live weights are copied as they are queued, since the next commit may come before they are sent.
             is_live = isinstance(outgoing[0], s.Pulled)
-            self._listener.send(
-                peer, self._encode(s.Reply(request.number, outgoing[0])), outgoing[1], copy=is_live
-            )
+            self._listener.send(peer, self._encode(s.Reply(request.number, outgoing[0])), outgoing[1], copy=is_live)
 
     def _copy(self, store: Store, refill: m.Refill, era: int, record: int) -> _Copy | None:
         """On another thread, so that training goes on. It only reads `store`."""

@@ -67,9 +67,7 @@ class Store:
             case m.Snapshot():
                 for number, source in enumerate(record.sources):
                     if source == self.name:
-                        self._client(record.reader, number).snapshot = self.shards[number].export(
-                            record.optimizer
-                        )
+                        self._client(record.reader, number).snapshot = self.shards[number].export(record.optimizer)
             case m.Refill() if record.source == self.name:
                 self._client(record.target, record.shard).snapshot = self.shards[record.shard].export(True)
             case m.Refill() if record.target == self.name:
@@ -128,9 +126,7 @@ class Store:
 
     def _pull(self, shard: Shard, client: Client, task: str, pull: s.Pull) -> Outgoing:
         positions = [
-            p
-            for p, (have, changed) in enumerate(zip(pull.have, shard.changed, strict=True))
-            if have < changed
+            p for p, (have, changed) in enumerate(zip(pull.have, shard.changed, strict=True)) if have < changed
         ]
         pulled = s.Pulled(self.index, positions, shard.squares.get(task, 0.0))
         if not pull.shared:

@@ -25,13 +25,8 @@ def check_model(model: object, optimizers: Iterable[object]) -> None:
             "lost, the loss's arguments reversed), and `paceline.keras.distribute` is not in this release."
         )
     if not isinstance(model, nn.Module):
-        raise UsageError(
-            f"model is a {type(model).__name__}. Pass a torch.nn.Module; for several, an nn.ModuleDict."
-        )
-    if any(
-        isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        for module in model.modules()
-    ):
+        raise UsageError(f"model is a {type(model).__name__}. Pass a torch.nn.Module; for several, an nn.ModuleDict.")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
         raise UsageError(
             "The model is wrapped for data parallelism, which the Session does itself. Pass the plain model."
         )

@@ -26,9 +26,7 @@ class Checkpoint(Hook):
         keep: int | None = 5,
         keep_every_hours: float | None = None,
     ) -> None:
-        self._timer = Timer(
-            every_steps, 600.0 if every_steps is None and every_seconds is None else every_seconds
-        )
+        self._timer = Timer(every_steps, 600.0 if every_steps is None and every_seconds is None else every_seconds)
         self.retention = Retention(keep, keep_every_hours)
 
     def begin(self, session: "Session") -> None:
@@ -44,9 +42,7 @@ def with_checkpoint(hooks: list[Hook], has_directory: bool) -> tuple[list[Hook],
     if given and not has_directory:
         raise UsageError('The Checkpoint hook has nowhere to save. Give the Session a directory="runs/name".')
     if len({hook.retention for hook in given}) > 1:
-        raise UsageError(
-            "Two Checkpoint hooks keep different checkpoints. Use one: it takes both steps and seconds."
-        )
+        raise UsageError("Two Checkpoint hooks keep different checkpoints. Use one: it takes both steps and seconds.")
     if given or not has_directory:
         return hooks, given[0].retention if given else Retention()
     return [*hooks, Checkpoint()], Retention()

@@ -90,9 +90,7 @@ class Evaluation:
 
     def task(self, signature: str) -> Task:
         pieces = None if self.source.length is None else math.ceil(self._batches / self._batches_in_a_piece)
-        return Task(
-            signature, pieces, self._prepare, self._merge, self._work, chief_first=not self.is_shared_model
-        )
+        return Task(signature, pieces, self._prepare, self._merge, self._work, chief_first=not self.is_shared_model)
 
     @property
     def _batches(self) -> int:
@@ -152,14 +150,10 @@ class Evaluation:
     def _merge(self, encoded: list[bytes]) -> bytes:
         states = [state for state in map(tree.loads, encoded) if state[0]]
         _, has_loss, totals, weights, metrics = zip(*states, strict=True) if states else [()] * 5
-        scores = (
-            {"loss": math.fsum(totals) / sum(weights) if sum(weights) else math.nan} if any(has_loss) else {}
-        )
+        scores = {"loss": math.fsum(totals) / sum(weights) if sum(weights) else math.nan} if any(has_loss) else {}
         scores |= self.meter.compute(metrics)
         if not scores:
-            raise UsageError(
-                "There is nothing to evaluate. Give the Session a `loss`, or pass metrics={...}."
-            )
+            raise UsageError("There is nothing to evaluate. Give the Session a `loss`, or pass metrics={...}.")
         return tree.dumps(scores)
 
 

@@ -77,9 +77,7 @@ class Job:
         link, key = self._remote(), f"chief-first-{self._turns}"
         began, notice = time.monotonic(), 3 * self.settings.lease
         while not self.cluster.is_chief and link.get("final", key) is None:
-            chief = next(
-                (task for task in link.status().tasks if (task.role, task.index) == ("worker", 0)), None
-            )
+            chief = next((task for task in link.status().tasks if (task.role, task.index) == ("worker", 0)), None)
             waited = time.monotonic() - began
             if chief.state in ("lost", "left") if chief else waited > self.settings.patience:
                 _log.warning("chief_first goes on without worker 0, which is not running.")

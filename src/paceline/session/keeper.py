@@ -37,9 +37,7 @@ class Keeper:
         """`Session.save`, of which any number of callers make one checkpoint."""
         seat, closed, replaying = self._seat, list[m.Closed](), False
         if seat.writer is None:
-            raise UsageError(
-                'There is nowhere to save. Give the Session a directory="runs/name" and an optimizer.'
-            )
+            raise UsageError('There is nowhere to save. Give the Session a directory="runs/name" and an optimizer.')
 
         def prepare() -> str:
             nonlocal replaying

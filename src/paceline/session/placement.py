@@ -30,9 +30,7 @@ class Placement:
     @classmethod
     def of(cls, status: Status, parameters: dict[str, list[str]]) -> "Placement":
         workers = [
-            WorkerPlacement(
-                task.index, task.host, task.device, task.state, task.steps, task.examples, task.bytes_sent
-            )
+            WorkerPlacement(task.index, task.host, task.device, task.state, task.steps, task.examples, task.bytes_sent)
             for task in status.tasks
             if task.role == "worker"
         ]
@@ -40,9 +38,7 @@ class Placement:
 
     def summary(self) -> str:
         devices = Counter(
-            f"{worker.host} {worker.device}"
-            for worker in self.workers
-            if worker.state not in ("lost", "left")
+            f"{worker.host} {worker.device}" for worker in self.workers if worker.state not in ("lost", "left")
         )
         homes = Counter(home.partition(" (rows")[0] for homes in self.parameters.values() for home in homes)
         workers = ", ".join(f"{count} on {device}" for device, count in devices.most_common(8))
@@ -53,10 +49,9 @@ class Placement:
     def __str__(self) -> str:
         lines = [f"strategy {self.strategy}"]
         lines += [
-            f"worker {w.index}  {w.host} {w.device}  {w.state}  {w.steps:,} steps  {w.examples:,} examples  {w.bytes_sent:,} bytes sent"
+            f"worker {w.index}  {w.host} {w.device}  {w.state}  {w.steps:,} steps  "
+            f"{w.examples:,} examples  {w.bytes_sent:,} bytes sent"
             for w in self.workers
         ]
         width = max(map(len, self.parameters), default=0)
-        return "\n".join(
-            lines + [f"{name:<{width}}  {', '.join(homes)}" for name, homes in self.parameters.items()]
-        )
+        return "\n".join(lines + [f"{name:<{width}}  {', '.join(homes)}" for name, homes in self.parameters.items()])

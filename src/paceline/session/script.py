@@ -159,8 +159,12 @@ class Script:
             if name in captured["now"]["objects"]:
                 value.load_state_dict(captured["now"]["objects"][name])
             else:
-                message = f"There is no saved state[{name!r}], so it starts afresh. Saved: {list(captured['now']['objects'])}."
-                warnings.warn(message, PacelineWarning, stacklevel=2)
+                saved = list(captured["now"]["objects"])
+                warnings.warn(
+                    f"There is no saved state[{name!r}], so it starts afresh. Saved: {saved}.",
+                    PacelineWarning,
+                    stacklevel=2,
+                )
 
     def _state(self) -> dict[str, Any]:
         inventory = self._replica.inventory

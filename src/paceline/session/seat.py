@@ -174,10 +174,10 @@ class Seat:
                 raise CheckpointError(
                     f"There is no checkpoint in {self._directory}. Give the directory of a run that has saved."
                 )
-            if self._in_step_with:
+            if self._in_step_with or (step and self.adoptions):
                 lost = "A server" if self.terms.mode.servers else "Every worker that had the model"
                 raise JobError(
-                    f"{lost} was lost after step {self._in_step_with}, and there is no checkpoint to go back to. "
+                    f"{lost} was lost after step {step or self._in_step_with}, and there is no checkpoint to go back to. "
                     "Give the Session a `directory`; with servers, `--copies 2` also avoids the loss."
                 )
             if step:
@@ -220,8 +220,12 @@ class Seat:
         self._held = None
         if duty.parcel is None:
             if self.terms.stateful:
-                message = "No worker that had this job's `state` and hook states is left, so they start afresh. Give the Session a `directory`."
-                warnings.warn(message, PacelineWarning, stacklevel=2)
+                warnings.warn(
+                    "No worker that had this job's `state` and hook states is left, so they start afresh. "
+                    "Give the Session a `directory`.",
+                    PacelineWarning,
+                    stacklevel=2,
+                )
         elif data := self.link.get("parcel", self._key(duty.parcel)):
             parcel = tree.loads(data)
             self.script.adopt(parcel["script"], generators=False)
@@ -242,13 +246,14 @@ class Seat:
         whole.progress.forget_last_results()
         contents = whole.contents(self.replica.inventory)
         try:
-            where = self.writer.write(contents) if self.writer else ""
+            # Under this incarnation's name, so that an old chief that wakes cannot replace it.
+            where = self.writer.write(contents) if self.writer else self._key(self.link.name)
             if not self.writer:
-                self.link.put("final", self._key(0), tree.dumps((contents.step, contents.weights, contents.state)))
+                self.link.put("final", where, tree.dumps((contents.step, contents.weights, contents.state)))
         finally:
             if self.terms.mode.servers:
                 self.engine.overwrite(whole.shared)
-        if self.writer and not where:
+        if not where:
             raise Unavailable
         return self.link.call(m.Finish(where))
 
@@ -256,9 +261,9 @@ class Seat:
         in_step = self.terms.mode.quorum is None and self.link.view.current
         if self._has_final or (in_step and not self.terms.mode.servers):
             return
-        if closed.where:
+        if self.writer:
             whole = Whole.of(read(closed.where))
-        elif data := self.link.get("final", self._key(0)):
+        elif data := self.link.get("final", closed.where):
             whole = Whole.of(Contents(*tree.loads(data)))
         else:
             raise JobError("The coordinator has lost this session's final weights. Give the Session a `directory`.")
@@ -274,8 +279,8 @@ class Seat:
                 hasher.update(chunk)
         return hasher.hexdigest()
 
-    def _key(self, ticket: int) -> str:
-        return f"{self._opening.session}/{ticket}"
+    def _key(self, name: int | str) -> str:
+        return f"{self._opening.session}/{name}"
 
 
 def _public_name(error: PacelineError) -> str:

@@ -276,7 +276,7 @@ class Session:
                     if live and seat.terms.mode.quorum
                     else seat.replica.export(False)
                 )
-        return named(shared, seat.replica.inventory) | tree.detach(seat.replica.inventory.extra_state())
+        return {**named(shared, seat.replica.inventory), **tree.detach(seat.replica.inventory.extra_state())}
 
     def save(self) -> str:
         """Writes a checkpoint now, and gives its path. Workers that call it together make one."""

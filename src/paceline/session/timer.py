@@ -15,9 +15,7 @@ def positive(name: str, value: object, whole: bool = True, least: int = 1) -> No
         or not isinstance(value, int if whole else int | float)
         or not (value >= least if whole else 0 < value < math.inf)
     ):
-        raise UsageError(
-            f"{name} is {value!r}. Use {f'an int from {least}' if whole else 'a number above 0'}."
-        )
+        raise UsageError(f"{name} is {value!r}. Use {f'an int from {least}' if whole else 'a number above 0'}.")
 
 
 class Timer:

@@ -16,8 +16,6 @@ def choose(given: Strategy | str | None, setting: str, servers: int) -> Strategy
     if isinstance(given, Strategy):
         return given
     if not isinstance(given, str | None):
-        raise UsageError(
-            f"strategy is {given!r}. Use an instance such as paceline.Async(), or a name such as 'async'."
-        )
+        raise UsageError(f"strategy is {given!r}. Use an instance such as paceline.Async(), or a name such as 'async'.")
     name, options = parse_strategy(given or setting or ("sync" if servers else "allreduce"))
     return _BY_NAME[name](**options)

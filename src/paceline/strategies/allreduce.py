@@ -80,8 +80,7 @@ class _Replicas(Engine):
         inventory = self.replica.inventory
         home = "every worker" if self.context.cluster.coordinator else "worker 0"
         return {
-            e.name: [f"{home} ({p.device.type})"]
-            for e, p in zip(inventory.entries, inventory.parameters, strict=False)
+            e.name: [f"{home} ({p.device.type})"] for e, p in zip(inventory.entries, inventory.parameters, strict=False)
         }
 
     def close(self) -> None:
@@ -89,23 +88,16 @@ class _Replicas(Engine):
             self._collective.close()
         self._collective, self._buckets = None, {}
 
-    def _take_part(
-        self, reduce: m.Reduce, gradients: dict[int, Tensor], buffers: dict[int, Tensor]
-    ) -> m.Answer:
+    def _take_part(self, reduce: m.Reduce, gradients: dict[int, Tensor], buffers: dict[int, Tensor]) -> m.Answer:
         """Sums, votes, and applies the sum only if every rank has it."""
         total = None
         try:
-            total = (
-                self._sum(reduce, gradients, buffers)
-                if len(reduce.group.workers) > 1
-                else _Sum(gradients, {})
-            )
+            total = self._sum(reduce, gradients, buffers) if len(reduce.group.workers) > 1 else _Sum(gradients, {})
         except CollectiveFailed as failure:
             _log.debug("An all-reduce failed: %s", failure)
             self.close()
-        answer = self.link.call(
-            m.Vote(reduce.round, rules.squared_norm(total.gradients.values()) if total else None)
-        )
+        squares = rules.squared_norm(total.gradients.values()) if total else None
+        answer = self.link.call(m.Vote(reduce.round, squares, self.sent))
         if total and isinstance(answer, m.Decision) and answer.reason is None:
             if answer.rates is not None:
                 self.replica.set_groups(decode_rates(answer.rates), add_missing=not reduce.share)
@@ -133,14 +125,10 @@ class _Replicas(Engine):
 
         if _GATHERED in reduce.present:
             own = {
-                index: tensor
-                for index, tensor in (gradients | buffers).items()
-                if reduce.present[index] == _GATHERED
+                index: tensor for index, tensor in (gradients | buffers).items() if reduce.present[index] == _GATHERED
             }
             terms: dict[int, list[rules.Term]] = {}
-            for share, tensors in map(
-                tree.loads, collective.gather(tree.dumps((reduce.share, own)), is_wanted)
-            ):
+            for share, tensors in map(tree.loads, collective.gather(tree.dumps((reduce.share, own)), is_wanted)):
                 for index, tensor in tensors.items():
                     terms.setdefault(index, []).append((tensor, share))
             for index, some in terms.items():

@@ -75,9 +75,7 @@ class Strategy(ABC):
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            object.__setattr__(
-                self, field.name, check_option(self.name, field.name, getattr(self, field.name))
-            )
+            object.__setattr__(self, field.name, check_option(self.name, field.name, getattr(self, field.name)))
 
     def __str__(self) -> str:
         values = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]

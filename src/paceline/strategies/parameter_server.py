@@ -63,9 +63,7 @@ class _OnServers(Engine):
         replica = self.replica
         for optimizer in replica.optimizers:
             optimizers.check_runs_on_servers(optimizer)
-        elementwise = [
-            n for n, optimizer in enumerate(replica.optimizers) if optimizers.is_elementwise(optimizer)
-        ]
+        elementwise = [n for n, optimizer in enumerate(replica.optimizers) if optimizers.is_elementwise(optimizer)]
         # A parameter that has no optimizer yet may be given to any.
         all_cut = len(elementwise) == len(replica.optimizers)
         cuttable = range(len(replica.inventory.parameters)) if all_cut else set(replica.scope(elementwise))
@@ -96,9 +94,7 @@ class _OnServers(Engine):
                 if answer.reason != "retry":
                     # Another optimizer's parameters may be in a graph that is still needed.
                     squares = self._pull(client, ready.optimizers, others)
-                    answer.norm = (
-                        math.sqrt(squares) if answer.norm is None and not answer.reason else answer.norm
-                    )
+                    answer.norm = math.sqrt(squares) if answer.norm is None and not answer.reason else answer.norm
                 return answer
         except Unavailable:
             return m.Decision("retry")
@@ -128,9 +124,7 @@ class _OnServers(Engine):
         for piece, shard in sorted(pieces, key=lambda item: (item[0].index, item[0].rows or ())):
             rows = f" (rows {piece.rows[0]}:{piece.rows[1]})" if piece.rows else ""
             if piece.entry.kind == "parameter":
-                homes.setdefault(piece.entry.name, []).extend(
-                    f"ps {server}{rows}" for server in holders[shard]
-                )
+                homes.setdefault(piece.entry.name, []).extend(f"ps {server}{rows}" for server in holders[shard])
         return homes
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from paceline.transport.sockets import Buffer, configure, endpoint, send_frames
+from paceline.transport.sockets import Buffer, endpoint, open_socket, send_frames
 
 _EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
 TICK = 0.05
@@ -17,12 +17,9 @@ TICK = 0.05
 class Channel:
     """A message is lost only when a connection breaks, so that is when the last one is repeated."""
 
-    def __init__(
-        self, address: str, lease: float, *, name: str | None = None, heartbeats: bool = False
-    ) -> None:
+    def __init__(self, address: str, lease: float, *, name: str | None = None, heartbeats: bool = False) -> None:
         self.address = address
-        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        configure(self.socket, lease, heartbeats)
+        self.socket = open_socket(zmq.DEALER, lease, heartbeats)
         self.socket.routing_id = (name or secrets.token_hex(8)).encode()
         self.socket.rcvtimeo = int(TICK * 1000)
         self.socket.reconnect_ivl = 50

@@ -5,21 +5,18 @@ from collections.abc import Sequence
 import zmq
 
 from paceline.errors import ClusterError
-from paceline.transport.sockets import Buffer, configure, endpoint, send_frames
+from paceline.transport.sockets import Buffer, endpoint, open_socket, send_frames
 
 
 class Listener:
-    def __init__(
-        self, address: str, lease: float, *, descriptor: int | None = None, heartbeats: bool = False
-    ) -> None:
+    def __init__(self, address: str, lease: float, *, descriptor: int | None = None, heartbeats: bool = False) -> None:
         """Binds `address`, whose port may be `*`; or takes over a `descriptor` that listens there."""
-        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        configure(self.socket, lease, heartbeats)
-        self.socket.router_mandatory = 1
-        self.socket.router_handover = 1
-        self.socket.backlog = 4096
+        self.socket = open_socket(zmq.ROUTER, lease, heartbeats)
+        self.socket.set(zmq.ROUTER_MANDATORY, 1)
+        self.socket.set(zmq.ROUTER_HANDOVER, 1)
+        self.socket.set(zmq.BACKLOG, 4096)
         if descriptor is not None:
-            self.socket.use_fd = descriptor
+            self.socket.set(zmq.USE_FD, descriptor)
         try:
             self.socket.bind(endpoint(address))
         except zmq.ZMQError as error:
@@ -28,7 +25,7 @@ class Listener:
                 f"Cannot listen on {address}: {error.strerror}. End the process that has the port, "
                 "or use another address of this host."
             ) from None
-        self.address = self.socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+        self.address: str = self.socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
 
     def receive(self) -> tuple[bytes, bytes, list[zmq.Frame]]:
         """The peer, the header and the frames of the next message. Raises `zmq.Again` on a timeout."""

@@ -16,16 +16,15 @@ def endpoint(address: str) -> str:
 
 def split(data: bytes) -> tuple[bytes, list[bytes]]:
     """A message of any size as a header and frames that are within the limit."""
-    return data[:MAX_FRAME], [
-        data[start : start + MAX_FRAME] for start in range(MAX_FRAME, len(data), MAX_FRAME)
-    ]
+    return data[:MAX_FRAME], [data[start : start + MAX_FRAME] for start in range(MAX_FRAME, len(data), MAX_FRAME)]
 
 
 def joined(header: bytes, frames: Sequence[zmq.Frame]) -> bytes:
     return b"".join([header, *(frame.buffer for frame in frames)]) if frames else header
 
 
-def configure(socket: zmq.Socket[bytes], lease: float, heartbeats: bool) -> None:
+def open_socket(kind: int, lease: float, heartbeats: bool) -> zmq.SyncSocket:
+    socket = zmq.SyncContext.instance().socket(kind)
     socket.linger = 0
     socket.maxmsgsize = MAX_FRAME + 1024  # Encryption adds a few bytes.
     # Each peer has one request in flight, which bounds the queues. A high-water mark would drop or block.
@@ -38,13 +37,14 @@ def configure(socket: zmq.Socket[bytes], lease: float, heartbeats: bool) -> None
         # A heartbeat would queue behind tensors on a slow link; the kernel can tell silence from slowness.
         socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 10, 5
         socket.tcp_maxrt = int(max(lease * 3, 30) * 1000)
+    return socket
 
 
-def send_frames(socket: zmq.Socket[bytes], header: bytes, frames: Sequence[Buffer], copy: bool) -> None:
+def send_frames(socket: zmq.SyncSocket, header: bytes, frames: Sequence[Buffer], copy: bool) -> None:
     if not frames:
         socket.send(header)
         return
     socket.send(header, zmq.SNDMORE)
     for frame in frames[:-1]:
         socket.send(frame, zmq.SNDMORE, copy=copy)
-    socket.send(frames[-1], copy=copy)
+    socket.send(frames[-1], 0, copy=copy)
