@@ -15,6 +15,8 @@ from paceline.protocol.options import needs_servers, parse_strategy
 from paceline.settings import Settings
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
+# glibc would hand each step's gradients and frames back to the kernel, and fault them in again page by page.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,14 @@ class Plan:
     import_paths: Mapping[str, Sequence[str]]
     """By role, the folders in which to look for the user's modules."""
 
+    @property
+    def is_crowded(self) -> bool:
+        """The tasks, with the coordinator, outnumber the cores."""
+        return self.workers + self.servers >= usable_cores()
+
     def environ(self, role: str, index: int, coordinator: str, columns: int) -> dict[str, str]:
         environ = {
+            **_KEEP_FREED_MEMORY,
             **os.environ,
             **self.settings.environ(),
             **thread_shares(os.environ, usable_cores(), self.workers + self.servers),

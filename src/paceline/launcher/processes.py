@@ -48,6 +48,12 @@ class Process:
         except psutil.NoSuchProcess:
             return False
 
+    def take_turns(self) -> None:
+        """Keeps its threads from preempting others as they wake, which on shared cores stalls the sender."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                os.sched_setscheduler(self.popen.pid, os.SCHED_BATCH, os.sched_param(0))
+
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.popen.pid, signal.SIGKILL)

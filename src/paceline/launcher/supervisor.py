@@ -124,6 +124,8 @@ class Supervisor:
         environ = self._plan.environ(task.role, task.index, site.address, site.console.columns)
         descriptors = [site.listener.fileno()] if task.role == "coordinator" else []
         task.process = site.start(task.name, self._commands[task.role], environ, descriptors)
+        if self._plan.is_crowded:
+            task.process.take_turns()
         task.start_at = task.thaw_at = task.frozen_since = None
         task.killed_by_chaos = False
         if task.role == "coordinator":

@@ -64,11 +64,14 @@ class Client:
             stage, dense, sparse = self._pack(shard, staging, number, tensors)
             for server in (*roster.holders[shard], *roster.filling[shard]):
                 shared = staging.shared and server == roster.holders[shard][0]
+                self.sent += sum(chunk.nbytes for chunk in dense + sparse)
+                if shared and not stage.sparse:
+                    staging.post(stage)
+                    continue
                 key, connection = self._connect(shard, server, roster)
                 connection.send(
                     s.Stage(number, stage.dense, stage.sparse, shared), sparse if shared else dense + sparse
                 )
-                self.sent += sum(chunk.nbytes for chunk in dense + sparse)
                 sent.append((key, connection))
         for key, connection in sent:
             self._wait(key, connection)  # One that died meanwhile no longer needs it.
@@ -147,7 +150,7 @@ class Client:
     def _pack(
         self, shard: int, staging: Staging, number: int, tensors: dict[int, Tensor]
     ) -> tuple[s.Stage, list[memoryview], list[memoryview]]:
-        stage = s.Stage(number, [], [], False)
+        stage = s.Stage(number, [], [], staging.shared)
         dense: list[memoryview] = []
         sparse: list[memoryview] = []
         for position, piece in enumerate(self._shards[shard]):
@@ -186,7 +189,7 @@ class Client:
         key, connection = self._connect(shard, roster.holders[shard][0], roster)
         if key not in self._staging:
             entries, memory = [piece.entry for piece in self._shards[shard]], None
-            if self._settings.transport == "auto" and (created := shared_memory.create(codec.block_size(entries))):
+            if self._settings.transport == "auto" and (created := shared_memory.create(Staging.shared_size(entries))):
                 try:
                     connection.send(s.Attach(created[0]))
                     if isinstance(connection.wait(lambda: self._is_there(key)), Ok):

@@ -1,26 +1,48 @@
 """The block of memory through which one shard's gradients leave a worker and its weights come back."""
 
+from collections.abc import Sequence
+
+import msgspec
 import torch
 from torch import Tensor
 
+from paceline.server.messages import Stage
 from paceline.tensors import codec
 from paceline.tensors.inventory import Entry
 
+_decode = msgspec.msgpack.Decoder(Stage).decode
+
 
 class Staging:
-    """One block serves both ways: a server has used a gradient before it answers the pull that follows."""
+    """One block serves both ways: a server has used a gradient before it answers the pull that follows.
 
-    def __init__(self, entries: list[Entry], shared: memoryview | None, pin: bool) -> None:
+    A shared block also has room for the Stage that describes its gradient. The server owns that as
+    soon as it is written, even if the worker dies, so no round trip is needed to stage it.
+    """
+
+    def __init__(self, entries: Sequence[Entry], shared: memoryview | None, pin: bool = False) -> None:
         self.shared = shared is not None
         self._registered = 0
+        size = codec.block_size(entries)
         if shared is None:
-            block = torch.empty(codec.block_size(entries), dtype=torch.uint8, pin_memory=pin)
+            block = torch.empty(size, dtype=torch.uint8, pin_memory=pin)
         else:
-            block = torch.frombuffer(shared, dtype=torch.uint8)
+            block, self._note = torch.frombuffer(shared[:size], dtype=torch.uint8), shared[size:]
             if pin and int(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), block.nbytes, 0)) == 0:
                 self._registered = block.data_ptr()
         self.tensors: list[Tensor] = codec.views(block, entries)
         self.chunks = [codec.chunks(tensor) for tensor in self.tensors]
+
+    @staticmethod
+    def shared_size(entries: Sequence[Entry]) -> int:
+        return codec.block_size(entries) + 64 + 5 * len(entries)  # MessagePack's most for a position
+
+    def post(self, stage: Stage) -> None:
+        data = msgspec.msgpack.encode(stage)
+        self._note[: 4 + len(data)] = len(data).to_bytes(4) + data
+
+    def posted(self) -> Stage:
+        return _decode(self._note[4 : 4 + int.from_bytes(self._note[:4])])
 
     def close(self) -> None:
         if self._registered:

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from paceline.protocol import messages as m
 from paceline.server import messages as s
 from paceline.server.shard import Shard, Staged
-from paceline.tensors import codec
+from paceline.server.staging import Staging
 from paceline.transport import shared_memory
 
 _REMEMBERED = 4096
@@ -21,7 +19,7 @@ class Client:
     """What is kept for one task about one shard, until the log says that the task is retired."""
 
     staged: dict[int, Staged] = field(default_factory=dict)
-    memory: list[Tensor] | None = None
+    memory: Staging | None = None
     snapshot: tuple[s.Install, list[memoryview]] | None = None
     answered: tuple[int, s.Answer | None] = (0, None)
     """The latest request and its answer, unless that had frames and is harmless to work out again."""
@@ -55,10 +53,7 @@ class Store:
                     filling.backlog.append((record, self._take(record.parts, number), self.index))
             case m.Measure():
                 squares = {
-                    number: shard.measure(
-                        record.parts,
-                        [self._clients[p.worker, number].staged[p.gradient] for p in record.parts],
-                    )
+                    number: shard.measure(record.parts, [self._find(part, number) for part in record.parts])
                     for number, shard in self.shards.items()
                 }
                 self.measured = (record.round, squares)
@@ -106,16 +101,18 @@ class Store:
         shard = self.shards.get(request.shard)
         match body := request.body:
             case s.Stage() if client.memory is not None or not body.shared:
-                client.staged[body.gradient] = Staged(body, frames, client.memory if body.shared else None)
+                client.staged[body.gradient] = Staged(
+                    body, frames, client.memory.tensors if client.memory and body.shared else None
+                )
             case s.Pull() if shard and (client.memory is not None or not body.shared):
                 return self._pull(shard, client, request.task, body)
             case s.Install():
                 self.shards[request.shard] = Shard(body, frames, self.index)
             case s.Attach() if shard:
-                memory = shared_memory.attach(body.memory, codec.block_size(shard.entries))
+                memory = shared_memory.attach(body.memory, Staging.shared_size(shard.entries))
                 if memory is None:
                     return s.Gone(), ()
-                client.memory = codec.views(memory, shard.entries)
+                client.memory = Staging(shard.entries, memory)
             case s.Read() if client.snapshot:
                 return client.snapshot
             case s.Release():
@@ -133,7 +130,7 @@ class Store:
             return pulled, [chunk for position in positions for chunk in shard.chunks[position]]
         assert client.memory is not None
         for position in positions:
-            client.memory[position].copy_(shard.values[position])
+            client.memory.tensors[position].copy_(shard.values[position])
         return pulled, ()
 
     def _client(self, task: str, shard: int) -> Client:
@@ -143,7 +140,18 @@ class Store:
         return client
 
     def _take(self, parts: list[m.Part], shard: int) -> list[Staged]:
-        return [self._clients[part.worker, shard].staged.pop(part.gradient) for part in parts]
+        found = [self._find(part, shard) for part in parts]
+        for part in parts:
+            self._clients[part.worker, shard].staged.pop(part.gradient, None)
+        return found
+
+    def _find(self, part: m.Part, shard: int) -> Staged:
+        client = self._clients[part.worker, shard]
+        if part.gradient in client.staged:
+            return client.staged[part.gradient]
+        if client.memory is None or (stage := client.memory.posted()).gradient != part.gradient:
+            raise LookupError(f"The log names gradient {part.gradient} of {part.worker}, which is not staged.")
+        return Staged(stage, (), client.memory.tensors)
 
     def _drop(self, task: str, gradient: int | None) -> None:
         if gradient is not None:
