@@ -58,8 +58,7 @@ def torchft(workload: str, folder: Path, *, timeouts: str) -> Commands:
     # torchft leaves restarts to a scheduler. This one restarts at once, after SIGKILL (137) only.
     restart = ["sh", "-c", 'while "$@"; [ $? = 137 ]; do :; done; exit 1', "restart", sys.executable]
     workers = [
-        [*restart, *_script("train_torchft", workload, folder, index, address, timeouts)]
-        for index in range(WORKERS)
+        [*restart, *_script("train_torchft", workload, folder, index, address, timeouts)] for index in range(WORKERS)
     ]
     return [lighthouse, *workers]
 

@@ -96,9 +96,7 @@ class Job:
 
     def wait_for_steps(self, count: int) -> None:
         now = time.monotonic()
-        self.wait_for(
-            "every worker had stepped", lambda: all(t.steps_after(now) >= count for t in self.timelines())
-        )
+        self.wait_for("every worker had stepped", lambda: all(t.steps_after(now) >= count for t in self.timelines()))
 
     def warm_up(self) -> None:
         time.sleep(_WARM_SECONDS)

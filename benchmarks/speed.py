@@ -41,8 +41,5 @@ def measure(run: Run) -> None:
             ],
         )
         print_bars(
-            [
-                bar(f"{name} / {_PEERS[name]}", versus[name], "at least", limit, ".2f")
-                for name, limit in _BARS.items()
-            ]
+            [bar(f"{name} / {_PEERS[name]}", versus[name], "at least", limit, ".2f") for name, limit in _BARS.items()]
         )

@@ -46,9 +46,7 @@ def load_digits():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--data", type=Path, metavar="FOLDER", help="IDX files, in place of scikit-learn's digits"
-    )
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="IDX files, in place of scikit-learn's digits")
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--directory", help="where to save, and to resume from")
     arguments, _ = parser.parse_known_args()

@@ -94,9 +94,7 @@ def read(text):
     ids=["plain", "ends-in-ours", "begins-with-ours", "restart", "quoting", "group"],
 )
 def test_a_whole_traceback_is_found_among_other_output(text, bad_input):
-    found = read(
-        printed(OSError("logged")) + "training\n" + text + "Exception ignored in: x\n" + printed(EOFError())
-    )
+    found = read(printed(OSError("logged")) + "training\n" + text + "Exception ignored in: x\n" + printed(EOFError()))
     assert found.text == text.rstrip()
     assert found.is_bad_input == bad_input
 
@@ -251,9 +249,7 @@ def test_the_launcher_never_imports_torch():
 def test_a_script_gets_its_arguments_and_environment_and_its_output_is_labelled(launcher):
     arguments = ["exit0", "describe", "--help", "--", "--workers", "9"]
     flags = ["--workers", "2", "--lease", "3", "--import", "a", "--import", "b"]
-    assert (
-        launcher.start(*flags, ACT, *arguments, PACELINE_LEASE="bad", PACELINE_TRANSPORT="tcp").finish() == 0
-    )
+    assert launcher.start(*flags, ACT, *arguments, PACELINE_LEASE="bad", PACELINE_TRANSPORT="tcp").finish() == 0
     first, rest = launcher.out.split("\n", 1)
     assert rest == "[worker 1] caf\udce9 \x1b[1m\n[worker 1] no newline\n"
     assert "[worker 1] to stderr\n" in launcher.err
@@ -401,16 +397,12 @@ def test_launch_returns_results_by_index_from_any_thread(capsys):
 def test_launch_works_from_an_unguarded_script_beside_its_modules(tmp_path):
     (tmp_path / "neighbour.py").write_text("VALUE = 7\n")
     (tmp_path / "main.py").write_text(
-        "import neighbour\n"
-        "from paceline.launcher.function import launch\n"
-        "print(launch(lambda: neighbour.VALUE))\n"
+        "import neighbour\nfrom paceline.launcher.function import launch\nprint(launch(lambda: neighbour.VALUE))\n"
     )
     assert subprocess.check_output([sys.executable, tmp_path / "main.py"], text=True) == "[7, 7]\n"
 
 
-@pytest.mark.parametrize(
-    ("raised", "expected"), [(errors.DataError, errors.DataError), (KeyError, errors.JobError)]
-)
+@pytest.mark.parametrize(("raised", "expected"), [(errors.DataError, errors.DataError), (KeyError, errors.JobError)])
 def test_launch_raises_with_the_workers_traceback(raised, expected):
     def fail_here():
         raise raised("the cause")

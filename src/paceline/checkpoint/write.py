@@ -30,9 +30,7 @@ def write(directory: Location, contents: Contents, *, anchor: bool = False) -> M
         folder.fs.makedirs(folder.root, exist_ok=not folder.is_local)
         try:
             # safetensors streams only to a local file; for a store, the other way is a copy in memory.
-            local = Path(
-                folder.root if folder.is_local else stack.enter_context(tempfile.TemporaryDirectory())
-            )
+            local = Path(folder.root if folder.is_local else stack.enter_context(tempfile.TemporaryDirectory()))
             (local / STATE).write_bytes(structure)
             save_file(weights.tensors, local / WEIGHTS, weights.metadata)
             save_file(tensors, local / STATE_TENSORS)

@@ -29,9 +29,7 @@ def run(
     transport: Annotated[
         str | None, Option(metavar="auto|tcp", help="tcp turns shared memory off. Default: auto.")
     ] = None,
-    copies: Annotated[
-        int | None, Option(metavar="N", help="How many servers hold each shard. Default: 1.")
-    ] = None,
+    copies: Annotated[int | None, Option(metavar="N", help="How many servers hold each shard. Default: 1.")] = None,
     lease: Annotated[
         str | None, Option(metavar="SECONDS", help="How long a task may be unreachable. Default: 10.")
     ] = None,
@@ -54,9 +52,7 @@ def run(
 
     if not Path(script).is_file():
         problem = "is not a file" if Path(script).exists() else "does not exist"
-        raise UsageError(
-            f"The script {script!r} {problem}. Give the path of a Python file, after the options."
-        )
+        raise UsageError(f"The script {script!r} {problem}. Give the path of a Python file, after the options.")
     settings = {
         "strategy": strategy,
         "transport": transport,

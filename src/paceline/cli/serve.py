@@ -11,9 +11,7 @@ def serve(
     coordinator: Annotated[
         str | None, Option(metavar="HOST:PORT", help="The job's coordinator. Default: from the environment.")
     ] = None,
-    index: Annotated[
-        int | None, Option(metavar="I", min=0, help="Which of the job's servers this is, from 0.")
-    ] = None,
+    index: Annotated[int | None, Option(metavar="I", min=0, help="Which of the job's servers this is, from 0.")] = None,
     imports: Annotated[
         list[str] | None,
         Option("--import", metavar="MODULE", help="A module that defines an optimizer. Repeatable."),

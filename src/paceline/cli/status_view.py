@@ -15,9 +15,7 @@ _NUMBERS = ("pid", "step", "steps", "examples", "steps/s")
 
 
 def render(status: Status) -> Group:
-    heading = _text(
-        f"{status.state} at step {status.global_step:,}", f"bold {_COLOURS.get(status.state, '')}"
-    )
+    heading = _text(f"{status.state} at step {status.global_step:,}", f"bold {_COLOURS.get(status.state, '')}")
     if status.strategy:
         heading.append_text(_text(f", strategy {status.strategy}"))
     if status.state == "training":
@@ -30,11 +28,7 @@ def render(status: Status) -> Group:
     if status.tasks:
         tasks = (
             (f"{t.role} {t.index}", t.host, t.pid or "", t.state)
-            + (
-                (f"{t.steps:,}", f"{t.examples:,}", f"{t.steps_per_second:,.2f}")
-                if t.role == "worker"
-                else ()
-            )
+            + ((f"{t.steps:,}", f"{t.examples:,}", f"{t.steps_per_second:,.2f}") if t.role == "worker" else ())
             for t in status.tasks
         )
         parts += ["", _table(("task", "host", "pid", "state", "steps", "examples", "steps/s"), tasks)]

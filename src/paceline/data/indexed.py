@@ -90,9 +90,7 @@ def _as_array(leaf: Any) -> Any:
 class ArraySource(_Indexed):
     """Gathers rows. Gathering copies even in order, so that editing a batch cannot change the data."""
 
-    def __init__(
-        self, arrays: Any, order: Order, batch_size: int, drop_last: bool, float_dtype: torch.dtype
-    ) -> None:
+    def __init__(self, arrays: Any, order: Order, batch_size: int, drop_last: bool, float_dtype: torch.dtype) -> None:
         super().__init__(order, batch_size, drop_last)
         self._arrays = arrays
         self._float_dtype = float_dtype
@@ -120,9 +118,7 @@ class ArraySource(_Indexed):
         return map_leaves(take, self._arrays)
 
 
-def _collate(
-    dataset: Any, indices: list[int], *, collate_fn: Callable[[Any], Any], float_dtype: torch.dtype
-) -> Any:
+def _collate(dataset: Any, indices: list[int], *, collate_fn: Callable[[Any], Any], float_dtype: torch.dtype) -> Any:
     read_many = getattr(dataset, "__getitems__", None)
     examples = read_many(indices) if read_many else [dataset[index] for index in indices]
     # Once collated, NumPy's float64 could no longer be told from a tensor's.

@@ -18,9 +18,7 @@ from torch.utils.data import (
 from paceline.data.randomness import derive_seed
 from paceline.errors import UsageError
 
-AS_READY_BATCHES = (
-    "pass `lambda: iter(loader)`, which makes every worker read the loader's batches as they are"
-)
+AS_READY_BATCHES = "pass `lambda: iter(loader)`, which makes every worker read the loader's batches as they are"
 
 
 def _generator(seed: int, epoch: int) -> torch.Generator:

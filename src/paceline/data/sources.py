@@ -80,9 +80,7 @@ def _no_batch_size(what: str) -> UsageError:
 
 
 def _is_arrays(data: Any) -> bool:
-    return isinstance(from_tensorflow(data), (tuple, Mapping, Tensor, np.ndarray)) or hasattr(
-        data, "to_numpy"
-    )
+    return isinstance(from_tensorflow(data), (tuple, Mapping, Tensor, np.ndarray)) or hasattr(data, "to_numpy")
 
 
 def _ready_batches(data: Any, batch_size: int | None, training: bool) -> Callable[[], Iterable[Any]] | None:

@@ -108,8 +108,7 @@ def make_plan(
         )
     if plan.chaos and "ps" in plan.chaos.roles and not plan.servers:
         raise UsageError(
-            f"The chaos spec aims at servers, and the job has none. "
-            f"Set {name('servers')}, or take ps out of its roles."
+            f"The chaos spec aims at servers, and the job has none. Set {name('servers')}, or take ps out of its roles."
         )
     return plan
 

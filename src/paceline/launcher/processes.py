@@ -93,9 +93,7 @@ class Site:
             )
             # Closing the pipe is not enough: a fork of the caller of `launch` may hold it too.
             stack.callback(self._tell_guardian, "end")
-            self.listener = stack.enter_context(
-                socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-            )
+            self.listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN))
             self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
             self._selector = stack.enter_context(selectors.DefaultSelector())
             stack.callback(self.console.finish)

@@ -181,7 +181,7 @@ def _open_round(run: Run, servers: Servers, parts: dict[str, Ready]) -> None:
     counted = [ready for ready in parts.values() if ready.weight]
     if not counted or not all(math.isfinite(ready.loss + ready.squares) for ready in counted):
         round_.squares[""] = math.nan
-    elif not run.terms.mode.servers:
+    elif not (run.terms.mode.servers or counted[0].alone):
         _start_collective(run, round_)
     elif len(counted) == 1:
         round_.squares[""] = counted[0].squares

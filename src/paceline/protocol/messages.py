@@ -161,6 +161,8 @@ class Ready(Message):
     """For a collective: a byte of flags for each tensor, saying what this worker has for it."""
     sent: int = 0
     """Bytes of tensors that this worker has sent in the session."""
+    alone: bool = False
+    """From a lone process, which has no collective to wait for and so gives `squares` now."""
 
 
 class Pool(Message):

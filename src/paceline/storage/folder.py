@@ -17,9 +17,7 @@ Location = str | os.PathLike[str]
 
 
 @contextmanager
-def attempt(
-    action: str, remedy: str = "Check the path, its permissions and the free space."
-) -> Iterator[None]:
+def attempt(action: str, remedy: str = "Check the path, its permissions and the free space.") -> Iterator[None]:
     """Reports a failure as a CheckpointError. Each store raises its own kinds, so all are caught."""
     try:
         yield

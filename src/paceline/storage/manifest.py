@@ -92,8 +92,7 @@ def decode(data: bytes, source: str = MANIFEST) -> Manifest:
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         if version > VERSION:
             raise CheckpointError(
-                f"{source} has format version {version}, but this Paceline reads version {VERSION}. "
-                "Upgrade Paceline."
+                f"{source} has format version {version}, but this Paceline reads version {VERSION}. Upgrade Paceline."
             ) from None
         raise Damaged(source, str(error)) from None
     if version != VERSION:  # the checksum shows that it was written as the present version

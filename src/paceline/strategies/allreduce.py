@@ -49,7 +49,9 @@ class _Replicas(Engine):
     def exchange(self, ready: m.Ready) -> m.Decision:
         gradients = self.replica.gradients(ready.optimizers) if ready.weight else {}
         buffers = {}
-        if self.context.cluster.coordinator:
+        if self.context.cluster.coordinator is None:
+            ready.alone, ready.squares = True, rules.squared_norm(gradients.values())
+        else:
             buffers = self.replica.buffers.changed() if ready.weight else {}
             flags = bytearray(len(self.replica.inventory.entries))
             for index, tensor in (gradients | buffers).items():
@@ -59,6 +61,8 @@ class _Replicas(Engine):
             answer = self.link.call(ready)
             if isinstance(answer, m.Reduce):
                 answer = self._take_part(answer, gradients, buffers)
+            elif ready.alone:
+                self._apply(answer, ready.optimizers, _Sum(gradients, {}), sat_out=False)
             if isinstance(answer, m.Decision):
                 return answer
 
@@ -98,14 +102,18 @@ class _Replicas(Engine):
             self.close()
         squares = rules.squared_norm(total.gradients.values()) if total else None
         answer = self.link.call(m.Vote(reduce.round, squares, self.sent))
-        if total and isinstance(answer, m.Decision) and answer.reason is None:
+        if total:
+            self._apply(answer, reduce.optimizers, total, sat_out=not reduce.share)
+        return answer
+
+    def _apply(self, answer: m.Answer, optimizers: tuple[int, ...], total: _Sum, sat_out: bool) -> None:
+        if isinstance(answer, m.Decision) and answer.reason is None:
             if answer.rates is not None:
-                self.replica.set_groups(decode_rates(answer.rates), add_missing=not reduce.share)
-            self.replica.apply(reduce.optimizers, total.gradients, answer.scale)
+                self.replica.set_groups(decode_rates(answer.rates), add_missing=sat_out)
+            self.replica.apply(optimizers, total.gradients, answer.scale)
             if total.buffers:
                 self.replica.merge_buffers(total.buffers)
             self.replica.buffers.remember()
-        return answer
 
     def _sum(self, reduce: m.Reduce, gradients: dict[int, Tensor], buffers: dict[int, Tensor]) -> _Sum:
         def is_wanted() -> bool:

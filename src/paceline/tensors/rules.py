@@ -14,6 +14,7 @@ Term = tuple[Tensor, float]
 NEGLIGIBLE = 2.0**-40
 """The weight of a gradient that only other workers' losses gave rise to. It is a sum divided by this."""
 _HALF = (torch.float16, torch.bfloat16)
+_FULL = (torch.float32, torch.float64)
 
 
 def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor | None = None) -> Tensor:
@@ -50,21 +51,18 @@ def merge_buffer(value: Tensor, terms: Sequence[Term], is_counter: bool) -> None
 def squared_norm(tensors: Iterable[Tensor]) -> float:
     """Not finite exactly when some element is not. Sparse tensors must be coalesced."""
     values = [tensor.values() if tensor.is_sparse else tensor for tensor in tensors]
-    on_cpu = [tensor for tensor in values if tensor.is_cpu]
-    squares = sum([_squares(tensor) for tensor in on_cpu], 0.0)
-    if len(on_cpu) < len(values):
-        elsewhere = [tensor.float() if tensor.dtype in _HALF else tensor for tensor in values if not tensor.is_cpu]
+    squares, elsewhere = 0.0, []
+    for tensor in values:
+        if tensor.is_cpu and tensor.dtype in _FULL and tensor.is_contiguous():
+            flat = tensor.ravel()
+            squares += flat.dot(flat).item()  # On a CPU this is quicker than any norm.
+        else:
+            elsewhere.append(tensor.float() if tensor.dtype in _HALF else tensor)
+    if elsewhere:
         squares += float(torch.nn.utils.get_total_norm(elsewhere)) ** 2
     if math.isinf(squares):  # The squares may have overflowed where the elements did not.
         squares = sum(float(tensor.abs().double().square().sum()) for tensor in values)
     return squares
-
-
-def _squares(tensor: Tensor) -> float:
-    if tensor.dtype in _HALF or tensor.is_complex() or not tensor.is_contiguous():
-        return float(torch.linalg.vector_norm(tensor.float() if tensor.dtype in _HALF else tensor)) ** 2
-    flat = tensor.view(-1)
-    return float(torch.dot(flat, flat))
 
 
 def sparse(indices: Tensor, values: Tensor, shape: Sequence[int], checked: bool = False) -> Tensor:
