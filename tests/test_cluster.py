@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 import paceline
 from cluster import cases
 from paceline import CheckpointError, ClusterError, MismatchError, UsageError
+from paceline.data.order import order
 from paceline.storage.archive import Archive
 
 REFUSALS = {
@@ -35,6 +37,8 @@ OTHERS = [
     "quorum_out_of_reach",
     "chief_first",
     "placement",
+    "second_update_after_a_death",
+    "strangers_at_the_ports",
     "many_sessions",
 ]
 each_strategy = pytest.mark.parametrize("strategy", ["sync", "async", "allreduce"])
@@ -100,6 +104,27 @@ def test_placement_reports_what_each_worker_did(outcomes, strategy):
     assert sum(worker.examples for worker in placement.workers) == 48
     assert [worker.bytes_sent for worker in placement.workers] == [401 * 4 * w.steps for w in placement.workers]
     assert placement.parameters["0.weight"] == ["every worker (cpu)" if strategy == "allreduce" else "ps 0"]
+
+
+def test_no_update_counts_on_a_batch_that_will_come_again(outcomes):
+    assert outcomes["second_update_after_a_death"][0] == ["retry", "retry", None, None, None, None]
+
+
+def test_ports_are_on_loopback_and_take_no_strangers_tensors_or_pickles(outcomes):
+    hosts, unpickled, before, after = outcomes["strangers_at_the_ports"][0]
+    assert (hosts, unpickled) == ({"127.0.0.1"}, False)
+    net = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Linear(1, 1))
+    net.load_state_dict(before)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for ids in order(0, 0, 48).split(8):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(net(cases.DATA[0][ids]), cases.DATA[1][ids]).backward()
+        optimizer.step()
+    torch.testing.assert_close(after, dict(net.state_dict()))
+
+
+def test_launch_sends_a_function_that_mentions_classes():
+    assert paceline.launch(lambda data: torch.tensor(data.classes), SimpleNamespace(classes=3), workers=1) == [3]
 
 
 def test_sessions_leave_no_files_open(outcomes):

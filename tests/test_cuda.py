@@ -5,12 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from programs import on_gpu
-from programs.on_gpu import EPOCHS, EXAMPLES, GPU, HALVES, RECIPES, plain, plain_scores, train
-from programs.runner import launch_cases, run_cases
 from torch.testing import assert_close
 
 import paceline
+from programs import on_gpu
+from programs.on_gpu import EPOCHS, EXAMPLES, GPU, HALVES, RECIPES, plain, plain_scores, train
+from programs.runner import launch_cases, run_cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from programs import classifiers, generators
-from programs.classifiers import REMEDIED, UNSOUND
-from programs.runner import launch_cases, weights_of
 from torch.testing import assert_close
 from transformers import GPT2LMHeadModel
 
 import paceline
+from programs import classifiers, generators
+from programs.classifiers import REMEDIED, UNSOUND
+from programs.runner import launch_cases, weights_of
 
 SYNCHRONOUS = ["sync", "allreduce"]
 ROUNDING = {"rtol": 1e-4, "atol": 1e-5}

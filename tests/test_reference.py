@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from maths import stragglers
-from maths.jobs import Job, Layout
-from maths.replay import replay
 from torch.testing import assert_close
 
 import paceline
+from maths import stragglers
+from maths.jobs import Job, Layout
+from maths.replay import replay
 
 RECORDED = {
     case["name"]: case

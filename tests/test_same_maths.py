@@ -6,13 +6,14 @@ from itertools import pairwise
 
 import pytest
 import torch
+from torch.testing import assert_close
+
 from maths import relay
 from maths.jobs import Job, Layout
 from maths.loops import LOOPS
 from maths.observed import OBSERVED
 from maths.ordinary import RECIPES
 from maths.scoring import SCORING
-from torch.testing import assert_close
 
 CASES = RECIPES | LOOPS | SCORING
 ALONE = Layout(0)

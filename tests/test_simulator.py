@@ -2,12 +2,12 @@
 
 import pytest
 from msgspec import structs
-from simulator.process import Violation
-from simulator.soak import soak
-from simulator.world import World
 
 from paceline.protocol import commits, leases
 from paceline.protocol.machine import Machine
+from simulator.process import Violation
+from simulator.soak import soak
+from simulator.world import World
 
 
 @pytest.mark.parametrize("first", range(0, 600, 200))

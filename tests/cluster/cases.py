@@ -4,14 +4,19 @@ import os
 import time
 import warnings
 
+import cloudpickle
+import msgspec
 import psutil
 import torch
 import torch.nn.functional as F
+import zmq
 from torch import nn
 
 import paceline
 from paceline import Session
 from paceline.hooks import StopAtStep
+from paceline.server.messages import Install, Layout, Request
+from paceline.tensors import codec, tree
 
 DATA = (torch.linspace(-1, 1, 96).view(48, 2), torch.linspace(0, 1, 48).view(48, 1))
 
@@ -175,6 +180,49 @@ def placement(index, folder, strategy):
         for x, y in session.batches(DATA, 8):
             session.step(x, y)
     return session.placement()
+
+
+def second_update_after_a_death(index, folder):
+    """Worker 1 gives up in the first update on a batch, and the script does not check `applied`."""
+    net = nn.ModuleList([nn.Linear(2, 1), nn.Linear(2, 1)])
+    optimizers, reasons = [torch.optim.SGD(part.parameters(), 0.1) for part in net], []
+    with Session(net, optimizers, strategy="allreduce") as session:
+        for x, y in session.batches(DATA, 24):
+            if index == 1:
+                session.abandon()
+                return None
+            for part, optimizer in zip(net, optimizers, strict=True):
+                reasons.append(session.update(F.mse_loss(part(x), y), optimizer=optimizer).reason)
+    return reasons
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+def strangers_at_the_ports(index, folder):
+    """Sends noise, a pickle and a well-formed shard of zeros to each port that this job's own tasks listen on."""
+    with open_session() as session:
+        tasks = psutil.Process().parent().children()
+        ports = {c.laddr for task in tasks for c in task.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
+        before = session.state_dict()
+        zeros, frames = codec.pack(([], []))
+        forged = Install(Layout([], [], False), zeros, tree.dumps([]))
+        messages = [msgspec.msgpack.encode(Request("guess", "stranger", 1, era, 0, 0, forged)) for era in range(200)]
+        messages += [cloudpickle.dumps(Trap(str(folder / "unpickled"))), b"", b"\xc1" * 9, b"\x91" * 100_000]
+        for address in ports:
+            with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
+                stranger.linger = 1000
+                stranger.connect(f"tcp://{address.ip}:{address.port}")
+                for message in messages:
+                    stranger.send_multipart([message, *frames])
+        for x, y in session.batches(DATA, 8):
+            session.step(x, y)
+    return {address.ip for address in ports}, (folder / "unpickled").exists(), before, session.state_dict()
 
 
 def resources_of_the_job():

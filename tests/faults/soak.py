@@ -9,7 +9,6 @@ from collections import Counter
 from pathlib import Path
 
 from conftest import marked
-
 from faults.job import Job
 
 JOBS = [

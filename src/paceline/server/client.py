@@ -204,7 +204,9 @@ class Client:
         name, address = roster.names[server], roster.addresses[server]
         assert name is not None and address is not None
         if (shard, name) not in self._connections:
-            self._connections[shard, name] = Connection(address, self.task, roster.era, shard, _numbers, self._settings)
+            self._connections[shard, name] = Connection(
+                address, name, self.task, roster.era, shard, _numbers, self._settings
+            )
         return (shard, name), self._connections[shard, name]
 
     def _wait(self, key: _Key, connection: Connection) -> s.Answer | None:

@@ -18,16 +18,18 @@ _decode = msgspec.msgpack.Decoder(s.Reply).decode
 
 class Connection:
     def __init__(
-        self, address: str, task: str, era: int, shard: int, numbers: Iterator[int], settings: Settings
+        self, address: str, server: str, task: str, era: int, shard: int, numbers: Iterator[int], settings: Settings
     ) -> None:
         self.channel = Channel(address, settings.lease)
-        self._task, self._era, self._shard = task, era, shard
+        self._server, self._task, self._era, self._shard = server, task, era, shard
         self._numbers, self._number = numbers, 0
         self._patience = settings.patience
 
     def send(self, body: s.Body, frames: Sequence[Buffer] = (), index: int = 0) -> None:
         self._number = next(self._numbers)
-        self.channel.send(_encode(s.Request(self._task, self._number, self._era, index, self._shard, body)), frames)
+        self.channel.send(
+            _encode(s.Request(self._server, self._task, self._number, self._era, index, self._shard, body)), frames
+        )
 
     def wait(self, is_worthwhile: Callable[[], bool]) -> s.Answer:
         """The answer, whose frames the caller must take next; or Gone, once waiting is not worthwhile."""

@@ -71,6 +71,8 @@ Answer = Ok | Refused | Gone | Pulled | Install
 
 
 class Request(Struct, array_like=True):
+    server: str
+    """Its incarnation's random name, which only the job's tasks are told."""
     task: str
     number: int
     era: int

@@ -175,7 +175,9 @@ class _Service:
             filling = store.filling.get(refill.shard)
             return store is self._store and filling is not None and filling.record == record
 
-        connection = Connection(refill.address, store.name, era, refill.shard, self._numbers, self._settings)
+        connection = Connection(
+            refill.address, refill.source, store.name, era, refill.shard, self._numbers, self._settings
+        )
         try:
             connection.send(s.Read(), index=record)
             answer = connection.wait(is_wanted)

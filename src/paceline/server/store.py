@@ -80,11 +80,11 @@ class Store:
             self.filled = [*self.filled[-len(self.shards) :], record]
 
     def is_due(self, request: s.Request) -> bool:
-        return request.era < self.era or (request.era == self.era and request.index <= self.index)
+        return self._is_foreign(request) or (request.era == self.era and request.index <= self.index)
 
     def answer(self, request: s.Request, frames: Sequence[Any]) -> Outgoing | None:
         """None for a late repeat of an old request."""
-        if request.era < self.era or request.task in self._retired:
+        if self._is_foreign(request):
             return s.Gone(), ()
         client = self._client(request.task, request.shard)
         number, answer = client.answered
@@ -96,6 +96,9 @@ class Store:
         answer, out = self._answer(client, request, frames)
         client.answered = (request.number, None if out else answer)
         return answer, out
+
+    def _is_foreign(self, request: s.Request) -> bool:
+        return request.server != self.name or request.era < self.era or request.task in self._retired
 
     def _answer(self, client: Client, request: s.Request, frames: Sequence[Any]) -> Outgoing:
         shard = self.shards.get(request.shard)

@@ -177,8 +177,8 @@ class Seat:
             if self._in_step_with or (step and self.adoptions):
                 lost = "A server" if self.terms.mode.servers else "Every worker that had the model"
                 raise JobError(
-                    f"{lost} was lost after step {step or self._in_step_with}, and there is no checkpoint to go back to. "
-                    "Give the Session a `directory`; with servers, `--copies 2` also avoids the loss."
+                    f"{lost} was lost after step {step or self._in_step_with}, and there is no checkpoint to go back "
+                    "to. Give the Session a `directory`; with servers, `--copies 2` also avoids the loss."
                 )
             if step:
                 warnings.warn(

@@ -34,6 +34,8 @@ class Held:
     is_last: bool
     stepped: bool = False
     offered: bool = False
+    returned: m.Reason | None = None
+    """Why the batch will come again. Until it does, a further update on it must not count."""
 
 
 class Stepper:
@@ -101,6 +103,8 @@ class Stepper:
     def step(self, inputs: Any, targets: Any) -> Step:
         inputs, targets = self.to_device((inputs, targets))
         size = batch.count(inputs, targets)
+        if self.held and self.held.returned:
+            return self._unapplied(self.held.returned)
         while True:
             is_first = self.held is None and not self._gradients
             if not self._admit(can_redo=True):
@@ -119,6 +123,8 @@ class Stepper:
                 return step
 
     def update(self, loss: Tensor, weight: float | None, optimizers: tuple[int, ...] | None) -> Step:
+        if self.held and self.held.returned:
+            return self._unapplied(self.held.returned)
         adoptions = self._seat.adoptions
         if not self._admit(can_redo=False):
             return self._unapplied("stale")
@@ -241,6 +247,8 @@ class Stepper:
             seat.replica.buffers.restore()
             raise
         self._take_in(decision)
+        if held and lease and decision.reason in ("retry", "stale"):
+            held.returned = decision.reason
         step = Step(
             loss if decision.loss is None else decision.loss,
             outputs,
