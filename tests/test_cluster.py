@@ -137,6 +137,7 @@ def test_sessions_leave_no_files_open(outcomes):
     ("strategy", "steps"),
     [("async", 3000), *(pytest.param(name, 20_000, marks=pytest.mark.slow) for name in ("sync", "async", "allreduce"))],
 )
+@pytest.mark.timeout(900)
 def test_memory_and_open_files_stay_flat(tmp_path, strategy, steps):
     early, late = paceline.launch(cases.long_run, strategy, steps, tmp_path, workers=2, servers=1, max_restarts=0)[0]
     assert early.keys() == late.keys()

@@ -81,12 +81,14 @@ class Desk:
             elapsed = max(time.monotonic() - then, 1e-3)
             status.steps_per_second = max(status.global_step - step, 0) / elapsed
             for task in status.tasks:
-                task.steps_per_second = max(task.steps - steps.get(task.pid, task.steps), 0) / elapsed
+                task.steps_per_second = max(task.steps - steps.get(task.pid, 0), 0) / elapsed
         return status
 
     def sample(self) -> Status:
         """Call about once a second, for the speeds."""
         status = self.status()
+        if status.state != "training":
+            return status
         self._samples.append((time.monotonic(), status.global_step, {task.pid: task.steps for task in status.tasks}))
         return status
 

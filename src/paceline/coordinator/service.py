@@ -40,6 +40,8 @@ class Service(Desk):
         self._publishing: dict[Future[str], tuple[bytes, int]] = {}
         self._keeping: Future[None] | None = None
         self._sampled = self._recorded = -_RECORD_EVERY
+        self._outline: object = None
+        """What the record last said, apart from counts. When that changes it is written at once."""
         self._expecting_since = self._attended = 0.0
         self._faults_file = scratch / "faults"
         self._faults_file.touch()
@@ -149,8 +151,14 @@ class Service(Desk):
                 keeping, self._keeping = self._keeping, None
                 if error := keeping.exception():
                     self._feed(m.Broken("CheckpointError", str(error)))
-            if self.archive and not self._keeping and now - self._recorded >= _RECORD_EVERY:
-                self._recorded, self._keeping = now, self._archivist.submit(self.keep, self.archive, status)
+            outline = (status.state, [task.pid for task in status.tasks], len(status.faults), self._published)
+            if (
+                self.archive
+                and not self._keeping
+                and (outline != self._outline or now - self._recorded >= _RECORD_EVERY)
+            ):
+                self._outline, self._recorded = outline, now
+                self._keeping = self._archivist.submit(self.keep, self.archive, status)
 
     def _move_to(self, directory: str | None) -> list[tuple[str, m.Reply]]:
         replies = super()._move_to(directory)
