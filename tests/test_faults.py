@@ -181,6 +181,7 @@ def test_a_stalled_coordinator_expires_nobody(job):
 def test_a_worker_that_raises_is_restarted_and_the_rest_do_not_wait(job):
     job.run(LAYOUTS["allreduce"], [At(5, "raise", worker=0), gone(7, "worker 0")]).assert_unharmed()
     assert "ZeroDivisionError: planned" in job.output
+    assert [fault["what"] for fault in job.status["faults"]] == ["it raised ZeroDivisionError"]
 
 
 needs_namespace = pytest.mark.skipif(

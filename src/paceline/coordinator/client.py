@@ -79,8 +79,8 @@ class RemoteLink(Link):
         if not self.channel.socket.closed:
             self.channel.socket.send(_encode(note))
 
-    def leave(self) -> None:
-        self._say_briefly(m.Leave())
+    def leave(self, error: str) -> None:
+        self._say_briefly(m.Leave(error))
 
     def close(self, finished: bool) -> None:
         self._say_briefly(m.Bye(finished))

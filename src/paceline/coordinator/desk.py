@@ -45,6 +45,9 @@ class Desk:
         self._samples: deque[tuple[float, int, dict[int, int]]] = deque(maxlen=_SPEED_WINDOW)
 
     def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
+        if isinstance(event, m.Request) and isinstance(event.body, m.Leave) and event.body.error:  # noqa: SIM102
+            if run := self.machine.seat_of(event.sender):
+                self.note_fault("worker", run.seats[event.sender].index, f"it raised {event.body.error}")
         replies = self.machine.handle(event)
         if self._log:
             self._log(event, self.machine)

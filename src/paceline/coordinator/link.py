@@ -73,9 +73,9 @@ class Link(ABC):
         assert isinstance(described, e.Described)
         return described.status
 
-    def leave(self) -> None:
+    def leave(self, error: str) -> None:
         """Gives up the open session."""
-        self.call(m.Leave())
+        self.call(m.Leave(error))
 
     def tell(self, note: m.Left) -> None:  # noqa: B027
         """Sends a hint without waiting. It may be lost."""

@@ -230,6 +230,9 @@ class Fail(Message):
 class Leave(Message):
     """Gives up the session without closing it."""
 
+    error: str = ""
+    """The class of the exception that made it."""
+
 
 class Bye(Message):
     finished: bool

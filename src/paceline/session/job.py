@@ -25,7 +25,7 @@ _log = logging.getLogger("paceline")
 
 class OpenSession(Protocol):
     def close(self) -> None: ...
-    def abandon(self) -> None: ...
+    def abandon(self, error: BaseException | None) -> None: ...
 
 
 class Job:
@@ -125,7 +125,7 @@ class Job:
         self.finished &= not crashed
         try:
             if self.session:
-                self.session.abandon() if crashed else self.session.close()
+                self.session.abandon(sys.last_value) if crashed else self.session.close()
         except Exception:
             # Python would print this and still exit with 0, though the last checkpoint may be missing.
             traceback.print_exc()

@@ -311,7 +311,7 @@ class Session:
         self._job.session, self._job.finished = None, True
         self._undo.close()
 
-    def abandon(self) -> None:
+    def abandon(self, error: BaseException | None = None) -> None:
         """Leaves without waiting or saving; the other workers go on. An error inside `with` does this."""
         if self._job.session is not self:
             return
@@ -320,7 +320,7 @@ class Session:
             self._feed.leave()
             if self._seat.writer:
                 self._seat.writer.wait()
-            self._link.leave()
+            self._link.leave(type(error).__name__ if error else "")
 
     def __enter__(self) -> Self:
         return self
@@ -329,7 +329,7 @@ class Session:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self.abandon()
+            self.abandon(error)
 
     def _open(self, chosen: Strategy) -> None:
         seat, undo = self._seat, self._undo

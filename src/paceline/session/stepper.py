@@ -273,7 +273,7 @@ class Stepper:
         self.scores += decision.scores
         if decision.same_batches:
             warnings.warn(
-                "Every worker fed the same first batch, which costs as many times more for no gain. Draw other "
+                "Every worker fed the same first batch, so all but one of them work for nothing. Draw other "
                 "examples on each, with session.cluster.index as a seed; or let session.batches share the data.",
                 PacelineWarning,
                 stacklevel=2,
