@@ -103,7 +103,7 @@ def test_a_frozen_worker_is_left_behind_and_joins_as_new_but_a_busy_one_is_waite
     assert "has waited 6 s for worker 1" in job.output
 
 
-@strategies("sync", "async")
+@pytest.mark.parametrize("strategy", ["sync", "async"])
 def test_a_dead_server_takes_the_job_back_to_the_checkpoint_as_one(job, strategy):
     plan = [
         At(13, "SIGKILL", "ps 0", point="before Ready"),  # The last checkpoint is from the start of this epoch.
@@ -115,8 +115,11 @@ def test_a_dead_server_takes_the_job_back_to_the_checkpoint_as_one(job, strategy
     assert job.about(0)["first_step"] == job.about(1)["first_step"] == 0
 
 
-@strategies("sync")
-def test_with_copies_servers_die_in_turn_and_no_step_is_lost(job, strategy):
+@pytest.mark.parametrize(
+    ("strategy", "transport"),
+    [("sync", "auto"), pytest.param("sync", "tcp", marks=slow), pytest.param("async", "auto", marks=slow)],
+)
+def test_with_copies_servers_die_in_turn_and_no_step_is_lost(job, strategy, transport):
     plan = [
         At(5, "SIGKILL", "ps 0", point="before Ready"),
         gone(7, "ps 0"),
@@ -124,9 +127,8 @@ def test_with_copies_servers_die_in_turn_and_no_step_is_lost(job, strategy):
         At(16, "await", "copies 2"),
         At(22, "SIGKILL", "ps 1", point="after Ready"),
     ]
-    flags = ["--workers", "2", "--servers", "2", "--copies", "2"]
-    flags += ["--strategy", "async" if strategy == "async" else "sync"]
-    job.run(flags + ["--transport", "tcp"] * (strategy == "allreduce"), plan, directory=False)
+    flags = ["--workers", "2", "--servers", "2", "--copies", "2", "--strategy", strategy, "--transport", transport]
+    job.run(flags, plan, directory=False)
     job.assert_unharmed(exact=strategy != "async")
     assert set(job.about(0)["reasons"]) == {None}
 
