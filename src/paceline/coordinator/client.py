@@ -24,10 +24,6 @@ _decode_reply = msgspec.msgpack.Decoder(m.Reply).decode
 _decode_report = msgspec.msgpack.Decoder(e.Report).decode
 
 
-class CoordinatorLost(ClusterError):
-    pass
-
-
 class RemoteLink(Link):
     def __init__(self, address: str, hello: m.Hello, settings: Settings) -> None:
         self.name, self.view = "", m.View()
@@ -142,8 +138,8 @@ class _Errands:
         self.channel.close()
 
 
-def _lost(address: str, seconds: float) -> CoordinatorLost:
-    return CoordinatorLost(
+def _lost(address: str, seconds: float) -> ClusterError:
+    return ClusterError(
         f"The coordinator at {address} has been out of reach for {seconds:g} s. Check that the chief or the "
         "launcher is running and that this host can reach it, or raise PACELINE_PATIENCE."
     )
