@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from functools import partial
 
 import cloudpickle
 import msgspec
@@ -253,7 +254,9 @@ def run_all(names, folder):
 def long_run(strategy, steps, folder):
     samples = []
     hooks = [StopAtStep(last_step=steps), paceline.hooks.Checkpoint(every_steps=steps // 20)]
-    with open_session(width=64, strategy=strategy, directory=folder, hooks=hooks) as session:
+    # At a rate of 0.1 this model is stable only while gradients are fresh.
+    gentle = partial(torch.optim.SGD, lr=0.001)
+    with open_session(64, gentle, strategy=strategy, directory=folder, hooks=hooks) as session:
         for x, y in session.batches(DATA, 8, epochs=None):
             session.step(x / 100, y)
             if session.global_step >= steps * (0.22, 0.97, 2)[len(samples)]:
