@@ -20,6 +20,9 @@ def run(
         int | None, Option(metavar="N", help="Worker processes. Default: one per visible GPU, else 1.")
     ] = None,
     servers: Annotated[int, Option(metavar="N", help="Parameter servers.")] = 0,
+    evaluator: Annotated[
+        bool, Option("--evaluator", help="One more task that runs the script, to evaluate checkpoints.")
+    ] = False,
     strategy: Annotated[
         str | None, Option(metavar="NAME[:KEY=VALUE,...]", help="Used where the script passes none.")
     ] = None,
@@ -63,7 +66,7 @@ def run(
     if workers is None:
         workers = max(1, visible_gpus())
     import_paths = {"ps": [str(Path(script).resolve().parent), os.getcwd()]}
-    plan = make_plan(workers, servers, max_restarts, chaos, settings, import_paths, flags=True)
+    plan = make_plan(workers, servers, max_restarts, chaos, settings, import_paths, flags=True, evaluator=evaluator)
     console = Console(
         partial(_write, sys.stdout.fileno()),
         partial(_write, sys.stderr.fileno()),

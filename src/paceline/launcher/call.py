@@ -22,6 +22,8 @@ def call(scratch: Path, index: int) -> None:
     result = fn(*args)
     if (job := sys.modules.get("paceline.session.job")) is not None:
         job.close_open_session()  # only then does a returned model hold the final weights
+    if os.environ["PACELINE_ROLE"] != "worker":
+        return
     try:
         data = cloudpickle.dumps(result)
     except Exception as error:

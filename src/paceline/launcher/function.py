@@ -32,6 +32,7 @@ def launch(
     copies: int | None = None,
     lease: float | None = None,
     chaos: str | None = None,
+    evaluator: bool = False,
 ) -> list[Any]:
     """Calls `fn(*args)` in each of `workers` new processes, and returns their results by index.
 
@@ -56,8 +57,8 @@ def launch(
             "own. Run this script with plain python, and do not call launch while a module is imported."
         )
     settings = {"strategy": strategy, "transport": transport, "copies": copies, "lease": lease}
-    import_paths = dict.fromkeys(("worker", "ps"), tuple(map(os.path.abspath, sys.path)))
-    plan = make_plan(workers, servers, max_restarts, chaos, settings, import_paths, flags=False)
+    import_paths = dict.fromkeys(("worker", "ps", "evaluator"), tuple(map(os.path.abspath, sys.path)))
+    plan = make_plan(workers, servers, max_restarts, chaos, settings, import_paths, flags=False, evaluator=evaluator)
     console = Console(_as_text(sys.stdout), _as_text(sys.stderr), terminal_columns(sys.stderr))
     with Site(console) as site:
         call_path(site.scratch).write_bytes(_pack(fn, args))

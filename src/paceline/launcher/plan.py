@@ -28,27 +28,31 @@ class Plan:
     chaos: ChaosSpec | None
     import_paths: Mapping[str, Sequence[str]]
     """By role, the folders in which to look for the user's modules."""
+    evaluator: bool = False
 
     @property
     def is_crowded(self) -> bool:
         """The tasks, with the coordinator, outnumber the cores."""
-        return self.workers + self.servers >= usable_cores()
+        return self.workers + self.servers + self.evaluator >= usable_cores()
 
     def environ(self, role: str, index: int, coordinator: str, columns: int) -> dict[str, str]:
         environ = {
             **_KEEP_FREED_MEMORY,
             **os.environ,
             **self.settings.environ(),
-            **thread_shares(os.environ, usable_cores(), self.workers + self.servers),
+            **thread_shares(os.environ, usable_cores(), self.workers + self.servers + self.evaluator),
             "PACELINE_COORDINATOR": coordinator,
             "PACELINE_ROLE": role,
             "PACELINE_INDEX": str(index),
-            "PACELINE_LOCAL_RANK": str(index),
+            "PACELINE_LOCAL_RANK": str(self.workers if role == "evaluator" else index),
             "PACELINE_WORKERS": str(self.workers),
             "PACELINE_SERVERS": str(self.servers),
             "PYTHONUNBUFFERED": "1",
         }
         environ.pop("PACELINE_TERMINAL", None)
+        environ.pop("PACELINE_EVALUATOR", None)
+        if self.evaluator:
+            environ["PACELINE_EVALUATOR"] = "1"
         environ.pop("FORCE_COLOR", None)  # Python would colour its tracebacks, which the launcher reads
         if role == "worker" and columns:
             environ["PACELINE_TERMINAL"] = str(columns)
@@ -67,6 +71,7 @@ def make_plan(
     import_paths: Mapping[str, Sequence[str]],
     *,
     flags: bool,
+    evaluator: bool = False,
 ) -> Plan:
     """`settings` that are not None override their variables. With `flags`, errors name command-line flags."""
 
@@ -93,6 +98,7 @@ def make_plan(
         merged,
         None if chaos is None else parse_chaos(chaos),
         import_paths,
+        evaluator,
     )
     if merged.strategy:
         parse_strategy(merged.strategy)

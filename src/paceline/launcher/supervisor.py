@@ -32,7 +32,7 @@ class Outcome:
     cause: Failure | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Task:
     role: str
     index: int
@@ -48,7 +48,7 @@ class _Task:
 
     @property
     def name(self) -> str:
-        return self.role if self.role == "coordinator" else f"{self.role} {self.index}"
+        return self.role if self.role in ("coordinator", "evaluator") else f"{self.role} {self.index}"
 
     @property
     def is_over(self) -> bool:
@@ -66,13 +66,16 @@ class Supervisor:
             "coordinator": [*module, "paceline.coordinator", "--fd", descriptor, "--scratch", scratch],
             "ps": [*module, "paceline.server"],
             "worker": list(worker_command),
+            "evaluator": list(worker_command),
         }
+        counts = {"coordinator": 1, "ps": plan.servers, "worker": plan.workers, "evaluator": plan.evaluator}
         self._tasks = {
             (role, index): _Task(role, index, RestartBudget(plan.max_restarts))
-            for role, count in (("coordinator", 1), ("ps", plan.servers), ("worker", plan.workers))
+            for role, count in counts.items()
             for index in range(count)
         }
         self._workers = [task for task in self._tasks.values() if task.role == "worker"]
+        self._scripts = [task for task in self._tasks.values() if task.role in ("worker", "evaluator")]
         self._chaos = Chaos(plan.chaos) if plan.chaos else None
         self._watch = Watch(site.address, _TICK if plan.chaos else 0.5)
         self._incident = Incident()
@@ -88,7 +91,7 @@ class Supervisor:
     def run(self) -> Outcome:
         with self._watch:
             try:
-                while not all(w.is_over for w in self._workers) and time.monotonic() < self._deadline:
+                while not self._is_over() and time.monotonic() < self._deadline:
                     self._tick()
             finally:
                 # The coordinator goes last, or the watch would wait out a question that is under way.
@@ -98,6 +101,12 @@ class Supervisor:
         self._site.end_all()
         self._summarise()
         return self._outcome()
+
+    def _is_over(self) -> bool:
+        if not all(task.is_over for task in self._workers):
+            return False
+        # If no worker finished, the evaluator would wait for a last checkpoint that never comes.
+        return all(task.is_over for task in self._scripts) or not any(task.finished for task in self._workers)
 
     def _tick(self) -> None:
         for task in self._tasks.values():
@@ -138,7 +147,7 @@ class Supervisor:
         if code == 0:
             task.finished = True
             self._incident.forgive(task.name)
-        elif task.role == "worker" and code in (TERMINATED, -signal.SIGTERM):
+        elif task in self._scripts and code in (TERMINATED, -signal.SIGTERM):
             if not self._stopping:
                 self._say(f"{task.name} left after SIGTERM and will not be restarted")
         elif task.killed_by_chaos:
@@ -190,7 +199,7 @@ class Supervisor:
         self._say(f"received SIGTERM; the workers have {_SAVE_SECONDS:g} s to save and leave")
         self._stopping = True
         self._wind_down(now + _SAVE_SECONDS)
-        for task in self._workers:
+        for task in self._scripts:
             if task.process is not None:
                 # Not to the group: the worker needs its DataLoader's processes until it has saved.
                 task.process.popen.send_signal(signal.SIGTERM)
@@ -238,10 +247,10 @@ class Supervisor:
                 self._say(f"ended {task.name}, which was still frozen after the job had finished")
 
     def _summarise(self) -> None:
-        for task in self._workers:
+        for task in self._scripts:
             if task.finished and task.last_error:
                 self._say(f"{task.name} finished, but only after a crash and a restart: {task.last_error}")
-            elif self._stopping and task.process is not None:
+            elif self._stopping and task.process is not None and task.role == "worker":
                 self._say(f"killed {task.name}, which had not left {_SAVE_SECONDS:g} s after SIGTERM")
         if counts := [f"{task.name}: {task.restarts}" for task in self._tasks.values() if task.restarts]:
             self._say(f"restarts of {', '.join(counts)}")
