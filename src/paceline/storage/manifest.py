@@ -56,6 +56,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     files: dict[str, File]
     aliases: dict[str, str] = {}
     """For each tied weight that is not stored, the name under which it is."""
+    scores: dict[str, float] = {}
+    """Of a best checkpoint: those of its evaluation's scores that are finite numbers."""
+    ranked_by: str = ""
+    """Of a best checkpoint: the rule behind `rank`. Ranks compare only under one rule."""
+    rank: tuple[float, ...] = ()
+    """Of a best checkpoint: higher wins, and later places break ties."""
     checksum: str = ""
     """Of the other fields. `encode` sets it."""
 

@@ -27,9 +27,20 @@ def newest_first(manifests: Iterable[Manifest]) -> list[Manifest]:
     return sorted(manifests, key=lambda m: (m.sequence, m.time, m.name), reverse=True)
 
 
+def best_first(manifests: Iterable[Manifest]) -> list[Manifest]:
+    """By rank, each result once. The order is total, so writers that prune at once agree on what stays."""
+    distinct: dict[tuple[int, tuple[float, ...]], Manifest] = {}
+    for manifest in sorted(manifests, key=lambda m: ([-place for place in m.rank], m.step, m.time, m.name)):
+        distinct.setdefault((manifest.step, manifest.rank), manifest)
+    return list(distinct.values())
+
+
 def expired(manifests: Iterable[Manifest], retention: Retention) -> list[Manifest]:
-    """The checkpoints to delete. The newest is never among them."""
+    """The checkpoints to delete. The newest is never among them; nor, where they are ranked, the best."""
     ordered = newest_first(manifests)
+    if all(manifest.rank for manifest in ordered):
+        best = best_first(ordered)[: retention.keep]
+        return [manifest for manifest in ordered if manifest not in best]
     by_step: dict[int, Manifest] = {}
     for manifest in ordered:
         if not manifest.anchor or manifest is ordered[0]:
