@@ -1,0 +1,59 @@
+"""Asks every source, and picks the one to follow if they agree."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from paceline.cluster import ranked, tensorflow
+from paceline.cluster.layout import Environ, Layout, variable
+from paceline.errors import ClusterError
+
+
+def detect(environ: Environ, argv: Sequence[str], explicit: Layout | None = None) -> Layout:
+    own = ranked.from_paceline_run(environ)
+    torchrun = ranked.from_torchrun(environ)
+    # An srun that started our launcher, or one torchrun for each of its tasks, did not start this process.
+    agents = variable(environ, "GROUP_WORLD_SIZE") if torchrun else 0
+    is_outer = own or (agents and agents == variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
+    srun = None if is_outer else ranked.from_srun(environ)
+    sources = (own, explicit, tensorflow.from_tf_config(environ), tensorflow.from_flags(argv), torchrun, srun)
+    if not (layouts := [layout for layout in sources if layout]):
+        tensorflow.refuse_flags_without_hosts(argv)
+        return Layout("nothing", workers=("127.0.0.1:0",))
+    chosen, *others = layouts
+    for other in others:
+        if not _agree(chosen, other):
+            raise ClusterError(_disagreement(chosen, other))
+    return replace(
+        chosen,
+        has_evaluator=any(layout.has_evaluator for layout in layouts),
+        cores=srun.cores if srun else None,
+    )
+
+
+def _agree(chosen: Layout, other: Layout) -> bool:
+    if chosen.role == other.role == "evaluator" and not (chosen.coordinator and other.coordinator):
+        return True
+    if chosen.workers and not other.workers:
+        # A script that writes addresses from ranks chooses their order, and may start each role in its own step.
+        sizes = {chosen.tasks, chosen.tasks + 1 if chosen.has_evaluator or chosen.role == "evaluator" else 0}
+        if other.source == ranked.SRUN:
+            return other.tasks in sizes | {chosen.num_workers, chosen.num_workers - 1, chosen.num_servers}
+        if chosen.num_servers or chosen.has_evaluator:
+            return other.tasks in sizes
+    if not (chosen.workers and other.workers):
+        return _place(chosen) == _place(other)
+    return (_place(chosen), chosen.workers, chosen.servers) == (_place(other), other.workers, other.servers)
+
+
+def _place(layout: Layout) -> tuple[str, int, int, int]:
+    return layout.role, layout.index, layout.num_workers, layout.num_servers
+
+
+def _disagreement(chosen: Layout, other: Layout) -> str:
+    if _place(chosen) != _place(other):
+        found = f"{chosen}, but {other}"
+    else:
+        pairs = zip(chosen.workers + chosen.servers, other.workers + other.servers, strict=True)
+        first, second = next(pair for pair in pairs if pair[0] != pair[1])
+        found = f"{chosen.source} lists {first} where {other.source} lists {second}"
+    return f"Two descriptions of the cluster disagree: {found}. Remove the one that is not meant, or make them agree."

@@ -1,0 +1,151 @@
+"""What one source says about a job, and the checks of the words, numbers and addresses that it says it in."""
+
+import difflib
+import ipaddress
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from paceline import addresses
+from paceline.errors import ClusterError
+
+ROLES = ("worker", "ps", "evaluator")
+CHIEFS = ("chief", "master")
+Environ = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    source: str
+    """As errors name it."""
+    role: str = "worker"
+    index: int = 0
+    num_workers: int = 1
+    num_servers: int = 0
+    has_evaluator: bool = False
+    coordinator: str = ""
+    workers: tuple[str, ...] = ()
+    servers: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    """The job's hosts, as far as the source names them."""
+    local_rank: int = 0
+    local_tasks: int = 1
+    cores: int | None = None
+    """What the scheduler gave this task."""
+    job: str = ""
+    supervised: bool = False
+
+    @property
+    def tasks(self) -> int:
+        return self.num_workers + self.num_servers
+
+    def __str__(self) -> str:
+        return (
+            f"{self.source} makes this task {self.role} {self.index} in a job of "
+            f"{counted(self.num_workers, 'worker')} and {counted(self.num_servers, 'server')}"
+        )
+
+
+def listed(source: str, workers: tuple[str, ...], servers: tuple[str, ...], role: str, index: int) -> Layout:
+    """From every task's address. Workers need no port, so the coordinator takes the first worker's."""
+    if role in CHIEFS:
+        check_index(source, role, index, 1)
+        role = "worker"
+    if not workers:
+        raise ClusterError(f"{source} lists no workers. List at least one, as host:port.")
+    peers = {"worker": workers, "ps": servers}.get(role, ())
+    check_index(source, role, index, 1 if role == "evaluator" else len(peers))
+    everyone = workers + servers
+    hosts = [addresses.split(address)[0] for address in everyone]
+    if len(everyone) > 1:
+        _check_reachable(source, workers, servers, hosts)
+    machines = ["" if addresses.is_loopback(host) else host for host in hosts]
+    first = 0 if role == "worker" else len(workers)
+    own = machines[first + index] if peers else None
+    return Layout(
+        source, role, index, len(workers), len(servers),
+        coordinator=workers[0], workers=workers, servers=servers, hosts=tuple(dict.fromkeys(hosts)),
+        local_rank=machines[first : first + index].count(own or ""),
+        local_tasks=len(machines) if not any(machines) else machines.count(own) if own else 1,
+    )  # fmt: skip
+
+
+def _check_reachable(source: str, workers: tuple[str, ...], servers: tuple[str, ...], hosts: list[str]) -> None:
+    address, count = Counter(workers + servers).most_common(1)[0]
+    if count > 1:
+        raise ClusterError(f"{source} lists {address} {count} times. Give each task a port of its own.")
+    for address in (workers[0], *servers):
+        if addresses.split(address)[1] == 0:
+            raise ClusterError(f"{source} lists {address}, but other tasks cannot find port 0. Choose a port.")
+    near, far = ([host for host in hosts if addresses.is_loopback(host) == wanted] for wanted in (True, False))
+    if near and far:
+        raise ClusterError(
+            f"{source} lists both {near[0]} and {far[0]}, but no other host can reach loopback. "
+            "List every task by the name that the others know its host by."
+        )
+
+
+def check_index(source: str, role: str, index: int, count: int) -> None:
+    if index >= count:
+        remedy = {0: "Add its address.", 1: "Use index 0.", 2: "Use index 0 or 1."}.get(count)
+        remedy = remedy or f"Use an index from 0 to {count - 1}."
+        if count and role in ("worker", "ps"):
+            remedy = f"{remedy[:-1]}, or add the missing addresses."
+        things = counted(count, "server" if role == "ps" else role)
+        raise ClusterError(f"{source} makes this task {role} {index}, but its cluster lists {things}. {remedy}")
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'' if count == 1 else 's'}"
+
+
+def one_of(what: str, value: object, choices: Collection[str]) -> str:
+    if (word := str(value).strip().lower()) in choices:
+        return word
+    near = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(word, choices, 1))
+    raise ClusterError(f"{what} {value!r}, which is unknown.{near} Use one of {', '.join(choices)}.")
+
+
+def number(name: str, value: object) -> int:
+    if not ((text := str(value).strip()).isdecimal() and len(text) < 20):
+        raise ClusterError(f"{name} is {value!r}. Use a whole number from 0.")
+    return int(text)
+
+
+def variable(environ: Environ, *names: str, default: int = 0) -> int:
+    """The number in the first of these variables that is set."""
+    return next((number(name, environ[name]) for name in names if environ.get(name, "").strip()), default)
+
+
+def address(name: str, text: str) -> str:
+    """In one spelling, so that two sources can be compared."""
+    try:
+        host, port = addresses.split(text.lower())
+    except ClusterError as error:
+        raise ClusterError(f"{name}: {error}") from None
+    if ":" not in host and not host.replace(".", "").isdecimal():
+        return addresses.join("127.0.0.1" if host == "localhost" else host, port)
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        raise ClusterError(f"{name}: {host!r} is not an IP address. Correct it, or use the host's name.") from None
+    if ip.is_unspecified:
+        raise ClusterError(f"{name}: other tasks cannot connect to {text.strip()}. Use the host's name or address.")
+    return addresses.join(str(ip), port)
+
+
+def address_list(name: str, given: object) -> tuple[str, ...]:
+    """From a sequence, a string with commas or spaces between addresses, or a map from index to address."""
+    if isinstance(given, Mapping):
+        by_index = {number(f"An index of {name}", key): value for key, value in given.items()}
+        if missing := [index for index in range(len(given)) if index not in by_index]:
+            raise ClusterError(
+                f"{name} has no address for index {missing[0]}. List every task, from 0: each must know the whole job."
+            )
+        given = [by_index[index] for index in range(len(given))]
+    if given is None or isinstance(given, str):
+        given = [given or ""]
+    entries = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise ClusterError(f'{name} is {given!r}. Use a list of addresses, such as ["node-a:2222", "node-b:2222"].')
+    return tuple(address(name, text) for entry in entries for text in entry.replace(",", " ").split())

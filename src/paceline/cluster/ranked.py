@@ -1,0 +1,125 @@
+"""Reads the launchers that number their tasks and list no addresses: torchrun, Slurm's srun and our own."""
+
+import os
+import re
+from dataclasses import replace
+from itertools import product
+
+from paceline import addresses
+from paceline.cluster.layout import ROLES, Environ, Layout, address, counted, one_of, variable
+from paceline.errors import ClusterError
+
+TORCHRUN = "torchrun (RANK, WORLD_SIZE)"
+SRUN = "srun (SLURM_PROCID, SLURM_STEP_ID)"
+# Below the ports that the kernel hands out, and below torchrun's 29400 and 29500.
+_FIRST_PORT, _PORTS = 20000, 9000
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # From here on, Slurm numbers a batch script and salloc's shell.
+_RANGES = r"\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\]"
+_NODES = re.compile(rf"(?:[\w.-]|{_RANGES})+")
+
+
+def from_paceline_run(environ: Environ) -> Layout | None:
+    if not (text := environ.get("PACELINE_COORDINATOR", "").strip()):
+        return None
+    coordinator = address("PACELINE_COORDINATOR", text)
+    workers, servers = variable(environ, "PACELINE_WORKERS"), variable(environ, "PACELINE_SERVERS")
+    host = addresses.split(coordinator)[0]
+    return Layout(
+        "paceline run (PACELINE_COORDINATOR)",
+        one_of("PACELINE_ROLE is", environ.get("PACELINE_ROLE") or "worker", ROLES),
+        variable(environ, "PACELINE_INDEX"), workers, servers,
+        coordinator=coordinator, hosts=(host,), supervised=True,
+        local_rank=variable(environ, "PACELINE_LOCAL_RANK"),
+        local_tasks=max(1, workers + servers) if addresses.is_loopback(host) else 1,
+    )  # fmt: skip
+
+
+def from_torchrun(environ: Environ) -> Layout | None:
+    """Also for whatever else sets PyTorch's variables: Kubeflow's PyTorchJob, an indexed Job, a shell script."""
+    if (size := variable(environ, "WORLD_SIZE")) <= 1:
+        return None
+    local_tasks = variable(environ, "LOCAL_WORLD_SIZE", default=1)
+    host = "127.0.0.1" if local_tasks == size else environ.get("MASTER_ADDR", "").strip().strip("[]")
+    for name, value in (("RANK", environ.get("RANK", "").strip()), ("MASTER_ADDR", host)):
+        if not value:
+            raise ClusterError(f"WORLD_SIZE is {size}, but {name} is not set. Set it too, or unset WORLD_SIZE.")
+    # torchrun's own store holds MASTER_PORT, and the ports next to it are where people put their next job.
+    port = _port(environ, variable(environ, "MASTER_PORT", default=29500))
+    rank = variable(environ, "RANK")
+    layout = _by_rank(TORCHRUN, environ, rank, size, address("MASTER_ADDR", addresses.join(host, port)))
+    is_one_host = addresses.is_loopback(host)
+    run = environ.get("TORCHELASTIC_RUN_ID", "").strip()
+    return replace(
+        layout,
+        local_rank=variable(environ, "LOCAL_RANK", default=rank if is_one_host else 0),
+        local_tasks=size if is_one_host else max(1, local_tasks),
+        job="" if run in ("", "none") else f"torchrun-{run}",
+    )
+
+
+def from_srun(environ: Environ) -> Layout | None:
+    """sbatch and salloc set SLURM_NTASKS too, but only a step has really started that many tasks."""
+    is_step = any(environ.get(name) for name in ("SLURM_STEP_ID", "SLURM_STEP_NODELIST"))
+    if not is_step or not environ.get("SLURM_PROCID") or ("SLURM_PTY_PORT" in environ and os.isatty(0)):
+        return None
+    step, size = variable(environ, "SLURM_STEP_ID"), variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    if step >= _FIRST_SPECIAL_STEP or size <= 1:
+        return None
+    nodes = expand_nodes(environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", ""))
+    job = variable(environ, "SLURM_JOB_ID")
+    host = nodes[0] if len(nodes) > 1 else "127.0.0.1"
+    coordinator = address("SLURM_STEP_NODELIST", addresses.join(host, _port(environ, 101 * job + step)))
+    layout = _by_rank(SRUN, environ, variable(environ, "SLURM_PROCID"), size, coordinator)
+    counts = [
+        int(tasks)
+        for tasks, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        for _ in range(int(times or 1))
+    ]
+    return replace(
+        layout,
+        hosts=tuple(nodes) if len(nodes) > 1 else layout.hosts,
+        local_rank=variable(environ, "SLURM_LOCALID"),
+        local_tasks=dict(enumerate(counts)).get(variable(environ, "SLURM_NODEID"), -(-size // len(nodes))),
+        cores=variable(environ, "SLURM_CPUS_PER_TASK") or None,
+        job=f"slurm-{job}.{step}",
+    )
+
+
+def expand_nodes(text: str) -> list[str]:
+    """The names in one of Slurm's node lists, such as `gpu[08-10,15],rack[1-2]n[1-4]`."""
+    groups = _NODES.findall(text)
+    if not groups or _NODES.sub("", text).strip(", "):
+        raise ClusterError(f"SLURM_STEP_NODELIST is {text!r}. Use a list of nodes as srun sets it: node[01-04,07].")
+    return [
+        "".join(parts)
+        for group in groups
+        for parts in product(*(_numbers(p) if p.startswith("[") else [p] for p in re.split(f"({_RANGES})", group)))
+    ]
+
+
+def _numbers(ranges: str) -> list[str]:
+    bounds = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+    return [str(n).zfill(len(first)) for first, last in bounds for n in range(int(first), int(last or first) + 1)]
+
+
+def _port(environ: Environ, seed: int) -> int:
+    port = variable(environ, "PACELINE_PORT", default=_FIRST_PORT + seed % _PORTS)
+    if not 0 < port <= 65535:
+        raise ClusterError(f"PACELINE_PORT is {port}. Use a port from 1 to 65535 that is free on the first host.")
+    return port
+
+
+def _by_rank(source: str, environ: Environ, rank: int, size: int, coordinator: str) -> Layout:
+    servers = variable(environ, "PACELINE_SERVERS")
+    if rank >= size:
+        raise ClusterError(f"{source} gives this task rank {rank} of {size}. Use a rank from 0 to {size - 1}.")
+    if servers >= size:
+        raise ClusterError(
+            f"PACELINE_SERVERS is {servers}, but {source} started {counted(size, 'task')}, which leaves no worker. "
+            "Start more tasks, or ask for fewer servers."
+        )
+    workers = size - servers
+    role, index = ("worker", rank) if rank < workers else ("ps", rank - workers)
+    return Layout(
+        source, role, index, workers, servers, coordinator=coordinator, hosts=(addresses.split(coordinator)[0],)
+    )

@@ -1,0 +1,131 @@
+"""Reads TensorFlow's two ways to describe a cluster: the variable `TF_CONFIG`, and four flags."""
+
+import difflib
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from paceline.cluster.layout import CHIEFS, ROLES, Environ, Layout, address_list, check_index, listed, number, one_of
+from paceline.errors import ClusterError, PacelineWarning
+
+_JOBS = (*CHIEFS, *ROLES)
+_EXAMPLE = '{"cluster": {"worker": ["node-a:2222", "node-b:2222"]}, "task": {"type": "worker", "index": 0}}'
+_FLAG = re.compile(r"--?(ps[-_]hosts|worker[-_]hosts|job[-_]name|task[-_]index)(?:=(.*))?", re.DOTALL)
+FLAGS = "the command line (--worker_hosts)"
+
+
+def from_tf_config(environ: Environ) -> Layout | None:
+    if not (text := environ.get("TF_CONFIG", "").removeprefix("\ufeff").strip()):
+        return None
+    config = _section("TF_CONFIG", _parse(text), ("cluster", "task"))
+    task = _section('The "task" of TF_CONFIG', config.get("task"), ("type", "index"))
+    jobs = _jobs(config.get("cluster"))
+    if config.get("model_dir"):
+        warnings.warn("The model_dir of TF_CONFIG is not used. Pass it as `directory`.", PacelineWarning, stacklevel=1)
+    if jobs and "type" not in task:
+        raise ClusterError(f'TF_CONFIG does not say which task this is. Give its "task" a "type": {_EXAMPLE}')
+    kind = one_of("TF_CONFIG has the task type", task.get("type", "worker"), _JOBS)
+    if "index" not in task and len(jobs.get(kind, ())) > 1:
+        raise ClusterError(f'TF_CONFIG does not say which {kind} this is. Give its "task" an "index", from 0.')
+    index = number("The task index of TF_CONFIG", task.get("index", 0))
+    if not jobs:
+        if index or kind == "ps":
+            raise ClusterError(f"TF_CONFIG makes this task {kind} {index}, but has no cluster. Add it: {_EXAMPLE}")
+        return Layout("TF_CONFIG", "evaluator", has_evaluator=True) if kind == "evaluator" else None
+
+    chief = jobs.get("chief", ()) + jobs.get("master", ())
+    if kind in CHIEFS:
+        check_index("TF_CONFIG", kind, index, len(chief))
+    elif kind == "worker":
+        check_index("TF_CONFIG", kind, index, len(jobs.get(kind, ())))
+        index += len(chief)
+    layout = listed("TF_CONFIG", chief + jobs.get("worker", ()), jobs.get("ps", ()), kind, index)
+    return replace(layout, has_evaluator="evaluator" in jobs)
+
+
+def _parse(text: str) -> Any:
+    def keys_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if (key := key.strip().lower()) in found:
+                raise ClusterError(f"TF_CONFIG has the key {key!r} twice in one object. Keep one.")
+            found[key] = value
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=keys_once)
+    except json.JSONDecodeError as error:
+        raise ClusterError(
+            f"TF_CONFIG is not JSON: {error}, near {text[max(0, error.pos - 15) : error.pos + 15]!r}. "
+            f"Write it with json.dumps, or in a shell as TF_CONFIG='{_EXAMPLE}'"
+        ) from None
+
+
+def _section(name: str, value: object, keys: Sequence[str]) -> dict[str, Any]:
+    """Schedulers add keys of their own, so one is refused only if it looks like one of ours that is missing."""
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise ClusterError(f"{name} is {value!r}, not a JSON object. Write TF_CONFIG as {_EXAMPLE}")
+    missing = [key for key in keys if key not in value]
+    for key in sorted(value.keys() - keys):
+        if near := difflib.get_close_matches(key, missing, 1):
+            raise ClusterError(f"{name} has the key {key!r}. Did you mean {near[0]!r}?")
+        if key in _JOBS and "cluster" in missing:
+            raise ClusterError(f'{name} has the key {key!r} at its top. Put it under "cluster": {_EXAMPLE}')
+    return value
+
+
+def _jobs(cluster: object) -> dict[str, tuple[str, ...]]:
+    jobs = {}
+    for key, given in _section('The "cluster" of TF_CONFIG', cluster, ()).items():
+        name = one_of("The cluster of TF_CONFIG has the key", key, _JOBS)
+        if found := address_list(f'The "{name}" of TF_CONFIG', given):
+            jobs[name] = found
+    if all(name in jobs for name in CHIEFS):
+        raise ClusterError('TF_CONFIG lists both a "chief" and a "master", two names for one task. Keep "chief".')
+    for name in (*CHIEFS, "evaluator"):
+        if len(jobs.get(name, ())) > 1:
+            raise ClusterError(f"TF_CONFIG lists {len(jobs[name])} addresses for {name!r}. A job has one: list one.")
+    return jobs
+
+
+def from_flags(argv: Sequence[str]) -> Layout | None:
+    flags = _flags(argv)
+    if not (flags.get("worker_hosts") or flags.get("ps_hosts")):
+        return None
+    workers, servers = (address_list(f"--{name}", flags.get(name)) for name in ("worker_hosts", "ps_hosts"))
+    if not flags.get("job_name"):
+        raise ClusterError("The command line lists hosts, but not which task this is. Add --job_name=worker or ps.")
+    role = one_of("--job_name is", flags["job_name"], _JOBS)
+    return listed(FLAGS, workers, servers, role, number("--task_index", flags.get("task_index", 0)))
+
+
+def refuse_flags_without_hosts(argv: Sequence[str]) -> None:
+    """Otherwise every task would train alone. A `--job_name` that is no role is the script's own business."""
+    flags = _flags(argv)
+    role, index = flags.get("job_name", "").lower(), flags.get("task_index", "0")
+    if role == "ps" or (role == "worker" and index != "0"):
+        raise ClusterError(
+            f"The command line makes this task {role} {index}, but lists no hosts. Add --worker_hosts and --ps_hosts, "
+            "or pass the script's own lists as cluster=paceline.Cluster(workers, servers, role=..., index=...)."
+        )
+
+
+def _flags(argv: Sequence[str]) -> dict[str, str]:
+    """Not by argparse, which exits at an error. A list that the shell split at its spaces is put together again."""
+    flags = {}
+    words = list(takewhile("--".__ne__, argv))
+    for position, word in enumerate(words):
+        if match := _FLAG.fullmatch(word):
+            name = match[1].replace("-", "_")
+            following = list(takewhile(lambda text: not text.startswith("--"), words[position + 1 :]))
+            value = match[2] if match[2] is not None else following.pop(0) if following else ""
+            if name.endswith("hosts"):
+                value = " ".join([value, *takewhile(re.compile(r",|,?\S+:\d+,?").fullmatch, following)])
+            flags[name] = value.strip()
+    return flags
