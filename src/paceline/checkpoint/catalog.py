@@ -1,0 +1,89 @@
+"""Lists everything that a run has saved, damaged checkpoints too, and checks their files."""
+
+from msgspec import Struct
+
+from paceline.checkpoint import best
+from paceline.checkpoint.read import _verified as verified
+from paceline.errors import CheckpointError
+from paceline.storage.archive import Archive
+from paceline.storage.folder import Folder, Location, attempt
+from paceline.storage.manifest import MANIFEST, Damaged, Manifest, read_manifest
+from paceline.storage.retention import best_first
+
+
+class Entry(Struct):
+    """Where the manifest itself is damaged, only the path and the damage are known."""
+
+    path: str
+    step: int | None = None
+    time: float | None = None
+    bytes: int | None = None
+    latest: bool = False
+    anchor: bool = False
+    evaluation: str | None = None
+    """The evaluation of which it is among the best."""
+    place: int | None = None
+    """Among those, from 1."""
+    ranked_by: str = ""
+    scores: dict[str, float] = {}
+    damage: list[str] = []
+
+
+class Catalog(Struct):
+    directory: str
+    verified: bool
+    checkpoints: list[Entry]
+
+
+def catalog(directory: Location, *, verify: bool = False) -> Catalog:
+    """Of a run or of one checkpoint. It only reads, so a job may be running there."""
+    folder = Folder.at(directory)
+    try:
+        manifest = read_manifest(folder)
+    except Damaged as damage:
+        return Catalog(folder.url, verify, [_unreadable(damage)])
+    if manifest:
+        entries = _entry(folder, manifest, verify)
+    else:
+        entries = _entries(Archive(directory), None, verify)
+        with attempt(f"list {folder.url}/{best.BEST}"):
+            names = sorted((folder / best.BEST).entries())  # not best.names, which hides those that are all damaged
+        for name in names:
+            entries += _entries(Archive((folder / best.BEST / name).url), name, verify)
+    if not entries:
+        raise CheckpointError(f"There is no checkpoint in {folder.url}. Give the directory of a run that has saved.")
+    return Catalog(folder.url, verify, entries)
+
+
+def _entries(archive: Archive, evaluation: str | None, verify: bool) -> list[Entry]:
+    survey = archive.survey()
+    manifests = survey.published if evaluation is None else best_first(survey.published)
+    entries = [entry for m in manifests for entry in _entry(Folder.at(archive.path(m.name)), m, verify)]
+    for place, entry in enumerate(entries, 1):
+        if evaluation is None:
+            entry.latest = place == 1
+        else:
+            entry.evaluation, entry.place = evaluation, place
+    return entries + [_unreadable(damage, evaluation) for damage in survey.damaged]
+
+
+def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[Entry]:
+    """One entry, or none if a running job pruned the checkpoint meanwhile."""
+    findings = []
+    for name in manifest.files if verify else ():
+        try:
+            with verified(folder, manifest, name):
+                pass
+        except Damaged as damage:
+            findings.append(damage.finding)
+    if findings and read_manifest(folder) is None:
+        return []
+    entry = Entry(folder.url, manifest.step, manifest.time, sum(file.size for file in manifest.files.values()))
+    entry.anchor, entry.ranked_by, entry.scores = manifest.anchor, manifest.ranked_by, manifest.scores
+    entry.damage = findings
+    return [entry]
+
+
+def _unreadable(damage: Damaged, evaluation: str | None = None) -> Entry:
+    file, _ = damage.args
+    return Entry(file.removesuffix(f"/{MANIFEST}"), evaluation=evaluation, damage=[damage.finding])

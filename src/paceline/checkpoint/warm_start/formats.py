@@ -1,0 +1,107 @@
+"""Tells what kind of weights a path holds, by its contents, and opens it."""
+
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from paceline.checkpoint.best import BEST
+from paceline.checkpoint.read import _verified as verified
+from paceline.checkpoint.select import locate
+from paceline.checkpoint.warm_start import tensorflow
+from paceline.checkpoint.warm_start.report import listing
+from paceline.checkpoint.warm_start.source import Source, by_own_name, in_memory
+from paceline.checkpoint.weights import Layout, restore
+from paceline.errors import CheckpointError, UsageError
+from paceline.storage.folder import Folder, Location, attempt
+from paceline.storage.manifest import CHECKPOINTS, MANIFEST, WEIGHTS, read_manifest
+
+_KINDS = "a Paceline run or checkpoint, a safetensors file, a PyTorch state dict or a TensorFlow checkpoint"
+
+
+@contextmanager
+def opened(path: Location, checkpoint: str | int) -> Iterator[Source]:
+    """The source at `path`. Its tensors may be mappings of its files, so use them before leaving."""
+    place = Folder.at(path)
+    with ExitStack() as stack:
+        with attempt(f"read {place.url}", f"Check that it is {_KINDS}, and that it can be reached."):
+            source = _open(place, checkpoint, stack)
+        yield source
+
+
+def _open(place: Folder, checkpoint: str | int, stack: ExitStack) -> Source:
+    place.fs.invalidate_cache()
+    is_file = place.fs.isfile(place.root)
+    entries = {} if is_file else place.entries()
+    if (CHECKPOINTS in entries or BEST in entries) and not tensorflow.prefixes(place):
+        return _paceline(Folder.at(locate(place.url, checkpoint)), stack)
+    if str(checkpoint).strip().lower() != "latest":
+        raise UsageError(
+            f"checkpoint={checkpoint!r} chooses among a run's checkpoints, but {place.url} is not the directory "
+            "of a run that has saved. Leave it out, or give such a directory."
+        )
+    if MANIFEST in entries:
+        return _paceline(place, stack)
+    if found := tensorflow.locate(place):
+        folder, prefix = found
+        files = [name for name in folder.entries() if name == f"{prefix}.index" or name.startswith(f"{prefix}.data-")]
+        return tensorflow.open_checkpoint(f"{folder.url}/{prefix}", _local(folder, files, stack) / prefix)
+    if is_file:
+        name = place.root.rpartition("/")[2]
+        return _file(place.url, _local(tensorflow.parent(place), [name], stack) / name, stack)
+    what = (
+        f"{place.url} holds no checkpoint, only {listing(sorted(entries))}" if entries else f"{place.url} has nothing"
+    )
+    raise CheckpointError(f"Cannot warm start: {what}. Give the path of {_KINDS}.")
+
+
+def _local(folder: Folder, names: list[str], stack: ExitStack) -> Path:
+    """A local folder that has these files: the readers of all formats want a path."""
+    if folder.is_local:
+        return Path(folder.root or "/")
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    for name in names:
+        folder.fs.get_file(folder.path(name), str(scratch / name))
+    return scratch
+
+
+def _paceline(folder: Folder, stack: ExitStack) -> Source:
+    manifest = read_manifest(folder)
+    if manifest is None:
+        raise CheckpointError(
+            f"{folder.url} was deleted while it was being read. Try again, or raise its run's `keep`."
+        )
+    with ExitStack() as checking:  # it must not outlast the opening, or it would take our errors for damage
+        file = stack.enter_context(safe_open(checking.enter_context(verified(folder, manifest, WEIGHTS)), "pt"))
+        names = file.keys()
+        # The tensors are mappings of the open file, so nothing is read until it is used.
+        weights = restore(Layout({name: file.get_tensor(name) for name in names}, file.metadata(), manifest.aliases))
+    return in_memory(folder.url, {name: value for name, value in weights.items() if isinstance(value, torch.Tensor)})
+
+
+def _file(url: str, path: Path, stack: ExitStack) -> Source:
+    with path.open("rb") as head:
+        is_safetensors = head.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
+    if is_safetensors:
+        file = stack.enter_context(safe_open(path, "pt"))
+        return Source(url, by_own_name(file.keys()), file.get_tensor)
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except OSError:
+        raise
+    except Exception as error:
+        # PyTorch's own message advises running the file's code.
+        raise CheckpointError(
+            f"{url} is neither a safetensors file nor a PyTorch file of weights alone ({type(error).__name__}). "
+            "It may be damaged, or hold a whole model or other objects, which only code could restore. "
+            "Save it again with torch.save(model.state_dict(), path)."
+        ) from None
+    if not isinstance(state, Mapping):
+        raise CheckpointError(
+            f"{url} holds a {type(state).__name__}, not a state dict. Save it with torch.save(model.state_dict(), path)."
+        )
+    return in_memory(url, state)

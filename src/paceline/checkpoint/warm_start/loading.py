@@ -1,0 +1,221 @@
+"""`WarmStart`: pairs a model's tensors with a source's, checks every pair, and only then copies."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.checkpoint.warm_start import options
+from paceline.checkpoint.warm_start.fitting import KERNEL_LAYERS, fitted, from_kernel, permuted
+from paceline.checkpoint.warm_start.formats import opened
+from paceline.checkpoint.warm_start.options import Pattern, Patterns, matches
+from paceline.checkpoint.warm_start.report import Report, listing
+from paceline.checkpoint.warm_start.source import Source
+from paceline.errors import MismatchError, UsageError
+from paceline.storage.folder import Folder, Location, attempt
+from paceline.tensors import tree
+from paceline.tensors.inventory import own_name
+
+
+class WarmStart:
+    """Weights for a new run to start from. The step, the optimizer and the place in the data start afresh.
+
+    `path` is a Paceline run or checkpoint, a safetensors file, a PyTorch state dict or a TensorFlow
+    checkpoint. All patterns and keys are about the names of the model that is being loaded.
+
+    Args:
+        include, exclude: A regular expression or several, each for a whole name of a tensor or a module.
+        rename: From a prefix of the model's names to the prefix that the source has in its place.
+        rows: From a tensor's name to the source's row for each of its rows. -1 keeps the fresh row.
+        transpose: Patterns of tensors that the source holds as [*window, in, out], or a dict from patterns
+            to orders of axes. True means the weights of all linear and convolution layers, which is the
+            default for a TensorFlow checkpoint. False means none.
+        checkpoint: Which of a run's checkpoints: "latest", "best" or a step.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        *,
+        include: Patterns = ".*",
+        exclude: Patterns | None = None,
+        rename: Mapping[str, str] | None = None,
+        rows: Mapping[str, Any] | None = None,
+        transpose: bool | Patterns | Mapping[Pattern, Sequence[int]] | None = None,
+        checkpoint: str | int = "latest",
+    ) -> None:
+        self.path = Folder.at(path).url
+        self._checkpoint = checkpoint
+        self._include = options.patterns("include", ".*" if include is None else include)
+        self._exclude = options.patterns("exclude", exclude)
+        self._rename = options.renames(rename)
+        self._rows = options.row_maps(rows)
+        self._orders = options.orders(transpose)
+        self._all_kernels = transpose if isinstance(transpose, bool) else None
+        if not self._include:
+            raise UsageError("WarmStart's include is empty, so nothing would be loaded. Give a pattern, or omit it.")
+
+    def __repr__(self) -> str:
+        return f"WarmStart({self.path!r})"
+
+    def apply(self, model: nn.Module) -> Report:
+        """Loads the weights in place and prints what it did. If it raises, the model is as it was."""
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"WarmStart loads into a torch.nn.Module, not a {type(model).__name__}. Pass the model.")
+        tensors = _tensors(model)
+        wanted = self._wanted(tensors)
+        renames = {name: new for new in sorted(self._rename, key=len) for name in options.under(new, tensors)}
+        old_names = {name: name for name in tensors}
+        old_names |= {name: options.renamed(name, new, self._rename[new]) for name, new in renames.items()}
+
+        with opened(self.path, self._checkpoint) as source:
+            report = Report(source.url)
+            found = {name: old for name in tensors if (old := source.find(old_names[name])) is not None}
+            groups = []
+            for tied in _ties(tensors):
+                if wanted.isdisjoint(tied):
+                    report.excluded += tied
+                elif held := [name for name in tied if name in found]:
+                    # A file may hold a tied tensor under only one name, which need not be a wanted one.
+                    through = [name for name in held if name in wanted] or held[:1]
+                    groups.append((tied, through))
+                    report.loaded |= {name: found[name if name in through else through[0]] for name in tied}
+                else:
+                    report.missing += tied
+            self._check_all_is_used(report, source, renames, {n: old_names[n] for n in tensors if n in wanted})
+
+            layers = {own_name(f"{path}.weight").lstrip("."): layer for path, layer in _kernel_layers(model)}
+            values = []
+            for tied, through in groups:
+                # A linear layer that is tied to an embedding has the embedding's layout.
+                layer = layers[tied[0]] if all(name in layers for name in tied) else None
+                first, *others = (self._value(source, name, tied, tensors[name], layer, report) for name in through)
+                for name, other in zip(through[1:], others, strict=True):
+                    if not torch.equal(first, other.to(first.dtype)):
+                        raise MismatchError(
+                            f"The model ties {through[0]} to {name}, but {source.url} has different values for "
+                            "them. Exclude the one whose values you do not want."
+                        )
+                values.append((tensors[tied[0]], first))
+            with torch.no_grad():
+                for tensor, value in values:
+                    tensor.copy_(value)
+            used = set(report.loaded.values())
+            report.unused = [name for name in source.keys if name not in used]
+        print(report, flush=True)
+        return report
+
+    def _wanted(self, tensors: Mapping[str, Tensor]) -> set[str]:
+        for option, patterns in (("include", self._include), ("exclude", self._exclude)):
+            for pattern in patterns:
+                if not any(matches(pattern, name) for name in tensors):
+                    raise MismatchError(
+                        f"WarmStart's {option} has '{pattern.pattern}', which matches nothing in the model. Use a "
+                        f"pattern for the whole name of a tensor or a module. The model has {listing(tensors)}."
+                    )
+        wanted = {name for name in tensors if _any(self._include, name) and not _any(self._exclude, name)}
+        if not wanted:
+            raise MismatchError("WarmStart's exclude leaves out all that its include matches. Narrow the exclude.")
+        return wanted
+
+    def _check_all_is_used(
+        self, report: Report, source: Source, renames: Mapping[str, str], sought: Mapping[str, str]
+    ) -> None:
+        """An argument that has no effect is a mistake, which would leave weights fresh or wrongly laid out."""
+        loaded = report.loaded
+        effective = {renames.get(name) for name in loaded}
+        for new, old in self._rename.items():
+            if new not in effective:
+                raise MismatchError(
+                    f"WarmStart's rename of {new!r} to {old!r} loads nothing. It maps a prefix of the model's names "
+                    f"to one of the source's. The model wants {listing(sought)}; {source.url} has "
+                    f"{listing(source.keys)}."
+                )
+        for pattern in self._include:
+            lacking = [old for name, old in sought.items() if matches(pattern, name)]
+            if lacking and not _any_name(pattern, loaded):
+                raise MismatchError(
+                    f"Nothing that WarmStart's include '{pattern.pattern}' matches is in {source.url}. It looked for "
+                    f"{listing(lacking)}; the source has {listing(source.keys)}. {_advice(lacking, source)}"
+                )
+        idle = [f"rows has {name!r}" for name in self._rows if name not in loaded]
+        idle += [f"transpose has '{pattern.pattern}'" for pattern in self._orders if not _any_name(pattern, loaded)]
+        if idle:
+            raise MismatchError(
+                f"WarmStart's {idle[0]}, which is none of the tensors that it loads. "
+                f"Use the model's names for them: {listing(loaded)}."
+            )
+
+    def _value(
+        self, source: Source, name: str, tied: list[str], fresh: Tensor, layer: nn.Module | None, report: Report
+    ) -> Tensor:
+        old_name = report.loaded[name]
+        what = name if old_name == name else f"{name} from {old_name}"
+        if not _has_values(fresh):
+            raise UsageError(
+                f"Cannot warm start {name}: it has no dense values yet. Initialize the model, or run it once, first."
+            )
+        with attempt(f"read {old_name} from {source.url}", "Restore the file from a copy."):
+            old = source.read(old_name)
+
+        shape, notes = old.shape, []
+        orders = [order for pattern, order in self._orders.items() if _any_name(pattern, tied)]
+        all_kernels = source.has_kernels if self._all_kernels is None else self._all_kernels
+        if orders and orders[0] is not None:
+            old = permuted(old, orders[0], what)
+            notes += ["transposed"] * (orders[0] != tuple(range(len(shape))))
+        elif len(shape) > 1 and (orders or (all_kernels and layer is not None)):
+            old = from_kernel(old, layer)
+            notes.append("transposed")
+
+        rows, *others = [self._rows[other] for other in tied if other in self._rows] or [None]
+        if rows is not None and not all(other is not None and torch.equal(rows, other) for other in others):
+            raise UsageError(f"WarmStart's rows differ for {listing(tied)}, which are tied. Give rows for one of them.")
+        value = fitted(old, fresh, rows, what, is_transposed=bool(notes))
+        if rows is not None:
+            notes.append(f"{int((rows >= 0).sum())} of {len(rows)} rows")
+        if notes:
+            report.notes |= dict.fromkeys(tied, ", ".join(notes))
+        return value
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The model's parameters and persistent buffers themselves, in the order of its state dict."""
+    own = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    own = {own_name(name): tensor for name, tensor in own.items()}
+    persistent = [own_name(name) for name in model.state_dict(keep_vars=True)]
+    return {name: own[name] for name in persistent if name in own}
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and not tensor.is_meta and tensor.layout == torch.strided
+
+
+def _ties(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    groups: dict[Hashable, list[str]] = {}
+    for name, tensor in tensors.items():
+        groups.setdefault(tree.identity(tensor) if _has_values(tensor) else id(tensor), []).append(name)
+    return list(groups.values())
+
+
+def _kernel_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(path, m) for path, m in model.named_modules(remove_duplicate=False) if isinstance(m, KERNEL_LAYERS)]
+
+
+def _any(patterns: list[re.Pattern[str]], name: str) -> bool:
+    return any(matches(pattern, name) for pattern in patterns)
+
+
+def _any_name(pattern: re.Pattern[str], names: Sequence[str] | Mapping[str, str]) -> bool:
+    return any(matches(pattern, name) for name in names)
+
+
+def _advice(lacking: list[str], source: Source) -> str:
+    """Names the prefix that a wrapper or a training script's dict put before the source's names."""
+    prefixes = Counter(key.removesuffix(name) for name in lacking for key in source.keys if key.endswith(f".{name}"))
+    if prefixes:
+        return f"Try rename={{'': {prefixes.most_common(1)[0][0]!r}}}."
+    return "Map the model's prefixes to the source's with `rename`."

@@ -1,0 +1,45 @@
+"""What every source of weights offers: the names of its tensors, and each of them on demand."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from paceline.tensors.inventory import own_name
+
+
+@dataclass
+class Source:
+    url: str
+    keys: Mapping[str, str]
+    """For each tensor's name, the key that `get` takes. Tied names may share a key."""
+    get: Callable[[str], Tensor]
+    has_kernels: bool = False
+    """Whether its dense and convolution weights are known to be laid out as TensorFlow's are."""
+
+    def read(self, name: str) -> Tensor:
+        return self.get(self.keys[name])
+
+    def find(self, name: str) -> str | None:
+        """The source's own name for `name`, if it has that tensor."""
+        return name if name in self.keys else None
+
+
+def by_own_name(keys: Collection[str]) -> dict[str, str]:
+    return {own_name(key): key for key in keys}
+
+
+def in_memory(url: str, state: Mapping[Any, Any]) -> Source:
+    """Nested mappings become dotted names, so that `{"model": weights, "epoch": 3}` can be reached by a rename."""
+    tensors: dict[str, Tensor] = {}
+
+    def collect(prefix: str, mapping: Mapping[Any, Any]) -> None:
+        for key, value in mapping.items():
+            if isinstance(value, Tensor):
+                tensors[f"{prefix}{key}"] = value.detach()
+            elif isinstance(value, Mapping):
+                collect(f"{prefix}{key}.", value)
+
+    collect("", state)
+    return Source(url, by_own_name(tensors), tensors.__getitem__)

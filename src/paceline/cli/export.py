@@ -1,0 +1,20 @@
+"""`paceline export`: a checkpoint's weights as one file for other tools."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def export(
+    directory: Annotated[str, Argument(metavar="DIRECTORY", help="A run's directory, or one checkpoint.")],
+    path: Annotated[str, Argument(metavar="PATH", help="The safetensors file to write: a path or a URL.")],
+    checkpoint: Annotated[
+        str, Option(metavar="latest|best|STEP", help="Which one. best:NAME is the best of the evaluation NAME.")
+    ] = "latest",
+) -> None:
+    """Write a checkpoint's weights as one safetensors file, which loads without Paceline."""
+    from paceline.checkpoint.export import export as write
+    from paceline.checkpoint.select import locate
+
+    source = locate(directory, checkpoint)
+    print(f"wrote {write(source, path)} from {source}")
