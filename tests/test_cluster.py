@@ -1,7 +1,6 @@
 """Jobs without deaths: bad input, workers that go their own ways, other ways to start, and long runs."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from cluster import cases
 from paceline import CheckpointError, ClusterError, MismatchError, UsageError
 from paceline.data.order import order
 from paceline.storage.archive import Archive
+from starting.tasks import free_addresses
 
 REFUSALS = {
     "different_models": (MismatchError, "differ in tensor 0.weight"),
@@ -155,14 +155,6 @@ print(train(cluster=cluster, optimizer=lambda parameters: Sign(parameters, 0.1))
 """
 
 
-def free_addresses(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    addresses = [f"localhost:{listener.getsockname()[1]}" for listener in sockets]
-    for listener in sockets:
-        listener.close()
-    return addresses
-
-
 def test_listed_tasks_start_in_any_order_and_all_exit_by_themselves(tmp_path):
     addresses, environ = free_addresses(3), os.environ | {"PYTHONPATH": str(Path(__file__).parent), "TMPDIR": tmp_path}
     tasks = [
@@ -191,12 +183,13 @@ def test_a_worker_without_a_coordinator_gives_up_by_name(monkeypatch):
     ("workers", "role", "index", "message"),
     [
         (["localhost:1"], "worker", 3, "worker 3, but its cluster lists 1"),
-        (["localhost:1"], "master", 0, "no role 'master'"),
+        (["localhost:1"], "boss", 0, "'boss', which is unknown"),
         (["localhost"], "worker", 0, "host:port"),
-        (["192.0.2.1:1"], "worker", 0, "not on loopback"),
+        (["node-a:1", "node-b:1"], "worker", 0, "PACELINE_SECRET"),
     ],
 )
-def test_a_wrong_cluster_is_refused_by_name(workers, role, index, message):
+def test_a_wrong_cluster_is_refused_by_name(monkeypatch, workers, role, index, message):
+    monkeypatch.delenv("PACELINE_SECRET", raising=False)
     with pytest.raises(ClusterError, match=message):
         paceline.Cluster(workers, role=role, index=index)
 

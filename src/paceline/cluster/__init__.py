@@ -11,7 +11,7 @@ from paceline import addresses
 from paceline.cluster import detection, network
 from paceline.cluster.cores import share_cores, usable_cores
 from paceline.cluster.layout import CHIEFS, ROLES, Environ, Layout, address_list, listed, number, one_of
-from paceline.settings import Settings
+from paceline.settings import Settings, require_secret
 
 __all__ = ["Cluster", "share_cores", "usable_cores"]
 
@@ -60,7 +60,7 @@ class Cluster:
         self._patience = 0.0
         if self.coordinator and not addresses.is_loopback(self._hosts[0]):
             settings = Settings.read(environ)
-            settings.require_secret(self.coordinator)
+            require_secret(self.coordinator, environ)
             self._patience = settings.patience
 
     @property

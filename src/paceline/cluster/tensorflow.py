@@ -21,7 +21,13 @@ FLAGS = "the command line (--worker_hosts)"
 def from_tf_config(environ: Environ) -> Layout | None:
     if not (text := environ.get("TF_CONFIG", "").removeprefix("\ufeff").strip()):
         return None
-    config = _section("TF_CONFIG", _parse(text), ("cluster", "task"))
+    parsed = _parse(text)
+    if isinstance(parsed, dict) and "sparsecluster" in parsed:
+        raise ClusterError(
+            "TF_CONFIG has a sparseCluster, which does not name the chief. Take enableDynamicWorker out of the TFJob, "
+            "and add workers with `paceline run --join`."
+        )
+    config = _section("TF_CONFIG", parsed, ("cluster", "task"))
     task = _section('The "task" of TF_CONFIG', config.get("task"), ("type", "index"))
     jobs = _jobs(config.get("cluster"))
     if config.get("model_dir"):
