@@ -1,4 +1,4 @@
-"""Train one PyTorch model on many processes, with the maths of one, through the death of any.
+"""Train one PyTorch or Keras model on many processes, with the maths of one, through the death of any.
 
 Names load on first use, so that the command line and the coordinator start without torch.
 """
@@ -10,6 +10,7 @@ from paceline.errors import (
     CheckpointError,
     ClusterError,
     DataError,
+    DivergedError,
     JobError,
     MismatchError,
     PacelineError,
@@ -19,11 +20,14 @@ from paceline.errors import (
 )
 
 if TYPE_CHECKING:
-    from paceline import hooks
+    from paceline import hooks, keras
     from paceline.checkpoint.read import load_weights
+    from paceline.checkpoint.warm_start import WarmStart
     from paceline.cluster import Cluster
+    from paceline.estimator import Estimator
     from paceline.launcher.function import launch
     from paceline.session.hook import Hook, Step
+    from paceline.session.parts import read_predictions
     from paceline.session.session import Session
     from paceline.strategies import AllReduce, Async, SyncReplicas
 
@@ -34,6 +38,8 @@ __all__ = [
     "Cluster",
     "ClusterError",
     "DataError",
+    "DivergedError",
+    "Estimator",
     "Hook",
     "JobError",
     "MismatchError",
@@ -44,27 +50,33 @@ __all__ = [
     "Step",
     "SyncReplicas",
     "UsageError",
+    "WarmStart",
     "hooks",
+    "keras",
     "launch",
     "load_weights",
+    "read_predictions",
 ]
 
 _HOMES = {
     "AllReduce": "strategies",
     "Async": "strategies",
     "Cluster": "cluster",
+    "Estimator": "estimator",
     "Hook": "session.hook",
     "Session": "session.session",
     "Step": "session.hook",
     "SyncReplicas": "strategies",
+    "WarmStart": "checkpoint.warm_start",
     "launch": "launcher.function",
     "load_weights": "checkpoint.read",
+    "read_predictions": "session.parts",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "hooks":
-        return import_module("paceline.hooks")
+    if name in ("hooks", "keras"):
+        return import_module(f"paceline.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
     return getattr(import_module(f"paceline.{_HOMES[name]}"), name)

@@ -21,6 +21,10 @@ class DataError(PacelineError):
     """Data that cannot be shared among workers."""
 
 
+class DivergedError(PacelineError):
+    """The loss is not finite any more."""
+
+
 class CheckpointError(PacelineError):
     """A checkpoint cannot be written or read, or its directory belongs to another job."""
 

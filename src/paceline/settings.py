@@ -6,14 +6,39 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from paceline.errors import UsageError
+from paceline import addresses
+from paceline.errors import ClusterError, UsageError
 
 _EXPECTED = {
     "transport": "auto or tcp",
     "lease": "a number of seconds, from 0.5 to 3600",
     "copies": "a whole number, 1 or more",
     "patience": "a number of seconds above 0",
+    "encryption": "on or off",
 }
+_SHORTEST_SECRET = 16
+_HOW_TO_MAKE_ONE = (
+    'Make one with `python -c "import secrets; print(secrets.token_hex(32))"`, '
+    "and set PACELINE_SECRET to that same value for every task."
+)
+
+
+def read_secret(environ: Mapping[str, str] = os.environ) -> str:
+    """Empty if there is none. It is no field of Settings, so that it is never printed or passed on with them."""
+    secret = environ.get("PACELINE_SECRET", "").strip()
+    if 0 < len(secret) < _SHORTEST_SECRET:
+        raise ClusterError(
+            f"PACELINE_SECRET has fewer than {_SHORTEST_SECRET} characters, so it could be guessed. {_HOW_TO_MAKE_ONE}"
+        )
+    return secret
+
+
+def require_secret(address: str, environ: Mapping[str, str] = os.environ) -> None:
+    if not read_secret(environ) and not addresses.is_loopback(addresses.split(address)[0]):
+        raise ClusterError(
+            f"{address} is not on loopback, and PACELINE_SECRET is not set, so anyone on the network could "
+            f"join the job. {_HOW_TO_MAKE_ONE}"
+        )
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -30,6 +55,10 @@ class Settings(msgspec.Struct, frozen=True):
     """Seconds to wait for a task that has not started, or has to come back."""
     imports: str = ""
     """Modules, separated by commas, that servers import to find optimizer classes."""
+    folder: str = ""
+    """What a relative `directory` starts from, where tasks do not run in the launcher's working folder."""
+    encryption: Literal["on", "off"] = "on"
+    """With "off", tasks prove that they know the secret when they connect, and then talk in the clear."""
 
     @classmethod
     def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from paceline.checkpoint import best
-from paceline.checkpoint.read import _verified as verified
+from paceline.checkpoint.read import verified
 from paceline.errors import CheckpointError
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location, attempt

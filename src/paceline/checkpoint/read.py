@@ -95,14 +95,14 @@ def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[st
 
 def _contents(folder: Folder, manifest: Manifest) -> Contents:
     weights = _weights(folder, manifest)
-    with _verified(folder, manifest, STATE_TENSORS) as path:
+    with verified(folder, manifest, STATE_TENSORS) as path:
         tensors, _ = _load(path)
-    with _verified(folder, manifest, STATE) as path:
+    with verified(folder, manifest, STATE) as path:
         return Contents(manifest.step, weights, tree.unflatten(path.read_bytes(), tensors))
 
 
 def _weights(folder: Folder, manifest: Manifest) -> dict[str, Tensor]:
-    with _verified(folder, manifest, WEIGHTS) as path:
+    with verified(folder, manifest, WEIGHTS) as path:
         return restore(Layout(*_load(path), manifest.aliases))
 
 
@@ -114,7 +114,7 @@ def _load(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 @contextmanager
-def _verified(folder: Folder, manifest: Manifest, name: str) -> Iterator[Path]:
+def verified(folder: Folder, manifest: Manifest, name: str) -> Iterator[Path]:
     """A local path to one of the checkpoint's files. A store that fails is an error, but not damage."""
     source, expected = f"{folder.url}/{name}", manifest.files[name]
     remedy = "Check its permissions, and that its store can be reached."

@@ -7,6 +7,8 @@ import signal
 import socket
 from pathlib import Path
 
+from paceline import addresses
+from paceline.coordinator.detached import forget_unless_claimed
 from paceline.coordinator.service import Service
 from paceline.settings import Settings
 from paceline.transport.listener import Listener
@@ -17,33 +19,39 @@ def main() -> None:
     parser.add_argument("--fd", type=int, required=True, help="an inherited socket that listens")
     parser.add_argument("--scratch", type=Path, required=True, help="a private folder that outlives this process")
     parser.add_argument("--detach", action="store_true", help="run in the background until no worker is to come")
+    parser.add_argument("--address", default="", help="where tasks reach it, if not where it listens")
     arguments = parser.parse_args()
     # Workers that get these signals need the coordinator for their last checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     settings = Settings.read()
-    if arguments.detach and not _become_supervised(arguments.scratch):
+    life = _become_supervised(arguments.scratch) if arguments.detach else None
+    if life == 0:
         return
 
     inherited = socket.socket(fileno=arguments.fd)
     inherited.setblocking(False)
     host, port = inherited.getsockname()[:2]
-    listener = Listener(f"{host}:{port}", settings.lease, descriptor=inherited.detach(), heartbeats=True)
-    Service(listener, arguments.scratch, settings).serve(until_over=arguments.detach)
+    listener = Listener(addresses.join(host, port), settings.lease, descriptor=inherited.detach(), heartbeats=True)
+    if life == 1:
+        forget_unless_claimed(arguments.scratch, listener, settings.lease)
+    job = os.environ.get("PACELINE_JOB", "").strip()
+    Service(listener, arguments.scratch, settings, arguments.address, job).serve(until_over=arguments.detach)
     listener.close(linger=1)
-    listener.socket.context.term()  # Waits for the servers' last answers to leave.
 
 
-def _become_supervised(scratch: Path) -> bool:
-    """True in the process that is to serve. Its parent keeps the port, and replaces it if it is killed."""
+def _become_supervised(scratch: Path) -> int:
+    """Which life this is, from 1, in a process that is to serve. Its parent keeps the port, and replaces it."""
     if os.fork():
-        return False
+        return 0
     os.setsid()
+    life = 1
     while child := os.fork():
         if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGKILL:
             shutil.rmtree(scratch)
-            return False
-    return True
+            return 0
+        life += 1
+    return life
 
 
 if __name__ == "__main__":

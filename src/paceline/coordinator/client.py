@@ -2,14 +2,14 @@
 
 import logging
 import secrets
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import msgspec
 
 from paceline.coordinator import errands as e
+from paceline.coordinator.courier import Courier, foreign, lost
 from paceline.coordinator.link import Link, RetiredError
 from paceline.errors import ClusterError, PacelineError
 from paceline.protocol import messages as m
@@ -21,7 +21,6 @@ from paceline.transport.sockets import joined, split
 _log = logging.getLogger("paceline")
 _encode = msgspec.msgpack.Encoder().encode
 _decode_reply = msgspec.msgpack.Decoder(m.Reply).decode
-_decode_report = msgspec.msgpack.Decoder(e.Report).decode
 
 
 class RemoteLink(Link):
@@ -31,23 +30,23 @@ class RemoteLink(Link):
         self._address, self._settings = address, settings
         self.channel: Channel
         self._number = 0
-        self._idle_errands: list[_Errands] = []  # One for each thread that has had an errand at the same time.
-        self._errands_lock = threading.Lock()
+        self._courier = Courier(address, settings)
 
-    def enter(self) -> None:
+    def enter(self, idle: Callable[[], None] | None = None) -> None:
         deadline = None
         while True:
             if self.name:
                 self.channel.close()
-            self.name, self.view = secrets.token_hex(6), m.View()
+            self.name, self.view, self.journal = secrets.token_hex(6), m.View(), None
             self.channel = Channel(self._address, self._settings.lease, name=self.name, heartbeats=True)
             with suppress(RetiredError):
-                answer = self.call(self.hello)
+                answer = self.call(self.hello, idle)
                 if isinstance(answer, m.Ok):
                     return
                 # Whoever had the index before may be dead and not yet missed.
-                deadline = deadline or time.monotonic() + 1.5 * self._settings.lease
-                if isinstance(answer, m.Taken) and time.monotonic() > deadline:
+                if isinstance(answer, m.Taken):
+                    deadline = deadline or time.monotonic() + 1.5 * self._settings.lease
+                if isinstance(answer, m.Taken) and deadline and time.monotonic() > deadline:
                     raise ClusterError(
                         f"{self.hello.role} {self.hello.index} is taken: it runs on {answer.host} as process "
                         f"{answer.pid}. End that process, or give this one another index."
@@ -61,15 +60,20 @@ class RemoteLink(Link):
 
     def take(self) -> m.Reply | None:
         """The answer to the latest request, if that is what comes next. An empty message is a probe."""
-        header = self.channel.receive()
-        if header and (reply := _decode_reply(joined(header, self.channel.receive_rest()))).number == self._number:
-            self.channel.answered()
-            return reply
-        return None
+        if not (header := self.channel.receive()):
+            return None
+        try:
+            reply = _decode_reply(joined(header, self.channel.receive_rest()))
+        except msgspec.DecodeError:
+            raise foreign(self._address) from None
+        if reply.number not in (self._number, m.UNNUMBERED):
+            return None
+        self.channel.answered()
+        return reply
 
     def check(self) -> None:
         if self.channel.down_for > self._settings.patience:
-            raise _lost(self._address, self._settings.patience)
+            raise lost(self._address, self._settings.patience)
 
     def tell(self, note: m.Left) -> None:
         if not self.channel.socket.closed:
@@ -81,8 +85,7 @@ class RemoteLink(Link):
     def close(self, finished: bool) -> None:
         self._say_briefly(m.Bye(finished))
         self.channel.close()
-        for errands in self._idle_errands:
-            errands.close()
+        self._courier.close()
 
     def _say_briefly(self, body: m.Body) -> None:
         """A task on its way out does not wait for a coordinator that is gone. Its lease will run out instead."""
@@ -90,7 +93,7 @@ class RemoteLink(Link):
 
         def hurry() -> None:
             if time.monotonic() > deadline:
-                raise _lost(self._address, 2)
+                raise lost(self._address, 2)
 
         with suppress(PacelineError, RetiredError):
             self.call(body, hurry)
@@ -108,51 +111,13 @@ class RemoteLink(Link):
                 notice += min(notice, 600)
         return reply
 
-    def _run_errand(self, body: e.ErrandBody) -> e.Outcome:
-        with self._errands_lock:
-            errands = self._idle_errands.pop() if self._idle_errands else _Errands(self._address, self._settings.lease)
-        try:
-            return errands.run(body, lambda: errands.channel.down_for > self._settings.patience)
-        except TimeoutError:
-            raise _lost(self._address, self._settings.patience) from None
-        finally:
-            with self._errands_lock:
-                self._idle_errands.append(errands)
-
-
-class _Errands:
-    def __init__(self, address: str, lease: float) -> None:
-        self.channel = Channel(address, lease, heartbeats=True)
-        self._number = 0
-
-    def run(self, body: e.ErrandBody, is_late: Callable[[], bool]) -> e.Outcome:
-        self._number += 1
-        self.channel.send(_encode(e.Errand(self._number, body)))
-        while not is_late():
-            if (header := self.channel.receive()) and (report := _decode_report(header)).number == self._number:
-                self.channel.answered()
-                return report.outcome
-        raise TimeoutError
-
-    def close(self) -> None:
-        self.channel.close()
-
-
-def _lost(address: str, seconds: float) -> ClusterError:
-    return ClusterError(
-        f"The coordinator at {address} has been out of reach for {seconds:g} s. Check that the chief or the "
-        "launcher is running and that this host can reach it, or raise PACELINE_PATIENCE."
-    )
+    def errand(self, body: e.ErrandBody) -> e.Outcome:
+        return self._courier.run(body)
 
 
 def _ask_once(address: str, body: e.ErrandBody, timeout: float) -> e.Outcome | None:
-    errands, deadline = _Errands(address, Settings().lease), time.monotonic() + timeout
-    try:
-        return errands.run(body, lambda: time.monotonic() > deadline)
-    except TimeoutError:
-        return None
-    finally:
-        errands.close()
+    with closing(Courier(address, Settings())) as courier:
+        return courier.run_within(body, timeout)
 
 
 def status(address: str, timeout: float) -> Status | None:
@@ -164,3 +129,23 @@ def status(address: str, timeout: float) -> Status | None:
 def report_absent(address: str, index: int) -> None:
     """Tells the job not to wait for a worker that has exited for good."""
     _ask_once(address, m.Absent(index), timeout=5)
+
+
+def report_failure(address: str, text: str) -> None:
+    """Has the run's record say why the launcher gave up."""
+    _ask_once(address, e.GiveUp(text), timeout=3)
+
+
+def reserve(address: str, count: int, timeout: float) -> e.Reservation:
+    """Fresh indices for `count` workers that will join the job, and the settings that they must share with it."""
+    deadline = time.monotonic() + timeout
+    while outcome := _ask_once(address, e.Reserve(count), deadline - time.monotonic()):
+        if isinstance(outcome, e.Reservation):
+            return outcome
+        if isinstance(outcome, m.Refused):
+            raise e.error_of(outcome)
+        time.sleep(2 * TICK)  # No task has described the job yet.
+    raise ClusterError(
+        f"No job has answered at {address} in {timeout:g} s. Give the address that its launcher printed, "
+        "or its chief's, and check that it is still running."
+    )

@@ -9,7 +9,8 @@ from contextlib import suppress
 
 import msgspec
 
-from paceline.coordinator.errands import Outlook, Publish
+from paceline.coordinator.errands import Located, Outlook, Publish
+from paceline.coordinator.files import mark_of
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.protocol import messages as m
 from paceline.protocol.machine import Machine
@@ -54,7 +55,7 @@ class Desk:
         if isinstance(event, m.Lost) and (departure := self.machine.departed.get(event.task)):
             self.note_fault(departure.task.hello.role, departure.task.hello.index, event.why)
         run = self.machine.run
-        if (directory := run.terms.directory if run and run.seats else None) != self._directory:
+        if (directory := run.settled_home if run and run.seats and run.terms.directory else None) != self._directory:
             replies += self._move_to(directory)
         return replies
 
@@ -67,6 +68,11 @@ class Desk:
         if run is None or not run.live or self.machine.servers is None:
             return Outlook(wanted=False)
         return Outlook(True, run.round.number if run.round else None, self.machine.servers.roster)
+
+    def locate(self, session: int | None) -> Located:
+        runs = [run for number, run in self.machine.runs.items() if session in (None, number) and run.home]
+        home = runs[-1].settled_home if runs else None
+        return Located(home, mark_of(home) if home else "")
 
     def archive_for(self, request: Publish) -> Archive | None:
         """Where to publish, if the checkpoint is from a live worker, of the present history and not overtaken."""

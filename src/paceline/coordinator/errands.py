@@ -1,15 +1,19 @@
 """Requests that the coordinator's process serves beside the state machine. Each is safe to repeat."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
 
-from paceline.protocol.messages import Absent, Left, Message, Refused, Request, Roster
+from paceline import errors
+from paceline.protocol.messages import Absent, Left, Message, Refused, Request, Roster, Trace
 from paceline.protocol.status import Status
 from paceline.storage.manifest import Manifest
 from paceline.storage.retention import Retention
 
-Box = Literal["parcel", "final", "store"]
+Box = Literal["parcel", "final", "store", "output"]
+FileAction = Literal["look", "list", "read", "write", "finish", "delete"]
+CHUNK = 4 << 20
 
 
 class Put(Message):
@@ -43,6 +47,66 @@ class Publish(Message):
     retention: Retention
 
 
+class Reserve(Message):
+    """Asks for indices for workers that are about to join."""
+
+    count: int
+
+
+class GiveUp(Message):
+    """The launcher is about to end the job."""
+
+    text: str
+
+
+class Locate(Message):
+    session: int | None
+
+
+class File(Message):
+    action: FileAction
+    path: str
+    offset: int = 0
+    length: int = 0
+    data: bytes = b""
+    upload: int = 0
+
+
+class Clock(Message):
+    pass
+
+
+class Reservation(Message):
+    indices: list[int]
+    workers: int
+    servers: int
+    copies: int
+    strategy: str
+    job: str
+    lease: float
+    evaluator: bool
+
+
+class Located(Message):
+    directory: str | None
+    mark: str = ""
+
+
+class FileEntry(Struct, array_like=True):
+    path: str
+    size: int
+    is_folder: bool
+    modified: float
+
+
+class Listing(Message):
+    entries: list[FileEntry]
+
+
+class Time(Message):
+    seconds: float
+
+
 class Chunk(Message):
     data: bytes | None
     """None if there is no such key."""
@@ -65,8 +129,8 @@ class Stored(Message):
     """Empty for a checkpoint of a history that the job has abandoned."""
 
 
-ErrandBody = Put | Get | Probe | Describe | Publish | Absent
-Outcome = Chunk | Outlook | Described | Stored | Refused
+ErrandBody = Put | Get | Probe | Describe | Publish | Absent | Reserve | GiveUp | Locate | File | Clock | Trace
+Outcome = Chunk | Outlook | Described | Stored | Refused | Reservation | Located | Listing | Time
 
 
 class Errand(Message):
@@ -80,3 +144,31 @@ class Report(Struct, array_like=True):
 
 
 Incoming = Request | Left | Errand
+
+
+def error_of(refusal: Refused) -> errors.PacelineError:
+    kind = getattr(errors, refusal.error, None)
+    known = isinstance(kind, type) and issubclass(kind, errors.PacelineError)
+    return kind(refusal.text) if kind and known else errors.JobError(refusal.text)
+
+
+def unreadable(reader: str, error: Exception) -> Refused:
+    text = f"{reader} cannot read this message: {str(error)[:200]}. Install one version of Paceline everywhere."
+    return Refused("ClusterError", text)
+
+
+def put(errand: Callable[[ErrandBody], Outcome], box: Box, key: str, data: bytes) -> None:
+    for offset in range(0, len(data) or 1, CHUNK):
+        errand(Put(box, key, offset, data[offset : offset + CHUNK], offset + CHUNK >= len(data)))
+
+
+def get(errand: Callable[[ErrandBody], Outcome], box: Box, key: str) -> bytes | None:
+    data = bytearray()
+    while True:
+        chunk = errand(Get(box, key, len(data)))
+        assert isinstance(chunk, Chunk)
+        if chunk.data is None:
+            return None
+        data += chunk.data
+        if chunk.last:
+            return bytes(data)

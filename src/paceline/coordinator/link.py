@@ -5,12 +5,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from paceline import errors
 from paceline.coordinator import errands as e
 from paceline.coordinator.desk import Desk
-from paceline.coordinator.mailbox import CHUNK
-from paceline.errors import CheckpointError
+from paceline.protocol import memory
 from paceline.protocol import messages as m
+from paceline.protocol.journal import Progress
 from paceline.protocol.machine import Machine
 from paceline.protocol.status import Status
 
@@ -19,49 +18,31 @@ class RetiredError(Exception):
     """The job has gone on without this incarnation. The task joins again under a new name."""
 
 
-def error_of(refusal: m.Refused) -> errors.PacelineError:
-    kind = getattr(errors, refusal.error, None)
-    known = isinstance(kind, type) and issubclass(kind, errors.PacelineError)
-    return kind(refusal.text) if kind and known else errors.JobError(refusal.text)
-
-
 class Link(ABC):
     name: str
     view: m.View
     """From the latest answer that had one."""
+    journal: Progress | None = None
+    """A copy, if the session asked for one."""
 
     def call(self, body: m.Body, idle: Callable[[], None] | None = None) -> m.Answer:
         """Waits for the answer. `idle` is called about every 50 ms meanwhile, and may raise."""
         reply = self._exchange(body, idle)
         if reply.view is not None:
             self.view = reply.view
+            if reply.view.news:
+                self.journal = memory.updated(self.journal, reply.view.news)
         if isinstance(reply.body, m.Refused):
-            raise error_of(reply.body)
+            raise e.error_of(reply.body)
         if isinstance(reply.body, m.Retired):
             raise RetiredError
         return reply.body
 
-    def errand(self, body: e.ErrandBody) -> e.Outcome:
-        """Safe to call from any thread."""
-        outcome = self._run_errand(body)
-        if isinstance(outcome, m.Refused):
-            raise error_of(outcome)
-        return outcome
-
     def put(self, box: e.Box, key: str, data: bytes) -> None:
-        for offset in range(0, len(data) or 1, CHUNK):
-            self.errand(e.Put(box, key, offset, data[offset : offset + CHUNK], offset + CHUNK >= len(data)))
+        e.put(self.errand, box, key, data)
 
     def get(self, box: e.Box, key: str) -> bytes | None:
-        data = bytearray()
-        while True:
-            chunk = self.errand(e.Get(box, key, len(data)))
-            assert isinstance(chunk, e.Chunk)
-            if chunk.data is None:
-                return None
-            data += chunk.data
-            if chunk.last:
-                return bytes(data)
+        return e.get(self.errand, box, key)
 
     def outlook(self) -> e.Outlook:
         outlook = self.errand(e.Probe(self.name))
@@ -91,7 +72,8 @@ class Link(ABC):
     def _exchange(self, body: m.Body, idle: Callable[[], None] | None) -> m.Reply: ...
 
     @abstractmethod
-    def _run_errand(self, body: e.ErrandBody) -> e.Outcome: ...
+    def errand(self, body: e.ErrandBody) -> e.Outcome:
+        """Safe to call from any thread."""
 
 
 class LocalLink(Link):
@@ -121,12 +103,9 @@ class LocalLink(Link):
         self._number += 1
         return self._desk.handle(m.Request(self.name, self._number, body))[-1][1]
 
-    def _run_errand(self, body: e.ErrandBody) -> e.Outcome:
+    def errand(self, body: e.ErrandBody) -> e.Outcome:
         if isinstance(body, e.Publish):
             with self._archiving:
-                try:
-                    archive = self._desk.archive_for(body)
-                    return e.Stored(archive.publish(body.manifest, body.retention) if archive else "")
-                except CheckpointError as error:
-                    return m.Refused("CheckpointError", str(error))
+                archive = self._desk.archive_for(body)
+                return e.Stored(archive.publish(body.manifest, body.retention) if archive else "")
         return e.Described(self._desk.status())

@@ -3,10 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from paceline.coordinator.errands import Box, Chunk, Get, Put
+from paceline.coordinator.errands import CHUNK, Box, Chunk, Get, Put
 
-CHUNK = 4 << 20
-_CAPACITY: dict[Box, int | None] = {"parcel": 2, "store": 8192, "final": None}
+_CAPACITY: dict[Box, int | None] = {"parcel": 2, "store": 8192, "output": 8192, "final": None}
 
 
 class Mailbox:

@@ -6,12 +6,22 @@ import msgspec
 
 from paceline.coordinator import client
 from paceline.coordinator.desk import RunRecord
-from paceline.errors import CheckpointError
+from paceline.errors import CheckpointError, ClusterError
 from paceline.protocol.status import Status
 from paceline.storage.archive import RECORD, Archive
 from paceline.storage.folder import Location
 
 _FRESH_SECONDS = 60
+
+
+def has_finished_without(directory: Location, address: str, role: str, index: int) -> bool:
+    """Whether the job at `address` lost this task or never saw it, and has finished since."""
+    try:
+        record = msgspec.json.decode(Archive(directory).read_record() or b"", type=RunRecord)
+    except (msgspec.DecodeError, UnicodeDecodeError, CheckpointError):
+        return False
+    states = [task.state for task in record.status.tasks if (task.role, task.index) == (role, index)]
+    return record.address == address and record.status.state == "finished" and states in ([], ["lost"])
 
 
 def read_status(directory: Location) -> Status:
@@ -29,9 +39,13 @@ def read_status(directory: Location) -> Status:
     status = record.status
     if status.state not in ("finished", "failed"):
         fresh = time.time() - record.time < _FRESH_SECONDS
-        if fresh and record.address and (live := client.status(record.address, timeout=1)):
-            return live
-        if record.address or not fresh:
+        is_shut_out = False
+        try:
+            if fresh and record.address and (live := client.status(record.address, timeout=1)):
+                return live
+        except ClusterError:
+            is_shut_out = True  # Without the job's secret, the record is all there is.
+        if not fresh or (record.address and not is_shut_out):
             status.state, status.waiting = "stopped", ""
     if status.state not in ("starting", "training"):
         for task in status.tasks:

@@ -3,6 +3,7 @@
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -11,14 +12,19 @@ import zmq
 from paceline.coordinator import errands as e
 from paceline.coordinator.desk import Desk
 from paceline.coordinator.event_log import EventLog
+from paceline.coordinator.files import serve_file
 from paceline.coordinator.mailbox import Mailbox
+from paceline.coordinator.traces import hand_in
 from paceline.errors import CheckpointError
 from paceline.protocol import messages as m
-from paceline.protocol.status import Fault
+from paceline.protocol.status import Fault, Status
+from paceline.protocol.tasks import MAX_TASKS
 from paceline.settings import Settings
+from paceline.storage.archive import Archive
+from paceline.tracing import phases
 from paceline.transport.listener import Listener
 from paceline.transport.liveness import Liveness, process_space
-from paceline.transport.sockets import joined, split
+from paceline.transport.sockets import MAX_REQUEST, joined, split
 
 _log = logging.getLogger("paceline")
 _TICK = 0.025
@@ -26,9 +32,10 @@ _RECORD_EVERY = 10.0
 
 
 class Service(Desk):
-    def __init__(self, listener: Listener, scratch: Path, settings: Settings) -> None:
+    def __init__(self, listener: Listener, scratch: Path, settings: Settings, address: str = "", job: str = "") -> None:
+        self._job = job
         self._events = EventLog(scratch / "events")
-        super().__init__(self._events.recover(), listener.address, self._events.append)
+        super().__init__(self._events.recover(), address or listener.address, self._events.append)
         self._listener, self._settings = listener, settings
         self._mailbox = Mailbox(scratch)
         self._liveness = Liveness(settings.lease, lambda name: listener.send(name.encode(), b""))
@@ -37,7 +44,9 @@ class Service(Desk):
         self._encode = msgspec.msgpack.Encoder().encode
         # The archive may be a slow store, which must not hold up commits. Only this thread uses it meanwhile.
         self._archivist = ThreadPoolExecutor(1, "paceline-archive")
-        self._publishing: dict[Future[str], tuple[bytes, int]] = {}
+        self._filer = ThreadPoolExecutor(2, "paceline-files")
+        self._pending: dict[Future[e.Outcome], tuple[bytes, e.Errand]] = {}
+        self._reserved = self._joiners = 0
         self._keeping: Future[None] | None = None
         self._sampled = self._recorded = -_RECORD_EVERY
         self._outline: object = None
@@ -55,12 +64,16 @@ class Service(Desk):
         self._listener.socket.rcvtimeo = int(_TICK * 1000)
         ticked = time.monotonic()
         while True:
+            phases.enter("wait")
             try:
                 peer, header, frames = self._listener.receive()
             except zmq.Again:
                 pass
             else:
-                self._on_message(peer, joined(header, frames))
+                phases.enter("decide")
+                self._on_message(peer, header, frames)
+            if self._pending:
+                self._report_finished()
             if (now := time.monotonic()) - ticked >= _TICK:
                 self._tick(now - ticked)
                 ticked = now
@@ -69,6 +82,7 @@ class Service(Desk):
                     if not self.machine.tasks:
                         break
         self._archivist.shutdown()
+        self._filer.shutdown()
         self._events.close()
 
     def note_fault(self, role: str, index: int, what: str) -> None:
@@ -77,20 +91,39 @@ class Service(Desk):
         draft.write_bytes(msgspec.json.Encoder().encode_lines(self.faults))
         draft.replace(self._faults_file)
 
+    def status(self) -> Status:
+        return msgspec.structs.replace(super().status(), reserved=self._joiners)
+
     def flush(self) -> None:
         self._archivist.submit(lambda: None).result()
 
-    def _on_message(self, peer: bytes, header: bytes) -> None:
+    def _on_message(self, peer: bytes, header: bytes, frames: list[zmq.Frame]) -> None:
         try:
-            message = self._decoder.decode(header)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            if len(header) + sum(map(len, frames)) > MAX_REQUEST:
+                raise msgspec.DecodeError(f"it is longer than {MAX_REQUEST} bytes")
+            message = self._decoder.decode(joined(header, frames))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self._listener.send(peer, self._encode(e.Report(m.UNNUMBERED, e.unreadable("The coordinator", error))))
             return
         if isinstance(message, e.Errand):
             if outcome := self._run_errand(peer, message):
-                self._listener.send(peer, self._encode(e.Report(message.number, outcome)))
+                self._listener.send(peer, *split(self._encode(e.Report(message.number, outcome))))
         elif (name := message.sender if isinstance(message, m.Request) else message.task).encode() == peer:
             self._liveness.heard(name)
-            self._feed(message)
+            if isinstance(message, m.Request) and (refusal := self._refusal_of_stranger(message.body)):
+                self._listener.send(peer, self._encode(m.Reply(message.number, refusal)))
+            else:
+                self._feed(message)
+
+    def _refusal_of_stranger(self, body: m.Body) -> m.Refused | None:
+        if isinstance(body, m.Hello) and body.job and self._job and body.job != self._job:
+            return m.Refused(
+                "ClusterError",
+                f"{body.role} {body.index} is of another job, {body.job[:200]!r}: this address belongs to "
+                f"{self._job!r}. End the earlier job's tasks or use another port, and give all tasks of one job "
+                "the same PACELINE_JOB.",
+            )
+        return None
 
     def _feed(self, event: m.Event) -> None:
         try:
@@ -116,9 +149,26 @@ class Service(Desk):
                 self._feed(body)
             case e.Publish():
                 if archive := self.archive_for(body):
-                    future = self._archivist.submit(archive.publish, body.manifest, body.retention)
-                    self._publishing[future] = (peer, errand.number)
+                    self._pending[self._archivist.submit(_publish, archive, body)] = (peer, errand)
                     return None
+            case e.File():
+                homes = [run.home for run in self.machine.runs.values() if run.home]
+                self._pending[self._filer.submit(serve_file, body, homes)] = (peer, errand)
+                return None
+            case e.GiveUp():
+                self._give_up(body.text)
+            case e.Locate():
+                return self.locate(body.session)
+            case e.Reserve() if self.machine.first:
+                return self._reserve(self.machine.first, body.count)
+            case e.Clock():
+                return e.Time(time.perf_counter())
+            case m.Trace():
+                self._feed(body)
+                if body.on:
+                    phases.record()
+                else:
+                    hand_in(lambda own: self._run_errand(b"", e.Errand(0, own)) or e.Stored(), body.name, "coordinator")
             case e.Get() | e.Put():
                 try:
                     if isinstance(body, e.Get):
@@ -135,8 +185,6 @@ class Service(Desk):
         ]
         for name, why in self._liveness.tick(elapsed, tasks):
             self._feed(m.Lost(name, why))
-        for future in [future for future in self._publishing if future.done()]:
-            self._on_published(future)
         now, run = self._liveness.now, self.machine.run
         if any(task.hello.role == "worker" for task in self.machine.tasks.values()):
             self._attended = now
@@ -165,14 +213,33 @@ class Service(Desk):
         self._sampled = self._recorded = -_RECORD_EVERY
         return replies
 
-    def _on_published(self, future: Future[str]) -> None:
-        peer, number = self._publishing.pop(future)
-        try:
-            outcome: e.Outcome = e.Stored(future.result())
-        except CheckpointError as error:
-            outcome = m.Refused("CheckpointError", str(error))
-        self._listener.send(peer, self._encode(e.Report(number, outcome)))
-        self._feed(m.Published())
+    def _report_finished(self) -> None:
+        for future in [future for future in self._pending if future.done()]:
+            peer, errand = self._pending.pop(future)
+            self._listener.send(peer, *split(self._encode(e.Report(errand.number, future.result()))))
+            if isinstance(errand.body, e.Publish):
+                self._feed(m.Published())
+        self._listener.socket.rcvtimeo = 1 if self._pending else int(_TICK * 1000)
+
+    def _reserve(self, first: m.Hello, count: int) -> e.Outcome:
+        known = (*self.machine.tasks.values(), *(departure.task for departure in self.machine.departed.values()))
+        start = max(first.workers, self._reserved, *(t.hello.index + 1 for t in known if t.hello.role == "worker"))
+        if not 0 < count <= MAX_TASKS - start:
+            return m.Refused("ClusterError", f"{count} workers cannot join: a job has at most {MAX_TASKS}. Add fewer.")
+        self._reserved, settings = start + count, self._settings
+        indices = list(range(start, self._reserved))
+        self._joiners += count
+        counts = (first.workers, first.servers, first.copies)
+        return e.Reservation(indices, *counts, settings.strategy, self._job, settings.lease, first.evaluator)
+
+    def _give_up(self, text: str) -> None:
+        run = self.machine.latest
+        if run and run.live:
+            self._feed(m.Broken("JobError", text))
+            if run.terms.directory and run.home:
+                with suppress(CheckpointError):  # Another job may have the directory by now.
+                    self._move_to(run.home)
+                    self._move_to(None)
 
     def _on_overdue(self) -> None:
         run, servers, waited = self.machine.run, self.machine.servers, f"{self._settings.patience:g} s"
@@ -198,5 +265,13 @@ class Service(Desk):
         gone = {d.task.hello.index: d.why for d in self.machine.departed.values() if d.task.hello.role == "worker"}
         if self.machine.run is None and self.machine.runs:
             everyone = all(gone.get(index) in ("finished", "left") for index in range(self.machine.first.workers))
-            return everyone or idle > self._settings.lease
+            # A launcher whose workers were too late to join has to hear that the job is over.
+            return (everyone and (idle > 2 or not self._joiners)) or idle > self._settings.lease
         return idle > self._settings.patience
+
+
+def _publish(archive: Archive, request: e.Publish) -> e.Outcome:
+    try:
+        return e.Stored(archive.publish(request.manifest, request.retention))
+    except CheckpointError as error:
+        return m.Refused("CheckpointError", str(error))

@@ -188,11 +188,8 @@ def _deal(run: Run, place: Place, group: list[str]) -> bool:
     if run.stopped:
         leases.release_all(run)
     else:
-        if run.lockstep:
-            leases.cancel(run, leases.SHARED)
-            deals = leases.deal_slices(run, group)
-        else:
-            deals = {worker: deal for worker in group if (deal := leases.deal_whole(run, worker))}
+        leases.cancel(run, leases.SHARED)
+        deals = leases.deal(run, group)
         for worker, deal in deals.items():
             run.answer(worker, deal)
         if deals or run.leases:

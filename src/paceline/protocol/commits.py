@@ -3,6 +3,7 @@
 import math
 
 from paceline.protocol import leases
+from paceline.protocol.journal import tallied
 from paceline.protocol.messages import (
     Again,
     Commit,
@@ -147,7 +148,7 @@ def _lockstep_parts(run: Run) -> dict[str, Ready]:
     """Every member is ready or parked. Gradients are summed in order of seniority, so that runs repeat."""
     parts = {worker: run.ready[worker] for worker in run.members if worker in run.ready}
     leased = [worker for worker, ready in parts.items() if ready.deal]
-    if leased:
+    if leased and run.shares_batches:
         lease = run.leases[leases.SHARED]
         if len(leased) < len(parts) or len(leased) + len(lease.passed) < len(lease.holders):
             leases.cancel(run, leases.SHARED)
@@ -237,10 +238,10 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
 
     deals = _deal_next(run, parts)
     same_batches = len(parts) > 1 and all(ready.digest and ready.digest == first.digest for ready in parts.values())
-    lead = run.lead
+    lead, tally = run.lead, tallied(*(ready.tally for ready in parts.values()))
     for worker in parts | round_.voted:
         decision = Decision(None if finite else "nonfinite", loss, norm, scale, deals.get(worker))
-        decision.same_batches = same_batches
+        decision.same_batches, decision.weight, decision.tally = same_batches, weight, tally
         if run.lockstep and (worker not in parts or parts[worker].rates != first.rates):
             decision.rates = first.rates
         if worker == lead:
@@ -264,7 +265,8 @@ def _count_update(run: Run, parts: dict[str, Ready]) -> None:
         if ready.scores and len(run.scores) < _MAX_SCORES:
             run.scores.append(ready.scores)
     if not first.place.after and first.place.call == len(progress.calls):
-        progress.calls[-1].last_step = progress.step
+        call = progress.calls[-1]
+        call.last_step, call.tally = progress.step, tallied(call.tally, *(ready.tally for ready in parts.values()))
     if run.lockstep:
         run.parcel = None
         if len(parts) < len(run.members):
@@ -279,10 +281,8 @@ def _deal_next(run: Run, parts: dict[str, Ready]) -> dict[str, Deal]:
     if not leased:
         return {}
     go_on = not run.stopped and not run.needs_boundary(parts[leased[0]].place)
-    if run.lockstep:
-        everyone = not run.leases[leases.SHARED].passed
-        leases.use_up(run, leased[0])
-        return leases.deal_slices(run, leased) if go_on and everyone else {}
-    for worker in leased:
-        leases.use_up(run, worker)
-    return {worker: deal for worker in leased if go_on and (deal := leases.deal_whole(run, worker))}
+    if run.shares_batches:
+        go_on &= not run.leases[leases.SHARED].passed
+    for worker in leased[:1] if run.shares_batches else leased:
+        leases.use_up(run, worker, parts[worker].used)
+    return leases.deal(run, [worker for worker in leased if parts[worker].used is None]) if go_on else {}

@@ -4,7 +4,7 @@ All are the same two moves. A founder restores the state if nobody has it. Then 
 parcel, and those who are behind take it over.
 """
 
-from paceline.protocol import leases
+from paceline.protocol import leases, memory
 from paceline.protocol.messages import END, CatchUp, Next, Ok, Refused, Restore, Restored, Share
 from paceline.protocol.run import Parcel, Run
 from paceline.protocol.servers import Servers
@@ -25,6 +25,8 @@ def found(run: Run, servers: Servers) -> bool:
     if not run.history and len(run.parked) < len(run.seats):
         return False
     if not run.history or not run.members:
+        if not run.history:
+            memory.recall(run)
         for worker in sorted(run.parked, key=lambda worker: run.seats[worker].index):
             run.admit(worker)
     founder = run.donor or run.chief
@@ -53,7 +55,7 @@ def on_restored(run: Run, worker: str, restored: Restored) -> None:
         if restored.progress is not None:
             steps_lost = restored.progress.step != run.progress.step or not run.history
             if steps_lost:  # Otherwise the journal stands, with the calls that it has gained since.
-                run.progress = restored.progress
+                run.progress, run.hook_state = restored.progress, None
             run.history, run.founded_at, run.reading = run.history + 1, run.progress.step, None
             run.behind = {member: "model" for member in run.members if member != worker}
             run.scores = []
@@ -104,7 +106,8 @@ def hand_over(run: Run, servers: Servers, receivers: list[str]) -> bool:
     donor = run.donor
     if donor is None:
         return _promote(run, servers, receivers)
-    model = not run.terms.mode.servers and any(run.behind.get(worker) != "script" for worker in receivers)
+    lives_on_workers = not run.terms.mode.servers or run.terms.mode.period is not None
+    model = lives_on_workers and any(run.behind.get(worker) != "script" for worker in receivers)
     parcel = run.parcel
     if parcel and not parcel.left:
         return False

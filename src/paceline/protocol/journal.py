@@ -3,12 +3,18 @@
 These structs are part of the checkpoint format: add fields with defaults, and rename none.
 """
 
+from itertools import zip_longest
+
 from msgspec import Struct
 
 from paceline.protocol.ledger import Ledger
 
 INITIAL_LOSS_SCALE = 2.0**16
 _GROWTH_INTERVAL = 2000
+
+
+def tallied(*tallies: list[float]) -> list[float]:
+    return [sum(column) for column in zip_longest(*tallies, fillvalue=0.0)]
 
 
 class Call(Struct):
@@ -19,6 +25,8 @@ class Call(Struct):
     first_step: int
     last_step: int
     ledger: Ledger
+    tally: list[float] = []
+    """The sum of what the script gave with each applied update, such as Keras's metrics."""
 
 
 class Loop(Struct, frozen=True, order=True):

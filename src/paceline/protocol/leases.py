@@ -1,8 +1,10 @@
 """Deals the spans of the live `batches` call, and takes back those that were not used."""
 
+from itertools import cycle, islice
+
 from msgspec import structs
 
-from paceline.protocol.journal import Progress
+from paceline.protocol.journal import Call, Progress
 from paceline.protocol.ledger import Span
 from paceline.protocol.messages import Deal
 from paceline.protocol.run import Lease, Run
@@ -11,21 +13,43 @@ SHARED = ""
 
 
 def lease_of(run: Run, worker: str) -> Lease | None:
-    return run.leases.get(SHARED if run.lockstep else worker)
+    return run.leases.get(SHARED if run.shares_batches else worker)
 
 
-def deal_slices(run: Run, workers: list[str]) -> dict[str, Deal]:
-    """One global batch, as a slice for each of `workers`; nothing if the data is used up."""
+def deal(run: Run, workers: list[str]) -> dict[str, Deal]:
+    """Something for each of `workers`, as far as the data goes."""
+    if run.shares_batches:
+        return _deal_slices(run, workers)
+    if run.terms.mode.period:
+        return _deal_periods(run, workers, run.terms.mode.period)
+    return {worker: whole for worker in workers if (whole := _deal_whole(run, worker))}
+
+
+def _deal_periods(run: Run, workers: list[str], period: int) -> dict[str, Deal]:
+    """A batch for each local step, dealt in turns so that the end of the data is shared evenly."""
+    assert run.reading is not None
+    hands: dict[str, list[Span]] = {}
+    for worker in islice(cycle(workers), period * len(workers)):
+        if (span := run.ledger.take(run.reading.batch_size)) is None:
+            break
+        hands.setdefault(worker, []).append(span)
+    for worker, spans in hands.items():
+        run.leases[worker] = Lease(run.number(), spans, [worker])
+    return {worker: Deal(run.leases[worker].number, spans[0], more=spans[1:]) for worker, spans in hands.items()}
+
+
+def _deal_slices(run: Run, workers: list[str]) -> dict[str, Deal]:
+    """One global batch, as a slice for each of `workers`."""
     assert run.reading is not None
     span = run.ledger.take(run.reading.batch_size)
     if span is None:
         return {}
-    lease = run.leases[SHARED] = Lease(run.number(), span, workers)
+    lease = run.leases[SHARED] = Lease(run.number(), [span], workers)
     upcoming = run.ledger.peek(run.reading.batch_size, run.reading.lookahead)
     return {worker: Deal(lease.number, span, part, len(workers), upcoming) for part, worker in enumerate(workers)}
 
 
-def deal_whole(run: Run, worker: str) -> Deal | None:
+def _deal_whole(run: Run, worker: str) -> Deal | None:
     """A span for `worker` alone, and more that it may prefetch."""
     assert run.reading is not None and run.terms.mode.quorum is not None
     size = -(-run.reading.batch_size // run.terms.mode.quorum)
@@ -37,12 +61,15 @@ def deal_whole(run: Run, worker: str) -> Deal | None:
         if not longest:
             return None
         queue.append(longest.pop())
-    lease = run.leases[worker] = Lease(run.number(), queue.pop(0), [worker])
-    return Deal(lease.number, lease.span, upcoming=queue.copy())
+    lease = run.leases[worker] = Lease(run.number(), [queue.pop(0)], [worker])
+    return Deal(lease.number, lease.spans[0], upcoming=queue.copy())
 
 
-def use_up(run: Run, worker: str) -> None:
-    del run.leases[SHARED if run.lockstep else worker]
+def use_up(run: Run, worker: str, used: int | None = None) -> None:
+    """With `used`, only so many of its batches; the others go back."""
+    lease = run.leases.pop(SHARED if run.shares_batches else worker)
+    for span in [] if used is None else lease.spans[used:]:
+        run.ledger.give_back(span)
 
 
 def let_pass(run: Run, worker: str, number: int) -> None:
@@ -56,11 +83,12 @@ def let_pass(run: Run, worker: str, number: int) -> None:
 
 def cancel(run: Run, holder: str) -> None:
     if lease := run.leases.pop(holder, None):
-        run.ledger.give_back(lease.span)
+        for span in reversed(lease.spans):
+            run.ledger.give_back(span)
 
 
 def release(run: Run, worker: str) -> None:
-    """Takes back all that `worker` holds. In lockstep, the whole batch will be dealt again."""
+    """Takes back all that `worker` holds. A batch that it shared will be dealt again."""
     shared = run.leases.get(SHARED)
     if shared and worker in shared.holders and worker not in shared.passed:
         cancel(run, SHARED)
@@ -79,21 +107,23 @@ def end_epoch(run: Run, epoch: int, length: int) -> None:
     def exists(span: Span) -> bool:
         return span.epoch != epoch or span.start < length
 
-    run.leases = {holder: lease for holder, lease in run.leases.items() if exists(lease.span)}
+    for lease in run.leases.values():
+        lease.spans = list(filter(exists, lease.spans))
+    run.leases = {holder: lease for holder, lease in run.leases.items() if lease.spans}
     run.reserved = {worker: list(filter(exists, spans)) for worker, spans in run.reserved.items()}
     run.ledger.end_epoch(epoch, length)
 
 
-def settled_progress(run: Run) -> Progress:
-    """A copy of the progress, in which whatever is not committed counts as still to be done."""
-    now = run.progress
-    calls = now.calls.copy()
-    if calls:
-        ledger = run.ledger.copy()
-        for span in [lease.span for lease in run.leases.values()]:
+def settled_call(run: Run) -> Call:
+    """A copy of the latest call, in which whatever is not committed counts as still to be done."""
+    ledger = run.ledger.copy()
+    for spans in (*(lease.spans for lease in run.leases.values()), *run.reserved.values()):
+        for span in spans:
             ledger.give_back(span)
-        for spans in run.reserved.values():
-            for span in spans:
-                ledger.give_back(span)
-        calls[-1] = structs.replace(calls[-1], ledger=ledger)
+    return structs.replace(run.progress.calls[-1], ledger=ledger)
+
+
+def settled_progress(run: Run) -> Progress:
+    now = run.progress
+    calls = [*now.calls[:-1], settled_call(run)] if now.calls else []
     return structs.replace(now, calls=calls, loops=now.loops.copy(), results=now.results.copy())

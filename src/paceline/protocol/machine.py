@@ -70,6 +70,8 @@ class Machine(Struct):
                 self._dismiss_draining(saved=True)
             case m.Broken() if run:
                 run.fail(event.error, event.text)
+            case m.Trace() if self.servers:
+                self.servers.append(event)
             case m.Over():
                 for server in self.servers.slots if self.servers else ():
                     if server and server.fetching:  # An answer to a request that it has moved on from would be ignored.
@@ -142,7 +144,7 @@ class Machine(Struct):
         if isinstance(body, m.Ready):
             self.tasks[name].offered = body.examples
         if isinstance(body, m.Ready | m.Vote):
-            self.tasks[name].sent = body.sent
+            self.tasks[name].sent, self.tasks[name].unpacked = body.sent, body.unpacked
         seats.on_request(run, self.servers, name, body)
         if isinstance(body, m.Finish) and run.closed:
             self.expected = {run.seats[member].index: None for member in run.members}
@@ -155,6 +157,10 @@ class Machine(Struct):
             self._reply(name, m.Refused("JobError", text))
             return True
         if run is None or (run.failure and run.failure.error == "RestartRequired"):
+            if request.memory and self.run and not self.run.history:
+                text = "The other workers are in a later Session, and the coordinator has lost its record of this one."
+                self.run.fail("JobError", f"{text} They go on without this worker.")
+                self._flush(self.runs[max(self.runs)])
             if (previous := run or self.run) and previous.seats:
                 return False
             if self.run:
@@ -171,8 +177,13 @@ class Machine(Struct):
             self._reply(name, refusal)
         else:
             task.session, task.device = request.session, request.device
-            task.steps = task.examples = task.sent = 0
-            run.seats[name] = Seat(index, request.gpu)
+            task.steps = task.examples = task.sent = task.unpacked = 0
+            memory = None if run.history else request.memory
+            run.seats[name] = Seat(index, request.gpu, remembers=request.remembers, memory=memory)
+            if memory and memory.stop_at is not None:
+                run.stop_at = memory.stop_at
+            if run.home is None or (index == 0 and not run.history):
+                run.home = request.home
             run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.reading is not None))
         self._flush(run)
         return True

@@ -12,6 +12,8 @@ from paceline.protocol.journal import Loop, Progress
 from paceline.protocol.ledger import Span as Span
 
 VERSION = 1
+UNNUMBERED = -1
+"""The number of a refusal of something that could not be read."""
 
 Role = Literal["worker", "ps"]
 Reason = Literal["retry", "stale", "nonfinite"]
@@ -41,6 +43,8 @@ class Mode(Struct, frozen=True):
     max_staleness: int | None = None
     anchored: bool = False
     """A server's death would take the job back to a checkpoint, so each `batches` call begins with one."""
+    period: int | None = None
+    """Local steps between exchanges. A lease then covers that many batches, all its holder's own."""
 
 
 class Terms(Struct, frozen=True):
@@ -110,6 +114,22 @@ class Hello(Message):
     local_to: str = ""
     """Names the set of processes in which `pid` has a meaning."""
     version: int = VERSION
+    job: str = ""
+    evaluator: bool = False
+
+
+class Memory(Struct):
+    """What a worker that was in a session before still knows of it."""
+
+    history: int
+    stop_at: int | None
+    progress: Progress | None
+    """Only if the worker has the state that goes with it."""
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        progress = self.progress or Progress()
+        return self.history, progress.step, len(progress.calls), len(progress.results)
 
 
 class Open(Message):
@@ -118,6 +138,11 @@ class Open(Message):
     device: str = "cpu"
     gpu: str = ""
     """The device's UUID, if it is one."""
+    home: str | None = None
+    """The directory as this worker names it, also in a session that only reads."""
+    remembers: bool = False
+    """It keeps a copy of the journal, as the coordinator's host may not outlive the job."""
+    memory: Memory | None = None
 
 
 class Next(Message):
@@ -163,6 +188,12 @@ class Ready(Message):
     """Bytes of tensors that this worker has sent in the session."""
     alone: bool = False
     """From a lone process, which has no collective to wait for and so gives `squares` now."""
+    tally: list[float] = []
+    """Added to those of the other gradients that are applied."""
+    used: int | None = None
+    """How many of the lease's batches are behind it, if not all."""
+    unpacked: int = 0
+    """What `sent` would have been without compression."""
 
 
 class Pool(Message):
@@ -177,6 +208,7 @@ class Vote(Message):
     squares: float | None
     """None if the collective failed."""
     sent: int = 0
+    unpacked: int = 0
 
 
 class Restored(Message):
@@ -205,6 +237,27 @@ class Work(Message):
     chief_first: bool = False
     finished: tuple[int, bytes] | None = None
     result: bytes | None = None
+
+
+class Stream(Work):
+    """Takes part in a prediction. The receiver ends it with a `result`."""
+
+    made: int | None = None
+    """The slot in which the sender has left the piece that it was given."""
+    cursor: int | None = None
+    """From the receiver: the piece that it needs next."""
+
+
+class Resume(Message):
+    """Asks how many `batches` calls come before the one that reads this data."""
+
+    signature: str
+
+
+class HookState(Message):
+    """Leaves the state of the chief's hooks for the next chief, or with None only asks. Also the answer."""
+
+    state: bytes | None
 
 
 class Epochs(Message):
@@ -294,7 +347,14 @@ class Refill(Message):
     target: str
 
 
-Record = Reset | Measure | Commit | Drop | Snapshot | Refill
+class Trace(Message):
+    """Starts or ends the recording of a profile. It is also an event."""
+
+    name: str
+    on: bool
+
+
+Record = Reset | Measure | Commit | Drop | Snapshot | Refill | Trace
 
 
 # Answers
@@ -331,6 +391,8 @@ class Deal(Message):
     part: int = 0
     parts: int = 1
     upcoming: list[Span] = []
+    more: list[Span] = []
+    """The batches of the further local steps before the exchange."""
 
 
 class End(Message):
@@ -354,6 +416,8 @@ class Decision(Message):
     rates: bytes | None = None
     """The update's, where they were not this worker's."""
     same_batches: bool = False
+    weight: float = 0.0
+    tally: list[float] = []
 
 
 class Again(Message):
@@ -419,6 +483,21 @@ class Frozen(Message):
 class Piece(Message):
     number: int | None
     """None: get the shared weights, and ask again with their version."""
+    slot: int = 0
+    """Where a piece of a prediction may be left."""
+
+
+class Receive(Message):
+    """This worker gets the prediction's outputs. It says where to start."""
+
+
+class Due(Message):
+    where: tuple[str, int] | None
+    """The worker and the slot that have the next piece; None after the last."""
+
+
+class Resumed(Message):
+    calls: int
 
 
 class Merge(Message):
@@ -444,6 +523,14 @@ class Exit(Message):
     pass
 
 
+class News(Struct, array_like=True):
+    """The progress, without so many calls and results at its start, which the worker has."""
+
+    calls: int
+    results: int
+    progress: Progress
+
+
 class View(Struct, array_like=True):
     """The session as one worker should see it, sent with every answer."""
 
@@ -465,14 +552,21 @@ class View(Struct, array_like=True):
     index: int = 0
     """The end of the servers' log."""
     roster: Roster | None = None
+    stop_at: int | None = None
+    tally: list[float] = []
+    """Of the `batches` call that this worker is in, or last left."""
+    news: News | None = None
 
 
-WorkerRequest = Open | Next | Ready | Pool | Vote | Restored | Freeze | Work | Epochs | Stop | Finish | Fail | Leave
+WorkerRequest = (
+    Open | Next | Ready | Pool | Vote | Restored | Freeze | Work | Stream
+    | Resume | HookState | Epochs | Stop | Finish | Fail | Leave
+)  # fmt: skip
 Body = Hello | Bye | Fetch | WorkerRequest
 Answer = (
     Ok | Refused | Retired | Taken | Opened | Deal | End | Decision | Again | Reduce | Pooled
     | Restore | Share | CatchUp | Hold | Conclude | Closed
-    | Frozen | Piece | Merge | Result | Looped | Records | Exit
+    | Frozen | Piece | Merge | Receive | Due | Result | Resumed | HookState | Looped | Records | Exit
 )  # fmt: skip
 
 
@@ -524,4 +618,4 @@ class Over(Message):
     """No worker is left or expected, so the servers may go. It is repeated until they have."""
 
 
-Event = Request | Lost | Left | Absent | Published | Broken | Over
+Event = Request | Lost | Left | Absent | Published | Broken | Over | Trace

@@ -12,12 +12,14 @@ from paceline.protocol.messages import (
     Answer,
     Closed,
     Group,
+    Memory,
     Next,
     Place,
     Pool,
     Reading,
     Ready,
     Refused,
+    Stream,
     Terms,
     Work,
 )
@@ -37,13 +39,17 @@ class Seat(Struct):
     told_to_stop: bool = False
     overtaken_at: Place | None = None
     """Where it was told that the job is further on. It has not pulled there, so it must ask before each step."""
+    remembers: bool = False
+    told: tuple[int, int, int] = (0, 0, 0)
+    """The history, and how many calls and results, that its copy of the journal has."""
+    memory: Memory | None = None
 
 
 class Lease(Struct):
-    """A span that is being worked on: by all `holders` together in lockstep, else by one."""
+    """What is being worked on: one batch by all `holders` together, or by one worker all up to its exchange."""
 
     number: int
-    span: Span
+    spans: list[Span]
     holders: list[str]
     passed: dict[str, None] = {}
 
@@ -78,6 +84,18 @@ class Task(Struct):
     """The piece that each worker has; -1 stands for the merge."""
 
 
+class Flow(Struct):
+    """A prediction in progress."""
+
+    receiver: str
+    version: str
+    pieces: int | None
+    cursor: int | None = None
+    taken: dict[str, int] = {}
+    made: dict[int, tuple[str, int]] = {}
+    """The pieces from `cursor` on that are ready, each with its worker and slot."""
+
+
 class Run(Struct):
     """Dicts stand in for sets throughout: their order is the same when events are replayed."""
 
@@ -85,6 +103,8 @@ class Run(Struct):
     expected: dict[int, None]
     """Listed workers that the first step waits for."""
     progress: Progress = field(default_factory=Progress)
+    home: str | None = None
+    """The directory as worker 0 names it, which is on the coordinator's host."""
     counter: int = 0
     """Numbers deals, rounds, groups and tickets."""
 
@@ -112,7 +132,7 @@ class Run(Struct):
 
     reading: Reading | None = None
     leases: dict[str, Lease] = {}
-    """By holder; the one lease of a lockstep session is under ""."""
+    """By holder; a lease that all share is under ""."""
     reserved: dict[str, list[Span]] = {}
     """Spans that a worker may prefetch. An idle worker takes them over."""
     round: Round | None = None
@@ -121,9 +141,11 @@ class Run(Struct):
     skipped_in_a_row: int = 0
     failed_rounds: int = 0
     scores: list[bytes] = []
+    hook_state: bytes | None = None
 
     tasks: dict[str, Task] = {}
-    working: dict[str, Work] = {}
+    flows: dict[str, Flow] = {}
+    working: dict[str, Work | Stream] = {}
     recent_results: dict[str, tuple[bytes, bool]] = {}
 
     answers: list[tuple[str, Answer]] = []
@@ -132,6 +154,14 @@ class Run(Struct):
     @property
     def lockstep(self) -> bool:
         return self.terms.mode.quorum is None
+
+    @property
+    def shares_batches(self) -> bool:
+        return self.terms.mode.quorum is None and self.terms.mode.period is None
+
+    @property
+    def settled_home(self) -> str | None:
+        return None if 0 in self.expected else self.home
 
     @property
     def live(self) -> bool:

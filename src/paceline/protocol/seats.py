@@ -1,16 +1,18 @@
 """A seated worker's dealings with its session: where each request goes, and the view that comes back."""
 
-from paceline.protocol import boundaries, commits, eras, leases, work
+from paceline.protocol import boundaries, commits, eras, leases, memory, work
 from paceline.protocol import messages as m
 from paceline.protocol.run import Run
 from paceline.protocol.servers import Servers
+
+_BESIDE_WORK = (m.Work, m.Freeze, m.Stop, m.HookState, m.Epochs)
 
 
 def on_request(run: Run, servers: Servers, name: str, body: m.Body) -> None:
     # A new request replaces one that its sender has stopped waiting for.
     if run.parked.pop(name, None) and name in run.members:
         run.running[name] = None
-    if (run.tasks or run.working) and not isinstance(body, m.Work | m.Freeze | m.Stop):
+    if (run.tasks or run.flows or run.working) and not isinstance(body, _BESIDE_WORK):
         work.release(run, name)
     if run.failure:
         run.answer(name, run.failure)
@@ -37,6 +39,12 @@ def on_request(run: Run, servers: Servers, name: str, body: m.Body) -> None:
             if available and run.terms.mode.servers and body.unless_step != run.progress.step:
                 servers.snapshot(name, body.optimizer)
             run.answer(name, m.Frozen(leases.settled_progress(run) if available else None))
+        case m.Resume():
+            calls = run.progress.calls
+            run.answer(name, m.Resumed(len(calls) - bool(calls and calls[-1].signature == body.signature)))
+        case m.HookState():
+            run.hook_state = run.hook_state if body.state is None else body.state
+            run.answer(name, m.HookState(run.hook_state if body.state is None else None))
         case m.Epochs():
             loops = run.progress.loops
             loops[body.number] = max(body.loop, loops.get(body.number, body.loop))
@@ -84,4 +92,7 @@ def view(run: Run, servers: Servers, name: str) -> m.View:
         save=lead and any(server and server.draining for server in servers.slots),
         index=servers.index,
         roster=servers.roster if run.terms.mode.servers else None,
+        stop_at=run.stop_at,
+        tally=progress.calls[seat.place.call - 1].tally if 0 < seat.place.call <= len(progress.calls) else [],
+        news=memory.news_for(run, seat),
     )

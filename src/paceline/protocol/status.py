@@ -22,6 +22,8 @@ class TaskStatus(Struct):
     steps_per_second: float = 0.0
     device: str = "cpu"
     bytes_sent: int = 0
+    bytes_uncompressed: int = 0
+    connected: bool = False
 
 
 class Fault(Struct):
@@ -41,6 +43,8 @@ class Status(Struct):
     failure: str = ""
     tasks: list[TaskStatus] = []
     faults: list[Fault] = []
+    reserved: int = 0
+    """How many indices were given out to workers that join."""
 
 
 def describe(machine: Machine) -> Status:
@@ -51,6 +55,7 @@ def describe(machine: Machine) -> Status:
         latest[departure.task.hello.role, departure.task.hello.index] = _task_status(departure.task, state)
     for name, task in machine.tasks.items():
         latest[task.hello.role, task.hello.index] = _task_status(task, _state(machine, name))
+        latest[task.hello.role, task.hello.index].connected = True
     status = Status("starting", tasks=sorted(latest.values(), key=lambda task: (task.role != "worker", task.index)))
     if run := machine.latest:
         status.strategy, status.global_step = run.terms.strategy, run.progress.step
@@ -102,6 +107,7 @@ def _task_status(task: Task, state: str) -> TaskStatus:
         0.0,
         task.device,
         task.sent,
+        task.unpacked,
     )
 
 

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from paceline.protocol import messages as m
 
+MAX_TASKS = 65536
+
 
 class Task(Struct):
     hello: m.Hello
@@ -16,6 +18,7 @@ class Task(Struct):
     offered: int = 0
     """The examples behind the gradient that is being decided."""
     sent: int = 0
+    unpacked: int = 0
     device: str = "cpu"
 
 
@@ -33,6 +36,8 @@ def objection(hello: m.Hello, first: m.Hello) -> str | None:
             f"{who} speaks protocol {hello.version} and the coordinator {m.VERSION}. "
             "Install one version of Paceline everywhere."
         )
+    if not (0 <= hello.workers <= MAX_TASKS and 0 <= hello.servers <= MAX_TASKS and hello.copies >= 1):
+        return f"{who} expects {hello.workers} workers and {hello.servers} servers. Use at most {MAX_TASKS} of each."
     if (hello.servers, hello.copies) != (first.servers, first.copies):
         return (
             f"{who} expects {hello.servers} servers and {hello.copies} copies, but this job has "

@@ -1,8 +1,9 @@
-"""Shares an evaluation or a save among the workers that ask for it. It is a queue, not a barrier."""
+"""Shares an evaluation, a prediction or a save among the workers that ask for it. It is a queue, not a barrier."""
 
 from itertools import count
 
-from paceline.protocol.messages import Answer, Merge, Piece, Result, Work
+from paceline.protocol import streams
+from paceline.protocol.messages import Answer, Merge, Piece, Result, Stream, Work
 from paceline.protocol.run import Run, Task
 
 _MERGE = -1
@@ -11,13 +12,19 @@ _RECENT_RESULTS = 64
 
 def on_work(run: Run, worker: str, work: Work) -> None:
     task = run.tasks.get(work.key)
-    if task and worker in task.taken:
+    if isinstance(work, Stream):
+        streams.on_stream(run, worker, work)
+        if work.result is not None:
+            run.flows.pop(work.key, None)
+            _record(run, work, work.result, own_copy=False)
+    elif task and worker in task.taken:
         del task.taken[worker]
         if work.pieces is not None:
             task.pieces = work.pieces if task.pieces is None else min(task.pieces, work.pieces)
         if work.finished:
             task.states[work.finished[0]] = work.finished[1]
         if work.result is not None:
+            del run.tasks[work.key]
             _record(run, work, work.result, task.own_copy)
     run.working[worker] = work
 
@@ -25,6 +32,7 @@ def on_work(run: Run, worker: str, work: Work) -> None:
 def release(run: Run, worker: str) -> None:
     """Puts back the piece of a worker that died or gave up."""
     run.working.pop(worker, None)
+    streams.release(run, worker)
     for key, task in list(run.tasks.items()):
         task.taken.pop(worker, None)
         if not task.taken and not any(work.key == key for work in run.working.values()):
@@ -41,7 +49,6 @@ def advance(run: Run) -> bool:
 
 
 def _record(run: Run, work: Work, result: bytes, own_copy: bool) -> None:
-    del run.tasks[work.key]
     if work.lasting:
         run.progress.results[work.key] = result
     run.recent_results[work.key] = (result, own_copy)
@@ -58,6 +65,10 @@ def _answer(run: Run, worker: str, work: Work) -> Answer | None:
     task = run.tasks.get(work.key)
     if work.version is None:
         return None if task and task.taken and worker not in run.members else Piece(None)
+    if isinstance(work, Stream):
+        if flow := run.flows.get(work.key):
+            return streams.answer(flow, worker, work)
+        return None if worker != run.chief and _chief_may_come(run, work) else streams.begin(run, worker, work)
     if task is None or (task.version != work.version and not _is_attended(run, work.key, task)):
         own_copy = work.chief_first and worker != run.chief
         if own_copy and _chief_may_come(run, work):

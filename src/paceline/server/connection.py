@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from paceline.coordinator.link import error_of
+from paceline.coordinator.errands import error_of
 from paceline.errors import ClusterError
-from paceline.protocol.messages import Refused
+from paceline.protocol.messages import UNNUMBERED, Refused
 from paceline.server import messages as s
 from paceline.settings import Settings
 from paceline.transport.channel import Channel
@@ -43,7 +43,7 @@ class Connection:
                         f"The server at {self.channel.address} is alive, but this task has not reached it for "
                         f"{self._patience:g} s. Let every worker and server reach every server's port."
                     )
-            elif (reply := _decode(header)).number != self._number:
+            elif (reply := _decode(header)).number not in (self._number, UNNUMBERED):
                 self.channel.receive_rest()
             else:
                 self.channel.answered()

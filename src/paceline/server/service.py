@@ -15,15 +15,18 @@ import msgspec
 import torch
 import zmq
 
-from paceline.cluster import Cluster
+from paceline.cluster import Cluster, share_cores
 from paceline.coordinator.client import RemoteLink
+from paceline.coordinator.errands import unreadable
 from paceline.coordinator.link import RetiredError
+from paceline.coordinator.traces import hand_in
 from paceline.errors import PacelineError, UsageError
 from paceline.protocol import messages as m
 from paceline.server import messages as s
 from paceline.server.connection import Connection
 from paceline.server.store import Store
 from paceline.settings import Settings
+from paceline.tracing import phases
 from paceline.transport.channel import TICK
 from paceline.transport.listener import Listener
 from paceline.transport.liveness import process_space
@@ -45,11 +48,14 @@ def serve(cluster: Cluster, settings: Settings) -> None:
             raise UsageError(
                 f"--import {module} failed: {error}. Give a module that this server can import."
             ) from error
+    if threads := share_cores(cluster):
+        torch.set_num_threads(threads)
     torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports for seconds; let that not stall a job.
     listener = Listener(cluster.listen_address, settings.lease)
     hello = m.Hello(
         "ps", cluster.index, cluster.num_workers, cluster.num_servers, settings.copies,
         socket.gethostname(), os.getpid(), cluster.advertised(listener.address), process_space(),
+        job=cluster.job, evaluator=cluster.has_evaluator,
     )  # fmt: skip
     service = _Service(listener, RemoteLink(cluster.coordinator, hello, settings), settings)
     try:
@@ -100,6 +106,7 @@ class _Service:
         self._fetch()
         told_draining, checked = False, 0.0
         while True:
+            phases.enter("wait")
             for ready, _ in poller.poll(int(TICK * 1000)):
                 if ready is self._listener.socket:
                     self._on_request(*self._listener.receive())
@@ -126,6 +133,11 @@ class _Service:
             raise RetiredError
         store = self._store
         for record in answer.records[store.index + 1 - answer.first :]:
+            phases.enter("apply")
+            if isinstance(record, m.Trace):
+                phases.record() if record.on else hand_in(
+                    self._link.errand, record.name, f"ps {self._link.hello.index}"
+                )
             self._broken &= not isinstance(record, m.Reset)
             if self._broken:
                 store.index += 1
@@ -150,7 +162,8 @@ class _Service:
     def _on_request(self, peer: bytes, header: bytes, frames: list[zmq.Frame]) -> None:
         try:
             request = self._decode(header)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self._listener.send(peer, self._encode(s.Reply(m.UNNUMBERED, unreadable("A server", error))))
             return
         if self._store.is_due(request):
             self._answer(peer, request, frames)
@@ -158,6 +171,7 @@ class _Service:
             self._parked[request.task, request.shard] = (peer, request, frames)
 
     def _answer(self, peer: bytes, request: s.Request, frames: list[zmq.Frame]) -> None:
+        phases.enter("answer")
         try:
             outgoing = self._store.answer(request, frames)
         except Exception as error:

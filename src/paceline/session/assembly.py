@@ -1,5 +1,6 @@
 """Checks a Session's arguments against each other and the cluster, and states the terms that workers share."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn, optim
 from paceline.cluster import Cluster
 from paceline.errors import UsageError
 from paceline.protocol import messages as m
+from paceline.storage.folder import Folder, Location
 from paceline.strategies import AllReduce, Strategy
 from paceline.tensors.replica import Replica
 
@@ -22,7 +24,7 @@ def check_model(model: object, optimizers: Iterable[object]) -> None:
     if any(kind.__module__.startswith("keras.") for kind in type(model).__mro__):
         raise UsageError(
             "Session takes a PyTorch model. A Keras model would train wrongly in it (dropout off, `add_loss` terms "
-            "lost, the loss's arguments reversed), and `paceline.keras.distribute` is not in this release."
+            "lost, the loss's arguments reversed), so use `paceline.keras.distribute(model)`."
         )
     if not isinstance(model, nn.Module):
         raise UsageError(f"model is a {type(model).__name__}. Pass a torch.nn.Module; for several, an nn.ModuleDict.")
@@ -35,6 +37,27 @@ def check_model(model: object, optimizers: Iterable[object]) -> None:
             raise UsageError(
                 f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer, or a list of them."
             )
+
+
+def cluster_in_force(cluster: Cluster, trains: bool) -> Cluster:
+    """A server never returns from this, and an evaluator works alone."""
+    if cluster.role == "ps":
+        cluster.serve()
+    if cluster.role != "evaluator":
+        return cluster
+    if trains:
+        raise UsageError(
+            "This task is the job's evaluator, which does not train. Use Estimator.train_and_evaluate, "
+            'or open a Session without an optimizer where `Cluster.detect().role` is "evaluator".'
+        )
+    return Cluster(["127.0.0.1:0"], role="worker", index=0)
+
+
+def directory_url(directory: Location | None, start: str) -> str | None:
+    if directory is None:
+        return None
+    url, text = Folder.at(directory).url, os.path.expanduser(directory)
+    return Folder.at(os.path.join(start, text)).url if start and "://" not in text else url
 
 
 def strategy_in_force(chosen: Strategy, cluster: Cluster, trains: bool) -> Strategy:
@@ -51,8 +74,9 @@ def strategy_in_force(chosen: Strategy, cluster: Cluster, trains: bool) -> Strat
 
 def opening(
     number: int, replica: Replica, strategy: Strategy, cluster: Cluster, device: torch.device, *,
-    copies: int, directory: str | None, stateful: bool, options: dict[str, Any],
+    copies: int, home: str | None, stateful: bool, options: dict[str, Any],
 ) -> m.Open:  # fmt: skip
+    directory = home if replica.optimizers else None
     mode = strategy.mode(cluster.num_workers)
     mode = structs.replace(mode, anchored=mode.servers and copies == 1 and directory is not None)
     agreed = replica.inventory.describe() | {key: repr(value) for key, value in options.items()}
@@ -67,4 +91,5 @@ def opening(
     )  # fmt: skip
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     observed = sorted({str(parameter.device) for parameter in replica.inventory.parameters})
-    return m.Open(number, terms, "+".join(observed) or str(device), gpu)
+    remembers = cluster.coordinator is not None and not cluster.supervised
+    return m.Open(number, terms, "+".join(observed) or str(device), gpu, home, remembers)

@@ -17,6 +17,7 @@ from paceline.protocol.journal import Loop
 from paceline.session.script import Phase
 from paceline.session.seat import Seat
 from paceline.session.stepper import Held, Stepper
+from paceline.tracing import phases
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Feed:
         self._loops = 0
         self._in_loop = False
 
-    def batches(self, source: Source, epochs: int | None) -> Iterator[Any]:
+    def batches(self, source: Source, epochs: int | None, resume: bool) -> Iterator[Any]:
         self.leave()
         if self._was_cut:  # A later call in the journal would mark the one that was cut short as done.
             source.close()
@@ -46,19 +47,15 @@ class Feed:
         self._stepper.flush()
         self._between()
         seat, alone = self._seat, self._seat.engine.context.cluster.coordinator is None
-        self._source, seat.place = source, m.Place(seat.place.call + 1, False)
+        size = "ready batches" if source.length is None else f"{source.length} examples"
+        signature, before = f"{size} with seed {self._seed}", seat.place.call
+        if resume and isinstance(resumed := seat.call(m.Resume(signature)), m.Resumed):
+            before = max(before, resumed.calls)
+        self._source, seat.place = source, m.Place(before + 1, False)
         self._stepper.enter_call()
         try:
-            size = "ready batches" if source.length is None else f"{source.length} examples"
             fingerprint = "" if alone else source.fingerprint(0)
-            reading = m.Reading(
-                f"{size} with seed {self._seed}",
-                fingerprint,
-                source.length,
-                source.batch_size,
-                epochs,
-                source.lookahead,
-            )
+            reading = m.Reading(signature, fingerprint, source.length, source.batch_size, epochs, source.lookahead)
             details: dict[str, Any] = {}
             while isinstance(
                 answer := self._stepper.next_deal() or seat.wait("batch", reading=reading, **details), m.Deal
@@ -135,6 +132,7 @@ class Feed:
         """Yields this worker's slice, in parts if gradients accumulate. Gives what the coordinator must hear."""
         stepper, span = self._stepper, deal.span
         stepper.begin_batch(deal)
+        phases.enter("data")
         try:
             loaded = source.load(span, deal.part, deal.parts, deal.upcoming)
         except Exhausted as end:
@@ -143,6 +141,7 @@ class Feed:
             return {"passed": deal.number}
         self.position = Position(span.epoch, span.stop, source.length)
         whole, parts = stepper.to_device(loaded.batch), filled_parts(loaded.size, stepper.accumulate)
+        phases.enter("compute")
         for part in range(parts):
             start, stop = bounds(loaded.size, part, parts)
             some = whole if parts == 1 else batch.cut(whole, start, stop, loaded.size)

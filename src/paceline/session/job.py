@@ -11,12 +11,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar, Protocol
 
-from paceline.cluster import Cluster
+import torch
+
+from paceline.cluster import Cluster, share_cores
 from paceline.coordinator.client import RemoteLink
-from paceline.coordinator.detached import ensure_running
+from paceline.coordinator.detached import ensure_running, outstay
 from paceline.coordinator.link import Link, LocalLink
+from paceline.coordinator.record import has_finished_without
 from paceline.errors import UsageError
 from paceline.protocol.messages import Hello
+from paceline.session.timer import Timer
 from paceline.settings import Settings
 from paceline.transport.liveness import process_space
 
@@ -42,6 +46,8 @@ class Job:
         self._pid = os.getpid()
         self._old_error = getattr(sys, "last_value", None)
         _show_log()
+        if threads := share_cores(cluster):
+            torch.set_num_threads(threads)
         atexit.register(self._at_exit)
 
     @classmethod
@@ -59,14 +65,14 @@ class Job:
         if self.session is not None:
             raise UsageError("A Session is open already. Close it first: use `with`, or call its close().")
 
-    def begin_session(self) -> tuple[Link, int]:
+    def begin_session(self, directory: str | None) -> tuple[Link, int]:
         """The link for a new session, and its number. A lone process starts each from nothing."""
         if self.cluster.coordinator is None:
             link = LocalLink(self._hello())
             link.enter()
             return link, 0
         self._sessions += 1
-        return self._remote(), self._sessions - 1
+        return self._remote(directory), self._sessions - 1
 
     @contextmanager
     def chief_first(self) -> Iterator[None]:
@@ -100,22 +106,32 @@ class Job:
         return Hello(
             "worker", cluster.index, cluster.num_workers, cluster.num_servers, copies,
             socket.gethostname(), os.getpid(), local_to=process_space(),
+            job=cluster.job, evaluator=cluster.has_evaluator,
         )  # fmt: skip
 
-    def _remote(self) -> Link:
+    def _remote(self, directory: str | None = None) -> Link:
         if self._link is None:
             assert self.cluster.coordinator is not None
             if self.cluster.is_chief and not self.cluster.supervised:
-                ensure_running(self.cluster.coordinator)
+                ensure_running(self.cluster, self.settings.lease)
             link = RemoteLink(self.cluster.coordinator, self._hello(), self.settings)
-            link.enter()
+            looks = Timer(None, 3 * self.settings.lease)
+            link.enter(lambda: self._exit_if_late(directory) if link.channel.down_for and looks.is_due(0) else None)
             self._link = link
         return self._link
+
+    def _exit_if_late(self, directory: str | None) -> None:
+        cluster = self.cluster
+        if directory and has_finished_without(directory, cluster.coordinator or "", "worker", cluster.index):
+            _log.info("The job in %s has finished without this worker, and its coordinator has left.", directory)
+            raise SystemExit(0)
 
     def _leave(self) -> None:
         atexit.unregister(self._at_exit)
         if self._link:
             self._link.close(self.finished)
+            if self.finished and self.cluster.is_chief and not self.cluster.supervised:
+                outstay(self.cluster.coordinator or "", self.settings.lease)
         self._link = None
 
     def _at_exit(self) -> None:

@@ -5,8 +5,8 @@ from contextlib import suppress
 from paceline.coordinator.link import RetiredError
 from paceline.errors import UsageError
 from paceline.protocol import messages as m
-from paceline.session.evaluation import Task
 from paceline.session.seat import Seat
+from paceline.session.sharing import Task
 from paceline.strategies.base import Unavailable
 
 
@@ -48,7 +48,7 @@ class Keeper:
 
         def merge(_: list[bytes]) -> bytes:
             if closed:
-                return closed[0].where.encode()
+                return seat.store.reach(closed[0].where).encode()
             if replaying:  # The call is long past, and the state of now is not this worker's to save.
                 return (seat.writer.newest() if seat.writer else "").encode()
             if path := self.save_now():

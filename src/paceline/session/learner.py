@@ -27,6 +27,7 @@ class Gradient:
     calls: int = 0
     losses: list[tuple[Tensor, float]] = field(default_factory=list)
     scored: bool = False
+    tally: list[float] = field(default_factory=list)
 
 
 class Learner:
@@ -68,6 +69,20 @@ class Learner:
         gradient.losses.append((loss.detach(), weight))
         factor = weight / gradient.unit * gradient.loss_scale
         (loss if factor == 1 else loss * factor).backward(inputs=self._inputs(gradient))
+
+    def add(self, gradients: dict[int, Tensor], loss: float, weight: float, parts: int) -> None:
+        """As `backward`, for a framework that has made the gradients of `loss` itself. It keeps the tensors."""
+        gradient = self.gradient
+        assert gradient is not None
+        if not weight:
+            return
+        gradient.unit = gradient.unit or weight * parts
+        gradient.weight += weight
+        gradient.losses.append((torch.tensor(loss, dtype=torch.float64), weight))
+        factor = weight / gradient.unit * gradient.loss_scale
+        for index, term in gradients.items():
+            parameter, term = self._replica.inventory.parameters[index], term if factor == 1 else term * factor
+            parameter.grad = term if parameter.grad is None else parameter.grad + term
 
     def learn(self, inputs: Any, targets: Any, size: int, calls: int) -> Any:
         """Forward and backward, in micro-batches; one of `calls` for this update. Gives the outputs."""

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from paceline.checkpoint.contents import Contents
 from paceline.checkpoint.write import write
 from paceline.coordinator.errands import Publish, Stored
 from paceline.coordinator.link import Link
+from paceline.coordinator.relay import Store
 from paceline.errors import PacelineError, PacelineWarning
 from paceline.protocol.journal import Progress
 from paceline.storage.archive import Archive
@@ -51,8 +53,8 @@ def named(shared: SharedState, inventory: Inventory) -> dict[str, Any]:
 class Writer:
     """One checkpoint at a time, which bounds the memory that copies take."""
 
-    def __init__(self, link: Link, directory: str, retention: Retention) -> None:
-        self._link, self._directory, self._retention = link, directory, retention
+    def __init__(self, link: Link, store: Callable[[], Store], retention: Retention) -> None:
+        self._link, self._store, self._retention = link, store, retention
         self._thread: threading.Thread | None = None
         # Set by the thread, and read only after it is joined.
         self._outcome: str | PacelineError = ""
@@ -98,11 +100,11 @@ class Writer:
         return paths
 
     def newest(self) -> str:
-        archive = Archive(self._directory)
+        archive = Archive(self._store().url)
         return next((archive.path(manifest.name) for manifest in archive.manifests()), "")
 
     def _write(self, contents: Contents, anchor: bool, task: str, history: int) -> str:
-        manifest = write(self._directory, contents, anchor=anchor)
+        manifest = write(self._store().url, contents, anchor=anchor)
         stored = self._link.errand(Publish(task, history, manifest, self._retention))
         assert isinstance(stored, Stored)
-        return stored.path
+        return self._store().reach(stored.path)

@@ -7,31 +7,35 @@ import logging
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, Literal
 
 import xxhash
+from msgspec import structs
 
 from paceline.checkpoint.contents import Contents
-from paceline.checkpoint.read import read, read_newest
 from paceline.coordinator.link import RetiredError
-from paceline.errors import CheckpointError, ClusterError, JobError, PacelineError, PacelineWarning
+from paceline.coordinator.relay import Store, find_store
+from paceline.errors import ClusterError, JobError, PacelineError, PacelineWarning
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Progress
+from paceline.session.origin import Origin, read_or_newer
 from paceline.session.saving import Whole, Writer
 from paceline.session.script import Phase, Script
+from paceline.storage.retention import Retention
 from paceline.strategies.base import Engine, Unavailable
 from paceline.tensors import codec, tree
 from paceline.tensors.replica import SharedState
+from paceline.tracing import phases
 
 _log = logging.getLogger("paceline")
 Wants = Literal["batch", "step", "look", "close"]
 
 
 class Seat:
-    def __init__(
-        self, opening: m.Open, engine: Engine, script: Script, directory: str | None, writer: Writer | None
-    ) -> None:
-        self.engine, self.script, self.writer = engine, script, writer
+    def __init__(self, opening: m.Open, engine: Engine, script: Script, origin: Origin, retention: Retention) -> None:
+        self.engine, self.script = engine, script
+        self.writer = Writer(engine.link, lambda: self.store, retention) if opening.terms.directory else None
         self.link, self.replica, self.terms = engine.link, engine.replica, opening.terms
         self.place = m.START
         self.step = 0
@@ -39,11 +43,20 @@ class Seat:
         self.adoptions = 0
         """How often the state was replaced, which makes a gradient in the making worthless."""
         self.idle: Callable[[], None] | None = None
-        self._opening, self._directory = opening, directory
+        self.before_gathering: Callable[[], None] = lambda: None
+        self._opening, self._origin = opening, origin
         self._in_step_with: int | None = None
         """The last step at which this worker had the session's state; None while it has only its own."""
         self._held: tuple[int, SharedState] | None = None
         self._has_final = False
+
+    @cached_property
+    def store(self) -> Store:
+        """Only for a session with a directory, once it has a founder."""
+        home, coordinator = self._opening.home, self.engine.context.cluster.coordinator
+        assert home is not None
+        found = coordinator and find_store(self.link.errand, coordinator, home, self._opening.session)
+        return found or Store(home, home)
 
     def open(self) -> None:
         opened = self.call(self._opening)
@@ -62,10 +75,13 @@ class Seat:
     def rejoin(self) -> None:
         _log.warning("The job went on without this worker, which was out of reach. It joins again.")
         self.engine.close()
+        view, journal = self.link.view, self.link.journal
+        in_step = journal is not None and view.current and journal.step == self._in_step_with
+        memory = m.Memory(view.history, view.stop_at, journal if in_step else None)
         while True:
             with suppress(RetiredError):
                 self.link.enter()
-                self.link.call(self._opening)
+                self.link.call(structs.replace(self._opening, memory=memory))
                 return
 
     def follow(self) -> None:
@@ -82,7 +98,9 @@ class Seat:
         while True:
             asked, request = request, m.Next(place, wants, request.reading)
             try:
+                phases.enter("wait")
                 answer = self.link.call(asked, self.idle)
+                phases.enter("exchange")
                 if isinstance(answer, m.Deal | m.Ok) or (isinstance(answer, m.End) and answer.live):
                     if refresh or self.adoptions != adoptions:
                         self.engine.refresh()
@@ -111,6 +129,7 @@ class Seat:
         return self.engine.snapshot(with_optimizers), frozen.progress
 
     def gather(self) -> Whole:
+        self.before_gathering()
         shared, progress = self.freeze(with_optimizers=True)
         if not self.link.view.current:
             raise Unavailable
@@ -132,7 +151,7 @@ class Seat:
             raise  # But this is about what this worker can reach.
         except PacelineError as error:
             with suppress(PacelineError, RetiredError):
-                self.link.call(m.Fail(_public_name(error), str(error)))
+                self.link.call(m.Fail(public_name(error), str(error)))
             raise
 
     def _on_duty(self, duty: m.Answer, request: m.Next) -> None:
@@ -168,12 +187,8 @@ class Seat:
         return progress
 
     def _newest_state(self, step: int | None) -> tuple[SharedState | None, Progress]:
-        newest = read_newest(self._directory) if self._directory else None
+        newest = self._origin.find(self.store.url if self._opening.home else None, bool(self.replica.optimizers))
         if newest is None:
-            if self._directory and not self.replica.optimizers:
-                raise CheckpointError(
-                    f"There is no checkpoint in {self._directory}. Give the directory of a run that has saved."
-                )
             if self._in_step_with or (step and self.adoptions):
                 lost = "A server" if self.terms.mode.servers else "Every worker that had the model"
                 raise JobError(
@@ -186,12 +201,15 @@ class Seat:
                     PacelineWarning,
                     stacklevel=2,
                 )
+            self._origin.start_afresh(self.replica)
             return None, Progress(updates=[0] * len(self.replica.optimizers))
-        path, whole = newest[0], Whole.of(newest[1])
-        self.replica.inventory.check(whole.shared.weights, f"The checkpoint {path}")
+        path, contents = newest
+        self.replica.inventory.check(contents.weights, f"The checkpoint {path}")
         if not self.replica.optimizers:
-            self.script.adopt_objects(whole.script)
-            return SharedState(whole.shared.weights, []), Progress(whole.progress.step)
+            of_weights_alone = {"now": {"extra": contents.weights, "objects": {}}}
+            self.script.adopt_objects(contents.state.get("script", of_weights_alone))
+            return SharedState(contents.weights, []), Progress(contents.step)
+        whole = Whole.of(contents)
         self.script.check(whole.script, f"The checkpoint {path}")
         self.script.adopt(whole.script, generators=True)
         _log.info(
@@ -255,14 +273,14 @@ class Seat:
                 self.engine.overwrite(whole.shared)
         if not where:
             raise Unavailable
-        return self.link.call(m.Finish(where))
+        return self.link.call(m.Finish(self.store.at_home(where) if self.writer else where))
 
     def _take_final(self, closed: m.Closed, wants: Wants) -> None:
         in_step = self.terms.mode.quorum is None and self.link.view.current
         if self._has_final or (in_step and not self.terms.mode.servers):
             return
         if self.writer:
-            whole = Whole.of(read(closed.where))
+            whole = Whole.of(read_or_newer(self.store.reach(closed.where), self.store.url))
         elif data := self.link.get("final", closed.where):
             whole = Whole.of(Contents(*tree.loads(data)))
         else:
@@ -283,5 +301,5 @@ class Seat:
         return f"{self._opening.session}/{name}"
 
 
-def _public_name(error: PacelineError) -> str:
+def public_name(error: PacelineError) -> str:
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "paceline.errors")

@@ -5,34 +5,38 @@ import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn, optim
 
 from paceline import strategies
+from paceline.checkpoint.warm_start import WarmStart
 from paceline.cluster import Cluster
 from paceline.coordinator.link import RetiredError
-from paceline.data.sources import open_source
+from paceline.data.sources import Source, open_source
 from paceline.errors import PacelineError, UsageError
 from paceline.protocol import messages as m
 from paceline.session import assembly, batch_norm, devices, losses
 from paceline.session.checkpoint import with_checkpoint
-from paceline.session.evaluation import Evaluation, Sharing, warn_of_own_copy
 from paceline.session.feed import Feed, Position
 from paceline.session.hook import Hook, Hooks, Step
+from paceline.session.inference import Forward, Inference
 from paceline.session.job import Job
 from paceline.session.keeper import Keeper
 from paceline.session.learner import Learner
+from paceline.session.origin import Origin
 from paceline.session.placement import Placement
-from paceline.session.saving import Writer, named
+from paceline.session.saving import named
 from paceline.session.scores import Meter
 from paceline.session.script import Script
-from paceline.session.seat import Seat
+from paceline.session.seat import Seat, public_name
+from paceline.session.sharing import Sharing, Task
 from paceline.session.stepper import Stepper
+from paceline.session.succession import Succession
 from paceline.session.termination import Termination
 from paceline.session.timer import positive
-from paceline.storage.folder import Folder, Location
+from paceline.storage.folder import Location
 from paceline.strategies.base import Context, Strategy, Unavailable
 from paceline.tensors import tree
 from paceline.tensors.replica import Replica, SharedState
@@ -51,6 +55,10 @@ class Session:
             session.update(F.cross_entropy(model(images), labels))
     """
 
+    learner_type: ClassVar[type[Learner]] = Learner
+    meter_type: ClassVar[type[Meter]] = Meter
+    """With `learner_type`, the seam for another framework."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -63,6 +71,8 @@ class Session:
         metrics: "Mapping[str, Metric] | None" = None,
         scheduler: Any = None,
         state: Mapping[str, Any] | None = None,
+        warm_start: WarmStart | Location | None = None,
+        checkpoint: str | int | Location | None = None,
         clip_norm: float | None = None,
         micro_batches: int = 1,
         accumulate: int = 1,
@@ -71,22 +81,22 @@ class Session:
         device: torch.device | str | None = None,
         cluster: Cluster | None = None,
     ) -> None:
-        self.cluster = cluster or Cluster.detect()
-        if self.cluster.role == "ps":
-            self.cluster.serve()
+        self.model, self.optimizers = model, assembly.listed(optimizer)
+        self.cluster = assembly.cluster_in_force(cluster or Cluster.detect(), trains=bool(self.optimizers))
         self._job = job = Job.of(self.cluster)
         job.refuse_second_session()
-        self.model, self.optimizers = model, assembly.listed(optimizer)
         assembly.check_model(model, self.optimizers)
+        origin = Origin(model, warm_start, checkpoint)
+        origin.check(trains=bool(self.optimizers))
         positive("clip_norm", clip_norm, whole=False)
         positive("micro_batches", micro_batches)
         positive("accumulate", accumulate)
         positive("seed", seed, least=0)
         chosen = strategies.choose(strategy, job.settings.strategy, self.cluster.num_servers)
         self.strategy = assembly.strategy_in_force(chosen, self.cluster, trains=bool(self.optimizers))
-        self.directory = None if directory is None else Folder.at(directory).url
-        writes_to = self.directory if self.optimizers else None
-        all_hooks, retention = with_checkpoint([hooks] if isinstance(hooks, Hook) else list(hooks), bool(writes_to))
+        self.directory = assembly.directory_url(directory, job.settings.folder)
+        writes = bool(self.directory and self.optimizers)
+        all_hooks, retention = with_checkpoint([hooks] if isinstance(hooks, Hook) else list(hooks), writes)
         self._hooks, self._half = Hooks(all_hooks), devices.half_dtype(precision)
         self._loss, self._metrics, self._seed = loss, metrics, seed
         self.device = devices.choose_device(device, model, self.cluster)
@@ -98,23 +108,23 @@ class Session:
             replica = Replica(model, self.optimizers)
             replica.load(replica.export(with_optimizers=True, copy=False))  # The optimizers' state follows.
         script = Script(replica, assembly.listed(scheduler), state or {}, self._hooks, self.device)
-        learner = Learner(model, replica, loss, Meter(metrics, self.device), micro_batches, self.device)
-        self._training_meter = Meter(metrics, self.device)
+        meter, self._training_meter = self.meter_type(metrics, self.device), self.meter_type(metrics, self.device)
+        learner = self.learner_type(model, replica, loss, meter, micro_batches, self.device)
 
-        link, number = job.begin_session()
+        link, number = self.link, self.number = job.begin_session(self.directory)
         engine = self.strategy.engine(Context(replica, link, self.cluster, job.settings, self.device, number))
         opening = assembly.opening(
             number, replica, self.strategy, self.cluster, self.device,
-            copies=job.settings.copies, directory=writes_to, stateful=script.is_stateful,
+            copies=job.settings.copies, home=self.directory, stateful=script.is_stateful,
             options={"seed": seed, "clip_norm": clip_norm, "precision": self._half, "state": sorted(state or {})},
         )  # fmt: skip
-        self._link = link
-        self._seat = Seat(
-            opening, engine, script, self.directory, Writer(link, writes_to, retention) if writes_to else None
-        )
+        self._seat = Seat(opening, engine, script, origin, retention)
+        self._succession = Succession(self._seat, self._hooks)
+        self._seat.before_gathering = self._succession.take_over
         self._keeper, self._sharing = Keeper(self._seat), Sharing(self._seat)
         self._stepper = Stepper(self._seat, learner, accumulate, seed, self._fire, self._keeper.anchor)
         self._feed = Feed(self._seat, self._stepper, self._between_steps, seed)
+        self._inference = Inference(self._seat, self._sharing, self._stepper, model, self._half, self._fire)
         self._termination = Termination()
         self._placement: Placement | None = None
         self._undo = ExitStack()
@@ -138,7 +148,7 @@ class Session:
     @property
     def examples(self) -> int:
         """Examples in all applied updates, of all workers."""
-        return self._link.view.examples
+        return self.link.view.examples
 
     @property
     def position(self) -> Position | None:
@@ -146,13 +156,37 @@ class Session:
         return self._feed.position
 
     @property
+    def history(self) -> int:
+        """Changes when the job goes back to a checkpoint."""
+        return self.link.view.history
+
+    @property
+    def tally(self) -> list[float]:
+        """The sum of the tallies of all applied updates in the open or last `batches` call."""
+        return self.link.view.tally
+
+    @property
+    def scored_step(self) -> int:
+        """The global step of the weights behind the latest evaluation."""
+        return self._inference.scored_step
+
+    @property
+    def store(self) -> str | None:
+        """A URL by which this worker reaches the directory, even if that is on another host's disk."""
+        return self._seat.store.url if self.directory else None
+
+    @property
+    def is_save_due(self) -> bool:
+        return self._keeper.requested
+
+    @property
     def is_chief(self) -> bool:
         """Moves if the chief dies, and holds on exactly one worker after `close`."""
-        return self._link.view.chief
+        return self.link.view.chief
 
     @property
     def should_stop(self) -> bool:
-        return self._link.view.stop
+        return self.link.view.stop
 
     def request_stop(self, at_step: int = 0) -> None:
         """Ends the training on every worker: now, or once the global step has reached `at_step`."""
@@ -160,16 +194,18 @@ class Session:
         self._seat.call(m.Stop(at_step))
 
     def batches(
-        self, data: Any, batch_size: int | None = None, *, epochs: int | None = 1, shuffle: bool | None = None
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        epochs: int | None = 1,
+        shuffle: bool | None = None,
+        resume: bool = False,
     ) -> Iterator[Any]:
         """This worker's share of each batch of `batch_size` examples, on its device. See docs/data.md."""
-        self._check_open()
+        self._begin_call()
         positive("epochs", epochs, least=0)
-        dtype = self._stepper.float_dtype
-        return self._feed.batches(
-            open_source(data, batch_size, shuffle=shuffle, seed=self._seed, training=True, float_dtype=dtype),
-            epochs,
-        )
+        return self._feed.batches(self._source(data, batch_size, shuffle, training=True), epochs, resume)
 
     def epochs(self, n: int) -> Iterator[int]:
         """Numbers up to `n`, from the first epoch whose body has not finished."""
@@ -179,7 +215,7 @@ class Session:
 
     def step(self, inputs: Any, targets: Any = None) -> Step:
         """Forward pass, `loss` and `update`. A tuple of inputs goes by position and a mapping by keyword."""
-        self._check_open()
+        self._begin_call()
         self._feed.refuse_skipped(inputs, targets)
         if self._stepper.held is None:
             self._between_steps()  # Only now has the script done what follows the last step.
@@ -187,7 +223,7 @@ class Session:
 
     def update(self, loss: Tensor, weight: Any = None, *, optimizer: optim.Optimizer | None = None) -> Step:
         """Backward pass and exchange, as one transaction. `loss` is a mean, and `weight` says over how much."""
-        self._check_open()
+        self._begin_call()
         only = None
         if optimizer is not None:
             only = tuple(number for number, own in enumerate(self.optimizers) if own is optimizer)
@@ -207,67 +243,53 @@ class Session:
         metrics: "Mapping[str, Metric] | None" = None,
         *,
         model: nn.Module | None = None,
-        fn: Callable[[nn.Module, Any], Any] | None = None,
+        fn: Forward | None = None,
         name: str = "eval",
     ) -> dict[str, Any]:
         """The loss and metrics over every example once. Whoever calls shares the work and gets the same."""
-        self._check_open()
-        meter, subject = (
-            Meter(self._metrics if metrics is None else metrics, self.device),
-            self.model if model is None else model,
-        )
+        self._begin_call()
+        meter = self.meter_type(self._metrics if metrics is None else metrics, self.device)
+        source = self._source(data, batch_size, shuffle=False, training=False)
+        return self._inference.evaluate(source, self._loss, meter, model, fn, name)
 
-        def forward(module: nn.Module, inputs: Any) -> Any:
-            with torch.autocast(self.device.type, self._half, enabled=self._half is not None):
-                outputs = fn(module, inputs) if fn else losses.call_model(module, inputs)
-            return devices.widen(outputs, self._half) if self._half else outputs
+    def predict(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        fn: Forward | None = None,
+        to: Location | None = None,
+        keys: str | Iterable[str] | None = None,
+        single_examples: bool = True,
+    ) -> Iterator[Any]:
+        """The outputs in input order, for the chief; the other workers share the work and get none.
 
-        source = open_source(
-            data,
-            batch_size,
-            shuffle=False,
-            seed=self._seed,
-            training=False,
-            float_dtype=self._stepper.float_dtype,
-        )
-        try:
-            evaluation = Evaluation(
-                self._seat,
-                source,
-                subject.to(self.device),
-                subject is self.model,
-                forward,
-                self._loss,
-                meter,
-                self._stepper.to_device,
-            )
-            about = (
-                name,
-                source.fingerprint(0),
-                source.batch_size,
-                list(meter.metrics),
-                subject is self.model,
-                fn is None,
-            )
-            result = self._sharing.run(evaluation.task(repr(about)), self._stepper.hand_fed)
-        finally:
-            source.close()
-        if result.own_copy:
-            warn_of_own_copy()
-        scores: dict[str, Any] = tree.loads(result.value)
-        if not result.replayed:
-            self._fire("after_evaluate", name, scores)
-        return scores
+        Work goes on as the result is read. With `to`, it is all done and written before this returns.
+        """
+        self._begin_call()
+        chosen = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+        source = self._source(data, batch_size, shuffle=False, training=False)
+        if folder := assembly.directory_url(to, self._job.settings.folder):
+            inside = self.directory and f"{folder}/".startswith(f"{self.directory}/")
+            folder = f"{self.store}{folder.removeprefix(self.directory or '')}" if inside else folder
+            return self._inference.write(source, fn, chosen, single_examples, folder)
+        return self._inference.stream(source, fn, chosen, single_examples)
 
-    def training_metrics(self) -> dict[str, Any]:
-        """The session's `metrics` over all workers' steps since the last call. Only the chief's hooks get them."""
-        states = [tree.loads(state) for state in self._stepper.scores]
-        self._stepper.scores.clear()
-        return self._training_meter.compute(states)
+    def once(self, name: str, fn: Callable[[], Any]) -> Any:
+        """Runs `fn` on one worker, the chief if it calls. All get its value, and so does a restarted script."""
+        self._begin_call()
+        task = Task(f"once {name}", 0, lambda: "", lambda _: tree.dumps(fn()), chief_first=True)
+        return tree.loads(self._sharing.run(task, self._stepper.hand_fed).value)
+
+    def training_metrics(self, reader: object = None) -> dict[str, Any]:
+        """The session's `metrics` over all workers' steps since `reader` last asked. Only the chief gets them."""
+        return self._training_meter.compute(self._stepper.take_scores(reader))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the shared model's present weights, on the CPU, under the user's names."""
         seat, shared = self._seat, None
+        if self._job.session is self:
+            self._begin_call()
         while shared is None:
             live = self._job.session is self and not isinstance(seat.wait("look"), m.Closed)
             with suppress(Unavailable):
@@ -280,7 +302,7 @@ class Session:
 
     def save(self) -> str:
         """Writes a checkpoint now, and gives its path. Workers that call it together make one."""
-        self._check_open()
+        self._begin_call()
         path = self._sharing.run(self._keeper.task(), self._stepper.hand_fed).value.decode()
         self._announce_saves()
         return path
@@ -291,18 +313,19 @@ class Session:
 
     def placement(self) -> Placement:
         """Each worker's device, examples and bytes sent, and each parameter's home, as observed."""
-        return self._placement or Placement.of(self._link.status(), self._seat.engine.homes())
+        return self._placement or Placement.of(self.link.status(), self._seat.engine.homes())
 
     def close(self) -> None:
         """Waits for the other workers, saves, and leaves the final state in the model and optimizers."""
         if self._job.session is not self:
             return
         try:
+            self._inference.leave()
             self._feed.leave()
             self._stepper.flush()
             self._fire("end")
             self._seat.wait("close")
-            self._seat.step = self._link.view.step
+            self._seat.step = self.link.view.step
             self._announce_saves()
             self._placement = self.placement()
         except BaseException:
@@ -311,8 +334,11 @@ class Session:
         self._job.session, self._job.finished = None, True
         self._undo.close()
 
-    def abandon(self, error: BaseException | None = None) -> None:
-        """Leaves without waiting or saving; the other workers go on. An error inside `with` does this."""
+    def abandon(self, error: BaseException | None = None, *, everywhere: bool = False) -> None:
+        """Leaves without waiting or saving, as an error inside `with` does.
+
+        The other workers go on, unless `everywhere` makes them raise `error` too.
+        """
         if self._job.session is not self:
             return
         self._job.session, self._job.finished, self._seat.idle = None, False, None
@@ -320,13 +346,16 @@ class Session:
             self._feed.leave()
             if self._seat.writer:
                 self._seat.writer.wait()
-            self._link.leave(type(error).__name__ if error else "")
+            if everywhere:
+                kind = public_name(error) if isinstance(error, PacelineError) else "JobError"
+                self.link.call(m.Fail(kind, str(error or f"Worker {self.cluster.index} gave the session up.")))
+            self.link.leave(type(error).__name__ if error else "")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        if error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
             self.abandon(error)
@@ -363,19 +392,35 @@ class Session:
         if self._job.session is not self:
             raise UsageError("This Session is closed. Do this inside its `with` block, or open a new one.")
 
+    def _begin_call(self) -> None:
+        self._check_open()
+        self._inference.leave()
+
+    def _source(self, data: Any, batch_size: int | None, shuffle: bool | None, training: bool) -> Source:
+        dtype = self._stepper.float_dtype
+        return open_source(data, batch_size, shuffle=shuffle, seed=self._seed, training=training, float_dtype=dtype)
+
     def _fire(self, event: str, *arguments: object) -> None:
-        view = self._link.view
-        self._hooks.fire(event, self, view.chief if event == "end" else view.lead, *arguments)
+        if self._hooks:
+            leading = self.link.view.chief if event == "end" else self.link.view.lead
+            self._succession.before_hooks(leading)
+            self._hooks.fire(event, self, leading, *arguments)
+            self._succession.after_hooks(leading)
 
     def _between_steps(self) -> None:
-        if self._seat.writer and not self._stepper.is_accumulating:
+        if self._stepper.is_accumulating:
+            return
+        self._fire("between_steps")
+        if self._seat.writer:
             self._leave_if_terminated()
             self._keeper.between_steps()
             self._announce_saves()
 
     def _announce_saves(self) -> None:
         for path in self._seat.writer.published() if self._seat.writer else ():
+            self._succession.before_hooks(self.link.view.lead)
             self._hooks.fire("after_save", self, True, path)
+            self._succession.after_hooks(self.link.view.lead)
 
     def _leave_if_terminated(self) -> None:
         if self._termination.requested:

@@ -20,6 +20,7 @@ from paceline.session.learner import Learner
 from paceline.session.seat import Seat
 from paceline.strategies.base import Unavailable
 from paceline.tensors import tree
+from paceline.tracing import phases
 
 _SCORED_SLICES = 4096
 
@@ -58,7 +59,9 @@ class Stepper:
         self.local_step = 0
         self.hand_fed = False
         """Steps were taken since the last `batches` call."""
-        self.scores: deque[bytes] = deque(maxlen=_SCORED_SLICES)
+        self.is_out_of_date = False
+        """Other workers may have gone far while this one evaluated."""
+        self._scores: dict[object, deque[bytes]] = {None: deque(maxlen=_SCORED_SLICES)}
         self._deal: m.Deal | None = None
         self._anchored = False
         self._gradients = 0
@@ -72,6 +75,13 @@ class Stepper:
     def to_device(self, data: Any) -> Any:
         return batch.to_device(data, self._device, self.float_dtype)
 
+    def take_scores(self, reader: object) -> list[Any]:
+        """The metric states since `reader` last asked."""
+        unread = self._scores.setdefault(reader, deque(maxlen=_SCORED_SLICES))
+        states = [tree.loads(state) for state in unread]
+        unread.clear()
+        return states
+
     def enter_call(self) -> None:
         self.hand_fed = self._anchored = False
 
@@ -80,9 +90,11 @@ class Stepper:
         deal, self._deal, seat = self._deal, None, self._seat
         if deal is None or seat.link.view.stop:
             return None
-        if len(self._everything) > 1 and seat.terms.mode.quorum is not None:
-            with suppress(Unavailable):  # Each update pulled only its own optimizer's parameters.
+        # With several optimizers, each update pulled only its own parameters.
+        if (self.is_out_of_date or len(self._everything) > 1) and seat.terms.mode.quorum is not None:
+            with suppress(Unavailable):
                 seat.engine.refresh()
+        self.is_out_of_date = False
         return deal
 
     def begin_batch(self, deal: m.Deal) -> None:
@@ -234,10 +246,12 @@ class Stepper:
             self._digest,
             "",
         )
+        ready.tally, ready.unpacked = gradient.tally, seat.engine.unpacked
         if gradient.scored:
             ready.scores = tree.dumps(self._learner.meter.take())
         if held:
             held.offered = True
+        phases.enter("exchange")
         try:
             decision = seat.engine.exchange(ready)
         except RetiredError:
@@ -246,6 +260,7 @@ class Stepper:
         except BaseException:
             seat.replica.buffers.restore()
             raise
+        phases.enter("compute")
         self._take_in(decision)
         if held and lease and decision.reason in ("retry", "stale"):
             held.returned = decision.reason
@@ -256,6 +271,8 @@ class Stepper:
             decision.norm,
             not decision.reason,
             decision.reason,
+            gradient.weight if decision.loss is None else decision.weight,
+            decision.tally,
         )
         self._fire("after_step", step)
         return step
@@ -270,7 +287,8 @@ class Stepper:
             return
         self._deal, seat.step = decision.deal or self._deal, seat.link.view.step
         seat.follow()
-        self.scores += decision.scores
+        for unread in self._scores.values():
+            unread += decision.scores
         if decision.same_batches:
             warnings.warn(
                 "Every worker fed the same first batch, so all but one of them work for nothing. Draw other "

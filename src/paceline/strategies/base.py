@@ -32,6 +32,9 @@ class Engine(ABC):
     """Moves gradients and weights for one session on one worker."""
 
     sent: int = 0
+    """Bytes of tensors, as they travelled."""
+    unpacked: int = 0
+    """What they would have been without compression."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -56,6 +59,14 @@ class Engine(ABC):
     def overwrite(self, state: SharedState) -> None:
         """Puts a snapshot into the replica."""
         self.replica.load(state)
+
+    def show(self, snapshot: SharedState | None) -> None:
+        """Puts the shared model into the replica, to be evaluated. In lockstep that takes no snapshot."""
+        if snapshot is not None:
+            self.overwrite(snapshot)
+
+    def hide(self) -> None:  # noqa: B027
+        """Gives the replica back the weights of its own that `show` replaced."""
 
     @abstractmethod
     def homes(self) -> dict[str, list[str]]:

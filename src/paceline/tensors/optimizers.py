@@ -1,5 +1,6 @@
 """Describes a user's optimizer as data, and builds the same optimizer from that on a server."""
 
+import importlib
 import inspect
 import sys
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ class Recipe(Struct, frozen=True, array_like=True):
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
     """Whether it gives the same on a tensor's pieces as on the whole. Adafactor and Muon do not."""
-    return type(optimizer) in _ELEMENTWISE
+    return getattr(optimizer, "is_elementwise", type(optimizer) in _ELEMENTWISE)
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +41,9 @@ def recipe_of(optimizer: optim.Optimizer) -> Recipe:
 
 
 def find(recipe: Recipe) -> type[optim.Optimizer]:
-    """Looks only among modules that are loaded, and only for optimizers: a message runs no code of its choice."""
+    """Looks only among our own and loaded modules, and only for optimizers: a message picks no other code."""
+    if recipe.module.startswith("paceline.keras."):
+        importlib.import_module(recipe.module)
     found: Any = sys.modules.get(recipe.module)
     for part in recipe.name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
@@ -68,6 +71,9 @@ def for_cpu(options: dict[str, Any]) -> dict[str, Any]:
 
 def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
     """Takes a step with a twin on tiny tensors, so that a failure comes now and not after a commit."""
+    if own_check := getattr(optimizer, "check_runs_on_servers", None):
+        own_check()
+        return
     name, remedy = (
         type(optimizer).__name__,
         "Use AllReduce, under which each worker runs the optimizer itself.",

@@ -4,13 +4,20 @@ import math
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from socket import create_connection
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from paceline import addresses
+from paceline.errors import ClusterError
+from paceline.transport.security import job_keys
 from paceline.transport.sockets import Buffer, endpoint, open_socket, send_frames
 
-_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | _REFUSED
+_SUSPECT_HANDSHAKES = 5
 TICK = 0.05
 
 
@@ -19,13 +26,16 @@ class Channel:
 
     def __init__(self, address: str, lease: float, *, name: str | None = None, heartbeats: bool = False) -> None:
         self.address = address
-        self.socket = open_socket(zmq.DEALER, lease, heartbeats)
+        self.socket = open_socket(zmq.SyncContext.instance(), zmq.DEALER, address, lease, heartbeats)
+        if keys := job_keys():
+            keys.present(self.socket)
         self.socket.routing_id = (name or secrets.token_hex(8)).encode()
         self.socket.rcvtimeo = int(TICK * 1000)
         self.socket.reconnect_ivl = 50
         self._monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{secrets.token_hex(8)}")
         self._down_since: float | None = time.monotonic()
         self._broke = False
+        self._failed_handshakes = 0
         self._last: tuple[bytes, Sequence[Buffer]] | None = None
         self.socket.connect(endpoint(address))
 
@@ -59,13 +69,31 @@ class Channel:
     def mend(self) -> None:
         repeat = False
         while self._monitor.poll(0):
-            if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_DISCONNECTED:
+            event = recv_monitor_message(self._monitor)["event"]
+            if event == zmq.EVENT_DISCONNECTED:
                 self._broke = True
                 self._down_since = self._down_since or time.monotonic()
-            else:
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 repeat, self._broke, self._down_since = repeat or self._broke, False, None
+                self._failed_handshakes = 0
+            elif event & _REFUSED:
+                raise self._turned_away()
+            else:
+                self._failed_handshakes += 1
+        # A peer that cannot decrypt our greeting just hangs up. So does a proxy whose target has not started.
+        if self._failed_handshakes >= _SUSPECT_HANDSHAKES:
+            self._failed_handshakes = 0
+            if _speaks_zeromq(self.address):
+                raise self._turned_away()
         if repeat and self._last:
             self.send(*self._last)
+
+    def _turned_away(self) -> ClusterError:
+        ours = "another PACELINE_SECRET or PACELINE_ENCRYPTION, or none" if job_keys() else "a PACELINE_SECRET"
+        return ClusterError(
+            f"The task at {self.address} turned this one away: it has {ours}. Give every task of the job the same "
+            "secret and setting, and end any task of an earlier job at that address."
+        )
 
     @property
     def down_for(self) -> float:
@@ -77,3 +105,9 @@ class Channel:
         self.socket.disable_monitor()
         self._monitor.close(0)
         self.socket.close(math.ceil(linger * 1000))
+
+
+def _speaks_zeromq(address: str) -> bool:
+    with suppress(OSError), create_connection(addresses.split(address), timeout=1) as probe:
+        return probe.recv(1) == b"\xff"
+    return False

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 import zmq
 
 from paceline.errors import ClusterError
+from paceline.transport.security import job_keys
 from paceline.transport.sockets import Buffer, endpoint, open_socket, send_frames
 
 
 class Listener:
     def __init__(self, address: str, lease: float, *, descriptor: int | None = None, heartbeats: bool = False) -> None:
         """Binds `address`, whose port may be `*`; or takes over a `descriptor` that listens there."""
-        self.socket = open_socket(zmq.ROUTER, lease, heartbeats)
+        keys = job_keys()
+        self._context = zmq.SyncContext()  # An authenticator answers for a whole context.
+        self.socket = open_socket(self._context, zmq.ROUTER, address, lease, heartbeats)
+        self._authenticator = keys.demand(self.socket) if keys else None
         self.socket.set(zmq.ROUTER_MANDATORY, 1)
         self.socket.set(zmq.ROUTER_HANDOVER, 1)
         self.socket.set(zmq.BACKLOG, 4096)
@@ -20,7 +24,7 @@ class Listener:
         try:
             self.socket.bind(endpoint(address))
         except zmq.ZMQError as error:
-            self.socket.close()
+            self.close()
             raise ClusterError(
                 f"Cannot listen on {address}: {error.strerror}. End the process that has the port, "
                 "or use another address of this host."
@@ -49,4 +53,8 @@ class Listener:
         return True
 
     def close(self, linger: float = 0.0) -> None:
+        """Waits up to `linger` seconds for the last answers to leave."""
         self.socket.close(int(linger * 1000))
+        if self._authenticator:
+            self._authenticator.stop()
+        self._context.term()

@@ -10,10 +10,17 @@ from pathlib import Path
 import psutil
 
 
+def boot_id() -> str:
+    """Changes when the host restarts."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{psutil.boot_time():.0f}"
+
+
 def process_space() -> str:
     """Equal in two processes only if a pid means the same to both."""
     with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+        return boot_id() + os.readlink("/proc/self/ns/pid")
     return socket.gethostname()
 
 

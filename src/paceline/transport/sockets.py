@@ -1,13 +1,18 @@
 """The socket options and framing that both ends of a connection share."""
 
 from collections.abc import Sequence
+from socket import AF_INET6, getaddrinfo
 
 import zmq
+
+from paceline.settings import require_secret
 
 Buffer = bytes | memoryview
 
 MAX_FRAME = 64 << 20
 """ZeroMQ drops the connection of a peer that sends more in one frame."""
+MAX_REQUEST = 1 << 30
+"""The coordinator refuses a request that is longer, in all its frames."""
 
 
 def endpoint(address: str) -> str:
@@ -23,8 +28,10 @@ def joined(header: bytes, frames: Sequence[zmq.Frame]) -> bytes:
     return b"".join([header, *(frame.buffer for frame in frames)]) if frames else header
 
 
-def open_socket(kind: int, lease: float, heartbeats: bool) -> zmq.SyncSocket:
-    socket = zmq.SyncContext.instance().socket(kind)
+def open_socket(context: zmq.SyncContext, kind: int, address: str, lease: float, heartbeats: bool) -> zmq.SyncSocket:
+    require_secret(address.replace(":*", ":0"))
+    socket = context.socket(kind)
+    socket.ipv6 = _needs_ipv6(address)
     socket.linger = 0
     socket.maxmsgsize = MAX_FRAME + 1024  # Encryption adds a few bytes.
     # Each peer has one request in flight, which bounds the queues. A high-water mark would drop or block.
@@ -38,6 +45,15 @@ def open_socket(kind: int, lease: float, heartbeats: bool) -> zmq.SyncSocket:
         socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 10, 5
         socket.tcp_maxrt = int(max(lease * 3, 30) * 1000)
     return socket
+
+
+def _needs_ipv6(address: str) -> bool:
+    """Where a name has addresses of both kinds, tasks meet on IPv4."""
+    try:
+        found = getaddrinfo(address.rpartition(":")[0].strip("[]"), None)
+    except (OSError, UnicodeError):
+        return False  # ZeroMQ tries the name again each time it connects.
+    return all(family == AF_INET6 for family, *_ in found)
 
 
 def send_frames(socket: zmq.SyncSocket, header: bytes, frames: Sequence[Buffer], copy: bool) -> None:

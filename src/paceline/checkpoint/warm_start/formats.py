@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 from paceline.checkpoint.best import BEST
-from paceline.checkpoint.read import _verified as verified
+from paceline.checkpoint.read import verified
 from paceline.checkpoint.select import locate
 from paceline.checkpoint.warm_start import tensorflow
 from paceline.checkpoint.warm_start.report import listing
@@ -102,6 +102,6 @@ def _file(url: str, path: Path, stack: ExitStack) -> Source:
         ) from None
     if not isinstance(state, Mapping):
         raise CheckpointError(
-            f"{url} holds a {type(state).__name__}, not a state dict. Save it with torch.save(model.state_dict(), path)."
+            f"{url} holds a {type(state).__name__}, not a state dict. Use torch.save(model.state_dict(), path)."
         )
     return in_memory(url, state)

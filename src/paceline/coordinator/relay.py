@@ -1,0 +1,108 @@
+"""The run's directory on the coordinator's host, as the fsspec protocol `paceline://host:port/path`."""
+
+import secrets
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import fsspec
+from fsspec.spec import AbstractBufferedFile
+
+from paceline.coordinator import errands as e
+from paceline.coordinator.courier import Courier
+from paceline.coordinator.files import MAX_READ, mark_of
+from paceline.settings import Settings
+
+
+class Store(NamedTuple):
+    """One directory, as the coordinator names it and as this task reaches it."""
+
+    home: str
+    url: str
+
+    def reach(self, path: str) -> str:
+        return self.url + path.removeprefix(self.home) if path.startswith(self.home) else path
+
+    def at_home(self, path: str) -> str:
+        return self.home + path.removeprefix(self.url) if path.startswith(self.url) else path
+
+
+def find_store(
+    errand: Callable[[e.ErrandBody], e.Outcome], address: str, directory: str, session: int | None
+) -> Store | None:
+    """None while the job has not settled on a directory. Without `session`, that of its latest one."""
+    home = errand(e.Locate(session))
+    assert isinstance(home, e.Located)
+    if home.directory is None:
+        return None
+    if "://" in home.directory:
+        return Store(home.directory, home.directory)
+    is_shared = "://" not in directory and mark_of(directory) == home.mark
+    return Store(home.directory, directory if is_shared else f"paceline://{address}{home.directory}")
+
+
+class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    protocol = "paceline"
+    root_marker = "/"
+
+    def __init__(self, address: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._courier = Courier(address, Settings.read())
+
+    @classmethod
+    def _strip_protocol(cls, path: str) -> str:
+        if path.startswith("paceline://"):
+            path = "/" + path.removeprefix("paceline://").partition("/")[2]
+        return path.rstrip("/") or "/"
+
+    @staticmethod
+    def _get_kwargs_from_urls(path: str) -> dict[str, str]:
+        return {"address": path.removeprefix("paceline://").partition("/")[0]}
+
+    def ask(self, action: e.FileAction, path: str, **details: Any) -> Any:
+        outcome = self._courier.run(e.File(action, self._strip_protocol(path), **details))
+        if isinstance(outcome, e.Chunk) and outcome.data is None:
+            raise FileNotFoundError(path)
+        return outcome
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        return [_details(entry) if detail else entry.path for entry in self.ask("list", path).entries]
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        return _details(self.ask("look", path).entries[0])
+
+    def modified(self, path: str) -> datetime:
+        return datetime.fromtimestamp(self.info(path)["mtime"], UTC)
+
+    def rm_file(self, path: str) -> None:
+        self.ask("delete", path)
+
+    def rmdir(self, path: str) -> None:
+        self.ask("delete", path)
+
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> "_File":
+        return _File(self, path, mode)
+
+
+class _File(AbstractBufferedFile):  # type: ignore[misc]
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        starts = range(start, end, MAX_READ)
+        return b"".join(self.fs.ask("read", self.path, offset=at, length=end - at).data for at in starts)
+
+    def _initiate_upload(self) -> None:
+        self._upload = secrets.randbits(32)
+
+    def _upload_chunk(self, final: bool = False) -> None:
+        data = self.buffer.getvalue()
+        for start in range(0, len(data) or 1, MAX_READ):
+            action = "finish" if final and start + MAX_READ >= len(data) else "write"
+            some = data[start : start + MAX_READ]
+            self.fs.ask(action, self.path, offset=self.offset + start, data=some, upload=self._upload)
+
+
+def _details(entry: e.FileEntry) -> dict[str, Any]:
+    kind = "directory" if entry.is_folder else "file"
+    return {"name": entry.path, "size": entry.size, "type": kind, "mtime": entry.modified}
+
+
+fsspec.register_implementation("paceline", RelayFileSystem)

@@ -1,0 +1,50 @@
+"""The workers' copies of the journal, from which a coordinator that has lost its own log goes on.
+
+They are kept in lockstep only, where a copy changes by little with each step.
+"""
+
+from itertools import islice
+
+from msgspec import structs
+
+from paceline.protocol import leases
+from paceline.protocol.journal import Progress
+from paceline.protocol.messages import News
+from paceline.protocol.run import Run, Seat
+
+
+def news_for(run: Run, seat: Seat) -> News | None:
+    if not (seat.remembers and run.lockstep and run.founded and run.live):
+        return None
+    now = run.progress
+    history, calls, results = seat.told
+    calls, results = (max(calls - 1, 0), results) if history == run.history else (0, 0)
+    seat.told = (run.history, len(now.calls), len(now.results))
+    fresh = dict(islice(now.results.items(), results, None))
+    latest = [*now.calls[calls:-1], leases.settled_call(run)] if now.calls else []
+    return News(calls, results, structs.replace(now, calls=latest, results=fresh, loops=now.loops.copy()))
+
+
+def updated(copy: Progress | None, news: News) -> Progress | None:
+    """None if some news was missed."""
+    if not (news.calls or news.results):
+        return news.progress
+    if copy is None or len(copy.calls) < news.calls or len(copy.results) != news.results:
+        return None
+    copy.calls[news.calls :] = news.progress.calls
+    copy.results |= news.progress.results
+    return structs.replace(news.progress, calls=copy.calls, results=copy.results)
+
+
+def recall(run: Run) -> None:
+    """Before a first founding: takes over the copy that is furthest on, whose worker becomes the founder."""
+    copies = {worker: seat.memory for worker, seat in run.seats.items() if seat.memory and seat.memory.progress}
+    if not copies:
+        return
+    best = max(copies, key=lambda worker: (copies[worker].rank, -run.seats[worker].index))
+    progress = copies[best].progress
+    assert progress is not None
+    run.progress, run.history, run.founded_at = progress, copies[best].history, progress.step
+    run.admit(best)
+    for seat in run.seats.values():
+        seat.memory = None

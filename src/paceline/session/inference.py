@@ -1,0 +1,151 @@
+"""A session's `evaluate` and `predict`, from their arguments to their results."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.data import batch
+from paceline.data.sources import Source
+from paceline.errors import PacelineWarning, UsageError
+from paceline.session import devices, losses, outputs
+from paceline.session.evaluation import Evaluation
+from paceline.session.parts import Parts, read_predictions
+from paceline.session.passes import Passes
+from paceline.session.prediction import Prediction
+from paceline.session.scores import Meter
+from paceline.session.seat import Seat
+from paceline.session.sharing import Sharing
+from paceline.session.stepper import Stepper
+from paceline.storage.folder import Location
+from paceline.tensors import tree
+
+Forward = Callable[[nn.Module, Any], Any]
+
+
+class Inference:
+    def __init__(
+        self,
+        seat: Seat,
+        sharing: Sharing,
+        stepper: Stepper,
+        model: nn.Module,
+        half: torch.dtype | None,
+        fire: Callable[..., None],
+    ) -> None:
+        self._seat, self._sharing, self._stepper = seat, sharing, stepper
+        self._model, self._half, self._fire = model, half, fire
+        self._device = seat.engine.context.device
+        self._open: Prediction | None = None
+        """One whose rows the script may not have read to the end."""
+        self.scored_step = 0
+
+    def evaluate(
+        self,
+        source: Source,
+        loss: losses.LossFunction | None,
+        meter: Meter,
+        model: nn.Module | None,
+        fn: Forward | None,
+        name: str,
+    ) -> dict[str, Any]:
+        with self._passes(source, self._model if model is None else model, fn) as passes:
+            evaluation = Evaluation(
+                passes, loss, meter, lambda scores: self._fire("with_scores", name, scores, passes.model, passes.step)
+            )
+            about = (
+                name,
+                source.fingerprint(0),
+                source.batch_size,
+                list(meter.metrics),
+                passes.is_shared_model,
+                not fn,
+            )
+            result = self._sharing.run(evaluation.task(repr(about)), self._stepper.hand_fed)
+        if result.own_copy:
+            warnings.warn(
+                "evaluate(model=...) means the chief's copy of that model, but the chief did not make this call, so "
+                "another worker's copy was used. Call it on the chief too.",
+                PacelineWarning,
+                stacklevel=3,
+            )
+        value: tuple[dict[str, Any], int] = tree.loads(result.value)
+        scores, self.scored_step = value
+        if not result.replayed:
+            self._fire("after_evaluate", name, scores)
+        return scores
+
+    def stream(self, source: Source, fn: Forward | None, keys: Sequence[str] | None, single: bool) -> Iterator[Any]:
+        with self._passes(source, self._model, fn) as passes:
+            prediction, rows = self._begin(passes, fn, keys, ""), 0
+            for _, batches in prediction.run(lambda version: 0):
+                for made, size in batches:
+                    for item in outputs.examples(made, size) if single else [made]:
+                        yield item
+                        if self._open is not prediction:
+                            raise UsageError(
+                                "This `predict` was ended by a later call of its Session. "
+                                "Read its rows to the end first, or use `to`."
+                            )
+                    rows += size
+                self._fire("after_predict", rows, source.length)
+        self.leave()
+
+    def write(
+        self, source: Source, fn: Forward | None, keys: Sequence[str] | None, single: bool, to: Location
+    ) -> Iterator[Any]:
+        parts, rows, made_from = Parts(to), 0, ""
+
+        def start(version: str) -> int:
+            nonlocal made_from
+            made_from = batch.digest([version, self._about(passes, fn, keys)])
+            return parts.open(made_from)
+
+        with self._passes(source, self._model, fn) as passes:
+            passes.needs_digest = True
+            prediction = self._begin(passes, fn, keys, "to a folder")
+            for number, batches in prediction.run(start):
+                parts.write(number, batches)
+                rows = prediction.rows_done or rows + sum(size for _, size in batches)
+                self._fire("after_predict", rows, source.length)
+        if prediction.cursor is None:
+            return iter(())
+        parts.finish(made_from, prediction.cursor)
+        self.leave()
+        return read_predictions(parts.url, single_examples=single)
+
+    def leave(self) -> None:
+        """Ends a prediction that is open. Not its generator's finalizer, which also runs when the script fails."""
+        if self._open is not None:
+            prediction, self._open = self._open, None
+            prediction.finish()
+            self._seat.engine.hide()
+
+    def _begin(self, passes: Passes, fn: Forward | None, keys: Sequence[str] | None, kind: str) -> Prediction:
+        self.leave()
+        key, lasting = self._sharing.name(f"predict {kind} {self._about(passes, fn, keys)}", self._stepper.hand_fed)
+        self._open = Prediction(self._seat, passes, keys, key, lasting)
+        return self._open
+
+    def _about(self, passes: Passes, fn: Forward | None, keys: Sequence[str] | None) -> str:
+        source = passes.source
+        return repr((source.fingerprint(0), source.length, source.batch_size, keys, getattr(fn, "__name__", bool(fn))))
+
+    @contextmanager
+    def _passes(self, source: Source, model: nn.Module, fn: Forward | None) -> Iterator[Passes]:
+        def forward(module: nn.Module, inputs: Any) -> Any:
+            with torch.autocast(self._device.type, self._half, enabled=self._half is not None):
+                made = fn(module, inputs) if fn else losses.call_model(module, inputs)
+            return devices.widen(made, self._half) if self._half else made
+
+        self._stepper.is_out_of_date = True
+        with closing(source):
+            try:
+                yield Passes(
+                    self._seat, source, model.to(self._device), model is self._model, forward, self._stepper.to_device
+                )
+            finally:
+                self._seat.engine.hide()

@@ -1,0 +1,40 @@
+"""Times what this task is doing. It is always in one phase, and a change costs one reading of the clock."""
+
+import time
+from collections import defaultdict, deque
+
+MAX_SPANS = 200_000
+Span = tuple[str, float, float]
+"""A phase, and when it began and ended, by `time.perf_counter`."""
+
+
+class Phases:
+    """Only the task's main loop changes the phase."""
+
+    def __init__(self) -> None:
+        self.totals: defaultdict[str, float] = defaultdict(float)
+        self._phase, self._since = "start", time.perf_counter()
+        self._spans: deque[Span] | None = None
+
+    def enter(self, phase: str) -> str:
+        """Gives the phase that it ends."""
+        ended, now = self._phase, time.perf_counter()
+        self.totals[ended] += now - self._since
+        if self._spans is not None:
+            self._spans.append((ended, self._since, now))
+        self._phase, self._since = phase, now
+        return ended
+
+    def record(self) -> None:
+        if self._spans is None:
+            self.enter(self._phase)
+            self._spans = deque(maxlen=MAX_SPANS)
+
+    def take(self) -> list[Span] | None:
+        """Ends the recording; None if there was none."""
+        self.enter(self._phase)
+        spans, self._spans = self._spans, None
+        return None if spans is None else list(spans)
+
+
+phases = Phases()
