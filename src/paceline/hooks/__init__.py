@@ -1,8 +1,25 @@
-"""Hooks for `Session(hooks=[...])`."""
+"""Hooks for `Session(hooks=[...])`. See docs/hooks.md."""
 
+from paceline.hooks.early_stopping import EarlyStopping
+from paceline.hooks.evaluate import Evaluate
+from paceline.hooks.keep_best import KeepBest
 from paceline.hooks.log import Log
+from paceline.hooks.profile import Profile
 from paceline.hooks.stop_at_step import StopAtStep
+from paceline.hooks.stop_on_nan import StopOnNan
+from paceline.hooks.summaries import Summaries
 from paceline.session.checkpoint import Checkpoint
 from paceline.session.hook import Hook
 
-__all__ = ["Checkpoint", "Hook", "Log", "StopAtStep"]
+__all__ = [
+    "Checkpoint",
+    "EarlyStopping",
+    "Evaluate",
+    "Hook",
+    "KeepBest",
+    "Log",
+    "Profile",
+    "StopAtStep",
+    "StopOnNan",
+    "Summaries",
+]

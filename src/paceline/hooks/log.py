@@ -3,10 +3,10 @@
 import os
 import shutil
 import sys
-import time
 from collections.abc import Mapping
 from typing import Any
 
+from paceline.hooks.window import OwnValues, Values, Window
 from paceline.session.hook import Hook, Step
 from paceline.session.session import Session
 from paceline.session.timer import Timer
@@ -17,18 +17,21 @@ _LABEL = 12
 
 
 class Log(Hook):
-    """Prints the mean loss, the metrics and the speed since its last line, and every evaluation.
+    """Prints the mean loss, the metrics, `values` and the speed since its last line; evaluations; and predictions.
 
     By default it prints every 10 s. On a terminal a progress bar is redrawn between the lines.
     """
 
     chief_only = True
 
-    def __init__(self, every_steps: int | None = None, every_seconds: float | None = None) -> None:
+    def __init__(
+        self, every_steps: int | None = None, every_seconds: float | None = None, *, values: Values | None = None
+    ) -> None:
         self._timer = Timer(every_steps, 10.0 if every_steps is None and every_seconds is None else every_seconds)
-        self._redraw = Timer(None, 0.2)
+        self._rows, self._redraw = Timer(None, every_seconds or 10.0), Timer(None, 0.2)
+        self._values, self._window = OwnValues(values), Window()
         self._columns = self._drawn = 0
-        self._total, self._count, self._skipped = 0.0, 0, 0
+        self._unreported = ""
 
     def begin(self, session: Session) -> None:
         if columns := os.environ.get("PACELINE_TERMINAL"):
@@ -36,46 +39,55 @@ class Log(Hook):
         elif sys.stderr.isatty():
             self._columns = shutil.get_terminal_size().columns - 1
         self._timer.start(session.global_step)
-        self._start_window(session)
+        self._rows.start(0)
+        self._window.start(session)
 
     def after_step(self, session: Session, step: Step) -> None:
-        if step.reason == "nonfinite":
-            self._skipped += 1
+        self._window.add(step)
         if not step.applied:
             return
-        self._total, self._count = self._total + step.loss, self._count + 1
         if self._timer.is_due(step.global_step):
             self._report(session)
         elif self._columns and self._redraw.is_due(0):
-            line = f"{_bar(session)}{self._line(session, {})}"[: self._columns]
-            print(line.ljust(self._drawn), end="\r", file=sys.stderr, flush=True)
-            self._drawn = len(line)
+            loss = _listed({"loss": self._window.loss})
+            self._draw(f"{_position(session)}step {session.global_step}  {loss}  {self._speed(session)}")
 
     def after_evaluate(self, session: Session, name: str, scores: dict[str, Any]) -> None:
-        self._print(f"step {session.global_step}  {name}: {_listed(scores)}")
+        self._print(f"step {session.scored_step}  {name}: {_listed(scores)}")
+
+    def after_predict(self, session: Session, rows: int, total: int | None) -> None:
+        self._unreported = f"predicted {rows} rows" if total is None else f"predicted {rows} of {total} rows"
+        if rows == total or self._rows.is_due(0):
+            self._print(self._unreported)
+            self._unreported = ""
+        elif self._columns and self._redraw.is_due(0):
+            self._draw(f"{_bar(rows, total) if total else ''}{self._unreported}")
 
     def end(self, session: Session) -> None:
-        if self._count:
+        if self._window.count:
             self._report(session)
-
-    def _start_window(self, session: Session) -> None:
-        self._began = (time.monotonic(), session.global_step, session.examples)
-        self._total, self._count, self._skipped = 0.0, 0, 0
+        if self._unreported:
+            self._print(self._unreported)
+            self._unreported = ""
 
     def _report(self, session: Session) -> None:
-        self._print(self._line(session, session.training_metrics()))
-        self._start_window(session)
+        loss, speed = self._window.loss, self._speed(session)
+        values = {"loss": loss} | self._window.start(session) | self._values.read(session)
+        self._print(f"step {session.global_step}  {_listed(values)}  {speed}")
 
-    def _line(self, session: Session, metrics: dict[str, Any]) -> str:
-        then, step, examples = self._began
-        seconds = max(time.monotonic() - then, 1e-9)
-        parts = [f"step {session.global_step}", _listed({"loss": self._total / self._count} | metrics)]
-        parts.append(f"{max(session.global_step - step, 0) / seconds:.1f} steps/s")
-        if session.examples > examples:
-            parts.append(f"{(session.examples - examples) / seconds:.0f} examples/s")
-        if self._skipped:
-            parts.append(f"{self._skipped} skipped as not finite")
+    def _speed(self, session: Session) -> str:
+        steps, examples = self._window.speeds(session)
+        parts = [f"{steps:.1f} steps/s"]
+        if examples:
+            parts.append(f"{examples:.0f} examples/s")
+        if self._window.skipped:
+            parts.append(f"{self._window.skipped} skipped as not finite")
         return "  ".join(parts)
+
+    def _draw(self, line: str) -> None:
+        line = line[: self._columns]
+        print(line.ljust(self._drawn), end="\r", file=sys.stderr, flush=True)
+        self._drawn = len(line)
 
     def _print(self, line: str) -> None:
         if self._drawn:
@@ -84,14 +96,17 @@ class Log(Hook):
         print(line, flush=True)
 
 
-def _bar(session: Session) -> str:
+def _position(session: Session) -> str:
     position = session.position
     if position is None:
         return ""
     if position.length is None:
         return f"epoch {position.epoch}  batch {position.done}  "
-    filled = _BAR * position.done // position.length
-    return f"epoch {position.epoch} [{'#' * filled:.<{_BAR}}] {position.done / position.length:4.0%}  "
+    return f"epoch {position.epoch} {_bar(position.done, position.length)}"
+
+
+def _bar(done: int, total: int) -> str:
+    return f"[{'#' * (_BAR * done // total):.<{_BAR}}] {done / total:4.0%}  "
 
 
 def _listed(scores: Mapping[str, Any]) -> str:

@@ -1,0 +1,46 @@
+"""Keeps the weights that scored best."""
+
+import warnings
+from typing import Any
+
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from paceline.checkpoint import best
+from paceline.checkpoint.contents import Contents
+from paceline.errors import CheckpointError, PacelineWarning, UsageError
+from paceline.hooks.ranking import By, Judge
+from paceline.hooks.window import scalars
+from paceline.session.session import Session
+from paceline.storage.retention import Retention
+from paceline.tensors.inventory import own_name
+
+
+class KeepBest(Judge):
+    """Saves the evaluated weights whenever their scores are among the `keep` best of the run.
+
+    Higher wins, "-" before a name reverses that, and a tuple breaks ties: `KeepBest(("dice", "-error"))`.
+    A function gets the scores, and returns a number or a tuple.
+    """
+
+    def __init__(self, by: By = "-loss", *, keep: int | None = 1, name: str = "eval") -> None:
+        super().__init__(by, name)
+        self._keep = Retention(keep).keep
+
+    def begin(self, session: Session) -> None:
+        if session.store is None:
+            raise UsageError('KeepBest has nowhere to save. Give the Session a directory="runs/name".')
+        best.rivals(session.store, self.name, str(self.ranking))  # Refuses now, and not at the first evaluation.
+
+    def with_scores(self, session: Session, name: str, scores: dict[str, Any], model: nn.Module, step: int) -> None:
+        if name != self.name or (rank := self.ranking.rank(scores)) is None:
+            return
+        if isinstance(model, AveragedModel) and model is not session.model:
+            model = model.module
+        contents = Contents(step, {own_name(key): value for key, value in model.state_dict().items()}, {})
+        assert session.store is not None
+        try:
+            best.offer(session.store, name, contents, scalars(scores), rank, str(self.ranking), self._keep)
+        except CheckpointError as error:
+            # As with any checkpoint during training: stopping would lose more than this.
+            warnings.warn(f"The best checkpoint of step {step} was not saved. {error}", PacelineWarning, stacklevel=2)

@@ -1,0 +1,102 @@
+"""Writes training and evaluation curves for TensorBoard."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from paceline.checkpoint.best import folder_name
+from paceline.errors import CheckpointError, PacelineWarning, UsageError
+from paceline.hooks.events import EventLog
+from paceline.hooks.window import OwnValues, Values, Window, scalars
+from paceline.session.hook import Hook, Step
+from paceline.session.session import Session
+from paceline.session.timer import Timer
+from paceline.storage.folder import Folder
+
+SUMMARIES = "summaries"
+_UPLOAD_SECONDS = 10.0
+
+
+class Summaries(Hook):
+    """Writes the mean loss, the metrics, the rates, the speed and `values` every 100 steps, and every evaluation.
+
+    `tensorboard --logdir` the session's directory shows them. No step appears twice, whatever failed.
+    """
+
+    chief_only = True
+
+    def __init__(
+        self, every_steps: int | None = None, every_seconds: float | None = None, *, values: Values | None = None
+    ) -> None:
+        self._timer = Timer(100 if every_steps is None and every_seconds is None else every_steps, every_seconds)
+        self._values, self._window, self._uploads = OwnValues(values), Window(), Timer(None, _UPLOAD_SECONDS)
+        self._logs: dict[str, EventLog] = {}
+        self._history = self._resumed_at = 0
+
+    def begin(self, session: Session) -> None:
+        if session.store is None:
+            raise UsageError('Summaries has nowhere to write. Give the Session a directory="runs/name".')
+        self._folder = Folder.at(session.store) / SUMMARIES
+        self._logs, self._history, self._resumed_at = {}, session.history, session.global_step
+        self._timer.start(session.global_step)
+        self._window.start(session)
+
+    def before_step(self, session: Session) -> None:
+        if session.history != self._history:
+            self._flush()
+            self.begin(session)
+
+    def after_step(self, session: Session, step: Step) -> None:
+        self._window.add(step)
+        if step.applied and self._timer.is_due(step.global_step):
+            self._report(session)
+            if self._folder.is_local or self._uploads.is_due(0):
+                self._flush()
+
+    def after_evaluate(self, session: Session, name: str, scores: dict[str, Any]) -> None:
+        run, step = "eval" if name == "eval" else f"eval_{folder_name(name)}", session.scored_step
+        if not session.optimizers:
+            # Scoring an old checkpoint must not drop the later points of a run.
+            with _or_warn():
+                if step < (EventLog(self._folder / run).last_step() or 0):
+                    return
+        self._log(session, run).add(step, scalars(scores))
+        self._flush()
+
+    def end(self, session: Session) -> None:
+        if self._window.count:
+            self._report(session)
+        self._flush()
+
+    def _report(self, session: Session) -> None:
+        loss, (steps, examples) = self._window.loss, self._window.speeds(session)
+        rates = [group["lr"] for optimizer in session.optimizers for group in optimizer.param_groups if "lr" in group]
+        points = {"loss": loss} | self._window.start(session)
+        points |= {"learning_rate": rates[0] if len(rates) == 1 else rates, "steps_per_second": steps}
+        points |= {"examples_per_second": examples} if examples else {}
+        own = self._values.read(session)
+        for name, value in own.items():
+            if value is not None and not scalars({name: value}):
+                raise UsageError(f"Summaries cannot plot values[{name!r}], which is {value!r}. Return a number.")
+        self._log(session, "train").add(session.global_step, scalars(points | own))
+
+    def _log(self, session: Session, run: str) -> EventLog:
+        if run not in self._logs:
+            self._logs[run] = EventLog(self._folder / run)
+            if session.optimizers:
+                self._logs[run].drop_from(self._resumed_at + 1)
+        return self._logs[run]
+
+    def _flush(self) -> None:
+        for log in self._logs.values():
+            with _or_warn():
+                log.flush()
+
+
+@contextmanager
+def _or_warn() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        warnings.warn(f"{error} Training goes on.", PacelineWarning, stacklevel=2)
