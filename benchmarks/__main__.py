@@ -1,4 +1,4 @@
-"""The command line: `python -m benchmarks [speed|overhead|memory|faults]`."""
+"""The command line: `python -m benchmarks [speed|overhead|memory|faults|predict|encryption|link]`."""
 
 import argparse
 import math
@@ -8,12 +8,22 @@ import sys
 import time
 from collections.abc import Callable, Collection
 from importlib import metadata
+from pathlib import Path
 
-from benchmarks import faults, memory, overhead, sandbox, speed
+from benchmarks import encryption, faults, memory, overhead, predict, sandbox, speed
+from benchmarks.link import suite as link
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
 
-SUITES = {"speed": speed, "overhead": overhead, "memory": memory, "faults": faults}
+SUITES = {
+    "speed": speed,
+    "overhead": overhead,
+    "memory": memory,
+    "faults": faults,
+    "predict": predict,
+    "encryption": encryption,
+    "link": link,
+}
 _PACKAGES = {"paceline", "torch", "tensorflow_cpu", "torchft"}
 
 
@@ -30,16 +40,26 @@ def _names(known: Collection[str]) -> Callable[[str], list[str]]:
 def _parse() -> tuple[list[str], Run]:
     entries = dict.fromkeys(name for suite in SUITES.values() for name in suite.NAMES)
     parser = argparse.ArgumentParser("python -m benchmarks", description="Measure Paceline and its peers.")
-    parser.add_argument("suite", nargs="?", type=str.lower, choices=SUITES, help="default: all four")
+    parser.add_argument("suite", nargs="?", type=str.lower, choices=SUITES, help="default: all of them")
     parser.add_argument("--workloads", type=_names(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--only", type=_names(entries), help=f"any of {', '.join(entries)}")
-    parser.add_argument("--rounds", type=int, help="default: 3 for speed and overhead, else 1")
-    parser.add_argument("--seconds", type=float, help="the window; default: 4, 1 for memory, 45 for faults")
+    parser.add_argument(
+        "--rounds", type=int, help="default: 3 for speed, overhead and encryption, 2 for predict, else 1"
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        help="the window; default: 4, 1 for memory, 45 for faults, 2 for encryption; for link, every entry's cap",
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="link: draw the results, as .png or .svg")
+    parser.add_argument("--results", type=Path, metavar="FOLDER", help="link: keep results here, and show earlier ones")
     args = parser.parse_args()
     for option in ("rounds", "seconds"):
         if (value := getattr(args, option)) is not None and not 0 < value < math.inf:
             parser.error(f"--{option} is {value}. Use a number above 0.")
-    run = Run(args.workloads, args.only, args.rounds, args.seconds)
+    if args.plot and args.plot.suffix.lower() not in (".png", ".svg"):
+        parser.error(f"--plot is {args.plot}. Use a name that ends in .png or .svg.")
+    run = Run(args.workloads, args.only, args.rounds, args.seconds, args.plot, args.results)
     if args.suite is None:
         return [name for name, suite in SUITES.items() if run.chosen(suite.NAMES)], run
     known = SUITES[args.suite].NAMES

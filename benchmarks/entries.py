@@ -1,5 +1,6 @@
 """The commands that start each thing we measure."""
 
+import secrets
 import socket
 import sys
 from collections.abc import Callable
@@ -17,7 +18,7 @@ _BIN = Path(sys.executable).parent
 _SCRIPTS = Path(__file__).parent / "scripts"
 
 
-def _script(name: str, *arguments: object) -> list[str]:
+def script(name: str, *arguments: object) -> list[str]:
     return [str(_SCRIPTS / f"{name}.py"), *map(str, arguments)]
 
 
@@ -28,24 +29,24 @@ def _free_addresses(count: int) -> list[str]:
 
 
 def alone(workload: str, folder: Path) -> Commands:
-    return [[sys.executable, *_script("train_alone", workload, folder, index)] for index in range(WORKERS)]
+    return [[sys.executable, *script("train_alone", workload, folder, index)] for index in range(WORKERS)]
 
 
 def lone_session(workload: str, folder: Path, *, seconds: float) -> Commands:
-    return [[sys.executable, *_script("lone_session", workload, folder, seconds)]]
+    return [[sys.executable, *script("lone_session", workload, folder, seconds)]]
 
 
 def ddp(workload: str, folder: Path, *, save_every: int = 0) -> Commands:
     torchrun = [str(_BIN / "torchrun"), "--standalone", f"--nproc-per-node={WORKERS}"]
     restarts = f"--max-restarts={100 if save_every else 0}"
-    return [[*torchrun, restarts, *_script("train_ddp", workload, folder, save_every)]]
+    return [[*torchrun, restarts, *script("train_ddp", workload, folder, save_every)]]
 
 
 def tensorflow(workload: str, folder: Path, *, mode: str) -> Commands:
     addresses = _free_addresses(1 + WORKERS)
     tasks = [("ps", 0), *(("worker", index) for index in range(WORKERS))]
     return [
-        [sys.executable, *_script("train_tensorflow", workload, folder, mode, role, index, *addresses)]
+        [sys.executable, *script("train_tensorflow", workload, folder, mode, role, index, *addresses)]
         for role, index in tasks
     ]
 
@@ -58,7 +59,7 @@ def torchft(workload: str, folder: Path, *, timeouts: str) -> Commands:
     # torchft leaves restarts to a scheduler. This one restarts at once, after SIGKILL (137) only.
     restart = ["sh", "-c", 'while "$@"; [ $? = 137 ]; do :; done; exit 1', "restart", sys.executable]
     workers = [
-        [*restart, *_script("train_torchft", workload, folder, index, address, timeouts)] for index in range(WORKERS)
+        [*restart, *script("train_torchft", workload, folder, index, address, timeouts)] for index in range(WORKERS)
     ]
     return [lighthouse, *workers]
 
@@ -68,11 +69,23 @@ def paceline(
 ) -> Commands:
     servers = [] if strategy == "allreduce" else ["--servers", "1"]
     run = [str(_BIN / "paceline"), "run", "--workers", str(WORKERS), *servers, "--strategy", strategy]
-    script = _script("train_paceline", workload, folder, strategy, *([folder / "run"] if directory else []))
-    return [[*run, *options, *script]]
+    program = script("train_paceline", workload, folder, strategy, *([folder / "run"] if directory else []))
+    return [[*run, *options, *program]]
+
+
+def with_secret(workload: str, folder: Path, *, entry: Entry, encryption: bool) -> Commands:
+    settings = [f"PACELINE_SECRET={secrets.token_hex(16)}", *([] if encryption else ["PACELINE_ENCRYPTION=off"])]
+    return [["env", *settings, *command] for command in entry(workload, folder)]
+
+
+def predicting(workload: str, folder: Path, *, workers: int, batch: int, counts: tuple[int, ...]) -> Commands:
+    """One worker is a plain process, which pays for no coordinator."""
+    start = [sys.executable] if workers == 1 else [str(_BIN / "paceline"), "run", "--workers", str(workers)]
+    return [[*start, *script("predict_paceline", workload, folder, batch, *counts)]]
 
 
 _TCP = ("--transport", "tcp")
+_ASYNC_TCP = partial(paceline, strategy="async", options=_TCP)
 
 ENTRIES: dict[str, Entry] = {
     "alone": alone,
@@ -83,7 +96,9 @@ ENTRIES: dict[str, Entry] = {
     "torchft": partial(torchft, timeouts="default"),
     "torchft-tuned": partial(torchft, timeouts="tuned"),
     "async": partial(paceline, strategy="async"),
-    "async-tcp": partial(paceline, strategy="async", options=_TCP),
+    "async-tcp": _ASYNC_TCP,
+    "async-encrypted": partial(with_secret, entry=_ASYNC_TCP, encryption=True),
+    "async-authenticated": partial(with_secret, entry=_ASYNC_TCP, encryption=False),
     "sync": partial(paceline, strategy="sync"),
     "sync-tcp": partial(paceline, strategy="sync", options=_TCP),
     "allreduce": partial(paceline, strategy="allreduce"),

@@ -55,6 +55,12 @@ class Job:
     def close(self) -> None:
         if not self.folder.exists():
             return
+        self.kill()
+        os.close(self._gate)
+        shutil.rmtree(self.folder)
+
+    def kill(self) -> None:
+        """End the processes, and keep the folder."""
         # Again until none is left: a launcher may start a worker just before it is killed.
         while members := self._members():
             for member in members:
@@ -63,8 +69,6 @@ class Job:
             psutil.wait_procs(members, timeout=1)
         for process in self._processes:
             process.wait(PATIENCE)
-        os.close(self._gate)
-        shutil.rmtree(self.folder)
 
     def _members(self) -> list[psutil.Process]:
         # The harness is the first process of its namespace, so detached ones stay its descendants.

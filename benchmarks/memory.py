@@ -21,7 +21,7 @@ _BARS = {
 NAMES = ["alone", "ddp", *_BARS]
 
 # Left alone, glibc keeps some freed tensors, and how many differs from one process to the next.
-_RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
 
 
 def measure(run: Run) -> None:
@@ -34,7 +34,7 @@ def _measure(run: Run, workload: str) -> None:
     peaks: defaultdict[str, list[int]] = defaultdict(list)
     for name in alternate(names, run.rounds or 1):
         note(f"starting {name} on {workload}")
-        with run.attempt(name, workload), Job(ENTRIES[name], workload, _RETURN_FREED) as job:
+        with run.attempt(name, workload), Job(ENTRIES[name], workload, RETURN_FREED) as job:
             peaks[name].append(_peak_bytes(job, run.seconds or 1))
 
     def copies(name: str, baseline: str) -> list[float]:

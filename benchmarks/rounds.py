@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from benchmarks.entries import ENTRIES
 from benchmarks.job import Job, JobError
@@ -18,6 +19,8 @@ class Run:
     only: list[str] | None
     rounds: int | None
     seconds: float | None
+    plot: Path | None = None
+    results: Path | None = None
     failures: list[str] = field(default_factory=list)
 
     def chosen(self, names: Sequence[str]) -> list[str]:
