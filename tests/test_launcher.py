@@ -10,6 +10,7 @@ import subprocess
 import sys
 import termios
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -23,10 +24,10 @@ from rich.console import Console as RichConsole
 from paceline import errors
 from paceline.cli.status_view import render
 from paceline.launcher.chaos import Chaos, ChaosSpec, parse_chaos
+from paceline.launcher.environment import thread_shares, visible_gpus
 from paceline.launcher.failures import Failure, Incident, TracebackReader
 from paceline.launcher.function import launch
 from paceline.launcher.output import Console, Lines
-from paceline.launcher.plan import thread_shares, visible_gpus
 from paceline.launcher.restarts import RestartBudget
 from paceline.protocol.status import Status
 
@@ -249,12 +250,14 @@ def test_the_launcher_never_imports_torch():
 def test_a_script_gets_its_arguments_and_environment_and_its_output_is_labelled(launcher):
     arguments = ["exit0", "describe", "--help", "--", "--workers", "9"]
     flags = ["--workers", "2", "--lease", "3", "--import", "a", "--import", "b"]
-    assert launcher.start(*flags, ACT, *arguments, PACELINE_LEASE="bad", PACELINE_TRANSPORT="tcp").finish() == 0
+    environ = {"PACELINE_LEASE": "bad", "PACELINE_TRANSPORT": "tcp", "PACELINE_JOB": "outer", "WORLD_SIZE": "8"}
+    assert launcher.start(*flags, ACT, *arguments, **environ).finish() == 0
     first, rest = launcher.out.split("\n", 1)
     assert rest == "[worker 1] caf\udce9 \x1b[1m\n[worker 1] no newline\n"
     assert "[worker 1] to stderr\n" in launcher.err
     seen = json.loads(first.removeprefix("[worker 1] "))
     assert seen["argv"] == arguments
+    assert "WORLD_SIZE" not in seen["environ"] and seen["environ"]["PACELINE_JOB"] not in ("", "outer")
     expected = {"ROLE": "worker", "INDEX": "1", "LOCAL_RANK": "1", "WORKERS": "2", "SERVERS": "0"}
     expected |= {"LEASE": "3.0", "TRANSPORT": "tcp", "IMPORTS": "a,b", "TERMINAL": None}
     assert {key: seen["environ"].get(f"PACELINE_{key}") for key in expected} == expected
@@ -296,6 +299,7 @@ def test_bad_options_are_named_before_anything_starts(launcher, arguments, named
         ([], ["exit7"], 7, [4], "worker 0 exited with status 7 and has no restart left"),
         (["--max-restarts", "0"], ["SIGKILL"], 137, [1], "SIGKILL"),
         ([], ["DataError", "exit0"], 1, [1, 1], "a restart would not cure"),
+        ([], ["DivergedError"], 1, [1], "a restart would not cure"),
         ([], ["exit143", "SIGTERM", "exit0"], 0, [1, 1, 1], "worker 1 left"),
         ([], ["exit143"], 143, [1], "stopped"),
     ],
@@ -392,6 +396,30 @@ def test_launch_returns_results_by_index_from_any_thread(capsys):
     assert [(type(result), result.value) for result in results] == [(Result, n) for n in (40, 41, 42)]
     assert sorted(capsys.readouterr().out.splitlines()) == [f"[worker {n}] naïve" for n in range(3)]
     assert threading.active_count() == threads
+
+
+def test_a_job_waits_for_its_evaluator_and_restarts_it(tmp_path, capsys):
+    def work():
+        role = os.environ["PACELINE_ROLE"]
+        if role == "worker":
+            (tmp_path / "draft").write_text(str(os.getpid()))
+            (tmp_path / "draft").rename(tmp_path / "worker")
+        elif not (tmp_path / "crashed").exists():
+            (tmp_path / "crashed").touch()
+            raise KeyError("once")
+        else:
+            while not (tmp_path / "worker").exists() or psutil.pid_exists(int((tmp_path / "worker").read_text())):
+                time.sleep(0.01)
+            print("outlived the worker")
+        return role, os.environ["PACELINE_EVALUATOR"]
+
+    assert launch(work, workers=1, evaluator=True) == [("worker", "1")]
+    assert capsys.readouterr().out == "[evaluator] outlived the worker\n"
+
+
+def test_an_evaluator_does_not_keep_a_job_that_no_worker_finished():
+    with pytest.raises(errors.JobError, match="stopped"):
+        launch(lambda: sys.exit(143) if os.environ["PACELINE_ROLE"] == "worker" else signal.pause(), evaluator=True)
 
 
 def test_launch_works_from_an_unguarded_script_beside_its_modules(tmp_path):

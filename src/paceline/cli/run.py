@@ -1,6 +1,7 @@
-"""`paceline run`: a supervised cluster on this machine."""
+"""`paceline run`: a supervised job, or more workers for one."""
 
 import os
+import shlex
 import signal
 import sys
 from functools import partial
@@ -19,7 +20,7 @@ def run(
     workers: Annotated[
         int | None, Option(metavar="N", help="Worker processes. Default: one per visible GPU, else 1.")
     ] = None,
-    servers: Annotated[int, Option(metavar="N", help="Parameter servers.")] = 0,
+    servers: Annotated[int | None, Option(metavar="N", help="Parameter servers. Default: 0.")] = None,
     evaluator: Annotated[
         bool, Option("--evaluator", help="One more task that runs the script, to evaluate checkpoints.")
     ] = False,
@@ -43,39 +44,65 @@ def run(
         list[str] | None,
         Option("--import", metavar="MODULE", help="For servers to import, to find an optimizer. Repeatable."),
     ] = None,
+    listen: Annotated[
+        str | None, Option(metavar="HOST[:PORT]", help="Where other machines can join. Default: loopback.")
+    ] = None,
+    join: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Add workers to the job at this HOST:PORT, or in this directory.")
+    ] = None,
+    on: Annotated[str, Option(metavar="local|ray", help="ray places the tasks on a running Ray cluster.")] = "local",
+    cpus_per_worker: Annotated[str | None, Option(metavar="N", help="On Ray. Default: 1.")] = None,
+    gpus_per_worker: Annotated[
+        str | None, Option(metavar="N", help="On Ray. Default: 1 if the cluster has any, else 0.")
+    ] = None,
+    cpus_per_server: Annotated[str | None, Option(metavar="N", help="On Ray. Default: 1.")] = None,
+    autoscale: Annotated[bool, Option("--autoscale", help="On Ray, wait for nodes that are yet to be added.")] = False,
+    send: Annotated[
+        list[str] | None, Option(metavar="PATH", help="On Ray, a file or folder to copy to the nodes. Repeatable.")
+    ] = None,
 ) -> None:
-    """Run a script on a supervised local cluster.
+    """Run a script as a supervised job, on this machine or on Ray, or add workers to one.
 
     Options go before the script; everything after it is the script's own.
     """
+    from paceline.launcher.environment import visible_gpus
     from paceline.launcher.output import Console, terminal_columns
-    from paceline.launcher.plan import make_plan, visible_gpus
-    from paceline.launcher.processes import Site
+    from paceline.launcher.plan import Asked, make_plan
+    from paceline.launcher.site import Site
+    from paceline.launcher.sites import open_site
     from paceline.launcher.supervisor import Supervisor
 
     if not Path(script).is_file():
         problem = "is not a file" if Path(script).exists() else "does not exist"
         raise UsageError(f"The script {script!r} {problem}. Give the path of a Python file, after the options.")
-    settings = {
-        "strategy": strategy,
-        "transport": transport,
-        "copies": copies,
-        "lease": lease,
-        "imports": ",".join(imports) if imports else None,
-    }
-    if workers is None:
-        workers = max(1, visible_gpus())
+    asked = Asked.of(
+        as_flags=True, workers=workers, servers=servers, evaluator=evaluator or None, strategy=strategy,
+        max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos,
+        imports=imports or None, listen=listen, join=join, on=on, cpus_per_worker=cpus_per_worker,
+        gpus_per_worker=gpus_per_worker, cpus_per_server=cpus_per_server, autoscale=autoscale or None,
+        send=send or None,
+    )  # fmt: skip
     import_paths = {"ps": [str(Path(script).resolve().parent), os.getcwd()]}
-    plan = make_plan(workers, servers, max_restarts, chaos, settings, import_paths, flags=True, evaluator=evaluator)
+    gpus = visible_gpus() if workers is None and on.strip().lower() == "local" else 0
+    plan = make_plan(asked, import_paths, default_workers=max(1, gpus))
     console = Console(
         partial(_write, sys.stdout.fileno()),
         partial(_write, sys.stderr.fileno()),
         terminal_columns(sys.stderr),
     )
+    command = [script, *(arguments or ())]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` starts us with it ignored
     try:
-        with Site(console) as site:
-            supervisor = Supervisor(plan, [sys.executable, "--", script, *(arguments or ())], site)
+        with Site(console) if join is not None else open_site(asked, plan, console, [script]) as site:
+            if join is None:
+                proviso = ", with the same PACELINE_SECRET" if os.environ.get("PACELINE_SECRET") else ""
+                console.say(f"to add workers{proviso}: paceline run --join {shlex.join([site.address, *command])}")
+            else:
+                from paceline.launcher import joining
+
+                plan, site.address = joining.join(asked, plan)
+                console.say(f"joining the job at {site.address} as worker {', '.join(map(str, plan.joining))}")
+            supervisor = Supervisor(plan, site, ["--", *command])
             signal.signal(signal.SIGTERM, lambda *_: supervisor.request_stop())
             outcome = supervisor.run()
     except KeyboardInterrupt:

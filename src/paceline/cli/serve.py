@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
+from paceline.errors import UsageError
+
 
 def serve(
     coordinator: Annotated[
@@ -18,6 +20,8 @@ def serve(
     ] = None,
 ) -> None:
     """Run one parameter server in the foreground."""
+    if index is not None and not (coordinator or os.environ.get("PACELINE_COORDINATOR")):
+        raise UsageError("--index goes with --coordinator. Leave it out where TF_CONFIG says which server this is.")
     if coordinator is not None:
         os.environ["PACELINE_COORDINATOR"] = coordinator
     if index is not None:
@@ -32,6 +36,12 @@ def serve(
     from paceline.settings import Settings
 
     cluster, settings = Cluster.detect(), Settings.read()  # their errors need not wait for torch
+    if cluster.role != "ps":
+        found = f"makes this task {cluster.role} {cluster.index}" if cluster.coordinator else "describes no job"
+        raise UsageError(
+            f"The environment {found}, so there is nothing to serve. "
+            'Set TF_CONFIG with a task of type "ps", or pass --coordinator HOST:PORT.'
+        )
 
     from paceline.server import service
 

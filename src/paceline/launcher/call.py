@@ -1,4 +1,4 @@
-"""A worker of `launch`: calls the function that was left in the job's folder, and leaves its result."""
+"""A task of `launch`: calls the function that was left in the job's folder and leaves its result, or serves."""
 
 import os
 import sys
@@ -6,11 +6,13 @@ from pathlib import Path
 
 import cloudpickle
 
+from paceline.cluster import Cluster
 from paceline.errors import UsageError
 
 
-def call_path(scratch: Path) -> Path:
-    return scratch / "launch-call"
+def call_paths(scratch: Path) -> tuple[Path, Path]:
+    """Of the function with its arguments, and of the optimizer classes that they refer to."""
+    return scratch / "launch-call", scratch / "launch-optimizers"
 
 
 def result_path(scratch: Path, index: int) -> Path:
@@ -18,7 +20,7 @@ def result_path(scratch: Path, index: int) -> Path:
 
 
 def call(scratch: Path, index: int) -> None:
-    fn, args = cloudpickle.loads(call_path(scratch).read_bytes())
+    fn, args = cloudpickle.loads(call_paths(scratch)[0].read_bytes())
     result = fn(*args)
     if (job := sys.modules.get("paceline.session.job")) is not None:
         job.close_open_session()  # only then does a returned model hold the final weights
@@ -34,5 +36,15 @@ def call(scratch: Path, index: int) -> None:
     result_path(scratch, index).write_bytes(data)
 
 
+def serve(scratch: Path) -> None:
+    """A server finds an optimizer by its module and name, and one from a notebook's cell is `__main__`'s."""
+    for kind in cloudpickle.loads(call_paths(scratch)[1].read_bytes()):
+        if kind.__module__ == "__main__":
+            setattr(sys.modules["__main__"], kind.__qualname__, kind)
+    Cluster.detect().serve()
+
+
 if __name__ == "__main__":
-    call(Path(sys.argv.pop()), int(os.environ["PACELINE_INDEX"]))
+    if os.environ["PACELINE_ROLE"] == "ps":
+        serve(Path(os.environ["PACELINE_SCRATCH"]))
+    call(Path(os.environ["PACELINE_SCRATCH"]), int(os.environ["PACELINE_INDEX"]))

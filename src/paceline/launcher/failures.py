@@ -142,5 +142,5 @@ class Incident:
     def forgive(self, task: str) -> None:
         self._failures.pop(task, None)
 
-    def cause(self) -> Failure:
-        return min(self._failures.values(), key=lambda failure: (failure.distance, failure.time))
+    def cause(self) -> Failure | None:
+        return min(self._failures.values(), key=lambda failure: (failure.distance, failure.time), default=None)

@@ -1,9 +1,9 @@
-"""`launch`: runs a function as a supervised local job, from a script or a notebook."""
+"""`launch`: runs a function as a supervised job, from a script or a notebook."""
 
 import codecs
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from io import BytesIO
 from pathlib import Path
@@ -14,10 +14,10 @@ import cloudpickle
 
 from paceline import errors
 from paceline.errors import JobError, PacelineError, UsageError
-from paceline.launcher.call import call_path, result_path
+from paceline.launcher.call import call_paths, result_path
 from paceline.launcher.output import Console, Write, terminal_columns
-from paceline.launcher.plan import make_plan
-from paceline.launcher.processes import Site
+from paceline.launcher.plan import Asked, make_plan
+from paceline.launcher.sites import open_site
 from paceline.launcher.supervisor import Outcome, Supervisor
 
 
@@ -33,6 +33,14 @@ def launch(
     lease: float | None = None,
     chaos: str | None = None,
     evaluator: bool = False,
+    imports: str | Sequence[str] | None = None,
+    listen: str | None = None,
+    on: str = "local",
+    cpus_per_worker: float | None = None,
+    gpus_per_worker: float | None = None,
+    cpus_per_server: float | None = None,
+    autoscale: bool = False,
+    send: str | Path | Sequence[str | Path] | None = None,
 ) -> list[Any]:
     """Calls `fn(*args)` in each of `workers` new processes, and returns their results by index.
 
@@ -56,15 +64,24 @@ def launch(
             "launch was called inside a task of another job, where every worker would start a job of its "
             "own. Run this script with plain python, and do not call launch while a module is imported."
         )
-    settings = {"strategy": strategy, "transport": transport, "copies": copies, "lease": lease}
+    asked = Asked.of(
+        as_flags=False, workers=workers, servers=servers, evaluator=evaluator, strategy=strategy,
+        max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos, imports=imports,
+        listen=listen, on=on, cpus_per_worker=cpus_per_worker, gpus_per_worker=gpus_per_worker,
+        cpus_per_server=cpus_per_server, autoscale=autoscale or None, send=send,
+    )  # fmt: skip
     import_paths = dict.fromkeys(("worker", "ps", "evaluator"), tuple(map(os.path.abspath, sys.path)))
-    plan = make_plan(workers, servers, max_restarts, chaos, settings, import_paths, flags=False, evaluator=evaluator)
+    plan = make_plan(asked, import_paths, default_workers=2)
+    packed = _pack(fn, args)
     console = Console(_as_text(sys.stdout), _as_text(sys.stderr), terminal_columns(sys.stderr))
-    with Site(console) as site:
-        call_path(site.scratch).write_bytes(_pack(fn, args))
+    with open_site(asked, plan, console) as site:
+        for path, data in zip(call_paths(site.scratch), packed, strict=True):
+            path.write_bytes(data)
+        if listen is not None:
+            console.say(f"the job listens at {site.address}")
         # -P: the caller's sys.path decides whether the current folder is searched.
-        command = [sys.executable, "-P", "-m", "paceline.launcher.call", str(site.scratch)]
-        outcome = Supervisor(plan, command, site).run()
+        arguments = ["-P", "-m", "paceline.launcher.call"]
+        outcome = Supervisor(plan, site, arguments, arguments).run()
         if outcome.exit_status:
             raise _error(outcome)
         return [
@@ -74,17 +91,26 @@ def launch(
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: BytesIO) -> None:
+        super().__init__(file)
+        self.optimizers: list[type] = []
+
     def reducer_override(self, value: Any) -> Any:
+        optim = sys.modules.get("torch.optim")
+        if optim is not None and isinstance(value, type) and issubclass(value, optim.Optimizer):
+            self.optimizers.append(value)
         # cloudpickle takes `torch.classes` along with any function that says `.classes`, and then fails on it.
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return import_module, (value.__name__,)
         return super().reducer_override(value)
 
 
-def _pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+def _pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytes, bytes]:
+    """The call for the workers, and for the servers the optimizer classes that it refers to."""
     try:
-        _Packer(packed := BytesIO()).dump((fn, args))
-        return packed.getvalue()
+        (packer := _Packer(call := BytesIO())).dump((fn, args))
+        _Packer(optimizers := BytesIO()).dump(packer.optimizers)
+        return call.getvalue(), optimizers.getvalue()
     except Exception as error:
         raise UsageError(
             f"The function or its arguments cannot be sent to the workers: {error}. "

@@ -29,4 +29,8 @@ def guard(scratch: str) -> None:
 
 
 if __name__ == "__main__":
-    guard(sys.argv[1])
+    # Ray kills the children of an actor that ends, but not theirs.
+    if "--as-grandchild" in sys.argv and os.fork():
+        os.wait()
+    else:
+        guard(sys.argv[1])

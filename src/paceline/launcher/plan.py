@@ -1,115 +1,154 @@
-"""Checks what the user asked for before anything starts, and gives each task its environment."""
+"""Checks what the user asked for before anything starts, and gives each task its orders."""
 
 import math
 import os
-import subprocess
+import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import takewhile
-from pathlib import Path
+from dataclasses import dataclass, field
 
+from paceline.cluster import usable_cores
 from paceline.errors import UsageError
 from paceline.launcher.chaos import ChaosSpec, parse_chaos
+from paceline.launcher.process import Order
 from paceline.protocol.options import needs_servers, parse_strategy
 from paceline.settings import Settings
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
-# glibc would hand each step's gradients and frames back to the kernel, and fault them in again page by page.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+_SETTINGS = ("strategy", "transport", "copies", "lease", "imports")
+_OF_RAY = ("cpus_per_worker", "gpus_per_worker", "cpus_per_server", "autoscale", "send")
+
+
+@dataclass(frozen=True)
+class Asked:
+    """Options as they were given, without those that were left out."""
+
+    values: Mapping[str, object]
+    as_flags: bool
+    """Errors name command-line flags, and not keywords."""
+
+    @classmethod
+    def of(cls, *, as_flags: bool, **values: object) -> "Asked":
+        return cls({key: value for key, value in values.items() if value is not None}, as_flags)
+
+    def name(self, key: str) -> str:
+        return f"--{key.replace('_', '-')}".replace("--imports", "--import") if self.as_flags else key
+
+    def whole(self, key: str, default: int, least: int) -> int:
+        value = self.values.get(key, default)
+        if not str(value).strip().isdecimal() or int(str(value)) < least:
+            raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, {least} or more.")
+        return int(str(value))
+
+    def switch(self, key: str) -> bool:
+        if (value := self.values.get(key, False)) not in (True, False):
+            raise UsageError(f"{self.name(key)} is {value!r}. Use True or False.")
+        return bool(value)
+
+    def amount(self, key: str, *, may_be_none: bool = False) -> float | None:
+        """Of a resource, in the units that Ray accepts."""
+        if (value := self.values.get(key)) is None:
+            return None
+        try:
+            amount = float(str(value))
+        except ValueError:
+            amount = math.nan
+        if (0.001 <= amount < 1) or (amount >= 1 and amount.is_integer()) or (may_be_none and amount == 0):
+            return amount
+        raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, or a fraction between 0.001 and 1.")
+
+    def texts(self, key: str) -> list[str]:
+        value = self.values.get(key, ())
+        return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+    def settings(self) -> Settings:
+        """Those that were given override their variables."""
+        given = {f"PACELINE_{key.upper()}": key for key in _SETTINGS if key in self.values}
+        try:
+            return Settings.read({**os.environ, **{name: ",".join(self.texts(key)) for name, key in given.items()}})
+        except UsageError as error:
+            message = str(error)
+            for variable, key in given.items():
+                message = message.replace(variable, self.name(key))
+            raise UsageError(message) from None
+
+
+@dataclass(frozen=True)
+class RayPlan:
+    cpus_per_worker: float
+    gpus_per_worker: float | None
+    """None for one if the cluster has any."""
+    cpus_per_server: float
+    autoscale: bool
+    send: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Plan:
     workers: int
     servers: int
+    evaluator: bool
     max_restarts: int
     settings: Settings
     chaos: ChaosSpec | None
     import_paths: Mapping[str, Sequence[str]]
     """By role, the folders in which to look for the user's modules."""
-    evaluator: bool = False
+    ray: RayPlan | None = None
+    job: str = field(default_factory=lambda: secrets.token_hex(6))
+    joining: Sequence[int] = ()
+    """If the job is another launcher's: the workers that this one adds to it."""
 
     @property
-    def is_crowded(self) -> bool:
-        """The tasks, with the coordinator, outnumber the cores."""
-        return self.workers + self.servers + self.evaluator >= usable_cores()
+    def tasks(self) -> list[tuple[str, int]]:
+        """The roles and indices that this launcher runs."""
+        if self.joining:
+            return [("worker", index) for index in self.joining]
+        counts = {"coordinator": 1, "ps": self.servers, "worker": self.workers, "evaluator": self.evaluator}
+        return [(role, index) for role, count in counts.items() for index in range(count)]
 
-    def environ(self, role: str, index: int, coordinator: str, columns: int) -> dict[str, str]:
-        environ = {
-            **_KEEP_FREED_MEMORY,
-            **os.environ,
+    def order(self, role: str, index: int, arguments: Sequence[str], coordinator: str, columns: int) -> Order:
+        local_rank = self.joining.index(index) if self.joining else self.workers if role == "evaluator" else index
+        variables = {
             **self.settings.environ(),
-            **thread_shares(os.environ, usable_cores(), self.workers + self.servers + self.evaluator),
             "PACELINE_COORDINATOR": coordinator,
+            "PACELINE_JOB": self.job,
             "PACELINE_ROLE": role,
             "PACELINE_INDEX": str(index),
-            "PACELINE_LOCAL_RANK": str(self.workers if role == "evaluator" else index),
+            "PACELINE_LOCAL_RANK": str(local_rank),
             "PACELINE_WORKERS": str(self.workers),
             "PACELINE_SERVERS": str(self.servers),
-            "PYTHONUNBUFFERED": "1",
         }
-        environ.pop("PACELINE_TERMINAL", None)
-        environ.pop("PACELINE_EVALUATOR", None)
         if self.evaluator:
-            environ["PACELINE_EVALUATOR"] = "1"
-        environ.pop("FORCE_COLOR", None)  # Python would colour its tracebacks, which the launcher reads
+            variables["PACELINE_EVALUATOR"] = "1"
         if role == "worker" and columns:
-            environ["PACELINE_TERMINAL"] = str(columns)
-        if role in self.import_paths:
-            folders = [*self.import_paths[role], environ.get("PYTHONPATH", "")]
-            environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-        return environ
+            variables["PACELINE_TERMINAL"] = str(columns)
+        cores, busy = usable_cores(), len(self.joining) or self.workers + self.servers + self.evaluator
+        paths = self.import_paths.get(role, ())
+        return Order(role, index, arguments, variables, paths, max(1, cores // busy), busy >= cores and not self.ray)
 
 
-def make_plan(
-    workers: object,
-    servers: object,
-    max_restarts: object,
-    chaos: str | None,
-    settings: Mapping[str, object],
-    import_paths: Mapping[str, Sequence[str]],
-    *,
-    flags: bool,
-    evaluator: bool = False,
-) -> Plan:
-    """`settings` that are not None override their variables. With `flags`, errors name command-line flags."""
-
-    def name(key: str) -> str:
-        return f"--{key.replace('_', '-')}" if flags else key
-
-    def whole(key: str, value: object, least: int) -> int:
-        if not str(value).strip().isdecimal() or int(str(value)) < least:
-            raise UsageError(f"{name(key)} is {value!r}. Use a whole number, {least} or more.")
-        return int(str(value))
-
-    given = {key: str(value) for key, value in settings.items() if value is not None}
-    try:
-        merged = Settings.read({**os.environ, **{f"PACELINE_{key.upper()}": given[key] for key in given}})
-    except UsageError as error:
-        message = str(error)
-        for key in given:
-            message = message.replace(f"PACELINE_{key.upper()}", name(key))
-        raise UsageError(message) from None
+def make_plan(asked: Asked, import_paths: Mapping[str, Sequence[str]], default_workers: int) -> Plan:
+    name, settings, chaos = asked.name, asked.settings(), asked.values.get("chaos")
     plan = Plan(
-        whole("workers", workers, 1),
-        whole("servers", servers, 0),
-        whole("max_restarts", max_restarts, 0),
-        merged,
-        None if chaos is None else parse_chaos(chaos),
+        asked.whole("workers", default_workers, 1),
+        asked.whole("servers", 0, 0),
+        asked.switch("evaluator"),
+        asked.whole("max_restarts", 3, 0),
+        settings,
+        None if chaos is None else parse_chaos(str(chaos)),
         import_paths,
-        evaluator,
+        _ray_plan(asked),
     )
-    if merged.strategy:
-        parse_strategy(merged.strategy)
-        if needs_servers(merged.strategy) and not plan.servers:
+    if "join" in asked.values:  # the rest is the job's to say
+        return plan
+    if settings.strategy:
+        parse_strategy(settings.strategy)
+        if needs_servers(settings.strategy) and not plan.servers:
             raise UsageError(
-                f"The strategy {merged.strategy!r} needs a server, and the job has none. "
+                f"The strategy {settings.strategy!r} needs a server, and the job has none. "
                 f"Set {name('servers')} to 1 or more, or use allreduce."
             )
-    if merged.copies > max(1, plan.servers):
+    if settings.copies > max(1, plan.servers):
         raise UsageError(
-            f"{merged.copies} copies of each shard need {merged.copies} servers, and the job has "
+            f"{settings.copies} copies of each shard need {settings.copies} servers, and the job has "
             f"{plan.servers}. Raise {name('servers')} or lower {name('copies')}."
         )
     if plan.chaos and "ps" in plan.chaos.roles and not plan.servers:
@@ -119,29 +158,22 @@ def make_plan(
     return plan
 
 
-def thread_shares(environ: Mapping[str, str], cores: int, tasks: int) -> dict[str, str]:
-    """The thread counts to add to `environ`, so that the tasks together do not outnumber the cores."""
-    if environ.get("OMP_NUM_THREADS"):  # the others fall back on it, and would override it if set
-        return {}
-    return {name: str(max(1, cores // tasks)) for name in _THREAD_VARIABLES if not environ.get(name)}
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # no such file, or the quota is "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
-
-
-def visible_gpus() -> int:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        # CUDA ignores everything from the first entry that names no device, such as -1.
-        entries = (entry.strip() for entry in listed.split(","))
-        return len(list(takewhile(lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries)))
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return 0
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
+def _ray_plan(asked: Asked) -> RayPlan | None:
+    on = str(asked.values.get("on", "local")).strip().lower()
+    if on not in ("local", "ray"):
+        raise UsageError(f"{asked.name('on')} is {asked.values['on']!r}. Use ray, or local for this machine.")
+    if on == "local":
+        if key := next((key for key in _OF_RAY if key in asked.values), None):
+            ray = "--on ray" if asked.as_flags else 'on="ray"'
+            raise UsageError(f"{asked.name(key)} applies only on Ray. Add {ray}, or leave it out.")
+        return None
+    for path in asked.texts("send"):
+        if not os.path.exists(path):
+            raise UsageError(f"{asked.name('send')} names {path!r}, which does not exist. Give a file or a folder.")
+    return RayPlan(
+        asked.amount("cpus_per_worker") or 1.0,
+        asked.amount("gpus_per_worker", may_be_none=True),
+        asked.amount("cpus_per_server") or 1.0,
+        asked.switch("autoscale"),
+        asked.texts("send"),
+    )

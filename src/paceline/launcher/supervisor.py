@@ -2,16 +2,19 @@
 
 import math
 import signal
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paceline.coordinator.client import report_failure
 from paceline.launcher.chaos import Chaos
 from paceline.launcher.failures import Failure, Incident
+from paceline.launcher.guests import FAREWELL_SECONDS, Guests
 from paceline.launcher.plan import Plan
-from paceline.launcher.processes import Process, Site
+from paceline.launcher.process import Process
 from paceline.launcher.restarts import RestartBudget
+from paceline.launcher.site import Site
+from paceline.launcher.task import Task
 from paceline.launcher.watch import Watch
 
 TERMINATED = 128 + signal.SIGTERM
@@ -19,7 +22,8 @@ _NOT_JOINED = ("starting", "joining", "lost", "left", "finished")
 _TICK = 0.05
 _REPORT_SECONDS = 5.0  # for the other tasks to report, after one has met bad input
 _SAVE_SECONDS = 60.0  # for the workers to save, after SIGTERM
-_FROZEN_SECONDS = 3.0  # for a stopped worker to wake, after the job has finished
+_STUCK_SECONDS = 3.0  # for a worker to wake or find a machine, after the job has finished
+_BARE_SERVER = ("-m", "paceline.server")
 
 
 @dataclass(frozen=True)
@@ -32,52 +36,20 @@ class Outcome:
     cause: Failure | None = None
 
 
-@dataclass(eq=False)
-class _Task:
-    role: str
-    index: int
-    budget: RestartBudget
-    process: Process | None = None
-    start_at: float | None = 0.0
-    finished: bool = False
-    restarts: int = 0
-    last_error: str = ""
-    killed_by_chaos: bool = False
-    thaw_at: float | None = None
-    frozen_since: float | None = None
-
-    @property
-    def name(self) -> str:
-        return self.role if self.role in ("coordinator", "evaluator") else f"{self.role} {self.index}"
-
-    @property
-    def is_over(self) -> bool:
-        return self.process is None and self.start_at is None
-
-
 class Supervisor:
-    def __init__(self, plan: Plan, worker_command: Sequence[str], site: Site) -> None:
+    def __init__(self, plan: Plan, site: Site, script: Sequence[str], server: Sequence[str] = _BARE_SERVER) -> None:
+        """`script` and `server` are Python's arguments for the workers and the evaluator, and for the servers."""
         self._plan = plan
         self._site = site
         self._say = site.console.say
-        descriptor, scratch = str(site.listener.fileno()), str(site.scratch)
-        module = [sys.executable, "-m"]
-        self._commands = {
-            "coordinator": [*module, "paceline.coordinator", "--fd", descriptor, "--scratch", scratch],
-            "ps": [*module, "paceline.server"],
-            "worker": list(worker_command),
-            "evaluator": list(worker_command),
-        }
-        counts = {"coordinator": 1, "ps": plan.servers, "worker": plan.workers, "evaluator": plan.evaluator}
-        self._tasks = {
-            (role, index): _Task(role, index, RestartBudget(plan.max_restarts))
-            for role, count in counts.items()
-            for index in range(count)
-        }
+        self._arguments = {"coordinator": ["-m", "paceline.coordinator"], "ps": server}
+        self._arguments |= dict.fromkeys(("worker", "evaluator"), script)
+        self._tasks = {key: Task(*key, RestartBudget(plan.max_restarts)) for key in plan.tasks}
         self._workers = [task for task in self._tasks.values() if task.role == "worker"]
-        self._scripts = [task for task in self._tasks.values() if task.role in ("worker", "evaluator")]
+        self._scripts = [task for task in self._tasks.values() if task.runs_script]
         self._chaos = Chaos(plan.chaos) if plan.chaos else None
         self._watch = Watch(site.address, _TICK if plan.chaos else 0.5)
+        self._guests = Guests(plan, self._say)
         self._incident = Incident()
         self._stop_requested = False
         self._stopping = False
@@ -98,6 +70,7 @@ class Supervisor:
                 for task in self._tasks.values():
                     if task.process is not None and task.role != "coordinator":
                         task.process.kill()
+        self._report_failure()
         self._site.end_all()
         self._summarise()
         return self._outcome()
@@ -105,8 +78,13 @@ class Supervisor:
     def _is_over(self) -> bool:
         if not all(task.is_over for task in self._workers):
             return False
+        if self._deadline == math.inf and self._guests.are_awaited(self._watch.last, time.monotonic()):
+            return False
         # If no worker finished, the evaluator would wait for a last checkpoint that never comes.
-        return all(task.is_over for task in self._scripts) or not any(task.finished for task in self._workers)
+        return all(task.is_over for task in self._scripts) or not self._has_finished()
+
+    def _has_finished(self) -> bool:
+        return any(task.finished for task in self._workers) or self._guests.have_finished(self._watch.last)
 
     def _tick(self) -> None:
         for task in self._tasks.values():
@@ -119,35 +97,34 @@ class Supervisor:
         for task in self._tasks.values():
             if task.process is None:
                 continue
-            if task.process.popen.poll() is not None:
-                self._exited(task, task.process, now)
+            if (code := task.process.poll()) is not None:
+                self._exited(task, task.process, code, now)
             elif task.thaw_at is not None and now >= task.thaw_at:
                 task.thaw_at = None
-                task.process.popen.send_signal(signal.SIGCONT)
+                task.process.send_signal(signal.SIGCONT)
         if self._deadline == math.inf:
             self._inject_chaos(now)
-            self._drop_frozen_workers(now)
+            self._drop_stuck_workers(now)
+            self._mind_stranded_tasks(now)
+            if self._plan.joining:
+                self._follow_the_joined_job(now)
 
-    def _start(self, task: _Task) -> None:
+    def _start(self, task: Task) -> None:
         site = self._site
-        environ = self._plan.environ(task.role, task.index, site.address, site.console.columns)
-        descriptors = [site.listener.fileno()] if task.role == "coordinator" else []
-        task.process = site.start(task.name, self._commands[task.role], environ, descriptors)
-        if self._plan.is_crowded:
-            task.process.take_turns()
-        task.start_at = task.thaw_at = task.frozen_since = None
+        order = self._plan.order(task.role, task.index, self._arguments[task.role], site.address, site.console.columns)
+        task.process = site.start(order)
+        task.start_at = task.thaw_at = task.stuck_since = None
         task.killed_by_chaos = False
         if task.role == "coordinator":
             self._watch.coordinator_restarted()
 
-    def _exited(self, task: _Task, process: Process, now: float) -> None:
+    def _exited(self, task: Task, process: Process, code: int, now: float) -> None:
         self._site.end(process)
         task.process = None
-        code = process.popen.returncode
         if code == 0:
             task.finished = True
             self._incident.forgive(task.name)
-        elif task in self._scripts and code in (TERMINATED, -signal.SIGTERM):
+        elif task.runs_script and code in (TERMINATED, -signal.SIGTERM):
             if not self._stopping:
                 self._say(f"{task.name} left after SIGTERM and will not be restarted")
         elif task.killed_by_chaos:
@@ -158,7 +135,7 @@ class Supervisor:
         if task.role == "worker" and task.is_over:
             self._watch.absent(task.index)
 
-    def _died(self, task: _Task, failure: Failure, now: float) -> None:
+    def _died(self, task: Task, failure: Failure, now: float) -> None:
         traceback = failure.traceback
         if traceback is not None:
             self._incident.add(failure)
@@ -181,7 +158,7 @@ class Supervisor:
             self._say(f"{failure}; restarting it" + (f" in {delay:g} s" if delay else ""))
             self._restart(task, now + delay)
 
-    def _restart(self, task: _Task, when: float) -> None:
+    def _restart(self, task: Task, when: float) -> None:
         if self._deadline == math.inf:
             task.start_at = when
             task.restarts += 1
@@ -202,20 +179,20 @@ class Supervisor:
         for task in self._scripts:
             if task.process is not None:
                 # Not to the group: the worker needs its DataLoader's processes until it has saved.
-                task.process.popen.send_signal(signal.SIGTERM)
-                task.process.popen.send_signal(signal.SIGCONT)
+                task.process.send_signal(signal.SIGTERM)
+                task.process.send_signal(signal.SIGCONT)
 
     def _inject_chaos(self, now: float) -> None:
         status = self._watch.status
         if self._chaos is None or status is None or status.state != "training":
             return
         # The pid tells a restarted task that is still starting from its earlier life.
-        pids = {task.pid for task in status.tasks if task.state not in _NOT_JOINED}
+        pids = {(task.role, task.index, task.pid) for task in status.tasks if task.state not in _NOT_JOINED}
         joined = {
             key: task.process
             for key, task in self._tasks.items()
             if task.process is not None and task.thaw_at is None and not task.killed_by_chaos
-            if task.role == "coordinator" or task.process.popen.pid in pids
+            if task.role == "coordinator" or (*key, task.process.pid) in pids
         }
         if (fault := self._chaos.strike(now, status.global_step, list(joined))) is None:
             return
@@ -228,23 +205,71 @@ class Supervisor:
         else:
             seconds = 1.5 * self._plan.settings.lease + 1
             task.thaw_at = now + seconds
-            joined[key].popen.send_signal(signal.SIGSTOP)
+            joined[key].send_signal(signal.SIGSTOP)
             self._say(f"chaos: froze {task.name} at step {status.global_step} for {seconds:g} s")
 
-    def _drop_frozen_workers(self, now: float) -> None:
+    def _drop_stuck_workers(self, now: float) -> None:
         status = self._watch.status
         if status is None or status.state != "finished" or not any(w.finished for w in self._workers):
             return
         for task in self._workers:
-            if task.process is None or task.thaw_at is not None or not task.process.is_frozen():
-                task.frozen_since = None
-            elif task.frozen_since is None:
-                task.frozen_since = now
-            elif now - task.frozen_since > _FROZEN_SECONDS:
-                self._site.end(task.process)
-                task.process = None
-                self._watch.absent(task.index)
-                self._say(f"ended {task.name}, which was still frozen after the job had finished")
+            process = task.process
+            if process is None or task.thaw_at is not None or not (process.is_frozen() or process.is_stranded()):
+                task.stuck_since = None
+            elif task.stuck_since is None:
+                task.stuck_since = now
+            elif now - task.stuck_since > _STUCK_SECONDS:
+                state = "without a machine" if process.is_stranded() else "frozen"
+                self._drop(task, f"was still {state} after the job had finished")
+
+    def _drop(self, task: Task, why: str) -> None:
+        if task.process is not None:
+            self._site.end(task.process)
+        task.process = task.start_at = None
+        self._watch.absent(task.index)
+        self._say(f"ended {task.name}, which {why}")
+
+    def _mind_stranded_tasks(self, now: float) -> None:
+        """The others go on without a task that has no machine. The job fails if there are no others."""
+        for task in self._tasks.values():
+            if task.process is None or not task.process.is_stranded():
+                task.stranded_since = None
+            elif task.stranded_since is None:
+                task.stranded_since = now
+                self._say(f"{task.name} waits for a machine with room for it")
+        awaited = [w for w in self._workers if not w.is_over] or [t for t in self._scripts if not t.is_over]
+        patience = self._plan.settings.patience
+        if awaited and all(now - (task.stranded_since or now) > patience for task in awaited):
+            self._verdict = (
+                f"no machine has had room for {awaited[0].name} for {patience:g} s. "
+                "Add a node to the cluster, or raise PACELINE_PATIENCE"
+            )
+            self._wind_down(now)
+
+    def _follow_the_joined_job(self, now: float) -> None:
+        """A coordinator that falls silent after the end is gone for good, so nobody should wait for it."""
+        last = self._watch.last
+        if last is None or now - self._watch.last_time < max(self._plan.settings.lease, _STUCK_SECONDS):
+            return
+        if last.state == "failed":
+            self._verdict = last.failure.rstrip(".")
+            self._wind_down(now)
+        elif last.state == "finished":
+            # Those that took part may be running the end of their script.
+            took_part = {(task.index, task.pid) for task in last.tasks if task.role == "worker"}
+            for task in self._workers:
+                if not task.is_over and (task.index, task.process and task.process.pid) not in took_part:
+                    self._drop(task, "was still starting when the job ended")
+                    task.finished = True
+
+    def _report_failure(self) -> None:
+        """For `paceline status`, and for the launchers that have joined."""
+        if self._verdict and not self._plan.joining and (status := self._watch.status) is not None:
+            cause = self._incident.cause()
+            headline = f": {cause.traceback.headline}" if cause and cause.traceback else ""
+            report_failure(self._site.address, self._verdict + headline)
+            if status.reserved:
+                time.sleep(FAREWELL_SECONDS)
 
     def _summarise(self) -> None:
         for task in self._scripts:
@@ -260,15 +285,17 @@ class Supervisor:
     def _outcome(self) -> Outcome:
         finished = [task.index for task in self._workers if task.finished]
         if not self._verdict:
-            if self._stopping or not finished:
+            if self._stopping or not self._has_finished():
                 return Outcome(TERMINATED, finished, "The job was stopped by SIGTERM.")
             return Outcome(0, finished)
-        if self._incident.cause().distance > 1:
+        if (cause := self._incident.cause()) is None:
+            return Outcome(1, finished, f"The job failed: {self._verdict}.")
+        if cause.distance > 1:
             # So far only echoes: the task that raised first may have been too slow to exit.
             for task in self._tasks.values():
                 if task.process and (traceback := task.process.recent_traceback(time.monotonic())):
                     self._incident.add(Failure(task.name, 1, traceback.time, traceback))
-        cause = self._incident.cause()
+        cause = self._incident.cause() or cause
         report = f"The job failed: {self._verdict}."
         if cause.traceback is not None:
             report += f" The first error came from {cause.task}:\n{cause.traceback.text}"

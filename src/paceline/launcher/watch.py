@@ -1,9 +1,11 @@
 """Talks to the coordinator on a thread, so that a dead or frozen one never holds up the supervisor."""
 
 import threading
+import time
 from typing import Self
 
 from paceline.coordinator.client import report_absent, status
+from paceline.errors import ClusterError
 from paceline.protocol.status import Status
 
 _ANSWER_SECONDS = 1.0
@@ -13,8 +15,11 @@ class Watch:
     """Keeps the job's latest status, and tells the coordinator which workers will not come back."""
 
     def __init__(self, address: str, interval: float) -> None:
-        # Only the thread writes these two.
+        # Only the thread writes these four.
         self.status: Status | None = None
+        """None while the coordinator does not answer."""
+        self.last: Status | None = None
+        self.last_time = time.monotonic()
         self.highest_step = 0
         self._address = address
         self._interval = interval
@@ -47,8 +52,12 @@ class Watch:
     def _poll(self) -> None:
         while not self._closing:
             self._wake.clear()
-            self.status = latest = status(self._address, _ANSWER_SECONDS)
+            try:
+                self.status = latest = status(self._address, _ANSWER_SECONDS)
+            except ClusterError:  # whatever has the port now is not this job's coordinator
+                self.status = latest = None
             if latest is not None:
+                self.last, self.last_time = latest, time.monotonic()
                 self.highest_step = max(self.highest_step, latest.global_step)
                 with self._lock:
                     untold, self._untold = self._untold, set()

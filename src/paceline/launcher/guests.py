@@ -1,0 +1,37 @@
+"""Workers that other launchers added to a job. They need its coordinator, which ends with this launcher."""
+
+from collections.abc import Callable
+
+from paceline.launcher.plan import Plan
+from paceline.protocol.status import Status, TaskStatus
+
+FAREWELL_SECONDS = 2.0
+"""For a launcher whose workers are still starting to see how the job ended."""
+
+
+class Guests:
+    def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
+        self._plan, self._say = plan, say
+        self._farewell_at: float | None = None
+        self._has_said = False
+
+    def are_awaited(self, status: Status | None, now: float) -> bool:
+        """Ask once this launcher's own workers are over."""
+        if self._plan.joining or status is None or not status.reserved:
+            return False
+        self._farewell_at = self._farewell_at or now + FAREWELL_SECONDS
+        if now < self._farewell_at:
+            return True
+        present = [task for task in self._among(status) if task.connected]
+        if present and not self._has_said:
+            self._has_said = True
+            self._say("waiting for joined " + ", ".join(f"worker {task.index} ({task.host})" for task in present))
+        return bool(present)
+
+    def have_finished(self, status: Status | None) -> bool:
+        if self._plan.joining or status is None or status.state != "finished":
+            return False
+        return any(task.state == "finished" for task in self._among(status))
+
+    def _among(self, status: Status) -> list[TaskStatus]:
+        return [task for task in status.tasks if task.role == "worker" and task.index >= self._plan.workers]

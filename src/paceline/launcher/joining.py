@@ -1,0 +1,89 @@
+"""`--join`: finds a running job, and takes places in it for this machine's workers."""
+
+import os
+from dataclasses import replace
+
+import msgspec
+
+from paceline import addresses
+from paceline.coordinator import client
+from paceline.coordinator.desk import RunRecord
+from paceline.errors import ClusterError, UsageError
+from paceline.launcher.plan import Asked, Plan
+from paceline.protocol.options import parse_strategy
+from paceline.settings import require_secret
+from paceline.storage.archive import RECORD, Archive
+
+_ANSWER_SECONDS = 15.0
+_OF_THE_LAUNCHER = ("listen", "imports")
+
+
+def join(asked: Asked, plan: Plan) -> tuple[Plan, str]:
+    """The plan for `plan.workers` more workers, on the job's terms, and its coordinator's address."""
+    for key in _OF_THE_LAUNCHER:
+        if key in asked.values:
+            raise UsageError(f"{asked.name(key)} belongs to the command that started the job. Leave it out to join.")
+    if plan.ray:
+        raise UsageError("--join adds workers on this machine, so it cannot go with --on ray. Leave one out.")
+    if plan.chaos and plan.chaos.roles != ("worker",):
+        raise UsageError("--join runs only workers, so --chaos can strike no other role. Take roles= out.")
+    address = _locate(str(asked.values["join"]).strip())
+    require_secret(address)
+    job = client.reserve(address, plan.workers, min(_ANSWER_SECONDS, plan.settings.patience))
+    settings = msgspec.structs.replace(plan.settings, strategy=job.strategy, copies=job.copies, lease=job.lease)
+    joined = replace(
+        plan,
+        workers=job.workers,
+        servers=job.servers,
+        evaluator=job.evaluator,
+        settings=settings,
+        job=job.job,
+        joining=tuple(job.indices),
+    )
+    mine, theirs = _terms(plan), _terms(joined)
+    for key in mine:
+        if key in asked.values and mine[key] != theirs[key]:
+            raise UsageError(
+                f"{asked.name(key)} belongs to the job, and the one at {address} has {key}={_shown(joined, key)}. "
+                "Leave it out to join."
+            )
+    return joined, address
+
+
+def _terms(plan: Plan) -> dict[str, object]:
+    strategy = plan.settings.strategy or ("sync" if plan.servers else "allreduce")
+    return {
+        "servers": plan.servers,
+        "evaluator": plan.evaluator,
+        "copies": plan.settings.copies,
+        "lease": plan.settings.lease,
+        "strategy": parse_strategy(strategy),
+    }
+
+
+def _shown(plan: Plan, key: str) -> object:
+    return (plan.settings.strategy or "its default") if key == "strategy" else _terms(plan)[key]
+
+
+def _locate(target: str) -> str:
+    """The coordinator's address, from that or from the run's directory."""
+    if "://" not in target and not os.path.isdir(target):
+        if not target.rpartition(":")[2].strip().isdecimal() or ":" not in target:
+            raise UsageError(
+                f"--join is {target!r}, which is no address and no directory. "
+                "Give the HOST:PORT that the job printed as it started, or the `directory` of its Session."
+            )
+        return addresses.join(*addresses.split(target))
+    if target.lower().startswith("tcp://"):
+        return _locate(target[len("tcp://") :])
+    try:
+        record = msgspec.json.decode(Archive(target).read_record() or b"", type=RunRecord)
+    except ValueError:
+        raise ClusterError(
+            f"{target} has no readable {RECORD}, so no job runs in it yet. Wait until it trains, or give its HOST:PORT."
+        ) from None
+    if not record.address:
+        raise ClusterError(f"The job in {target} is a lone process, which nobody can join. Start it with paceline run.")
+    if record.status.state in ("finished", "failed") and client.status(record.address, 2) is None:
+        raise ClusterError(f"The job in {target} has {record.status.state}. Start it again without --join.")
+    return record.address

@@ -1,0 +1,1 @@
+"""A site on an existing Ray cluster. Each task is still a process of its own, which an actor starts and watches."""

@@ -1,0 +1,200 @@
+"""Runs the coordinator beside the driver, and the other tasks wherever Ray has room for them."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from paceline import addresses
+from paceline.errors import ClusterError
+from paceline.launcher.call import call_paths, result_path
+from paceline.launcher.on_ray import parcel, room
+from paceline.launcher.on_ray.connection import connected
+from paceline.launcher.on_ray.keeper import Keeper, Report
+from paceline.launcher.output import Console
+from paceline.launcher.plan import Asked, Plan
+from paceline.launcher.process import Order, Process
+from paceline.launcher.site import Site
+from paceline.settings import read_secret
+
+_NOTICE_SECONDS = 5.0
+_LAST_WORDS_SECONDS = 5.0
+# Of the driver's environment, these change what the script computes. The rest is the node's.
+_FORWARDED = ("KERAS_BACKEND", "PYTHONHASHSEED")
+
+
+class RayProcess(Process):
+    """It always has one question out to its keeper, whose answer is the next report."""
+
+    def __init__(self, order: Order, console: Console, actor: Any, answer: Any, result: Path) -> None:
+        super().__init__(order, console)
+        self.actor, self.answer = actor, answer
+        self.has_room = True
+        self._result = result
+        self._returncode: int | None = None
+        self._is_frozen = False
+
+    def poll(self) -> int | None:
+        return self._returncode
+
+    def send_signal(self, number: int) -> None:
+        self.actor.send_signal.remote(number)
+
+    def kill(self) -> None:
+        if self._returncode is None:
+            self.actor.kill.remote()
+
+    def is_frozen(self) -> bool:
+        return self._is_frozen
+
+    def is_stranded(self) -> bool:
+        return self.pid is None and not self.has_room
+
+    def take_report(self) -> None:
+        try:
+            report: Report = ray.get(self.answer)
+        except RayError as error:
+            self._returncode = -signal.SIGKILL
+            if isinstance(error, RayTaskError) or (isinstance(error, RayActorError) and error.actor_init_failed):
+                raise ClusterError(
+                    f"A Ray node could not start {self.name}. Install the driver's Paceline and Python on every "
+                    f"node, and leave room in its temporary folder. Ray said:\n{error}"
+                ) from None
+            self._console.say(f"Ray lost the actor or the node of {self.name}")
+            return
+        self.pid, self._is_frozen, self._returncode = report.pid, report.is_frozen, report.returncode
+        for is_error, data in report.output:
+            self.hear(data, error=is_error)
+        if report.result is not None:
+            self._result.write_bytes(report.result)
+        if report.returncode is None:
+            self.answer = self.actor.report.remote()
+
+
+class RaySite(Site):
+    """A placement group holds each task's share through its restarts, and moves it when a node is lost."""
+
+    def __init__(
+        self, console: Console, group: PlacementGroup, shares: Mapping[tuple[str, int], room.Resources], files: Any
+    ) -> None:
+        super().__init__(console)
+        self._group, self._shares, self._files = group, shares, files
+        self._bundles = {task: bundle for bundle, task in enumerate(shares)}
+        self._keeper: Any = ray.remote(Keeper)
+        self._calls: Any = None
+        self._looked = 0.0
+
+    def start(self, order: Order) -> Process:
+        if order.role == "coordinator":
+            return super().start(order)
+        share = self._shares[order.role, order.index]
+        actor = self._keeper.options(
+            num_cpus=share["CPU"],
+            num_gpus=share.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._bundles[order.role, order.index]),
+            enable_task_events=False,
+        ).remote()
+        variables = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
+        # Ray shows each task only its own GPUs.
+        variables |= {**order.variables, "PACELINE_LOCAL_RANK": "0", "PACELINE_FOLDER": os.getcwd()}
+        paths = parcel.own_folders([*order.import_paths, *_python_path()])
+        order = replace(order, variables=variables, import_paths=paths, threads=max(1, int(share["CPU"])))
+        if self._calls is None:
+            self._calls = ray.put({path.name: path.read_bytes() for path in call_paths(self.scratch) if path.exists()})
+        answer = actor.start.remote(order, self._files, self._calls, read_secret())
+        process = RayProcess(order, self.console, actor, answer, result_path(self.scratch, order.index))
+        self._running.add(process)
+        return process
+
+    def relay(self, timeout: float) -> None:
+        super().relay(timeout)
+        asked = {p.answer: p for p in self._running if isinstance(p, RayProcess) and p.poll() is None}
+        for answer in ray.wait(list(asked), num_returns=len(asked), timeout=0)[0] if asked else ():
+            asked[answer].take_report()
+        unplaced = [process for process in asked.values() if process.pid is None]
+        if unplaced and time.monotonic() - self._looked > 1:
+            self._looked, has_room = time.monotonic(), placement_group_table(self._group)["state"] == "CREATED"
+            for process in unplaced:
+                process.has_room = has_room
+
+    def end(self, process: Process) -> None:
+        if not isinstance(process, RayProcess):
+            super().end(process)
+            return
+        self._running.discard(process)
+        process.kill()
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        try:
+            while process.pid is not None and process.poll() is None:
+                if not ray.wait([process.answer], timeout=max(0, deadline - time.monotonic()))[0]:
+                    break
+                process.take_report()
+        finally:
+            ray.kill(process.actor)
+
+
+@contextmanager
+def open_ray_site(
+    asked: Asked, plan: Plan, console: Console, listen: str | None, scripts: Sequence[str]
+) -> Iterator[RaySite]:
+    assert plan.ray is not None
+    paths = [*(os.path.dirname(os.path.abspath(script)) for script in scripts), *_python_path()]
+    paths += [path for paths in plan.import_paths.values() for path in paths]
+    files = parcel.pack(parcel.own_folders(paths), [*scripts, *plan.ray.send])
+    with connected():
+        host = ray.util.get_node_ip_address()
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        is_alone = all(node["NodeManagerAddress"] == host for node in nodes) and not plan.ray.autoscale
+        pin: dict[str, float] = {}
+        if listen is None and is_alone and not read_secret():
+            pin = {f"node:{host}": 0.001}  # The job stays on loopback, so a node that comes later is of no use.
+        elif listen is None:
+            listen = addresses.join(host, 0)
+        capacities = [node["Resources"] for node in nodes]
+        shares = room.shares(plan, capacities)
+        if not plan.ray.autoscale and not room.could_fit(list(shares.values()), capacities):
+            raise ClusterError(_too_small(asked, list(shares.values()), capacities))
+        group = placement_group([share | pin for share in shares.values()])
+        try:
+            with RaySite(console, group, shares, ray.put(files)) as site:
+                site.listen(listen, asked.name("listen"))
+                _wait_for_room(group, room.in_words(list(shares.values())), plan.settings.patience, console)
+                yield site
+        finally:
+            remove_placement_group(group)
+
+
+def _python_path() -> list[str]:
+    return list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+
+
+def _too_small(asked: Asked, wanted: Sequence[room.Resources], nodes: Sequence[room.Resources]) -> str:
+    largest = max(nodes, key=lambda node: (node.get("GPU", 0), node.get("CPU", 0)))
+    names = ", ".join(map(asked.name, ("workers", "cpus_per_worker", "gpus_per_worker", "cpus_per_server")))
+    return (
+        f"The Ray cluster cannot hold this job, whose {len(wanted)} tasks ask for {room.in_words(wanted)}. "
+        f"It has {room.in_words(nodes)} in all, and {room.in_words([largest])} on its largest node. "
+        f"Ask for less ({names}), or set {asked.name('autoscale')} if the cluster adds nodes on demand."
+    )
+
+
+def _wait_for_room(group: PlacementGroup, wanted: str, patience: float, console: Console) -> None:
+    began, notice = time.monotonic(), _NOTICE_SECONDS
+    while not group.wait(1):
+        waited = time.monotonic() - began
+        if waited > min(notice, patience):
+            free = room.in_words([ray.available_resources()])
+            state = f"waited {waited:.0f} s for {wanted} on Ray, which has {free} free"
+            if waited > patience:
+                raise ClusterError(f"The job {state}. Ask for less, end other Ray jobs, or raise PACELINE_PATIENCE.")
+            console.say(f"the job has {state}")
+            notice *= 2

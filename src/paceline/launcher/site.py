@@ -1,0 +1,177 @@
+"""Starts processes on this machine, carries their output to the console, and sees that none outlives the job."""
+
+import os
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Self
+
+import psutil
+
+from paceline import addresses
+from paceline.launcher import guardian
+from paceline.launcher.environment import task_environ
+from paceline.launcher.listening import listen
+from paceline.launcher.output import Console
+from paceline.launcher.process import Order, Process
+
+_READ_BYTES = 1 << 16
+_LAST_READS = 32  # more than a pipe holds; a bound, since a daemon that left the group may write for ever
+
+
+class LocalProcess(Process):
+    """It leads a process group, which holds whatever it starts."""
+
+    pid: int
+
+    def __init__(self, order: Order, console: Console, popen: "subprocess.Popen[bytes]") -> None:
+        super().__init__(order, console)
+        assert popen.stdout is not None and popen.stderr is not None
+        self.popen, self.pid = popen, popen.pid
+        self.pipes: dict[bool, IO[bytes]] = {False: popen.stdout, True: popen.stderr}
+
+    def poll(self) -> int | None:
+        return self.popen.poll()
+
+    def send_signal(self, number: int) -> None:
+        self.popen.send_signal(number)
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def is_frozen(self) -> bool:
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        except psutil.NoSuchProcess:
+            return False
+
+    def take_turns(self) -> None:
+        """Keeps its threads from preempting others as they wake, which on shared cores stalls the sender."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                os.sched_setscheduler(self.pid, os.SCHED_BATCH, os.sched_param(0))
+
+
+class Site:
+    """What a job holds on this machine: a private folder, the processes, and perhaps the coordinator's socket."""
+
+    def __init__(self, console: Console, *, cwd: str | None = None) -> None:
+        self.console = console
+        self.cwd = cwd
+        self.address = ""
+        """The coordinator's."""
+        self._listener: socket.socket | None = None
+        self._running: set[Process] = set()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self.scratch = Path(tempfile.mkdtemp(prefix="paceline-"))
+            stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+            self._guardian = stack.enter_context(
+                subprocess.Popen(
+                    self._guardian_command(),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    bufsize=0,
+                    start_new_session=True,
+                )
+            )
+            # Closing the pipe is not enough: a fork of the caller of `launch` may hold it too.
+            stack.callback(self._tell_guardian, "end")
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            stack.callback(self.console.finish)
+            stack.callback(self.end_all)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def listen(self, address: str | None, option: str) -> None:
+        """Takes the coordinator's port, and keeps it through that process's restarts."""
+        self._listener = self._stack.enter_context(listen(address, option))
+        self.address = addresses.join(*self._listener.getsockname()[:2])
+
+    def start(self, order: Order) -> Process:
+        command = [sys.executable, *order.arguments]
+        descriptors: Sequence[int] = ()
+        if order.role == "coordinator":
+            assert self._listener is not None
+            descriptors = [self._listener.fileno()]
+            command += ["--fd", str(descriptors[0]), "--scratch", str(self.scratch)]
+        popen = subprocess.Popen(
+            command,
+            cwd=self.cwd,
+            env=task_environ(order, self.scratch),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        self._tell_guardian(f"+{popen.pid}")
+        process = LocalProcess(order, self.console, popen)
+        self._running.add(process)
+        for error, pipe in process.pipes.items():
+            os.set_blocking(pipe.fileno(), False)
+            self._selector.register(pipe, selectors.EVENT_READ, (process, error))
+        if order.is_crowded:
+            process.take_turns()
+        return process
+
+    def relay(self, timeout: float) -> None:
+        """Passes on what the processes have written, waiting up to `timeout` for some."""
+        for key, _ in self._selector.select(timeout):
+            self._read(*key.data)
+
+    def end(self, process: Process) -> None:
+        """Ends what is left of a process and its children, and passes on its last words."""
+        assert isinstance(process, LocalProcess)
+        process.kill()
+        process.popen.wait()
+        self._running.discard(process)
+        self._tell_guardian(f"-{process.pid}")
+        for error, pipe in process.pipes.items():
+            for _ in range(_LAST_READS):
+                if pipe.closed or not self._read(process, error):
+                    break
+            self._close(process, error)
+
+    def end_all(self) -> None:
+        for process in self._running:  # all at once, so that none has time to complain about the others
+            process.kill()
+        for process in list(self._running):
+            self.end(process)
+
+    def _read(self, process: LocalProcess, error: bool) -> bool:
+        try:
+            data = os.read(process.pipes[error].fileno(), _READ_BYTES)
+        except BlockingIOError:
+            return False
+        if data:
+            process.hear(data, error=error)
+        else:
+            self._close(process, error)
+        return bool(data)
+
+    def _close(self, process: LocalProcess, error: bool) -> None:
+        if not (pipe := process.pipes[error]).closed:
+            self._selector.unregister(pipe)
+            pipe.close()
+            process.hear(b"", error=error)
+
+    def _guardian_command(self) -> list[str]:
+        return [sys.executable, "-I", "-S", guardian.__file__, str(self.scratch)]
+
+    def _tell_guardian(self, line: str) -> None:
+        assert self._guardian.stdin is not None
+        with suppress(BrokenPipeError):  # somebody killed it; the launcher still cleans up after itself
+            self._guardian.stdin.write(f"{line}\n".encode())

@@ -1,0 +1,27 @@
+"""Opens the site that a plan calls for: this machine, or a Ray cluster."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from paceline.errors import UsageError
+from paceline.launcher.output import Console
+from paceline.launcher.plan import Asked, Plan
+from paceline.launcher.site import Site
+
+
+@contextmanager
+def open_site(asked: Asked, plan: Plan, console: Console, scripts: Sequence[str] = ()) -> Iterator[Site]:
+    """For a new job. `scripts` are the files that tasks are told to run."""
+    listen = None if "listen" not in asked.values else str(asked.values["listen"])
+    if plan.ray is None:
+        with Site(console) as site:
+            site.listen(listen, asked.name("listen"))
+            yield site
+        return
+    if find_spec("ray") is None:
+        raise UsageError('Running on Ray needs the `ray` extra. In a clone of Paceline, run: pip install ".[ray]"')
+    from paceline.launcher.on_ray.site import open_ray_site
+
+    with open_ray_site(asked, plan, console, listen, scripts) as site:
+        yield site

@@ -1,0 +1,35 @@
+"""What the supervisor keeps about a task, through all its lives."""
+
+from dataclasses import dataclass
+
+from paceline.launcher.process import Process, task_name
+from paceline.launcher.restarts import RestartBudget
+
+
+@dataclass(eq=False)
+class Task:
+    role: str
+    index: int
+    budget: RestartBudget
+    process: Process | None = None
+    start_at: float | None = 0.0
+    finished: bool = False
+    restarts: int = 0
+    last_error: str = ""
+    killed_by_chaos: bool = False
+    thaw_at: float | None = None
+    stuck_since: float | None = None
+    """Since when it has been frozen or without a machine, though the job has finished."""
+    stranded_since: float | None = None
+
+    @property
+    def name(self) -> str:
+        return task_name(self.role, self.index)
+
+    @property
+    def runs_script(self) -> bool:
+        return self.role in ("worker", "evaluator")
+
+    @property
+    def is_over(self) -> bool:
+        return self.process is None and self.start_at is None

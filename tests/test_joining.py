@@ -1,0 +1,109 @@
+"""`paceline run --listen` and `--join`, and `paceline serve`, beside jobs of our launcher and of TF_CONFIG."""
+
+import json
+import os
+import secrets
+import shlex
+import socket
+import sys
+import time
+
+import pytest
+
+from launching.commands import PACELINE, SCRIPTS, Command, checked_results, lives
+
+RUN = [*PACELINE, "run"]
+COMEBACK, ACT = SCRIPTS / "comeback.py", SCRIPTS / "act.py"
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(*arguments, **environ):
+        environ = os.environ | {"TMPDIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"} | environ
+        started.append(Command(arguments, cwd=tmp_path, env=environ))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.close()
+
+
+def free_addresses(count):
+    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
+    for server in servers:
+        server.close()
+    return addresses
+
+
+def test_the_printed_command_adds_a_worker_that_is_restarted_and_ends_with_the_job(start, tmp_path):
+    secret = {"PACELINE_SECRET": secrets.token_hex(16)}
+    job = start(*RUN, "--listen", " LocalHost ", COMEBACK, tmp_path, "process", **secret)
+    printed = shlex.split(job.hear("to add workers, with the same PACELINE_SECRET: paceline (.*)")[1])
+    job.hear("training")
+    outer = json.dumps({"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}, "task": {"type": "worker", "index": 0}})
+    guest = start(
+        *PACELINE, printed[0], "--servers", "0", "--strategy", "AllReduce", *printed[1:], TF_CONFIG=outer, **secret
+    )
+    assert (guest.finish(), job.finish()) == (0, 0)
+    assert len(checked_results(job, guest)) == 2
+    assert lives(tmp_path) == [1, 2]
+    assert secret["PACELINE_SECRET"] not in job.output + guest.output + (tmp_path / "run" / "run.json").read_text()
+    late = start(*RUN, "--join", "run", COMEBACK, **secret)
+    assert late.finish() == 1 and "has finished" in late.output
+
+
+@pytest.mark.slow
+def test_a_job_under_tf_config_is_served_and_joined_by_its_directory(start, tmp_path):
+    chief, server = free_addresses(2)
+
+    def config(role):
+        return json.dumps({"cluster": {"chief": [chief], "ps": [server]}, "task": {"type": role, "index": 0}})
+
+    wrong = start(*PACELINE, "serve", TF_CONFIG=config("chief"))
+    assert wrong.finish() == 2 and "makes this task worker 0" in wrong.output
+    serving = start(*PACELINE, "serve", TF_CONFIG=config("ps"))
+    job = start(sys.executable, COMEBACK, tmp_path, TF_CONFIG=config("chief"))
+    job.hear("training")
+    refused = start(*RUN, "--join", chief, "--servers", "2", COMEBACK)
+    assert refused.finish() == 2 and "--servers belongs to the job" in refused.output and "servers=1" in refused.output
+    while not (tmp_path / "run" / "run.json").exists():
+        time.sleep(0.05)
+    guest = start(*RUN, "--join", "run/", COMEBACK, tmp_path)
+    assert (guest.finish(), job.finish(), serving.finish()) == (0, 0, 0)
+    assert len(checked_results(job, guest)) == 2
+    assert lives(tmp_path) == [1, 1]
+
+
+@pytest.mark.parametrize(("act", "status", "said"), [("finish", 0, "still starting when"), ("crash", 1, "KeyError")])
+@pytest.mark.slow
+def test_a_worker_that_is_still_starting_ends_as_the_job_did(start, tmp_path, act, status, said):
+    job = start(*RUN, "--lease", "3", "--max-restarts", "0", SCRIPTS / "until_go.py", act)
+    address = job.hear(r"--join (\S+)")[1]
+    job.hear("training")
+    (tmp_path / "slow.py").write_text("import time\nprint('starting')\ntime.sleep(200)\n")
+    guest = start(*RUN, "--join", address, "slow.py")
+    guest.hear("starting")
+    (tmp_path / "go").touch()
+    assert (job.finish(), guest.finish()) == (status, status)
+    assert said in guest.output
+    (reading := start(*PACELINE, "status", "run", "--json")).finish()
+    assert json.loads(reading.output)["state"] == {"finish": "finished", "crash": "failed"}[act]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [
+        (["--join", "nowhere"], 2, "no address and no directory"),
+        (["--join", "."], 1, "no job runs in it"),
+        (["--join", "127.0.0.1:1", "--listen", "localhost"], 2, "--listen belongs to the command that started"),
+        (["--listen", "localhost:http"], 2, "HOST or HOST:PORT"),
+        (["--gpus-per-worker", "1"], 2, "Add --on ray"),
+    ],
+)
+def test_what_cannot_work_is_named(start, tmp_path, flags, status, said):
+    command = start(*RUN, *flags, ACT, "exit0")
+    assert command.finish() == status and said in command.output
+    assert lives(tmp_path) == []
