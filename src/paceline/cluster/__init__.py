@@ -87,6 +87,11 @@ class Cluster:
         assert self.coordinator is not None
         return self._bindable(self.coordinator)
 
+    def await_coordinator_name(self) -> None:
+        """So that a name that does not resolve is reported as that, and not as a coordinator out of reach."""
+        if not addresses.is_loopback(self._hosts[0]):
+            network.resolve(self._hosts[0], self._patience)
+
     def advertised(self, bound: str) -> str:
         """The address at which other tasks reach this server, once it has `bound` its `listen_address`."""
         return self._listed or bound
