@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import select
+import signal
 import sys
 from pathlib import Path
 
@@ -33,12 +35,14 @@ def plain_weights():
     return nn.utils.parameters_to_vector(model.parameters()).tolist()
 
 
-def die_once(session):
+def die_once(session, signals):
     """DIE is `index:step:file`. The file tells the restarted worker to live."""
     index, step, file = os.environ["DIE"].split(":")
     if (session.cluster.index, session.global_step) == (int(index), int(step)) and not Path(file).exists():
         Path(file).touch()
         os._exit(137)  # A container's first process cannot send itself SIGKILL.
+    if session.global_step == int(step) and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
+        select.select([signals], [], [])  # Or a survivor would finish before torchrun's SIGTERM came.
 
 
 def main():
@@ -46,13 +50,15 @@ def main():
     parser.add_argument("--directory")
     arguments, flags = parser.parse_known_args()
     print("ready", file=sys.stderr, flush=True)
+    signals, wakeup = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(wakeup)
     model, optimizer = build()
     with paceline.Session(model, optimizer, F.mse_loss, directory=arguments.directory) as session:
         for _ in session.epochs(EPOCHS):
             for inputs, targets in session.batches((INPUTS, TARGETS), BATCH, shuffle=False):
                 session.step(inputs, targets)
                 if "DIE" in os.environ:
-                    die_once(session)
+                    die_once(session, signals)
     result = {
         "index": session.cluster.index,
         "strategy": session.strategy.name,

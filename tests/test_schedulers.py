@@ -1,0 +1,112 @@
+"""The same script under a real torchrun and a real Slurm. Both listen on every interface, so they get a namespace."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from starting.network import CONTAINER, connected_hosts, needs_namespaces
+from starting.tasks import SCRIPT, SECRET, Tasks, assert_match_one_process
+
+pytestmark = needs_namespaces
+TORCHRUN = [Path(sys.executable).with_name("torchrun")]
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=node1
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+MpiDefault=none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+NodeName=node1 CPUs=4
+PartitionName=all Nodes=node1 Default=YES
+"""
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    with Tasks(tmp_path) as started:
+        yield started
+
+
+def lone_host(tasks):
+    """With an address beside loopback, without which the C library tells Slurm that there is no IPv4."""
+    (host,) = connected_hosts(tasks, ["node1"])
+    host.learn(host.name, host.ip)
+    return host
+
+
+def test_torchrun_standalone_needs_no_secret(tasks):
+    command = [*lone_host(tasks).enter, *CONTAINER, *TORCHRUN, "--standalone", "--nproc-per-node=2", SCRIPT[1]]
+    assert_match_one_process([tasks.start(command)], "allreduce")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("servers", "victim"), [(0, 1), (1, 0)])
+def test_torchrun_restarts_every_task_and_the_job_goes_on(tasks, servers, victim):
+    options = ["--standalone", f"--nproc-per-node={2 + servers}", "--max-restarts=1"]
+    command = [*lone_host(tasks).enter, *CONTAINER, *TORCHRUN, *options, SCRIPT[1], "--directory", tasks.folder / "run"]
+    task = tasks.start(command, {"DIE": f"{victim}:8:{tasks.folder / 'died'}", "PACELINE_SERVERS": servers})
+    reports = assert_match_one_process([task], "sync" if servers else "allreduce")
+    assert task.log.count("ready") == 2 * (2 + servers)
+    assert 0 < max(report["steps"] for report in reports) < 12, "They neither started afresh nor had nothing to do."
+
+
+@pytest.mark.slow
+def test_torchrun_on_two_hosts_with_a_server(tasks):
+    hosts = connected_hosts(tasks, ["node1", "node2"])
+    for host in hosts:
+        for other in hosts:
+            host.learn(other.name, "127.0.1.1" if other is host else other.ip)
+    options = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=node1"]
+    agents = [
+        tasks.start(
+            [*host.enter, *CONTAINER, *TORCHRUN, *options, f"--node-rank={rank}", SCRIPT[1]],
+            SECRET | {"PACELINE_SERVERS": 1},
+        )
+        for rank, host in enumerate(hosts)
+    ]
+    assert_match_one_process(agents, "sync", workers=3)
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "srun"))):
+        pytest.skip("needs Slurm: apt-get install slurm-wlm")
+    with Tasks(tmp_path_factory.mktemp("slurm")) as tasks:
+        host, conf = lone_host(tasks), tasks.folder / "slurm.conf"
+        conf.write_text(SLURM_CONF.format(folder=tasks.folder))
+        daemons = (
+            "slurmctld -D & slurmd -D & until sinfo -ho %t | grep -q idle; do sleep 0.2; done; echo is-idle >&2; wait"
+        )
+        tasks.start([*host.enter, *CONTAINER, "bash", "-c", daemons], {"SLURM_CONF": conf}).wait_for("is-idle")
+        yield lambda command, **environ: tasks.start([*host.enter, *command], {"SLURM_CONF": conf, **environ})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("servers", [0, 1])
+def test_srun(slurm, servers):
+    task = slurm(["srun", f"--ntasks={2 + servers}", *SCRIPT], PACELINE_SERVERS=servers)
+    assert_match_one_process([task], "sync" if servers else "allreduce")
+
+
+@pytest.mark.slow
+def test_srun_starting_torchrun(slurm):
+    task = slurm(["srun", "--ntasks=1", *TORCHRUN, "--standalone", "--nproc-per-node=2", SCRIPT[1]])
+    assert_match_one_process([task], "allreduce")
+
+
+@pytest.mark.slow
+def test_an_allocation_without_srun_is_a_lone_process(slurm, tmp_path):
+    show = f"{sys.executable} -c 'import paceline; print(paceline.Cluster.detect())'"
+    slurm(["sbatch", "--ntasks=3", "--wait", f"--output={tmp_path / 'out'}", "--wrap", show]).finish()
+    in_salloc = slurm(["salloc", "--ntasks=3", "sh", "-c", show]).finish()
+    assert (tmp_path / "out").read_text() == in_salloc == "Cluster(worker 0; 1 workers, 0 servers)\n"

@@ -1,0 +1,152 @@
+"""Real tasks that are started one by one, under TF_CONFIG and the flags, and what goes wrong as they start."""
+
+import sys
+
+import pytest
+
+import paceline
+from paceline import ClusterError, addresses
+from paceline.cluster import usable_cores
+from starting.network import connected_hosts, needs_namespaces
+from starting.tasks import SCRIPT, SECRET, Tasks, assert_match_one_process, free_addresses, tf_config
+
+# Joins the job without importing torch, and stays until its input is closed.
+JOIN = """
+import sys, paceline
+with paceline.Cluster.detect().chief_first():
+    print("joined", file=sys.stderr, flush=True)
+sys.stdin.read()
+"""
+JOINER = [sys.executable, "-c", JOIN]
+WHERE = "import paceline; c = paceline.Cluster.detect(); print(c.host, c.listen_address, c.coordinator_listen_address)"
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    with Tasks(tmp_path) as started:
+        yield started
+
+
+def test_tf_config_on_ipv6_with_the_chief_last_and_the_cores_shared(tasks):
+    master, worker, server = free_addresses(3, "::1")
+    jobs = {"master": [master], "worker": [f" {worker}, "], "ps": [server]}
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
+    early = [tasks.start(SCRIPT, tf_config(jobs, kind, "0") | threads) for kind in ("ps", "worker")]
+    for task in early:
+        task.wait_for("ready")
+    reports = assert_match_one_process([*early, tasks.start(SCRIPT, tf_config(jobs, "master") | threads)], "sync")
+    assert [report["threads"] for report in reports] == [max(1, usable_cores() // 3)] * 2
+
+
+def test_the_flags_with_the_server_last(tasks):
+    first, second, server = (address.replace("127.0.0.1", "localhost") for address in free_addresses(3))
+    lists = [f"--ps_hosts={server},", "--worker_hosts", f"{first}, {second}"]
+    flags = [[*lists, "--job_name=worker", "--task_index", str(index)] for index in (0, 1)]
+    workers = [tasks.start([*SCRIPT, *own]) for own in flags]
+    for task in workers:
+        task.wait_for("ready")
+    reports = assert_match_one_process([*workers, tasks.start([*SCRIPT, *lists, "--job_name", "ps"])], "sync")
+    assert [report["flags"] for report in reports] == flags
+
+
+def debian_hosts(tasks, ipv6=False):
+    """Each maps its own name to 127.0.1.1."""
+    hosts = connected_hosts(tasks, ["node-a", "node-b", "node-c"], ipv6)
+    for host in hosts:
+        host.learn(host.name, "127.0.1.1")
+    return hosts
+
+
+def introduce(hosts):
+    for host in hosts:
+        for other in hosts:
+            if other is not host:
+                host.learn(other.name, other.ip)
+
+
+@needs_namespaces
+@pytest.mark.parametrize(
+    ("strategy", "ipv6"),
+    [
+        ("allreduce", False),
+        *(pytest.param(*c, marks=pytest.mark.slow) for c in (("sync", False), ("sync", True), ("allreduce", True))),
+    ],
+)
+def test_own_names_that_resolve_to_loopback_and_others_that_do_not_resolve_yet(tasks, strategy, ipv6):
+    hosts = debian_hosts(tasks, ipv6)
+    jobs = {"worker": ["node-a:2222", "node-b:2222"], "ps": ["node-c:2222"] * (strategy == "sync")}
+    roles = [(kind, index) for kind in jobs for index in range(len(jobs[kind]))]
+    started = [
+        tasks.start([*host.enter, *SCRIPT], tf_config(jobs, *role) | SECRET)
+        for host, role in zip(hosts, roles, strict=False)
+    ]
+    started[1].wait_for("the name node-a does not resolve yet")
+    introduce(hosts)
+    assert_match_one_process(started, strategy)
+
+
+@needs_namespaces
+def test_where_a_task_listens_and_what_it_tells_the_others(tasks):
+    first, second, third = hosts = debian_hosts(tasks)
+    introduce(hosts)
+    third.learn("service", "10.0.0.99")
+    third.run("ip address add 10.0.0.33/24 dev eth0")
+    ranked = {"WORLD_SIZE": 2, "MASTER_ADDR": "node-a", "PACELINE_PORT": 7}
+
+    def server(address):
+        return tf_config({"worker": ["node-a:7"], "ps": [address]}, "ps")
+
+    cases = [
+        (first, ranked | {"RANK": 0}, "10.0.0.1 10.0.0.1:* 0.0.0.0:7"),
+        (second, ranked | {"RANK": 1}, "10.0.0.2 10.0.0.2:*"),
+        (third, ranked | {"RANK": 1, "PACELINE_HOST": "10.0.0.33"}, "10.0.0.33 10.0.0.33:*"),
+        (third, server("10.0.0.33:8"), "10.0.0.33 10.0.0.33:8"),
+        (third, server("node-c:8"), "10.0.0.3 0.0.0.0:8"),
+        (third, server("service:8"), "10.0.0.3 0.0.0.0:8"),
+    ]
+    for host, environ, expected in cases:
+        assert tasks.start([*host.enter, sys.executable, "-c", WHERE], environ | SECRET).finish().startswith(expected)
+    refusals = [
+        (server("node-x:8") | {"PACELINE_PATIENCE": 0.1}, "ClusterError: The name node-x has not resolved"),
+        (server("node-c:8") | {"PACELINE_HOST": "10.0.0.1"}, "use one of: 10.0.0.3, 10.0.0.33"),
+    ]
+    for environ, message in refusals:
+        tasks.start([*third.enter, sys.executable, "-c", WHERE], environ | SECRET).wait_for(message).finish(1)
+
+
+def test_the_second_task_to_claim_an_index_is_told_who_has_it(tasks):
+    jobs, lease = {"worker": free_addresses(2)}, {"PACELINE_LEASE": 2}
+    chief, first = (tasks.start(JOINER, tf_config(jobs, "worker", i) | lease).wait_for("joined") for i in (0, 1))
+    second = tasks.start(JOINER, tf_config(jobs, "worker", 1) | lease)
+    second.finish(1)
+    assert "worker 1 is taken" in second.log
+    assert f"process {first.process.pid}. End that process" in second.log
+    first.finish()
+    chief.finish()
+
+
+def test_a_task_of_yesterdays_job_cannot_join_todays_nor_the_reverse(tasks):
+    jobs = {"worker": free_addresses(2)}
+
+    def start(job, index):
+        return tasks.start(JOINER, tf_config(jobs, "worker", index) | {"PACELINE_JOB": job})
+
+    leftover = start("monday", 1)
+    chief = start("tuesday", 0).wait_for("joined")
+    for stranger in (leftover, start("wednesday", 0)):
+        stranger.finish(1)
+        assert "ClusterError" in stranger.log
+        assert "tuesday" in stranger.log
+    start("tuesday", 1).wait_for("joined").finish()
+    chief.finish()
+
+
+def test_a_port_that_is_taken_is_named(tasks):
+    with addresses.listen("127.0.0.1:0") as other_program:
+        port = other_program.getsockname()[1]
+        taken, free = f"127.0.0.1:{port}", free_addresses(1)
+        chief = tasks.start(JOINER, tf_config({"worker": [taken, *free]}, "worker") | {"PACELINE_LEASE": 1})
+        with pytest.raises(ClusterError, match=f"{port}.* in use"):
+            paceline.Cluster(free, [taken], role="ps", index=0).serve()
+        chief.finish(1)
+        assert f"{taken} is in use by another program" in chief.log
