@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 import msgspec
+import zmq
 
 from paceline.coordinator import errands as e
 from paceline.coordinator.courier import Courier, foreign, lost
@@ -77,7 +78,8 @@ class RemoteLink(Link):
 
     def tell(self, note: m.Left) -> None:
         if not self.channel.socket.closed:
-            self.channel.socket.send(_encode(note))
+            with suppress(zmq.Again):
+                self.channel.socket.send(_encode(note))
 
     def leave(self, error: str) -> None:
         self._say_briefly(m.Leave(error))

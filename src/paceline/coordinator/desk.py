@@ -123,7 +123,7 @@ class Desk:
             return []
         try:
             archive = Archive(directory)
-            archive.lock()
+            archive.lock(self._address)
         except CheckpointError as error:
             return self.handle(m.Broken("CheckpointError", str(error)))
         self.archive = archive

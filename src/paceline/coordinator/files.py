@@ -4,13 +4,22 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from paceline.coordinator import errands as e
+from paceline.errors import UsageError
 from paceline.protocol.messages import Refused
 from paceline.storage.folder import sync
 from paceline.storage.lock import LOCK
 
 MAX_READ = 16 << 20
+_MAX_PATH = 4096
+WITHOUT_SECRET = Refused(
+    "CheckpointError",
+    "This task does not see the chief's directory, and without PACELINE_SECRET the coordinator lets nobody at its "
+    "files. Give every task the same directory as an absolute path, or set PACELINE_SECRET.",
+)
+"""Otherwise any user of the host could name a directory, and read and write it with this user's rights."""
 
 
 def mark_of(directory: str) -> str:
@@ -23,17 +32,30 @@ def mark_of(directory: str) -> str:
 
 
 def serve_file(request: e.File, homes: Iterable[str]) -> e.Outcome:
+    if len(request.path) > _MAX_PATH:
+        return Refused("CheckpointError", f"A path has more than {_MAX_PATH} characters. Use a shorter one.")
     path = Path(os.path.normpath(request.path))
-    is_lock = path.name == LOCK and request.action not in ("list", "look")
-    if is_lock or not any(path.is_absolute() and path.is_relative_to(home) for home in homes):
-        return Refused("CheckpointError", f"{request.path} is not a file of this job. Use a path in its directory.")
+    only_looks = request.action in ("list", "look")
+    folders = [path, *path.parents] if only_looks else [] if path.name == LOCK else path.parents
+    if not (path.is_absolute() and any(Path(home) in folders for home in homes)):
+        return Refused("CheckpointError", f"{path} is not a file of this job. Use a path in its directory.")
     try:
         return _serve(request, path)
     except (FileNotFoundError, NotADirectoryError):
         return e.Chunk(None)
+    except UsageError as error:
+        return Refused("CheckpointError", str(error))
     except (OSError, ValueError, OverflowError) as error:
         text = f"The coordinator cannot use {path}: {error}. Check the permissions and the free space on its host."
         return Refused("CheckpointError", text)
+
+
+def seek_within(file: BinaryIO, offset: int) -> None:
+    """A write beyond the end would make a file of any size from a few bytes."""
+    size = file.seek(0, os.SEEK_END)
+    if not 0 <= offset <= size:
+        raise UsageError(f"The offset {offset} lies outside the {size} bytes that are there. Send chunks in order.")
+    file.seek(offset)
 
 
 def _serve(request: e.File, path: Path) -> e.Outcome:
@@ -69,7 +91,7 @@ def _write(request: e.File, path: Path) -> None:
         return  # A repeat.
     path.parent.mkdir(parents=True, exist_ok=True)
     with draft.open("r+b" if request.offset else "wb") as file:
-        file.seek(request.offset)
+        seek_within(file, request.offset)
         file.write(request.data)
     if request.action == "finish":
         sync(draft)

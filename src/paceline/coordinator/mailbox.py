@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 from paceline.coordinator.errands import CHUNK, Box, Chunk, Get, Put
+from paceline.coordinator.files import seek_within
 
 _CAPACITY: dict[Box, int | None] = {"parcel": 2, "store": 8192, "output": 8192, "final": None}
 
@@ -19,7 +20,7 @@ class Mailbox:
         if request.offset and not draft.exists():
             return  # A repeat of the last chunk.
         with draft.open("r+b" if request.offset else "wb") as file:
-            file.seek(request.offset)
+            seek_within(file, request.offset)
             file.write(request.data)
         if request.last:
             draft.replace(path)
@@ -34,7 +35,7 @@ class Mailbox:
     def get(self, request: Get) -> Chunk:
         try:
             with self._path(request.box, request.key).open("rb") as file:
-                file.seek(request.offset)
+                seek_within(file, request.offset)
                 data = file.read(CHUNK)
         except FileNotFoundError:
             return Chunk(None)

@@ -14,11 +14,18 @@ from paceline.storage.folder import Location
 _FRESH_SECONDS = 60
 
 
+def _decode(data: bytes) -> RunRecord:
+    record = msgspec.json.decode(data, type=RunRecord)
+    if not all(0 <= fault.time <= 1e11 for fault in record.status.faults):
+        raise ValueError("a fault's time is no date")
+    return record
+
+
 def has_finished_without(directory: Location, address: str, role: str, index: int) -> bool:
     """Whether the job at `address` lost this task or never saw it, and has finished since."""
     try:
-        record = msgspec.json.decode(Archive(directory).read_record() or b"", type=RunRecord)
-    except (msgspec.DecodeError, UnicodeDecodeError, CheckpointError):
+        record = _decode(Archive(directory).read_record() or b"")
+    except (ValueError, RecursionError, CheckpointError):
         return False
     states = [task.state for task in record.status.tasks if (task.role, task.index) == (role, index)]
     return record.address == address and record.status.state == "finished" and states in ([], ["lost"])
@@ -31,8 +38,8 @@ def read_status(directory: Location) -> Status:
     if data is None:
         raise CheckpointError(f"No job has run in {archive.directory}. Give the `directory` of a Session.")
     try:
-        record = msgspec.json.decode(data, type=RunRecord)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        record = _decode(data)
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(
             f"{archive.directory}/{RECORD} is damaged: {error}. The next run writes it anew."
         ) from None

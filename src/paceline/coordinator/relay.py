@@ -59,6 +59,10 @@ class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def _get_kwargs_from_urls(path: str) -> dict[str, str]:
         return {"address": path.removeprefix("paceline://").partition("/")[0]}
 
+    def close(self) -> None:
+        """Ends the idle connections. The next call makes a new one."""
+        self._courier.close()
+
     def ask(self, action: e.FileAction, path: str, **details: Any) -> Any:
         outcome = self._courier.run(e.File(action, self._strip_protocol(path), **details))
         if isinstance(outcome, e.Chunk) and outcome.data is None:

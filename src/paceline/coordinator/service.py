@@ -12,14 +12,15 @@ import zmq
 from paceline.coordinator import errands as e
 from paceline.coordinator.desk import Desk
 from paceline.coordinator.event_log import EventLog
-from paceline.coordinator.files import serve_file
+from paceline.coordinator.files import WITHOUT_SECRET, serve_file
 from paceline.coordinator.mailbox import Mailbox
+from paceline.coordinator.screening import refusal_of
 from paceline.coordinator.traces import hand_in
-from paceline.errors import CheckpointError
+from paceline.errors import CheckpointError, UsageError
 from paceline.protocol import messages as m
 from paceline.protocol.status import Fault, Status
 from paceline.protocol.tasks import MAX_TASKS
-from paceline.settings import Settings
+from paceline.settings import Settings, read_secret
 from paceline.storage.archive import Archive
 from paceline.tracing import phases
 from paceline.transport.listener import Listener
@@ -110,20 +111,10 @@ class Service(Desk):
                 self._listener.send(peer, *split(self._encode(e.Report(message.number, outcome))))
         elif (name := message.sender if isinstance(message, m.Request) else message.task).encode() == peer:
             self._liveness.heard(name)
-            if isinstance(message, m.Request) and (refusal := self._refusal_of_stranger(message.body)):
+            if isinstance(message, m.Request) and (refusal := refusal_of(message, self.machine, self._job)):
                 self._listener.send(peer, self._encode(m.Reply(message.number, refusal)))
             else:
                 self._feed(message)
-
-    def _refusal_of_stranger(self, body: m.Body) -> m.Refused | None:
-        if isinstance(body, m.Hello) and body.job and self._job and body.job != self._job:
-            return m.Refused(
-                "ClusterError",
-                f"{body.role} {body.index} is of another job, {body.job[:200]!r}: this address belongs to "
-                f"{self._job!r}. End the earlier job's tasks or use another port, and give all tasks of one job "
-                "the same PACELINE_JOB.",
-            )
-        return None
 
     def _feed(self, event: m.Event) -> None:
         try:
@@ -151,6 +142,8 @@ class Service(Desk):
                 if archive := self.archive_for(body):
                     self._pending[self._archivist.submit(_publish, archive, body)] = (peer, errand)
                     return None
+            case e.File() if not read_secret():
+                return WITHOUT_SECRET
             case e.File():
                 homes = [run.home for run in self.machine.runs.values() if run.home]
                 self._pending[self._filer.submit(serve_file, body, homes)] = (peer, errand)
@@ -174,7 +167,9 @@ class Service(Desk):
                     if isinstance(body, e.Get):
                         return self._mailbox.get(body)
                     self._mailbox.put(body)
-                except (OSError, ValueError, OverflowError) as error:
+                except UsageError as error:
+                    return m.Refused("UsageError", str(error))
+                except OSError as error:
                     text = f"The coordinator cannot use its scratch folder: {error}. Free some space, or set TMPDIR."
                     return m.Refused("ClusterError", text)
         return e.Stored()
@@ -263,10 +258,12 @@ class Service(Desk):
         if not idle or self.machine.first is None:
             return idle > self._settings.patience
         gone = {d.task.hello.index: d.why for d in self.machine.departed.values() if d.task.hello.role == "worker"}
-        if self.machine.run is None and self.machine.runs:
-            everyone = all(gone.get(index) in ("finished", "left") for index in range(self.machine.first.workers))
+        if self.machine.run is None:
+            done = ("finished", "left") if self.machine.runs else ("finished",)  # One that crashed early may return.
+            everyone = all(gone.get(index) in done for index in range(self.machine.first.workers))
             # A launcher whose workers were too late to join has to hear that the job is over.
-            return (everyone and (idle > 2 or not self._joiners)) or idle > self._settings.lease
+            if (everyone and (idle > 2 or not self._joiners)) or (self.machine.runs and idle > self._settings.lease):
+                return True
         return idle > self._settings.patience
 
 

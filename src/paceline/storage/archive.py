@@ -24,6 +24,7 @@ from paceline.storage.manifest import (
 from paceline.storage.retention import Retention, expired, newest_first
 
 RECORD = "run.json"
+MAX_RECORD = 32 << 20
 ABANDONED_SECONDS = 6 * 3600.0
 """Long, because a store shows no sign of an upload that is under way."""
 
@@ -50,12 +51,13 @@ class Archive:
         self._lock: DiskLock | LeaseLock | None = None
         self.directory: str = self._folder.url
 
-    def lock(self) -> None:
-        """Creates the directory and takes it for this job, or raises with the name of its holder."""
+    def lock(self, address: str = "") -> None:
+        """Creates the directory and takes it for the coordinator at `address`, or raises with its holder's name."""
         if self._lock is None:
             with attempt(f"lock {self.directory}"):
                 self._folder.create()
-                self._lock = (DiskLock if self._folder.is_local else LeaseLock)(self._folder, self._clock)
+                folder, clock = self._folder, self._clock
+                self._lock = DiskLock(folder, clock) if folder.is_local else LeaseLock(folder, clock, address)
 
     def renew(self) -> None:
         """Keeps the lock, or raises if another job has it now. Call it every few seconds, or oftener."""
@@ -129,7 +131,7 @@ class Archive:
 
     def read_record(self) -> bytes | None:
         with attempt(f"read {self.directory}/{RECORD}"):
-            return self._folder.read(RECORD)
+            return self._folder.read(RECORD, MAX_RECORD)
 
     def _check_files(self, folder: Folder, manifest: Manifest) -> None:
         for name, file in manifest.files.items():

@@ -12,6 +12,7 @@ from contextlib import suppress
 import msgspec
 import psutil
 
+from paceline import addresses
 from paceline.errors import CheckpointError
 from paceline.storage.folder import Folder
 
@@ -25,16 +26,23 @@ class Holder(msgspec.Struct, frozen=True):
     pid: int
     time: float
     token: str = ""
+    address: str = ""
+    """Of its coordinator, if that names one host among many."""
 
 
-def _this_process(time: float, token: str = "") -> Holder:
-    return Holder(socket.gethostname(), os.getpid(), time, token)
+def _this_process(time: float, token: str = "", address: str = "") -> Holder:
+    return Holder(socket.gethostname(), os.getpid(), time, token, address)
+
+
+def _is_unique(address: str) -> bool:
+    host = addresses.split(address)[0]
+    return not addresses.is_loopback(host) and host not in ("0.0.0.0", "::")
 
 
 def _read_holder(data: bytes | None) -> Holder | None:
     try:
         return msgspec.json.decode(data or b"", type=Holder)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
 
 
@@ -99,11 +107,12 @@ class LeaseLock:
     The one that wrote first finds out when it renews or publishes.
     """
 
-    def __init__(self, folder: Folder, clock: Callable[[], float]) -> None:
+    def __init__(self, folder: Folder, clock: Callable[[], float], address: str = "") -> None:
         self._folder, self._clock = folder, clock
+        self._address = address if address and _is_unique(address) else ""
         self._token = secrets.token_hex(8)
         holder = self._holder()
-        if holder and not (holder.host == socket.gethostname() and not psutil.pid_exists(holder.pid)):
+        if holder and not self._has_outlived(holder):
             left = holder.time + LAPSE_SECONDS - clock()
             if left > 0:
                 raise _in_use(folder, holder, f" If that job is dead, its lock lapses in {left:.0f} s.")
@@ -128,6 +137,12 @@ class LeaseLock:
         if holder and holder.token == self._token:
             self._folder.delete(LOCK)
 
+    def _has_outlived(self, holder: Holder) -> bool:
+        """Only one coordinator can be at an address, so one that held the lock from ours has been replaced."""
+        if self._address and holder.address == self._address:
+            return True
+        return holder.host == socket.gethostname() and not psutil.pid_exists(holder.pid)
+
     def _holder(self) -> Holder | None:
         return _read_holder(self._folder.read(LOCK, 4096))
 
@@ -138,5 +153,5 @@ class LeaseLock:
 
     def _write(self) -> None:
         now = self._clock()
-        self._folder.replace(LOCK, msgspec.json.encode(_this_process(now, self._token)))
+        self._folder.replace(LOCK, msgspec.json.encode(_this_process(now, self._token, self._address)))
         self._renewed = now

@@ -1,6 +1,9 @@
 """Tensors as raw bytes: laid out side by side in one block, or as a stream of chunks."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,6 +17,8 @@ from paceline.tensors.inventory import Entry, dtype_name, dtype_named
 CHUNK = 1 << 20
 """Frames of this size travel as fast as on a raw socket; one of 32 MiB is three times slower."""
 _ALIGNMENT = 64
+_MAX_DIMENSIONS = 64
+_WRONG_SIZE = "A message's tensors are not of the size that its header states."
 
 
 class Packed(Struct, array_like=True):
@@ -44,18 +49,36 @@ def chunks(tensor: Tensor) -> list[memoryview]:
     return [data[start : start + CHUNK] for start in range(0, len(data), CHUNK)]
 
 
+def byte_chunks(data: bytes) -> list[memoryview]:
+    return [memoryview(data)[start : start + CHUNK] for start in range(0, len(data), CHUNK)]
+
+
+def take_bytes(frames: Iterator[Any], length: int) -> bytes:
+    """What `byte_chunks` was given. Its reader finds out if frames are missing."""
+    return b"".join(islice(frames, max(-(-length // CHUNK), 0)))
+
+
 def fill(targets: Iterable[memoryview], frames: Iterator[Any]) -> None:
     """Copies the next frames into `targets`. Received frames may be misaligned, so they are not used in place."""
     for target in targets:
         source = memoryview(next(frames, b""))
         if source.nbytes != target.nbytes:
-            raise UsageError("A message's tensors are not of the size that its header states.")
+            raise UsageError(_WRONG_SIZE)
         target[:] = source
 
 
 def receive(dtype: torch.dtype, shape: Sequence[int], frames: Iterator[Any]) -> Tensor:
+    """Allocates only once the frames have proved to be as large as `shape` says."""
+    if len(shape) > _MAX_DIMENSIONS or min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 2**59:
+        raise UsageError(f"A message states a shape that no tensor can have: {list(shape[:8])}.")
+    if dtype_name(dtype).startswith("q"):
+        raise UsageError(f"A message states the quantized {dtype}, which is never sent.")
+    size = math.prod(shape) * dtype.itemsize
+    taken = list(islice(frames, -(-size // CHUNK)))
+    if sum(memoryview(frame).nbytes for frame in taken) != size:
+        raise UsageError(_WRONG_SIZE)
     tensor = torch.empty(tuple(shape), dtype=dtype)
-    fill(chunks(tensor), frames)
+    fill(chunks(tensor), iter(taken))
     return tensor
 
 

@@ -267,12 +267,25 @@ def _decode(node: Any, tensors: Mapping[str, Tensor], depth: int) -> Any:
             return Path(*each(text))
         case ["sparse", indices, values, list(shape), bool(coalesced)]:
             indices, values = each(indices, values)
+            if not (isinstance(indices, Tensor) and isinstance(values, Tensor)):  # torch would fill in a range
+                raise ValueError("a sparse tensor's parts are not tensors")
             return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
         case ["scalar", dtype, bytes(raw)]:
-            return np.frombuffer(bytearray(raw), descr_to_dtype(*each(dtype)))[0]
+            return np.frombuffer(bytearray(raw), _numpy_dtype(*each(dtype)))[0]
         case ["array", dtype, list(shape), flat]:
-            return each(flat)[0].numpy().view(descr_to_dtype(*each(dtype))).reshape(shape)
+            return each(flat)[0].numpy().view(_numpy_dtype(*each(dtype))).reshape(shape)
     raise ValueError(f"unknown entry {node!r:.60}")
+
+
+def _numpy_dtype(description: Any) -> "np.dtype[Any]":
+    """NumPy would fill in a range of any length where it expects a shape."""
+    parts = [description]
+    while parts:
+        if type(part := parts.pop()) in (list, tuple):
+            parts += part
+        elif type(part) not in (str, int):
+            raise ValueError(f"a dtype holds a {type(part).__name__}")
+    return descr_to_dtype(description)
 
 
 def _is_ordinary(value: Any) -> bool:

@@ -17,7 +17,7 @@ from paceline.transport.sockets import Buffer, endpoint, open_socket, send_frame
 
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | _REFUSED
-_SUSPECT_HANDSHAKES = 5
+_SUSPECT_HANDSHAKES = 3
 TICK = 0.05
 
 
@@ -32,17 +32,25 @@ class Channel:
         self.socket.routing_id = (name or secrets.token_hex(8)).encode()
         self.socket.rcvtimeo = int(TICK * 1000)
         self.socket.reconnect_ivl = 50
+        # The kernel's pauses between tries grow to a minute, by when a host that came back has given us up.
+        self.socket.connect_timeout = int(max(lease / 5, 1.5) * 1000)
+        self.socket.sndtimeo = int(TICK * 1000)
         self._monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{secrets.token_hex(8)}")
         self._down_since: float | None = time.monotonic()
         self._broke = False
         self._failed_handshakes = 0
+        self._is_suspect = self._is_refused = False
         self._last: tuple[bytes, Sequence[Buffer]] | None = None
         self.socket.connect(endpoint(address))
 
     def send(self, header: bytes, frames: Sequence[Buffer] = (), *, copy: bool = False) -> None:
         """Without `copy`, `frames` must not change until the answer has come."""
         self._last = (header, frames)
-        send_frames(self.socket, header, frames, copy)
+        try:
+            send_frames(self.socket, header, frames, copy)
+        except zmq.Again:  # With no high-water mark, this means that ZeroMQ has given the peer up.
+            self.mend()
+            raise self._turned_away() from None
 
     def receive(self) -> bytes | None:
         """The header of the next message, or None after a tick without one."""
@@ -75,16 +83,18 @@ class Channel:
                 self._down_since = self._down_since or time.monotonic()
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 repeat, self._broke, self._down_since = repeat or self._broke, False, None
-                self._failed_handshakes = 0
+                self._failed_handshakes, self._is_suspect = 0, False
             elif event & _REFUSED:
-                raise self._turned_away()
+                self._is_refused = True
             else:
                 self._failed_handshakes += 1
         # A peer that cannot decrypt our greeting just hangs up. So does a proxy whose target has not started.
         if self._failed_handshakes >= _SUSPECT_HANDSHAKES:
             self._failed_handshakes = 0
-            if _speaks_zeromq(self.address):
-                raise self._turned_away()
+            was_suspect, self._is_suspect = self._is_suspect, _speaks_zeromq(self.address)
+            self._is_refused |= was_suspect and self._is_suspect  # The target may have started just before the first.
+        if self._is_refused:  # For good, since ZeroMQ does not try again.
+            raise self._turned_away()
         if repeat and self._last:
             self.send(*self._last)
 

@@ -1,0 +1,80 @@
+"""Turns away well-formed requests whose numbers would cost the state machine its memory or its time."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from paceline.protocol import messages as m
+from paceline.protocol.machine import Machine
+from paceline.protocol.tasks import MAX_TASKS
+
+MAX_COUNT = 2**56
+"""Of steps, examples and bytes. MessagePack has room for the sum of many such."""
+MAX_RUN = 65536
+"""Of whatever the machine makes one by one: optimizers, local steps, batches ahead and skipped calls."""
+MAX_TEXT = 1024
+
+_Range = tuple[str, int, int, int]
+"""What it is, its value, and the least and the most that it may be."""
+
+
+def refusal_of(request: m.Request, machine: Machine, job: str) -> m.Refused | None:
+    body = request.body
+    if isinstance(body, m.Hello) and body.job and job and body.job != job:
+        return m.Refused(
+            "ClusterError",
+            f"{body.role} {body.index} is of another job, {body.job[:200]!r}: this address belongs to "
+            f"{job!r}. End the earlier job's tasks or use another port, and give all tasks of one job "
+            "the same PACELINE_JOB.",
+        )
+    for what, value, least, most in _ranges(body, machine):
+        if not least <= value <= most:
+            text = f"The coordinator refused a request: {what} is {value}. Use {least} to {most}."
+            return m.Refused("UsageError", text)
+    return None
+
+
+def _ranges(body: m.Body, machine: Machine) -> Iterator[_Range]:
+    match body:
+        case m.Ready():
+            yield "the number of examples in a step", body.examples, 0, MAX_COUNT
+        case m.Next():
+            yield from _ranges_of_next(body, machine)
+        case m.Fetch() if machine.servers:
+            # Not the log's end: a server may be ahead of a coordinator that has lost its log, and must hear so.
+            yield "a place in the servers' log", body.after, 0, MAX_COUNT
+        case m.Hello():
+            yield "a task's index", body.index, 0, MAX_TASKS - 1
+            yield "a process id", body.pid, 0, 2**31 - 1
+            yield "the length of a name", max(map(len, (body.host, body.address, body.local_to, body.job))), 0, MAX_TEXT
+        case m.Open():
+            mode = body.terms.mode
+            yield "the number of optimizers", body.terms.optimizers, 0, MAX_RUN
+            yield "the number of gradients in an update", 1 if mode.quorum is None else mode.quorum, 1, MAX_COUNT
+            yield "the number of local steps", 1 if mode.period is None else mode.period, 1, MAX_RUN
+            yield from _counts(msgspec.to_builtins(body.memory and body.memory.progress, builtin_types=[bytes]))
+        case m.Restored():
+            yield from _counts(msgspec.to_builtins(body.progress, builtin_types=[bytes]))
+        case m.Stream() if body.cursor is not None:
+            yield "the number of a piece", body.cursor, 0, MAX_COUNT
+
+
+def _ranges_of_next(body: m.Next, machine: Machine) -> Iterator[_Range]:
+    run = machine.run
+    if reading := body.reading:
+        yield "the batch size", reading.batch_size, 1, MAX_COUNT
+        yield "the number of batches to prefetch", reading.lookahead, 0, MAX_RUN
+        yield "the length of the data", reading.length or 0, 0, MAX_COUNT
+        yield "the number of epochs", reading.epochs or 0, 0, 2**63 - 1
+        if run and run.history and not run.stopped:
+            yield "the number of a `batches` call", body.place.call, 1, len(run.progress.calls) + MAX_RUN
+    if body.exhausted and run and run.progress.calls and run.ledger.epoch == body.exhausted[0]:
+        yield "the length of an epoch", body.exhausted[1], 0, run.ledger.position + 16 * MAX_RUN
+
+
+def _counts(value: object) -> Iterator[_Range]:
+    if isinstance(value, int):
+        yield "a count in the journal", value, 0, 2**63 - 1
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _counts(item)
