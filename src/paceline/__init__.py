@@ -29,20 +29,32 @@ if TYPE_CHECKING:
     from paceline.session.hook import Hook, Step
     from paceline.session.parts import read_predictions
     from paceline.session.session import Session
-    from paceline.strategies import AllReduce, Async, SyncReplicas
+    from paceline.strategies import (
+        AccumulatedGradients,
+        AllReduce,
+        Async,
+        DiLoCo,
+        ElasticAverage,
+        ModelAverage,
+        SyncReplicas,
+    )
 
 __all__ = [
+    "AccumulatedGradients",
     "AllReduce",
     "Async",
     "CheckpointError",
     "Cluster",
     "ClusterError",
     "DataError",
+    "DiLoCo",
     "DivergedError",
+    "ElasticAverage",
     "Estimator",
     "Hook",
     "JobError",
     "MismatchError",
+    "ModelAverage",
     "PacelineError",
     "PacelineWarning",
     "RestartRequired",
@@ -59,11 +71,15 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AccumulatedGradients": "strategies",
     "AllReduce": "strategies",
     "Async": "strategies",
     "Cluster": "cluster",
+    "DiLoCo": "strategies",
+    "ElasticAverage": "strategies",
     "Estimator": "estimator",
     "Hook": "session.hook",
+    "ModelAverage": "strategies",
     "Session": "session.session",
     "Step": "session.hook",
     "SyncReplicas": "strategies",

@@ -91,3 +91,32 @@ def replay(case, worker):
             done.touch()
         wait_for(worker.folder / f"{len(case['events']) - 1}.done")
     return seen, dict(model.state_dict())
+
+
+def replay_local(case, worker):
+    """By the number of each event of this worker's: the global step, its own weights and the center's."""
+    model = nn.ParameterDict({name: torch.tensor(value) for name, value in case["variables"].items()})
+    own, params = case["gradient"]["per_worker"][worker.index], case["params"]
+    batches, seen = itertools.cycle(own if isinstance(own, list) else [own]), {}
+    if case["algorithm"] == "model_average":
+        strategy = paceline.ModelAverage(params["interval_steps"])
+    elif case["algorithm"] == "agn":
+        strategy = paceline.AccumulatedGradients(params["communication_period"])
+    else:
+        rho = case["resolved"]["rho"] if params["penalty"] else 0.0
+        strategy = paceline.ElasticAverage(params["communication_period"], params["moving_rate"], rho)
+    with paceline.Session(model, _optimizer(model.parameters(), case["optimizer"]), strategy=strategy) as session:
+        for number, event in enumerate(case["events"]):
+            if worker.index not in event["workers"]:
+                continue
+            for other in case["events"][number - 1]["workers"] if number else ():
+                wait_for(worker.folder / f"{number - 1}.{other}.done")
+            gradients = _gradients(model, case["gradient"]["kind"], next(batches))
+            session.update(_WithGradients.apply(gradients, *model.values()))
+            local = {name: value.detach().clone() for name, value in model.items()}
+            seen[number] = {"local_step": session.local_step, "weights": local, "server": dict(session.state_dict())}
+            seen[number]["global_step"] = session.global_step
+            (worker.folder / f"{number}.{worker.index}.done").touch()
+        for other in event["workers"]:
+            wait_for(worker.folder / f"{number}.{other}.done")
+    return seen

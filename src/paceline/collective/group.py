@@ -34,7 +34,7 @@ class Collective:
         self.group = group
         self.sent = 0
         self.backend = "nccl" if group.own_gpus and device.type == "cuda" and dist.is_nccl_available() else "gloo"
-        self._rank, self._size = group.workers.index(link.name), len(group.workers)
+        self.rank, self.size = group.workers.index(link.name), len(group.workers)
         self._host, self._device = host, device
         # Every rank is known to be here when an operation starts, so the timeout need not allow for slow ones.
         self._timeout = max(lease, 2.0)
@@ -52,7 +52,21 @@ class Collective:
     def start_sum(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> None:
         on_nccl = self.backend == "nccl" and tensor.is_cuda
         self._start(lambda group: group.allreduce([tensor]), on_nccl, is_wanted)
-        self.sent += 2 * tensor.nbytes * (self._size - 1) // self._size
+        self.sent += self.cost_of_sum(tensor)
+
+    def cost_of_sum(self, tensor: Tensor) -> int:
+        return 2 * tensor.nbytes * (self.size - 1) // self.size
+
+    def swap(self, outgoing: list[bytes], is_wanted: Callable[[], bool]) -> list[bytes]:
+        """Sends each rank its own bytes, and gives those that each had for this one."""
+        lengths = [len(data) for data in outgoing]
+        sizes = [int(row[self.rank]) for row in self._gather(torch.tensor(lengths), is_wanted)]
+        ours = torch.frombuffer(bytearray(b"".join(outgoing)), dtype=torch.uint8)
+        theirs = torch.empty(sum(sizes), dtype=torch.uint8)
+        self._start(lambda group: group.alltoall_base(theirs, ours, sizes, lengths), False, is_wanted)
+        self.finish(is_wanted)
+        self.sent += len(ours) - lengths[self.rank]
+        return [part.numpy().tobytes() for part in theirs.split(sizes)]
 
     def gather(self, data: bytes, is_wanted: Callable[[], bool]) -> list[bytes]:
         """Every rank's bytes, in rank order."""
@@ -87,10 +101,10 @@ class Collective:
         self._groups.clear()
 
     def _gather(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> list[Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self._size)]
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
         self._start(lambda group: group.allgather([parts], [tensor]), False, is_wanted)
         self.finish(is_wanted)
-        self.sent += tensor.nbytes * (self._size - 1)
+        self.sent += tensor.nbytes * (self.size - 1)
         return parts
 
     def _start(self, operation: Callable[[Any], Any], on_nccl: bool, is_wanted: Callable[[], bool]) -> None:
@@ -112,10 +126,10 @@ class Collective:
         try:
             if on_nccl:
                 torch.cuda.set_device(self._device)
-                group = backends.nccl(store, self._rank, self._size, 6 * self._timeout)
+                group = backends.nccl(store, self.rank, self.size, 6 * self._timeout)
                 group.allreduce([torch.zeros(1, device=self._device)]).wait()  # It connects at first use.
             else:
-                group = backends.gloo(store, self._rank, self._size, self._host, self._timeout)
+                group = backends.gloo(store, self.rank, self.size, self._host, self._timeout)
             future.set_result(group)
         except Exception as error:
             future.set_exception(RuntimeError(str(error)))

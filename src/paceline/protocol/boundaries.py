@@ -69,6 +69,8 @@ def _known_answer(run: Run, worker: str, request: Next) -> Answer | None:
     if run.closed:
         in_last_call = request.reading and number == len(calls)
         return End(calls[-1].last_step if in_last_call else run.progress.step)
+    if request.wants == "step" and run.terms.mode.period and not run.needs_boundary(request.place):
+        return Ok() if run.is_current(worker) else None  # A local step waits for nobody.
     if request.reading and number == len(calls) and not run.is_current(worker):
         moved_on = run.members and all(run.seats[member].place > request.place for member in run.members)
         if moved_on:

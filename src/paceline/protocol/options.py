@@ -3,36 +3,60 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
 from paceline.errors import UsageError
 
 _Option = tuple[Any, str]
+_PERIOD = (Annotated[int, Meta(ge=1, le=100_000)], "a whole number of steps, from 1 to 100,000")
+_COMPRESSION = {"compression": (str | None, "zstd, fp16, bf16, int8, topk=SHARE (above 0, up to 1) or None")}
 _OPTIONS: dict[str, dict[str, _Option]] = {
-    "allreduce": {},
+    "allreduce": _COMPRESSION,
     "sync": {
-        "replicas_to_aggregate": (
-            Annotated[int, msgspec.Meta(ge=1)] | None,
-            "a whole number from 1, or None",
-        ),
+        "replicas_to_aggregate": (Annotated[int, Meta(ge=1)] | None, "a whole number from 1, or None"),
         "sparse_average": (Literal["batch", "row"], '"batch" or "row"'),
+        **_COMPRESSION,
     },
-    "async": {"max_staleness": (Annotated[int, msgspec.Meta(ge=0)] | None, "a whole number from 0, or None")},
+    "async": {"max_staleness": (Annotated[int, Meta(ge=0)] | None, "a whole number from 0, or None"), **_COMPRESSION},
+    "average": {"interval_steps": _PERIOD, **_COMPRESSION},
+    "elastic": {
+        "communication_period": _PERIOD,
+        "moving_rate": (Annotated[float, Meta(gt=0, le=1)] | None, "a number above 0 and up to 1, or None"),
+        "rho": (Annotated[float, Meta(ge=0, le=1e30)], "a number from 0"),
+        **_COMPRESSION,
+    },
+    "agn": {"communication_period": _PERIOD, **_COMPRESSION},
+    "diloco": {
+        "interval_steps": _PERIOD,
+        "outer_lr": (Annotated[float, Meta(gt=0, le=1e30)], "a number above 0"),
+        "outer_momentum": (Annotated[float, Meta(ge=0, lt=1)], "a number from 0, and below 1"),
+        **_COMPRESSION,
+    },
 }
-_ON_SERVERS = {"sync", "async"}
+_ON_SERVERS = {"sync", "async", "elastic", "agn"}
 
 
 def check_option(strategy: str, key: str, value: object) -> Any:
     """The option's value in its own type, from that or from text."""
     options = _OPTIONS[strategy]
     if key not in options:
-        known = f"Its options are {', '.join(options)}" if options else "It takes none"
-        raise UsageError(f"The strategy {strategy} has no option {key!r}. {known}.")
+        raise UsageError(f"The strategy {strategy} has no option {key!r}. Its options are {', '.join(options)}.")
     kind, expected = options[key]
     typed = value.strip().strip("'\"").lower() if isinstance(value, str) else value
     try:
-        return msgspec.convert(None if typed == "none" else typed, kind, strict=False)
-    except msgspec.ValidationError:
+        checked = msgspec.convert(None if typed == "none" else typed, kind, strict=False)
+        return _compression(checked) if key == "compression" and checked is not None else checked
+    except (msgspec.ValidationError, ValueError):
         raise UsageError(f"{key} of the strategy {strategy} is {value!r}. Use {expected}.") from None
+
+
+def _compression(text: str) -> str:
+    method, has_share, share = map(str.strip, text.partition("="))
+    if method == "topk" and 0 < (value := float(share) if has_share else 0.01) <= 1:
+        return f"topk={value}"
+    if method in ("zstd", "fp16", "bf16", "int8") and not has_share:
+        return method
+    raise ValueError(text)
 
 
 def parse_strategy(text: str) -> tuple[str, dict[str, Any]]:

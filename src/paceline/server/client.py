@@ -15,6 +15,7 @@ from paceline.server.connection import Connection
 from paceline.server.staging import Staging
 from paceline.settings import Settings
 from paceline.tensors import codec, optimizers, placement, tree
+from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
 from paceline.tensors.replica import Replica, SharedState
 from paceline.transport import shared_memory
 
@@ -30,11 +31,19 @@ class ShardLost(Exception):
 class Client:
     """Valid for one incarnation of this worker and one era."""
 
-    def __init__(self, replica: Replica, link: Link, settings: Settings, shards: list[list[placement.Piece]]) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        link: Link,
+        settings: Settings,
+        shards: list[list[placement.Piece]],
+        compression: str | None,
+        traffic: Traffic,
+    ) -> None:
         assert link.view.roster is not None
         self.roster: Roster = link.view.roster
         self.task = link.name
-        self.sent = 0
+        self.compressor, self._traffic = Compressor(compression) if compression else None, traffic
         self._replica, self._link, self._settings, self._shards = replica, link, settings, shards
         self._have = [[-1] * len(pieces) for pieces in shards]
         self._connections: dict[_Key, Connection] = {}
@@ -61,16 +70,16 @@ class Client:
         roster, sent = self.roster, []
         stagings = [self._staging_of(shard, roster) for shard in range(len(self._shards))]
         for shard, staging in enumerate(stagings):
-            stage, dense, sparse = self._pack(shard, staging, number, tensors)
+            stage, dense, packed, uncompressed = self._pack(shard, staging, number, tensors)
             for server in (*roster.holders[shard], *roster.filling[shard]):
                 shared = staging.shared and server == roster.holders[shard][0]
-                self.sent += sum(chunk.nbytes for chunk in dense + sparse)
-                if shared and not stage.sparse:
+                self._traffic.add(sum(chunk.nbytes for chunk in dense + packed), uncompressed)
+                if shared and not stage.packed:
                     staging.post(stage)
                     continue
                 key, connection = self._connect(shard, server, roster)
                 connection.send(
-                    s.Stage(number, stage.dense, stage.sparse, shared), sparse if shared else dense + sparse
+                    s.Stage(number, stage.dense, stage.packed, shared), packed if shared else dense + packed
                 )
                 sent.append((key, connection))
         for key, connection in sent:
@@ -87,7 +96,10 @@ class Client:
                 if skip:
                     have = [s.SKIP if skip(p.index) else had for p, had in zip(self._shards[shard], have, strict=True)]
                 key, connection = self._connect(shard, roster.holders[shard][0], roster)
-                connection.send(s.Pull(have, staging.shared), index=index)
+                connection.send(
+                    s.Pull(have, staging.shared, self.compressor is not None and self.compressor.method == "zstd"),
+                    index=index,
+                )
                 asked.append((key, connection, staging))
             for key, connection, staging in asked:
                 if isinstance(pulled := self._wait(key, connection), s.Pulled):
@@ -149,17 +161,21 @@ class Client:
 
     def _pack(
         self, shard: int, staging: Staging, number: int, tensors: dict[int, Tensor]
-    ) -> tuple[s.Stage, list[memoryview], list[memoryview]]:
-        stage = s.Stage(number, [], [], staging.shared)
+    ) -> tuple[s.Stage, list[memoryview], list[memoryview], int | None]:
+        """The header, the dense chunks, the packed ones, and with compression the size that all would have had."""
+        stage, uncompressed = s.Stage(number, [], [], staging.shared), 0
         dense: list[memoryview] = []
-        sparse: list[memoryview] = []
+        packed: list[memoryview] = []
         for position, piece in enumerate(self._shards[shard]):
             if (tensor := tensors.get(piece.index)) is None:
                 continue
             tensor = piece.of(tensor)
-            if tensor.is_sparse:
-                stage.sparse.append((position, tensor.sparse_dim(), tensor.indices().shape[1]))
-                sparse += codec.chunks(tree.packed(tensor.indices())) + codec.chunks(tree.packed(tensor.values()))
+            if tensor.is_sparse or self.compressor:
+                exact = piece.entry.kind != "parameter"
+                data = self.compressor.pack((shard, position), tensor, exact) if self.compressor else pack(tensor, "")
+                stage.packed.append((position, len(data)))
+                packed += codec.byte_chunks(data)
+                uncompressed += size_of(tensor)
                 continue
             stage.dense.append(position)
             if staging.shared or not _is_plain(tensor):
@@ -169,7 +185,7 @@ class Client:
                 dense += codec.chunks(tensor)
         if self._on_gpu:
             torch.cuda.synchronize()
-        return stage, dense, sparse
+        return stage, dense, packed, uncompressed if self.compressor else None
 
     def _unpack(self, shard: int, pulled: s.Pulled, connection: Connection, staging: Staging) -> None:
         for position in pulled.positions:
@@ -183,13 +199,24 @@ class Client:
                     connection.channel.receive_into(staging.chunks[position])
                 target.copy_(staging.tensors[position], non_blocking=True)
             self._have[shard][position] = pulled.index
+        frames = iter(connection.channel.receive_rest() if pulled.packed else ())
+        for position, length in pulled.packed:
+            piece = self._shards[shard][position]
+            target = piece.of(self._replica.inventory.tensor(piece.index).data)
+            value = unpack(codec.take_bytes(frames, length), target.dtype, target.shape).to(target.device)
+            if value.is_sparse:
+                target[value.indices()[0]] = value.values()
+            else:
+                target.copy_(value)
+            self._have[shard][position] = pulled.index
 
     def _staging_of(self, shard: int, roster: Roster) -> Staging:
         """Shared with the shard's first holder if that is on this host. Untouched pages cost nothing."""
         key, connection = self._connect(shard, roster.holders[shard][0], roster)
         if key not in self._staging:
             entries, memory = [piece.entry for piece in self._shards[shard]], None
-            if self._settings.transport == "auto" and (created := shared_memory.create(Staging.shared_size(entries))):
+            may_share = self._settings.transport == "auto" and not self.compressor
+            if may_share and (created := shared_memory.create(Staging.shared_size(entries))):
                 try:
                     connection.send(s.Attach(created[0]))
                     if isinstance(connection.wait(lambda: self._is_there(key)), Ok):

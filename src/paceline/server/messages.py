@@ -36,8 +36,8 @@ class Stage(Message):
 
     gradient: int
     dense: list[int]
-    sparse: list[tuple[int, int, int]]
-    """Position, sparse dimensions and number of elements. Their indices and values always come as chunks."""
+    packed: list[tuple[int, int]]
+    """The position and length of each that is sparse or compressed. These always come as chunks."""
     shared: bool
 
 
@@ -45,6 +45,7 @@ class Pull(Message):
     have: list[int]
     """For each piece, the log index at which the worker got it."""
     shared: bool
+    compressed: bool = False
 
 
 class Read(Message):
@@ -60,6 +61,8 @@ class Pulled(Message):
     positions: list[int]
     squares: float
     """Of the sum that this worker's latest gradient went into, if there were several."""
+    packed: list[tuple[int, int]]
+    """As in Stage: pieces that are compressed, or of which only some rows have changed."""
 
 
 class Gone(Message):

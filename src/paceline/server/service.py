@@ -57,6 +57,7 @@ def serve(cluster: Cluster, settings: Settings) -> None:
         socket.gethostname(), os.getpid(), cluster.advertised(listener.address), process_space(),
         job=cluster.job, evaluator=cluster.has_evaluator,
     )  # fmt: skip
+    cluster.await_coordinator_name()
     service = _Service(listener, RemoteLink(cluster.coordinator, hello, settings), settings)
     try:
         service.run()

@@ -10,7 +10,7 @@ from torch import Tensor, optim
 
 from paceline.protocol.messages import Commit, Part
 from paceline.server.messages import Install, Layout, Stage
-from paceline.tensors import codec, optimizers, rules, tree
+from paceline.tensors import codec, compression, optimizers, rules, tree
 from paceline.tensors.replica import decode_rates
 
 
@@ -31,6 +31,8 @@ class Shard:
         self.values, states = codec.unpack(install.state, frames)
         self.changed = [index] * len(self.values)
         """For each piece, the log index of its latest change."""
+        self._row_changes: dict[int, tuple[int, Tensor]] = {}
+        """For pieces of which only some rows have changed since an index: that, and each row's latest change."""
         self.squares: dict[str, float] = {}
         self._positions = {piece.index: position for position, piece in enumerate(self.layout.pieces)}
         self._kinds = [optimizers.find(recipe) for recipe in self.layout.recipes]
@@ -38,6 +40,7 @@ class Shard:
         self._optimizers: list[optim.Optimizer | None] = [None] * len(self._kinds)
         self._scopes: list[list[list[int]]] = [[] for _ in self._kinds]
         self._rates = b""
+        self._moved_by_rows: set[int] = set()
         self._measured: tuple[list[Part], dict[int, Tensor]] | None = None
         self._inboxes: list[tuple[list[Tensor], list[list[memoryview]]]] = []
         self._set_rates(install.rates)
@@ -67,7 +70,7 @@ class Shard:
                 self.squares |= dict.fromkeys([part.worker for part in record.parts], self._squares_of(gradients))
         self._set_rates(record.rates)
         for position, gradient in gradients.items():
-            self.changed[position] = index
+            self._note_change(position, gradient, index)
             if self.entries[position].kind == "parameter":
                 self.values[position].grad = gradient if record.scale == 1 else gradient.mul_(record.scale)
             else:
@@ -79,6 +82,23 @@ class Shard:
                 optimizer.step()
         for position in gradients:
             self.values[position].grad = None
+
+    def changed_rows(self, position: int, since: int) -> Tensor | None:
+        """As a sparse tensor; None if that would be no less than the whole."""
+        first, changes = self._row_changes.get(position, (None, None))
+        if first is None or changes is None or since < first:
+            return None
+        rows, value = (changes > since).nonzero().T, self.values[position]
+        return rules.sparse(rows, value[rows[0]], value.shape) if rows.shape[1] < 0.75 * len(value) else None
+
+    def _note_change(self, position: int, gradient: Tensor, index: int) -> None:
+        if gradient.is_sparse and position in self._moved_by_rows:
+            if position not in self._row_changes:
+                self._row_changes[position] = (self.changed[position], torch.zeros(len(gradient), dtype=torch.int64))
+            self._row_changes[position][1][gradient.indices()[0]] = index
+        else:
+            self._row_changes.pop(position, None)
+        self.changed[position] = index
 
     def _detach_gradients(self, number: int, index: int) -> None:
         """An optimizer that we do not know may keep a gradient, or move a parameter that has none."""
@@ -124,11 +144,9 @@ class Shard:
             for position in staged.stage.dense:
                 codec.fill(chunks[position], frames)
         received = {position: dense[position] for position in staged.stage.dense}
-        for position, dimensions, count in staged.stage.sparse:
+        for position, length in staged.stage.packed:
             entry = self.entries[position]
-            indices = codec.receive(torch.int64, (dimensions, count), frames)
-            values = codec.receive(entry.torch_dtype, (count, *entry.shape[dimensions:]), frames)
-            received[position] = rules.sparse(indices, values, entry.shape, checked=True)
+            received[position] = compression.unpack(codec.take_bytes(frames, length), entry.torch_dtype, entry.shape)
         return received
 
     def _state_of(self, number: int) -> dict[int, dict[str, Any]]:
@@ -142,9 +160,12 @@ class Shard:
         """Builds an optimizer anew, with its state, when its groups have gained parameters of this shard."""
         if rates == self._rates:
             return
-        self._rates = rates
+        self._rates, self._moved_by_rows = rates, set()
         for number, groups in enumerate(decode_rates(rates)):
             scopes = [[self._positions[i] for i in group.pop("params") if i in self._positions] for group in groups]
+            for group, scope in zip(groups, scopes, strict=True):
+                if optimizers.moves_only_given_rows(self._kinds[number], group):
+                    self._moved_by_rows.update(scope)
             groups = [group for group, scope in zip(groups, scopes, strict=True) if scope]
             scopes, optimizer = [scope for scope in scopes if scope], self._optimizers[number]
             if optimizer and scopes == self._scopes[number]:

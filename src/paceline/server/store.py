@@ -8,6 +8,7 @@ from paceline.protocol import messages as m
 from paceline.server import messages as s
 from paceline.server.shard import Shard, Staged
 from paceline.server.staging import Staging
+from paceline.tensors import codec, compression
 from paceline.transport import shared_memory
 
 _REMEMBERED = 4096
@@ -21,7 +22,7 @@ class Client:
     staged: dict[int, Staged] = field(default_factory=dict)
     memory: Staging | None = None
     snapshot: tuple[s.Install, list[memoryview]] | None = None
-    answered: tuple[int, s.Answer | None] = (0, None)
+    answered: tuple[int, Outgoing | None] = (0, None)
     """The latest request and its answer, unless that had frames and is harmless to work out again."""
 
 
@@ -92,10 +93,11 @@ class Store:
             return None
         # Working a Pull out again would write to shared memory that may hold the next gradient by now.
         if request.number == number and answer is not None:
-            return answer, ()
-        answer, out = self._answer(client, request, frames)
-        client.answered = (request.number, None if out else answer)
-        return answer, out
+            return answer
+        answer = self._answer(client, request, frames)
+        is_repeatable = answer[1] and not (isinstance(request.body, s.Pull) and request.body.shared)
+        client.answered = (request.number, None if is_repeatable else answer)
+        return answer
 
     def _is_foreign(self, request: s.Request) -> bool:
         return request.server != self.name or request.era < self.era or request.task in self._retired
@@ -128,13 +130,21 @@ class Store:
         positions = [
             p for p, (have, changed) in enumerate(zip(pull.have, shard.changed, strict=True)) if have < changed
         ]
-        pulled = s.Pulled(self.index, positions, shard.squares.get(task, 0.0))
-        if not pull.shared:
-            return pulled, [chunk for position in positions for chunk in shard.chunks[position]]
-        assert client.memory is not None
+        pulled, packed = s.Pulled(self.index, [], shard.squares.get(task, 0.0), []), []
         for position in positions:
+            rows = shard.changed_rows(position, pull.have[position])
+            if rows is None and not pull.compressed:
+                pulled.positions.append(position)
+                continue
+            data = compression.pack(shard.values[position] if rows is None else rows, "zstd" * pull.compressed)
+            pulled.packed.append((position, len(data)))
+            packed += codec.byte_chunks(data)
+        if not pull.shared:
+            return pulled, [chunk for position in pulled.positions for chunk in shard.chunks[position]] + packed
+        assert client.memory is not None
+        for position in pulled.positions:
             client.memory.tensors[position].copy_(shard.values[position])
-        return pulled, ()
+        return pulled, packed
 
     def _client(self, task: str, shard: int) -> Client:
         client = self._clients.get((task, shard))

@@ -77,7 +77,7 @@ def opening(
     copies: int, home: str | None, stateful: bool, options: dict[str, Any],
 ) -> m.Open:  # fmt: skip
     directory = home if replica.optimizers else None
-    mode = strategy.mode(cluster.num_workers)
+    mode = strategy.mode(cluster.num_workers, cluster.num_servers)
     mode = structs.replace(mode, anchored=mode.servers and copies == 1 and directory is not None)
     agreed = replica.inventory.describe() | {key: repr(value) for key, value in options.items()}
     agreed |= {
@@ -86,8 +86,8 @@ def opening(
     }
     agreed["the directory"] = "one" if directory else "none"  # Hosts may reach it by different paths.
     terms = m.Terms(
-        mode, agreed, str(strategy), len(replica.optimizers), options["clip_norm"],
-        options["precision"] == torch.float16, directory, stateful,
+        mode, agreed, str(strategy), len(replica.optimizers), None if mode.period else options["clip_norm"],
+        options["precision"] == torch.float16 and not mode.period, directory, stateful,
     )  # fmt: skip
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     observed = sorted({str(parameter.device) for parameter in replica.inventory.parameters})

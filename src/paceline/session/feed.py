@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from paceline.data import batch
+from paceline.data.base import Slice
 from paceline.data.slicing import bounds, filled_parts
 from paceline.data.sources import Exhausted, Source
 from paceline.errors import PacelineWarning, UsageError
@@ -60,7 +61,7 @@ class Feed:
             while isinstance(
                 answer := self._stepper.next_deal() or seat.wait("batch", reading=reading, **details), m.Deal
             ):
-                details = yield from self._slice(source, answer)
+                details = yield from self._deal(source, answer)
                 if self._source is not source:
                     raise UsageError(
                         "This `batches` loop was ended by a later one, or by closing the Session. Read one at a "
@@ -84,7 +85,8 @@ class Feed:
             self._source.close()
             self._was_cut |= self._seat.link.view.stop
             self._end(Phase.INSIDE, live=self._seat.link.view.current)
-            self._seat.link.tell(m.Left(self._seat.link.name, place))
+            if not self._stepper.has_unsent_steps:  # Their lease has to stand until they are sent.
+                self._seat.link.tell(m.Left(self._seat.link.name, place))
 
     def refuse_skipped(self, inputs: Any, targets: Any) -> None:
         if self._skipped and any(id(tensor) in self._skipped for tensor in batch.tensors((inputs, targets))):
@@ -112,6 +114,7 @@ class Feed:
                     return
                 yield epoch
                 self.leave()
+                self._stepper.settle()
                 if self._was_cut:
                     return
                 seat.script.loops[number] = Loop(epoch + 1, seat.place.call)
@@ -128,17 +131,33 @@ class Feed:
             seat.script.settle(seat.place.call, phase)
         self._source, self.position, seat.place = None, None, m.Place(seat.place.call, True)
 
-    def _slice(self, source: Source, deal: m.Deal) -> Any:
-        """Yields this worker's slice, in parts if gradients accumulate. Gives what the coordinator must hear."""
-        stepper, span = self._stepper, deal.span
-        stepper.begin_batch(deal)
-        phases.enter("data")
-        try:
-            loaded = source.load(span, deal.part, deal.parts, deal.upcoming)
-        except Exhausted as end:
-            return {"exhausted": (span.epoch, end.count)}
-        if loaded is None:
-            return {"passed": deal.number}
+    def _deal(self, source: Source, deal: m.Deal) -> Any:
+        """Yields this worker's slice of each batch that it was dealt. Gives what the coordinator must hear."""
+        stepper, spans, used = self._stepper, [deal.span, *deal.more], 0
+        for span in spans:
+            if used:
+                self._between()
+                if self._seat.link.view.stop:
+                    break
+            stepper.begin_batch(deal, used)
+            phases.enter("data")
+            try:
+                loaded = source.load(
+                    span, deal.part, deal.parts, deal.upcoming or spans[used + 1 :][: source.lookahead]
+                )
+            except Exhausted as end:
+                stepper.end_deal(used)
+                return {"exhausted": (span.epoch, end.count)}
+            if loaded is not None:
+                yield from self._slice(source, deal, span, loaded)
+                if self._source is not source:
+                    return {}
+            used += 1
+        return {} if stepper.end_deal(used) or used < len(spans) else {"passed": deal.number}
+
+    def _slice(self, source: Source, deal: m.Deal, span: m.Span, loaded: Slice) -> Iterator[Any]:
+        """In parts, if gradients accumulate."""
+        stepper = self._stepper
         self.position = Position(span.epoch, span.stop, source.length)
         whole, parts = stepper.to_device(loaded.batch), filled_parts(loaded.size, stepper.accumulate)
         phases.enter("compute")
@@ -151,12 +170,11 @@ class Feed:
                     self._skipped.pop(id(tensor), None)
             yield some
             if self._source is not source:
-                return {}
+                return
             if not held.stepped:
                 self._note_skipped(some)
-        stepper.flush()
+        stepper.end_batch()
         stepper.held = None
-        return {} if held.offered else {"passed": deal.number}
 
     def _note_skipped(self, skipped: Any) -> None:
         self._skipped.update({id(tensor): tensor for tensor in batch.tensors(skipped)})

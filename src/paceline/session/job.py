@@ -114,6 +114,7 @@ class Job:
             assert self.cluster.coordinator is not None
             if self.cluster.is_chief and not self.cluster.supervised:
                 ensure_running(self.cluster, self.settings.lease)
+            self.cluster.await_coordinator_name()
             link = RemoteLink(self.cluster.coordinator, self._hello(), self.settings)
             looks = Timer(None, 3 * self.settings.lease)
             link.enter(lambda: self._exit_if_late(directory) if link.channel.down_for and looks.is_due(0) else None)

@@ -16,6 +16,8 @@ class WorkerPlacement:
     examples: int
     """In applied updates. Those of hand-fed `update` calls are not known, and not counted."""
     bytes_sent: int
+    bytes_uncompressed: int
+    """What `bytes_sent` would have been without compression."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,16 @@ class Placement:
     @classmethod
     def of(cls, status: Status, parameters: dict[str, list[str]]) -> "Placement":
         workers = [
-            WorkerPlacement(task.index, task.host, task.device, task.state, task.steps, task.examples, task.bytes_sent)
+            WorkerPlacement(
+                task.index,
+                task.host,
+                task.device,
+                task.state,
+                task.steps,
+                task.examples,
+                task.bytes_sent,
+                task.bytes_uncompressed,
+            )
             for task in status.tasks
             if task.role == "worker"
         ]
@@ -51,6 +62,8 @@ class Placement:
         lines += [
             f"worker {w.index}  {w.host} {w.device}  {w.state}  {w.steps:,} steps  "
             f"{w.examples:,} examples  {w.bytes_sent:,} bytes sent"
+            + f" ({w.bytes_uncompressed:,} before compression)"
+            * (w.bytes_uncompressed != w.bytes_sent)
             for w in self.workers
         ]
         width = max(map(len, self.parameters), default=0)

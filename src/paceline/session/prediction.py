@@ -105,7 +105,8 @@ class Prediction:
 
 def _warn_of_absent_chief() -> None:
     warnings.warn(
-        "The chief did not take part in this predict, so another worker gets its rows. Call it on the chief too.",
+        "The chief is not in this predict, so another worker gets its rows. Call it on the chief too, "
+        "with the same data and arguments.",
         PacelineWarning,
         stacklevel=2,
     )

@@ -33,6 +33,7 @@ class Whole:
         weights = named(self.shared, inventory) | self.script["now"]["extra"]
         state = {
             "optimizers": self.shared.optimizers,
+            "strategy": self.shared.strategy,
             "script": self.script,
             "progress": msgspec.msgpack.encode(self.progress),
         }
@@ -42,7 +43,7 @@ class Whole:
     def of(cls, contents: Contents) -> "Whole":
         state = contents.state
         progress = msgspec.msgpack.decode(state["progress"], type=Progress)
-        return cls(SharedState(contents.weights, state["optimizers"]), state["script"], progress)
+        return cls(SharedState(contents.weights, state["optimizers"], state["strategy"]), state["script"], progress)
 
 
 def named(shared: SharedState, inventory: Inventory) -> dict[str, Any]:

@@ -44,7 +44,10 @@ class Script:
         objects: Mapping[str, Any],
         hooks: Hooks,
         device: torch.device,
+        is_local: bool,
     ) -> None:
+        self._is_local = is_local
+        """The schedule counts this worker's own steps."""
         self._replica, self._objects, self._hooks, self._device = replica, objects, hooks, device
         self._schedulers = [(scheduler, _optimizer_of(scheduler, replica)) for scheduler in schedulers]
         self._updates = [0] * len(replica.optimizers)
@@ -71,10 +74,15 @@ class Script:
 
     def advance(self, updates: Sequence[int]) -> None:
         """Steps each scheduler once for each update of its optimizer, on whichever worker that was made."""
-        for scheduler, number in self._schedulers:
+        for scheduler, number in () if self._is_local else self._schedulers:
             for _ in range(self._updates[number], updates[number]):
                 scheduler.step()
         self._updates = [max(pair) for pair in zip(self._updates, updates, strict=True)]
+
+    def advance_locally(self, optimizers: Sequence[int]) -> None:
+        for scheduler, number in self._schedulers:
+            if number in optimizers:
+                scheduler.step()
 
     def settle(self, call: int, phase: Phase) -> None:
         if self._due is None:

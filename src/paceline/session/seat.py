@@ -212,6 +212,13 @@ class Seat:
         whole = Whole.of(contents)
         self.script.check(whole.script, f"The checkpoint {path}")
         self.script.adopt(whole.script, generators=True)
+        for other in whole.shared.strategy.keys() - {self.terms.strategy.partition(":")[0]}:
+            warnings.warn(
+                f"{path} has the state of the center's optimizer under the strategy {other}. Under "
+                f"{self.terms.strategy} that is reset, and everything else resumes. To keep it, use {other}.",
+                PacelineWarning,
+                stacklevel=2,
+            )
         _log.info(
             "%s step %d, from %s",
             "Resuming at" if step is None else f"Going back from step {step} to",
@@ -223,13 +230,12 @@ class Seat:
     def _parcel(self, with_model: bool) -> bytes:
         parcel: dict[str, Any] = {"script": self._capture(with_mark=False)}
         if with_model:
-            shared, entries = (
-                self.replica.export(with_optimizers=True, copy=False),
-                self.replica.inventory.entries,
-            )
+            shared, entries = self.engine.export(with_optimizers=True, copy=False), self.replica.inventory.entries
             # A forward pass may have changed the buffers for a step that is not decided yet.
-            shared.weights |= {entries[index].name: value for index, value in self.replica.buffers.remembered().items()}
-            parcel["shared"] = (shared.weights, shared.optimizers)
+            shared.weights |= {
+                entries[index].name: value for index, value in self.engine.shared.buffers.remembered().items()
+            }
+            parcel["shared"] = (shared.weights, shared.optimizers, shared.strategy)
         elif not self.terms.mode.servers:
             parcel["digest"] = self._digest()
         return tree.dumps(parcel)
@@ -277,7 +283,10 @@ class Seat:
 
     def _take_final(self, closed: m.Closed, wants: Wants) -> None:
         in_step = self.terms.mode.quorum is None and self.link.view.current
-        if self._has_final or (in_step and not self.terms.mode.servers):
+        if self._has_final:
+            return
+        if in_step and not self.terms.mode.servers:
+            self.engine.refresh()
             return
         if self.writer:
             whole = Whole.of(read_or_newer(self.store.reach(closed.where), self.store.url))
@@ -292,7 +301,7 @@ class Seat:
 
     def _digest(self) -> str:
         hasher = xxhash.xxh3_64()
-        for parameter in self.replica.inventory.parameters:
+        for parameter in self.engine.shared.inventory.parameters:
             for chunk in codec.chunks(tree.packed(parameter)):
                 hasher.update(chunk)
         return hasher.hexdigest()

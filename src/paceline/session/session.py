@@ -25,6 +25,7 @@ from paceline.session.inference import Forward, Inference
 from paceline.session.job import Job
 from paceline.session.keeper import Keeper
 from paceline.session.learner import Learner
+from paceline.session.local_stepper import LocalStepper
 from paceline.session.origin import Origin
 from paceline.session.placement import Placement
 from paceline.session.saving import named
@@ -38,6 +39,7 @@ from paceline.session.termination import Termination
 from paceline.session.timer import positive
 from paceline.storage.folder import Location
 from paceline.strategies.base import Context, Strategy, Unavailable
+from paceline.strategies.center import LocalUpdates
 from paceline.tensors import tree
 from paceline.tensors.replica import Replica, SharedState
 
@@ -107,7 +109,8 @@ class Session:
                     module.to(self.device)
             replica = Replica(model, self.optimizers)
             replica.load(replica.export(with_optimizers=True, copy=False))  # The optimizers' state follows.
-        script = Script(replica, assembly.listed(scheduler), state or {}, self._hooks, self.device)
+        is_local = isinstance(self.strategy, LocalUpdates)
+        script = Script(replica, assembly.listed(scheduler), state or {}, self._hooks, self.device, is_local)
         meter, self._training_meter = self.meter_type(metrics, self.device), self.meter_type(metrics, self.device)
         learner = self.learner_type(model, replica, loss, meter, micro_batches, self.device)
 
@@ -122,7 +125,12 @@ class Session:
         self._succession = Succession(self._seat, self._hooks)
         self._seat.before_gathering = self._succession.take_over
         self._keeper, self._sharing = Keeper(self._seat), Sharing(self._seat)
-        self._stepper = Stepper(self._seat, learner, accumulate, seed, self._fire, self._keeper.anchor)
+        stepping = (self._seat, learner, accumulate, seed, self._fire, self._keeper.anchor)
+        self._stepper = (
+            LocalStepper(*stepping, clip_norm=clip_norm, scales_loss=self._half == torch.float16)
+            if is_local
+            else Stepper(*stepping)
+        )
         self._feed = Feed(self._seat, self._stepper, self._between_steps, seed)
         self._inference = Inference(self._seat, self._sharing, self._stepper, model, self._half, self._fire)
         self._termination = Termination()
@@ -137,7 +145,7 @@ class Session:
 
     @property
     def global_step(self) -> int:
-        """Updates of the shared model."""
+        """Updates of the shared model; under a local-update strategy, exchanges."""
         return self._seat.step
 
     @property
@@ -163,7 +171,7 @@ class Session:
     @property
     def tally(self) -> list[float]:
         """The sum of the tallies of all applied updates in the open or last `batches` call."""
-        return self.link.view.tally
+        return self._stepper.tally
 
     @property
     def scored_step(self) -> int:
@@ -296,7 +304,7 @@ class Session:
                 shared = (
                     SharedState(tree.detach(seat.freeze(False)[0].weights), [])
                     if live and seat.terms.mode.quorum
-                    else seat.replica.export(False)
+                    else (seat.engine.shared if live else seat.replica).export(False)
                 )
         return {**named(shared, seat.replica.inventory), **tree.detach(seat.replica.inventory.extra_state())}
 
@@ -367,7 +375,7 @@ class Session:
         undo.callback(seat.replica.release)
         seat.replica.guard()
         handles = devices.autocast_forward(self.model, self.device, self._half) if self._half else []
-        if self.cluster.coordinator and seat.terms.mode.quorum is None:
+        if self.cluster.coordinator and seat.terms.mode.quorum is None and not seat.terms.mode.period:
             handles += batch_norm.synchronize(self.model, self._stepper.pool, self._stepper.unit)
         elif self.cluster.coordinator and any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules()):
             raise UsageError(f"SyncBatchNorm needs every worker in each step, unlike {self.strategy}. Use BatchNorm.")
@@ -395,6 +403,7 @@ class Session:
     def _begin_call(self) -> None:
         self._check_open()
         self._inference.leave()
+        self._stepper.settle()
 
     def _source(self, data: Any, batch_size: int | None, shuffle: bool | None, training: bool) -> Source:
         dtype = self._stepper.float_dtype

@@ -16,7 +16,7 @@ from paceline.data.randomness import derive_seed
 from paceline.errors import PacelineWarning, UsageError
 from paceline.protocol import messages as m
 from paceline.session.hook import Step
-from paceline.session.learner import Learner
+from paceline.session.learner import Gradient, Learner
 from paceline.session.seat import Seat
 from paceline.strategies.base import Unavailable
 from paceline.tensors import tree
@@ -63,7 +63,7 @@ class Stepper:
         """Other workers may have gone far while this one evaluated."""
         self._scores: dict[object, deque[bytes]] = {None: deque(maxlen=_SCORED_SLICES)}
         self._deal: m.Deal | None = None
-        self._anchored = False
+        self._anchored = self._offered = False
         self._gradients = 0
         self._digest = ""
         self._warned_of_rates = False
@@ -71,6 +71,18 @@ class Stepper:
     @property
     def is_accumulating(self) -> bool:
         return self._learner.gradient is not None
+
+    @property
+    def has_unsent_steps(self) -> bool:
+        return False
+
+    @property
+    def tally(self) -> list[float]:
+        return self._seat.link.view.tally
+
+    @property
+    def _loss_scale(self) -> float:
+        return self._seat.link.view.loss_scale
 
     def to_device(self, data: Any) -> Any:
         return batch.to_device(data, self._device, self.float_dtype)
@@ -97,11 +109,17 @@ class Stepper:
         self.is_out_of_date = False
         return deal
 
-    def begin_batch(self, deal: m.Deal) -> None:
+    def begin_batch(self, deal: m.Deal, number: int) -> None:
+        """Of the deal's batches, from 0."""
+        span, self._offered = deal.more[number - 1] if number else deal.span, False
         self._seat.step = self._seat.link.view.step
         self._begin_training()
         if deal.parts > 1 or self._seat.engine.context.cluster.num_workers > 1:
-            self._reseed(deal.span.epoch, deal.span.start, deal.part)
+            self._reseed(span.epoch, span.start, deal.part)
+
+    def end_deal(self, used: int) -> bool:
+        """After so many of its batches. Says whether the coordinator has heard of a step on them."""
+        return self._offered
 
     def decorrelate(self) -> None:
         """Before the forward pass of a first hand-fed `update`, which is over when we are called."""
@@ -118,7 +136,7 @@ class Stepper:
         if self.held and self.held.returned:
             return self._unapplied(self.held.returned)
         while True:
-            is_first = self.held is None and not self._gradients
+            is_first = self.held is None and not self.local_step
             if not self._admit(can_redo=True):
                 return self._unapplied("stale")
             if is_first and self._seat.engine.context.cluster.num_workers > 1:
@@ -153,10 +171,17 @@ class Stepper:
             raise
         return self._finish(None, loss)
 
-    def flush(self) -> None:
+    def end_batch(self) -> None:
         """Makes an update of what has accumulated."""
         if self._learner.gradient is not None:
             self._exchange(None)
+
+    def flush(self) -> None:
+        """Leaves no work that the shared model has not had."""
+        self.end_batch()
+
+    def settle(self) -> None:
+        """Sends the local steps of a `batches` loop that the script has broken out of."""
 
     def pool(self, key: str, values: Tensor) -> Tensor:
         with suppress(RetiredError):  # The gradient will be turned away, and the worker will rejoin then.
@@ -209,7 +234,7 @@ class Stepper:
         """Gives the number of calls that will make up this update."""
         if self._learner.gradient is None:
             self._fire("before_step")
-        gradient, held = self._learner.begin(optimizers, self._seat.link.view.loss_scale), self.held
+        gradient, held = self._learner.begin(optimizers, self._loss_scale), self.held
         if held is None or not held.stepped:
             gradient.examples += size
         if held is None:
@@ -228,29 +253,32 @@ class Stepper:
     def _exchange(self, outputs: Any) -> Step:
         seat, held = self._seat, self.held
         gradient, loss = self._learner.finish()
-        self._gradients += 1
         lease = held.deal if held and not held.offered else 0
-        ready = m.Ready(
-            self._gradients,
-            seat.place,
-            lease,
-            gradient.optimizers,
-            0,
-            gradient.weight,
-            loss,
-            gradient.examples,
+        if held:
+            held.offered = self._offered = True
+        decision = self._offer(self._ready(gradient, loss, seat.place, lease))
+        self.local_step += 1
+        if held and lease and decision.reason in ("retry", "stale"):
+            held.returned = decision.reason
+        loss, weight = (loss, gradient.weight) if decision.loss is None else (decision.loss, decision.weight)
+        step = Step(
+            loss, outputs, seat.step, decision.norm, not decision.reason, decision.reason, weight, decision.tally
         )
-        ready.rates, ready.sent, ready.digest, self._digest = (
-            seat.replica.rates(),
-            seat.engine.sent,
-            self._digest,
-            "",
-        )
-        ready.tally, ready.unpacked = gradient.tally, seat.engine.unpacked
+        self._fire("after_step", step)
+        return step
+
+    def _ready(self, gradient: Gradient, loss: float, place: m.Place, lease: int) -> m.Ready:
+        self._gradients += 1
+        ready = m.Ready(self._gradients, place, lease, gradient.optimizers, 0, gradient.weight, loss, gradient.examples)
+        ready.rates, ready.tally = self._seat.replica.rates(), gradient.tally
+        ready.sent, ready.unpacked = self._seat.engine.traffic
+        ready.digest, self._digest = self._digest, ""
         if gradient.scored:
             ready.scores = tree.dumps(self._learner.meter.take())
-        if held:
-            held.offered = True
+        return ready
+
+    def _offer(self, ready: m.Ready) -> m.Decision:
+        seat = self._seat
         phases.enter("exchange")
         try:
             decision = seat.engine.exchange(ready)
@@ -262,24 +290,10 @@ class Stepper:
             raise
         phases.enter("compute")
         self._take_in(decision)
-        if held and lease and decision.reason in ("retry", "stale"):
-            held.returned = decision.reason
-        step = Step(
-            loss if decision.loss is None else decision.loss,
-            outputs,
-            seat.step,
-            decision.norm,
-            not decision.reason,
-            decision.reason,
-            gradient.weight if decision.loss is None else decision.weight,
-            decision.tally,
-        )
-        self._fire("after_step", step)
-        return step
+        return decision
 
     def _take_in(self, decision: m.Decision) -> None:
         seat = self._seat
-        self.local_step += 1
         if decision.reason:
             seat.replica.buffers.restore()
         if decision.reason == "retry":

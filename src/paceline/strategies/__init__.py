@@ -4,11 +4,25 @@ from paceline.errors import UsageError
 from paceline.protocol.options import parse_strategy
 from paceline.strategies.allreduce import AllReduce
 from paceline.strategies.base import Strategy
+from paceline.strategies.local_updates import AccumulatedGradients, DiLoCo, ElasticAverage, ModelAverage
 from paceline.strategies.parameter_server import Async, SyncReplicas
 
-__all__ = ["AllReduce", "Async", "Strategy", "SyncReplicas", "choose"]
+__all__ = [
+    "AccumulatedGradients",
+    "AllReduce",
+    "Async",
+    "DiLoCo",
+    "ElasticAverage",
+    "ModelAverage",
+    "Strategy",
+    "SyncReplicas",
+    "choose",
+]
 
-_BY_NAME: dict[str, type[Strategy]] = {kind.name: kind for kind in (AllReduce, SyncReplicas, Async)}
+_BY_NAME: dict[str, type[Strategy]] = {
+    kind.name: kind
+    for kind in (AllReduce, SyncReplicas, Async, ModelAverage, ElasticAverage, AccumulatedGradients, DiLoCo)
+}
 
 
 def choose(given: Strategy | str | None, setting: str, servers: int) -> Strategy:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from paceline.collective.buckets import Bucket, make_buckets
+from paceline.collective.compressed import compressed_sum
 from paceline.collective.group import Collective, CollectiveFailed
 from paceline.protocol import messages as m
-from paceline.strategies.base import Context, Engine, Strategy
+from paceline.strategies.base import Context, Engine, Exchanging
 from paceline.tensors import rules, tree
+from paceline.tensors.compression import Compressor, pack, size_of, unpack
 from paceline.tensors.replica import SharedState, decode_rates
 
 _log = logging.getLogger("paceline")
@@ -18,7 +20,7 @@ _DENSE, _GATHERED = 1, 2
 
 
 @dataclass(frozen=True)
-class AllReduce(Strategy):
+class AllReduce(Exchanging):
     """Synchronous training without servers, on Gloo, or on NCCL where each worker has its own GPU.
 
     Each update equals that of one process on the whole batch, and replicas stay bit-identical.
@@ -26,11 +28,11 @@ class AllReduce(Strategy):
 
     name = "allreduce"
 
-    def mode(self, workers: int) -> m.Mode:
+    def mode(self, workers: int, servers: int = 0) -> m.Mode:
         return m.Mode(servers=False)
 
     def engine(self, context: Context) -> Engine:
-        return _Replicas(context)
+        return Replicas(context, self.compression)
 
 
 @dataclass
@@ -39,9 +41,10 @@ class _Sum:
     buffers: dict[int, list[rules.Term]]
 
 
-class _Replicas(Engine):
-    def __init__(self, context: Context) -> None:
+class Replicas(Engine):
+    def __init__(self, context: Context, compression: str | None) -> None:
         super().__init__(context)
+        self._compressor = Compressor(compression) if compression else None
         self._collective: Collective | None = None
         self._buckets: dict[tuple[int, ...], tuple[list[int], list[Bucket]]] = {}
         """The latest layout for each set of optimizers."""
@@ -101,7 +104,9 @@ class _Replicas(Engine):
             _log.debug("An all-reduce failed: %s", failure)
             self.close()
         squares = rules.squared_norm(total.gradients.values()) if total else None
-        answer = self.link.call(m.Vote(reduce.round, squares, self.sent))
+        answer = self.link.call(m.Vote(reduce.round, squares, *self.traffic))
+        if self._compressor:
+            self._compressor.settle(isinstance(answer, m.Decision) and answer.reason is None)
         if total:
             self._apply(answer, reduce.optimizers, total, sat_out=not reduce.share)
         return answer
@@ -120,15 +125,21 @@ class _Replicas(Engine):
             return self.link.outlook().round == reduce.round
 
         collective, parameters = self._join(reduce.group), self.replica.inventory.parameters
-        before, total = collective.sent, _Sum({}, {})
-        for bucket in self._buckets_for(reduce):
+        before, uncompressed, total = collective.sent, 0, _Sum({}, {})
+        for number, bucket in enumerate(self._buckets_for(reduce)):
             for index, view in bucket.views.items():
                 if (gradient := gradients.get(index)) is None:
                     view.zero_()
                 else:
                     torch.mul(gradient.to_dense(), reduce.share, out=view)
             total.gradients |= bucket.views
-            collective.start_sum(bucket.flat, is_wanted)
+            uncompressed += collective.cost_of_sum(bucket.flat)
+            if self._compressor:
+                compressed_sum(
+                    collective, self._compressor, (reduce.optimizers, number), bucket.flat.view(-1), is_wanted
+                )
+            else:
+                collective.start_sum(bucket.flat, is_wanted)
         collective.finish(is_wanted)
 
         if _GATHERED in reduce.present:
@@ -136,15 +147,21 @@ class _Replicas(Engine):
                 index: tensor for index, tensor in (gradients | buffers).items() if reduce.present[index] == _GATHERED
             }
             terms: dict[int, list[rules.Term]] = {}
-            for share, tensors in map(tree.loads, collective.gather(tree.dumps((reduce.share, own)), is_wanted)):
-                for index, tensor in tensors.items():
-                    terms.setdefault(index, []).append((tensor, share))
+            uncompressed += sum(map(size_of, own.values())) * (collective.size - 1)
+            packed = {
+                index: self._compressor.pack(index, tensor, index in buffers) if self._compressor else pack(tensor, "")
+                for index, tensor in own.items()
+            }
+            for share, theirs in map(tree.loads, collective.gather(tree.dumps((reduce.share, packed)), is_wanted)):
+                for index, data in theirs.items():
+                    entry = self.replica.inventory.entries[index]
+                    terms.setdefault(index, []).append((unpack(data, entry.torch_dtype, entry.shape), share))
             for index, some in terms.items():
                 if index < len(parameters):
                     total.gradients[index] = rules.combine_gradients(some).to(parameters[index].device)
                 else:
                     total.buffers[index] = some
-        self.sent += collective.sent - before
+        self._traffic.add(collective.sent - before, uncompressed if self._compressor else None)
         return total
 
     def _join(self, group: m.Group) -> Collective:
@@ -166,5 +183,7 @@ class _Replicas(Engine):
         dense = [index for index, flags in enumerate(reduce.present) if flags & _DENSE]
         if reduce.optimizers not in self._buckets or self._buckets[reduce.optimizers][0] != dense:
             self._buckets.pop(reduce.optimizers, None)  # First, so that two never exist at once.
+            if self._compressor:
+                self._compressor.forget()
             self._buckets[reduce.optimizers] = (dense, make_buckets(self.replica.inventory.parameters, dense))
         return self._buckets[reduce.optimizers][1]

@@ -11,6 +11,7 @@ from paceline.coordinator.link import Link
 from paceline.protocol import messages as m
 from paceline.protocol.options import check_option
 from paceline.settings import Settings
+from paceline.tensors.compression import Traffic
 from paceline.tensors.replica import Replica, SharedState
 
 
@@ -31,14 +32,17 @@ class Unavailable(Exception):
 class Engine(ABC):
     """Moves gradients and weights for one session on one worker."""
 
-    sent: int = 0
-    """Bytes of tensors, as they travelled."""
-    unpacked: int = 0
-    """What they would have been without compression."""
-
     def __init__(self, context: Context) -> None:
         self.context = context
         self.replica, self.link = context.replica, context.link
+        self.shared = self.replica
+        """This worker's copy of the shared model: its own model, unless that has weights of its own."""
+        self._traffic = Traffic()
+
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """The bytes of tensors that it has sent, and what they would have been without compression."""
+        return self._traffic.sent, self._traffic.uncompressed
 
     @abstractmethod
     def exchange(self, ready: m.Ready) -> m.Decision:
@@ -55,6 +59,10 @@ class Engine(ABC):
     @abstractmethod
     def snapshot(self, with_optimizers: bool) -> SharedState:
         """A copy of the shared state, at the Freeze that was just answered."""
+
+    def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
+        """The shared state as this worker has it."""
+        return self.replica.export(with_optimizers, copy)
 
     def overwrite(self, state: SharedState) -> None:
         """Puts a snapshot into the replica."""
@@ -94,7 +102,15 @@ class Strategy(ABC):
         return f"{self.name}:{options}" if options else self.name
 
     @abstractmethod
-    def mode(self, workers: int) -> m.Mode: ...
+    def mode(self, workers: int, servers: int = 0) -> m.Mode: ...
 
     @abstractmethod
     def engine(self, context: Context) -> Engine: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchanging(Strategy):
+    """One that sends gradients or weights."""
+
+    compression: str | None = dataclasses.field(default=None, kw_only=True)
+    """`"zstd"`, which loses nothing; or `"fp16"`, `"bf16"`, `"int8"` or `"topk=0.01"`."""

@@ -10,13 +10,13 @@ from typing import Literal
 from paceline.errors import PacelineWarning
 from paceline.protocol import messages as m
 from paceline.server.client import Client, ShardLost
-from paceline.strategies.base import Context, Engine, Strategy, Unavailable
+from paceline.strategies.base import Context, Engine, Exchanging, Unavailable
 from paceline.tensors import optimizers, placement, rules
 from paceline.tensors.replica import SharedState
 
 
 @dataclass(frozen=True)
-class SyncReplicas(Strategy):
+class SyncReplicas(Exchanging):
     """Synchronous training on parameter servers.
 
     By default every worker takes a slice of each batch, and the update equals that of one process.
@@ -31,17 +31,17 @@ class SyncReplicas(Strategy):
     replicas_to_aggregate: int | None = None
     sparse_average: Literal["batch", "row"] = "batch"
 
-    def mode(self, workers: int) -> m.Mode:
+    def mode(self, workers: int, servers: int = 0) -> m.Mode:
         if self.replicas_to_aggregate is None or self.replicas_to_aggregate >= workers:
             return m.Mode(servers=True)
         return m.Mode(servers=True, quorum=self.replicas_to_aggregate, max_staleness=0)
 
     def engine(self, context: Context) -> Engine:
-        return _OnServers(context, by_row=self.sparse_average == "row")
+        return OnServers(context, self.compression, by_row=self.sparse_average == "row")
 
 
 @dataclass(frozen=True)
-class Async(Strategy):
+class Async(Exchanging):
     """Each worker's gradient is applied as it arrives.
 
     One that is more than `max_staleness` updates old is dropped, and its examples are dealt again.
@@ -50,16 +50,19 @@ class Async(Strategy):
     name = "async"
     max_staleness: int | None = None
 
-    def mode(self, workers: int) -> m.Mode:
+    def mode(self, workers: int, servers: int = 0) -> m.Mode:
         return m.Mode(servers=True, quorum=1, max_staleness=self.max_staleness)
 
     def engine(self, context: Context) -> Engine:
-        return _OnServers(context, by_row=False)
+        return OnServers(context, self.compression)
 
 
-class _OnServers(Engine):
-    def __init__(self, context: Context, by_row: bool) -> None:
+class OnServers(Engine):
+    def __init__(
+        self, context: Context, compression: str | None, by_row: bool = False, pulls_after: bool = True
+    ) -> None:
         super().__init__(context)
+        self._compression, self._pulls_after = compression, pulls_after
         replica = self.replica
         for optimizer in replica.optimizers:
             optimizers.check_runs_on_servers(optimizer)
@@ -80,6 +83,8 @@ class _OnServers(Engine):
         buffers = self.replica.buffers.changed()
         tensors = gradients | buffers if ready.weight and math.isfinite(ready.squares) else {}
         others = set(self.replica.scope([n for n in range(len(self._basis)) if n not in ready.optimizers]))
+        if not self._pulls_after:
+            others = set(range(len(self.replica.inventory.parameters)))
         try:
             with self._connected() as client:
                 if overwritten := self._edits.find() + list(buffers):
@@ -87,10 +92,12 @@ class _OnServers(Engine):
                 answer: m.Answer = m.Again()
                 while isinstance(answer, m.Again):
                     ready.era, ready.roster = client.roster.era, client.stage(ready.gradient, tensors)
-                    ready.sent = self.sent + client.sent
+                    ready.sent, ready.unpacked = self.traffic
                     answer = self.link.call(ready)
                     client.follow(self._roster)
                 assert isinstance(answer, m.Decision)
+                if client.compressor:
+                    client.compressor.settle(answer.reason is None)
                 if answer.reason != "retry":
                     # Another optimizer's parameters may be in a graph that is still needed.
                     squares = self._pull(client, ready.optimizers, others)
@@ -129,7 +136,6 @@ class _OnServers(Engine):
 
     def close(self) -> None:
         if self._client:
-            self.sent += self._client.sent
             self._client.close()
         self._client = None
         self._edits.forget()
@@ -156,7 +162,9 @@ class _OnServers(Engine):
             self._roster.era,
         ):
             self.close()
-        self._client = self._client or Client(self.replica, self.link, self.context.settings, self._shards)
+        self._client = self._client or Client(
+            self.replica, self.link, self.context.settings, self._shards, self._compression, self._traffic
+        )
         try:
             self._client.follow(self._roster)
             yield self._client

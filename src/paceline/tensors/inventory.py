@@ -1,5 +1,6 @@
 """Names every tensor of a model that training may change, once, under the user's own name."""
 
+import copy
 from collections.abc import Mapping
 from typing import Literal
 
@@ -80,6 +81,16 @@ class Inventory:
             return self.parameters[index]
         tensor: Tensor = getattr(*self._owners[index - len(self.parameters)])
         return tensor
+
+    def twin(self) -> "Inventory":
+        """Copies of these tensors under the same names and numbers, which belong to no model."""
+        twin, holder = copy.copy(self), nn.Module()
+        twin.parameters = [nn.Parameter(p.detach().clone(), p.requires_grad) for p in self.parameters]
+        twin.index_of = {id(parameter): index for index, parameter in enumerate(twin.parameters)}
+        twin._owners, twin._modules = [(holder, f"buffer{index}") for index in self.buffers], {}
+        for index in self.buffers:
+            holder.register_buffer(f"buffer{index}", self.tensor(index).clone())
+        return twin
 
     def extra_state(self) -> dict[str, object]:
         """What modules keep through `get_extra_state`, under the keys that a state dict gives it."""

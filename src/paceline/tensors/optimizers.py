@@ -30,6 +30,12 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
     return getattr(optimizer, "is_elementwise", type(optimizer) in _ELEMENTWISE)
 
 
+def moves_only_given_rows(kind: type[optim.Optimizer], options: dict[str, Any]) -> bool:
+    """Whether the rows that a sparse gradient lacks stay as they are."""
+    plain = not options.get("momentum") and not options.get("weight_decay")
+    return plain and kind in (optim.SGD, optim.Adagrad, optim.SparseAdam)
+
+
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
     """A group's hyper-parameters, as numbers where they are tensors."""
     return {key: _plain(value) for key, value in group.items() if key != "params" and key != "param_names"}
@@ -53,7 +59,8 @@ def find(recipe: Recipe) -> type[optim.Optimizer]:
     remedy = "Move it to the top level of a module, and pass" if in_script else "Pass"
     raise UsageError(
         f"The servers do not have the optimizer {recipe.module}.{recipe.name}. {remedy} "
-        f"`--import {'MODULE' if in_script else recipe.module}` to `paceline run` or `paceline serve`."
+        f"`--import {'MODULE' if in_script else recipe.module}` to `paceline run` or `paceline serve`. "
+        "Under launch, define it outside the function, or pass imports=."
     )
 
 

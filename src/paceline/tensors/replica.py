@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ class SharedState:
     """By each tensor's first name."""
     optimizers: list[dict[str, Any]]
     """For each optimizer, its state by parameter name. Empty if it was not asked for."""
+    strategy: dict[str, Any] = field(default_factory=dict)
+    """What belongs to a strategy, under its name."""
 
 
 def decode_rates(rates: bytes) -> Groups:
@@ -36,8 +38,8 @@ def decode_rates(rates: bytes) -> Groups:
 
 
 class Replica:
-    def __init__(self, model: nn.Module, optimizers: Sequence[optim.Optimizer]) -> None:
-        self.inventory = Inventory(model)
+    def __init__(self, model: nn.Module | Inventory, optimizers: Sequence[optim.Optimizer]) -> None:
+        self.inventory = model if isinstance(model, Inventory) else Inventory(model)
         self.buffers = Buffers(self.inventory)
         self.optimizers = list(optimizers)
         self._applying = False

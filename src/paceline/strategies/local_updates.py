@@ -1,0 +1,93 @@
+"""Strategies under which each worker takes many steps on its own weights x between exchanges with a center c.
+
+Each is a rule: what a worker sends, which the center's optimizer takes as a gradient.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, optim
+
+from paceline.protocol import messages as m
+from paceline.strategies.center import LocalUpdates, Period
+from paceline.tensors import optimizers
+
+
+@dataclass(frozen=True)
+class ModelAverage(LocalUpdates):
+    """Every `interval_steps`, all workers meet and go on from the mean of their weights (Stich, 2019).
+
+    c = mean(x), and each x = c. A worker that took fewer steps counts for that much less.
+    """
+
+    name = "average"
+    interval_steps: int = 100
+
+    def mode(self, workers: int, servers: int = 0) -> m.Mode:
+        return m.Mode(servers=servers > 0, period=self.interval_steps)
+
+    def message(self, local: Tensor, center: Tensor, period: Period) -> Tensor:
+        return center - local
+
+
+@dataclass(frozen=True)
+class DiLoCo(ModelAverage):
+    """As ModelAverage, but the center follows the mean change with Nesterov momentum (Douillard et al., 2023).
+
+    c = SGD(c, mean(c - x)), and each x = c.
+    """
+
+    name = "diloco"
+    outer_lr: float = 0.7
+    outer_momentum: float = 0.9
+
+    def center_optimizer(self, own: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer:
+        plain = [{"params": group["params"]} for group in groups]
+        return optim.SGD(plain, self.outer_lr, self.outer_momentum, nesterov=self.outer_momentum > 0)
+
+
+@dataclass(frozen=True)
+class ElasticAverage(LocalUpdates):
+    """Every `communication_period` steps, a worker and the center move toward each other (Zhang et al., 2015).
+
+    d = moving_rate * (x - c); the worker subtracts d and the center adds it. Nobody waits.
+    The rate defaults to 0.9 / (period * workers). `rho` adds rho * (x - c) to every local gradient.
+    """
+
+    name = "elastic"
+    keeps_local_weights = True
+    communication_period: int = 10
+    moving_rate: float | None = None
+    rho: float = 0.0
+
+    def mode(self, workers: int, servers: int = 0) -> m.Mode:
+        return m.Mode(servers=True, quorum=1, period=self.communication_period)
+
+    def local_gradient(self, gradient: Tensor, local: Tensor, center: Tensor) -> Tensor:
+        return (local - center).mul_(self.rho).add_(gradient) if self.rho else gradient
+
+    def message(self, local: Tensor, center: Tensor, period: Period) -> Tensor:
+        return (center - local).mul_(self.moving_rate or 0.9 / (self.communication_period * period.workers))
+
+
+@dataclass(frozen=True)
+class AccumulatedGradients(LocalUpdates):
+    """Every `communication_period` steps, the center takes one on their mean gradient (Hermans et al., 2017).
+
+    c = optimizer(c, mean(g)), with the script's optimizer and a state of its own; then x = c. Nobody waits.
+    """
+
+    name = "agn"
+    sums_gradients = True
+    communication_period: int = 10
+
+    def mode(self, workers: int, servers: int = 0) -> m.Mode:
+        return m.Mode(servers=True, quorum=1, period=self.communication_period)
+
+    def center_optimizer(self, own: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer:
+        optimizers.check_runs_on_servers(own)
+        return optimizers.build(type(own), optimizers.recipe_of(own), groups)
+
+    def message(self, local: Tensor, center: Tensor, period: Period) -> Tensor:
+        assert period.gradient_sum is not None
+        return period.gradient_sum / period.steps
