@@ -4,13 +4,14 @@ import json
 import os
 import secrets
 import shlex
-import socket
 import sys
 import time
 
 import pytest
 
 from launching.commands import PACELINE, SCRIPTS, Command, checked_results, lives
+from starting.network import connected_hosts, needs_namespaces
+from starting.tasks import Tasks, free_addresses
 
 RUN = [*PACELINE, "run"]
 COMEBACK, ACT = SCRIPTS / "comeback.py", SCRIPTS / "act.py"
@@ -30,14 +31,6 @@ def start(tmp_path):
         command.close()
 
 
-def free_addresses(count):
-    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
-    for server in servers:
-        server.close()
-    return addresses
-
-
 def test_the_printed_command_adds_a_worker_that_is_restarted_and_ends_with_the_job(start, tmp_path):
     secret = {"PACELINE_SECRET": secrets.token_hex(16)}
     job = start(*RUN, "--listen", " LocalHost ", COMEBACK, tmp_path, "process", **secret)
@@ -53,6 +46,37 @@ def test_the_printed_command_adds_a_worker_that_is_restarted_and_ends_with_the_j
     assert secret["PACELINE_SECRET"] not in job.output + guest.output + (tmp_path / "run" / "run.json").read_text()
     late = start(*RUN, "--join", "run", COMEBACK, **secret)
     assert late.finish() == 1 and "has finished" in late.output
+
+
+@pytest.mark.slow
+@needs_namespaces
+def test_another_machine_joins_with_the_secret_and_without_the_runs_disk(start, tmp_path):
+    secret = {"PACELINE_SECRET": secrets.token_hex(16)}
+    (tmp_path / "run").mkdir()
+    with Tasks(tmp_path) as tasks:
+        first, second = connected_hosts(tasks, ["node-a", "node-b"])
+        first.learn("node-a", "127.0.1.1")
+        second.learn("node-a", first.ip)
+        second.run(f"mount -t tmpfs none {tmp_path / 'run'}")
+
+        def run(host, *flags, **environ):
+            return start(*host.enter[:-1], f"--wdns={tmp_path}", *RUN, *flags, COMEBACK, tmp_path, **environ)
+
+        def refusal(command):
+            assert command.finish() != 0 and "Traceback" not in command.output
+            return command.output
+
+        assert "PACELINE_SECRET is not set" in refusal(run(first, "--listen", first.ip))
+        assert f"Use an address of this machine: {first.ip}" in refusal(run(first, "--listen", "node-a", **secret))
+        job = run(first, "--listen", "0.0.0.0:2222", **secret)
+        job.hear(f"--join {first.ip}:2222")
+        job.hear("training")
+        assert "PACELINE_SECRET" in refusal(
+            run(second, "--join", "node-a:2222", PACELINE_SECRET="not the job's secret")
+        )
+        guest = run(second, "--join", "node-a:2222", **secret)
+        assert (guest.finish(), job.finish()) == (0, 0)
+    assert len(checked_results(job, guest)) == 2
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -79,6 +80,7 @@ def wait_until_nothing_is_left(cluster):
     assert leftovers() == []
 
 
+@pytest.mark.timeout(600)
 def test_a_job_on_ray_outlives_a_killed_worker_and_matches_one_process(cluster, tmp_path):
     cluster.add_node(1, "--num-cpus=2", "--num-gpus=2")
     job = cluster.start(*ON_RAY, "--workers", "2", "comeback.py", tmp_path, "process", PACELINE_SECRET=SECRET)
@@ -96,6 +98,7 @@ def test_a_job_on_ray_outlives_a_killed_worker_and_matches_one_process(cluster, 
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_killed_actor_and_a_lost_node_cost_only_their_worker(cluster, tmp_path):
     # Workers need a GPU, so each has a node of its own, and the head is left to the server.
     cluster.add_node(1, "--num-cpus=2")
@@ -135,6 +138,7 @@ paceline.launch(work, 10, on="ray")
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_launch_on_ray_and_every_way_that_a_job_cannot_start_or_is_cut_short(cluster):
     def refusal(*flags, **environ):
         command = cluster.start(*ON_RAY, *flags, "act.py", "exit0", **environ)
@@ -155,7 +159,13 @@ def test_launch_on_ray_and_every_way_that_a_job_cannot_start_or_is_cut_short(clu
     assert "caught ZeroDivisionError: division by zero True" in script.output
     assert "for 2 CPUs and 0 GPUs on Ray, which has 0 CPUs and 0 GPUs free. Ask for less" in script.output
 
-    job = cluster.start(*ON_RAY, "--workers", "2", "act.py", "wait", "wait")
-    job.hear("ready"), job.hear("ready")
-    cluster.kill(job)
-    wait_until_nothing_is_left(cluster)
+    for ending, said in {
+        signal.SIGTERM: "stopped by SIGTERM",
+        signal.SIGINT: "Interrupted",
+        signal.SIGKILL: "",
+    }.items():
+        job = cluster.start(*ON_RAY, "act.py", "wait")
+        job.hear("ready")
+        cluster.kill(job, ending)
+        assert job.finish() != 0 and said in job.output and "had not left" not in job.output
+        wait_until_nothing_is_left(cluster)

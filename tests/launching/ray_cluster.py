@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
 from contextlib import suppress
@@ -42,7 +43,8 @@ class RayCluster:
 
     def add_node(self, number, *options):
         """Node 1 is the head. Any other has processes of its own, which all end if its command is killed."""
-        role = ["--head", "--include-dashboard=false", "--port=6379"] if number == 1 else [f"--address={ADDRESS}"]
+        head = ["--head", "--include-dashboard=false", "--no-monitor", "--port=6379"]
+        role = ["--include-log-monitor=false", *(head if number == 1 else [f"--address={ADDRESS}"])]
         ports = [f"--min-worker-port={10000 + 500 * number}", f"--max-worker-port={10499 + 500 * number}"]
         start = [_RAY, "start", "--block", "--disable-usage-stats", f"--node-ip-address=10.77.0.{number}", *role]
         hide = ["sh", "-c", f'cd / && mount -t tmpfs none {self.home} && exec "$@"', "sh"]
@@ -54,10 +56,9 @@ class RayCluster:
         node.hear("Ray runtime started")
         return node
 
-    def kill(self, command):
+    def kill(self, command, number=signal.SIGKILL):
         """The command itself, and not the `nsenter` that waits for it."""
-        psutil.Process(command.popen.pid).children()[0].kill()
-        command.popen.wait()
+        psutil.Process(command.popen.pid).children()[0].send_signal(number)
 
     def processes(self):
         namespace, found = os.readlink(f"/proc/{self._init.pid}/ns/net"), []

@@ -68,7 +68,7 @@ def pack(folders: Iterable[str], whole: Iterable[str]) -> Parcel:
 def _modules(root: str) -> Iterator[str]:
     for folder, inner, names in os.walk(root, followlinks=True):
         modules = [os.path.join(folder, name) for name in names if name.endswith(".py")]
-        above = {os.path.realpath(parent) for parent in (folder, *Path(folder).parents)}
+        above = {os.path.realpath(parent) for parent in (Path(folder), *Path(folder).parents)}
         # A folder with no module is data or an environment, and may be huge. A link may lead back up.
         inner[:] = [
             name

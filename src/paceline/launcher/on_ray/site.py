@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -24,10 +24,11 @@ from paceline.launcher.output import Console
 from paceline.launcher.plan import Asked, Plan
 from paceline.launcher.process import Order, Process
 from paceline.launcher.site import Site
-from paceline.settings import read_secret
+from paceline.settings import read_secret, require_secret
 
 _NOTICE_SECONDS = 5.0
 _LAST_WORDS_SECONDS = 5.0
+_MOST_ATTEMPTS = 5
 # Of the driver's environment, these change what the script computes. The rest is the node's.
 _FORWARDED = ("KERAS_BACKEND", "PYTHONHASHSEED")
 
@@ -35,9 +36,11 @@ _FORWARDED = ("KERAS_BACKEND", "PYTHONHASHSEED")
 class RayProcess(Process):
     """It always has one question out to its keeper, whose answer is the next report."""
 
-    def __init__(self, order: Order, console: Console, actor: Any, answer: Any, result: Path) -> None:
+    def __init__(self, order: Order, console: Console, place: Callable[[], tuple[Any, Any]], result: Path) -> None:
+        """`place` makes an actor and asks it to start the task."""
         super().__init__(order, console)
-        self.actor, self.answer = actor, answer
+        self._place, self._attempts = place, 1
+        self.actor, self.answer = place()
         self.has_room = True
         self._result = result
         self._returncode: int | None = None
@@ -69,6 +72,12 @@ class RayProcess(Process):
                     f"A Ray node could not start {self.name}. Install the driver's Paceline and Python on every "
                     f"node, and leave room in its temporary folder. Ray said:\n{error}"
                 ) from None
+            if self.pid is None and self._attempts < _MOST_ATTEMPTS:
+                # Ray goes on placing actors on a dead node until it misses it. The task has not had a life.
+                ray.kill(self.actor)
+                self.actor, self.answer = self._place()
+                self._returncode, self._attempts = None, self._attempts + 1
+                return
             self._console.say(f"Ray lost the actor or the node of {self.name}")
             return
         self.pid, self._is_frozen, self._returncode = report.pid, report.is_frozen, report.returncode
@@ -97,12 +106,12 @@ class RaySite(Site):
         if order.role == "coordinator":
             return super().start(order)
         share = self._shares[order.role, order.index]
-        actor = self._keeper.options(
+        keeper = self._keeper.options(
             num_cpus=share["CPU"],
             num_gpus=share.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._bundles[order.role, order.index]),
             enable_task_events=False,
-        ).remote()
+        )
         variables = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
         # Ray shows each task only its own GPUs.
         variables |= {**order.variables, "PACELINE_LOCAL_RANK": "0", "PACELINE_FOLDER": os.getcwd()}
@@ -110,8 +119,12 @@ class RaySite(Site):
         order = replace(order, variables=variables, import_paths=paths, threads=max(1, int(share["CPU"])))
         if self._calls is None:
             self._calls = ray.put({path.name: path.read_bytes() for path in call_paths(self.scratch) if path.exists()})
-        answer = actor.start.remote(order, self._files, self._calls, read_secret())
-        process = RayProcess(order, self.console, actor, answer, result_path(self.scratch, order.index))
+
+        def place() -> tuple[Any, Any]:
+            actor = keeper.remote()
+            return actor, actor.start.remote(order, self._files, self._calls, read_secret())
+
+        process = RayProcess(order, self.console, place, result_path(self.scratch, order.index))
         self._running.add(process)
         return process
 
@@ -158,7 +171,7 @@ def open_ray_site(
         if listen is None and is_alone and not read_secret():
             pin = {f"node:{host}": 0.001}  # The job stays on loopback, so a node that comes later is of no use.
         elif listen is None:
-            listen = addresses.join(host, 0)
+            require_secret(listen := addresses.join(host, 0))  # before the job asks for any resources
         capacities = [node["Resources"] for node in nodes]
         shares = room.shares(plan, capacities)
         if not plan.ray.autoscale and not room.could_fit(list(shares.values()), capacities):
