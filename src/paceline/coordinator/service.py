@@ -107,7 +107,11 @@ class Service(Desk):
             self._listener.send(peer, self._encode(e.Report(m.UNNUMBERED, e.unreadable("The coordinator", error))))
             return
         if isinstance(message, e.Errand):
-            if outcome := self._run_errand(peer, message):
+            try:
+                outcome = self._run_errand(peer, message)
+            except Exception as error:
+                outcome = self._step_back(error)
+            if outcome:
                 self._listener.send(peer, *split(self._encode(e.Report(message.number, outcome))))
         elif (name := message.sender if isinstance(message, m.Request) else message.task).encode() == peer:
             self._liveness.heard(name)
@@ -120,15 +124,18 @@ class Service(Desk):
         try:
             replies = self.handle(event)
         except Exception as error:
-            if not isinstance(event, m.Request):
+            if not isinstance(event, m.Request | m.Left):
                 raise
-            # The event is not in the log, so the log gives the state from before it.
-            _log.exception("The coordinator refused a request that made no sense to it.")
-            self.machine = self._events.recover()
-            refusal = m.Refused("JobError", f"The coordinator cannot follow this task: {error!r}.")
-            replies = [(event.sender, m.Reply(event.number, refusal))]
+            refusal = self._step_back(error)
+            replies = [(event.sender, m.Reply(event.number, refusal))] if isinstance(event, m.Request) else []
         for name, reply in replies:
             self._listener.send(name.encode(), *split(self._encode(reply)))
+
+    def _step_back(self, error: Exception) -> m.Refused:
+        """An event that raised is not in the log, so the log gives the state from before it."""
+        _log.exception("The coordinator refused a request that made no sense to it.")
+        self.machine = self._events.recover()
+        return m.Refused("JobError", f"The coordinator cannot follow this task: {error!r:.200}.")
 
     def _run_errand(self, peer: bytes, errand: e.Errand) -> e.Outcome | None:
         match body := errand.body:

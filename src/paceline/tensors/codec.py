@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from itertools import islice
 from typing import Any
 
 import torch
