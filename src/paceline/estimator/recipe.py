@@ -47,7 +47,8 @@ class Recipe:
 
     def reader(self, keywords: Mapping[str, Any], directory: str, checkpoint: Which, hooks: list[Hook]) -> Session:
         kept = {key: value for key, value in keywords.items() if key in _FOR_READING}
-        return Session(**kept, directory=directory, checkpoint=checkpoint, hooks=hooks, cluster=self.cluster)
+        cluster = Cluster.detect({}, ()) if self.cluster.role == "evaluator" else self.cluster  # It works alone.
+        return Session(**kept, directory=directory, checkpoint=checkpoint, hooks=hooks, cluster=cluster)
 
 
 def listed(hooks: Iterable[Hook] | Hook | None) -> list[Hook]:

@@ -43,7 +43,7 @@ class _Validate(Evaluate):
 
 
 class TrainingCall:
-    _calls: ClassVar[Counter[str]] = Counter()
+    calls: ClassVar[Counter[str]] = Counter()
     """By directory. Every task runs the same script, so these counts name a call across the job."""
 
     def __init__(
@@ -63,8 +63,8 @@ class TrainingCall:
             every_seconds=validation.every_seconds,
         )
         self._check_judges()
-        self._calls[directory] += 1
-        self._call, self._notes = self._calls[directory], Notes(recipe.cluster, self._calls.total())
+        self.calls[directory] += 1
+        self._call, self._notes = self.calls[directory], Notes(recipe.cluster, self.calls.total())
 
     def run(self, data: Any, batch_size: int | None, shuffle: bool | None) -> dict[str, Any]:
         """The final scores, if there is validation data."""
