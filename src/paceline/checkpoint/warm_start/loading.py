@@ -171,8 +171,9 @@ class WarmStart:
             old = from_kernel(old, layer)
             notes.append("transposed")
 
-        rows, *others = [self._rows[other] for other in tied if other in self._rows] or [None]
-        if rows is not None and not all(other is not None and torch.equal(rows, other) for other in others):
+        maps = [self._rows[other] for other in tied if other in self._rows]
+        rows = maps[0] if maps else None
+        if not all(torch.equal(maps[0], other) for other in maps):
             raise UsageError(f"WarmStart's rows differ for {listing(tied)}, which are tied. Give rows for one of them.")
         value = fitted(old, fresh, rows, what, is_transposed=bool(notes))
         if rows is not None:
