@@ -13,8 +13,8 @@ from benchmarks.rounds import Run, alternate, note
 _WORKERS = {"predict-1": 1, "predict-2": 2}
 NAMES = list(_WORKERS)
 _BATCH = 256
-_ROWS = 2_048
-_COUNTS = (_ROWS, 10 * _ROWS)
+# Paceline's pieces, and so its memory, grow with the data up to 128 batches. The memory passes start there.
+_TIMED, _FEW, _MANY = _COUNTS = (64 * _BATCH, 128 * _BATCH, 1280 * _BATCH)
 
 
 def measure(run: Run) -> None:
@@ -28,13 +28,13 @@ def _measure(run: Run, workload: str) -> None:
     for name in alternate(names, run.rounds or 2):
         note(f"starting {name} on {workload}")
         with run.attempt(name, workload):
-            short, long = _passes(workload, _WORKERS[name])
-            rates[name].append(_COUNTS[1] / max(long, key=lambda figures: figures["rows"])["seconds"])
+            timed, short, long = _passes(workload, _WORKERS[name])
+            rates[name].append(_TIMED / max(timed, key=lambda figures: figures["rows"])["seconds"])
             few[name].append(max(figures["peak"] for figures in short) / 2**20)
             many[name].append(max(figures["peak"] for figures in long) / 2**20)
     print_table(
         f"Prediction on `{workload}`",
-        ["Entry", "Rows a second", *(f"A worker's peak for {count:,} rows, MiB" for count in _COUNTS)],
+        ["Entry", "Rows a second", *(f"A worker's peak for {count:,} rows, MiB" for count in (_FEW, _MANY))],
         [[name, spread(rates[name], ",.0f"), spread(few[name], ".1f"), spread(many[name], ".1f")] for name in names],
     )
     one, two = rates["predict-1"], rates["predict-2"]

@@ -1,4 +1,4 @@
-"""A worker that predicts in passes: a short one to warm up, then one for each count of rows."""
+"""A worker that predicts in passes: one to warm up, one for speed, and two for memory."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 import paceline
@@ -28,21 +28,27 @@ class Rows(Dataset):
         return self._inputs[index % len(self._inputs)]
 
 
-def passes(workload: Workload, folder: Path, batch: int, counts: list[int]) -> None:
+def _wide_rows(model: nn.Module, inputs: Tensor) -> Tensor:
+    """Outputs as wide as the inputs. The model's own 10 numbers a row could pile up unseen."""
+    return inputs.relu()
+
+
+def passes(workload: Workload, folder: Path, batch: int, timed: int, few: int, many: int) -> None:
     model, _ = build(workload)
     inputs, _ = tensors(workload)
     figures = []
     with paceline.Session(model) as session:
-        for count in (4 * batch, *counts):
+        for count, fn in ((4 * batch, None), (timed, None), (few, _wide_rows), (many, _wide_rows)):
             Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark; see proc(5).
             start, received, last = time.monotonic(), 0, None
-            for last in session.predict(Rows(inputs, count), batch):  # noqa: B007
+            for last in session.predict(Rows(inputs, count), batch, fn=fn):  # noqa: B007
                 received += 1
             seconds = time.monotonic() - start
             peak = 1024 * int(re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[0])
             figures.append({"rows": received, "seconds": seconds, "peak": peak})
             if received:
-                expected = model(Rows(inputs, count)[count - 1]).detach()
+                row = Rows(inputs, count)[count - 1]
+                expected = (fn(model, row) if fn else model(row)).detach()
                 torch.testing.assert_close(last, expected, rtol=1e-3, atol=1e-4)
         index = session.cluster.index
     (folder / f"{index}.draft").write_text(json.dumps(figures[1:]))
@@ -51,4 +57,4 @@ def passes(workload: Workload, folder: Path, batch: int, counts: list[int]) -> N
 
 if __name__ == "__main__":
     name, folder, batch, *counts = sys.argv[1:]
-    passes(WORKLOADS[name], Path(folder), int(batch), [int(count) for count in counts])
+    passes(WORKLOADS[name], Path(folder), int(batch), *map(int, counts))
