@@ -32,6 +32,8 @@ def open_source(
     float_dtype: torch.dtype = torch.float32,
 ) -> Source:
     """The source for `data`. Unless `training`, it gives each example once and in order."""
+    if isinstance(data, Source):
+        return data
     batch_size = _checked(batch_size)
     if shuffle not in (None, True, False):
         raise UsageError(f"shuffle is {shuffle!r}. Use True, False, or None for the data's own default.")

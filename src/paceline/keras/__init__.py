@@ -1,0 +1,36 @@
+"""Keras 3 `fit` on a cluster, on the torch, TensorFlow and JAX backends. See docs/keras.md.
+
+Importing this package imports neither Keras nor a backend, so that it can still choose the worker's GPU.
+"""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from paceline.errors import UsageError
+from paceline.keras.gpus import use_own_gpu
+
+if TYPE_CHECKING:
+    from paceline.keras.job import KerasJob
+    from paceline.strategies import Strategy
+
+__all__ = ["distribute", "use_own_gpu"]
+
+
+def distribute(
+    model: Any, strategy: "Strategy | str | None" = None, *, local_data: bool = False, **session_options: Any
+) -> "KerasJob":
+    """Opens a job for a built and compiled Keras model. `session_options` are those of `Session`.
+
+    with paceline.keras.distribute(model, directory="runs/net") as job:
+        history = job.fit(x, y, batch_size=128, epochs=10, validation_split=0.1)
+
+    The workers share one dataset, unless `local_data` says that each brings its own.
+    """
+    if find_spec("keras") is None:
+        raise UsageError('Keras is not installed. Run `pip install ".[keras]"` in a clone of Paceline.')
+    from paceline.keras.job import KerasJob
+
+    return KerasJob(model, strategy, local_data, session_options)
+
+
+use_own_gpu()

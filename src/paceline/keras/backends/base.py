@@ -1,0 +1,121 @@
+"""Runs Keras code on weights that PyTorch tensors hold, whichever backend computes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.data.nesting import map_leaves
+
+Variable = Any
+Native = Any
+"""A tensor of the backend."""
+Function = Callable[..., Any]
+Mode = Literal["eager", "graph", "xla"]
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The variables that a function touches."""
+
+    weights: Sequence[Variable] = ()
+    """Each call names the tensors that hold their values."""
+    changed: Sequence[int] = ()
+    """The positions of those that it may assign. The new values go into the tensors."""
+    state: Sequence[Variable] = ()
+    """They keep their values themselves."""
+
+
+class Backend(ABC):
+    @abstractmethod
+    def function(self, body: Function, plan: Plan, mode: Mode) -> Function:
+        """`body(*arguments)` as a function of `(tensors, *arguments)`."""
+
+    @abstractmethod
+    def native(self, tensor: Tensor) -> Native:
+        """On the same memory, if it can be."""
+
+    @abstractmethod
+    def tensor(self, native: Native) -> Tensor:
+        """On the same memory, which others may share: copy it before writing."""
+
+    @abstractmethod
+    def gpus(self) -> int:
+        """How many the backend sees."""
+
+    def mode(self, model: Any) -> Mode:
+        return "eager" if model.run_eagerly else "xla" if model.jit_compile else "graph"
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.tensor(variable.value)
+
+    def give(self, variable: Variable, tensor: Tensor) -> None:
+        """Sets the variable to a private copy."""
+        variable.assign(self.native(tensor.detach().clone()))
+
+    def inputs(self, batch: Any) -> Any:
+        return map_leaves(self._input, batch)
+
+    def inputs_from(self, array: np.ndarray) -> Native:
+        return self._input(array)
+
+    def numbers(self, native: Native) -> list[float]:
+        return np.asarray(native).ravel().tolist()
+
+    def step(self, model: Any, kind: Literal["train", "test", "predict"], data: Any) -> Any:
+        """The model's own step, which leaves its effects in the variables."""
+        return getattr(model, f"{kind}_step")(data)
+
+    def dense(self, gradient: Native) -> Native:
+        return gradient
+
+    def set_training(self, model: Any, training: bool) -> None:
+        """For layers that have a mode of their own."""
+        return
+
+    def _input(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return leaf.numpy() if leaf.is_cpu and leaf.dtype != torch.bfloat16 else self.native(leaf)
+
+
+class Views:
+    """The backend's views of some tensors, kept for as long as calls name the same memory."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._addresses: list[int] | None = None
+        self._views: list[Native] = []
+
+    def of(self, tensors: Sequence[Tensor]) -> list[Native]:
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if addresses != self._addresses:
+            self._views = [self._backend.native(tensor) for tensor in tensors]
+            self._addresses = addresses if all(map(_can_be_shared, tensors)) else None
+        if tensors:
+            settle(tensors[0])
+        return self._views
+
+
+def shareable(tensor: Tensor) -> Tensor:
+    """TensorFlow aborts on memory that is not aligned, such as a part of an all-reduce's bucket."""
+    tensor = tensor.detach()
+    tensor = tensor if _can_be_shared(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    settle(tensor)
+    return tensor
+
+
+def settle(tensor: Tensor) -> None:
+    """The backend computes on a stream of its own, which does not wait for PyTorch's."""
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)
+
+
+def _can_be_shared(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % _ALIGNMENT == 0 and tensor.is_contiguous()

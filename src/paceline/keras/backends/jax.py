@@ -1,0 +1,61 @@
+"""Keras on JAX. Code that assigns variables runs in a stateless scope, as one jitted function."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import keras
+import torch
+from torch import Tensor
+
+from paceline.keras.backends.base import Backend, Function, Mode, Native, Plan, Views, shareable
+
+
+class JaxBackend(Backend):
+    def function(self, body: Function, plan: Plan, mode: Mode) -> Function:
+        views = Views(self)
+
+        def run(values: list[Native], state: list[Native], *arguments: Any) -> Any:
+            mapping = [*zip(plan.weights, values, strict=True), *zip(plan.state, state, strict=True)]
+            with keras.StatelessScope(mapping):
+                result = body(*arguments)
+                return result, [plan.weights[at].value for at in plan.changed], [v.value for v in plan.state]
+
+        compiled = jax.jit(run, donate_argnums=1) if mode == "xla" else run
+
+        def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
+            result, values, state = compiled(views.of(tensors), [v.value for v in plan.state], *arguments)
+            for variable, value in zip(plan.state, state, strict=True):
+                variable.assign(value)
+            for position, value in zip(plan.changed, values, strict=True):
+                tensors[position].data.copy_(self.tensor(value))
+            return result
+
+        return call
+
+    def native(self, tensor: Tensor) -> Native:
+        return jax.dlpack.from_dlpack(shareable(tensor))
+
+    def tensor(self, native: Native) -> Tensor:
+        return torch.from_dlpack(native)
+
+    def gpus(self) -> int:
+        return sum(device.platform == "gpu" for device in jax.local_devices())
+
+    def step(self, model: Any, kind: Literal["train", "test", "predict"], data: Any) -> Any:
+        """JAX's steps take the variables' values and give new ones."""
+        trained, others, metrics = model.trainable_variables, model.non_trainable_variables, model.metrics_variables
+        groups = {
+            "train": (trained, others, model.optimizer.variables if model.optimizer else [], metrics),
+            "test": (trained, others, metrics),
+            "predict": (trained, others),
+        }[kind]
+        before = tuple([variable.value for variable in group] for group in groups)
+        result, after = getattr(model, f"{kind}_step")(before, data)
+        if kind == "predict":
+            after = (before[0], after)
+        for group, old, new in zip(groups, before, after, strict=True):
+            for variable, was, value in zip(group, old, new, strict=True):
+                if value is not was:
+                    variable.assign(value)
+        return result

@@ -1,0 +1,49 @@
+"""Keras on PyTorch. A variable is pointed at the tensor itself, so nothing is copied."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.keras.backends.base import Backend, Function, Mode, Native, Plan, Variable
+
+
+class TorchBackend(Backend):
+    def function(self, body: Function, plan: Plan, mode: Mode) -> Function:
+        parameters = [variable.value for variable in plan.weights]
+
+        def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
+            for parameter, tensor in zip(parameters, tensors, strict=True):
+                if parameter.data_ptr() != tensor.data_ptr():
+                    parameter.data = tensor.data
+            return body(*arguments)
+
+        return call
+
+    def native(self, tensor: Tensor) -> Native:
+        return tensor
+
+    def tensor(self, native: Native) -> Tensor:
+        return torch.as_tensor(native).detach()
+
+    def gpus(self) -> int:
+        return torch.cuda.device_count()
+
+    def give(self, variable: Variable, tensor: Tensor) -> None:
+        variable.value.data = tensor.detach().to(variable.value.device, copy=True)
+
+    def inputs(self, batch: Any) -> Any:
+        return batch
+
+    def inputs_from(self, array: np.ndarray) -> Native:
+        return keras.ops.convert_to_tensor(array)
+
+    def numbers(self, native: Native) -> list[float]:
+        return [native.item()] if native.numel() == 1 else native.detach().ravel().tolist()
+
+    def set_training(self, model: Any, training: bool) -> None:
+        if model.training != training:
+            model.train(training)

@@ -1,0 +1,147 @@
+"""Calls Keras's callbacks: most on every worker, and those that write files or draw on the chief."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import callbacks as kinds
+
+from paceline.errors import UsageError
+from paceline.keras.session import KerasSession
+from paceline.keras.tally import Logs
+
+_WRITERS = tuple(
+    getattr(kinds, name)
+    for name in ("CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "RemoteMonitor", "TensorBoard")
+    if hasattr(kinds, name)
+)
+_SECONDS_BETWEEN_DRAWS = 0.05
+
+
+class Callbacks:
+    """For one call of fit, evaluate or predict, whose `kind` is "train", "test" or "predict"."""
+
+    def __init__(self, session: KerasSession, given: Any, kind: str, **params: Any) -> None:
+        self._session, self._kind, self.params = session, kind, params
+        listed = list(given.callbacks) if isinstance(given, kinds.CallbackList) else keras.tree.flatten(given or [])
+        for callback in listed:
+            _check(callback)
+        self.history = next((c for c in listed if isinstance(c, kinds.History)), None) or kinds.History()
+        self._bar = next((c for c in listed if isinstance(c, kinds.ProgbarLogger)), None)
+        if self._bar is None and params["verbose"] != 0:
+            self._bar = kinds.ProgbarLogger()
+        listed = [callback for callback in listed if callback is not self.history and callback is not self._bar]
+        self.on_chief = [c for c in listed if getattr(c, "chief_only", isinstance(c, _WRITERS))]
+        self.everywhere = [c for c in listed if not any(c is other for other in self.on_chief)]
+        self._listeners = {of: [c for c in listed if _hears_batches(c, of)] for of in ("train", "test", "predict")}
+        self.is_leading = False
+        """The chief's callbacks have begun on this worker."""
+        self._epoch: int | None = None
+        self._led_epoch: int | None = None
+        self._has_earlier_epochs = False
+        self._drawn = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self.everywhere or self.on_chief)
+
+    def begin(self) -> None:
+        self._attach(self.everywhere)
+        self.fire(self.everywhere, f"on_{self._kind}_begin", {})
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._has_earlier_epochs, self._epoch = self._epoch is not None, epoch
+        self.fire(self.everywhere, "on_epoch_begin", epoch, {})
+
+    def lead(self) -> None:
+        """Begins the chief's callbacks, which a resumed run or a new chief does in the middle of a fit."""
+        if not self.is_leading:
+            self.is_leading = True
+            self._attach([*self.on_chief, *([self._bar] if self._bar else [])])
+            logs = [c for c in self.on_chief if isinstance(c, kinds.CSVLogger) and not c.append]
+            for log in logs:
+                log.append = self._has_earlier_epochs
+            try:
+                self.fire_on_chief(f"on_{self._kind}_begin", {})
+            finally:
+                for log in logs:
+                    log.append = False
+        if self._led_epoch != self._epoch:
+            self._led_epoch = self._epoch
+            self.fire_on_chief("on_epoch_begin", self._epoch, {})
+
+    def fire(self, callbacks: list[Any], event: str, *arguments: Any) -> None:
+        if callbacks:
+            self._session.leave()
+            for callback in callbacks:
+                getattr(callback, event)(*arguments)
+            self._session.enter()
+
+    def fire_on_chief(self, event: str, *arguments: Any) -> None:
+        if self.is_leading:
+            self.fire(self.on_chief, event, *arguments)
+            if self._bar:
+                getattr(self._bar, event)(*arguments)
+
+    def fire_all(self, event: str, *arguments: Any) -> None:
+        self.fire(self.everywhere, event, *arguments)
+        self.fire_on_chief(event, *arguments)
+
+    def begin_batch(self, kind: str, number: int) -> None:
+        if self._listeners[kind]:
+            self.fire(self._listening(kind), f"on_{kind}_batch_begin", number, {})
+
+    def end_batch(self, kind: str, number: int, make_logs: Callable[[], Logs]) -> None:
+        """Logs cost a call of the backend, so they are made only for those who want them."""
+        listening = self._listening(kind)
+        draws = self._bar and self.is_leading and kind == self._kind and self.params["verbose"] != 2
+        draws = draws and time.monotonic() - self._drawn > _SECONDS_BETWEEN_DRAWS
+        logs = make_logs() if listening or draws else {}
+        self.fire(listening, f"on_{kind}_batch_end", number, logs)
+        if draws:
+            self._drawn = time.monotonic()
+            getattr(self._bar, f"on_{kind}_batch_end")(number, logs)
+        elif self._bar and kind == self._kind:
+            self._bar.seen = number + 1
+
+    def _listening(self, kind: str) -> list[Any]:
+        leads = self.is_leading and self._session.is_chief
+        return [c for c in self._listeners[kind] if leads or not any(c is other for other in self.on_chief)]
+
+    def _attach(self, callbacks: list[Any]) -> None:
+        for callback in callbacks:
+            callback.set_model(self._session.keras_model)
+            callback.set_params(self.params)
+
+
+def plain(logs: Logs) -> Logs:
+    """Callbacks may have added the backend's tensors."""
+
+    def convert(value: Any) -> Any:
+        if not hasattr(value, "shape"):
+            return value
+        array = np.asarray(keras.ops.convert_to_numpy(value))
+        return array.item() if array.ndim == 0 else array
+
+    return {name: convert(value) for name, value in logs.items()}
+
+
+def _check(callback: Any) -> None:
+    if not isinstance(callback, kinds.Callback):
+        raise UsageError(f"{callback!r} is not a Keras callback. Pass Paceline's hooks to distribute(hooks=[...]).")
+    if isinstance(callback, kinds.BackupAndRestore):
+        raise UsageError(
+            "BackupAndRestore would restore each worker by itself. Leave it out, and pass "
+            'distribute(directory="runs/name"), which resumes at the very batch.'
+        )
+
+
+def _hears_batches(callback: Any, kind: str) -> bool:
+    if type(callback) is kinds.ModelCheckpoint:
+        return kind == "train" and callback.save_freq != "epoch"
+    prefixes = (f"on_{kind}_batch", "on_batch") if kind == "train" else (f"on_{kind}_batch",)
+    return any(
+        getattr(getattr(callback, name), "__func__", None) is not getattr(kinds.Callback, name)
+        for name in (f"{prefix}_{end}" for prefix in prefixes for end in ("begin", "end"))
+    )

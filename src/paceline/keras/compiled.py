@@ -1,0 +1,85 @@
+"""The optimizer that a model was compiled with, taken apart into what a Session needs."""
+
+from typing import Any
+
+import keras
+
+from paceline.errors import UsageError
+from paceline.keras import recipe
+from paceline.keras.backends.base import Mode
+from paceline.keras.mirror import Mirror
+from paceline.keras.optimizer import KerasOptimizer
+from paceline.protocol.journal import INITIAL_LOSS_SCALE
+
+ANEW = "Close this job, and call `distribute` again, with a new directory if it has one."
+
+
+class Compiled:
+    """A LossScaleOptimizer gives way to the job's loss scale, and a MultiOptimizer to its members."""
+
+    def __init__(self, model: Any, mirror: Mirror, mode: Mode) -> None:
+        self._model, self._outer, self._trained = model, model.optimizer, list(map(id, model.trainable_weights))
+        if not self._outer.built:
+            self._outer.build(model.trainable_weights)
+        scales = isinstance(self._outer, keras.optimizers.LossScaleOptimizer)
+        self._inner = inner = self._outer.inner_optimizer if scales else self._outer
+        self.scale_ratio: float | None = self._outer.initial_scale / INITIAL_LOSS_SCALE if scales else None
+        """Of Keras's loss scale to the job's."""
+        self._members = [member for member in getattr(inner, "optimizers", [inner]) if member.built]
+        by_key = {inner._var_key(variable): variable for variable in model.trainable_weights}
+        keys = [[inner._var_key(variable) for variable in member._trainable_variables] for member in self._members]
+        if {key for some in keys for key in some} != by_key.keys():
+            raise UsageError(
+                "The optimizer was built for other weights than are trainable now. Compile the model with a new one."
+            )
+        self.optimizers = [
+            KerasOptimizer.around(
+                member, [(by_key[key], mirror.tensors[mirror.position[id(by_key[key])]]) for key in some], mode
+            )
+            for member, some in zip(self._members, keys, strict=True)
+        ]
+        self._settings = self._present_settings()
+        self._counts = {id(o): (o.variables[0], int(o.variables[0])) for o in (inner, *self._members)}
+        self.has_averages = any(member.use_ema for member in self._members)
+
+    @property
+    def clip_norm(self) -> float | None:
+        """`global_clipnorm`, where the Session can apply it for the servers."""
+        inner = self._inner
+        if not inner.global_clipnorm or inner.gradient_accumulation_steps:
+            return None
+        return float(inner.global_clipnorm * (inner.loss_scale_factor or 1))
+
+    def check_can_leave_workers(self) -> None:
+        if any(member.global_clipnorm for member in self._members if member is not self._inner):
+            raise UsageError(
+                "A member of the MultiOptimizer has global_clipnorm, which only AllReduce can apply to a part of "
+                "the model. Use that, or clipnorm."
+            )
+
+    def check_unchanged(self) -> None:
+        if self._model.optimizer is not self._outer:
+            raise UsageError(f"The model was compiled with another optimizer than this job shares. {ANEW}")
+        if list(map(id, self._model.trainable_weights)) != self._trained:
+            raise UsageError(f"The model has other trainable weights than this job shares. {ANEW}")
+        if self._present_settings() != self._settings:
+            raise UsageError(f"The optimizer's settings have changed, and only a plain learning_rate may. {ANEW}")
+
+    def count(self, step: int, on_servers: bool) -> None:
+        """Sets `iterations` of the optimizers that do not run on this worker."""
+        for optimizer in self.optimizers:
+            optimizer.take_state()
+        for key, (variable, first) in self._counts.items():
+            if on_servers or all(key != id(member) for member in self._members):
+                variable.assign(first + step)
+
+    def rates(self) -> list[float | None]:
+        return [optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
+
+    def set_rates(self, rates: list[float | None]) -> None:
+        for optimizer, rate in zip(self.optimizers, rates, strict=True):
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+
+    def _present_settings(self) -> list[Any]:
+        return [(recipe.describe(member), id(recipe.rate_of(member))) for member in self._members]

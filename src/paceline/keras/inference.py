@@ -1,0 +1,80 @@
+"""Keras's `evaluate` and `predict`, shared among the workers that call them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from itertools import count
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline.data import batch
+from paceline.keras.callbacks import Callbacks
+from paceline.keras.data import Reader
+from paceline.keras.session import KerasSession
+from paceline.keras.tally import Logs
+
+Predictor = Callable[[Sequence[Tensor], Any], Any]
+
+
+def evaluate(session: KerasSession, reader: Reader, callbacks: Callbacks | None, name: str) -> Logs:
+    """Batch callbacks hear of the batches that this worker takes, each with its own logs."""
+    source, numbers = reader.next_epoch(), count()
+    steps = session.steps("test", source.first)
+
+    def test(_: nn.Module, data: Any) -> dict[str, list[float]]:
+        number = next(numbers)
+        with torch.autocast(session.device.type, enabled=False):
+            if callbacks is not None:
+                callbacks.begin_batch("test", number)
+            tally = steps.test(session.weights, data, batch.count(data))
+            if callbacks is not None:
+                callbacks.end_batch("test", number, lambda: steps.logs("test", tally))
+        return {"tally": tally}
+
+    logs = session.add_up(source, test, lambda sums: steps.logs("test", sums), name)
+    reader.end_epoch()
+    return logs
+
+
+def evaluate_for_hook(session: KerasSession, data: Any, batch_size: int | None, name: str) -> Logs:
+    parts = keras.utils.unpack_x_y_sample_weight(data)
+    with closing(Reader(*parts, batch_size=batch_size, steps=None, seed=session.seed)) as reader:
+        return evaluate(session, reader, None, name)
+
+
+def predict(session: KerasSession, reader: Reader, callbacks: Callbacks, predictor: Predictor, shared: bool) -> Any:
+    """Shared work gives the rows to the chief, and arrays without rows to the other workers."""
+    source, numbers = reader.next_epoch(), count()
+    structure: list[Any] = []
+
+    def run(_: object, data: Any) -> list[Tensor]:
+        number = next(numbers)
+        with torch.autocast(session.device.type, enabled=False):
+            callbacks.begin_batch("predict", number)
+            outputs = predictor(session.weights, data)
+            callbacks.end_batch("predict", number, lambda: {"outputs": keras.tree.map_structure(_array, outputs)})
+        structure[:] = [outputs]
+        return list(keras.tree.flatten(outputs))
+
+    def on_device(data: Any) -> Any:
+        return batch.to_device(data, session.device, torch.get_default_dtype())
+
+    if shared:
+        run.__name__ = f"predict {batch.digest(session.edits)}"  # Only workers with the same weights may share.
+        parts = list(session.predict(source, fn=run, single_examples=False))
+    else:
+        parts = [run(None, on_device(data)) for data in source]
+    outputs = structure[0] if structure else predictor(session.weights, on_device(source.first()))
+    reader.end_epoch()
+    parts = parts or [[leaf[:0] for leaf in keras.tree.flatten(outputs)]]
+    joined = [np.concatenate([_array(piece) for piece in column]) for column in zip(*parts, strict=True)]
+    return keras.tree.pack_sequence_as(outputs, joined)
+
+
+def _array(tensor: Any) -> np.ndarray:
+    """NumPy has no bfloat16."""
+    tensor = torch.as_tensor(tensor)
+    return np.asarray((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())

@@ -1,0 +1,193 @@
+"""What `distribute` returns: Keras's training methods, on one Session that spans every call."""
+
+from collections.abc import Callable, Container, Mapping
+from contextlib import closing
+from functools import cached_property
+from types import TracebackType
+from typing import Any, Self
+
+import keras
+
+from paceline.cluster import Cluster
+from paceline.data.randomness import derive_seed
+from paceline.errors import UsageError
+from paceline.keras import data, inference
+from paceline.keras.callbacks import Callbacks
+from paceline.keras.data import Reader
+from paceline.keras.fitting import Fitting, Validation
+from paceline.keras.session import KerasSession
+from paceline.keras.steps import predictor
+from paceline.keras.tally import Logs
+from paceline.session.placement import Placement
+from paceline.session.timer import positive
+from paceline.strategies import Strategy
+
+
+class KerasJob:
+    """Between its calls the model holds the job's weights, and can be read, saved or called as ever."""
+
+    def __init__(self, model: Any, strategy: Strategy | str | None, local_data: bool, options: Mapping[str, Any]):
+        if local_data not in (True, False):
+            raise UsageError(f"local_data is {local_data!r}. Use True or False.")
+        self.model, self._is_shared = model, not local_data
+        self.session = KerasSession(model, strategy, options)
+        """For the members of a Session that are not repeated here."""
+        self._fits = self._passes = 0
+        self._seed = self.session.seed
+        if local_data:
+            self._seed = derive_seed("own data", self._seed, self.cluster.index, self.global_step)
+
+    def fit(
+        self, x: Any = None, y: Any = None, batch_size: int | None = None, epochs: int = 1, verbose: Any = "auto",
+        callbacks: Any = None, validation_split: float = 0.0, validation_data: Any = None, shuffle: Any = True,
+        class_weight: Any = None, sample_weight: Any = None, initial_epoch: int = 0,
+        steps_per_epoch: int | None = None, validation_steps: int | None = None,
+        validation_batch_size: int | None = None, validation_freq: int | list[int] = 1,
+    ) -> Any:  # fmt: skip
+        """As `Model.fit`. `batch_size` counts the examples of all workers, or with `local_data` this one's."""
+        positive("epochs", epochs, least=0)
+        positive("initial_epoch", initial_epoch, least=0)
+        if validation_split and validation_data is None:
+            (x, y, sample_weight), validation_data = data.split(x, y, sample_weight, validation_split)
+        validation = None
+        if validation_data is not None:
+            parts, size = keras.utils.unpack_x_y_sample_weight(validation_data), validation_batch_size or batch_size
+            validation = Validation(
+                lambda: self._reader(*parts, batch_size=size, steps=validation_steps), _is_due(validation_freq)
+            )
+            validation.open().close()  # A mistake in it must not wait for the end of an epoch.
+        reader = self._reader(
+            x, y, sample_weight, batch_size=batch_size, steps=steps_per_epoch, shuffle=bool(shuffle),
+            class_weight=class_weight, first_pass=self._passes, training=True,
+        )  # fmt: skip
+        with closing(reader), self.session.inside():
+            listeners = Callbacks(self.session, callbacks, "train", verbose=verbose, epochs=epochs, steps=reader.steps)
+            self._fits += 1
+            fitting = Fitting(self.session, reader, listeners, validation, self._fits, self._is_shared)
+            try:
+                return fitting.run(range(initial_epoch, epochs))
+            finally:
+                self._passes = reader.number + 1
+
+    def evaluate(
+        self, x: Any = None, y: Any = None, batch_size: int | None = None, verbose: Any = "auto",
+        sample_weight: Any = None, steps: int | None = None, callbacks: Any = None, return_dict: bool = False,
+    ) -> Any:  # fmt: skip
+        """As `Model.evaluate`. Workers that pass the same data share the work, and get the same result."""
+        reader = self._reader(x, y, sample_weight, batch_size=batch_size, steps=steps)
+        with closing(reader), self.session.inside():
+            listeners = self._begun(callbacks, "test", verbose, reader)
+            logs = inference.evaluate(self.session, reader, listeners, "eval")
+            listeners.fire_all("on_test_end", logs)
+        return _result(logs, return_dict)
+
+    def predict(
+        self, x: Any, batch_size: int | None = None, verbose: Any = "auto", steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:  # fmt: skip
+        """As `Model.predict` on the chief; the other workers help, and get arrays without rows.
+
+        With `local_data`, each worker gets the rows of its own data.
+        """
+        reader = self._reader(x, batch_size=batch_size, steps=steps)
+        with closing(reader), self.session.inside():
+            listeners = self._begun(callbacks, "predict", verbose, reader)
+            shared = self._is_shared and self.cluster.coordinator is not None
+            outputs = inference.predict(self.session, reader, listeners, self._predictor, shared)
+            listeners.fire_all("on_predict_end", {})
+        return outputs
+
+    def train_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, class_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        """As `Model.train_on_batch`. The update is on the workers' batches joined, and so are the logs."""
+        session = self.session
+        with closing(self._reader(x, y, sample_weight, batch_size=None, steps=1, class_weight=class_weight)) as reader:
+            batch = reader.next_epoch().first()
+        with session.inside():
+            steps = session.steps("train", lambda: batch)
+            session.resume_training(together=False)
+            step = session.feed(batch)
+            return _result(steps.logs("train", step.tally if step.applied else None), return_dict)
+
+    @property
+    def global_step(self) -> int:
+        return self.session.global_step
+
+    @property
+    def local_step(self) -> int:
+        return self.session.local_step
+
+    @property
+    def should_stop(self) -> bool:
+        return self.session.should_stop
+
+    @property
+    def is_chief(self) -> bool:
+        return self.session.is_chief
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.session.cluster
+
+    @property
+    def device(self) -> Any:
+        return self.session.device
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.session.strategy
+
+    def request_stop(self, at_step: int = 0) -> None:
+        """Ends this and every later `fit`, on all workers. `model.stop_training` ends only the present one."""
+        self.session.request_stop(at_step)
+
+    def placement(self) -> Placement:
+        return self.session.placement()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The weights as PyTorch tensors, under the keys that checkpoints have."""
+        return self.session.state_dict()
+
+    def save(self) -> str:
+        """A checkpoint of the job. For a Keras file, use `model.save`."""
+        return self.session.save()
+
+    def close(self) -> None:
+        self.session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, at: TracebackType | None) -> None:
+        self.session.__exit__(kind, error, at)
+
+    @cached_property
+    def _predictor(self) -> inference.Predictor:
+        return predictor(self.model, self.session.mirror, self.session.backend)
+
+    def _reader(self, *parts: Any, **options: Any) -> Reader:
+        self.session.check_open()
+        is_shared = self._is_shared and self.cluster.coordinator is not None
+        # Under one seed, workers that bring the same validation data find that they can share it.
+        seed = self._seed if options.get("training") else self.session.seed
+        return Reader(*parts, seed=seed, is_shared=is_shared, **options)
+
+    def _begun(self, given: Any, kind: str, verbose: Any, reader: Reader) -> Callbacks:
+        callbacks = Callbacks(self.session, given, kind, verbose=verbose, epochs=1, steps=reader.steps)
+        callbacks.begin()
+        if self.is_chief:
+            callbacks.lead()
+        return callbacks
+
+
+def _is_due(frequency: Any) -> Callable[[int], bool]:
+    if isinstance(frequency, Container) and not isinstance(frequency, str):
+        return lambda epoch: epoch + 1 in frequency
+    positive("validation_freq", frequency)
+    return lambda epoch: bool((epoch + 1) % frequency == 0)
+
+
+def _result(logs: Logs, return_dict: bool) -> Any:
+    values = list(logs.values())
+    return logs if return_dict else values[0] if len(values) == 1 else values

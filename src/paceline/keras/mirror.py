@@ -1,0 +1,82 @@
+"""A Keras model's weights as the torch module that a Session shares, saves and restores."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.keras.backends.base import Backend, Variable
+
+_AUTOMATIC = re.compile(r"variable(_\d+)?")
+
+
+class Mirror:
+    """`tensors` are the truth while Paceline runs. The variables get copies whenever the script's code does."""
+
+    def __init__(self, model: Any, backend: Backend, custom_step: bool) -> None:
+        self._backend = backend
+        self.module = nn.Module()
+        self.variables: list[Variable] = []
+        self.tensors: list[Tensor] = []
+        self.names: list[str] = []
+        self.buffers: list[int] = []
+        """The positions of those that a step may change without a gradient."""
+        trained, seen = set(map(id, model.trainable_weights)), set()
+        for path, variable, is_frozen in _walk(model, []):
+            if id(variable) not in seen:
+                seen.add(id(variable))
+                is_trained = id(variable) in trained
+                # Buffers are compared after every step, which a large frozen layer must be spared.
+                self._add(path, variable, is_trained or (is_frozen and not custom_step), is_trained)
+        self.position = {id(variable): position for position, variable in enumerate(self.variables)}
+
+    def show(self, tensors: Sequence[Tensor]) -> None:
+        for variable, tensor in zip(self.variables, tensors, strict=True):
+            self._backend.give(variable, tensor)
+
+    def edited(self, shown: Sequence[Tensor]) -> list[Tensor] | None:
+        """A copy of all the variables, if any of them is no longer as it was shown."""
+        values = [self._backend.read(variable) for variable in self.variables]
+        return None if all(map(same, values, shown)) else [value.clone() for value in values]
+
+    def load(self, tensors: Sequence[Tensor]) -> None:
+        for own, tensor in zip(self.tensors, tensors, strict=True):
+            own.data.copy_(tensor)
+
+    def _add(self, path: list[str], variable: Variable, is_parameter: bool, is_trained: bool) -> None:
+        owner = self.module
+        for name in path[:-1]:
+            if not hasattr(owner, name):
+                owner.add_module(name, nn.Module())
+            owner = getattr(owner, name)
+        tensor = self._backend.read(variable).clone(memory_format=torch.contiguous_format)
+        if is_parameter:
+            tensor = nn.Parameter(tensor, requires_grad=is_trained)
+            owner.register_parameter(path[-1], tensor)
+        else:
+            owner.register_buffer(path[-1], tensor)
+            self.buffers.append(len(self.variables))
+        self.variables.append(variable)
+        self.tensors.append(tensor)
+        self.names.append(".".join(path))
+
+
+def same(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _walk(layer: Any, path: list[str]) -> Iterator[tuple[list[str], Variable, bool]]:
+    """Names by position, such as layers.1.kernel: `dense_8` depends on what else the process has built."""
+    children = [child for child in layer._flatten_layers(include_self=False, recursive=False) if child.weights]
+    inherited = {id(variable) for child in children for variable in child.weights}
+    own = [variable for variable in layer.weights if id(variable) not in inherited]
+    names, trainable = [variable.name for variable in own], set(map(id, layer._trainable_variables))
+    for number, (variable, name) in enumerate(zip(own, names, strict=True)):
+        is_usable = name.isidentifier() and name != "layers" and not hasattr(nn.Module(), name)
+        if not is_usable or names.count(name) > 1 or _AUTOMATIC.fullmatch(name):
+            name = f"variable_{number}"
+        yield [*path, name], variable, id(variable) in trainable
+    for number, child in enumerate(children):
+        yield from _walk(child, [*path, "layers", str(number)])

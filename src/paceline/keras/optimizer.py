@@ -1,0 +1,154 @@
+"""A Keras optimizer behind PyTorch's interface, so that workers, servers and checkpoints treat it like any other.
+
+Servers import this module, so it imports Keras only when an optimizer is built.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from paceline.errors import UsageError
+from paceline.keras import backends
+from paceline.keras import recipe as recipes
+from paceline.keras.backends.base import Mode, Plan, Variable
+from paceline.keras.slots import Slots
+from paceline.tensors import tree
+
+_USE_ALLREDUCE = "Use AllReduce, under which each worker runs the optimizer itself."
+
+
+class KerasOptimizer(optim.Optimizer):
+    """On a worker it runs the user's own object. On a server it runs one that is built from the `recipe`.
+
+    A group holds the variables with the same traits, and the learning rate: None if a schedule gives it.
+    """
+
+    def __init__(
+        self,
+        params: list[dict[str, Any]],
+        recipe: recipes.Recipe,
+        _own: tuple[Any, list[Variable], Mode] | None = None,
+    ) -> None:
+        self._state: defaultdict[Tensor, Any] = defaultdict(dict)
+        self._is_exported = False
+        super().__init__(params, {})
+        self.defaults = {"recipe": recipe}  # Not through the groups, which travel with every step.
+        self.is_elementwise = recipes.is_elementwise(recipe)
+        self._tensors: list[Tensor] = [tensor for group in self.param_groups for tensor in group["params"]]
+        if _own is None:
+            recipes.import_keras()
+            traits = [group["traits"] for group in self.param_groups for _ in group["params"]]
+            values = [backends.current().native(tensor.detach().clone()) for tensor in self._tensors]
+            _own = (*recipes.rebuild(recipe, values, traits), "xla")
+        self.keras, self._variables, mode = _own
+        self._backend = backend = backends.current()
+        self._slots = Slots(self.keras, self._variables, recipe["name"], backend)
+        self._rate: float | None = None
+        """What the learning rate's variable is known to hold."""
+        plan = Plan(self._variables, range(len(self._variables)), self.keras.variables)
+        # XLA fuses an update into one pass over the weights. Others' optimizers may use what it cannot compile.
+        fuses = mode == "graph" and not recipe["module"] and (recipe["schedule"] or self._has_settable_rate)
+        self._apply = backend.function(self._apply_gradients, plan, "xla" if fuses else mode)
+
+    @classmethod
+    def around(cls, optimizer: Any, pairs: Sequence[tuple[Variable, Tensor]], mode: Mode) -> "KerasOptimizer":
+        """The user's built optimizer, for its variables and the tensors that mirror them."""
+        groups: dict[str, dict[str, Any]] = {}
+        for variable, tensor in pairs:
+            traits = recipes.traits_of(optimizer, variable)
+            groups.setdefault(repr(traits), {"params": [], "lr": None, "traits": traits})["params"].append(tensor)
+        by_tensor = {id(tensor): variable for variable, tensor in pairs}
+        variables = [by_tensor[id(tensor)] for group in groups.values() for tensor in group["params"]]
+        wrapped = cls(list(groups.values()), recipes.describe(optimizer), (optimizer, variables, mode))
+        wrapped.take_rate()
+        return wrapped
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        """A copy of the slots. Whoever asked may change it, so it is the truth until the next `take_state`."""
+        if not self._is_exported:
+            self._state.update(zip(self._tensors, self._slots.export(), strict=True))
+            self._is_exported = True
+        return self._state
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        self._state, self._is_exported = state, bool(state)
+
+    @property
+    def has_own_schedule(self) -> bool:
+        """The rate comes from the user's code, which does not travel."""
+        return not self._has_settable_rate and not self.defaults["recipe"]["schedule"]
+
+    def take_state(self) -> None:
+        """Brings the Keras optimizer up to date with `state` and the groups."""
+        if self._is_exported:
+            self._slots.load([self._state[tensor] for tensor in self._tensors])
+            self._state.clear()
+            self._is_exported = False
+        rate = self.param_groups[0]["lr"]
+        if rate != self._rate and rate is not None and self._has_settable_rate:
+            self.keras.learning_rate = self._rate = rate
+
+    def take_rate(self, of_schedule: bool = False) -> None:
+        """Puts the Keras optimizer's rate into the groups, in which it travels."""
+        if self._has_settable_rate or of_schedule:
+            self._rate = float(self.keras.learning_rate)
+            for group in self.param_groups:
+                group["lr"] = self._rate
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.take_state()
+        native = self._backend.native
+        gradients = [None if tensor.grad is None else native(tensor.grad.to_dense()) for tensor in self._tensors]
+        with torch.no_grad():
+            self._apply(self._tensors, gradients)
+
+    def check_runs_on_servers(self) -> None:
+        recipe = self.defaults["recipe"]
+        name, config = recipe["name"], recipe["config"]
+        for variable in self._variables:
+            if variable.constraint is not None or variable.overwrite_with_gradient:
+                what = "has a constraint" if variable.constraint else "is overwritten with its gradient"
+                raise UsageError(f"{variable.path} {what}, which the servers cannot honour. {_USE_ALLREDUCE}")
+        if config.get("global_clipnorm") and config.get("gradient_accumulation_steps"):
+            raise UsageError(
+                "The servers cannot combine global_clipnorm with gradient_accumulation_steps, since no shard knows "
+                f"the norm of what has accumulated. Use a larger batch_size, or clipnorm. Or: {_USE_ALLREDUCE}"
+            )
+        if self._slots.unowned:
+            raise UsageError(
+                f"{name} keeps {', '.join(self._slots.unowned)} outside a list with one slot for each variable, "
+                f"so shards cannot share it. Make slots with `add_optimizer_variables`. Or: {_USE_ALLREDUCE}"
+            )
+        if recipe["module"]:
+            self._check_twin(name)
+
+    @property
+    def _has_settable_rate(self) -> bool:
+        return hasattr(recipes.rate_of(self.keras), "assign")
+
+    def _apply_gradients(self, gradients: list[Any]) -> None:
+        pairs = [pair for pair in zip(gradients, self._variables, strict=True) if pair[0] is not None]
+        if pairs:
+            self.keras.apply(*map(list, zip(*pairs, strict=True)))
+        else:  # The update's gradients are all on other shards.
+            self.keras.variables[0].assign_add(1)
+
+    def _check_twin(self, name: str) -> None:
+        """A user's class may leave settings out of its config, and would then run with its defaults."""
+        try:
+            recipe = tree.loads(tree.dumps(self.defaults["recipe"]))
+            twin = type(self.keras).from_config(recipe["config"] | {"learning_rate": 0.0})
+        except Exception as error:
+            raise UsageError(f"The servers cannot build {name} from its config: {error!r}. {_USE_ALLREDUCE}") from error
+        for key, value in vars(self.keras).items():
+            is_setting = isinstance(value, bool | int | float | str) and key not in ("name", "built")
+            if is_setting and not key.startswith("_") and getattr(twin, key, value) != value:
+                raise UsageError(
+                    f"{name} has {key}={value!r}, which the servers would miss. Add it to `get_config`. "
+                    f"Or: {_USE_ALLREDUCE}"
+                )

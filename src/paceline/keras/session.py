@@ -1,0 +1,274 @@
+"""The Session of a Keras model, and the border between its tensors and the variables that the script sees.
+
+Inside, the mirror is the truth. Outside, the variables hold copies, and whatever the script does to them is
+found on the way back in. Such weights are what the model is from then on, but they become the shared ones
+only when training goes on: a restarted script sets weights that the job has long since trained further.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.cluster import Cluster
+from paceline.data import batch
+from paceline.errors import MismatchError, UsageError
+from paceline.keras import backends, checks, noise
+from paceline.keras.compiled import ANEW, Compiled
+from paceline.keras.memory import FitMemory
+from paceline.keras.mirror import Mirror, same
+from paceline.keras.optimizer import KerasOptimizer
+from paceline.keras.seam import KerasLearner, KerasMeter
+from paceline.keras.steps import Learned, Steps, overrides
+from paceline.keras.tally import added
+from paceline.session.hook import Hook, Step
+from paceline.session.session import Session
+from paceline.strategies import Strategy
+from paceline.strategies.base import Unavailable
+
+
+class KerasSession(Session):
+    """Hooks get this object. Its `model` is the mirror, and `keras_model` the user's."""
+
+    learner_type = KerasLearner
+    meter_type = KerasMeter
+
+    def __init__(self, model: Any, strategy: Strategy | str | None, options: Mapping[str, Any]) -> None:
+        checks.check_options(options)
+        cluster = options.get("cluster") or Cluster.detect()
+        if cluster.role == "ps":
+            cluster.serve()
+        self.keras_model, self.backend = model, backends.current()
+        checks.check_model(model, cluster, self.backend)
+        self.mirror = Mirror(model, self.backend, overrides(model, "train_step"))
+        self.compiled: Compiled | None = None
+        if options.get("checkpoint") is None:
+            checks.check_optimizer(model, options)
+            self.compiled = Compiled(model, self.mirror, self.backend.mode(model))
+        self._wrapped: list[KerasOptimizer] = self.compiled.optimizers if self.compiled else []
+        self.memory, self.seed = FitMemory(), options.get("seed", 0)
+        self.edits: list[Tensor] | None = None
+        """The weights that the script has set, until training goes on."""
+        self.reached: float = 0
+        """The global step at which the script's last training ended."""
+        self._is_outside = False
+        self._steps: tuple[object, Steps] | None = None
+        self._unread: dict[object, list[float]] = {}
+        hooks = [given] if isinstance(given := options.get("hooks", ()), Hook) else list(given)
+        self._has_own_hooks = any(not type(hook).__module__.startswith("paceline.") for hook in hooks)
+        options = {**options, "cluster": cluster, "hooks": [self.memory, *hooks], **self._from_optimizer(options)}
+        device = self.mirror.tensors[0].device
+        super().__init__(self.mirror.module, self._wrapped, strategy=strategy, device=device, **options)
+        try:
+            self._attach()
+        except BaseException as error:
+            self.abandon(error)
+            raise
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """What the model computes with."""
+        return self.edits or self.mirror.tensors
+
+    @property
+    def is_past(self) -> bool:
+        """The job has trained on from this point of the script, which is being replayed."""
+        return self.link.view.step > self.reached
+
+    def check_open(self) -> None:
+        if self._job.session is not self:
+            raise UsageError("This job is closed. Do this inside its `with` block, or call the model's own method.")
+
+    def enter(self) -> None:
+        if self._is_outside:
+            self._is_outside = False
+            if edits := self.mirror.edited(self.weights):
+                self.edits = None if all(map(same, edits, self.mirror.tensors)) else edits
+            for optimizer in self._wrapped:
+                optimizer.take_rate()
+
+    def leave(self) -> None:
+        if not self._is_outside:
+            self.mirror.show(self.weights)
+            if self.compiled:
+                self.compiled.count(self.link.view.step, self._optimizes_on_servers)
+            self._is_outside = True
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        was_outside = self._is_outside
+        self.enter()
+        try:
+            yield
+        finally:
+            if was_outside:
+                self.leave()
+
+    def steps(self, kind: str, sample: Callable[[], Any]) -> Steps:
+        """As the model is compiled now, ready for "train" or "test"."""
+        compilation = self.keras_model._loss_tracker
+        if self._steps is None or self._steps[0] is not compilation:
+            first = self._stepper.to_device(sample())
+            self._steps = (compilation, Steps(self.keras_model, self.mirror, self.backend, first))
+        if self._steps[1].needs_rehearsal(kind):
+            self._steps[1].rehearse(kind, self._stepper.to_device(sample()))
+        if len(self.keras_model.weights) != len(self.mirror.variables):
+            raise UsageError(f"The model has gained weights since the job opened. Call it on a batch first. {ANEW}")
+        return self._steps[1]
+
+    def resume_training(self, together: bool) -> None:
+        """`together` at a point that every worker's script comes to."""
+        if self.compiled is None:
+            raise UsageError("A job with `checkpoint` only reads. To train from one, pass it as warm_start.")
+        self.compiled.check_unchanged()
+        if together and self.cluster.coordinator and self.strategy.name == "allreduce":
+            own = batch.digest(self.edits)
+            if self.once("weights", lambda: own) != own and self.link.view.current and not self.is_past:
+                raise MismatchError(
+                    f"The script has set other weights on worker {self.cluster.index} than on the chief. "
+                    "Set the same ones on every worker, or set them before `distribute`."
+                )
+        if self.edits and not self.is_past:
+            self.share_edits()
+        self.edits = None
+
+    def feed(self, data: Any) -> Step:
+        """A step on a batch of this worker's own."""
+        step = self.step(data)
+        self.reached = math.inf
+        return step
+
+    def catch_up(self) -> None:
+        """Gives a restarted worker the job's state, if the job is at this point too."""
+        if not self.link.view.current and not self.is_past:
+            self._seat.wait("look")
+
+    def fetch_slots(self) -> None:
+        """Brings the optimizer's variables from the servers, for `model.save` and for moving averages."""
+        if self._optimizes_on_servers and self.link.view.current and not self.is_past:
+            with suppress(Unavailable):
+                self._seat.engine.overwrite(self._seat.freeze(with_optimizers=True)[0])
+
+    def evaluate(self, data: Any, batch_size: int | None = None, metrics: Any = None, **options: Any) -> dict[str, Any]:  # type: ignore[override]
+        """For hooks. `data` is what `validation_data` may be, and the scores are those of Keras's `evaluate`."""
+        from paceline.keras.inference import evaluate_for_hook
+
+        if metrics is not None or options.get("model") is not None or options.get("fn") is not None:
+            raise UsageError("A Keras model is evaluated as it was compiled. Leave out metrics, model and fn.")
+        with self.inside():
+            return evaluate_for_hook(self, data, batch_size, options.get("name", "eval"))
+
+    def add_up(self, source: Any, test: Callable[[nn.Module, Any], Any], logs: Any, name: str) -> dict[str, Any]:
+        """Shares an evaluation whose `test` gives a batch's tally."""
+        return super().evaluate(source, None, logs, model=self._edited_module(), fn=test, name=name)
+
+    def training_metrics(self, reader: object = None) -> dict[str, Any]:
+        sums, self._unread[reader] = self._unread.get(reader), []
+        logs = self._steps[1].logs("train", sums) if sums and self._steps else {}
+        return {name: value for name, value in logs.items() if name != "loss"}
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.inside():
+            shared = super().state_dict()
+            return shared | {
+                n: t.to("cpu", copy=True) for n, t in zip(self.mirror.names, self.edits or (), strict=False)
+            }
+
+    def save(self) -> str:
+        with self.inside():
+            return super().save()
+
+    def close(self) -> None:
+        if self._job.session is not self:
+            return
+        self.enter()
+        try:
+            if self.edits and not self.is_past and self.strategy.name == "allreduce":
+                self.share_edits()
+            super().close()
+        finally:
+            self.leave()
+
+    def _from_optimizer(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if self.compiled and self.compiled.scale_ratio:
+            found["precision"] = "fp16"  # For the job's loss scale. Keras does the casting.
+        if self.compiled and self.compiled.clip_norm:
+            if options.get("clip_norm") is not None:
+                raise UsageError("The optimizer has global_clipnorm, and distribute has clip_norm. Keep one of them.")
+            found["clip_norm"] = self.compiled.clip_norm
+        return found
+
+    @property
+    def _optimizes_on_servers(self) -> bool:
+        return self.strategy.name in ("sync", "async")
+
+    def _attach(self) -> None:
+        learner, terms = self._stepper._learner, self._seat.terms
+        assert isinstance(learner, KerasLearner)
+        learner.source = self._learn
+        index_of = self._seat.replica.inventory.index_of
+        self._indices = [index_of.get(id(tensor), -1) for tensor in self.mirror.tensors]
+        has_peers = self.cluster.coordinator is not None
+        self._slices_batches = has_peers and self.strategy.name in ("allreduce", "sync") and not terms.mode.quorum
+        self._changes_gradients = has_peers or terms.clip_norm is not None
+        if self.compiled and self.strategy.name != "allreduce":
+            self.compiled.check_can_leave_workers()
+        noise.reseed(self.keras_model, self.cluster.index, self.link.view.step)
+        self.leave()
+
+    def _learn(self, data: Any, size: int, loss_scale: float) -> Learned:
+        assert self._steps and self.compiled
+        if self.strategy.name != "allreduce":
+            self.compiled.count(self.link.view.step, self._optimizes_on_servers)
+            for optimizer in self._wrapped:
+                if optimizer.has_own_schedule:
+                    optimizer.take_rate(of_schedule=True)
+        ratio = self.compiled.scale_ratio
+        pool = self._pool if self._slices_batches else None
+        learned = self._steps[1].learn(data, size, ratio and ratio * loss_scale, pool)
+        learned.gradients = {
+            self._indices[at]: gradient.clone() if self._changes_gradients else gradient
+            for at, gradient in learned.gradients.items()
+        }
+        return learned
+
+    def _pool(self, numbers: list[float]) -> list[float]:
+        return self._stepper.pool("the loss's divisors", torch.tensor(numbers, dtype=torch.float64)).tolist()
+
+    def share_edits(self) -> None:
+        assert self.edits
+        if self.strategy.name != "allreduce":
+            raise UsageError(
+                "The model's weights were set since the job opened, by the script, restore_best_weights or use_ema, "
+                f"and under {self.strategy.name} training cannot go on from them. Use AllReduce. Or: {ANEW}"
+            )
+        self.mirror.load(self.edits)
+        self._seat.replica.buffers.remember()
+        self.edits = None
+
+    def _edited_module(self) -> nn.Module | None:
+        if self.edits is None:
+            return None
+        module = copy.deepcopy(self.mirror.module)
+        module.load_state_dict(dict(zip(self.mirror.names, self.edits, strict=True)))
+        return module
+
+    def _fire(self, event: str, *arguments: object) -> None:
+        if event == "after_step" and isinstance(step := arguments[0], Step) and step.applied and step.tally:
+            self._unread = {reader: added(sums, step.tally) for reader, sums in self._unread.items()}
+        if not self._has_own_hooks or self._is_outside or event == "with_scores":
+            super()._fire(event, *arguments)
+            return
+        had_edits = self.edits is not None
+        self.leave()  # A user's hook may use the Keras model.
+        try:
+            super()._fire(event, *arguments)
+        finally:
+            self.enter()
+        if self.edits and not had_edits and event in ("before_step", "after_step", "between_steps"):
+            self.share_edits()

@@ -1,0 +1,182 @@
+"""The model's own train, test and predict steps, compiled to compute with the mirror's tensors."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from keras import ops
+from torch import Tensor
+
+from paceline.errors import UsageError
+from paceline.keras import terms
+from paceline.keras.backends.base import Backend, Native, Plan, Variable
+from paceline.keras.capture import ONE_UPDATE, Capture
+from paceline.keras.mirror import Mirror
+from paceline.keras.tally import Logs, Tally, flattened
+
+Pool = Callable[[list[float]], list[float]]
+"""Sums numbers over the slices of a batch."""
+
+
+def overrides(model: Any, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras.Model, method) or method in vars(model)
+
+
+def seeds_of(model: Any) -> list[Variable]:
+    weights = set(map(id, [*model.weights, *model.metrics_variables]))
+    return list({id(variable): variable for variable in model.variables if id(variable) not in weights}.values())
+
+
+@dataclass
+class Learned:
+    gradients: dict[int, Tensor]
+    """By position in the mirror. They may share memory with each other, and with the backend."""
+    loss: float
+    tally: list[float]
+
+
+class Steps:
+    """The first batch builds the model's loss and metrics, whose variables all that follows must know."""
+
+    def __init__(self, model: Any, mirror: Mirror, backend: Backend, sample: Any) -> None:
+        self._model, self._mirror, self._backend = model, mirror, backend
+        if any(part is not None and not part.built for part in (model._compile_loss, model._compile_metrics)):
+            model._symbolic_build(data_batch=backend.inputs(sample))
+        self._trained, self._seeds = model.trainable_weights, seeds_of(model)
+        self._positions = [mirror.position[id(variable)] for variable in self._trained]
+        self._tally = Tally(model, backend)
+        self._returned: dict[str, list[str]] = {}
+        """The names of the logs that each custom step gives."""
+        self._custom = {kind for kind in ("train", "test") if overrides(model, f"{kind}_step")}
+        self._is_uneven: bool | None = None if terms.losses_of(model) else False
+        self._warned = False
+        mode, weights = backend.mode(model), mirror.variables
+        counters = model.optimizer.variables if "train" in self._custom else model.optimizer.variables[:1]
+        state = [*self._seeds, *(variable for variable in counters if not variable.shape)]
+        self._train = backend.function(self._train_step, Plan(weights, mirror.buffers, state), mode)
+        self._rehearse = backend.function(self._weights_after_step, Plan(weights, (), state), mode)
+        self._test = backend.function(self._test_step, Plan(weights, (), self._seeds), mode)
+        self._divisors = backend.function(self._measure, Plan(weights), mode)
+        if self._tally.has_own_metrics:
+            with torch.no_grad():
+                twice = backend.function(self._score_twice, Plan(weights), mode)
+                self._tally.check_doubled(*twice(mirror.tensors, backend.inputs(sample)))
+
+    def learn(self, batch: Any, examples: int, loss_scale: float | None, pool: Pool | None) -> Learned:
+        backend, tensors = self._backend, self._mirror.tensors
+        data = backend.inputs(batch)
+        factors = self._factors(data, examples, pool) if pool and self._is_uneven is not False else None
+        scale = None if loss_scale is None else backend.inputs_from(np.asarray(loss_scale, np.float32))
+        backend.set_training(self._model, True)
+        with torch.enable_grad():
+            gradients, loss, state, logged = self._train(tensors, data, scale, factors)
+        found = {at: backend.tensor(g) for at, g in zip(self._positions, gradients, strict=True) if g is not None}
+        if len(found) < len(gradients):
+            self._note_missing(found)
+        return Learned(found, backend.numbers(loss)[0], self._tally.numbers(state, logged, examples))
+
+    def test(self, tensors: Sequence[Tensor], batch: Any, examples: int) -> list[float]:
+        self._backend.set_training(self._model, False)
+        with torch.no_grad():
+            return self._tally.numbers(*self._test(tensors, self._backend.inputs(batch)), examples)
+
+    def logs(self, kind: str, sums: Sequence[float] | None) -> Logs:
+        return self._tally.logs(sums, self._returned.get(kind))
+
+    def needs_rehearsal(self, kind: str) -> bool:
+        return kind in self._custom and kind not in self._returned
+
+    def rehearse(self, kind: str, batch: Any) -> None:
+        """Runs a custom step once and undoes it, to learn its logs and to refuse what cannot be followed."""
+        backend, tensors = self._backend, [tensor.detach().clone() for tensor in self._mirror.tensors]
+        seeds = [backend.read(seed).clone() for seed in self._seeds]
+        try:
+            if kind == "test":
+                self.test(tensors, batch, 1)
+                return
+            after = self._rehearse(tensors, backend.inputs(batch))
+            for at, value in zip(self._positions, after, strict=True):
+                if not torch.allclose(backend.tensor(value), self._mirror.tensors[at], 1e-4, 1e-6, equal_nan=True):
+                    raise UsageError(f"The model's train_step changes {self._mirror.names[at]} itself. {ONE_UPDATE}")
+        except BaseException:
+            self._returned.pop(kind, None)
+            raise
+        finally:
+            for seed, value in zip(self._seeds, seeds, strict=True):
+                backend.give(seed, value)
+
+    def _train_step(self, data: Any, scale: Native | None, factors: Native | None) -> Any:
+        model, backend = self._model, self._backend
+        self._tally.reset()
+        capture = Capture(model.optimizer, self._trained, scale)
+        with capture.active(), nullcontext() if factors is None else terms.scaled(model, factors):
+            logs = flattened(backend.step(model, "train", data) or {})
+        gradients = [None if gradient is None else backend.dense(gradient) for gradient in capture.gradients()]
+        if scale is not None:
+            gradients = [None if g is None else g / ops.cast(scale, g.dtype) for g in gradients]
+        loss = next((logs[name] for name in ["loss", *logs] if name in logs and "loss" in name), 0.0)
+        return gradients, ops.convert_to_tensor(loss), self._tally.state(), self._logged("train", logs)
+
+    def _weights_after_step(self, data: Any) -> list[Native]:
+        self._train_step(data, None, None)
+        return [ops.convert_to_tensor(variable) for variable in self._trained]
+
+    def _test_step(self, data: Any) -> Any:
+        self._tally.reset()
+        logs = flattened(self._backend.step(self._model, "test", data) or {})
+        return self._tally.state(), self._logged("test", logs)
+
+    def _logged(self, kind: str, logs: Logs) -> list[Native]:
+        if kind not in self._custom:
+            return []
+        self._returned[kind] = list(logs)
+        return [ops.mean(ops.cast(ops.convert_to_tensor(value), "float32")) for value in logs.values()]
+
+    def _measure(self, data: Any) -> list[Native | None]:
+        with self._without_effects():
+            return terms.divisors(self._model, data)
+
+    def _score_twice(self, data: Any) -> list[list[Native]]:
+        with self._without_effects():
+            return self._tally.scored_twice(data)
+
+    def _without_effects(self) -> Any:
+        return keras.StatelessScope([(v, v.value) for v in self._model.variables], initialize_variables=False)
+
+    def _factors(self, data: Any, examples: int, pool: Pool) -> Native | None:
+        """It costs a round trip, and on torch a forward pass, so only the models that need it go on paying."""
+        self._backend.set_training(self._model, False)
+        with torch.no_grad():
+            divisors = self._divisors(self._mirror.tensors, data)
+        self._is_uneven = any(divisor is not None for divisor in divisors)
+        if not self._is_uneven:
+            return None
+        own = [*(examples if d is None else self._backend.numbers(d)[0] for d in divisors), examples]
+        return self._backend.inputs_from(np.asarray(terms.factors(self._model, own, pool(own)), np.float32))
+
+    def _note_missing(self, found: dict[int, Tensor]) -> None:
+        if not found:
+            raise UsageError("No variable has a gradient. Give `compile` a loss that depends on the model's weights.")
+        if not self._warned:
+            self._warned = True
+            missing = [self._mirror.variables[at].path for at in self._positions if at not in found]
+            warnings.warn(f"Gradients do not exist for variables {missing}, so they stay as they are.", stacklevel=2)
+
+
+def predictor(model: Any, mirror: Mirror, backend: Backend) -> Callable[[Sequence[Tensor], Any], Any]:
+    """A function from weights and a batch to the outputs, as tensors of their own on the CPU."""
+    plan = Plan(mirror.variables, (), seeds_of(model))
+    compiled = backend.function(lambda data: backend.step(model, "predict", data), plan, backend.mode(model))
+
+    def predict(tensors: Sequence[Tensor], batch: Any) -> Any:
+        backend.set_training(model, False)
+        with torch.no_grad():
+            outputs = compiled(tensors, backend.inputs(batch))
+        return keras.tree.map_structure(lambda output: backend.tensor(output).to("cpu", copy=True), outputs)
+
+    return predict

@@ -1,0 +1,106 @@
+"""Keras's metrics as a list of sums, which add up over slices, workers and steps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from paceline.errors import UsageError
+from paceline.keras.backends.base import Backend, Native, Plan
+
+Logs = dict[str, Any]
+
+
+class Tally:
+    """The metrics' variables; then each log that is not a metric's, times the examples; then the examples."""
+
+    def __init__(self, model: Any, backend: Backend) -> None:
+        self._model, self._backend = model, backend
+        self.variables = list({id(variable): variable for variable in model.metrics_variables}.values())
+        self._sizes = [math.prod(variable.shape) for variable in self.variables]
+        self._names: list[str] = []
+        self._compute = backend.function(self._results, Plan(state=self.variables), backend.mode(model))
+        model.reset_metrics()
+        for variable in self.variables:
+            if variable.aggregation != "sum" or backend.read(variable).any():
+                raise _not_a_sum(variable)
+        self._zeros = [ops.zeros(variable.shape, variable.dtype) for variable in self.variables]
+
+    @property
+    def has_own_metrics(self) -> bool:
+        """Some are the user's classes, which may keep a maximum or a last value."""
+        compiled = self._model._compile_metrics
+        return any(not type(m).update_state.__module__.startswith("keras.") for m in getattr(compiled, "metrics", ()))
+
+    def scored_twice(self, data: Any) -> list[list[Native]]:
+        """The state after one batch, and after the same batch again."""
+        model, states = self._model, []
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        outputs = model(x, training=False) if model._call_has_training_arg else model(x)
+        self.reset()
+        for _ in range(2):
+            model.compute_metrics(x, y, outputs, sample_weight)
+            states.append([ops.copy(value) for value in self.state()])
+        return states
+
+    def check_doubled(self, once: Sequence[Native], twice: Sequence[Native]) -> None:
+        for variable, first, second in zip(self.variables, once, twice, strict=True):
+            doubled = 2 * np.asarray(self._backend.numbers(first))
+            if not np.allclose(doubled, self._backend.numbers(second), rtol=1e-2, equal_nan=True):
+                raise _not_a_sum(variable)
+
+    def reset(self) -> None:
+        for variable, zeros in zip(self.variables, self._zeros, strict=True):
+            variable.assign(zeros)
+
+    def state(self) -> list[Native]:
+        return [ops.convert_to_tensor(variable) for variable in self.variables]
+
+    def numbers(self, state: Sequence[Native], logged: Sequence[Native], examples: int) -> list[float]:
+        sums = [number for value in state for number in self._backend.numbers(value)]
+        return [*sums, *(self._backend.numbers(value)[0] * examples for value in logged), examples]
+
+    def logs(self, sums: Sequence[float] | None, returned: Sequence[str] | None) -> Logs:
+        """`returned` are the logs of a custom step, if it is one. The model's metrics are left holding the sums."""
+        size = sum(self._sizes)
+        sums = sums or [0.0] * (size + len(returned or ()) + 1)
+        values = self._compute((), self._backend.inputs_from(np.asarray(sums[:size], np.float32)))
+        logs = {name: self._plain(value) for name, value in zip(self._names, values, strict=True)}
+        if returned is not None and set(returned) != set(logs):
+            means = {name: total / (sums[-1] or math.nan) for name, total in zip(returned, sums[size:], strict=False)}
+            logs = {name: logs[name] if name in logs and name != "loss" else means[name] for name in returned}
+        return logs if sums[-1] or "loss" not in logs else logs | {"loss": math.nan}
+
+    def _results(self, sums: Native) -> list[Native]:
+        start = 0
+        for variable, size in zip(self.variables, self._sizes, strict=True):
+            variable.assign(ops.cast(ops.reshape(sums[start : start + size], tuple(variable.shape)), variable.dtype))
+            start += size
+        results = flattened(self._model.get_metrics_result())
+        self._names = list(results)
+        return [ops.convert_to_tensor(value) for value in results.values()]
+
+    def _plain(self, value: Native) -> Any:
+        numbers = self._backend.numbers(value)
+        return numbers[0] if len(numbers) == 1 else np.asarray(numbers, np.float32).reshape(tuple(value.shape))
+
+
+def flattened(logs: Mapping[str, Any]) -> Logs:
+    flat: Logs = {}
+    for name, value in logs.items():
+        flat |= flattened(value) if isinstance(value, Mapping) else {name: value}
+    return flat
+
+
+def added(total: Sequence[float] | None, more: Sequence[float]) -> list[float]:
+    return [a + b for a, b in zip(total, more, strict=True)] if total else list(more)
+
+
+def _not_a_sum(variable: Any) -> UsageError:
+    return UsageError(
+        f"The metric's variable {variable.path} is not a sum that starts at zero, so the workers' values cannot be "
+        "added up. Have `update_state` only add to its variables, and combine them in `result`."
+    )
