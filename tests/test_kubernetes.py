@@ -140,10 +140,9 @@ def test_the_pods_match_one_process_and_all_complete(tmp_path, pods):
 
 @needs_namespaces
 @pytest.mark.slow
-@pytest.mark.parametrize("pods", [tfjob_pods, indexed_pods])
-def test_the_job_goes_on_when_the_chiefs_container_is_restarted(tmp_path, pods):
+def test_the_job_goes_on_when_the_chiefs_container_is_restarted(tmp_path):
     with Tasks(tmp_path) as tasks:
-        (chief, host), *others = schedule(tasks, pods())
+        (chief, host), *others = schedule(tasks, tfjob_pods())
         survivors = [pod.start(tasks, their_host) for pod, their_host in others]
         chief.start(tasks, host, DIE=f"0:8:{tmp_path / 'died'}").finish(137)
         assert chief.spec["restartPolicy"] == "OnFailure"

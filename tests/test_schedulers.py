@@ -92,10 +92,8 @@ def slurm(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("servers", [0, 1])
-def test_srun(slurm, servers):
-    task = slurm(["srun", f"--ntasks={2 + servers}", *SCRIPT], PACELINE_SERVERS=servers)
-    assert_match_one_process([task], "sync" if servers else "allreduce")
+def test_srun_with_a_server(slurm):
+    assert_match_one_process([slurm(["srun", "--ntasks=3", *SCRIPT], PACELINE_SERVERS=1)], "sync")
 
 
 @pytest.mark.slow

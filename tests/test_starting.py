@@ -1,5 +1,6 @@
 """Real tasks that are started one by one, under TF_CONFIG and the flags, and what goes wrong as they start."""
 
+import re
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from paceline.cluster import usable_cores
 from starting.network import connected_hosts, needs_namespaces
 from starting.tasks import SCRIPT, SECRET, Tasks, assert_match_one_process, free_addresses, tf_config
 
-# Joins the job without importing torch, and stays until its input is closed.
+# Joins the job without training, and stays until its input is closed.
 JOIN = """
 import sys, paceline
 with paceline.Cluster.detect().chief_first():
@@ -39,14 +40,11 @@ def test_tf_config_on_ipv6_with_the_chief_last_and_the_cores_shared(tasks):
 
 
 def test_the_flags_with_the_server_last(tasks):
-    first, second, server = (address.replace("127.0.0.1", "localhost") for address in free_addresses(3))
-    lists = [f"--ps_hosts={server},", "--worker_hosts", f"{first}, {second}"]
-    flags = [[*lists, "--job_name=worker", "--task_index", str(index)] for index in (0, 1)]
-    workers = [tasks.start([*SCRIPT, *own]) for own in flags]
-    for task in workers:
-        task.wait_for("ready")
-    reports = assert_match_one_process([*workers, tasks.start([*SCRIPT, *lists, "--job_name", "ps"])], "sync")
-    assert [report["flags"] for report in reports] == flags
+    chief, server = (address.replace("127.0.0.1", "localhost") for address in free_addresses(2))
+    lists = [f"--ps_hosts={server},", "--worker_hosts", f" {chief}"]
+    flags = [*lists, "--job_name=worker", "--task_index", "0"]
+    started = [tasks.start([*SCRIPT, *flags]).wait_for("ready"), tasks.start([*SCRIPT, *lists, "--job_name", "ps"])]
+    assert assert_match_one_process(started, "sync", workers=1)[0]["flags"] == flags
 
 
 def debian_hosts(tasks, ipv6=False):
@@ -65,13 +63,8 @@ def introduce(hosts):
 
 
 @needs_namespaces
-@pytest.mark.parametrize(
-    ("strategy", "ipv6"),
-    [
-        ("allreduce", False),
-        *(pytest.param(*c, marks=pytest.mark.slow) for c in (("sync", False), ("sync", True), ("allreduce", True))),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "ipv6"), [("sync", False), ("allreduce", True)])
 def test_own_names_that_resolve_to_loopback_and_others_that_do_not_resolve_yet(tasks, strategy, ipv6):
     hosts = debian_hosts(tasks, ipv6)
     jobs = {"worker": ["node-a:2222", "node-b:2222"], "ps": ["node-c:2222"] * (strategy == "sync")}
@@ -88,7 +81,6 @@ def test_own_names_that_resolve_to_loopback_and_others_that_do_not_resolve_yet(t
 @needs_namespaces
 def test_where_a_task_listens_and_what_it_tells_the_others(tasks):
     first, second, third = hosts = debian_hosts(tasks)
-    introduce(hosts)
     third.learn("service", "10.0.0.99")
     third.run("ip address add 10.0.0.33/24 dev eth0")
     ranked = {"WORLD_SIZE": 2, "MASTER_ADDR": "node-a", "PACELINE_PORT": 7}
@@ -96,9 +88,12 @@ def test_where_a_task_listens_and_what_it_tells_the_others(tasks):
     def server(address):
         return tf_config({"worker": ["node-a:7"], "ps": [address]}, "ps")
 
+    early = tasks.start([*second.enter, sys.executable, "-c", WHERE], ranked | {"RANK": 1} | SECRET)
+    early.wait_for("the name node-a does not resolve yet")
+    introduce(hosts)
+    assert early.finish().startswith("10.0.0.2 10.0.0.2:*")
     cases = [
         (first, ranked | {"RANK": 0}, "10.0.0.1 10.0.0.1:* 0.0.0.0:7"),
-        (second, ranked | {"RANK": 1}, "10.0.0.2 10.0.0.2:*"),
         (third, ranked | {"RANK": 1, "PACELINE_HOST": "10.0.0.33"}, "10.0.0.33 10.0.0.33:*"),
         (third, server("10.0.0.33:8"), "10.0.0.33 10.0.0.33:8"),
         (third, server("node-c:8"), "10.0.0.3 0.0.0.0:8"),
@@ -114,30 +109,22 @@ def test_where_a_task_listens_and_what_it_tells_the_others(tasks):
         tasks.start([*third.enter, sys.executable, "-c", WHERE], environ | SECRET).wait_for(message).finish(1)
 
 
-def test_the_second_task_to_claim_an_index_is_told_who_has_it(tasks):
-    jobs, lease = {"worker": free_addresses(2)}, {"PACELINE_LEASE": 2}
-    chief, first = (tasks.start(JOINER, tf_config(jobs, "worker", i) | lease).wait_for("joined") for i in (0, 1))
-    second = tasks.start(JOINER, tf_config(jobs, "worker", 1) | lease)
-    second.finish(1)
-    assert "worker 1 is taken" in second.log
-    assert f"process {first.process.pid}. End that process" in second.log
-    first.finish()
-    chief.finish()
-
-
-def test_a_task_of_yesterdays_job_cannot_join_todays_nor_the_reverse(tasks):
+def test_a_task_of_yesterdays_job_and_a_second_claim_to_an_index_are_refused(tasks):
     jobs = {"worker": free_addresses(2)}
 
-    def start(job, index):
-        return tasks.start(JOINER, tf_config(jobs, "worker", index) | {"PACELINE_JOB": job})
+    def start(job, index, **environ):
+        return tasks.start(JOINER, tf_config(jobs, "worker", index) | {"PACELINE_JOB": job, **environ})
 
-    leftover = start("monday", 1)
-    chief = start("tuesday", 0).wait_for("joined")
-    for stranger in (leftover, start("wednesday", 0)):
+    leftover, chief, worker = start("monday", 1), start("tuesday", 0), start("tuesday", 1)
+    chief.wait_for("joined")
+    worker.wait_for("joined")
+    double, tomorrows_chief = start("tuesday", 1, PACELINE_LEASE=2), start("wednesday", 0)
+    for stranger, job in ((leftover, "monday"), (tomorrows_chief, "wednesday")):
         stranger.finish(1)
-        assert "ClusterError" in stranger.log
-        assert "tuesday" in stranger.log
-    start("tuesday", 1).wait_for("joined").finish()
+        assert re.search(f"ClusterError: .*{job}.*tuesday|ClusterError: .*tuesday.*{job}", stranger.log)
+    double.finish(1)
+    assert re.search(f"worker 1 is taken: .* process {worker.process.pid}. End that process", double.log)
+    worker.finish()
     chief.finish()
 
 

@@ -5,6 +5,7 @@ import ipaddress
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from paceline import addresses
 from paceline.errors import ClusterError
@@ -145,7 +146,7 @@ def address_list(name: str, given: object) -> tuple[str, ...]:
         given = [by_index[index] for index in range(len(given))]
     if given is None or isinstance(given, str):
         given = [given or ""]
-    entries = list(given) if isinstance(given, Iterable) else [given]
+    entries: list[Any] = list(given) if isinstance(given, Iterable) else [given]
     if not all(isinstance(entry, str) for entry in entries):
         raise ClusterError(f'{name} is {given!r}. Use a list of addresses, such as ["node-a:2222", "node-b:2222"].')
     return tuple(address(name, text) for entry in entries for text in entry.replace(",", " ").split())
