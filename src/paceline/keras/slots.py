@@ -25,8 +25,8 @@ class Slots:
                         slots[attribute.lstrip("_")] = left.pop(id(value[place]))
         names = {id(value): attribute.lstrip("_") for attribute, value in vars(optimizer).items()}
         others = {names.get(key, f"variable_{number}"): value for number, (key, value) in enumerate(left.items())}
-        self._counters = {name: variable for name, variable in others.items() if not variable.shape}
-        self.unowned = {name: variable for name, variable in others.items() if variable.shape}
+        self._counters = {name: variable for name, variable in others.items() if not variable.ndim}
+        self.unowned = {name: variable for name, variable in others.items() if variable.ndim}
         """Tensors that cannot be told to belong to one weight. They are saved with the first."""
         self._of_weights[0] |= self.unowned
 

@@ -57,7 +57,7 @@ class Steps:
         self._warned = False
         mode, weights = backend.mode(model), mirror.variables
         counters = model.optimizer.variables if "train" in self._custom else model.optimizer.variables[:1]
-        state = [*self._seeds, *(variable for variable in counters if not variable.shape)]
+        state = [*self._seeds, *(variable for variable in counters if not variable.ndim)]
         self._train = backend.function(self._train_step, Plan(weights, mirror.buffers, state), mode)
         self._rehearse = backend.function(self._weights_after_step, Plan(weights, (), state), mode)
         self._test = backend.function(self._test_step, Plan(weights, (), self._seeds), mode)
