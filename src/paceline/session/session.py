@@ -295,17 +295,18 @@ class Session:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the shared model's present weights, on the CPU, under the user's names."""
-        seat, shared = self._seat, None
-        if self._job.session is self:
+        seat, shared, is_open = self._seat, None, self._job.session is self
+        if is_open:
             self._begin_call()
         while shared is None:
-            live = self._job.session is self and not isinstance(seat.wait("look"), m.Closed)
-            with suppress(Unavailable):
-                shared = (
-                    SharedState(tree.detach(seat.freeze(False)[0].weights), [])
-                    if live and seat.terms.mode.quorum
-                    else (seat.engine.shared if live else seat.replica).export(False)
-                )
+            if not is_open or isinstance(seat.wait("look"), m.Closed):
+                shared = seat.replica.export(False)
+            elif seat.terms.mode.quorum is None:
+                shared = seat.engine.shared.export(False)
+            else:
+                with suppress(Unavailable):
+                    shared = SharedState(tree.detach(seat.freeze(False)[0].weights), [])
+                    seat.step = self.link.view.step
         return {**named(shared, seat.replica.inventory), **tree.detach(seat.replica.inventory.extra_state())}
 
     def save(self) -> str:
