@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from paceline.checkpoint.read import load_weights
     from paceline.checkpoint.warm_start import WarmStart
     from paceline.cluster import Cluster
+    from paceline.data.shards import Shards
+    from paceline.embedding import Embedding, EmbeddingBag
     from paceline.estimator import Estimator
     from paceline.launcher.function import launch
     from paceline.session.hook import Hook, Step
@@ -50,6 +52,8 @@ __all__ = [
     "DiLoCo",
     "DivergedError",
     "ElasticAverage",
+    "Embedding",
+    "EmbeddingBag",
     "Estimator",
     "Hook",
     "JobError",
@@ -59,6 +63,7 @@ __all__ = [
     "PacelineWarning",
     "RestartRequired",
     "Session",
+    "Shards",
     "Step",
     "SyncReplicas",
     "UsageError",
@@ -77,10 +82,13 @@ _HOMES = {
     "Cluster": "cluster",
     "DiLoCo": "strategies",
     "ElasticAverage": "strategies",
+    "Embedding": "embedding",
+    "EmbeddingBag": "embedding",
     "Estimator": "estimator",
     "Hook": "session.hook",
     "ModelAverage": "strategies",
     "Session": "session.session",
+    "Shards": "data.shards",
     "Step": "session.hook",
     "SyncReplicas": "strategies",
     "WarmStart": "checkpoint.warm_start",

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 
 @dataclass
 class Contents:
     step: int
-    weights: dict[str, Tensor]
-    """Under the names of the user's state dict. Tied names map to one tensor, which is stored once."""
+    weights: dict[str, Any]
+    """Under the names of the user's state dict. Tied names map to one tensor, which is stored once.
+
+    A table is `Rows`.
+    """
     state: dict[str, Any]
     """Anything that `paceline.tensors.tree` takes."""

@@ -1,21 +1,20 @@
 """Reads checkpoints, and trusts no file until it matches its manifest."""
 
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from paceline.checkpoint.checksum import measure
+from paceline.checkpoint.checksum import verified
 from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.tables import FileRows, revive
 from paceline.checkpoint.weights import Layout, restore
-from paceline.errors import CheckpointError, PacelineWarning, UsageError
+from paceline.errors import CheckpointError, PacelineWarning
 from paceline.storage.archive import Archive
-from paceline.storage.folder import Folder, Location, attempt
+from paceline.storage.folder import Folder, Location
 from paceline.storage.manifest import (
     MANIFEST,
     STATE,
@@ -46,15 +45,18 @@ def read(path: Location) -> Contents:
 
 def read_newest(directory: Location) -> tuple[str, Contents] | None:
     """The path and contents of a run's newest sound checkpoint, or None if it has never published one."""
-    return _newest(Archive(directory), _contents)
+    return _newest(Archive(directory), _resumable)
 
 
-def load_weights(path: Location) -> dict[str, Tensor]:
-    """A plain state dict on the CPU, from one checkpoint or from the newest in a run's directory."""
+def load_weights(path: Location) -> dict[str, Any]:
+    """A plain state dict on the CPU, from one checkpoint or from the newest in a run's directory.
+
+    A large table comes as `Rows`, which stay in the checkpoint until they are indexed or loaded.
+    """
     folder = Folder.at(path)
     if manifest := read_manifest(folder):
-        return _weights(folder, manifest)
-    if newest := _newest(Archive(path), _weights):
+        return _plain(folder, manifest)
+    if newest := _newest(Archive(path), _plain):
         return newest[1]
     raise CheckpointError(
         f"There is no checkpoint in {folder.url}. Give the directory of a run that has saved, "
@@ -95,15 +97,30 @@ def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[st
 
 def _contents(folder: Folder, manifest: Manifest) -> Contents:
     weights = _weights(folder, manifest)
-    with verified(folder, manifest, STATE_TENSORS) as path:
+    with verified(folder, STATE_TENSORS, manifest.files[STATE_TENSORS]) as path:
         tensors, _ = _load(path)
-    with verified(folder, manifest, STATE) as path:
+    with verified(folder, STATE, manifest.files[STATE]) as path:
         return Contents(manifest.step, weights, tree.unflatten(path.read_bytes(), tensors))
 
 
-def _weights(folder: Folder, manifest: Manifest) -> dict[str, Tensor]:
-    with verified(folder, manifest, WEIGHTS) as path:
-        return restore(Layout(*_load(path), manifest.aliases))
+def _weights(folder: Folder, manifest: Manifest) -> dict[str, Any]:
+    with verified(folder, WEIGHTS, manifest.files[WEIGHTS]) as path:
+        weights = restore(Layout(*_load(path), manifest.aliases))
+        return {name: revive(value, folder, manifest.files) for name, value in weights.items()}
+
+
+def _resumable(folder: Folder, manifest: Manifest) -> Contents:
+    """Tables are read later, when it would be too late to fall back on an older checkpoint."""
+    contents = _contents(folder, manifest)
+    for rows in contents.weights.values():
+        if isinstance(rows, FileRows):
+            rows.verify()
+    return contents
+
+
+def _plain(folder: Folder, manifest: Manifest) -> dict[str, Any]:
+    weights = _weights(folder, manifest)
+    return {name: value.whole_if_small() if isinstance(value, FileRows) else value for name, value in weights.items()}
 
 
 def _load(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -111,25 +128,3 @@ def _load(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         names = file.keys()
         # Without the clone a tensor would be a mapping of a file that is later pruned.
         return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
-
-
-@contextmanager
-def verified(folder: Folder, manifest: Manifest, name: str) -> Iterator[Path]:
-    """A local path to one of the checkpoint's files. A store that fails is an error, but not damage."""
-    source, expected = f"{folder.url}/{name}", manifest.files[name]
-    remedy = "Check its permissions, and that its store can be reached."
-    with attempt(f"read {source}", remedy), ExitStack() as stack:
-        try:
-            path = Path(folder.path(name))
-            if not folder.is_local:
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
-                folder.fs.get_file(folder.path(name), str(path))
-            if (size := path.stat().st_size) != expected.size:
-                raise Damaged(source, f"it has {size} bytes, not {expected.size}")
-            if measure(path) != expected:
-                raise Damaged(source, "it does not match its checksum")
-            yield path
-        except FileNotFoundError:
-            raise Damaged(source, "it is missing") from None
-        except (SafetensorError, UsageError, KeyError) as error:
-            raise Damaged(source, f"it cannot be decoded ({error!r})") from error

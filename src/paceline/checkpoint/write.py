@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from paceline.checkpoint.checksum import measure
 from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.tables import describe, store_tables
 from paceline.checkpoint.weights import lay_out
 from paceline.storage.folder import Folder, Location, attempt, sync
 from paceline.storage.manifest import CHECKPOINTS, FILES, STATE, STATE_TENSORS, WEIGHTS, Manifest, new_name
@@ -21,7 +22,6 @@ def write(directory: Location, contents: Contents, *, anchor: bool = False) -> M
 
     Tensors go to the disk straight from their memory, so they must not change meanwhile.
     """
-    weights = lay_out(contents.weights)
     structure, tensors = tree.flatten(contents.state)
     name = new_name(contents.step)
     folder = Folder.at(directory) / CHECKPOINTS / name
@@ -31,6 +31,8 @@ def write(directory: Location, contents: Contents, *, anchor: bool = False) -> M
         try:
             # safetensors streams only to a local file; for a store, the other way is a copy in memory.
             local = Path(folder.root if folder.is_local else stack.enter_context(tempfile.TemporaryDirectory()))
+            tables = store_tables(contents.weights, folder)
+            weights = lay_out(contents.weights | {key: describe(rows) for key, rows in tables.items()})
             (local / STATE).write_bytes(structure)
             save_file(weights.tensors, local / WEIGHTS, weights.metadata)
             save_file(tensors, local / STATE_TENSORS)
@@ -38,6 +40,7 @@ def write(directory: Location, contents: Contents, *, anchor: bool = False) -> M
                 with suppress(OSError):  # some mounts have no modes
                     shutil.copymode(local / STATE, local / file)
             files = {file: measure(local / file) for file in FILES}
+            files |= {name: file for rows in tables.values() for name, file in rows.files.items()}
             for file in FILES:
                 if folder.is_local:
                     sync(local / file)

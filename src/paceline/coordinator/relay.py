@@ -28,15 +28,19 @@ class Store(NamedTuple):
 
 
 def find_store(
-    errand: Callable[[e.ErrandBody], e.Outcome], address: str, directory: str, session: int | None
+    errand: Callable[[e.ErrandBody], e.Outcome], address: str, directory: str | None, session: int | None
 ) -> Store | None:
-    """None while the job has not settled on a directory. Without `session`, that of its latest one."""
+    """None while the job has not settled on a directory. Without `session`, that of its latest one.
+
+    `directory` is this task's own name for it; a server has none, and tries the coordinator's.
+    """
     home = errand(e.Locate(session))
     assert isinstance(home, e.Located)
     if home.directory is None:
         return None
     if "://" in home.directory:
         return Store(home.directory, home.directory)
+    directory = directory or home.directory
     is_shared = "://" not in directory and mark_of(directory) == home.mark
     return Store(home.directory, directory if is_shared else f"paceline://{address}{home.directory}")
 

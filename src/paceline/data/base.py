@@ -46,3 +46,14 @@ class Source(ABC):
     @abstractmethod
     def close(self) -> None:
         """Joins threads and ends loader processes. It may be called twice."""
+
+
+class FileSource(Source):
+    """A position is a file, and `length` their number. Each is read by one worker, from any example on."""
+
+    @abstractmethod
+    def read(self, file: Span, offset: int, size: int) -> tuple[Slice | None, bool]:
+        """Up to `size` examples from `offset` on, or None if there are none; and whether they are the file's last."""
+
+    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
+        raise TypeError("Files are read with `read`.")

@@ -15,6 +15,7 @@ from paceline.data.indexed import ArraySource, DatasetSource, read_arrays
 from paceline.data.nesting import leaves, rows
 from paceline.data.order import AS_READY_BATCHES, behaves_as, plain_order, sampler_order
 from paceline.data.ready import ReadySource
+from paceline.data.shards import Shards, ShardSource
 from paceline.errors import UsageError
 
 __all__ = ["Exhausted", "Slice", "Source", "open_source"]
@@ -37,6 +38,10 @@ def open_source(
     batch_size = _checked(batch_size)
     if shuffle not in (None, True, False):
         raise UsageError(f"shuffle is {shuffle!r}. Use True, False, or None for the data's own default.")
+    if isinstance(data, Shards):
+        if batch_size is None:
+            raise _no_batch_size("Shards")
+        return ShardSource(data, batch_size, training and shuffle is not False, seed, float_dtype)
     if (start := _ready_batches(data, batch_size, training)) is not None:
         if shuffle and training:
             raise UsageError(

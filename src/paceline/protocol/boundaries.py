@@ -26,12 +26,9 @@ def on_next(run: Run, worker: str, request: Next) -> None:
     if request.exhausted and run.reading and request.place.call == len(run.progress.calls):
         leases.end_epoch(run, *request.exhausted)
     if request.passed:
-        leases.let_pass(run, worker, request.passed)
+        leases.let_pass(run, worker, request.passed, request.used)
     if request.wants == "batch":
-        if run.lockstep:
-            leases.release(run, worker)
-        else:
-            leases.cancel(run, worker)
+        leases.pause(run, worker)
     run.parked[worker] = request
     run.running.pop(worker, None)
     if answer := _known_answer(run, worker, request):
@@ -169,7 +166,7 @@ def _enter_call(run: Run, place: Place, group: list[str]) -> bool:
     assert reading is not None
     if place.call > len(calls):
         previous = Place(len(calls), False)
-        still_read = run.leases or (calls and not run.ledger.empty)
+        still_read = run.leases or (run.by_files and run.reserved) or (calls and not run.ledger.empty)
         if still_read and any(run.seats[member].place <= previous for member in run.members):
             return False
         leases.release_all(run)
@@ -194,7 +191,7 @@ def _deal(run: Run, place: Place, group: list[str]) -> bool:
         deals = leases.deal(run, group)
         for worker, deal in deals.items():
             run.answer(worker, deal)
-        if deals or run.leases:
+        if deals or run.leases or any(run.reserved.values()):
             return bool(deals)
     if run.terms.mode.anchored and not run.held:
         return _hold(run, place)

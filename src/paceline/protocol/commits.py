@@ -285,4 +285,4 @@ def _deal_next(run: Run, parts: dict[str, Ready]) -> dict[str, Deal]:
         go_on &= not run.leases[leases.SHARED].passed
     for worker in leased[:1] if run.shares_batches else leased:
         leases.use_up(run, worker, parts[worker].used)
-    return leases.deal(run, [worker for worker in leased if parts[worker].used is None]) if go_on else {}
+    return leases.deal(run, leased) if go_on else {}

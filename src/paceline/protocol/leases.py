@@ -20,9 +20,31 @@ def deal(run: Run, workers: list[str]) -> dict[str, Deal]:
     """Something for each of `workers`, as far as the data goes."""
     if run.shares_batches:
         return _deal_slices(run, workers)
+    if run.by_files:
+        return _deal_files(run, workers)
     if run.terms.mode.period:
         return _deal_periods(run, workers, run.terms.mode.period)
     return {worker: whole for worker in workers if (whole := _deal_whole(run, worker))}
+
+
+def _deal_files(run: Run, workers: list[str]) -> dict[str, Deal]:
+    """Each goes on in the file that it has. In lockstep, those that have one make up the batch between them."""
+    assert run.reading is not None
+    mode, ledger = run.terms.mode, run.ledger
+    for worker in workers:
+        if spans := run.reserved.pop(worker, None) or list(filter(None, [ledger.take(1)])):
+            run.leases[worker] = Lease(run.number(), spans, [worker])
+    leases = {worker: run.leases[worker] for worker in workers if worker in run.leases}
+    parts = 1 if mode.period else mode.quorum or len(leases)
+    return {
+        worker: Deal(
+            lease.number,
+            lease.spans[0],
+            offset=ledger.within.get(ledger.serial(lease.spans[0]), 0),
+            size=max((run.reading.batch_size + parts - 1 - part % parts) // parts, 1),
+        )
+        for part, (worker, lease) in enumerate(leases.items())
+    }
 
 
 def _deal_periods(run: Run, workers: list[str], period: int) -> dict[str, Deal]:
@@ -66,25 +88,42 @@ def _deal_whole(run: Run, worker: str) -> Deal | None:
 
 
 def use_up(run: Run, worker: str, used: int | None = None) -> None:
-    """With `used`, only so many of its batches; the others go back."""
+    """With `used`, only so many of its batches or examples; the others stay to be done."""
     lease = run.leases.pop(SHARED if run.shares_batches else worker)
+    if run.by_files:
+        serial = run.ledger.serial(lease.spans[0])
+        offset = run.ledger.within.pop(serial, 0)
+        if used is not None:
+            run.ledger.within[serial], run.reserved[worker] = offset + used, lease.spans
+        return
     for span in [] if used is None else lease.spans[used:]:
         run.ledger.give_back(span)
 
 
-def let_pass(run: Run, worker: str, number: int) -> None:
+def let_pass(run: Run, worker: str, number: int, used: int | None) -> None:
     """A worker skipped its batch. The span is used up once all its holders have."""
     lease = lease_of(run, worker)
     if lease and lease.number == number:
         lease.passed[worker] = None
         if len(lease.passed) == len(lease.holders):
-            use_up(run, worker)
+            use_up(run, worker, used)
 
 
 def cancel(run: Run, holder: str) -> None:
     if lease := run.leases.pop(holder, None):
         for span in reversed(lease.spans):
             run.ledger.give_back(span)
+
+
+def pause(run: Run, worker: str) -> None:
+    """`worker` asks for a batch. It keeps its file, which it has open, and what it may have prefetched."""
+    if run.by_files:
+        if lease := run.leases.pop(worker, None):
+            run.reserved[worker] = lease.spans
+    elif run.lockstep:
+        release(run, worker)
+    else:
+        cancel(run, worker)
 
 
 def release(run: Run, worker: str) -> None:

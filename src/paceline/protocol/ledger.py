@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Span(Struct, frozen=True, order=True, array_like=True):
-    """Positions `start` to `stop` of one epoch's order: examples, or ready batches."""
+    """Positions `start` to `stop` of one epoch's order: examples, ready batches or files."""
 
     epoch: int
     start: int
@@ -25,6 +25,8 @@ class Ledger(Struct):
     """Positions in an epoch; None where that is learnt by reading to the end."""
     position: int = 0
     owed: list[Span] = []
+    within: dict[int, int] = {}
+    """Where positions are files: the examples used of each that is begun, by its `serial`."""
 
     @property
     def empty(self) -> bool:
@@ -36,7 +38,10 @@ class Ledger(Struct):
         return self.epoch + (self.position > 0)
 
     def copy(self) -> "Ledger":
-        return Ledger(self.epoch, self.stop_epoch, self.length, self.position, self.owed.copy())
+        return Ledger(self.epoch, self.stop_epoch, self.length, self.position, self.owed.copy(), self.within.copy())
+
+    def serial(self, span: Span) -> int:
+        return span.epoch * (self.length or 0) + span.start
 
     def take(self, size: int) -> Span | None:
         """The next span of at most `size` positions. It never crosses the end of an epoch."""

@@ -73,6 +73,8 @@ class Reading(Struct, frozen=True):
     batch_size: int
     epochs: int | None
     lookahead: int = 0
+    by_files: bool = False
+    """A position is a file, which one worker reads on its own."""
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -158,6 +160,8 @@ class Next(Message):
     done: int = 0
     """The ticket of the duty that it has just carried out."""
     needs_model: bool = False
+    used: int | None = None
+    """With `passed`, as in Ready."""
 
 
 class Ready(Message):
@@ -191,7 +195,7 @@ class Ready(Message):
     tally: list[float] = []
     """Added to those of the other gradients that are applied."""
     used: int | None = None
-    """How many of the lease's batches are behind it, if not all."""
+    """How many of the lease's batches, or of its file's further examples, are behind it; None for all."""
     unpacked: int = 0
     """What `sent` would have been without compression."""
 
@@ -393,6 +397,9 @@ class Deal(Message):
     upcoming: list[Span] = []
     more: list[Span] = []
     """The batches of the further local steps before the exchange."""
+    offset: int = 0
+    size: int = 0
+    """In a file: the example to go on from, and how many make a batch."""
 
 
 class End(Message):

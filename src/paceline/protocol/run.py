@@ -157,7 +157,11 @@ class Run(Struct):
 
     @property
     def shares_batches(self) -> bool:
-        return self.terms.mode.quorum is None and self.terms.mode.period is None
+        return self.terms.mode.quorum is None and self.terms.mode.period is None and not self.by_files
+
+    @property
+    def by_files(self) -> bool:
+        return self.reading is not None and self.reading.by_files
 
     @property
     def settled_home(self) -> str | None:

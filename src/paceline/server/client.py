@@ -1,7 +1,7 @@
 """A worker's end of the servers: stage, pull, install and read, over all shards at once."""
 
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from itertools import count
 from typing import Any
 
@@ -12,11 +12,15 @@ from paceline.coordinator.link import Link
 from paceline.protocol.messages import Ok, Roster
 from paceline.server import messages as s
 from paceline.server.connection import Connection
+from paceline.server.rows import ServerRows, Source
 from paceline.server.staging import Staging
 from paceline.settings import Settings
-from paceline.tensors import codec, optimizers, placement, tree
+from paceline.tensors import codec, optimizers, placement, rules, tree
 from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
+from paceline.tensors.inventory import Entry
 from paceline.tensors.replica import Replica, SharedState
+from paceline.tensors.tables.rows import DenseRows, Piece, Rows, Spec, shard_of
+from paceline.tensors.tables.table import Table
 from paceline.transport import shared_memory
 
 _Key = tuple[int, str]
@@ -48,6 +52,9 @@ class Client:
         self._have = [[-1] * len(pieces) for pieces in shards]
         self._connections: dict[_Key, Connection] = {}
         self._staging: dict[_Key, Staging] = {}
+        self._table_entries = [
+            Entry(t.name, "table", "float32", tuple(t.weight.shape)) for t in replica.inventory.tables
+        ]
         self._on_gpu = any(parameter.is_cuda for parameter in replica.inventory.parameters)
 
     def follow(self, roster: Roster) -> None:
@@ -112,6 +119,9 @@ class Client:
 
     def install(self, state: SharedState, by_row: bool, index: int) -> None:
         entries, roster, sent = self._replica.inventory.entries, self.roster, []
+        tables = [
+            _rows_of(table, state.weights.get(table.name, table.rows)) for table in self._replica.inventory.tables
+        ]
         recipes = [optimizers.recipe_of(optimizer) for optimizer in self._replica.optimizers]
         for shard, pieces in enumerate(self._shards):
             values = [piece.of(state.weights[piece.entry.name]) for piece in pieces]
@@ -127,13 +137,46 @@ class Client:
             for server in roster.holders[shard]:
                 key, connection = self._connect(shard, server, roster)
                 connection.send(
-                    s.Install(s.Layout(pieces, recipes, by_row), packed, self._replica.rates()), frames, index
+                    s.Install(
+                        s.Layout(pieces, recipes, by_row, self._table_entries),
+                        packed,
+                        self._replica.rates(),
+                        [(rows.spec, rows.steps, 0) for rows in tables],
+                    ),
+                    frames,
+                    index,
                 )
                 sent.append((key, connection))
         for key, connection in sent:
             self._wait(key, connection)
+        for number, rows in enumerate(tables):
+            for piece in rows.pieces():
+                self._add_rows(number, piece)
 
-    def read(self, index: int) -> SharedState:
+    def look_up(self, wanted: list[tuple[int, Tensor]], training: bool, index: int) -> list[Tensor]:
+        """For each table's number and distinct ids, their rows as of log `index` or later."""
+        tables = self._replica.inventory.tables
+        found = [torch.empty(len(ids), tables[number].spec.width, dtype=torch.float32) for number, ids in wanted]
+        picks = [self._by_shard(ids) for _, ids in wanted]
+        pending = list(range(len(self._shards)))
+        while pending:
+            asked = [self._connect(shard, self.roster.holders[shard][0], self.roster) for shard in pending]
+            for (shard, _), connection in asked:
+                own = [(number, ids[pick[shard]]) for (number, ids), pick in zip(wanted, picks, strict=True)]
+                frames = [chunk for _, ids in own for chunk in codec.chunks(ids)]
+                connection.send(s.LookUp([(number, len(ids)) for number, ids in own], training), frames, index)
+                self._traffic.add(sum(ids.nbytes for _, ids in own))
+            for key, connection in asked:
+                if self._wait(key, connection) is not None:
+                    for rows, pick in zip(found, (pick[key[0]] for pick in picks), strict=True):
+                        some = rows if isinstance(pick, slice) else rows.new_empty(len(pick), rows.shape[1])
+                        connection.channel.receive_into(codec.chunks(some))
+                        if some is not rows:
+                            rows[pick] = some
+                    pending.remove(key[0])
+        return found
+
+    def read(self, index: int, with_tables: bool, at_home: Callable[[str], str]) -> SharedState:
         """The snapshot that the servers took for this worker."""
         roster = self.roster
         asked = [self._connect(shard, holders[0], roster) for shard, holders in enumerate(roster.holders)]
@@ -141,9 +184,11 @@ class Client:
             connection.send(s.Read(), index=index)
         values: dict[str, list[tuple[placement.Piece, Tensor]]] = {}
         states: dict[int, dict[str, list[tuple[placement.Piece, Any]]]] = {}
+        tables: list[list[tuple[Spec, int, int]]] = []
         for key, connection in asked:
             if not isinstance(shard := self._wait(key, connection), s.Install):
                 raise ShardLost
+            tables.append(shard.tables)
             tensors, by_optimizer = codec.unpack(shard.state, connection.channel.receive_rest())
             connection.send(s.Release())
             self._wait(key, connection)
@@ -154,10 +199,42 @@ class Client:
                 for position, value in state.items():
                     piece = shard.layout.pieces[position]
                     by_name.setdefault(piece.entry.name, []).append((piece, value))
+        weights: dict[str, Any] = {name: placement.join(parts) for name, parts in values.items()}
+        sources = [self._source(shard, holders[0], roster) for shard, holders in enumerate(roster.holders)]
+        for number, (spec, steps, _) in enumerate(tables[0] if with_tables else ()):
+            which, touched = s.Snapshotted(self.task, index, number), sum(own[number][2] for own in tables)
+            weights[self._table_entries[number].name] = ServerRows(spec, steps, touched, which, sources, at_home)
         return SharedState(
-            {name: placement.join(parts) for name, parts in values.items()},
+            weights,
             [{name: placement.join_state(parts) for name, parts in by_name.items()} for by_name in states.values()],
         )
+
+    def _by_shard(self, ids: Tensor) -> list[Tensor | slice]:
+        if len(self._shards) == 1:
+            return [slice(None)]
+        homes = shard_of(ids, len(self._shards))
+        return [(homes == shard).nonzero()[:, 0] for shard in range(len(self._shards))]
+
+    def _add_rows(self, table: int, piece: Piece) -> None:
+        sent = []
+        for shard, pick in enumerate(self._by_shard(piece.ids)):
+            state = {name: values[pick] for name, values in piece.state.items()}
+            packed, frames = codec.pack((piece.ids[pick], piece.values[pick], state))
+            for server in self.roster.holders[shard]:
+                sent.append(self._connect(shard, server, self.roster))
+                sent[-1][1].send(s.AddRows(table, packed), frames)
+        for key, connection in sent:
+            self._wait(key, connection)
+
+    def _source(self, shard: int, server: int, roster: Roster) -> Source:
+        """It touches nothing of this client's, as it is for another thread."""
+        name, address, task = roster.names[server] or "", roster.addresses[server] or "", f"{self.task}/rows"
+
+        def is_there() -> bool:
+            now = self._link.outlook().roster
+            return now is not None and now.era == roster.era and name in now.names
+
+        return lambda: Connection(address, name, task, roster.era, shard, _numbers, self._settings), is_there
 
     def _pack(
         self, shard: int, staging: Staging, number: int, tensors: dict[int, Tensor]
@@ -166,12 +243,8 @@ class Client:
         stage, uncompressed = s.Stage(number, [], [], staging.shared), 0
         dense: list[memoryview] = []
         packed: list[memoryview] = []
-        for position, piece in enumerate(self._shards[shard]):
-            if (tensor := tensors.get(piece.index)) is None:
-                continue
-            tensor = piece.of(tensor)
+        for position, tensor, exact in self._pieces_of(shard, tensors):
             if tensor.is_sparse or self.compressor:
-                exact = piece.entry.kind != "parameter"
                 data = self.compressor.pack((shard, position), tensor, exact) if self.compressor else pack(tensor, "")
                 stage.packed.append((position, len(data)))
                 packed += codec.byte_chunks(data)
@@ -186,6 +259,21 @@ class Client:
         if self._on_gpu:
             torch.cuda.synchronize()
         return stage, dense, packed, uncompressed if self.compressor else None
+
+    def _pieces_of(self, shard: int, tensors: dict[int, Tensor]) -> Iterator[tuple[int, Tensor, bool]]:
+        """With its position, and whether it is a buffer. Every shard hears of a table's step, rows or none."""
+        pieces, first = self._shards[shard], len(self._replica.inventory.entries)
+        for position, piece in enumerate(pieces):
+            if (tensor := tensors.get(piece.index)) is not None:
+                yield position, piece.of(tensor), piece.entry.kind != "parameter"
+        for number in range(len(self._table_entries)):
+            if (tensor := tensors.get(first + number)) is not None:
+                pick = self._by_shard(tensor.indices()[0])[shard]
+                yield (
+                    len(pieces) + number,
+                    rules.sparse(tensor.indices()[:, pick], tensor.values()[pick], tensor.shape),
+                    False,
+                )
 
     def _unpack(self, shard: int, pulled: s.Pulled, connection: Connection, staging: Staging) -> None:
         for position in pulled.positions:
@@ -257,6 +345,10 @@ class Client:
             self._connections.pop(key).close()
             if staging := self._staging.pop(key, None):
                 staging.close()
+
+
+def _rows_of(table: Table, given: Rows | Tensor) -> Rows:
+    return DenseRows(table.spec, given) if isinstance(given, Tensor) else given
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -3,9 +3,12 @@
 from msgspec import Struct
 
 from paceline.protocol.messages import Message, Ok, Refused
+from paceline.storage.manifest import File
 from paceline.tensors.codec import Packed
+from paceline.tensors.inventory import Entry
 from paceline.tensors.optimizers import Recipe
 from paceline.tensors.placement import Piece
+from paceline.tensors.tables.rows import Spec
 from paceline.transport.shared_memory import Handle
 
 SKIP = 2**62
@@ -16,6 +19,8 @@ class Layout(Struct, array_like=True):
     pieces: list[Piece]
     recipes: list[Recipe]
     by_row: bool
+    tables: list[Entry]
+    """Each shard has some rows of every table. Their positions follow those of the pieces."""
 
 
 class Install(Message):
@@ -25,6 +30,46 @@ class Install(Message):
     state: Packed
     """The pieces' values; and for each optimizer, its state by position among the pieces."""
     rates: bytes
+    tables: list[tuple[Spec, int, int]]
+    """With its steps, and how many rows this shard has. Those travel apart."""
+
+
+class Snapshotted(Struct, frozen=True, array_like=True):
+    """One table of the snapshot that was taken for `reader` at a log index."""
+
+    reader: str
+    index: int
+    table: int
+
+
+class AddRows(Message):
+    """It is also the answer to NextRows, until that is Ok."""
+
+    table: int
+    piece: Packed
+
+
+class NextRows(Message):
+    which: Snapshotted
+
+
+class SaveRows(Message):
+    which: Snapshotted
+    folder: str
+    """As the coordinator names it."""
+    prefix: str
+
+
+class Saved(Message):
+    files: dict[str, File]
+
+
+class LookUp(Message):
+    """The ids follow, and the answer's frames are their rows."""
+
+    counts: list[tuple[int, int]]
+    """A table, and how many distinct ids of it."""
+    training: bool
 
 
 class Attach(Message):
@@ -69,8 +114,8 @@ class Gone(Message):
     """The era is over, or this server does not have what was asked for."""
 
 
-Body = Install | Attach | Stage | Pull | Read | Release
-Answer = Ok | Refused | Gone | Pulled | Install
+Body = Install | Attach | Stage | Pull | Read | Release | AddRows | NextRows | SaveRows | LookUp
+Answer = Ok | Refused | Gone | Pulled | Install | AddRows | Saved
 
 
 class Request(Struct, array_like=True):

@@ -24,8 +24,12 @@ from paceline.errors import PacelineError, UsageError
 from paceline.protocol import messages as m
 from paceline.server import messages as s
 from paceline.server.connection import Connection
+from paceline.server.rows import read_pieces
+from paceline.server.shard import Shard
 from paceline.server.store import Store
+from paceline.server.table_saver import TableSaver
 from paceline.settings import Settings
+from paceline.tensors.tables.rows import RowsLost
 from paceline.tracing import phases
 from paceline.transport.channel import TICK
 from paceline.transport.listener import Listener
@@ -34,7 +38,6 @@ from paceline.transport.liveness import process_space
 _log = logging.getLogger("paceline")
 _DRAIN_SECONDS = 60
 _MAX_PARKED = 65536
-_Copy = tuple[s.Install, list[zmq.Frame]]
 
 
 def serve(cluster: Cluster, settings: Settings) -> None:
@@ -58,7 +61,7 @@ def serve(cluster: Cluster, settings: Settings) -> None:
         job=cluster.job, evaluator=cluster.has_evaluator,
     )  # fmt: skip
     cluster.await_coordinator_name()
-    service = _Service(listener, RemoteLink(cluster.coordinator, hello, settings), settings)
+    service = _Service(listener, RemoteLink(cluster.coordinator, hello, settings), cluster.coordinator, settings)
     try:
         service.run()
     finally:
@@ -68,14 +71,15 @@ def serve(cluster: Cluster, settings: Settings) -> None:
 
 
 class _Service:
-    def __init__(self, listener: Listener, link: RemoteLink, settings: Settings) -> None:
+    def __init__(self, listener: Listener, link: RemoteLink, coordinator: str, settings: Settings) -> None:
         self._listener, self._link, self._settings = listener, link, settings
         self._store = Store("", 0, 0)
         self._decode = msgspec.msgpack.Decoder(s.Request).decode
         self._encode = msgspec.msgpack.Encoder().encode
         self._parked: dict[tuple[str, int], tuple[bytes, s.Request, list[zmq.Frame]]] = {}
         self._copier = ThreadPoolExecutor(thread_name_prefix="paceline-refill")
-        self._copies: dict[Future[_Copy | None], tuple[int, int]] = {}
+        self._copies: dict[Future[Shard | None], tuple[int, int]] = {}
+        self._saver = TableSaver(link, coordinator)
         self._numbers = count(1)
         self._broken = False
         self.draining_since = 0.0
@@ -94,6 +98,7 @@ class _Service:
     def close(self) -> None:
         self._store.filling = {}
         self._copier.shutdown()
+        self._saver.close()
         self._link.close(finished=False)
         self._listener.close()
 
@@ -119,6 +124,9 @@ class _Service:
                 checked = now
                 self._link.channel.mend()
                 self._link.check()
+                for peer, request, saved in self._saver.finished():
+                    self._store.remember(request, (saved, ()))
+                    self._listener.send(peer, self._encode(s.Reply(request.number, saved)))
                 if self._finish_copies() or (self.draining_since and not told_draining):
                     told_draining = bool(self.draining_since)
                     self._fetch()
@@ -174,6 +182,8 @@ class _Service:
     def _answer(self, peer: bytes, request: s.Request, frames: list[zmq.Frame]) -> None:
         phases.enter("answer")
         try:
+            if pieces := self._store.to_save(request):
+                self._saver.start(peer, request, pieces)
             outgoing = self._store.answer(request, frames)
         except Exception as error:
             text = str(error) if isinstance(error, PacelineError) else f"A server refused a request: {error!r}."
@@ -183,7 +193,7 @@ class _Service:
             is_live = isinstance(outgoing[0], s.Pulled)
             self._listener.send(peer, self._encode(s.Reply(request.number, outgoing[0])), outgoing[1], copy=is_live)
 
-    def _copy(self, store: Store, refill: m.Refill, era: int, record: int) -> _Copy | None:
+    def _copy(self, store: Store, refill: m.Refill, era: int, record: int) -> Shard | None:
         """On another thread, so that training goes on. It only reads `store`."""
 
         def is_wanted() -> bool:
@@ -198,10 +208,15 @@ class _Service:
             answer = connection.wait(is_wanted)
             if not isinstance(answer, s.Install):
                 return None
-            frames = connection.channel.receive_rest()
+            shard = Shard(answer, connection.channel.receive_rest(), record)
+            for number, table in enumerate(shard.tables):
+                for piece in read_pieces(connection, s.Snapshotted(store.name, record, number), is_wanted):
+                    table.write(piece)
             connection.send(s.Release())
             connection.wait(is_wanted)
-            return answer, frames
+            return shard
+        except RowsLost:
+            return None
         finally:
             connection.close()
 
@@ -210,5 +225,5 @@ class _Service:
         for future in done:
             shard, record = self._copies.pop(future)
             if copy := future.result():
-                self._store.finish_filling(shard, record, *copy)
+                self._store.finish_filling(shard, record, copy)
         return bool(done)

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from paceline.errors import DataError
 from paceline.protocol.messages import Commit, Part
 from paceline.server.messages import Install, Layout, Stage
 from paceline.tensors import codec, compression, optimizers, rules, tree
 from paceline.tensors.replica import decode_rates
+from paceline.tensors.tables.store import RowStore
 
 
 @dataclass
@@ -27,6 +29,9 @@ class Shard:
     def __init__(self, install: Install, frames: Iterable[Any], index: int) -> None:
         self.layout: Layout = install.layout
         self.entries = [piece.entry for piece in self.layout.pieces]
+        self.tables = [RowStore(spec, steps) for spec, steps, _ in install.tables]
+        self._all_entries = self.entries + self.layout.tables
+        self._table_rules: dict[int, tuple[type[optim.Optimizer], dict[str, Any]]] = {}
         self.values: list[Tensor]
         self.values, states = codec.unpack(install.state, frames)
         self.changed = [index] * len(self.values)
@@ -53,7 +58,16 @@ class Shard:
         """A copy, which later commits leave alone."""
         states = [self._state_of(number) for number in range(len(self._kinds))] if with_optimizers else []
         packed, frames = codec.pack(tree.detach((self.values, states)))
-        return Install(self.layout, packed, self._rates), frames
+        tables = [(table.spec, table.steps, table.touched) for table in self.tables]
+        return Install(self.layout, packed, self._rates, tables), frames
+
+    def checked_ids(self, table: int, ids: Tensor) -> Tensor:
+        """From another process, which must not be able to spoil the table."""
+        if ids.dtype != torch.int64 or (
+            len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < len(self.tables[table])
+        ):
+            raise DataError(f"A server was given an id that the table {self.layout.tables[table].name} does not have.")
+        return ids
 
     def measure(self, parts: list[Part], staged: list[Staged]) -> float:
         gradients = self._combine(parts, staged)
@@ -69,6 +83,11 @@ class Shard:
             if len(record.parts) > 1:
                 self.squares |= dict.fromkeys([part.worker for part in record.parts], self._squares_of(gradients))
         self._set_rates(record.rates)
+        for number, table in enumerate(self.tables):
+            if (rows := gradients.pop(len(self.entries) + number, None)) is not None:
+                table.update(
+                    rows if record.scale == 1 else (rows * record.scale).coalesce(), *self._table_rules[number]
+                )
         for position, gradient in gradients.items():
             self._note_change(position, gradient, index)
             if self.entries[position].kind == "parameter":
@@ -108,7 +127,10 @@ class Shard:
                 self.values[position].grad = gradient.clone()
 
     def _squares_of(self, gradients: dict[int, Tensor]) -> float:
-        return rules.squared_norm(g for position, g in gradients.items() if self.entries[position].kind == "parameter")
+        return rules.squared_norm(g for position, g in gradients.items() if self._is_trained(position))
+
+    def _is_trained(self, position: int) -> bool:
+        return self._all_entries[position].kind in ("parameter", "table")
 
     def _combine(self, parts: list[Part], staged: list[Staged]) -> dict[int, Tensor]:
         """The update's gradient for each parameter, and the new value of each buffer. `staged` stays as it is."""
@@ -121,13 +143,14 @@ class Shard:
                     terms.setdefault(position, []).append((tensor, part.weight / total))
         combined = {}
         for position, some in terms.items():
-            if (kind := self.entries[position].kind) != "parameter":
+            if not self._is_trained(position):
                 combined[position] = self.values[position].clone()
-                rules.merge_buffer(combined[position], some, kind == "counter")
+                rules.merge_buffer(combined[position], some, self.entries[position].kind == "counter")
             elif some[0][1] == 1:
                 combined[position] = some[0][0]
             else:
-                combined[position] = rules.combine_gradients(some, self.layout.by_row, self._sums[position])
+                scratch = self._sums[position] if position < len(self.entries) else None
+                combined[position] = rules.combine_gradients(some, self.layout.by_row, scratch)
         return combined
 
     @cached_property
@@ -145,7 +168,7 @@ class Shard:
                 codec.fill(chunks[position], frames)
         received = {position: dense[position] for position in staged.stage.dense}
         for position, length in staged.stage.packed:
-            entry = self.entries[position]
+            entry = self._all_entries[position]
             received[position] = compression.unpack(codec.take_bytes(frames, length), entry.torch_dtype, entry.shape)
         return received
 
@@ -164,6 +187,7 @@ class Shard:
         for number, groups in enumerate(decode_rates(rates)):
             scopes = [[self._positions[i] for i in group.pop("params") if i in self._positions] for group in groups]
             for group, scope in zip(groups, scopes, strict=True):
+                self._table_rules |= dict.fromkeys(group.pop("tables", ()), (self._kinds[number], group.copy()))
                 if optimizers.moves_only_given_rows(self._kinds[number], group):
                     self._moved_by_rows.update(scope)
             groups = [group for group, scope in zip(groups, scopes, strict=True) if scope]

@@ -1,14 +1,17 @@
 """All that one server holds, driven by its log and by workers' requests. It does no I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from paceline.protocol import messages as m
 from paceline.server import messages as s
 from paceline.server.shard import Shard, Staged
 from paceline.server.staging import Staging
 from paceline.tensors import codec, compression
+from paceline.tensors.tables.rows import Piece
 from paceline.transport import shared_memory
 
 _REMEMBERED = 4096
@@ -22,6 +25,9 @@ class Client:
     staged: dict[int, Staged] = field(default_factory=dict)
     memory: Staging | None = None
     snapshot: tuple[s.Install, list[memoryview]] | None = None
+    table_snapshots: tuple[int, list[Iterator[Piece]]] = (0, [])
+    """The log index at which they were taken, and what is left to read of each."""
+    saving: int = 0
     answered: tuple[int, Outgoing | None] = (0, None)
     """The latest request and its answer, unless that had frames and is harmless to work out again."""
 
@@ -63,9 +69,9 @@ class Store:
             case m.Snapshot():
                 for number, source in enumerate(record.sources):
                     if source == self.name:
-                        self._client(record.reader, number).snapshot = self.shards[number].export(record.optimizer)
+                        self._snapshot(record.reader, number, record.optimizer)
             case m.Refill() if record.source == self.name:
-                self._client(record.target, record.shard).snapshot = self.shards[record.shard].export(True)
+                self._snapshot(record.target, record.shard, with_optimizers=True)
             case m.Refill() if record.target == self.name:
                 self.shards.pop(record.shard, None)
                 self.filling[record.shard] = Filling(self.index)
@@ -73,9 +79,9 @@ class Store:
                 self.era, self.shards, self.filling, self.filled, self._clients = record.era, {}, {}, [], {}
                 self.measured = None
 
-    def finish_filling(self, number: int, record: int, install: s.Install, frames: Sequence[Any]) -> None:
+    def finish_filling(self, number: int, record: int, shard: Shard) -> None:
         if number in self.filling and self.filling[number].record == record:
-            shard = self.shards[number] = Shard(install, frames, record)
+            self.shards[number] = shard
             for update in self.filling.pop(number).backlog:
                 shard.commit(*update)
             self.filled = [*self.filled[-len(self.shards) :], record]
@@ -84,23 +90,48 @@ class Store:
         return self._is_foreign(request) or (request.era == self.era and request.index <= self.index)
 
     def answer(self, request: s.Request, frames: Sequence[Any]) -> Outgoing | None:
-        """None for a late repeat of an old request."""
+        """None for a late repeat of an old request, and for one that is being worked on."""
         if self._is_foreign(request):
             return s.Gone(), ()
         client = self._client(request.task, request.shard)
         number, answer = client.answered
-        if request.number < number:
+        if request.number < number or request.number == client.saving != number:
             return None
         # Working a Pull out again would write to shared memory that may hold the next gradient by now.
         if request.number == number and answer is not None:
             return answer
         answer = self._answer(client, request, frames)
-        is_repeatable = answer[1] and not (isinstance(request.body, s.Pull) and request.body.shared)
+        body = request.body
+        is_repeatable = answer[1] and not (isinstance(body, s.NextRows) or (isinstance(body, s.Pull) and body.shared))
         client.answered = (request.number, None if is_repeatable else answer)
         return answer
 
+    def to_save(self, request: s.Request) -> Iterator[Piece] | None:
+        """The rows that a new SaveRows asks for. It then has no answer until `remember` is told one."""
+        if not isinstance(request.body, s.SaveRows) or self._is_foreign(request):
+            return None
+        client, pieces = self._client(request.task, request.shard), self.rows_of(request.body.which, request.shard)
+        if pieces is None or request.number <= max(client.saving, client.answered[0]):
+            return None
+        client.saving = request.number
+        return pieces
+
+    def remember(self, request: s.Request, answer: Outgoing) -> None:
+        if client := self._clients.get((request.task, request.shard)):
+            client.answered = (request.number, answer)
+
+    def rows_of(self, which: s.Snapshotted, shard: int) -> Iterator[Piece] | None:
+        client = self._clients.get((which.reader, shard))
+        return client.table_snapshots[1][which.table] if client and client.table_snapshots[0] == which.index else None
+
+    def _snapshot(self, reader: str, number: int, with_optimizers: bool) -> None:
+        client, shard = self._client(reader, number), self.shards[number]
+        client.snapshot = shard.export(with_optimizers)
+        if with_optimizers:
+            client.table_snapshots = (self.index, [table.frozen().pieces() for table in shard.tables])
+
     def _is_foreign(self, request: s.Request) -> bool:
-        return request.server != self.name or request.era < self.era or request.task in self._retired
+        return request.server != self.name or request.era < self.era or _owner(request.task) in self._retired
 
     def _answer(self, client: Client, request: s.Request, frames: Sequence[Any]) -> Outgoing:
         shard = self.shards.get(request.shard)
@@ -120,6 +151,15 @@ class Store:
                 client.memory = Staging(shard.entries, memory)
             case s.Read() if client.snapshot:
                 return client.snapshot
+            case s.LookUp() if shard:
+                return m.Ok(), _look_up(shard, body, iter(frames))
+            case s.AddRows() if shard:
+                piece = Piece(*codec.unpack(body.piece, frames))
+                shard.tables[body.table].write(piece._replace(ids=shard.checked_ids(body.table, piece.ids)))
+            case s.NextRows() if pieces := self.rows_of(body.which, request.shard):
+                if following := next(pieces, None):
+                    packed, chunks = codec.pack(tuple(following))
+                    return s.AddRows(body.which.table, packed), chunks
             case s.Release():
                 client.snapshot = None
             case _:
@@ -171,9 +211,22 @@ class Store:
             for number in (*self.shards, *self.filling):
                 self._client(task, number).staged.pop(gradient, None)
             return
-        self._clients = {key: client for key, client in self._clients.items() if key[0] != task}
+        self._clients = {key: client for key, client in self._clients.items() if _owner(key[0]) != task}
         for shard in self.shards.values():
             shard.squares.pop(task, None)
         self._retired[task] = None
         if len(self._retired) > _REMEMBERED:
             del self._retired[next(iter(self._retired))]
+
+
+def _owner(task: str) -> str:
+    """A task's other threads add a suffix to its name, since each has a request of its own in flight."""
+    return task.partition("/")[0]
+
+
+def _look_up(shard: Shard, look_up: s.LookUp, frames: Iterator[Any]) -> list[memoryview]:
+    chunks = []
+    for table, count in look_up.counts:
+        ids = shard.checked_ids(table, codec.receive(torch.int64, (count,), frames))
+        chunks += codec.chunks(shard.tables[table].read(ids, keep=look_up.training))
+    return chunks

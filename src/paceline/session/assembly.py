@@ -12,7 +12,7 @@ from paceline.cluster import Cluster
 from paceline.errors import UsageError
 from paceline.protocol import messages as m
 from paceline.storage.folder import Folder, Location
-from paceline.strategies import AllReduce, Strategy
+from paceline.strategies import AllReduce, Async, Strategy, SyncReplicas
 from paceline.tensors.replica import Replica
 
 
@@ -60,9 +60,18 @@ def directory_url(directory: Location | None, start: str) -> str | None:
     return Folder.at(os.path.join(start, text)).url if start and "://" not in text else url
 
 
-def strategy_in_force(chosen: Strategy, cluster: Cluster, trains: bool) -> Strategy:
+def strategy_in_force(chosen: Strategy, cluster: Cluster, trains: bool, tables: list[str]) -> Strategy:
     """A lone worker has nobody to exchange with, and a session that only reads has nothing to exchange."""
-    if not trains or (cluster.num_workers <= 1 and not cluster.num_servers):
+    is_alone = cluster.num_workers <= 1 and not cluster.num_servers
+    if tables and not (is_alone and cluster.is_chief):
+        if not cluster.num_servers or (trains and not isinstance(chosen, SyncReplicas | Async)):
+            lack = f"the strategy {chosen.name} cannot train it" if cluster.num_servers else "this job has none"
+            raise UsageError(
+                f"The table {tables[0]} lives on parameter servers, and {lack}. Use sync or async with "
+                "`--servers 1` or more; or, for a table that fits a worker, nn.Embedding(sparse=True)."
+            )
+        return chosen if trains else SyncReplicas()
+    if not trains or is_alone:
         return AllReduce()
     if chosen.mode(cluster.num_workers).servers and not cluster.num_servers:
         raise UsageError(

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from paceline.data import batch
-from paceline.data.base import Slice
+from paceline.data.base import FileSource, Slice
 from paceline.data.slicing import bounds, filled_parts
 from paceline.data.sources import Exhausted, Source
 from paceline.errors import PacelineWarning, UsageError
@@ -17,8 +17,10 @@ from paceline.protocol import messages as m
 from paceline.protocol.journal import Loop
 from paceline.session.script import Phase
 from paceline.session.seat import Seat
-from paceline.session.stepper import Held, Stepper
+from paceline.session.stepper import Held, Stepper, Turn
 from paceline.tracing import phases
+
+_NOTHING = Slice(None, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class Feed:
         self._stepper.flush()
         self._between()
         seat, alone = self._seat, self._seat.engine.context.cluster.coordinator is None
-        size = "ready batches" if source.length is None else f"{source.length} examples"
+        by_files = isinstance(source, FileSource)
+        size = "ready batches" if source.length is None else f"{source.length} {'files' if by_files else 'examples'}"
         signature, before = f"{size} with seed {self._seed}", seat.place.call
         if resume and isinstance(resumed := seat.call(m.Resume(signature)), m.Resumed):
             before = max(before, resumed.calls)
@@ -56,7 +59,9 @@ class Feed:
         self._stepper.enter_call()
         try:
             fingerprint = "" if alone else source.fingerprint(0)
-            reading = m.Reading(signature, fingerprint, source.length, source.batch_size, epochs, source.lookahead)
+            reading = m.Reading(
+                signature, fingerprint, source.length, source.batch_size, epochs, source.lookahead, by_files
+            )
             details: dict[str, Any] = {}
             while isinstance(
                 answer := self._stepper.next_deal() or seat.wait("batch", reading=reading, **details), m.Deal
@@ -133,41 +138,60 @@ class Feed:
 
     def _deal(self, source: Source, deal: m.Deal) -> Any:
         """Yields this worker's slice of each batch that it was dealt. Gives what the coordinator must hear."""
-        stepper, spans, used = self._stepper, [deal.span, *deal.more], 0
-        for span in spans:
-            if used:
+        stepper = self._stepper
+        turns = self._in_file(source, deal) if isinstance(source, FileSource) else self._in_spans(source, deal)
+        used: int | None = 0
+        try:
+            for span, turn in turns:
+                if turn.loaded.size:
+                    yield from self._slice(source, deal, span, turn)
+                    if self._source is not source:
+                        return {}
+                used = turn.used_after
+                if turn.is_last:
+                    break
                 self._between()
                 if self._seat.link.view.stop:
                     break
-            stepper.begin_batch(deal, used)
-            phases.enter("data")
-            try:
-                loaded = source.load(
-                    span, deal.part, deal.parts, deal.upcoming or spans[used + 1 :][: source.lookahead]
-                )
-            except Exhausted as end:
-                stepper.end_deal(used)
-                return {"exhausted": (span.epoch, end.count)}
-            if loaded is not None:
-                yield from self._slice(source, deal, span, loaded)
-                if self._source is not source:
-                    return {}
-            used += 1
-        return {} if stepper.end_deal(used) or used < len(spans) else {"passed": deal.number}
+        except Exhausted as end:
+            stepper.end_deal(used)
+            return {"exhausted": ([deal.span, *deal.more][used or 0].epoch, end.count)}
+        return {} if stepper.end_deal(used) else {"passed": deal.number, "used": used}
 
-    def _slice(self, source: Source, deal: m.Deal, span: m.Span, loaded: Slice) -> Iterator[Any]:
+    def _in_spans(self, source: Source, deal: m.Deal) -> Iterator[tuple[m.Span, Turn]]:
+        spans = [deal.span, *deal.more]
+        for number, span in enumerate(spans, 1):
+            self._stepper.begin_batch(deal, (span.epoch, span.start, deal.part))
+            phases.enter("data")
+            loaded = source.load(
+                span, deal.part, deal.parts, deal.upcoming or spans[number : number + source.lookahead]
+            )
+            is_last = number == len(spans)
+            yield span, Turn(loaded or _NOTHING, is_last, number - 1, None if is_last else number)
+
+    def _in_file(self, source: FileSource, deal: m.Deal) -> Iterator[tuple[m.Span, Turn]]:
+        steps, used = self._seat.terms.mode.period or 1, 0
+        for number in range(1, steps + 1):
+            self._stepper.begin_batch(deal, (deal.span.epoch, deal.span.start, deal.offset + used))
+            phases.enter("data")
+            loaded, ended = source.read(deal.span, deal.offset + used, deal.size)
+            before, used = used, used + (loaded.size if loaded else 0)
+            yield deal.span, Turn(loaded or _NOTHING, ended or number == steps, before, None if ended else used)
+
+    def _slice(self, source: Source, deal: m.Deal, span: m.Span, turn: Turn) -> Iterator[Any]:
         """In parts, if gradients accumulate."""
-        stepper = self._stepper
+        stepper, loaded = self._stepper, turn.loaded
         self.position = Position(span.epoch, span.stop, source.length)
         whole, parts = stepper.to_device(loaded.batch), filled_parts(loaded.size, stepper.accumulate)
         phases.enter("compute")
         for part in range(parts):
             start, stop = bounds(loaded.size, part, parts)
             some = whole if parts == 1 else batch.cut(whole, start, stop, loaded.size)
-            held = stepper.held = Held(deal.number, stop - start, parts, is_last=part == parts - 1)
+            held = stepper.held = Held(deal.number, stop - start, parts, part == parts - 1, turn)
             if self._skipped:  # Ready batches that are kept in a list come again.
                 for tensor in batch.tensors(some):
                     self._skipped.pop(id(tensor), None)
+            self._seat.replica.expect(some)
             yield some
             if self._source is not source:
                 return

@@ -91,7 +91,7 @@ class Inference:
                                 "Read its rows to the end first, or use `to`."
                             )
                     rows += size
-                self._fire("after_predict", rows, source.length)
+                self._fire("after_predict", rows, passes.examples)
         self.leave()
 
     def write(
@@ -110,7 +110,7 @@ class Inference:
             for number, batches in prediction.run(start):
                 parts.write(number, batches)
                 rows = prediction.rows_done or rows + sum(size for _, size in batches)
-                self._fire("after_predict", rows, source.length)
+                self._fire("after_predict", rows, passes.examples)
         if prediction.cursor is None:
             return iter(())
         parts.finish(made_from, prediction.cursor)

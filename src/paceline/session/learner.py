@@ -91,6 +91,7 @@ class Learner:
         for part in range(parts):
             start, stop = bounds(size, part, parts)
             some, their_targets = (inputs, targets) if parts == 1 else batch.cut((inputs, targets), start, stop, size)
+            self._replica.expect(some)
             output = losses.call_model(self._model, some)
             loss, weight = losses.weighted_loss(self._loss, output, some, their_targets, stop - start)
             self.backward(loss, weight, parts * calls)
@@ -113,9 +114,7 @@ class Learner:
             gradient.weight = NEGLIGIBLE
         factor = gradient.unit / gradient.weight / gradient.loss_scale
         if factor != 1:
-            for parameter in self._replica.inventory.parameters:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor)
+            self._replica.scale_gradients(factor)
         return gradient, sum((loss.item() * (part / gradient.weight) for loss, part in gradient.losses), 0.0)
 
     def discard(self) -> None:
@@ -124,13 +123,11 @@ class Learner:
             self.meter.reset()
             self._replica.buffers.restore()
 
-    def _inputs(self, gradient: Gradient) -> list[nn.Parameter] | None:
+    def _inputs(self, gradient: Gradient) -> list[Tensor] | None:
         """The parameters to differentiate for, or None for all."""
         if len(gradient.optimizers) == len(self._replica.optimizers):
             return None
-        self._replica.rates()
-        parameters = (self._replica.inventory.parameters[i] for i in self._replica.scope(gradient.optimizers))
-        return [parameter for parameter in parameters if parameter.requires_grad]
+        return self._replica.trained_by(gradient.optimizers)
 
     def _check_loss(self, outputs: Any, targets: Any, size: int) -> None:
         """On early steps, and a few later ones: at first all examples have much the same loss."""

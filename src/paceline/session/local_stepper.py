@@ -32,7 +32,8 @@ class LocalStepper(Stepper):
         assert isinstance(self._seat.engine, Centered)
         self._engine, self._clip_norm, self._scales_loss = self._seat.engine, clip_norm, scales_loss
         self._unsent: _Unsent | None = None
-        self._lease = self._used = self._dealt = self._skipped = 0
+        self._lease = self._skipped = 0
+        self._used: int | None = None
         self._own = Progress()
         """For the loss scale, which is each worker's own."""
 
@@ -48,13 +49,13 @@ class LocalStepper(Stepper):
     def _loss_scale(self) -> float:
         return self._own.loss_scale if self._scales_loss else 1.0
 
-    def begin_batch(self, deal: m.Deal, number: int) -> None:
-        super().begin_batch(deal, number)
-        self._lease, self._used, self._dealt = deal.number, number, 1 + len(deal.more)
+    def begin_batch(self, deal: m.Deal, seed: tuple[int, ...]) -> None:
+        super().begin_batch(deal, seed)
+        self._lease = deal.number
         if self._unsent:
             self._unsent.on_this_batch = set()
 
-    def end_deal(self, used: int) -> bool:
+    def end_deal(self, used: int | None) -> bool:
         self._used = used
         if self._unsent:
             self._send()
@@ -62,7 +63,8 @@ class LocalStepper(Stepper):
         return offered
 
     def drop_batch(self) -> None:
-        self._used += bool(self.held and self.held.stepped)
+        if self.held:
+            self._used = self.held.turn.used_after if self.held.stepped else self.held.turn.used_before
         self._lease = self._lease if self._unsent else 0
         super().drop_batch()
 
@@ -85,9 +87,10 @@ class LocalStepper(Stepper):
         norm = self._engine.step_locally(gradient.optimizers, self._clip_norm) if math.isfinite(loss) else math.nan
         reason: m.Reason | None = None if math.isfinite(norm) else "nonfinite"
         self._count(gradient, loss, applied=reason is None)
+        if held:
+            self._used = held.turn.used_after
         unsent, period = self._unsent, seat.terms.mode.period or 1
-        if held and unsent and self._used + 1 == self._dealt and unsent.on_this_batch >= set(self._everything):
-            self._used = self._dealt
+        if held and unsent and held.turn.is_last and unsent.on_this_batch >= set(self._everything):
             lease, refusal = self._lease, self._send()
             held.returned, reason = refusal if lease and refusal != "nonfinite" else None, refusal or reason
         elif not held and unsent and unsent.total.weight >= period * len(self._everything):
@@ -121,6 +124,5 @@ class LocalStepper(Stepper):
         unsent, self._unsent, lease, self._lease = self._unsent, None, self._lease, 0
         assert unsent is not None
         ready = self._ready(unsent.total, unsent.loss / unsent.total.weight, unsent.place, lease)
-        if self._used < self._dealt or unsent.place != self._seat.place:
-            ready.used = self._used
+        ready.used = self._used
         return self._offer(ready).reason

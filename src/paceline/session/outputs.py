@@ -57,6 +57,8 @@ def examples(outputs: Any, size: int) -> Iterator[Any]:
 
 def to_part(batches: Batches) -> dict[str, Any]:
     """As a flat dict: the batches joined where their shapes agree, else each under its number."""
+    if not batches:  # of an empty file
+        return {_ABOUT: (False, [])}
     first = batches[0][0]
     forms = {repr(map_leaves(lambda leaf: _form(leaf, size), outputs)) for outputs, size in batches}  # noqa: B023
     joined = len(forms) == 1 and all(_form(leaf, batches[0][1]) for leaf in leaves(first))

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paceline.data import batch
-from paceline.data.sources import Source
+from paceline.data.base import FileSource, Slice, Source
 from paceline.protocol import messages as m
 from paceline.session.seat import Seat
+from paceline.strategies.base import Unavailable
+from paceline.tensors.replica import SharedState
 from paceline.tracing import phases
 
 
@@ -30,7 +32,14 @@ class Passes:
 
     @property
     def batches(self) -> int | None:
+        """For Shards, files: only their reader knows how many batches each has."""
+        if isinstance(self.source, FileSource):
+            return self.source.length
         return None if self.source.length is None else math.ceil(self.source.length / self.source.batch_size)
+
+    @property
+    def examples(self) -> int | None:
+        return None if isinstance(self.source, FileSource) else self.source.length
 
     def prepare(self) -> str:
         """Gets the weights, and says which they are."""
@@ -41,26 +50,45 @@ class Passes:
             shared = None
             if seat.terms.mode.quorum is not None:
                 shared, progress = seat.freeze(with_optimizers=False)
+                shared = SharedState({name: t for name, t in shared.weights.items() if isinstance(t, Tensor)}, [])
                 self.step = progress.step
             seat.engine.show(shared)
         if seat.engine.context.cluster.coordinator is None and not self.needs_digest:
             return ""
         # By content, as the script may have changed the weights itself.
-        return batch.digest(list(self.model.state_dict().values()))
+        values = self.model.state_dict(keep_vars=True).values()
+        return batch.digest([self.step if isinstance(v, Tensor) and v.is_meta else v for v in values])
 
     def run(self, first: int, count: int) -> Iterator[tuple[Any, Any, Any, int]]:
         """Inputs, targets, outputs and size of each batch. Raises Exhausted beyond the last ready batch."""
-        for number, span in enumerate(self._spans(first, count)):
+        for loaded in self._load(first, count):
             if self.seat.idle:
                 self.seat.idle()
-            phases.enter("data")
-            loaded = self.source.load(span, 0, 1, self._spans(first + number + 1, min(4, count - number - 1)))
             if loaded is not None:
                 inputs, targets = batch.unpack(self.to_device(loaded.batch))
                 phases.enter("evaluate")
+                self.seat.replica.expect(inputs)
+                adoptions = self.seat.adoptions
                 with torch.no_grad(), _evaluating(self.model):
                     outputs = self.forward(self.model, inputs)
+                if self.seat.adoptions != adoptions:  # A table waited for its servers, and the job went back.
+                    raise Unavailable
                 yield inputs, targets, outputs, loaded.size
+
+    def _load(self, first: int, count: int) -> Iterator[Slice | None]:
+        source = self.source
+        if not isinstance(source, FileSource):
+            for number, span in enumerate(self._spans(first, count)):
+                phases.enter("data")
+                yield source.load(span, 0, 1, self._spans(first + number + 1, min(4, count - number - 1)))
+            return
+        for file in range(first, min(first + count, source.length or 0)):
+            offset, ended = 0, False
+            while not ended:
+                phases.enter("data")
+                loaded, ended = source.read(m.Span(0, file, file + 1), offset, source.batch_size)
+                offset += loaded.size if loaded else 0
+                yield loaded
 
     def _spans(self, first: int, count: int) -> list[m.Span]:
         size, length = self.source.batch_size, self.source.length

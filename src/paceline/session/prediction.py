@@ -21,7 +21,9 @@ class Prediction:
     def __init__(self, seat: Seat, passes: Passes, keys: Sequence[str] | None, key: str, lasting: bool) -> None:
         self._seat, self._passes, self._keys, self._key, self._lasting = seat, passes, keys, key, lasting
         batches = passes.batches
-        self._size = 1 if batches is None else min(max(batches // 16, 1), _MOST_BATCHES_IN_A_PIECE)
+        self._size = (
+            1 if batches is None or passes.examples is None else min(max(batches // 16, 1), _MOST_BATCHES_IN_A_PIECE)
+        )
         self.pieces = None if batches is None else math.ceil(batches / self._size)
         self.cursor: int | None = None
         """The next piece to hand on; None unless this worker is the receiver."""
@@ -30,10 +32,8 @@ class Prediction:
 
     @property
     def rows_done(self) -> int | None:
-        source = self._passes.source
-        return (
-            None if source.length is None else min((self.cursor or 0) * self._size * source.batch_size, source.length)
-        )
+        done, total = (self.cursor or 0) * self._size * self._passes.source.batch_size, self._passes.examples
+        return None if total is None else min(done, total)
 
     def run(self, start: Callable[[str], int]) -> Iterator[tuple[int, outputs.Batches]]:
         """Yields to the receiver alone. `start` is given the weights' version, and says which piece comes first."""

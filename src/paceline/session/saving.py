@@ -19,6 +19,7 @@ from paceline.storage.archive import Archive
 from paceline.storage.retention import Retention
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.replica import SharedState
+from paceline.tensors.tables.rows import RowsLost
 
 
 @dataclass
@@ -48,7 +49,9 @@ class Whole:
 
 def named(shared: SharedState, inventory: Inventory) -> dict[str, Any]:
     """Under every name, as in a state dict."""
-    return {name: shared.weights[inventory.entries[index].name] for name, index in inventory.names.items()}
+    firsts = {name: inventory.entries[index].name for name, index in inventory.names.items()}
+    firsts |= {name: table.name for name, table in inventory.table_names.items() if table.name in shared.weights}
+    return {name: shared.weights[first] for name, first in firsts.items()}
 
 
 class Writer:
@@ -105,7 +108,10 @@ class Writer:
         return next((archive.path(manifest.name) for manifest in archive.manifests()), "")
 
     def _write(self, contents: Contents, anchor: bool, task: str, history: int) -> str:
-        manifest = write(self._store().url, contents, anchor=anchor)
+        try:
+            manifest = write(self._store().url, contents, anchor=anchor)
+        except RowsLost:
+            return ""
         stored = self._link.errand(Publish(task, history, manifest, self._retention))
         assert isinstance(stored, Stored)
         return self._store().reach(stored.path)

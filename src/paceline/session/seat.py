@@ -22,10 +22,12 @@ from paceline.protocol.journal import Progress
 from paceline.session.origin import Origin, read_or_newer
 from paceline.session.saving import Whole, Writer
 from paceline.session.script import Phase, Script
+from paceline.session.table_keeping import Holding, as_data, from_data
 from paceline.storage.retention import Retention
 from paceline.strategies.base import Engine, Unavailable
 from paceline.tensors import codec, tree
 from paceline.tensors.replica import SharedState
+from paceline.tensors.tables.rows import RowsLost
 from paceline.tracing import phases
 
 _log = logging.getLogger("paceline")
@@ -48,7 +50,9 @@ class Seat:
         self._in_step_with: int | None = None
         """The last step at which this worker had the session's state; None while it has only its own."""
         self._held: tuple[int, SharedState] | None = None
+        self._holding = Holding()
         self._has_final = False
+        engine.at_home = lambda path: self.store.at_home(path)
 
     @cached_property
     def store(self) -> Store:
@@ -108,7 +112,7 @@ class Seat:
                     return answer
                 if isinstance(answer, m.Conclude):
                     answer = self._carry_out(self._conclude)
-                    self._has_final = True
+                    self._has_final = not self._has_tables_on_servers
                 if isinstance(answer, m.Closed):
                     self._take_final(answer, wants)
                 if isinstance(answer, m.End | m.Closed):
@@ -121,6 +125,8 @@ class Seat:
 
     def freeze(self, with_optimizers: bool) -> tuple[SharedState, Progress]:
         """The shared state and the progress at one point. Raises Unavailable during a recovery."""
+        if self.writer and with_optimizers and self._has_tables_on_servers:
+            self.writer.wait()  # A server keeps one snapshot of its tables for each worker.
         frozen = self.call(m.Freeze(self._held[0] if self._held else None, with_optimizers))
         if not isinstance(frozen, m.Frozen) or frozen.progress is None:
             raise Unavailable
@@ -139,6 +145,14 @@ class Seat:
 
     def release_held(self) -> None:
         self._held = None
+
+    def close(self) -> None:
+        self._held = None
+        self._holding.release()
+
+    @property
+    def _has_tables_on_servers(self) -> bool:
+        return self.terms.mode.servers and bool(self.replica.inventory.tables)
 
     def _capture(self, with_mark: bool = True) -> dict[str, Any]:
         return self.script.capture(self.place.call, Phase.HAND_FED if self.place.after else Phase.INSIDE, with_mark)
@@ -163,6 +177,7 @@ class Seat:
                 self.adoptions += 1
             case m.Hold():
                 shared, progress = self.freeze(with_optimizers=True)
+                self._holding.hold(shared, self.store.url, progress.step)
                 self._held, request.done = (progress.step, shared), duty.ticket
             case m.Share():
                 self.follow()
@@ -273,9 +288,12 @@ class Seat:
             # Under this incarnation's name, so that an old chief that wakes cannot replace it.
             where = self.writer.write(contents) if self.writer else self._key(self.link.name)
             if not self.writer:
-                self.link.put("final", where, tree.dumps((contents.step, contents.weights, contents.state)))
+                tensors, tables = as_data(contents.weights, warn=bool(self.replica.optimizers))
+                self.link.put("final", where, tree.dumps((contents.step, tensors, tables, contents.state)))
+        except RowsLost:
+            raise Unavailable from None
         finally:
-            if self.terms.mode.servers:
+            if self.terms.mode.servers and not self._has_tables_on_servers:
                 self.engine.overwrite(whole.shared)
         if not where:
             raise Unavailable
@@ -291,12 +309,15 @@ class Seat:
         if self.writer:
             whole = Whole.of(read_or_newer(self.store.reach(closed.where), self.store.url))
         elif data := self.link.get("final", closed.where):
-            whole = Whole.of(Contents(*tree.loads(data)))
+            step, tensors, tables, state = tree.loads(data)
+            whole = Whole.of(Contents(step, tensors | from_data(tables), state))
         else:
             raise JobError("The coordinator has lost this session's final weights. Give the Session a `directory`.")
         self.engine.overwrite(whole.shared)
         if not in_step:
             self.script.adopt(whole.script | {"mark": None} if wants == "close" else whole.script, generators=False)
+        for table in self.replica.inventory.tables:
+            table.remote = None
         self._has_final = True
 
     def _digest(self) -> str:

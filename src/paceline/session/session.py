@@ -26,6 +26,7 @@ from paceline.session.job import Job
 from paceline.session.keeper import Keeper
 from paceline.session.learner import Learner
 from paceline.session.local_stepper import LocalStepper
+from paceline.session.lookups import Lookups
 from paceline.session.origin import Origin
 from paceline.session.placement import Placement
 from paceline.session.saving import named
@@ -41,6 +42,7 @@ from paceline.storage.folder import Location
 from paceline.strategies.base import Context, Strategy, Unavailable
 from paceline.strategies.center import LocalUpdates
 from paceline.tensors import tree
+from paceline.tensors.inventory import Inventory
 from paceline.tensors.replica import Replica, SharedState
 
 if TYPE_CHECKING:
@@ -95,14 +97,21 @@ class Session:
         positive("accumulate", accumulate)
         positive("seed", seed, least=0)
         chosen = strategies.choose(strategy, job.settings.strategy, self.cluster.num_servers)
-        self.strategy = assembly.strategy_in_force(chosen, self.cluster, trains=bool(self.optimizers))
+        inventory = Inventory(model)
+        for name, table in reversed(inventory.table_names.items()):
+            table.name = name
+        for table in inventory.tables:
+            table.name_as(table.name, seed)
+        self.strategy = assembly.strategy_in_force(
+            chosen, self.cluster, bool(self.optimizers), list(inventory.table_names)
+        )
         self.directory = assembly.directory_url(directory, job.settings.folder)
         writes = bool(self.directory and self.optimizers)
         all_hooks, retention = with_checkpoint([hooks] if isinstance(hooks, Hook) else list(hooks), writes)
         self._hooks, self._half = Hooks(all_hooks), devices.half_dtype(precision)
         self._loss, self._metrics, self._seed = loss, metrics, seed
         self.device = devices.choose_device(device, model, self.cluster)
-        replica = Replica(model, self.optimizers)
+        replica = Replica(inventory, self.optimizers)
         if self.device.type != "cpu" or device is not None:
             for module in (model, loss, *(state or {}).values()):
                 if isinstance(module, nn.Module):
@@ -305,9 +314,14 @@ class Session:
                 shared = seat.engine.shared.export(False)
             else:
                 with suppress(Unavailable):
-                    shared = SharedState(tree.detach(seat.freeze(False)[0].weights), [])
+                    shared = SharedState(
+                        tree.detach({k: v for k, v in seat.freeze(False)[0].weights.items() if isinstance(v, Tensor)}),
+                        [],
+                    )
                     seat.step = self.link.view.step
-        return {**named(shared, seat.replica.inventory), **tree.detach(seat.replica.inventory.extra_state())}
+        inventory = seat.replica.inventory
+        shared.weights |= {table.name: table.state_dict()["weight"] for table in inventory.tables}
+        return named(shared, inventory) | dict(tree.detach(inventory.extra_state()))
 
     def save(self) -> str:
         """Writes a checkpoint now, and gives its path. Workers that call it together make one."""
@@ -372,9 +386,13 @@ class Session:
     def _open(self, chosen: Strategy) -> None:
         seat, undo = self._seat, self._undo
         undo.callback(seat.engine.close)
-        undo.callback(seat.release_held)
+        undo.callback(seat.close)
         undo.callback(seat.replica.release)
         seat.replica.guard()
+        if seat.terms.mode.servers and seat.replica.inventory.tables:
+            lookups = Lookups(seat)
+            for table in seat.replica.inventory.tables:
+                table.remote = lookups
         handles = devices.autocast_forward(self.model, self.device, self._half) if self._half else []
         if self.cluster.coordinator and seat.terms.mode.quorum is None and not seat.terms.mode.period:
             handles += batch_norm.synchronize(self.model, self._stepper.pool, self._stepper.unit)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.coordinator.link import RetiredError
 from paceline.data import batch
+from paceline.data.base import Slice
 from paceline.data.randomness import derive_seed
 from paceline.errors import PacelineWarning, UsageError
 from paceline.protocol import messages as m
@@ -26,6 +27,16 @@ _SCORED_SLICES = 4096
 
 
 @dataclass
+class Turn:
+    """One batch of a deal. A count is what the coordinator hears as `used`."""
+
+    loaded: Slice
+    is_last: bool
+    used_before: int
+    used_after: int | None
+
+
+@dataclass
 class Held:
     """The batch, or the part of one, that the loop body has."""
 
@@ -33,6 +44,7 @@ class Held:
     size: int
     parts: int
     is_last: bool
+    turn: Turn
     stepped: bool = False
     offered: bool = False
     returned: m.Reason | None = None
@@ -109,16 +121,15 @@ class Stepper:
         self.is_out_of_date = False
         return deal
 
-    def begin_batch(self, deal: m.Deal, number: int) -> None:
-        """Of the deal's batches, from 0."""
-        span, self._offered = deal.more[number - 1] if number else deal.span, False
+    def begin_batch(self, deal: m.Deal, seed: tuple[int, ...]) -> None:
+        self._offered = False
         self._seat.step = self._seat.link.view.step
         self._begin_training()
         if deal.parts > 1 or self._seat.engine.context.cluster.num_workers > 1:
-            self._reseed(span.epoch, span.start, deal.part)
+            self._reseed(*seed)
 
-    def end_deal(self, used: int) -> bool:
-        """After so many of its batches. Says whether the coordinator has heard of a step on them."""
+    def end_deal(self, used: int | None) -> bool:
+        """Says whether the coordinator has heard of a step on them."""
         return self._offered
 
     def decorrelate(self) -> None:
@@ -256,7 +267,9 @@ class Stepper:
         lease = held.deal if held and not held.offered else 0
         if held:
             held.offered = self._offered = True
-        decision = self._offer(self._ready(gradient, loss, seat.place, lease))
+        ready = self._ready(gradient, loss, seat.place, lease)
+        ready.used = held.turn.used_after if held else None
+        decision = self._offer(ready)
         self.local_step += 1
         if held and lease and decision.reason in ("retry", "stale"):
             held.returned = decision.reason

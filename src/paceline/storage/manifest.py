@@ -21,6 +21,7 @@ WEIGHTS = "weights.safetensors"
 STATE_TENSORS = "state.safetensors"
 STATE = "state.msgpack"
 FILES = (WEIGHTS, STATE_TENSORS, STATE)
+_TABLE_FILE = re.compile(r"table-[0-9]{1,9}-[0-9]{1,9}-[0-9]{1,9}\.safetensors")
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -103,8 +104,8 @@ def decode(data: bytes, source: str = MANIFEST) -> Manifest:
         raise Damaged(source, str(error)) from None
     if version != VERSION:  # the checksum shows that it was written as the present version
         raise Damaged(source, f"its version has changed to {version}")
-    if manifest.files.keys() != set(FILES):
-        raise Damaged(source, f"it must list exactly {', '.join(FILES)}")
+    if {name for name in manifest.files if not _TABLE_FILE.fullmatch(name)} != set(FILES):
+        raise Damaged(source, f"it must list exactly {', '.join(FILES)} and its tables' files")
     return manifest
 
 

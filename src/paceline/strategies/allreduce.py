@@ -56,7 +56,7 @@ class Replicas(Engine):
             ready.alone, ready.squares = True, rules.squared_norm(gradients.values())
         else:
             buffers = self.replica.buffers.changed() if ready.weight else {}
-            flags = bytearray(len(self.replica.inventory.entries))
+            flags = bytearray(len(self.replica.inventory.entries) + len(self.replica.inventory.tables))
             for index, tensor in (gradients | buffers).items():
                 flags[index] = _GATHERED if tensor.is_sparse or index in buffers else _DENSE
             ready.present = bytes(flags)
@@ -86,7 +86,7 @@ class Replicas(Engine):
     def homes(self) -> dict[str, list[str]]:
         inventory = self.replica.inventory
         home = "every worker" if self.context.cluster.coordinator else "worker 0"
-        return {
+        return {table.name: [f"{home} (cpu)"] for table in inventory.tables} | {
             e.name: [f"{home} ({p.device.type})"] for e, p in zip(inventory.entries, inventory.parameters, strict=False)
         }
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -37,6 +38,8 @@ class Engine(ABC):
         self.replica, self.link = context.replica, context.link
         self.shared = self.replica
         """This worker's copy of the shared model: its own model, unless that has weights of its own."""
+        self.at_home: Callable[[str], str] = str
+        """A path in the directory, as the coordinator names it."""
         self._traffic = Traffic()
 
     @property

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from torch import Tensor
+
 from paceline.errors import PacelineWarning
 from paceline.protocol import messages as m
 from paceline.server.client import Client, ShardLost
@@ -75,8 +77,20 @@ class OnServers(Engine):
         self._client: Client | None = None
         self._basis = [0] * len(replica.optimizers)
         self._edits = _Edits(context)
+        self._is_spoiled = False
+
+    def look_up(self, wanted: list[tuple[int, Tensor]], training: bool) -> list[Tensor]:
+        with self._connected() as client:
+            return client.look_up(wanted, training, self.link.view.index)
+
+    def spoil(self) -> None:
+        """The gradient in the making is of rows that could not be had."""
+        self._is_spoiled = True
 
     def exchange(self, ready: m.Ready) -> m.Decision:
+        if self._is_spoiled:
+            self._is_spoiled = False
+            return m.Decision("retry")
         gradients = self.replica.gradients(ready.optimizers) if ready.weight else {}
         ready.squares = rules.squared_norm(gradients.values())
         ready.basis = sum(self._basis[number] for number in ready.optimizers)
@@ -118,7 +132,7 @@ class OnServers(Engine):
 
     def snapshot(self, with_optimizers: bool) -> SharedState:
         with self._connected() as client:
-            return client.read(self.link.view.index)
+            return client.read(self.link.view.index, with_optimizers, self.at_home)
 
     def overwrite(self, state: SharedState) -> None:
         super().overwrite(state)
@@ -132,6 +146,8 @@ class OnServers(Engine):
             rows = f" (rows {piece.rows[0]}:{piece.rows[1]})" if piece.rows else ""
             if piece.entry.kind == "parameter":
                 homes.setdefault(piece.entry.name, []).extend(f"ps {server}{rows}" for server in holders[shard])
+        for table in self.replica.inventory.tables:
+            homes[table.name] = [f"ps {server} (rows by hash)" for servers in holders for server in servers]
         return homes
 
     def close(self) -> None:

@@ -9,11 +9,13 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from paceline.errors import MismatchError, UsageError
+from paceline.tensors.tables.rows import Rows
+from paceline.tensors.tables.table import Table
 
 
 class Entry(Struct, frozen=True, array_like=True):
     name: str
-    kind: Literal["parameter", "buffer", "counter"]
+    kind: Literal["parameter", "buffer", "counter", "table"]
     """A counter is a buffer whose increments add up, as BatchNorm's count of batches does."""
     dtype: str
     shape: tuple[int, ...]
@@ -43,7 +45,7 @@ def own_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def _sort_of(tensor: Tensor) -> str:
+def _sort_of(tensor: Tensor | Rows) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
@@ -57,13 +59,22 @@ class Inventory:
         self.parameters: list[nn.Parameter] = []
         self.index_of: dict[int, int] = {}
         """By the `id` of a parameter."""
+        self.tables: list[Table] = []
+        """They are numbered on from `entries`."""
+        self.table_names: dict[str, Table] = {}
+        for path, module in model.named_modules(remove_duplicate=False):
+            if isinstance(module, Table):
+                self.table_names[own_name(f"{path}.weight").lstrip(".")] = module
+                self.tables += [module] * (module not in self.tables)
         self._owners: list[tuple[nn.Module, str]] = []
         self._modules = {own_name(f"{path}."): module for path, module in model.named_modules()}
 
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            if self._add(own_name(name), parameter, self.index_of, is_parameter=True):
+            if own_name(name) not in self.table_names and self._add(
+                own_name(name), parameter, self.index_of, is_parameter=True
+            ):
                 self.parameters.append(parameter)
-        persistent = {own_name(name) for name in model.state_dict()}
+        persistent = {own_name(name) for name in model.state_dict(keep_vars=True)}
         buffers: dict[int, int] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             for attribute, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
@@ -108,11 +119,13 @@ class Inventory:
             tie = f", tied to {entry.name}" if entry.name != name else ""
             layout = "" if tensor.is_contiguous() else f", strides {tensor.stride()}"
             descriptions[f"tensor {name}"] = f"{_sort_of(tensor)}{tie}{layout}"
+        descriptions |= {f"table {name}": repr(table.spec) for name, table in self.table_names.items()}
         return descriptions | {"the order of tensors": str(hash(tuple(self.names[n] for n in sorted(self.names))))}
 
-    def check(self, weights: Mapping[str, Tensor], source: str) -> None:
+    def check(self, weights: Mapping[str, Tensor | Rows], source: str) -> None:
         """Raises unless `weights` are of this model."""
         ours = {name: _sort_of(self.tensor(index)) for name, index in self.names.items()}
+        ours |= {name: _sort_of(table.weight) for name, table in self.table_names.items()}
         theirs = {name: _sort_of(t) for name, t in weights.items() if not name.endswith("_extra_state")}
         differences = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
         if differences:

@@ -38,7 +38,7 @@ def moves_only_given_rows(kind: type[optim.Optimizer], options: dict[str, Any]) 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
     """A group's hyper-parameters, as numbers where they are tensors."""
-    return {key: _plain(value) for key, value in group.items() if key != "params" and key != "param_names"}
+    return {key: _plain(value) for key, value in group.items() if key not in ("params", "param_names", "tables")}
 
 
 def recipe_of(optimizer: optim.Optimizer) -> Recipe:

@@ -13,6 +13,7 @@ from paceline.tensors import rules, tree
 from paceline.tensors.buffers import Buffers
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.optimizers import check_needs_no_closure, options_of
+from paceline.tensors.tables import updates
 
 Groups = list[list[dict[str, Any]]]
 """For each optimizer, its parameter groups: their options, and under "params" their parameters."""
@@ -22,8 +23,8 @@ Groups = list[list[dict[str, Any]]]
 class SharedState:
     """A private copy, on the CPU, of what all workers train together."""
 
-    weights: dict[str, Tensor]
-    """By each tensor's first name."""
+    weights: dict[str, Any]
+    """By each tensor's first name. A table is `Rows`, with its optimizer's state, and only if that was asked for."""
     optimizers: list[dict[str, Any]]
     """For each optimizer, its state by parameter name. Empty if it was not asked for."""
     strategy: dict[str, Any] = field(default_factory=dict)
@@ -45,6 +46,7 @@ class Replica:
         self._applying = False
         self._scopes: list[list[list[int]]] = []
         self._members: list[list[list[int]]] = []
+        self._table_scopes: list[list[list[int]]] = []
         self._options: Groups = []
         self._rates = b""
         for optimizer in optimizers:
@@ -62,11 +64,20 @@ class Replica:
                     "Replace zero_grad, backward and step with session.update(loss)."
                 )
 
+        for table in self.inventory.tables:
+            table.gradients = []
         self._guards = [optimizer.register_step_pre_hook(refuse) for optimizer in self.optimizers]
 
     def release(self) -> None:
         for guard in self._guards:
             guard.remove()
+        for table in self.inventory.tables:
+            table.gradients = table.remote = None
+
+    def expect(self, data: Any) -> None:
+        """Tells the tables which batch is about to go through the model."""
+        if self.inventory.tables and (remote := self.inventory.tables[0].remote):
+            remote.expect(data)
 
     def rates(self) -> bytes:
         """The optimizers' present groups and hyper-parameters. It is cheap while they stay the same."""
@@ -76,6 +87,7 @@ class Replica:
             self._scopes, self._members, self._options = self._find_scopes(), members, []
         if options != self._options or not self._rates:
             self._options = options
+            options = self._with_tables(options)
             self._rates = tree.dumps(
                 [
                     [
@@ -104,9 +116,10 @@ class Replica:
         for optimizer, groups in zip(self.optimizers, saved, strict=True):
             for number, group in enumerate(groups):
                 parameters = [self.inventory.parameters[names.get(key, key)] for key in group["params"]]
+                parameters += [self.inventory.tables[table].weight for table in group.get("tables", ())]
                 if number >= len(optimizer.param_groups):
                     if add_missing:
-                        optimizer.add_param_group(group | {"params": parameters})
+                        optimizer.add_param_group(options_of(group) | {"params": parameters})
                     continue
                 own = optimizer.param_groups[number]
                 if not set(map(id, own["params"])) & set(map(id, parameters)) and parameters:
@@ -123,6 +136,20 @@ class Replica:
     def clear_gradients(self) -> None:
         for parameter in self.inventory.parameters:
             parameter.grad = None
+        for table in self.inventory.tables:
+            table.gradients = None if table.gradients is None else []
+
+    def scale_gradients(self, factor: float) -> None:
+        for parameter in self.inventory.parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+        for table in self.inventory.tables:
+            if (gradient := table.gradient()) is not None:
+                table.gradients = [rules.sparse(gradient.indices(), gradient.values() * factor, gradient.shape)]
+
+    def trained_by(self, optimizers: Sequence[int]) -> list[Tensor]:
+        groups = (group for number in optimizers for group in self.optimizers[number].param_groups)
+        return [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
 
     def gradients(self, optimizers: Sequence[int]) -> dict[int, Tensor]:
         """Those that exist. A missing gradient is not a zero: it leaves momentum and decay alone."""
@@ -133,11 +160,17 @@ class Replica:
                 if gradient.is_sparse:
                     gradient = parameter.grad = gradient.coalesce()
                 gradients[index] = gradient
+        for number in (table for optimizer in optimizers for group in self._table_scopes[optimizer] for table in group):
+            if (gradient := self.inventory.tables[number].gradient()) is not None:
+                gradients[len(self.inventory.entries) + number] = gradient
         return gradients
 
     def apply(self, optimizers: Sequence[int], gradients: dict[int, Tensor], scale: float) -> None:
         for index, gradient in gradients.items():
-            self.inventory.parameters[index].grad = gradient if scale == 1 else gradient.mul_(scale)
+            if index < len(self.inventory.entries):
+                self.inventory.parameters[index].grad = gradient if scale == 1 else gradient.mul_(scale)
+            else:
+                self._update_table(index - len(self.inventory.entries), gradient if scale == 1 else gradient * scale)
         self._applying = True
         try:
             for number in optimizers:
@@ -159,16 +192,23 @@ class Replica:
             {
                 entries[index_of[id(key)]].name if isinstance(key, Tensor) else (key,): state
                 for key, state in o.state.items()
+                if not (isinstance(key, Tensor) and key.is_meta)
             }
             for o in (self.optimizers if with_optimizers else ())
         ]
-        return SharedState(*(tree.detach((weights, states)) if copy else (weights, states)))
+        state = SharedState(*(tree.detach((weights, states)) if copy else (weights, states)))
+        for table in self.inventory.tables if with_optimizers else ():
+            state.weights[table.name] = table.rows.frozen() if copy and not table.remote else table.rows
+        return state
 
     def load(self, state: SharedState) -> None:
         """Writes into the user's own tensors. It takes the optimizer state's tensors for itself."""
         for index, entry in enumerate(self.inventory.entries):
             self.inventory.tensor(index).data.copy_(state.weights[entry.name])
         self.buffers.remember()
+        for table in self.inventory.tables:
+            if state.weights.get(table.name, table.rows) is not table.rows:
+                table.adopt(state.weights[table.name])
         for optimizer, states in zip(self.optimizers, state.optimizers, strict=False):
             on_device = {
                 id(p) for g in optimizer.param_groups if g.get("fused") or g.get("capturable") for p in g["params"]
@@ -178,15 +218,44 @@ class Replica:
                 if isinstance(name, tuple):
                     optimizer.state[name[0]] = values
                     continue
+                if name in self.inventory.table_names:
+                    raise MismatchError(
+                        f"{name} was trained as an ordinary tensor, and is a table now. Start from it with "
+                        "warm_start, in a new directory."
+                    )
                 parameter = self.inventory.parameters[self.inventory.names[name]]
                 counts = () if id(parameter) in on_device else ("step", "mu_product")  # torch keeps these on the CPU
                 optimizer.state[parameter] = {k: v if k in counts else _like(parameter, v) for k, v in values.items()}
 
+    def _with_tables(self, options: Groups) -> Groups:
+        """A group that has tables lists their numbers."""
+        for optimizer, groups, scopes in zip(self.optimizers, options, self._table_scopes, strict=True):
+            for group, scope in zip(groups, scopes, strict=True):
+                for number in scope:
+                    updates.check(self.inventory.tables[number].name, type(optimizer), group)
+        return [
+            [group | {"tables": scope} if scope else group for group, scope in zip(*pair, strict=True)]
+            for pair in zip(options, self._table_scopes, strict=True)
+        ]
+
+    def _update_table(self, number: int, gradient: Tensor) -> None:
+        for optimizer, scopes in zip(self.optimizers, self._table_scopes, strict=True):
+            for group, scope in zip(optimizer.param_groups, scopes, strict=True):
+                if number in scope:
+                    self.inventory.tables[number].store.update(gradient.coalesce(), type(optimizer), options_of(group))
+
     def _find_scopes(self) -> list[list[list[int]]]:
         owners: dict[int, int] = {}
+        tables = {id(table.weight): number for number, table in enumerate(self.inventory.tables)}
+        names = [entry.name for entry in self.inventory.entries] + [table.name for table in self.inventory.tables]
+        self._table_scopes = [
+            [[tables[id(p)] for p in g["params"] if id(p) in tables] for g in o.param_groups] for o in self.optimizers
+        ]
         for number, optimizer in enumerate(self.optimizers):
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
                 index = self.inventory.index_of.get(id(parameter))
+                if id(parameter) in tables:
+                    index = len(self.inventory.entries) + tables[id(parameter)]
                 if index is None:
                     raise UsageError(
                         f"{type(optimizer).__name__} has a parameter of shape {list(parameter.shape)} that the model "
@@ -194,10 +263,11 @@ class Replica:
                         "Put all that is trained into one module first, such as an nn.ModuleDict."
                     )
                 if owners.setdefault(index, number) != number:
-                    raise UsageError(f"{self.inventory.entries[index].name} is in two optimizers. Give it to one.")
+                    raise UsageError(f"{names[index]} is in two optimizers. Give it to one.")
         index_of = self.inventory.index_of
         return [
-            [list(dict.fromkeys(index_of[id(p)] for p in g["params"])) for g in o.param_groups] for o in self.optimizers
+            [list(dict.fromkeys(index_of[id(p)] for p in g["params"] if id(p) in index_of)) for g in o.param_groups]
+            for o in self.optimizers
         ]
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 from paceline.checkpoint.best import BEST
-from paceline.checkpoint.read import verified
+from paceline.checkpoint.checksum import verified
 from paceline.checkpoint.select import locate
 from paceline.checkpoint.warm_start import tensorflow
 from paceline.checkpoint.warm_start.report import listing
@@ -76,7 +76,9 @@ def _paceline(folder: Folder, stack: ExitStack) -> Source:
             f"{folder.url} was deleted while it was being read. Try again, or raise its run's `keep`."
         )
     with ExitStack() as checking:  # it must not outlast the opening, or it would take our errors for damage
-        file = stack.enter_context(safe_open(checking.enter_context(verified(folder, manifest, WEIGHTS)), "pt"))
+        file = stack.enter_context(
+            safe_open(checking.enter_context(verified(folder, WEIGHTS, manifest.files[WEIGHTS])), "pt")
+        )
         names = file.keys()
         # The tensors are mappings of the open file, so nothing is read until it is used.
         weights = restore(Layout({name: file.get_tensor(name) for name in names}, file.metadata(), manifest.aliases))

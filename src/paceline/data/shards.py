@@ -1,0 +1,228 @@
+"""Data in many files, each of which is leased to one worker and read once, on a thread."""
+
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from paceline.data import batch
+from paceline.data.base import FileSource, Slice
+from paceline.data.nesting import leaves, map_leaves, rows
+from paceline.data.randomness import derive_seed
+from paceline.errors import DataError, UsageError
+from paceline.protocol.messages import Span
+from paceline.settings import Settings
+
+_EXAMPLES_IN_A_BLOCK = 64
+_BLOCKS_AHEAD = 8
+_Block = tuple[Any, int]
+"""Examples in a list or as a batch, and their number."""
+
+
+class Shards:
+    """`read(file)` yields a file's examples, or with `batched` batches of any size, the same each time.
+
+    `collate` makes a batch of a list of examples; with `batched`, it is applied to each finished batch.
+    Training takes the files in another order each epoch, and shuffles `shuffle_buffer` examples at a time.
+    """
+
+    def __init__(
+        self,
+        files: Iterable[Any],
+        read: Callable[[Any], Iterable[Any]],
+        *,
+        batched: bool = False,
+        collate: Callable[[Any], Any] | None = None,
+        shuffle_buffer: int = 0,
+    ) -> None:
+        if isinstance(files, str | bytes | os.PathLike):
+            raise UsageError(f"files is the one name {files!r}. Pass a list, such as sorted(glob.glob(pattern)).")
+        # Neither a set nor a folder's listing has the same order on every worker.
+        self.files = list(files) if isinstance(files, list | tuple | range) else sorted(files, key=str)
+        if not self.files:
+            raise UsageError("Shards was given no files. Check the path or the pattern that they came from.")
+        if not callable(read) or not (collate is None or callable(collate)):
+            raise UsageError("read and collate must be functions. Pass them without calling them.")
+        if type(shuffle_buffer) is not int or shuffle_buffer < 0:
+            raise UsageError(f"shuffle_buffer is {shuffle_buffer!r}. Use a number of examples, or 0.")
+        self.read, self.batched, self.collate, self.shuffle_buffer = read, batched, collate, shuffle_buffer
+
+
+class ShardSource(FileSource):
+    def __init__(self, shards: Shards, batch_size: int, shuffled: bool, seed: int, float_dtype: torch.dtype) -> None:
+        self.length, self.batch_size = len(shards.files), batch_size
+        self._shards, self._shuffled, self._seed, self._float_dtype = shards, shuffled, seed, float_dtype
+        self._order = (-1, np.arange(self.length))
+        self._reader: _Reader | None = None
+        self._blocks: deque[_Block] = deque()
+        self._start = 0
+        """The offset of the first of `_blocks`. They are kept until the job is past them."""
+
+    def fingerprint(self, epoch: int) -> str:
+        """Hosts may have the files in different folders."""
+        named = [os.path.basename(f) if isinstance(f, str | os.PathLike) else f for f in self._shards.files]
+        return batch.digest([named, self._shuffled and self._shards.shuffle_buffer])
+
+    def read(self, file: Span, offset: int, size: int) -> tuple[Slice | None, bool]:
+        if self._reader is None or self._reader.span != file or offset < self._start:
+            self.close()
+            self._reader = _Reader(file, self._file_at(file), self._read_blocks(file))
+        held = self._start + sum(count for _, count in self._blocks)
+        while True:
+            while self._blocks and self._start + self._blocks[0][1] <= offset:
+                self._start += self._blocks.popleft()[1]
+            if held > offset + size or (block := self._reader.take()) is None:
+                break
+            self._blocks.append(block)
+            held += block[1]
+        if offset and held <= offset:
+            raise DataError(
+                f"{self._reader.file} has {held} examples now, and had more than {offset} before. "
+                "`read` must give the same examples each time: restore the file, or use a new directory."
+            )
+        count = min(held - offset, size)
+        return Slice(self._batch(offset - self._start, count), count, 1) if count else None, held <= offset + size
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader, self._blocks, self._start = None, deque(), 0
+
+    def _file_at(self, span: Span) -> Any:
+        if self._shuffled and self._order[0] != span.epoch:
+            generator = np.random.default_rng(derive_seed("files", self._seed, span.epoch))
+            self._order = (span.epoch, generator.permutation(len(self._shards.files)))
+        return self._shards.files[self._order[1][span.start]]
+
+    def _batch(self, first: int, count: int) -> Any:
+        parts = []
+        for data, size in self._blocks:
+            start, stop, first = max(first, 0), min(first + count, size), first - size
+            if start < stop:
+                parts.append(batch.cut(data, start, stop, size) if self._shards.batched else data[start:stop])
+        if self._shards.batched:
+            # The loop may edit its batch in place, and the batch may be dealt again.
+            made = map_leaves(
+                lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, self._joined(parts, count)
+            )
+            return batch.to_tensors(self._shards.collate(made) if self._shards.collate else made, self._float_dtype)
+        examples = [example for part in parts for example in part]
+        if self._shards.collate:
+            return batch.to_tensors(self._shards.collate(examples), self._float_dtype)
+        return map_leaves(self._narrowed, default_collate(examples))
+
+    def _narrowed(self, leaf: Any) -> Any:
+        """Collating makes Python's and NumPy's floats float64, and keeps int32 labels, as arrays would not."""
+        if isinstance(leaf, Tensor) and leaf.dtype in (torch.float64, torch.int32):
+            return leaf.to(self._float_dtype if leaf.is_floating_point() else torch.int64)
+        return leaf
+
+    def _joined(self, parts: list[Any], count: int) -> Any:
+        joined = batch.join(parts)
+        if len(list(leaves(joined))) != len(list(leaves(parts[0]))) or not any(
+            rows(x) == count for x in leaves(joined)
+        ):
+            raise DataError(
+                "The batches of one file cannot be joined, as they differ in more than their number of rows. "
+                "Pad them to one shape, or yield single examples and pass `collate`."
+            )
+        return joined
+
+    def _read_blocks(self, span: Span) -> Generator[_Block, None, None]:
+        shards, file = self._shards, self._file_at(span)
+        buffer = shards.shuffle_buffer if self._shuffled else 0
+        generator = np.random.default_rng(derive_seed("examples", self._seed, span.epoch, span.start))
+
+        def blocks() -> Generator[_Block, None, None]:
+            items = iter(shards.read(file))
+            if shards.batched:
+                yield from self._gathered(items, buffer)
+            while not shards.batched and (examples := list(islice(items, buffer or _EXAMPLES_IN_A_BLOCK))):
+                yield examples, len(examples)
+
+        def shuffled() -> Generator[_Block, None, None]:
+            for data, count in blocks():
+                order = generator.permutation(count)
+                yield (_reordered(data, order) if shards.batched else [data[row] for row in order]), count
+
+        return shuffled() if buffer else blocks()
+
+    def _gathered(self, batches: Iterator[Any], least: int) -> Iterator[_Block]:
+        parts, count = [], 0
+        for item in batches:
+            # Copied, since the reader may refill one buffer.
+            data = batch.to_tensors(
+                map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray) else x, item), self._float_dtype
+            )
+            is_pair = isinstance(data, tuple | list) and len(data) == 2
+            if size := batch.count(*data) if is_pair else batch.count(data):
+                parts.append(data)
+                count += size
+            if count >= max(least, 1):
+                yield self._joined(parts, count), count
+                parts, count = [], 0
+        if count:
+            yield self._joined(parts, count), count
+
+
+def _reordered(data: Any, order: Any) -> Any:
+    def change(leaf: Any) -> Any:
+        if rows(leaf) != len(order):
+            return leaf
+        return leaf[order] if isinstance(leaf, Tensor | np.ndarray) else [leaf[row] for row in order]
+
+    return map_leaves(change, data)
+
+
+class _Reader:
+    def __init__(self, span: Span, file: Any, blocks: Generator[_Block, None, None]) -> None:
+        self.span, self.file = span, file
+        self._queue: queue.Queue[_Block | Exception | None] = queue.Queue(_BLOCKS_AHEAD)
+        self._closed, self._ended = threading.Event(), False
+        # A daemon, since a read that hangs cannot be interrupted.
+        self._thread = threading.Thread(target=self._fill, args=(blocks,), name="paceline-read-file", daemon=True)
+        self._thread.start()
+
+    def take(self) -> _Block | None:
+        if self._ended:
+            return None
+        patience = Settings.read().patience if self._queue.empty() else None
+        try:
+            item = self._queue.get(timeout=patience)
+        except queue.Empty:
+            raise DataError(
+                f"Reading {self.file} has given nothing for {patience:g} s. Check that its store can be reached, "
+                "or raise PACELINE_PATIENCE."
+            ) from None
+        if isinstance(item, Exception):
+            raise DataError(f"Cannot read {self.file}: {item!r}. Mend the file, or take it off the list.") from item
+        self._ended = item is None
+        return item
+
+    def close(self) -> None:
+        self._closed.set()
+        with suppress(queue.Empty):
+            self._queue.get_nowait()  # Makes room, in case the thread waits for some.
+        self._thread.join(timeout=1)
+
+    def _fill(self, blocks: Generator[_Block, None, None]) -> None:
+        last: Exception | None = None
+        try:
+            with closing(blocks):
+                for block in blocks:
+                    self._queue.put(block)
+                    if self._closed.is_set():
+                        return
+        except Exception as error:
+            last = error
+        if not self._closed.is_set():
+            self._queue.put(last)

@@ -1,0 +1,61 @@
+"""Reads a snapshot of a table from the servers, or has them write it. It may be used from any one thread."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+
+from paceline.checkpoint.tables import Files, Storable
+from paceline.server import messages as s
+from paceline.server.connection import Connection
+from paceline.storage.folder import Folder
+from paceline.tensors import codec
+from paceline.tensors.tables.rows import Piece, RowsLost, Spec
+
+Source = tuple[Callable[[], Connection], Callable[[], bool]]
+"""For one shard: how to connect to the server that has its snapshot, and whether that is still worth waiting for."""
+
+
+class ServerRows(Storable):
+    def __init__(
+        self,
+        spec: Spec,
+        steps: int,
+        touched: int,
+        which: s.Snapshotted,
+        sources: list[Source],
+        at_home: Callable[[str], str],
+    ) -> None:
+        super().__init__(spec, steps, touched)
+        self._which, self._sources, self._at_home = which, sources, at_home
+
+    def pieces(self) -> Iterator[Piece]:
+        for connect, is_there in self._sources:
+            with closing(connect()) as connection:
+                yield from read_pieces(connection, self._which, is_there)
+
+    def save_to(self, folder: Folder, prefix: str) -> Files:
+        """All servers write at once, each its own rows."""
+        files: Files = {}
+        with ExitStack() as stack:
+            connections = [stack.enter_context(closing(connect())) for connect, _ in self._sources]
+            for shard, connection in enumerate(connections):
+                connection.send(s.SaveRows(self._which, self._at_home(folder.url), f"{prefix}-{shard}"))
+            for connection, (_, is_there) in zip(connections, self._sources, strict=True):
+                if not isinstance(saved := connection.wait(is_there), s.Saved):
+                    raise _lost()
+                files |= saved.files
+        return files
+
+
+def read_pieces(connection: Connection, which: s.Snapshotted, is_there: Callable[[], bool]) -> Iterator[Piece]:
+    while True:
+        connection.send(s.NextRows(which))
+        answer = connection.wait(is_there)
+        if isinstance(answer, s.Gone):
+            raise _lost()
+        if not isinstance(answer, s.AddRows):
+            return
+        yield Piece(*codec.unpack(answer.piece, connection.channel.receive_rest()))
+
+
+def _lost() -> RowsLost:
+    return RowsLost("A server was lost while its rows of a table were being read. Try again once the job goes on.")

@@ -1,0 +1,47 @@
+"""Writes a server's rows into a checkpoint's folder, on threads, while the server goes on training."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from paceline.checkpoint.tables import write_pieces
+from paceline.coordinator.link import Link
+from paceline.coordinator.relay import find_store
+from paceline.errors import CheckpointError, PacelineError
+from paceline.protocol.messages import Refused
+from paceline.server import messages as s
+from paceline.storage.folder import Folder, attempt
+from paceline.tensors.tables.rows import Piece
+
+
+class TableSaver:
+    def __init__(self, link: Link, coordinator: str) -> None:
+        self._link, self._coordinator = link, coordinator
+        self._threads = ThreadPoolExecutor(2, "paceline-save-rows")
+        self._saving: dict[tuple[str, int], tuple[bytes, s.Request, Future[s.Answer]]] = {}
+        self._closing = False
+
+    def start(self, peer: bytes, request: s.Request, pieces: Iterator[Piece]) -> None:
+        assert isinstance(request.body, s.SaveRows)
+        future = self._threads.submit(self._save, request.body, pieces)
+        self._saving[request.task, request.number] = (peer, request, future)
+
+    def finished(self) -> list[tuple[bytes, s.Request, s.Answer]]:
+        done = [self._saving.pop(key) for key, (*_, future) in list(self._saving.items()) if future.done()]
+        return [(peer, request, future.result()) for peer, request, future in done]
+
+    def close(self) -> None:
+        self._closing = True
+        self._threads.shutdown()
+
+    def _save(self, save: s.SaveRows, pieces: Iterator[Piece]) -> s.Answer:
+        try:
+            store = find_store(self._link.errand, self._coordinator, None, None)
+            inside = os.path.normpath(save.folder.removeprefix(f"{store.home}/")) if store else ".."
+            if store is None or inside.startswith(("/", "..")) or ":" in inside or "/" in save.prefix:
+                raise CheckpointError(f"{save.folder} is not in this job's directory, where its servers may write.")
+            folder = Folder.at(f"{store.url}/{inside}")
+            with attempt(f"write rows to {folder.url} from a server"):
+                return s.Saved(write_pieces((piece for piece in pieces if not self._closing), folder, save.prefix))
+        except PacelineError as error:
+            return Refused("CheckpointError", str(error))

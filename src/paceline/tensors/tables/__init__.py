@@ -1,0 +1,1 @@
+"""Embedding tables whose memory follows the rows that were touched."""

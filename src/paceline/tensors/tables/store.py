@@ -1,0 +1,154 @@
+"""Touched rows in memory, with their optimizer's state: a server's share of a table, or a lone process's whole."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, optim
+
+from paceline.tensors.tables.index import Index
+from paceline.tensors.tables.rows import Piece, Rows, Spec, initial_rows
+from paceline.tensors.tables.updates import RULES, Options
+
+_lock = threading.Lock()
+"""Between the thread that changes a store and one that reads its snapshot."""
+
+
+class RowStore(Rows):
+    def __init__(self, spec: Spec, steps: int = 0) -> None:
+        super().__init__(spec, steps)
+        self._index = Index()
+        self._ids, self._values = torch.empty(0, dtype=torch.int64), torch.empty(0, spec.width, dtype=self.dtype)
+        self._state: dict[str, Tensor] = {}
+        self._snapshots: WeakSet[_Snapshot] = WeakSet()
+
+    @classmethod
+    def of(cls, rows: Rows) -> "RowStore":
+        rows = rows.frozen()
+        store = cls(rows.spec, rows.steps)
+        for piece in rows.pieces():
+            store.write(piece)
+        return store
+
+    def read(self, ids: Tensor, keep: bool = False) -> Tensor:
+        """With `keep`, new rows are stored, since their update is about to follow."""
+        slots = self._slots(ids) if keep else torch.from_numpy(self._index.find(ids.numpy()))
+        if keep or bool((found := slots >= 0).all()):
+            return self._values.index_select(0, slots)
+        values = torch.empty(len(ids), self.spec.width, dtype=self.dtype)
+        values[found], values[~found] = self._values[slots[found]], initial_rows(self.spec, ids[~found])
+        return values
+
+    def write(self, piece: Piece) -> None:
+        slots = self._slots(piece.ids, fill=False)
+        with _lock:
+            self._set_aside(slots)
+            self._values[slots] = piece.values
+            for name, values in piece.state.items():
+                self._column(name)[slots] = values
+
+    def update(self, gradient: Tensor, kind: type[optim.Optimizer], options: Options) -> None:
+        """From a coalesced sparse gradient."""
+        (rule, names), slots = RULES[kind], self._slots(gradient.indices()[0])
+        values = -gradient.values() if options.get("maximize") else gradient.values()
+        self.steps += 1
+        with _lock:
+            self._set_aside(slots)
+            state = {name: self._column(name).index_select(0, slots) for name in names}
+            moved = self._values.index_select(0, slots).add_(rule(values, state, options, self.steps))
+            _put_rows(self._values, slots, moved)
+            for name, some in state.items():
+                _put_rows(self._state[name], slots, some)
+
+    def frozen(self) -> Rows:
+        snapshot = _Snapshot(self)
+        with _lock:
+            self._snapshots.add(snapshot)
+        return snapshot
+
+    def pieces(self) -> Iterator[Piece]:
+        return self.frozen().pieces()
+
+    def piece(self, slots: Tensor) -> Piece:
+        state = {name: column.index_select(0, slots) for name, column in self._state.items()}
+        return Piece(self._ids[slots], self._values.index_select(0, slots), state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_snapshots": WeakSet()}
+
+    def _set_aside(self, slots: Tensor) -> None:
+        for snapshot in self._snapshots:
+            snapshot.set_aside(slots)
+
+    def _column(self, name: str) -> Tensor:
+        if name not in self._state:
+            self._state[name] = torch.empty_like(self._values)
+            self._state[name][: self.touched] = 0
+        return self._state[name]
+
+    def _slots(self, ids: Tensor, fill: bool = True) -> Tensor:
+        """For distinct ids. Those that are new get one."""
+        slots = self._index.find(ids.numpy())
+        if (new := slots < 0).any():
+            fresh, first = ids[torch.from_numpy(new)], self.touched
+            slots[new] = self._index.add(fresh.numpy())
+            with _lock:
+                self.touched = self._index.count
+                if self.touched > len(self._ids):
+                    self._ids, self._values = self._grown(self._ids, first), self._grown(self._values, first)
+                    for name in self._state:
+                        self._state[name] = self._grown(self._state[name], first)
+                self._ids[first : self.touched] = fresh
+                if fill:
+                    self._values[first : self.touched] = initial_rows(self.spec, fresh)
+                for column in self._state.values():
+                    column[first : self.touched] = 0
+        return torch.from_numpy(slots)
+
+    def _grown(self, column: Tensor, used: int) -> Tensor:
+        """The spare half costs nothing until it is written."""
+        grown = column.new_empty(2 * self.touched, *column.shape[1:])
+        grown[:used] = column[:used]
+        return grown
+
+
+class _Snapshot(Rows):
+    """Copy on write: a row is set aside just before it changes, unless it has been read. So taking one is free."""
+
+    def __init__(self, store: RowStore) -> None:
+        super().__init__(store.spec, store.steps, store.touched)
+        self._store = store
+        self._is_out = torch.zeros(self.touched, dtype=torch.bool)
+        self._aside: list[Piece] = []
+
+    def set_aside(self, slots: Tensor) -> None:
+        slots = slots[slots < self.touched]
+        if len(slots := slots[~self._is_out[slots]]):
+            self._is_out[slots] = True
+            self._aside.append(self._store.piece(slots))
+
+    def pieces(self) -> Iterator[Piece]:
+        for start in range(0, self.touched, self.spec.piece_rows):
+            with _lock:
+                self.set_aside(torch.arange(start, min(start + self.spec.piece_rows, self.touched)))
+                aside, self._aside = self._aside, []
+            if aside:
+                yield _joined(aside)
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    if len(pieces) == 1:
+        return pieces[0]
+    state = {  # The optimizer's first step may have come between two of them.
+        name: torch.cat([p.state[name] if name in p.state else torch.zeros_like(p.values) for p in pieces])
+        for name in pieces[-1].state
+    }
+    return Piece(torch.cat([p.ids for p in pieces]), torch.cat([p.values for p in pieces]), state)
+
+
+def _put_rows(column: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Each row as one item, which is several times quicker than `index_copy_` on narrow rows."""
+    item = f"V{4 * column.shape[1]}"
+    column.numpy().view(item)[slots.numpy(), 0] = rows.numpy().view(item)[:, 0]

@@ -1,0 +1,153 @@
+"""The module behind `Embedding` and `EmbeddingBag`: a weight on the meta device that stands for the rows."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+import xxhash
+from msgspec import structs
+from torch import Tensor, nn
+
+from paceline.errors import DataError, UsageError
+from paceline.tensors import rules
+from paceline.tensors.tables.rows import SMALL, DenseRows, Rows, Spec
+from paceline.tensors.tables.store import RowStore
+
+_unnamed = count()
+
+
+class Found(NamedTuple):
+    ids: Tensor
+    """Distinct, and in rising order."""
+    inverse: Tensor
+    values: Tensor
+
+
+class Remote(Protocol):
+    """The servers, for a session whose tables are there."""
+
+    def find(self, table: "Table", ids: Tensor, training: bool) -> Found: ...
+    def rows(self, table: "Table") -> Rows: ...
+    def expect(self, data: Any) -> None: ...
+
+
+class Table(nn.Module):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        # An optimizer's state for it is on the meta device too, so that takes no memory either.
+        self.weight = nn.Parameter(torch.empty(spec.rows, spec.width, dtype=torch.float32, device="meta"))
+        self.spec, self.name = spec, "weight"
+        self.remote: Remote | None = None
+        self.gradients: list[Tensor] | None = None
+        """Sparse, one for each use since the last update. None outside a session."""
+        self._rows: Rows | None = None
+        self._like = torch.empty(0, dtype=torch.float32, device="cpu")
+
+    @property
+    def rows(self) -> Rows:
+        """Its own, which during a session with servers are those that it started from."""
+        if self._rows is None:  # It is read before any session has named it.
+            self.name_as(f"table {next(_unnamed)}", torch.initial_seed())
+        assert self._rows is not None
+        return self._rows
+
+    @property
+    def store(self) -> RowStore:
+        if not isinstance(self.rows, RowStore):
+            self._rows = RowStore.of(self.rows)
+        assert isinstance(self._rows, RowStore)
+        return self._rows
+
+    def name_as(self, name: str, seed: int) -> None:
+        """Fixes the initial values, unless they have been seen already."""
+        self.name = name
+        if self._rows is None:
+            self._rows = RowStore(
+                structs.replace(self.spec, key=xxhash.xxh3_64_intdigest(f"{seed} {name}".encode()) >> 1)
+            )
+
+    def adopt(self, rows: Rows | Tensor) -> None:
+        """Many rows stay where they are until they are needed."""
+        if tuple(rows.shape) != (self.spec.rows, self.spec.width):
+            raise UsageError(f"The table {self.name} has shape {list(self.weight.shape)}, not {list(rows.shape)}.")
+        rows = DenseRows(self.spec, rows) if isinstance(rows, Tensor) else rows
+        is_lasting = not isinstance(rows, DenseRows | RowStore) and 4 * rows.touched * self.spec.width > SMALL
+        self._rows = rows if is_lasting else RowStore.of(rows)
+
+    def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        if ids.dtype not in (torch.int64, torch.int32):
+            raise DataError(f"The table {self.name} got ids of {ids.dtype}. Pass int64 or int32 ids.")
+        flat = ids.detach().cpu().numpy().ravel().astype(np.int64, copy=False)
+        distinct, inverse = np.unique(flat, return_inverse=True)
+        if len(distinct) and not 0 <= distinct[0] <= distinct[-1] < self.spec.rows:
+            raise DataError(
+                f"The table {self.name} got the id {distinct[0 if distinct[0] < 0 else -1]}, but its ids go from 0 to "
+                f"{self.spec.rows - 1}. Raise num_embeddings, or take the ids modulo that."
+            )
+        return torch.from_numpy(distinct), torch.from_numpy(inverse).view(ids.shape)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def look_up(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
+        """The distinct rows, `ids` as positions among them, and the padding's position if it is one of them."""
+        training = torch.is_grad_enabled() and self.weight.requires_grad
+        if self.remote:
+            found = self.remote.find(self, ids, training)
+        else:
+            distinct, inverse = self.distinct(ids)
+            found = Found(distinct, inverse, self.store.read(distinct, keep=training and self.gradients is not None))
+        values = _Used.apply(self.weight, self, found) if training else found.values
+        padding = (found.ids == self.spec.padding).nonzero() if self.spec.padding is not None else ()
+        return (
+            values.to(ids.device, self._like.dtype),
+            found.inverse.to(ids.device),
+            int(padding[0]) if len(padding) else None,
+        )
+
+    def gradient(self) -> Tensor | None:
+        """Of all uses, as one coalesced sparse tensor."""
+        if self.gradients and len(self.gradients) > 1:
+            self.gradients = [rules.combine_gradients([(gradient, 1.0) for gradient in self.gradients])]
+        return self.gradients[0] if self.gradients else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"remote": None, "gradients": None}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Rows stay in float32 on the CPU. Outputs take the module's dtype, and the device of the ids."""
+        self._like = fn(self._like)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if keep_vars:
+            destination[f"{prefix}weight"] = self.weight
+        else:
+            destination[f"{prefix}weight"] = (self.remote.rows(self) if self.remote else self.rows).whole_if_small()
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *_: Any
+    ) -> None:
+        if f"{prefix}weight" not in state:
+            missing.append(f"{prefix}weight")
+        elif self.remote:
+            raise UsageError(f"The servers hold the table {self.name}. Load its rows before the Session opens.")
+        else:
+            self.adopt(state[f"{prefix}weight"])
+
+
+class _Used(torch.autograd.Function):
+    """Ties the rows to the meta weight, so that a backward pass for that weight comes by them."""
+
+    @staticmethod
+    def forward(context: Any, weight: Tensor, table: Table, found: Found) -> Tensor:
+        context.table, context.ids = table, found.ids
+        return found.values.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None]:
+        table = context.table
+        if table.gradients is None:
+            raise UsageError(f"The table {table.name} trains only in a Session. Open one, or use torch.no_grad().")
+        table.gradients.append(rules.sparse(context.ids[None], gradient.contiguous(), table.weight.shape))
+        return None, None, None

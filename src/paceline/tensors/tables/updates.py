@@ -1,0 +1,56 @@
+"""The optimizers that move only the rows that a gradient has, as PyTorch's of the same names do.
+
+A rule changes `state`, whose rows start at zero, and gives what to add to the weights.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, optim
+
+from paceline.errors import UsageError
+
+Options = dict[str, Any]
+Rule = Callable[[Tensor, dict[str, Tensor], Options, int], Tensor]
+
+
+def sgd(gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> Tensor:
+    change: Tensor = gradient * -options["lr"]
+    return change
+
+
+def adagrad(gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> Tensor:
+    """s += g * g; w -= lr * g / sqrt(s) (Duchi et al., 2011)."""
+    squares = state["sum"].addcmul_(gradient, gradient)
+    rate = options["lr"] / (1 + (step - 1) * options["lr_decay"])
+    change: Tensor = (squares + options["initial_accumulator_value"]).sqrt_().add_(options["eps"])
+    return change.reciprocal_().mul_(gradient).mul_(-rate)
+
+
+def sparse_adam(gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> Tensor:
+    """Adam (Kingma and Ba, 2015), whose moments move only when their row has a gradient."""
+    first, second = options["betas"]
+    mean, squares = (
+        state["exp_avg"].lerp_(gradient, 1 - first),
+        state["exp_avg_sq"].lerp_(gradient.square(), 1 - second),
+    )
+    rate = options["lr"] * math.sqrt(1 - second**step) / (1 - first**step)
+    return mean.div(squares.sqrt().add_(options["eps"])).mul_(-rate)
+
+
+RULES: dict[type[optim.Optimizer], tuple[Rule, tuple[str, ...]]] = {
+    optim.SGD: (sgd, ()),
+    optim.Adagrad: (adagrad, ("sum",)),
+    optim.SparseAdam: (sparse_adam, ("exp_avg", "exp_avg_sq")),
+}
+
+
+def check(table: str, kind: type[optim.Optimizer], options: Options) -> None:
+    dense = [option for option in ("momentum", "weight_decay") if options.get(option)]
+    if kind not in RULES or dense:
+        what = f"{kind.__name__} with {dense[0]}" if kind in RULES else kind.__name__
+        raise UsageError(
+            f"{what} would move every row of the table {table} at every step. Give the table plain SGD, Adagrad or "
+            "SparseAdam, and the rest of the model an optimizer of its own: Session(model, [for_table, for_rest])."
+        )
