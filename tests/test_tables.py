@@ -89,7 +89,7 @@ class TestOnEachLayout:
 
 def test_tables_that_take_columns_of_the_batch_share_a_round_trip(job):
     for counts in job(CLUSTER).results("trips"):
-        assert counts == [4, 2, 2, 2, 2]
+        assert counts == [4, 1, 1, 1, 1]
 
 
 def through_faults(folder, role):
@@ -133,7 +133,7 @@ def test_a_file_that_fails_or_hangs_is_named(monkeypatch):
     release = threading.Event()
     monkeypatch.setenv("PACELINE_PATIENCE", "0.2")
     readers = {
-        "Cannot read gone.csv": lambda file: open(file),
+        "Cannot read gone.csv": np.loadtxt,
         "gone.csv has given nothing": lambda _: [release.wait(30)],
     }
     for text, read in readers.items():

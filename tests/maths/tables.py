@@ -104,7 +104,7 @@ def two_sessions(worker):
 
 
 def round_trips(worker):
-    """Per step. The ids of the last table are a copy, which cannot be foreseen."""
+    """Per step. The first lookup, whose ids are a copy, brings the rows of the three that take columns."""
     counts, real = [], Client.look_up
 
     def counted(*arguments):
@@ -145,7 +145,7 @@ SIZES = (23, 0, 5, 1, 40, 8)
 EXAMPLES = sum(SIZES)
 
 
-def shards(batched=False, files=range(len(SIZES)), **options):
+def shards(batched=False, files=(0, 1, 2, 3, 4, 5), **options):
     def read(file):
         numbers = torch.arange(SIZES[file]) + sum(SIZES[:file])
         yield from ((some, some % 2) for some in numbers.split(7)) if batched else ((n, n % 2) for n in numbers)
