@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import secrets
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import paceline
@@ -25,10 +27,17 @@ PLAIN = plain(30)
 pytestmark = pytest.mark.timeout(600)
 
 
+def launch(*arguments, **options):
+    """With a secret, without which the coordinator relays no files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PACELINE_SECRET", secrets.token_hex(16))
+        return paceline.launch(*arguments, workers=2, servers=1, **options)
+
+
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    replayed, survived = paceline.launch(jobs.without_an_evaluator, folder, workers=2, servers=1)
+    replayed, survived = launch(jobs.without_an_evaluator, folder)
     assert replayed["asynchronous"][:2] == survived["asynchronous"][:2]
     return lambda case: (folder / case, [json.loads((folder / f"{case}-{i}.json").read_text()) for i in (0, 1)])
 
@@ -65,6 +74,7 @@ def test_under_async_each_best_checkpoint_has_the_weights_that_earned_its_score(
     assert max(held) == 47
     final = pytest.approx(scores_of(saved(folder)[47][1]) | {"global_step": 47}, abs=1e-6)
     assert [scores for result in results for scores in result[:2]] == [final] * 4
+    assert_close([load_file(folder / f"exported-{index}") for index in (0, 1)], [saved(folder)[47][1]] * 2)
     assert sum(result[2] for result in results) == 1
 
 
@@ -78,7 +88,7 @@ def run_program(folder, data, valid, every, cluster):
     params = {"pixels": data[0].shape[1], "width": 64, "lr": 3e-3}
     paceline.Estimator(jobs.classifier_fn, folder / "pre", params=params).train(data, 32, steps=5)
     if cluster:
-        paceline.launch(jobs.program, folder, data, valid, every, True, workers=2, servers=1, evaluator=True)
+        launch(jobs.program, folder, data, valid, every, True, evaluator=True)
         assert (folder / "chief-killed").exists() and (folder / "evaluator-killed").exists()
     else:
         jobs.program(folder, data, valid, every, False)

@@ -23,6 +23,12 @@ def worse(scores):
     return scores["loss"]
 
 
+def unshared(folder):
+    """Only worker 0 names the real directory, so the other tasks reach it as they would from another host."""
+    cluster = paceline.Cluster.detect()
+    return folder if cluster.is_chief else folder.with_name(f"{folder.name}-of-{cluster.role}")
+
+
 def a_server_dies(folder):
     hooks = Summaries(2), Evaluate(VALID, 4, every_steps=4), Checkpoint(every_steps=10)
     return train(open_session(folder, *hooks, KillAt(17, folder / "killed", "ps")), 24).history
@@ -30,7 +36,7 @@ def a_server_dies(folder):
 
 def the_chief_dies(folder):
     hooks = Summaries(2), Evaluate(VALID, 4, every_steps=4), KeepBest(worse), EarlyStopping(worse, patience=4)
-    return train(open_session(folder, *hooks, KillAt(13, folder / "killed")), 40).global_step
+    return train(open_session(unshared(folder), *hooks, KillAt(13, folder / "killed")), 40).global_step
 
 
 class Heard(paceline.Hook):
@@ -48,9 +54,10 @@ def evaluations_are_shared(folder):
 
 
 def asynchronous(folder):
-    estimator = paceline.Estimator(model_fn, folder, params={"lr": 0.02}, strategy="async")
+    estimator = paceline.Estimator(model_fn, unshared(folder), params={"lr": 0.02}, strategy="async")
     estimator.train(TRAIN, BATCH, steps=7)
     scores = estimator.train_and_evaluate(TRAIN, VALID, BATCH, steps=40, every_steps=5, hooks=[KeepBest(keep=None)])
+    estimator.export(folder / f"exported-{estimator.cluster.index}")
     return scores, estimator.evaluate(VALID, 4), estimator.is_chief
 
 
@@ -133,7 +140,7 @@ def program(folder, data, valid, every, kill):
     est.export(folder / "best.safetensors", checkpoint="best")
     exported = None if est.cluster.role == "evaluator" else load_file(folder / "best.safetensors")
 
-    endless = paceline.Estimator(model_fn, folder / "endless")
+    endless = paceline.Estimator(model_fn, unshared(folder / "endless"))
     hooks = [EarlyStopping(lambda scores: 0, patience=2)]
     ends = [endless.train_and_evaluate(TRAIN, VALID, BATCH, every_steps=10, hooks=hooks) for _ in range(2)]
     result = {"scores": scores, "rows": rows, "exported": exported, "ends": ends}

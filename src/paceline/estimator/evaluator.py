@@ -117,6 +117,7 @@ class Evaluator:
         self._scores: dict[str, Any] = {}
         self._step: int | None = None
         """The last that was scored, by this process or the one before."""
+        self._backlog = _BACKLOG
         self._beats = Timer(None, min(1.0, Settings.read().patience / 4))
 
     def run(self) -> dict[str, Any]:
@@ -139,9 +140,10 @@ class Evaluator:
 
     def _resume(self, manifests: list[Manifest]) -> dict[str, Any] | None:
         """Gives the call's scores, if an earlier process got that far."""
-        if self._is_awaited() and (note := self._notes.read("scores")):
+        if self._notes.is_reachable() and (note := self._notes.read("scores")):
             scores: dict[str, Any] = tree.loads(note)
             return scores
+        self._tell("alive", secrets.token_bytes(8))
         step = read_verdict(self._follower.store, self._scoring.hooks)
         self._step = min(step, manifests[0].step if manifests else 0)
         if any(isinstance(hook, EarlyStopping) and hook.has_stopped for hook in self._scoring.hooks):
@@ -154,7 +156,7 @@ class Evaluator:
             if not manifest.anchor and manifest.step // every > step // every:
                 due.append(manifest)
                 step = manifest.step
-        return due[-_BACKLOG:]
+        return due[-self._backlog :]
 
     def _score(self, manifest: Manifest, is_last: bool) -> None:
         store, scoring = self._follower.store, self._scoring
@@ -163,7 +165,8 @@ class Evaluator:
             session = scoring.open(store, archive.path(manifest.name))
         except CheckpointError as error:
             if all(other.name != manifest.name for other in archive.manifests()):
-                return  # It was pruned, so there is a newer one.
+                self._backlog = 1  # It was pruned. The newest will last the longest.
+                return
             if is_last:
                 raise
             warnings.warn(f"The evaluator skips step {manifest.step}. {error}", PacelineWarning, stacklevel=2)
@@ -172,7 +175,7 @@ class Evaluator:
         with session, session.model.register_forward_pre_hook(lambda *_: self._beat()):
             self._scores = session.evaluate(scoring.data, scoring.batch_size) | {"global_step": manifest.step}
             stop = session.should_stop
-        self._step = manifest.step
+        self._step, self._backlog = manifest.step, _BACKLOG
         write_verdict(store, manifest.step, scoring.hooks)
         if stop:
             self._tell("stop")

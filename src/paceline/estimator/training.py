@@ -91,7 +91,7 @@ class TrainingCall:
                 first_step = session.global_step
                 for batch in session.batches(data, batch_size, epochs=epochs, shuffle=shuffle, resume=True):
                     session.step(*unpack(batch))
-                if session.global_step == first_step and session.is_chief:
+                if session.global_step == first_step and session.link.view.lead:
                     _log.info("The run is at step %d already, so this call has trained no further.", first_step)
                 scores = validate.final_scores(session) if validate else {}
                 liaison.announce_end(session)

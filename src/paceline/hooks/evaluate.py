@@ -72,7 +72,8 @@ class Evaluate(Hook):
 
     def end(self, session: Session) -> None:
         shares = self._in_lockstep and self._stepped_to == session.global_step
-        if (shares or session.is_chief) and not self.is_current(session):
+        leads = session.is_chief and session.link.view.current  # Not a restarted script that passes a closed session.
+        if (shares or leads) and not self.is_current(session):
             self.run(session)
 
     def is_current(self, session: Session) -> bool:
