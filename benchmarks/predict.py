@@ -12,9 +12,9 @@ from benchmarks.rounds import Run, alternate, note
 
 _WORKERS = {"predict-1": 1, "predict-2": 2}
 NAMES = list(_WORKERS)
-_BATCH = 256
+_BATCH = 64
 # Paceline's pieces, and so its memory, grow with the data up to 128 batches. The memory passes start there.
-_TIMED, _FEW, _MANY = _COUNTS = (64 * _BATCH, 128 * _BATCH, 1280 * _BATCH)
+_TIMED, _FEW, _MANY = _COUNTS = (192 * _BATCH, 128 * _BATCH, 1280 * _BATCH)
 
 
 def measure(run: Run) -> None:
@@ -51,7 +51,7 @@ def _passes(workload: str, workers: int) -> list[tuple[dict[str, float], ...]]:
     entry = partial(predicting, workers=workers, batch=_BATCH, counts=_COUNTS)
     with Job(entry, workload, RETURN_FREED) as job:
         paths = [job.folder / f"{index}.passes" for index in range(workers)]
-        job.wait_for("every row was predicted", lambda: all(path.exists() for path in paths))
+        job.wait_for("every row was predicted", lambda: all(path.exists() for path in paths), extra_seconds=180)
         passes = list(zip(*(json.loads(path.read_text()) for path in paths), strict=True))
     for count, figures in zip(_COUNTS, passes, strict=True):
         if (received := sum(each["rows"] for each in figures)) != count:
