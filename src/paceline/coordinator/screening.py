@@ -11,7 +11,9 @@ from paceline.protocol.tasks import MAX_TASKS
 MAX_COUNT = 2**56
 """Of steps, examples and bytes. MessagePack has room for the sum of many such."""
 MAX_RUN = 65536
-"""Of whatever the machine makes one by one: optimizers, local steps, batches ahead and skipped calls."""
+"""Of whatever the machine makes one by one: optimizers, local steps and skipped calls."""
+MAX_AHEAD = 4096
+"""Batches to prefetch, which every deal lists."""
 MAX_TEXT = 1024
 
 _Range = tuple[str, int, int, int]
@@ -63,11 +65,13 @@ def _ranges_of_next(body: m.Next, machine: Machine) -> Iterator[_Range]:
     run = machine.run
     if reading := body.reading:
         yield "the batch size", reading.batch_size, 1, MAX_COUNT
-        yield "the number of batches to prefetch", reading.lookahead, 0, MAX_RUN
+        yield "the number of batches to prefetch", reading.lookahead, 0, MAX_AHEAD
         yield "the length of the data", reading.length or 0, 0, MAX_COUNT
         yield "the number of epochs", reading.epochs or 0, 0, 2**63 - 1
-        if run and run.history and not run.stopped:
-            yield "the number of a `batches` call", body.place.call, 1, len(run.progress.calls) + MAX_RUN
+        if run and not run.stopped:
+            # A coordinator that has lost its log does not know yet how far the scripts have come.
+            ahead = MAX_RUN if run.history else 16 * MAX_RUN
+            yield "the number of a `batches` call", body.place.call, 1, len(run.progress.calls) + ahead
     if body.exhausted and run and run.progress.calls and run.ledger.epoch == body.exhausted[0]:
         yield "the length of an epoch", body.exhausted[1], 0, run.ledger.position + 16 * MAX_RUN
 

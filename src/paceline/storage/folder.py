@@ -72,7 +72,8 @@ class Folder:
         return f"{self.root}/{name}"
 
     def create(self) -> None:
-        self.fs.makedirs(self.root, exist_ok=True)
+        if not self.url.startswith(("s3://", "s3a://")):  # S3 has no folders, and s3fs would make a misspelt bucket
+            self.fs.makedirs(self.root, exist_ok=True)
 
     def entries(self) -> dict[str, dict[str, Any]]:
         """fsspec's details of what is in the folder now, by name. A missing folder is empty."""

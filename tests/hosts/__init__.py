@@ -1,0 +1,1 @@
+"""Jobs on several hosts, and the scripts that they run."""

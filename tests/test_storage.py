@@ -1,0 +1,153 @@
+"""Checkpoints on S3, which cannot rename, and on hosts that share no disk."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import s3fs
+import torch
+
+import paceline
+from conftest import marked
+from hosts import s3
+from hosts.machines import kill_together, machines
+from hosts.wire import environment
+from paceline import addresses
+from paceline.coordinator import errands as e
+from paceline.coordinator.courier import Courier
+from paceline.coordinator.record import read_status
+from paceline.errors import CheckpointError
+from paceline.settings import Settings
+from paceline.storage.archive import Archive
+from starting.network import needs_namespaces
+from starting.tasks import Tasks, free_addresses, tf_config
+from starting.train import plain_weights
+
+SCRIPT = [sys.executable, Path(__file__).parent / "hosts" / "small.py"]
+STEPS = 12
+
+
+@pytest.fixture(scope="module")
+def requests():
+    with s3.bucket("runs") as requests:
+        yield requests
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    with Tasks(tmp_path) as tasks:
+        yield tasks
+
+
+def assert_plain(weights):
+    trained = torch.cat([weight.flatten() for name, weight in weights.items() if name != "ballast"])
+    assert trained.tolist() == pytest.approx(plain_weights(), abs=1e-5)
+
+
+def assert_finished(directory, result, first_step):
+    assert torch.load(result)["seen"] == list(range(first_step, STEPS))
+    assert_plain(paceline.load_weights(directory))
+    assert (read_status(directory).state, read_status(directory).global_step) == ("finished", STEPS)
+
+
+def test_a_script_saves_to_s3_is_killed_and_resumes(requests, tasks):
+    directory, environ = "s3://runs/lr[0.1]", {"RESULT": tasks.folder / "result", "BALLAST": 1 << 20}
+    first = tasks.start([*SCRIPT, directory], environ | {"PAUSE": 7}).wait_for("paused")
+    with pytest.raises(CheckpointError, match=f"in use by another job .*pid {first.process.pid}"):
+        Archive(directory).lock()
+    first.kill()
+
+    tasks.start([*SCRIPT, directory], environ).finish()
+    assert_finished(directory, environ["RESULT"], first_step=7)
+    assert [manifest.step for manifest in Archive(directory).manifests()] == [12, 10]
+    store = s3fs.S3FileSystem(skip_instance_cache=True)
+    assert len(store.find("runs/lr[0.1]")) == 2 * 4 + 1, "two checkpoints and the record, and no lock"
+    assert not [request for request in requests if request[2]], "a copy, which is how S3 renames"
+    written = [path for method, path, _ in requests if method == "PUT" and "/step-00000012" in path]
+    assert written[-1].endswith("/manifest.json")
+
+
+@pytest.mark.slow
+def test_a_job_with_a_server_saves_to_s3_is_killed_and_resumes(requests, tasks):
+    directory, result = "s3://runs/job", tasks.folder / "result"
+    jobs = dict(zip(("chief", "ps"), ([address] for address in free_addresses(2)), strict=True))
+
+    def start(**environ):
+        environ |= {"RESULT": result, "BALLAST": 60 << 20, "PACELINE_LEASE": 5}  # Enough for an upload in parts.
+        return [tasks.start([*SCRIPT, directory], tf_config(jobs, kind) | environ) for kind in jobs]
+
+    first = start(PAUSE=9)
+    first[0].wait_for("paused")
+    status = subprocess.check_output([sys.executable, "-m", "paceline", "status", directory, "--json"], timeout=120)
+    assert json.loads(status)["global_step"] <= 9
+    kill_together(marked(os.environ["TEST_MARK"]))
+    for task in first:
+        task.kill()
+    for task in start():
+        task.finish()
+    assert_finished(directory, result, first_step=9)
+    assert any(method == "POST" and path.endswith("weights.safetensors") for method, path, _ in requests)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "takes_over"),
+    [
+        ("node-0:2222", "node-0:2222", True),
+        ("node-0:2222", "node-0:2223", False),
+        ("127.0.0.1:2222", "127.0.0.1:2222", False),
+        ("0.0.0.0:2222", "0.0.0.0:2222", False),
+        ("", "", False),
+    ],
+)
+def test_a_coordinator_that_comes_back_at_its_address_takes_over_its_lock(requests, tmp_path, old, new, takes_over):
+    first, second = (Archive(f"s3://runs/{tmp_path.name}") for _ in range(2))
+    first.lock(old)
+    if takes_over:
+        second.lock(new)
+        first.unlock()
+        with pytest.raises(CheckpointError, match="in use"):
+            first.lock("node-1:2222")
+    else:
+        with pytest.raises(CheckpointError, match=r"in use by another job.* lapses in"):
+            second.lock(new)
+
+
+def test_a_bucket_that_is_not_there_is_named_and_not_made(requests):
+    with pytest.raises(CheckpointError, match="s3://misspelt/run"):
+        Archive("s3://misspelt/run").lock()
+    assert not s3fs.S3FileSystem(skip_instance_cache=True).exists("misspelt")
+
+
+def test_without_a_secret_the_coordinator_relays_no_file(tasks):
+    with environment(), addresses.listen("127.0.0.1:0") as door:
+        command = [sys.executable, "-m", "paceline.coordinator", "--fd", str(door.fileno()), "--scratch", tasks.folder]
+        coordinator = tasks.enter_context(subprocess.Popen(command, pass_fds=[door.fileno()]))
+        tasks.callback(coordinator.kill)
+        courier = tasks.enter_context(closing(Courier(addresses.join(*door.getsockname()), Settings())))
+        with pytest.raises(CheckpointError, match="same directory as an absolute path, or set PACELINE_SECRET"):
+            courier.run(e.File("look", str(tasks.folder)))
+
+
+@needs_namespaces
+@pytest.mark.slow
+def test_a_worker_on_another_disk_saves_large_files_and_a_new_job_resumes_from_them(tasks):
+    chief, worker = machines(tasks, "chief", "worker")
+    directory, size = chief.mount / "run", 20 << 20
+
+    def boot(host, **environ):
+        return host.boot("small.py", directory, RESULT=host.mount / "result", BALLAST=size, **environ)
+
+    boot(chief, LEAVE=3), boot(worker, PAUSE=9).wait_for("paused")
+    assert [manifest.step for manifest in Archive(chief.disk / "run").manifests()] == [9, 8]
+    chief.crash(), worker.crash()
+    chief.wipe("tmp")
+
+    boot(chief), boot(worker)
+    chief.task.finish(), worker.task.finish()
+    assert_finished(chief.disk / "run", worker.disk / "result", first_step=9)
+    assert torch.equal(paceline.load_weights(chief.disk / "run")["ballast"], torch.arange(size // 4).int())
+    assert not (worker.disk / "run").exists()
