@@ -96,3 +96,12 @@ def test_fine_tuning_on_two_workers_does_as_well_as_alone_and_saves_a_plain_mode
 def test_fashion_mnist_reaches_87_percent(run, strategy):
     launcher = f"--workers 2 --servers 1 --strategy {strategy}"
     assert accuracy_in(run(launcher, "digits.py", "--data", FASHION, "--epochs", "8")) >= 0.87
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+def test_only_the_rows_that_are_used_travel_and_zstd_makes_them_smaller(run):
+    found = re.findall(r"(\d+) bytes a step, test accuracy (\S+)", run("--workers 2 --servers 1", "sparse_rows.py"))
+    (plain, accuracy), (compressed, other) = [map(float, pair) for pair in found]
+    assert compressed < 0.85 * plain and plain < 0.65 * 785 * 10 * 4
+    assert min(accuracy, other) > 0.75

@@ -10,6 +10,7 @@ import pytest
 
 from faults.job import LAYOUTS, PACELINE, Job, back, gone
 from faults.plan import CUT_GROUP, At
+from paceline import Cluster
 from paceline.coordinator.detached import ensure_running
 
 slow = pytest.mark.slow
@@ -220,7 +221,7 @@ class ByHand:
         self.environ = os.environ | {"TMPDIR": str(folder), "PACELINE_STRATEGY": strategy}
 
     def __enter__(self):
-        ensure_running(self.address)
+        ensure_running(Cluster([self.address] * 2, role="worker", index=0), lease=10)
         if self.servers:
             self.start([*PACELINE, "serve", "--coordinator", self.address, "--index", "0"])
         return self
