@@ -27,6 +27,7 @@ test-slow: setup
 
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/pip install --quiet --no-deps tf-keras  # It would put the full TensorFlow over the CPU build.
 	$(BIN)/python -m benchmarks
 
 soak: setup

@@ -37,7 +37,7 @@ class Net(nn.Module):
         )
 
     def forward(self, x):
-        flat, offsets = x[:, 5:].flatten(), torch.arange(len(x)) * 2
+        flat, offsets = x[:, 5:].flatten(), torch.arange(len(x), device=x.device) * 2
         weighted = self.tables["sum"](flat, offsets, (flat % 3).float())
         ids, mean = self.tables["ids"], self.tables["mean"]
         return self.top(torch.cat([ids(x[:, 0]), ids(x[:, 1]), mean(x[:, 2:5]), weighted], 1).tanh())
@@ -50,7 +50,7 @@ def build(kind, plain=False):
 
 def plain(kind, first, epochs=2):
     net, optimizers = build(kind, plain=True)
-    net.load_state_dict(first)
+    net.load_state_dict({name: tensor.cpu() for name, tensor in first.items()})
     for x, y in list(zip(*(column.split(BATCH) for column in DATA), strict=True)) * epochs:
         net.zero_grad()
         with torch.sparse.check_sparse_tensor_invariants():

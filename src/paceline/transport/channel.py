@@ -55,10 +55,12 @@ class Channel:
     def receive(self) -> bytes | None:
         """The header of the next message, or None after a tick without one."""
         try:
-            return self.socket.recv()
+            header = self.socket.recv()
         except zmq.Again:
             self.mend()
             return None
+        self._down_since = None  # A channel whose answers all come within a tick is never mended.
+        return header
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
         """The frames that follow the header, which arrived with it."""
