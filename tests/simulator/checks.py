@@ -81,7 +81,7 @@ def _check_updates(program, weights):
 def _calls(program):
     for statement in program.statements:
         body = statement.body * statement.count if isinstance(statement, s.Epochs) else [statement]
-        yield from (call for call in body if isinstance(call, s.Batches))
+        yield from (call for call in body if isinstance(call, s.Batches | s.Files))
 
 
 def _check_examples(program, record, weights):
@@ -89,9 +89,17 @@ def _check_examples(program, record, weights):
     used = Counter(example for batch in batches for example in batch)
     require(all(count == 1 for count in used.values()), "an example is used twice")
     stopped, lockstep = record.stop_requested or len(weights) == program.last_step, not program.terms.mode.quorum
+    lockstep &= not program.terms.mode.period
     first_epoch = 0
     for number, call in enumerate(_calls(program), 1):
-        rows, got = ROWS if call.ready else 1, [batch for batch in batches if batch[0][0] == number]
+        got = [batch for batch in batches if batch[0][0] == number]
+        if isinstance(call, s.Files):
+            counts = Counter(example[2] for batch in got for example in batch)
+            every = {(file, row): call.epochs for file, size in enumerate(call.sizes) for row in range(size)}
+            require(stopped or counts == every, f"call {number} has not used each example of its files once an epoch")
+            first_epoch = None if first_epoch is None else first_epoch + call.epochs
+            continue
+        rows = ROWS if call.ready else 1
         if first_epoch is None:  # After a `break`, it depends on how far the others had come.
             if call.epochs > 1 or not got:
                 continue

@@ -58,7 +58,17 @@ class Epochs:
     body: tuple[Batches | Evaluate | Save, ...]
 
 
-Statement = Batches | Evaluate | Save | HandFed | Epochs
+@dataclass(frozen=True)
+class Files:
+    """A `batches` call over Shards."""
+
+    sizes: tuple[int, ...]
+    batch_size: int
+    epochs: int
+    break_at = None
+
+
+Statement = Batches | Files | Evaluate | Save | HandFed | Epochs
 
 
 @dataclass(frozen=True)
@@ -114,8 +124,9 @@ def _program(rng: Random, number: int, workers: int, servers: int, copies: int) 
         kinds += [(None, None), (1, None), (1, rng.randint(0, 2)), (max(workers - 1, 1), 0)]
     on_servers = bool(servers) and rng.random() < 0.95
     quorum, staleness = rng.choice(kinds) if on_servers else (None, None)
-    mode = m.Mode(on_servers, quorum, staleness, anchored=on_servers and copies == 1 and directory is not None)
-    gan = rng.random() < 0.2
+    period = rng.choice([None, None, None, 1, 3]) if staleness is None else None
+    mode = m.Mode(on_servers, quorum, staleness, on_servers and copies == 1 and directory is not None, period)
+    gan = rng.random() < 0.2 and not period
     terms = m.Terms(mode, {}, "", 1 + gan, rng.choice([None, 1.0]), directory=directory, stateful=rng.random() < 0.3)
 
     def maybe(chance, value):
@@ -132,6 +143,8 @@ def _program(rng: Random, number: int, workers: int, servers: int, copies: int) 
         length = rng.randint(1, 4) if ready else rng.randint(1, 10)
         spots = [maybe(chance, rng.randrange(length)) for chance in (0.15, 0.15, 0.1, 0.15, 0.04)]
         size, pool = 1 if ready else rng.randint(2, 6), quorum is None and rng.random() < 0.2
+        if not ready and not gan and rng.random() < 0.2:
+            return Files(tuple(rng.choice([0, 1, 3, 7]) for _ in range(rng.randint(1, 4))), size, rng.choice([1, 2]))
         return Batches(
             length, size, rng.choice([1, 1, 2]), ready, rng.choice([0, 2]), gan, pool, *spots, maybe(0.2, shared())
         )

@@ -36,6 +36,11 @@ class Worker(Process):
         self.world.record.lost_model |= bool(error)
         self.world.after(20, lambda: self.world.handle(m.Absent(self.index)))
 
+    def call(self, body):
+        if isinstance(body, m.Ready | m.Vote) and self.offer:  # Now, as the request may outlive this worker.
+            self.world.offers[self.name, self.number + 1] = self.offer
+        return (yield from super().call(body))
+
     def _script(self):
         try:
             for number, program in enumerate(self.world.scenario.sessions):
@@ -76,7 +81,7 @@ class Session:
 
     def _execute(self, statement):
         match statement:
-            case s.Batches():
+            case s.Batches() | s.Files():
                 yield from self._batches(statement)
             case s.Epochs():
                 yield from self._epochs(statement)
@@ -111,14 +116,18 @@ class Session:
         yield from self._between_steps()
         place = seat.place = m.Place(seat.place.call + 1, False)
         self._hand_fed = self._anchored = False
-        length, details = None if call.ready else call.length, {}
-        reading = m.Reading(str(length), "", length, call.batch_size, call.epochs, call.lookahead)
+        details, body = {}, self._period if self.terms.mode.period else self._slice
+        if isinstance(call, s.Files):
+            reading, body = m.Reading("files", "", len(call.sizes), call.batch_size, call.epochs, 0, True), self._file
+        else:
+            length = None if call.ready else call.length
+            reading = m.Reading(str(length), "", length, call.batch_size, call.epochs, call.lookahead)
         while True:
             answer = (yield from self._next_deal()) or (yield from seat.wait("batch", reading=reading, **details))
             if isinstance(answer, m.End):
                 self._was_cut, seat.step = self._was_cut or answer.cut, answer.step
                 break
-            details = yield from self._slice(call, answer)
+            details = yield from body(call, answer)
             if details is None:
                 self._deal, self._was_cut = None, self._was_cut or worker.view.stop
                 worker.world.network.send(m.Left(worker.name, place))
@@ -166,6 +175,33 @@ class Session:
             yield from seat.call(m.Stop())
         return {}
 
+    def _period(self, call, deal):
+        """Local steps on each batch of the deal, as far as the data or a `break`, and then one exchange."""
+        seat, rows, examples, used, details = self.seat, ROWS if call.ready else 1, (), None, {}
+        seat.step = self.worker.view.step
+        yield from self._begin_training()
+        for number, span in enumerate([deal.span, *deal.more]):
+            if span.start >= call.length or call.break_at in range(span.start, span.stop):
+                used, details = number, {"exhausted": (span.epoch, call.length)} if span.start >= call.length else None
+                break
+            examples += tuple((seat.place.call, span.epoch, row) for row in range(span.start * rows, span.stop * rows))
+        if examples:
+            yield from self._exchange(deal.number, examples, (0,), used=used)
+        if details is not None and call.every_third_step and seat.step % 3 == 0:
+            yield from self._execute(call.every_third_step)
+        return details
+
+    def _file(self, call, deal):
+        seat, file = self.seat, deal.span.start
+        seat.step = self.worker.view.step
+        yield from self._begin_training()
+        stop = min(deal.offset + deal.size * (self.terms.mode.period or 1), call.sizes[file])
+        examples = tuple((seat.place.call, deal.span.epoch, (file, row)) for row in range(deal.offset, stop))
+        if not examples:
+            return {"passed": deal.number}
+        yield from self._exchange(deal.number, examples, (0,), used=None if stop == call.sizes[file] else len(examples))
+        return {}
+
     def _hand_fed_step(self, can_redo):
         seat, worker = self.seat, self.worker
         yield from self._between_steps()
@@ -191,12 +227,13 @@ class Session:
                 yield from self.seat.start_saving()
         self.seat.held = None
 
-    def _exchange(self, lease, examples, optimizers, finite=True):
+    def _exchange(self, lease, examples, optimizers, finite=True, used=None):
         seat, worker = self.seat, self.worker
         self._gradients += 1
         worker.offer = (self.record.skipped, examples)
         loss = 1.0 if finite else float("nan")
         ready = m.Ready(self._gradients, seat.place, lease, optimizers, 0, len(examples) or 1, loss, len(examples))
+        ready.used = used
         try:
             decision = yield from seat.engine.exchange(ready, Gradient(examples, optimizers, seat.engine.weights))
         except Retired:

@@ -93,8 +93,6 @@ class World:
         self.last_event = type(body).__name__
         if isinstance(body, m.Hello) and event.sender not in self.named:
             self._forget(event.sender)
-        if isinstance(body, m.Ready | m.Vote) and (worker := self.named.get(event.sender)) and worker.offer:
-            self.offers.setdefault((event.sender, event.number), worker.offer)
         if isinstance(body, m.Restored) and body.progress:
             self._results.clear()
         run = self.machine.run

@@ -39,6 +39,10 @@ class Source(ABC):
     def fingerprint(self, epoch: int) -> str:
         """A text that differs between workers whose data differs."""
 
+    def digest(self) -> str:
+        """As a fingerprint, but of all the data where that is at hand."""
+        return self.fingerprint(0)
+
     @abstractmethod
     def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
         """Slice `part` of `parts` of a span, or None if it is empty. `upcoming` guesses the next spans."""

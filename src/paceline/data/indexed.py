@@ -101,6 +101,9 @@ class ArraySource(_Indexed):
         indices, filled = selected
         return Slice(self._gather(indices), indices.shape[0], filled)
 
+    def digest(self) -> str:
+        return digest([self._hash(indices) for indices in torch.arange(self.length).split(self.batch_size)])
+
     def close(self) -> None:
         pass
 

@@ -1,5 +1,6 @@
 """A session's `evaluate` and `predict`, from their arguments to their results."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -23,6 +24,7 @@ from paceline.session.stepper import Stepper
 from paceline.storage.folder import Location
 from paceline.tensors import tree
 
+_log = logging.getLogger("paceline")
 Forward = Callable[[nn.Module, Any], Any]
 
 
@@ -101,8 +103,12 @@ class Inference:
 
         def start(version: str) -> int:
             nonlocal made_from
-            made_from = batch.digest([version, self._about(passes, fn, keys)])
-            return parts.open(made_from)
+            code = getattr(fn, "__code__", None)
+            program = code and [code.co_code, code.co_names, code.co_consts]
+            made_from = batch.digest([version, self._about(passes, fn, keys), program, source.digest()])
+            if done := parts.open(made_from):
+                _log.info("%s has the first %d parts of this prediction already.", parts.url, done)
+            return done
 
         with self._passes(source, self._model, fn) as passes:
             passes.needs_digest = True

@@ -1,7 +1,7 @@
 """Steps under a local-update strategy: each is applied to this worker alone, and a period ends in one exchange."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from paceline.errors import DataError
@@ -22,8 +22,6 @@ class _Unsent:
     total: Gradient
     """As one gradient, whose weight is the number of steps."""
     loss: float = 0.0
-    on_this_batch: set[int] = field(default_factory=set)
-    """The optimizers that have stepped on the batch that the loop body has."""
 
 
 class LocalStepper(Stepper):
@@ -34,6 +32,9 @@ class LocalStepper(Stepper):
         self._unsent: _Unsent | None = None
         self._lease = self._skipped = 0
         self._used: int | None = None
+        self._on_this_batch = 0
+        self._on_a_batch = len(self._everything)
+        """The optimizer steps that the loop body takes, as far as is known. The exchange follows the last."""
         self._own = Progress()
         """For the loss scale, which is each worker's own."""
 
@@ -52,8 +53,7 @@ class LocalStepper(Stepper):
     def begin_batch(self, deal: m.Deal, seed: tuple[int, ...]) -> None:
         super().begin_batch(deal, seed)
         self._lease = deal.number
-        if self._unsent:
-            self._unsent.on_this_batch = set()
+        self._on_a_batch, self._on_this_batch = self._on_this_batch or self._on_a_batch, 0
 
     def end_deal(self, used: int | None) -> bool:
         self._used = used
@@ -90,7 +90,7 @@ class LocalStepper(Stepper):
         if held:
             self._used = held.turn.used_after
         unsent, period = self._unsent, seat.terms.mode.period or 1
-        if held and unsent and held.turn.is_last and unsent.on_this_batch >= set(self._everything):
+        if held and unsent and held.turn.is_last and self._on_this_batch == self._on_a_batch:
             lease, refusal = self._lease, self._send()
             held.returned, reason = refusal if lease and refusal != "nonfinite" else None, refusal or reason
         elif not held and unsent and unsent.total.weight >= period * len(self._everything):
@@ -101,6 +101,7 @@ class LocalStepper(Stepper):
 
     def _count(self, gradient: Gradient, loss: float, applied: bool) -> None:
         self.local_step += 1
+        self._on_this_batch += len(gradient.optimizers) if self.held else 0
         self._skipped = 0 if applied else self._skipped + 1
         if gradient.weight:
             self._own.rescale(applied)
@@ -118,7 +119,6 @@ class LocalStepper(Stepper):
         total.weight, total.examples = total.weight + 1, total.examples + gradient.examples
         total.scored, total.tally = total.scored or gradient.scored, tallied(total.tally, gradient.tally)
         unsent.loss += loss
-        unsent.on_this_batch.update(gradient.optimizers)
 
     def _send(self) -> m.Reason | None:
         unsent, self._unsent, lease, self._lease = self._unsent, None, self._lease, 0

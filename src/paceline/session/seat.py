@@ -293,18 +293,15 @@ class Seat:
         except RowsLost:
             raise Unavailable from None
         finally:
-            if self.terms.mode.servers and not self._has_tables_on_servers:
+            if (self.terms.mode.servers or self.terms.mode.period) and not self._has_tables_on_servers:
                 self.engine.overwrite(whole.shared)
         if not where:
             raise Unavailable
         return self.link.call(m.Finish(self.store.at_home(where) if self.writer else where))
 
     def _take_final(self, closed: m.Closed, wants: Wants) -> None:
-        in_step = self.terms.mode.quorum is None and self.link.view.current
-        if self._has_final:
-            return
-        if in_step and not self.terms.mode.servers:
-            self.engine.refresh()
+        in_step = self.terms.mode.quorum is None and not self.terms.mode.period and self.link.view.current
+        if self._has_final or (in_step and not self.terms.mode.servers):
             return
         if self.writer:
             whole = Whole.of(read_or_newer(self.store.reach(closed.where), self.store.url))

@@ -1,6 +1,7 @@
 """The one mechanism behind local updates: a second replica, the center, which an ordinary engine trains."""
 
 import math
+import warnings
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -8,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, optim
 
+from paceline.errors import PacelineWarning
 from paceline.protocol import messages as m
 from paceline.strategies.allreduce import Replicas
 from paceline.strategies.base import Context, Engine, Exchanging, Unavailable
@@ -59,10 +61,11 @@ class Centered(Engine):
             else Replicas(inner, rule.compression)
         )
         self._periods: dict[int, Period] = {}
+        self._ever_stepped: set[int] = set()
         self._steps = [0] * len(twins)
         self._is_astray = True
         """The local weights hold work that does not count, or none of the job's."""
-        self._seen = (0, 0)
+        self._seen, self._warned = (0, 0), False
         self._hidden: SharedState | None = None
 
     @property
@@ -175,9 +178,28 @@ class Centered(Engine):
                 local, center = self.replica.inventory.parameters[index], self._inventory.parameters[index]
                 message = self._rule.message(local, center, replace(self._periods[index], steps=steps))
                 center.grad = messages[index] = message
+        self._ever_stepped |= self._periods.keys()
+        if not self._warned:
+            self._warn_of_edits()
         for index in self._inventory.buffers:
             self._inventory.tensor(index).copy_(self.replica.inventory.tensor(index))
         return messages
+
+    def _warn_of_edits(self) -> None:
+        trained = set(self.replica.scope(range(len(self._steps))))
+        for index, (local, center) in enumerate(
+            zip(self.replica.inventory.parameters, self._inventory.parameters, strict=True)
+        ):
+            never_moved = index not in self._ever_stepped and not (index in trained and local.requires_grad)
+            if never_moved and not torch.equal(local, center):
+                self._warned = True
+                warnings.warn(
+                    f"The script changes {self._inventory.entries[index].name}, which has no gradient, so the change "
+                    "does not reach the center and is lost. Keep such a copy outside the model, and pass it in `state`.",
+                    PacelineWarning,
+                    stacklevel=2,
+                )
+                return
 
     def _groups_of(self, own: optim.Optimizer) -> list[dict[str, Any]]:
         index_of, twins = self.replica.inventory.index_of, self._inventory.parameters
