@@ -98,10 +98,7 @@ class Session:
         positive("seed", seed, least=0)
         chosen = strategies.choose(strategy, job.settings.strategy, self.cluster.num_servers)
         inventory = Inventory(model)
-        for name, table in reversed(inventory.table_names.items()):
-            table.name = name
-        for table in inventory.tables:
-            table.name_as(table.name, seed)
+        inventory.name_tables(seed)
         self.strategy = assembly.strategy_in_force(
             chosen, self.cluster, bool(self.optimizers), list(inventory.table_names)
         )

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import zstandard
 from torch import Tensor
@@ -94,8 +95,8 @@ def _encode(method: str, flat: Tensor, share: float = 1.0) -> tuple[Any, ...]:
         return (flat,)
     if method == "zstd":
         # Exponents compress well and low bits hardly at all, so like bytes go together.
-        planes = tree.packed(flat).view(torch.uint8).view(len(flat), -1).T.contiguous()
-        return (zstandard.compress(planes.numpy().data, 1),)
+        planes = tree.packed(flat).view(torch.uint8).numpy().reshape(len(flat), -1).T
+        return (zstandard.compress(np.ascontiguousarray(planes).data, 1),)
     flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
     if method == "topk":
         indices = flat.abs().topk(math.ceil(len(flat) * share), sorted=False).indices
@@ -118,8 +119,8 @@ def _decode(method: str, parts: Sequence[Any], dtype: torch.dtype, count: int) -
     elif method == "zstd":
         if zstandard.frame_content_size(parts[0]) != count * dtype.itemsize:
             raise ValueError("its size differs")
-        planes = torch.frombuffer(bytearray(zstandard.decompress(parts[0])), dtype=torch.uint8)
-        flat = planes.view(-1, count).T.flatten().clone().view(dtype)
+        planes = np.frombuffer(zstandard.decompress(parts[0]), np.uint8).reshape(-1, count)
+        flat = torch.from_numpy(np.stack(list(planes), axis=1).ravel()).view(dtype)
     elif method == "topk":
         flat = parts[1].new_zeros(count, dtype=wide).index_put_((parts[0].long(),), parts[1].to(wide))
     elif method == "int8":

@@ -93,6 +93,10 @@ class Inventory:
         tensor: Tensor = getattr(*self._owners[index - len(self.parameters)])
         return tensor
 
+    def name_tables(self, seed: int) -> None:
+        for table in self.tables:
+            table.name_as(next(name for name, named in self.table_names.items() if named is table), seed)
+
     def twin(self) -> "Inventory":
         """Copies of these tensors under the same names and numbers, which belong to no model."""
         twin, holder = copy.copy(self), nn.Module()
