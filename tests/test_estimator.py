@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -188,3 +189,14 @@ def test_mistakes_are_refused_before_the_first_step(tmp_path, function, options,
 def test_keep_best_without_an_evaluation_warns(tmp_path):
     with pytest.warns(PacelineWarning, match="Use train_and_evaluate"):
         train(tmp_path, steps=1, hooks=[KeepBest()])
+
+
+def test_the_default_hooks_and_keep_best_take_an_embedding_table(tmp_path):
+    def table_fn(params):
+        table = paceline.Embedding(80, 3)
+        return {"model": table, "optimizer": torch.optim.SGD(table.parameters(), 1.0), "loss": F.cross_entropy}
+
+    data, estimator = (torch.arange(80), TRAIN[1]), Estimator(table_fn, tmp_path)
+    scores = estimator.train_and_evaluate(data, data, BATCH, epochs=2, every_steps=10, hooks=[KeepBest()])
+    rows = torch.stack(list(estimator.predict(data[0], BATCH, checkpoint="best")))
+    assert F.cross_entropy(rows, data[1]).item() == pytest.approx(scores["loss"])

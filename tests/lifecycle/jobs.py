@@ -159,9 +159,9 @@ def script(directory):
     hooks = [KeepBest(keep=None), Checkpoint(every_steps=2, keep=1), AwaitVerdict()]
     estimator = paceline.Estimator(model_fn, directory)
     scores = estimator.train_and_evaluate(TRAIN, VALID, BATCH, max_steps=30, every_steps=4, shuffle=False, hooks=hooks)
-    assert "tensorflow" not in sys.modules
     print(json.dumps(scores))
 
 
 if __name__ == "__main__":
     script(sys.argv[1])
+    assert "tensorflow" not in sys.modules

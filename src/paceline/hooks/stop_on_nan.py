@@ -49,7 +49,8 @@ class StopOnNan(Hook):
 
 
 def _not_finite(session: Session) -> list[str]:
-    return [name for name, value in session.model.named_parameters() if not torch.isfinite(value).all()]
+    here = [(name, value) for name, value in session.model.named_parameters() if not value.is_meta]  # Not tables.
+    return [name for name, value in here if not torch.isfinite(value).all()]
 
 
 def _diverge(session: Session, finding: str) -> None:
