@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor, optim
 
 from paceline.tensors.tables.index import Index
 from paceline.tensors.tables.rows import Piece, Rows, Spec, initial_rows
+from paceline.tensors.tables.sums import gather
 from paceline.tensors.tables.updates import RULES, Options
 
 _lock = threading.Lock()
@@ -36,7 +38,7 @@ class RowStore(Rows):
         """With `keep`, new rows are stored, since their update is about to follow."""
         slots = self._slots(ids) if keep else torch.from_numpy(self._index.find(ids.numpy()))
         if keep or bool((found := slots >= 0).all()):
-            return self._values.index_select(0, slots)
+            return gather(self._values, slots)
         values = torch.empty(len(ids), self.spec.width, dtype=self.dtype)
         values[found], values[~found] = self._values[slots[found]], initial_rows(self.spec, ids[~found])
         return values
@@ -56,8 +58,9 @@ class RowStore(Rows):
         self.steps += 1
         with _lock:
             self._set_aside(slots)
-            state = {name: self._column(name).index_select(0, slots) for name in names}
-            moved = self._values.index_select(0, slots).add_(rule(values, state, options, self.steps))
+            state = {name: gather(self._column(name), slots) for name in names}
+            moved = gather(self._values, slots)
+            rule(moved, values, state, options, self.steps)
             _put_rows(self._values, slots, moved)
             for name, some in state.items():
                 _put_rows(self._state[name], slots, some)
@@ -84,7 +87,7 @@ class RowStore(Rows):
 
     def _column(self, name: str) -> Tensor:
         if name not in self._state:
-            self._state[name] = torch.empty_like(self._values)
+            self._state[name] = _aligned(self._values, len(self._values))
             self._state[name][: self.touched] = 0
         return self._state[name]
 
@@ -109,7 +112,7 @@ class RowStore(Rows):
 
     def _grown(self, column: Tensor, used: int) -> Tensor:
         """The spare half costs nothing until it is written."""
-        grown = column.new_empty(2 * self.touched, *column.shape[1:])
+        grown = _aligned(column, 2 * self.touched)
         grown[:used] = column[:used]
         return grown
 
@@ -151,4 +154,12 @@ def _joined(pieces: list[Piece]) -> Piece:
 def _put_rows(column: Tensor, slots: Tensor, rows: Tensor) -> None:
     """Each row as one item, which is several times quicker than `index_copy_` on narrow rows."""
     item = f"V{4 * column.shape[1]}"
-    column.numpy().view(item)[slots.numpy(), 0] = rows.numpy().view(item)[:, 0]
+    column.numpy().view(item).put(slots.numpy(), rows.numpy().view(item))
+
+
+def _aligned(like: Tensor, count: int) -> Tensor:
+    """From NumPy, which asks for huge pages. A row begins with a cache line if its width allows that."""
+    size = count * like.shape[1:].numel() * like.element_size()
+    memory = np.empty(size + 128, dtype=np.uint8)
+    start = -memory.ctypes.data % 128
+    return torch.from_numpy(memory[start : start + size].view(like.numpy().dtype).reshape(count, *like.shape[1:]))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from paceline.errors import DataError, UsageError
 from paceline.tensors import rules
+from paceline.tensors.tables import sums
 from paceline.tensors.tables.rows import SMALL, DenseRows, Rows, Spec
 from paceline.tensors.tables.store import RowStore
 
@@ -60,6 +61,9 @@ class Table(nn.Module):
         assert isinstance(self._rows, RowStore)
         return self._rows
 
+    def present_rows(self) -> Rows:
+        return self.remote.rows(self) if self.remote else self.rows
+
     def name_as(self, name: str, seed: int) -> None:
         """Fixes the initial values, unless they have been seen already."""
         self.name = name
@@ -80,13 +84,15 @@ class Table(nn.Module):
         if ids.dtype not in (torch.int64, torch.int32):
             raise DataError(f"The table {self.name} got ids of {ids.dtype}. Pass int64 or int32 ids.")
         flat = ids.detach().cpu().numpy().ravel().astype(np.int64, copy=False)
-        distinct, inverse = np.unique(flat, return_inverse=True)
-        if len(distinct) and not 0 <= distinct[0] <= distinct[-1] < self.spec.rows:
+        if len(flat) and not 0 <= (lowest := flat.min()) <= flat.max() < self.spec.rows:
             raise DataError(
-                f"The table {self.name} got the id {distinct[0 if distinct[0] < 0 else -1]}, but its ids go from 0 to "
+                f"The table {self.name} got the id {lowest if lowest < 0 else flat.max()}, but its ids go from 0 to "
                 f"{self.spec.rows - 1}. Raise num_embeddings, or take the ids modulo that."
             )
-        return torch.from_numpy(distinct), torch.from_numpy(inverse).view(ids.shape)
+        rising, order = sums.sort(flat)
+        is_first, inverse = sums.firsts(rising), np.empty_like(flat)
+        inverse[order] = is_first.cumsum() - 1
+        return torch.from_numpy(rising[np.flatnonzero(is_first)]), torch.from_numpy(inverse).view(ids.shape)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def look_up(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
@@ -123,7 +129,7 @@ class Table(nn.Module):
         if keep_vars:
             destination[f"{prefix}weight"] = self.weight
         else:
-            destination[f"{prefix}weight"] = (self.remote.rows(self) if self.remote else self.rows).whole_if_small()
+            destination[f"{prefix}weight"] = self.present_rows().whole_if_small()
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *_: Any

@@ -1,6 +1,6 @@
 """The optimizers that move only the rows that a gradient has, as PyTorch's of the same names do.
 
-A rule changes `state`, whose rows start at zero, and gives what to add to the weights.
+A rule changes `rows` and their `state`, which starts at zero.
 """
 
 import math
@@ -12,23 +12,23 @@ from torch import Tensor, optim
 from paceline.errors import UsageError
 
 Options = dict[str, Any]
-Rule = Callable[[Tensor, dict[str, Tensor], Options, int], Tensor]
+Rule = Callable[[Tensor, Tensor, dict[str, Tensor], Options, int], None]
 
 
-def sgd(gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> Tensor:
-    change: Tensor = gradient * -options["lr"]
-    return change
+def sgd(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> None:
+    rows.add_(gradient, alpha=-float(options["lr"]))
 
 
-def adagrad(gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> Tensor:
+def adagrad(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> None:
     """s += g * g; w -= lr * g / sqrt(s) (Duchi et al., 2011)."""
     squares = state["sum"].addcmul_(gradient, gradient)
     rate = options["lr"] / (1 + (step - 1) * options["lr_decay"])
-    change: Tensor = (squares + options["initial_accumulator_value"]).sqrt_().add_(options["eps"])
-    return change.reciprocal_().mul_(gradient).mul_(-rate)
+    first = options["initial_accumulator_value"]
+    roots = (squares + first).sqrt_() if first else squares.sqrt()
+    rows.addcdiv_(gradient, roots.add_(options["eps"]), value=-float(rate))
 
 
-def sparse_adam(gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> Tensor:
+def sparse_adam(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> None:
     """Adam (Kingma and Ba, 2015), whose moments move only when their row has a gradient."""
     first, second = options["betas"]
     mean, squares = (
@@ -36,7 +36,7 @@ def sparse_adam(gradient: Tensor, state: dict[str, Tensor], options: Options, st
         state["exp_avg_sq"].lerp_(gradient.square(), 1 - second),
     )
     rate = options["lr"] * math.sqrt(1 - second**step) / (1 - first**step)
-    return mean.div(squares.sqrt().add_(options["eps"])).mul_(-rate)
+    rows.addcdiv_(mean, squares.sqrt().add_(options["eps"]), value=-float(rate))
 
 
 RULES: dict[type[optim.Optimizer], tuple[Rule, tuple[str, ...]]] = {
