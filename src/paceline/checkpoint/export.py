@@ -3,58 +3,75 @@
 import shutil
 import tempfile
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
-from safetensors.torch import save_file
+from torch import Tensor
 
-from paceline.checkpoint.read import load_weights
-from paceline.errors import PacelineWarning, UsageError
+from paceline.checkpoint.dense_file import size_of, write_file
+from paceline.checkpoint.mapped import mapped_weights
+from paceline.checkpoint.select import locate
+from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.storage.folder import Folder, Location, attempt, sync
 from paceline.storage.manifest import FILES, MANIFEST
 from paceline.tensors import tree
+from paceline.tensors.tables.rows import Rows
 
 
-def export(checkpoint_url: Location, path: Location) -> str:
+def export(checkpoint_url: Location, path: Location, *, tables: bool = True) -> str:
     """Writes the file whole or not at all, and returns its absolute path or URL.
 
     `model.load_state_dict(safetensors.torch.load_file(path))` loads it. A strict load wants every name, so
-    a tied tensor is stored under each of its names.
+    a tied tensor is stored under each of its names. A table becomes the weight of an `nn.Embedding`.
     """
     target = Folder.at(path)
     parent, _, name = target.root.rpartition("/")
-    remedy = "Check the path, its permissions and the free space."
-    with attempt(f"write {target.url}", remedy):
+    with attempt(f"write {target.url}"):
         if target.fs.isdir(target.root) or str(path).endswith("/"):
             raise UsageError(f"{target.url} is a folder. Give a file's name, such as {target.url}/model.safetensors.")
-        if name in (*FILES, MANIFEST) and target.fs.exists(f"{parent}/{MANIFEST}"):
+        if (name in (*FILES, MANIFEST) or name.startswith("table-")) and target.fs.exists(f"{parent}/{MANIFEST}"):
             raise UsageError(f"{target.url} is part of a checkpoint. Export to a file outside it.")
 
-    weights = load_weights(checkpoint_url)
-    tensors = tree.disjoint({key: tree.packed(value) for key, value in weights.items() if tree.is_flat(value)})
-    if left_out := [key for key in weights if key not in tensors]:
-        warnings.warn(
-            f"safetensors has no form for {', '.join(left_out)}, so {target.url} lacks that. "
-            "Load it with strict=False, or take everything with paceline.load_weights.",
-            PacelineWarning,
-            stacklevel=2,
-        )
-
-    with attempt(f"write {target.url}", remedy):
-        if target.is_local:
-            Path(target.root).parent.mkdir(parents=True, exist_ok=True)
-        # Beside the target, since only a rename within one file system is atomic.
-        with tempfile.TemporaryDirectory(
-            prefix=".export-", dir=(parent or "/") if target.is_local else None
-        ) as scratch:
-            draft, ordinary = Path(scratch, "draft"), Path(scratch, "ordinary")
-            save_file(tensors, draft, {"format": "pt"})
-            if target.is_local:
-                ordinary.touch()
-                if draft.stat().st_mode != ordinary.stat().st_mode:  # safetensors ignores the umask
-                    shutil.copymode(ordinary, draft)
-                sync(draft)
-                draft.replace(target.root)
-                sync(parent or "/")
-            else:
-                target.fs.put_file(str(draft), target.root)  # a store shows an upload only once it is whole
+    with ExitStack() as stack:
+        weights = mapped_weights(Folder.at(locate(checkpoint_url)), stack)
+        kept: dict[str, Tensor | Rows] = {key: tree.packed(v) for key, v in weights.items() if tree.is_flat(v)}
+        if left_out := [key for key, value in weights.items() if key not in kept and not isinstance(value, Rows)]:
+            warnings.warn(
+                f"safetensors has no form for {', '.join(left_out)}, so {target.url} lacks that. "
+                "Load it with strict=False, or take everything with paceline.load_weights.",
+                PacelineWarning,
+                stacklevel=2,
+            )
+        kept |= {key: value for key, value in weights.items() if tables and isinstance(value, Rows)}
+        with attempt(f"write {target.url}"):
+            _write(kept, target, parent or "/")
     return target.url
+
+
+def _write(weights: dict[str, Tensor | Rows], target: Folder, parent: str) -> None:
+    if target.is_local:
+        Path(parent).mkdir(parents=True, exist_ok=True)
+    # Beside the target, since only a rename within one file system is atomic.
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=parent if target.is_local else None) as scratch:
+        draft = Path(scratch, "draft")
+        _check_room(weights, draft.parent.parent, target.url)
+        write_file(weights, draft)
+        if target.is_local:
+            sync(draft)
+            draft.replace(target.root)
+            sync(parent)
+        else:
+            target.fs.put_file(str(draft), target.root)  # a store shows an upload only once it is whole
+
+
+def _check_room(weights: dict[str, Tensor | Rows], folder: Path, url: str) -> None:
+    """A table's checkpoint may be tiny beside this file, which would fill the disk before it failed."""
+    sizes = {name: size_of(value) for name, value in weights.items() if isinstance(value, Rows)}
+    needed, free = sum(map(size_of, weights.values())), shutil.disk_usage(folder).free
+    if sizes and needed > free:
+        name = max(sizes, key=sizes.__getitem__)
+        raise CheckpointError(
+            f"Cannot write {url}: it takes {needed / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB free. "
+            f"The table {name} alone takes {sizes[name] / 1e9:,.1f} GB, since the file has every row, touched or not. "
+            "Export to a larger disk, or leave the tables out with --no-tables or tables=False."
+        )

@@ -9,11 +9,14 @@ from typing import Any
 import msgspec
 import xxhash
 from safetensors.torch import load_file, save
+from torch import Tensor, nn
 
 from paceline.checkpoint.checksum import verified
 from paceline.storage.folder import Folder
 from paceline.storage.manifest import File
+from paceline.tensors.inventory import own_name
 from paceline.tensors.tables.rows import Piece, Rows, Spec
+from paceline.tensors.tables.table import Table
 
 _TAG = "paceline.table"
 Files = dict[str, File]
@@ -64,6 +67,15 @@ def write_pieces(pieces: Iterable[Piece], folder: Folder, prefix: str) -> Files:
         folder.replace(_name(prefix, number), data)
         files[_name(prefix, number)] = File(len(data), xxhash.xxh3_128_hexdigest(data))
     return files
+
+
+def weights_of(model: nn.Module) -> dict[str, Any]:
+    """Its state dict, in which even a small table is `Rows`, so that a checkpoint gets only the touched ones."""
+    tables = {id(module.weight): module.present_rows() for module in model.modules() if isinstance(module, Table)}
+    return {
+        own_name(name): tables.get(id(value), value.detach() if isinstance(value, Tensor) else value)
+        for name, value in model.state_dict(keep_vars=True).items()
+    }
 
 
 def store_tables(weights: Mapping[str, Any], folder: Folder) -> dict[str, FileRows]:

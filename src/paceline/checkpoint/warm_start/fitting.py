@@ -43,19 +43,23 @@ def fitted(old: Tensor, fresh: Tensor, rows: Tensor | None, what: str, is_transp
         )
     if rows is None:
         return old
-    if not fresh.ndim or len(rows) != len(fresh):
-        raise MismatchError(
-            f"Cannot warm start {what}: rows has {len(rows)} numbers, but the model has the shape "
-            f"{list(fresh.shape)}. Give one for each of the model's rows, with -1 for a row that stays fresh."
-        )
-    if (last := int(rows.max())) >= len(old):
-        raise MismatchError(
-            f"Cannot warm start {what}: rows names row {last}, but the source has {len(old)} rows. "
-            f"Use numbers from 0 to {len(old) - 1}, or -1 for a row that stays fresh."
-        )
+    check_rows(rows, len(old) if old.ndim else 0, fresh.shape, what)
     value, taken = fresh.detach().to("cpu", copy=True), rows >= 0
     value[taken] = old[rows[taken]].to(value.dtype)
     return value
+
+
+def check_rows(rows: Tensor, available: int, shape: tuple[int, ...], what: str) -> None:
+    if not shape or len(rows) != shape[0]:
+        raise MismatchError(
+            f"Cannot warm start {what}: rows has {len(rows)} numbers, but the model has the shape "
+            f"{list(shape)}. Give one for each of the model's rows, with -1 for a row that stays fresh."
+        )
+    if (last := int(rows.max())) >= available:
+        raise MismatchError(
+            f"Cannot warm start {what}: rows names row {last}, but the source has {available} rows. "
+            f"Use numbers from 0 to {available - 1}, or -1 for a row that stays fresh."
+        )
 
 
 def _kind(tensor: Tensor) -> tuple[bool, bool]:

@@ -10,30 +10,31 @@ import torch
 from safetensors import safe_open
 
 from paceline.checkpoint.best import BEST
-from paceline.checkpoint.checksum import verified
+from paceline.checkpoint.dense_file import FLOATS, FileMatrix
+from paceline.checkpoint.mapped import mapped_weights
 from paceline.checkpoint.select import locate
 from paceline.checkpoint.warm_start import tensorflow
 from paceline.checkpoint.warm_start.report import listing
 from paceline.checkpoint.warm_start.source import Source, by_own_name, in_memory
-from paceline.checkpoint.weights import Layout, restore
 from paceline.errors import CheckpointError, UsageError
 from paceline.storage.folder import Folder, Location, attempt
-from paceline.storage.manifest import CHECKPOINTS, MANIFEST, WEIGHTS, read_manifest
+from paceline.storage.manifest import CHECKPOINTS, MANIFEST
+from paceline.tensors.tables.rows import DenseRows, Rows, Spec
 
 _KINDS = "a Paceline run or checkpoint, a safetensors file, a PyTorch state dict or a TensorFlow checkpoint"
 
 
 @contextmanager
-def opened(path: Location, checkpoint: str | int) -> Iterator[Source]:
+def opened(path: Location, checkpoint: str | int, for_tables: bool = False) -> Iterator[Source]:
     """The source at `path`. Its tensors may be mappings of its files, so use them before leaving."""
     place = Folder.at(path)
     with ExitStack() as stack:
         with attempt(f"read {place.url}", f"Check that it is {_KINDS}, and that it can be reached."):
-            source = _open(place, checkpoint, stack)
+            source = _open(place, checkpoint, for_tables, stack)
         yield source
 
 
-def _open(place: Folder, checkpoint: str | int, stack: ExitStack) -> Source:
+def _open(place: Folder, checkpoint: str | int, for_tables: bool, stack: ExitStack) -> Source:
     place.fs.invalidate_cache()
     is_file = place.fs.isfile(place.root)
     entries = {} if is_file else place.entries()
@@ -52,7 +53,7 @@ def _open(place: Folder, checkpoint: str | int, stack: ExitStack) -> Source:
         return tensorflow.open_checkpoint(f"{folder.url}/{prefix}", _local(folder, files, stack) / prefix)
     if is_file:
         name = place.root.rpartition("/")[2]
-        return _file(place.url, _local(tensorflow.parent(place), [name], stack) / name, stack)
+        return _file(place.url, _local(tensorflow.parent(place), [name], stack) / name, for_tables, stack)
     what = (
         f"{place.url} holds no checkpoint, only {listing(sorted(entries))}" if entries else f"{place.url} has nothing"
     )
@@ -70,27 +71,29 @@ def _local(folder: Folder, names: list[str], stack: ExitStack) -> Path:
 
 
 def _paceline(folder: Folder, stack: ExitStack) -> Source:
-    manifest = read_manifest(folder)
-    if manifest is None:
-        raise CheckpointError(
-            f"{folder.url} was deleted while it was being read. Try again, or raise its run's `keep`."
-        )
-    with ExitStack() as checking:  # it must not outlast the opening, or it would take our errors for damage
-        file = stack.enter_context(
-            safe_open(checking.enter_context(verified(folder, WEIGHTS, manifest.files[WEIGHTS])), "pt")
-        )
-        names = file.keys()
-        # The tensors are mappings of the open file, so nothing is read until it is used.
-        weights = restore(Layout({name: file.get_tensor(name) for name in names}, file.metadata(), manifest.aliases))
-    return in_memory(folder.url, {name: value for name, value in weights.items() if isinstance(value, torch.Tensor)})
+    weights = mapped_weights(folder, stack)
+    return in_memory(folder.url, {name: v for name, v in weights.items() if isinstance(v, torch.Tensor | Rows)})
 
 
-def _file(url: str, path: Path, stack: ExitStack) -> Source:
+def _safetensors(url: str, path: Path, for_tables: bool, stack: ExitStack) -> Source:
+    # The system refuses to map a file that is larger than its memory.
+    file = stack.enter_context(safe_open(path, "pt", backend="pread" if for_tables else "mmap"))
+
+    def in_pieces(key: str) -> torch.Tensor | Rows:
+        part = file.get_slice(key)
+        if len(part.get_shape()) == 2 and part.get_dtype() in FLOATS:
+            return DenseRows(Spec(*part.get_shape()), FileMatrix(path, key, url))
+        tensor: torch.Tensor = file.get_tensor(key)
+        return tensor
+
+    return Source(url, by_own_name(file.keys()), file.get_tensor, get_in_pieces=in_pieces)
+
+
+def _file(url: str, path: Path, for_tables: bool, stack: ExitStack) -> Source:
     with path.open("rb") as head:
         is_safetensors = head.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
     if is_safetensors:
-        file = stack.enter_context(safe_open(path, "pt"))
-        return Source(url, by_own_name(file.keys()), file.get_tensor)
+        return _safetensors(url, path, for_tables, stack)
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except OSError:

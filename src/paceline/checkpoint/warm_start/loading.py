@@ -14,10 +14,13 @@ from paceline.checkpoint.warm_start.formats import opened
 from paceline.checkpoint.warm_start.options import Pattern, Patterns, matches
 from paceline.checkpoint.warm_start.report import Report, listing
 from paceline.checkpoint.warm_start.source import Source
+from paceline.checkpoint.warm_start.tables import are_equal, for_table, for_tensor
 from paceline.errors import MismatchError, UsageError
 from paceline.storage.folder import Folder, Location, attempt
 from paceline.tensors import tree
 from paceline.tensors.inventory import own_name
+from paceline.tensors.tables.rows import Rows
+from paceline.tensors.tables.table import Table
 
 
 class WarmStart:
@@ -66,12 +69,13 @@ class WarmStart:
         if not isinstance(model, nn.Module):
             raise UsageError(f"WarmStart loads into a torch.nn.Module, not a {type(model).__name__}. Pass the model.")
         tensors = _tensors(model)
+        tables = {id(module.weight): module for module in model.modules() if isinstance(module, Table)}
         wanted = self._wanted(tensors)
         renames = {name: new for new in sorted(self._rename, key=len) for name in options.under(new, tensors)}
         old_names = {name: name for name in tensors}
         old_names |= {name: options.renamed(name, new, self._rename[new]) for name, new in renames.items()}
 
-        with opened(self.path, self._checkpoint) as source:
+        with opened(self.path, self._checkpoint, bool(tables)) as source:
             report = Report(source.url)
             found = {name: old for name in tensors if (old := source.find(old_names[name])) is not None}
             groups = []
@@ -88,21 +92,25 @@ class WarmStart:
             self._check_all_is_used(report, source, renames, {n: old_names[n] for n in tensors if n in wanted})
 
             layers = {own_name(f"{path}.weight").lstrip("."): layer for path, layer in _kernel_layers(model)}
-            values = []
+            values: list[tuple[Tensor | Table, Any]] = []
             for tied, through in groups:
                 # A linear layer that is tied to an embedding has the embedding's layout.
                 layer = layers[tied[0]] if all(name in layers for name in tied) else None
-                first, *others = (self._value(source, name, tied, tensors[name], layer, report) for name in through)
+                target: Tensor | Table = tables.get(id(tensors[tied[0]]), tensors[tied[0]])
+                first, *others = (self._value(source, name, tied, target, layer, report) for name in through)
                 for name, other in zip(through[1:], others, strict=True):
-                    if not torch.equal(first, other.to(first.dtype)):
+                    if not are_equal(first, other):
                         raise MismatchError(
                             f"The model ties {through[0]} to {name}, but {source.url} has different values for "
                             "them. Exclude the one whose values you do not want."
                         )
-                values.append((tensors[tied[0]], first))
+                values.append((target, first))
             with torch.no_grad():
-                for tensor, value in values:
-                    tensor.copy_(value)
+                for target, value in values:
+                    if isinstance(target, Table):
+                        target.adopt(value)
+                    else:
+                        target.copy_(value)
             used = set(report.loaded.values())
             report.unused = [name for name in source.keys if name not in used]
         print(report, flush=True)
@@ -150,21 +158,24 @@ class WarmStart:
             )
 
     def _value(
-        self, source: Source, name: str, tied: list[str], fresh: Tensor, layer: nn.Module | None, report: Report
-    ) -> Tensor:
+        self, source: Source, name: str, tied: list[str], fresh: Tensor | Table, layer: nn.Module | None, report: Report
+    ) -> Tensor | Rows:
         old_name = report.loaded[name]
         what = name if old_name == name else f"{name} from {old_name}"
-        if not _has_values(fresh):
+        if isinstance(fresh, Tensor) and not _has_values(fresh):
             raise UsageError(
                 f"Cannot warm start {name}: it has no dense values yet. Initialize the model, or run it once, first."
             )
+        orders = [order for pattern, order in self._orders.items() if _any_name(pattern, tied)]
         with attempt(f"read {old_name} from {source.url}", "Restore the file from a copy."):
-            old = source.read(old_name)
+            old = source.read(old_name, in_pieces=isinstance(fresh, Table) and not orders)
 
         shape, notes = old.shape, []
-        orders = [order for pattern, order in self._orders.items() if _any_name(pattern, tied)]
         all_kernels = source.has_kernels if self._all_kernels is None else self._all_kernels
-        if orders and orders[0] is not None:
+        if isinstance(old, Rows):
+            if orders:
+                raise MismatchError(f"Cannot warm start {what}: a table cannot be transposed. Narrow `transpose`.")
+        elif orders and orders[0] is not None:
             old = permuted(old, orders[0], what)
             notes += ["transposed"] * (orders[0] != tuple(range(len(shape))))
         elif len(shape) > 1 and (orders or (all_kernels and layer is not None)):
@@ -175,7 +186,14 @@ class WarmStart:
         rows = maps[0] if maps else None
         if not all(torch.equal(maps[0], other) for other in maps):
             raise UsageError(f"WarmStart's rows differ for {listing(tied)}, which are tied. Give rows for one of them.")
-        value = fitted(old, fresh, rows, what, is_transposed=bool(notes))
+        value: Tensor | Rows
+        if isinstance(fresh, Table):
+            value = for_table(old, fresh, rows, what)
+            notes += [f"resized from {len(old)} rows"] * (rows is None and len(old) != len(value))
+        elif isinstance(old, Rows):
+            value = for_tensor(old, fresh, rows, what)
+        else:
+            value = fitted(old, fresh, rows, what, is_transposed=bool(notes))
         if rows is not None:
             notes.append(f"{int((rows >= 0).sum())} of {len(rows)} rows")
         if notes:

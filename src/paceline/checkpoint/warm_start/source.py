@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.tensors.inventory import own_name
+from paceline.tensors.tables.rows import Rows
 
 
 @dataclass
@@ -14,12 +15,14 @@ class Source:
     url: str
     keys: Mapping[str, str]
     """For each tensor's name, the key that `get` takes. Tied names may share a key."""
-    get: Callable[[str], Tensor]
+    get: Callable[[str], Tensor | Rows]
     has_kernels: bool = False
     """Whether its dense and convolution weights are known to be laid out as TensorFlow's are."""
+    get_in_pieces: Callable[[str], Tensor | Rows] | None = None
+    """For a table, where `get` would read the whole."""
 
-    def read(self, name: str) -> Tensor:
-        return self.get(self.keys[name])
+    def read(self, name: str, in_pieces: bool = False) -> Tensor | Rows:
+        return ((in_pieces and self.get_in_pieces) or self.get)(self.keys[name])
 
     def find(self, name: str) -> str | None:
         """The source's own name for `name`, if it has that tensor."""
@@ -32,12 +35,14 @@ def by_own_name(keys: Collection[str]) -> dict[str, str]:
 
 def in_memory(url: str, state: Mapping[Any, Any]) -> Source:
     """Nested mappings become dotted names, so that `{"model": weights, "epoch": 3}` can be reached by a rename."""
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor | Rows] = {}
 
     def collect(prefix: str, mapping: Mapping[Any, Any]) -> None:
         for key, value in mapping.items():
             if isinstance(value, Tensor):
                 tensors[f"{prefix}{key}"] = value.detach()
+            elif isinstance(value, Rows):
+                tensors[f"{prefix}{key}"] = value
             elif isinstance(value, Mapping):
                 collect(f"{prefix}{key}.", value)
 

@@ -1,0 +1,86 @@
+"""Tables as ordinary tensors of a safetensors file, written and read a piece at a time.
+
+The library takes and gives only whole tensors. The format is 8 bytes of length, a JSON header, and the data.
+"""
+
+import json
+import os
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from paceline.errors import CheckpointError
+from paceline.tensors.tables.rows import Rows, initial_rows
+
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def size_of(value: Tensor | Rows) -> int:
+    return value.shape.numel() * value.dtype.itemsize
+
+
+def write_file(weights: Mapping[str, Tensor | Rows], path: Path) -> None:
+    """For contiguous tensors. Wider dtypes come first, which aligns them all."""
+    names = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        value, start, end = weights[name], end, end + size_of(weights[name])
+        header[name] = {"dtype": _dtype_name(value.dtype), "shape": list(value.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            if isinstance(value := weights[name], Rows):
+                _write_table(value, file)
+            elif value.numel():
+                file.write(value.reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(json.loads(save({"x": torch.empty(0, dtype=dtype)})[8:])["x"]["dtype"])
+
+
+def _write_table(rows: Rows, file: BinaryIO) -> None:
+    """Every initial row, and then the touched ones over them: a write for each run of neighbours."""
+    origin, step, row_bytes = file.tell(), rows.spec.piece_rows, 4 * rows.spec.width
+    for start in range(0, len(rows) if rows.touched < len(rows) else 0, step):
+        file.write(initial_rows(rows.spec, torch.arange(start, min(start + step, len(rows)))).numpy().data)
+    for piece in rows.pieces():
+        order = piece.ids.argsort()
+        ids, values = piece.ids[order].numpy(), piece.values[order].numpy()
+        starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1).tolist()
+        for start, stop in zip(starts, [*starts[1:], len(ids)], strict=False):
+            file.seek(origin + int(ids[start]) * row_bytes)
+            file.write(values[start:stop].data)
+    file.seek(origin + size_of(rows))
+
+
+class FileMatrix:
+    """A matrix of one of `FLOATS` in a file that the library has found sound. It outlasts the file's name."""
+
+    def __init__(self, path: Path, key: str, url: str) -> None:
+        self._url, self._descriptor = url, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        length = int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
+        entry = json.loads(os.pread(self._descriptor, length, 8))[key]
+        self.dtype, self.shape = FLOATS[entry["dtype"]], torch.Size(entry["shape"])
+        self._origin = 8 + length + entry["data_offsets"][0]
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(self.shape[0])
+        values = torch.empty(stop - start, self.shape[1], dtype=self.dtype, device="cpu")
+        offset = self._origin + start * self.shape[1] * self.dtype.itemsize
+        if os.preadv(self._descriptor, [values.view(torch.uint8).numpy().data], offset) != values.nbytes:
+            raise CheckpointError(f"{self._url} became shorter while it was being read. Restore it from a copy.")
+        return values
+
+    def __deepcopy__(self, memo: object) -> "FileMatrix":
+        return self
