@@ -4,17 +4,18 @@ import os
 import re
 import secrets
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
 import pytest
 import torch
+import zmq
 from msgspec.structs import replace
 
 from conftest import marked
 from hosts.machines import release
-from hosts.wire import ask, environment
+from hosts.wire import DEADLINE, ask, environment
 from paceline.coordinator import client
 from paceline.coordinator import errands as e
 from paceline.coordinator.record import read_status
@@ -27,6 +28,7 @@ from paceline.storage.folder import Folder
 from paceline.tensors import tree
 from paceline.tensors.codec import Packed
 from paceline.transport.channel import Channel
+from paceline.transport.security import job_keys
 from paceline.transport.shared_memory import Handle
 from paceline.transport.sockets import MAX_FRAME
 from starting.tasks import Tasks, free_addresses, tf_config
@@ -128,7 +130,10 @@ def test_a_real_worker_and_server_with_a_wrong_or_no_secret_exit_with_that_error
 
 def test_the_secret_is_in_no_command_line_log_or_file(job):
     commands = [" ".join(process.cmdline()) for process in job.processes()]
-    files = {path: path.read_bytes() for path in job.tasks.folder.rglob("*") if path.is_file()}
+    files = {}
+    for path in job.tasks.folder.rglob("*"):
+        with suppress(FileNotFoundError, IsADirectoryError):  # Drafts of the record come and go.
+            files[path] = path.read_bytes()
     assert any("paceline.coordinator" in command for command in commands)
     assert {"events", "run.json", "manifest.json", "task-1.log"} <= {path.name for path in files}
     assert not any(SECRET in command for command in commands)
@@ -145,11 +150,16 @@ def test_what_cannot_be_read_is_refused(job, kind):
 
 def test_an_oversized_frame_costs_its_sender_the_connection(job):
     for address in (job.coordinator, job.server):
-        with closing(Channel(address, 10)) as channel:
-            ask(channel, b"connected")
-            channel.socket.send(bytes(MAX_FRAME + 4096), copy=False)
-            while not channel.down_for:
-                assert not channel.receive(), "it was read"
+        with zmq.Context() as context, context.socket(zmq.DEALER) as sender:
+            sender.linger = 0
+            job_keys().present(sender)
+            with sender.get_monitor_socket(zmq.EVENT_DISCONNECTED) as hang_ups:
+                sender.connect(f"tcp://{address}")
+                sender.send(b"small")
+                assert b"cannot read" in sender.recv() and not hang_ups.poll(0)
+                sender.send(bytes(MAX_FRAME + 4096), copy=False)
+                assert hang_ups.poll(DEADLINE * 1000) and not sender.poll(0)
+                sender.disable_monitor()
 
 
 @pytest.mark.parametrize(
@@ -221,7 +231,7 @@ def test_absurd_requests_to_a_server_are_refused(job):
     structure, _ = tree.flatten(([torch.zeros(1)], []))
 
     def install(dtype, shape):
-        return s.Install(s.Layout([], [], False), Packed(structure, {"0": (dtype, shape)}), b"")
+        return s.Install(s.Layout([], [], False, []), Packed(structure, {"0": (dtype, shape)}), b"")
 
     def answer(body, server=job.server_name, era=job.era, shard=0):
         request = s.Request(server, "stranger", next(numbers), era, 0, shard, body)

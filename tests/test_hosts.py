@@ -1,5 +1,6 @@
 """The digits example on three hosts that share no disk, while one of them dies and comes back."""
 
+import time
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 import paceline
 from hosts.machines import machines, release
 from paceline.data.order import order
+from paceline.storage.archive import Archive
 from starting.network import needs_namespaces
 from starting.tasks import Tasks
 
@@ -56,7 +58,11 @@ class Job:
 
     def reach_midway(self, **chiefs):
         self.boot(2), self.boot(1)
-        return self.boot(0, PAUSE=MIDWAY, **chiefs).wait_for("paused")
+        chief = self.boot(0, PAUSE=MIDWAY, **chiefs).wait_for("paused")
+        archive = Archive(self.hosts[0].disk / "run")
+        while self.strategy == "sync" and STEPS not in [manifest.step for manifest in archive.manifests()]:
+            time.sleep(0.05)  # This epoch's anchor is written in the background.
+        return chief
 
     def finish(self, numbers=(0, 1, 2)):
         """The global steps at which each worker began a step."""

@@ -49,8 +49,9 @@ class Courier:
         return outcome
 
     def run_within(self, body: e.ErrandBody, seconds: float) -> e.Outcome | None:
+        """It waits a little longer where that may tell a wrong secret from a coordinator that is gone."""
         deadline = time.monotonic() + seconds
-        return self._run(body, lambda _: time.monotonic() > deadline)
+        return self._run(body, lambda channel: time.monotonic() > deadline + 3 * channel.may_be_refused)
 
     def close(self) -> None:
         with self._lock:

@@ -38,7 +38,7 @@ class Channel:
         self._monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{secrets.token_hex(8)}")
         self._down_since: float | None = time.monotonic()
         self._broke = False
-        self._failed_handshakes = 0
+        self._failed_handshakes, self._hung_up_at = 0, -math.inf
         self._is_suspect = self._is_refused = False
         self._last: tuple[bytes, Sequence[Buffer]] | None = None
         self.socket.connect(endpoint(address))
@@ -90,6 +90,7 @@ class Channel:
                 self._is_refused = True
             else:
                 self._failed_handshakes += 1
+                self._hung_up_at = time.monotonic()
         # A peer that cannot decrypt our greeting just hangs up. So does a proxy whose target has not started.
         if self._failed_handshakes >= _SUSPECT_HANDSHAKES:
             self._failed_handshakes = 0
@@ -106,6 +107,11 @@ class Channel:
             f"The task at {self.address} turned this one away: it has {ours}. Give every task of the job the same "
             "secret and setting, and end any task of an earlier job at that address."
         )
+
+    @property
+    def may_be_refused(self) -> bool:
+        """Something has just hung up on a greeting, and a few more tries will tell why."""
+        return time.monotonic() - self._hung_up_at < 0.5
 
     @property
     def down_for(self) -> float:
