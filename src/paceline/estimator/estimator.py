@@ -146,21 +146,21 @@ class Estimator:
         this = weakref.ref(iterator)
         return iterator
 
-    def export(self, path: Location, *, checkpoint: Which = "latest") -> str:
+    def export(self, path: Location, *, checkpoint: Which = "latest", tables: bool = True) -> str:
         """Writes a checkpoint's weights as one safetensors file, which every worker finds on return."""
         target = Folder.at(_resolved(path))
         if self.cluster.role == "evaluator":
             return target.url
         self._end_prediction()
         if self.cluster.coordinator is None:
-            return export(locate(self._directory, checkpoint), target.url)
+            return export(locate(self._directory, checkpoint), target.url, tables=tables)
         with self.cluster.chief_first(), closing(Board(self.cluster)) as board:
             is_shared = (Folder.at(self.directory) / CHECKPOINTS).entries()
             store = self.directory if is_shared else board.store(self._directory) or self.directory
             source = locate(store, checkpoint)
-            key, name = f"estimator/export/{target.url}", source.rpartition("/")[2].encode()
+            key, name = f"estimator/export/{target.url}", f"{source.rpartition('/')[2]} {tables}".encode()
             if board.read(key) != name or not target.fs.exists(target.root):
-                export(source, target.url)
+                export(source, target.url, tables=tables)
                 board.post(key, name)
         return target.url
 

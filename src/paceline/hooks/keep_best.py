@@ -8,12 +8,12 @@ from torch.optim.swa_utils import AveragedModel
 
 from paceline.checkpoint import best
 from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.tables import weights_of
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.hooks.ranking import By, Judge
 from paceline.hooks.window import scalars
 from paceline.session.session import Session
 from paceline.storage.retention import Retention
-from paceline.tensors.inventory import own_name
 
 
 class KeepBest(Judge):
@@ -37,7 +37,7 @@ class KeepBest(Judge):
             return
         if isinstance(model, AveragedModel) and model is not session.model:
             model = model.module
-        contents = Contents(step, {own_name(key): value for key, value in model.state_dict().items()}, {})
+        contents = Contents(step, weights_of(model), {})
         assert session.store is not None
         try:
             best.offer(session.store, name, contents, scalars(scores), rank, str(self.ranking), self._keep)
