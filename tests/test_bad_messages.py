@@ -231,7 +231,7 @@ def test_absurd_requests_to_a_server_are_refused(job):
     structure, _ = tree.flatten(([torch.zeros(1)], []))
 
     def install(dtype, shape):
-        return s.Install(s.Layout([], [], False, []), Packed(structure, {"0": (dtype, shape)}), b"")
+        return s.Install(s.Layout([], [], False, []), Packed(structure, {"0": (dtype, shape)}), b"", [])
 
     def answer(body, server=job.server_name, era=job.era, shard=0):
         request = s.Request(server, "stranger", next(numbers), era, 0, shard, body)
