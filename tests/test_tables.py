@@ -191,3 +191,35 @@ def test_a_table_loads_and_copies_like_any_layer_and_refuses_dense_optimizers():
             paceline.Session(table, optimizer)
     with pytest.raises(paceline.UsageError, match="only in a Session"):
         table(torch.tensor([0])).sum().backward()
+
+
+def test_the_weight_of_a_table_refuses_to_be_used_as_if_it_had_values():
+    table = paceline.Embedding(5, 3)
+    for misuse in (
+        lambda: nn.init.constant_(table.weight, 1),
+        lambda: nn.init.normal_(table.weight),
+        lambda: table.weight.data.copy_(torch.ones(5, 3)),
+        lambda: torch.ones(2, 3) @ table.weight.T,
+        lambda: setattr(table, "weight", nn.Parameter(torch.ones(5, 3))),
+    ):
+        with pytest.raises(paceline.UsageError, match="load_state_dict"):
+            misuse()
+    assert sum(parameter.numel() for parameter in table.parameters()) == 15
+
+
+def test_no_batch_of_a_file_is_a_lone_example_and_files_that_cannot_train_are_refused():
+    def sizes(read, **options):
+        net = nn.Linear(1, 1)
+        with paceline.Session(net, optim.SGD(net.parameters(), 0.1)) as session:
+            for x in session.batches(paceline.Shards(["a"], read, batched=True), 4, **options):
+                session.update(net(torch.ones(1)).sum())
+                yield len(x)
+
+    assert list(sizes(lambda _: [torch.ones(9)])) == [4, 3, 2]
+    for text, read in {
+        "Every file is empty": lambda _: [],
+        "returned a tuple": lambda _: (torch.ones(9), torch.ones(9)),
+        "flat ids of bags": lambda _: [((torch.ones(20), torch.ones(9)), torch.ones(9))],
+    }.items():
+        with pytest.raises(paceline.DataError, match=text):
+            list(sizes(read, epochs=None))

@@ -8,6 +8,7 @@ from torch import Tensor
 from paceline.errors import UsageError
 from paceline.session.timer import positive
 from paceline.tensors.tables.rows import Spec
+from paceline.tensors.tables.sums import bags
 from paceline.tensors.tables.table import Table
 
 
@@ -63,7 +64,7 @@ class EmbeddingBag(_Layer):
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         rows, positions, padding = self.look_up(input)
-        return F.embedding_bag(
+        pooled: Tensor = bags(
             positions,
             rows,
             None if offsets is None else offsets.long(),
@@ -72,6 +73,7 @@ class EmbeddingBag(_Layer):
             include_last_offset=self.include_last_offset,
             padding_idx=padding,
         )
+        return pooled
 
 
 def _whole(value: int) -> int:

@@ -78,6 +78,21 @@ def count_examples(strategy, worker):
     return stepped, net["seen"].detach(), session.examples
 
 
+def stop_early(strategy, worker):
+    """The chief takes no step in one session; in the next, a stop comes before the first period is over."""
+    net = nn.ParameterDict({"w": torch.zeros(())})
+    with paceline.Session(net, optim.SGD(net.parameters(), 1.0), strategy=strategy) as first:
+        for _ in range(7 * (worker.index == 1)):
+            first.update(net["w"] * 1)
+    moved = net["w"].item()
+    with paceline.Session(net, optim.SGD(net.parameters(), 1.0), strategy=strategy) as session:
+        for _ in session.batches(torch.arange(50), 4, epochs=None):
+            session.update(net["w"] * 1)
+            if session.local_step == 2:
+                session.request_stop()
+    return moved, net["w"].item(), first.examples, session.examples
+
+
 def resume(worker):
     """Halfway under DiLoCo; then on to the end under it, and in a copy of the directory under another strategy."""
 

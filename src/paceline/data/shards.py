@@ -4,7 +4,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from itertools import islice
 from typing import Any
@@ -58,9 +58,12 @@ class Shards:
 
 
 class ShardSource(FileSource):
-    def __init__(self, shards: Shards, batch_size: int, shuffled: bool, seed: int, float_dtype: torch.dtype) -> None:
+    def __init__(
+        self, shards: Shards, batch_size: int, training: bool, shuffled: bool, seed: int, float_dtype: torch.dtype
+    ) -> None:
         self.length, self.batch_size = len(shards.files), batch_size
         self._shards, self._shuffled, self._seed, self._float_dtype = shards, shuffled, seed, float_dtype
+        self._training, self._empty = training, set[str]()
         self._order = (-1, np.arange(self.length))
         self._reader: _Reader | None = None
         self._blocks: deque[_Block] = deque()
@@ -80,7 +83,7 @@ class ShardSource(FileSource):
         while True:
             while self._blocks and self._start + self._blocks[0][1] <= offset:
                 self._start += self._blocks.popleft()[1]
-            if held > offset + size or (block := self._reader.take()) is None:
+            if held > offset + size + 1 or (block := self._reader.take()) is None:
                 break
             self._blocks.append(block)
             held += block[1]
@@ -89,13 +92,23 @@ class ShardSource(FileSource):
                 f"{self._reader.file} has {held} examples now, and had more than {offset} before. "
                 "`read` must give the same examples each time: restore the file, or use a new directory."
             )
-        count = min(held - offset, size)
-        return Slice(self._batch(offset - self._start, count), count, 1) if count else None, held <= offset + size
+        if not held:
+            self._note_empty(self._reader.file)
+        # A last batch of one example would crash batch normalization, so it gets another.
+        count = min(held - offset, size - (self._training and size > 2 and held - offset == size + 1))
+        return Slice(self._batch(offset - self._start, count), count, 1) if count else None, held <= offset + count
 
     def close(self) -> None:
         if self._reader:
             self._reader.close()
         self._reader, self._blocks, self._start = None, deque(), 0
+
+    def _note_empty(self, file: Any) -> None:
+        self._empty.add(repr(file))
+        if self._training and self._empty.issuperset(map(repr, self._shards.files)):
+            raise DataError(
+                f"Every file is empty, such as {file}. Check the files, and that `read` yields their examples."
+            )
 
     def _file_at(self, span: Span) -> Any:
         if self._shuffled and self._order[0] != span.epoch:
@@ -143,7 +156,11 @@ class ShardSource(FileSource):
         generator = np.random.default_rng(derive_seed("examples", self._seed, span.epoch, span.start))
 
         def blocks() -> Generator[_Block, None, None]:
-            items = iter(shards.read(file))
+            if isinstance(given := shards.read(file), tuple | Mapping | None):
+                raise DataError(
+                    f"`read` returned a {type(given).__name__}. It must yield examples, or with batched=True batches."
+                )
+            items = iter(given)
             if shards.batched:
                 yield from self._gathered(items, buffer)
             while not shards.batched and (examples := list(islice(items, buffer or _EXAMPLES_IN_A_BLOCK))):
@@ -165,6 +182,11 @@ class ShardSource(FileSource):
             )
             is_pair = isinstance(data, tuple | list) and len(data) == 2
             if size := batch.count(*data) if is_pair else batch.count(data):
+                if any(rows(leaf) not in (None, size) for leaf in leaves(data)):
+                    raise DataError(
+                        "A batch has a part without one row for each example, such as the flat ids of bags, so it "
+                        "cannot be cut. Pad it, or yield single examples and build it in `collate`."
+                    )
                 parts.append(data)
                 count += size
             if count >= max(least, 1):
@@ -203,6 +225,8 @@ class _Reader:
                 f"Reading {self.file} has given nothing for {patience:g} s. Check that its store can be reached, "
                 "or raise PACELINE_PATIENCE."
             ) from None
+        if isinstance(item, DataError):
+            raise DataError(f"In {self.file}: {item}") from item
         if isinstance(item, Exception):
             raise DataError(f"Cannot read {self.file}: {item!r}. Mend the file, or take it off the list.") from item
         self._ended = item is None

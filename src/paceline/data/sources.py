@@ -41,7 +41,7 @@ def open_source(
     if isinstance(data, Shards):
         if batch_size is None:
             raise _no_batch_size("Shards")
-        return ShardSource(data, batch_size, training and shuffle is not False, seed, float_dtype)
+        return ShardSource(data, batch_size, training, training and shuffle is not False, seed, float_dtype)
     if (start := _ready_batches(data, batch_size, training)) is not None:
         if shuffle and training:
             raise UsageError(

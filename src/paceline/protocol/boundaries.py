@@ -185,6 +185,8 @@ def _deal(run: Run, place: Place, group: list[str]) -> bool:
             _give(run, worker, refusal)
             return True
     if run.stopped:
+        if run.takes_updates and run.leases:
+            return False
         leases.release_all(run)
     else:
         leases.cancel(run, leases.SHARED)

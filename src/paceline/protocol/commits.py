@@ -123,7 +123,7 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
     lease = leases.lease_of(run, worker)
     staleness = sum(run.progress.updates[optimizer] for optimizer in ready.optimizers) - ready.basis
     reason: Reason
-    if run.stopped:
+    if not run.takes_updates:
         reason = "stale"
     elif (
         not (run.founded and run.is_current(worker))

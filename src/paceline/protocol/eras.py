@@ -158,6 +158,7 @@ def refusal_of_terms(run: Run, index: int, agreed: dict[str, str]) -> Refused | 
             return Refused(
                 "MismatchError",
                 f"The workers differ in {key}: worker {index} has {agreed.get(key, 'none')}, and the first worker to "
-                f"arrive has {ours.get(key, 'none')}. Build the same model and Session on every worker.",
+                f"arrive has {ours.get(key, 'none')}. Build the same model and Session on every worker: each "
+                "must open every Session, and make every call of an Estimator.",
             )
     return None

@@ -176,6 +176,11 @@ class Run(Struct):
         return self.stop_at is not None and self.progress.step >= self.stop_at
 
     @property
+    def takes_updates(self) -> bool:
+        """A stop that is not for an exact step lets in the local steps that workers have taken already."""
+        return not self.stopped or (self.stop_at == 0 and self.terms.mode.period is not None)
+
+    @property
     def ledger(self) -> Ledger:
         return self.progress.calls[-1].ledger
 

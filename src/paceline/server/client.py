@@ -243,7 +243,10 @@ class Client:
         stage, uncompressed = s.Stage(number, [], [], staging.shared), 0
         dense: list[memoryview] = []
         packed: list[memoryview] = []
-        for position, tensor, exact in self._pieces_of(shard, tensors):
+        pieces = list(self._pieces_of(shard, tensors))
+        if self.compressor:
+            self.compressor.share_out({(shard, position): tensor for position, tensor, exact in pieces if not exact})
+        for position, tensor, exact in pieces:
             if tensor.is_sparse or self.compressor:
                 data = self.compressor.pack((shard, position), tensor, exact) if self.compressor else pack(tensor, "")
                 stage.packed.append((position, len(data)))

@@ -50,7 +50,7 @@ def cluster_in_force(cluster: Cluster, trains: bool) -> Cluster:
             "This task is the job's evaluator, which does not train. Use Estimator.train_and_evaluate, "
             'or open a Session without an optimizer where `Cluster.detect().role` is "evaluator".'
         )
-    return Cluster(["127.0.0.1:0"], role="worker", index=0)
+    return Cluster.detect({}, ())
 
 
 def directory_url(directory: Location | None, start: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from paceline.data.sources import Exhausted
-from paceline.errors import UsageError
+from paceline.errors import DataError, UsageError
 from paceline.session import losses
 from paceline.session.passes import Passes
 from paceline.session.scores import Meter
@@ -59,6 +59,8 @@ class Evaluation:
         _, has_loss, totals, weights, metrics = zip(*states, strict=True) if states else [()] * 5
         scores = {"loss": math.fsum(totals) / sum(weights) if sum(weights) else math.nan} if any(has_loss) else {}
         scores |= self.meter.compute(metrics)
+        if not states:
+            raise DataError("There is nothing to evaluate, as the data has no examples. Check its files or its split.")
         if not scores:
             raise UsageError("There is nothing to evaluate. Give the Session a `loss`, or pass metrics={...}.")
         self.with_scores(scores)

@@ -96,9 +96,11 @@ class Job:
                 )
                 notice *= 2
             time.sleep(0.1)
-        yield
-        if self.cluster.is_chief:
-            link.put("final", key, b"")
+        try:
+            yield
+        finally:  # If the body fails here, the others find out by running it.
+            if self.cluster.is_chief:
+                link.put("final", key, b"")
 
     def _hello(self) -> Hello:
         cluster = self.cluster

@@ -141,6 +141,7 @@ class Session:
         self._inference = Inference(self._seat, self._sharing, self._stepper, model, self._half, self._fire)
         self._termination = Termination()
         self._placement: Placement | None = None
+        self._last_view: m.View | None = None
         self._undo = ExitStack()
         job.session = self
         try:
@@ -162,7 +163,7 @@ class Session:
     @property
     def examples(self) -> int:
         """Examples in all applied updates, of all workers."""
-        return self.link.view.examples
+        return self._view.examples
 
     @property
     def position(self) -> Position | None:
@@ -172,7 +173,7 @@ class Session:
     @property
     def history(self) -> int:
         """Changes when the job goes back to a checkpoint."""
-        return self.link.view.history
+        return self._view.history
 
     @property
     def tally(self) -> list[float]:
@@ -196,11 +197,11 @@ class Session:
     @property
     def is_chief(self) -> bool:
         """Moves if the chief dies, and holds on exactly one worker after `close`."""
-        return self.link.view.chief
+        return self._view.chief
 
     @property
     def should_stop(self) -> bool:
-        return self.link.view.stop
+        return self._view.stop
 
     def request_stop(self, at_step: int = 0) -> None:
         """Ends the training on every worker: now, or once the global step has reached `at_step`."""
@@ -380,8 +381,14 @@ class Session:
         else:
             self.abandon(error)
 
+    @property
+    def _view(self) -> m.View:
+        """The link goes on to serve the next session."""
+        return self._last_view or self.link.view
+
     def _open(self, chosen: Strategy) -> None:
         seat, undo = self._seat, self._undo
+        undo.callback(lambda: setattr(self, "_last_view", self.link.view))
         undo.callback(seat.engine.close)
         undo.callback(seat.close)
         undo.callback(seat.replica.release)
@@ -408,7 +415,7 @@ class Session:
             notice = f", so the strategy {chosen} is plain training" if chosen != strategies.AllReduce() else ""
             if self.optimizers:
                 _log.info("Training alone on %s%s.", self.device, notice)
-        elif self.is_chief:
+        elif self.is_chief and self.optimizers:
             _log.info("%s", self.placement().summary())
         self._fire("begin")
 

@@ -1,7 +1,7 @@
 """Makes tensors smaller for the wire: without loss, or with a residual that keeps what was left out."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,17 @@ class Compressor:
         self._share = float(share or 1)
         self._residuals: dict[Hashable, Tensor] = {}
         self._pending: dict[Hashable, Tensor] = {}
+        self._counts: dict[Hashable, int] = {}
+
+    def share_out(self, gradients: Mapping[Hashable, Tensor]) -> None:
+        """Has topk take the largest of all these. A share of each would starve small layers with large gradients."""
+        dense = {key: g for key, g in gradients.items() if g.is_floating_point() and not g.is_sparse}
+        if self.method == "topk" and dense:
+            sizes = [self._with_residual(key, gradient).abs().float() for key, gradient in dense.items()]
+            chosen = torch.cat(sizes).topk(math.ceil(sum(map(len, sizes)) * self._share), sorted=False).indices
+            stops = torch.tensor([len(size) for size in sizes], device=chosen.device).cumsum(0)
+            counts = torch.bucketize(chosen, stops, right=True).bincount(minlength=len(sizes))
+            self._counts = dict(zip(dense, counts.tolist(), strict=True))
 
     def pack(self, key: Hashable, tensor: Tensor, exact: bool = False) -> bytes:
         """`key` says whose residual it is. What has to be `exact`, such as a buffer, loses nothing."""
@@ -48,10 +59,8 @@ class Compressor:
             method = ""
         if tensor.is_sparse or method not in ("int8", "topk"):  # A sparse gradient has other rows each time.
             return pack(tensor, method)
-        total = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)).flatten()
-        if (residual := self._residuals.get(key)) is not None and residual.shape == total.shape:
-            total = total + residual
-        parts = _encode(method, total, self._share)
+        total = self._with_residual(key, tensor)
+        parts = _encode(method, total, self._counts.pop(key, math.ceil(len(total) * self._share)))
         self._pending[key] = total - _decode(method, parts, total.dtype, len(total))
         return tree.dumps((method, None, parts))
 
@@ -63,6 +72,11 @@ class Compressor:
 
     def forget(self) -> None:
         self._residuals, self._pending = {}, {}
+
+    def _with_residual(self, key: Hashable, tensor: Tensor) -> Tensor:
+        total = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)).flatten()
+        residual = self._residuals.get(key)
+        return total + residual if residual is not None and residual.shape == total.shape else total
 
 
 def pack(tensor: Tensor, method: str) -> bytes:
@@ -90,7 +104,7 @@ def unpack(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         raise UsageError(f"A compressed tensor is not what its receiver expects: {error}.") from None
 
 
-def _encode(method: str, flat: Tensor, share: float = 1.0) -> tuple[Any, ...]:
+def _encode(method: str, flat: Tensor, keep: int = 0) -> tuple[Any, ...]:
     if not method or not len(flat):
         return (flat,)
     if method == "zstd":
@@ -99,7 +113,7 @@ def _encode(method: str, flat: Tensor, share: float = 1.0) -> tuple[Any, ...]:
         return (zstandard.compress(np.ascontiguousarray(planes).data, 1),)
     flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
     if method == "topk":
-        indices = flat.abs().topk(math.ceil(len(flat) * share), sorted=False).indices
+        indices = flat.abs().topk(keep, sorted=False).indices
         return indices.to(torch.int32 if len(flat) < 2**31 else torch.int64), flat[indices]
     if method == "int8":
         blocks = pad(flat, (0, -len(flat) % _BLOCK)).view(-1, _BLOCK)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline.errors import MismatchError, UsageError
 from paceline.tensors.tables.rows import Rows
+from paceline.tensors.tables.stand_in import StandIn
 from paceline.tensors.tables.table import Table
 
 
@@ -150,6 +151,8 @@ class Inventory:
         }
 
     def _add(self, name: str, tensor: Tensor, seen: dict[int, int], is_parameter: bool) -> bool:
+        if isinstance(tensor, StandIn):
+            raise UsageError(f"{name} is tied to a table, whose rows no worker has. Give it a weight of its own.")
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise UsageError(f"{name} has no values yet. Initialize the model, or run it once, before the Session.")
         if tensor.layout != torch.strided:

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from paceline.tensors.tables.sums import sum_sparse
+
 Term = tuple[Tensor, float]
 NEGLIGIBLE = 2.0**-40
 """The weight of a gradient that only other workers' losses gave rise to. It is a sum divided by this."""
@@ -20,7 +22,10 @@ _FULL = (torch.float32, torch.float64)
 def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor | None = None) -> Tensor:
     """g = sum(share_i * g_i). With `by_row`, a sparse row is averaged over the terms that have it."""
     if all(gradient.is_sparse for gradient, _ in terms):
-        total = _sparse_sum([gradient * share for gradient, share in terms])
+        if all(g.is_cpu and g.dtype in _FULL and g.sparse_dim() == g.dense_dim() == 1 for g, _ in terms):
+            total = sparse(*sum_sparse([(g.coalesce(), share) for g, share in terms]), terms[0][0].shape)
+        else:
+            total = _sparse_sum([gradient * share for gradient, share in terms])
         if by_row:
             marks = [
                 _with_values(g, torch.full(g.indices().shape[1:], share, dtype=torch.float64)) for g, share in terms

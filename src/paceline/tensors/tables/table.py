@@ -14,6 +14,7 @@ from paceline.errors import DataError, UsageError
 from paceline.tensors import rules
 from paceline.tensors.tables import sums
 from paceline.tensors.tables.rows import SMALL, DenseRows, Rows, Spec
+from paceline.tensors.tables.stand_in import StandIn
 from paceline.tensors.tables.store import RowStore
 
 _unnamed = count()
@@ -37,8 +38,7 @@ class Remote(Protocol):
 class Table(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        # An optimizer's state for it is on the meta device too, so that takes no memory either.
-        self.weight = nn.Parameter(torch.empty(spec.rows, spec.width, dtype=torch.float32, device="meta"))
+        self.weight = StandIn.of_shape(spec.rows, spec.width)
         self.spec, self.name = spec, "weight"
         self.remote: Remote | None = None
         self.gradients: list[Tensor] | None = None
@@ -116,6 +116,11 @@ class Table(nn.Module):
         if self.gradients and len(self.gradients) > 1:
             self.gradients = [rules.combine_gradients([(gradient, 1.0) for gradient in self.gradients])]
         return self.gradients[0] if self.gradients else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and not isinstance(value, StandIn):
+            raise UsageError("A table's weight cannot be replaced. Use its load_state_dict({'weight': rows}).")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"remote": None, "gradients": None}
