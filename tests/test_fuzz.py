@@ -126,7 +126,7 @@ def test_a_server_answers_any_message_and_keeps_its_weights():
     values = [parameter.detach() for parameter in model.parameters()]
     packed, frames = codec.pack((values, [{}]))
     install = s.Install(s.Layout(pieces, [optimizers.recipe_of(optimizer)], False, []), packed, replica.rates(), [])
-    service = _Service(outbox := Outbox(), None, Settings())
+    service = _Service(outbox := Outbox(), None, outbox.address, Settings())
     service._store = Store("server", 1, 0)
 
     def send(task, number, shard, body, harm=lambda data: data):
