@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,15 +24,28 @@ ALONE = re.findall(r"^def (\w+)\(folder\)", (TESTS / "keras_jobs/alone.py").read
 pytestmark = pytest.mark.timeout(900)
 
 
-def run(backend, *arguments):
-    environ = os.environ | {"KERAS_BACKEND": backend, "PYTHONPATH": str(TESTS), "TF_CPP_MIN_LOG_LEVEL": "2"}
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    compiled = tmp_path_factory.mktemp("compiled")
+    return lambda backend, *arguments: run_module(backend, compiled, *arguments)
+
+
+def run_module(backend, compiled, *arguments):
+    environ = os.environ | {
+        "KERAS_BACKEND": backend,
+        "PYTHONPATH": str(TESTS),
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        # Compiling is most of JAX's time here.
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_COMPILATION_CACHE_DIR": str(compiled),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     command = [sys.executable, "-m", *map(str, arguments)]
     done = subprocess.run(
         command, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=800
     )
     print(done.stdout)
     assert done.returncode == 0, done.stdout[-6000:]
-    return done.stdout
 
 
 def assert_close(ours, plain, tolerance=1e-4):
@@ -45,57 +59,81 @@ def assert_close(ours, plain, tolerance=1e-4):
         np.testing.assert_allclose(ours, plain, rtol=0, atol=tolerance)
 
 
+def is_slow(backend, case):
+    """Every case runs on torch. On the others, those that reach the backend's own code come first."""
+    return backend != "torch" and case not in (
+        "fit_evaluate_predict_and_train_on_batch",
+        "custom_train_step",
+        "refusals_of_steps_and_metrics",
+    )
+
+
 @pytest.fixture(scope="module")
-def lone(tmp_path_factory):
-    """The folder of a backend's process, which runs when it is first asked for."""
-    folders = {}
-
-    def folder_of(backend):
-        if backend not in folders:
-            folders[backend] = tmp_path_factory.mktemp(backend)
-            run(backend, "keras_jobs", folders[backend], *ALONE)
-        return folders[backend]
-
-    return folder_of
+def lone(request, run, tmp_path_factory):
+    """A folder with each backend's outcomes, from one process for all its cases that were selected."""
+    selected = [item.callspec.params for item in request.session.items if item.function is test_alone]
+    cases = {backend: [p["case"] for p in selected if p["backend"] == backend] for backend in BACKENDS[::-1]}
+    folders = {backend: tmp_path_factory.mktemp(backend) for backend in cases if cases[backend]}
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda backend: run(backend, "keras_jobs", folders[backend], *cases[backend]), folders))
+    return folders
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("case", ALONE)
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [pytest.param(b, case, marks=[pytest.mark.slow] * is_slow(b, case)) for b in BACKENDS for case in ALONE],
+)
 def test_alone(lone, backend, case):
-    if failure := (lone(backend) / f"{case}.txt").read_text():
+    if failure := (lone[backend] / f"{case}.txt").read_text():
         pytest.fail(failure, pytrace=False)
 
 
 BOTH = ["sync", "allreduce"]
-EVERY_BACKEND = [
-    "killed:sync",  # First, so that the restarted worker has little to replay.
-    "everyday:allreduce",
-    "masks_and_weights:sync",
-    "schedule_clipping_and_decay:sync",
-    "noise:allreduce",
+OTHERS = [
+    "async",
+    "diloco:interval_steps=3",
+    "elastic:communication_period=2,moving_rate=0.3",
+    "agn:communication_period=2",
+    "sync:compression=int8",
+    "allreduce:compression=bf16",
 ]
-ONE_BACKEND = [
+EVERYTHING = [
+    "killed:sync",  # First, so that the restarted workers have little to replay.
     "another_killed:allreduce",
-    "everyday:sync",
-    "masks_and_weights:allreduce",
-    "schedule_clipping_and_decay:allreduce",
-    *(f"{name}:{strategy}" for name in ("chief_decides", "own_batches", "other_optimizers") for strategy in BOTH),
+    *(
+        f"{name}:{strategy}"
+        for name in (
+            "everyday", "masks_and_weights", "schedule_clipping_and_decay", "other_optimizers", "chief_decides",
+            "chief_stops_in_an_epoch", "own_batches", "sets_weights",
+        )
+        for strategy in BOTH
+    ),
     "own_schedule_and_step:sync",
     "mixed_precision:sync",
-    "sets_weights:allreduce",
+    "averaged_each_step:average:interval_steps=1",
     "fit_in_a_loop:async",
-    "learns:async",
+    *(f"learns:{strategy}" for strategy in OTHERS),
+    "noise:allreduce",
+    "different_weights:allreduce",
     "different_data:allreduce",
     "generator:allreduce",
     "stateful:allreduce",
     "constraint:sync",
     "optimizer_with_hidden_settings:sync",
     "optimizer_that_servers_lack:sync",
-]
-JOBS = {
-    ("torch", 3): [EVERY_BACKEND[0], ONE_BACKEND[0], *EVERY_BACKEND[1:], *ONE_BACKEND[1:]],
-    ("tensorflow", 3): EVERY_BACKEND,
-    ("jax", 3): EVERY_BACKEND,
+]  # fmt: skip
+JOBS = {  # By backend, workers and servers.
+    ("torch", 3, 1): EVERYTHING,
+    ("tensorflow", 2, 1): ["killed:sync", "masks_and_weights:allreduce", "shuffled_tf_data:sync", "noise:allreduce"],
+    ("jax", 2, 1): ["killed:allreduce", "masks_and_weights:sync", "noise:allreduce"],
+}
+SLOW_JOBS = {
+    ("torch", 2, 2): [
+        "killed:allreduce",
+        *(f"{name}:sync" for name in ("everyday", "schedule_clipping_and_decay", "other_optimizers", "sets_weights")),
+    ],
+    ("tensorflow", 3, 1): ["killed:allreduce", "everyday:sync", "learns:agn:communication_period=2"],
+    ("jax", 3, 1): ["killed:sync", "everyday:allreduce", "learns:agn:communication_period=2"],
 }
 REFUSALS = {
     "different_data": "MismatchError: .*examples unlike another worker's",
@@ -105,11 +143,6 @@ REFUSALS = {
     "optimizer_with_hidden_settings": "UsageError: .*boost=2.0.*get_config",
     "optimizer_that_servers_lack": "UsageError: .*--import MODULE",
 }
-
-
-def launch(folder, backend, workers, labels):
-    flags = ["--workers", workers, "--servers", 1, "--max-restarts", 2]
-    return run(backend, "paceline", "run", *flags, TESTS / "keras_jobs/together.py", folder, *labels)
 
 
 def check(folder, workers):
@@ -132,6 +165,8 @@ def check(folder, workers):
         assert_close(*(np.loadtxt(folder / f"{who}.csv", delimiter=",", skiprows=1) for who in ("ours", "plain")))
         saved = [sorted(path.name.split("-")[1] for path in folder.glob(f"{who}-*.keras")) for who in ("ours", "plain")]
         assert saved[0] == saved[1] == ["1.keras"]
+    elif name == "different_weights":
+        assert all("other weights on worker" in outcome["error"] for outcome in outcomes[1:])
     elif name == "noise":
         assert len({tuple(outcome["mask"]) for outcome in outcomes}) == workers
     elif name == "fit_in_a_loop":
@@ -150,21 +185,31 @@ def check(folder, workers):
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
+def folder_of(run, tmp_path_factory):
+    """Runs a job when it is first asked for, and once even if it fails."""
     folders = {}
 
-    def folder_of(backend, workers):
-        if (backend, workers) not in folders:
-            folders[backend, workers] = tmp_path_factory.mktemp(backend)
-            launch(folders[backend, workers], backend, workers, JOBS[backend, workers])
-        return folders[backend, workers]
+    def launch(job):
+        if job not in folders:
+            backend, workers, servers = job
+            folders[job], labels = tmp_path_factory.mktemp(backend), (JOBS | SLOW_JOBS)[job]
+            flags = ["--workers", workers, "--servers", servers, "--max-restarts", 2]
+            run(backend, "paceline", "run", *flags, TESTS / "keras_jobs/together.py", folders[job], *labels)
+        return folders[job]
 
-    return folder_of
+    return launch
 
 
-@pytest.mark.parametrize(("backend", "workers", "label"), [(*job, label) for job in JOBS for label in JOBS[job]])
-def test_on_a_cluster(jobs, backend, workers, label):
-    check(jobs(backend, workers) / label, workers)
+@pytest.mark.parametrize(
+    ("job", "label"),
+    [
+        pytest.param(job, label, id=f"{job[0]}-{job[1]}-{label}", marks=[pytest.mark.slow] * (job in SLOW_JOBS))
+        for job, labels in (JOBS | SLOW_JOBS).items()
+        for label in labels
+    ],
+)
+def test_on_a_cluster(folder_of, job, label):
+    check(folder_of(job) / label, workers=job[1])
 
 
 def test_importing_paceline_imports_no_backend():

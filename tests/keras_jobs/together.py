@@ -179,13 +179,60 @@ def chief_decides(case):
     return case.compare(classifier, script)
 
 
+def chief_stops_in_an_epoch(case):
+    def script(trainer, model):
+        def stop(number, logs):
+            model.stop_training = int(model.optimizer.iterations) == 4
+
+        callback = callbacks.LambdaCallback(on_train_batch_end=stop)
+        callback.chief_only = True
+        return trainer.fit(X, Y, BATCH, 9, callbacks=[callback], **QUIET).history, fit(trainer, model)
+
+    return case.compare(classifier, script)
+
+
+def shuffled_tf_data(case):
+    """Each worker shuffles its own copy, under one seed, and anew in each epoch."""
+    import tensorflow as tf
+
+    def script(trainer, model):
+        dataset = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(len(X), seed=3).batch(BATCH)
+        if trainer is not model:
+            return trainer.fit(dataset, epochs=2, **QUIET).history["loss"]
+        epochs = [[np.concatenate(column) for column in zip(*dataset.as_numpy_iterator(), strict=True)] for _ in "12"]
+        return [model.fit(x, y, BATCH, **QUIET).history["loss"][0] for x, y in epochs]
+
+    return case.compare(classifier, script)
+
+
 def sets_weights(case):
+    """By hand, and by the moving average at the end of each fit. The last checkpoint must have them too."""
+
     def script(trainer, model):
         first = fit(trainer, model)
         model.set_weights([weights / 2 for weights in model.get_weights()])
         return first, trainer.evaluate(X, Y, BATCH, verbose=0), fit(trainer, model)
 
-    return case.compare(lambda: classifier(optimizers.SGD(0.3, use_ema=True, ema_momentum=0.7)), script)
+    def make():
+        return classifier(optimizers.SGD(0.3, momentum=0.5, use_ema=True, ema_momentum=0.7))
+
+    outcome = case.compare(make, script, directory=case.folder / "run")
+    saved = paceline.load_weights(case.folder / "run")["layers.1.kernel"]
+    np.testing.assert_array_equal(saved, outcome["ours"][1][2])
+    return outcome
+
+
+def averaged_each_step(case):
+    """With plain SGD, the mean of three steps on equal batches is one step on them all."""
+    x, y, workers = X[:36], Y[:36], case.cluster.num_workers
+
+    def script(trainer, model):
+        size = 12 if trainer is model else 12 // workers
+        first = trainer.fit(x, y, size, 2, validation_data=VALID, validation_batch_size=BATCH, **QUIET).history
+        model.set_weights([weights / 2 for weights in model.get_weights()])
+        return first, trainer.fit(x, y, size, **QUIET).history
+
+    return case.compare(lambda: classifier(optimizers.SGD(0.3)), script)
 
 
 def own_batches(case):
@@ -220,6 +267,8 @@ def learns(case):
     before = model.evaluate(x, y, 600, verbose=0)[0]
     with case.job(model) as job:
         history = job.fit(x, y, BATCH, 3, verbose=0).history
+        scores = job.evaluate(x, y, 600, verbose=0)
+    assert abs(scores[0] - model.evaluate(x, y, 600, verbose=0)[0]) < 1e-5
     return {
         "losses": [before, model.evaluate(x, y, 600, verbose=0)[0]],
         "history": history,
@@ -247,6 +296,14 @@ def refused(case, script, model=None):
 
 def different_data(case):
     return refused(case, lambda job: job.fit(X + case.index, Y, BATCH, **QUIET))
+
+
+def different_weights(case):
+    def script(job):
+        job.model.layers[0].bias.assign(np.full(8, case.index, "float32"))
+        job.fit(X, Y, BATCH, **QUIET)
+
+    return refused(case, script)
 
 
 def generator(case):

@@ -36,6 +36,7 @@ class Callbacks:
         self.on_chief = [c for c in listed if getattr(c, "chief_only", isinstance(c, _WRITERS))]
         self.everywhere = [c for c in listed if not any(c is other for other in self.on_chief)]
         self._listeners = {of: [c for c in listed if _hears_batches(c, of)] for of in ("train", "test", "predict")}
+        self.hear_batches = bool(self._listeners[kind])
         self.is_leading = False
         """The chief's callbacks have begun on this worker."""
         self._epoch: int | None = None

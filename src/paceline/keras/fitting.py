@@ -104,6 +104,8 @@ class Fitting:
                     callbacks.end_batch("train", number, lambda: logs(step))  # noqa: B023
                     if session.edits:
                         session.share_edits()
+                    if callbacks.hear_batches and session.anyone(model.stop_training):
+                        model.stop_training = True
                 if model.stop_training or (session.should_stop and not self.is_shared):
                     break
         if not self.is_shared:
@@ -154,7 +156,7 @@ class Fitting:
         def decide() -> Any:
             if kept:
                 return kept["decided"]
-            if self.is_shared:
+            if self.is_shared and session.is_chief:
                 write()
             bests = [plain({"best": getattr(callback, "best", None)})["best"] for callback in callbacks.on_chief]
             return plain(logs), bool(model.stop_training), compiled.rates(), bests

@@ -13,7 +13,7 @@ from torch import Tensor, optim
 from paceline.errors import UsageError
 from paceline.keras import backends
 from paceline.keras import recipe as recipes
-from paceline.keras.backends.base import Mode, Plan, Variable
+from paceline.keras.backends.base import Mode, Plan, Variable, Views
 from paceline.keras.slots import Slots
 from paceline.tensors import tree
 
@@ -44,7 +44,8 @@ class KerasOptimizer(optim.Optimizer):
             values = [backends.current().native(tensor.detach().clone()) for tensor in self._tensors]
             _own = (*recipes.rebuild(recipe, values, traits), "xla")
         self.keras, self._variables, mode = _own
-        self._backend = backend = backends.current()
+        backend = backends.current()
+        self._gradients = Views(backend)
         self._slots = Slots(self.keras, self._variables, recipe["name"], backend)
         self._rate: float | None = None
         """What the learning rate's variable is known to hold."""
@@ -86,7 +87,8 @@ class KerasOptimizer(optim.Optimizer):
     def take_state(self) -> None:
         """Brings the Keras optimizer up to date with `state` and the groups."""
         if self._is_exported:
-            self._slots.load([self._state[tensor] for tensor in self._tensors])
+            if self._state:
+                self._slots.load([self._state[tensor] for tensor in self._tensors])
             self._state.clear()
             self._is_exported = False
         rate = self.param_groups[0]["lr"]
@@ -102,8 +104,7 @@ class KerasOptimizer(optim.Optimizer):
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         self.take_state()
-        native = self._backend.native
-        gradients = [None if tensor.grad is None else native(tensor.grad.to_dense()) for tensor in self._tensors]
+        gradients = self._gradients.of([None if t.grad is None else t.grad.to_dense() for t in self._tensors])
         with torch.no_grad():
             self._apply(self._tensors, gradients)
 

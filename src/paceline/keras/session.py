@@ -9,6 +9,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from paceline.data import batch
 from paceline.errors import MismatchError, UsageError
 from paceline.keras import backends, checks, noise
 from paceline.keras.compiled import ANEW, Compiled
+from paceline.keras.install import install
 from paceline.keras.memory import FitMemory
 from paceline.keras.mirror import Mirror, same
 from paceline.keras.optimizer import KerasOptimizer
@@ -125,7 +127,7 @@ class KerasSession(Session):
         if self.compiled is None:
             raise UsageError("A job with `checkpoint` only reads. To train from one, pass it as warm_start.")
         self.compiled.check_unchanged()
-        if together and self.cluster.coordinator and self.strategy.name == "allreduce":
+        if together and self.cluster.coordinator:
             own = batch.digest(self.edits)
             if self.once("weights", lambda: own) != own and self.link.view.current and not self.is_past:
                 raise MismatchError(
@@ -133,7 +135,22 @@ class KerasSession(Session):
                     "Set the same ones on every worker, or set them before `distribute`."
                 )
         if self.edits and not self.is_past:
-            self.share_edits()
+            self.share_edits(together)
+        self.edits = None
+
+    def share_edits(self, together: bool = False) -> None:
+        assert self.edits
+        if self.strategy.name == "allreduce":
+            self.mirror.load(self.edits)
+            self._seat.replica.buffers.remember()
+        elif not together and self.cluster.num_workers > 1:
+            raise UsageError(
+                f"The model's weights were set while other workers may be in a step, which {self.strategy.name} "
+                "cannot honour. Set them between epochs, without local_data; or use AllReduce."
+            )
+        elif self.link.view.current:
+            weights = {name: edit.cpu() for name, edit in zip(self.mirror.names, self.edits, strict=True)}
+            install(self._seat, self._sharing, weights, self._stepper.hand_fed)
         self.edits = None
 
     def feed(self, data: Any) -> Step:
@@ -141,6 +158,10 @@ class KerasSession(Session):
         step = self.step(data)
         self.reached = math.inf
         return step
+
+    def anyone(self, flag: bool) -> bool:
+        """Among the workers that have just taken a synchronous step together."""
+        return bool(self._pool("stop", [float(flag)])[0]) if self._slices_batches else flag
 
     def catch_up(self) -> None:
         """Gives a restarted worker the job's state, if the job is at this point too."""
@@ -187,9 +208,14 @@ class KerasSession(Session):
             return
         self.enter()
         try:
-            if self.edits and not self.is_past and self.strategy.name == "allreduce":
-                self.share_edits()
+            is_at_rest = self.strategy.name == "allreduce" or not self._stepper.hand_fed
+            if (edits := self.edits) and self.compiled and is_at_rest and not self.is_past:
+                self.share_edits(together=True)  # So that the last checkpoint has them.
+                self.edits = edits if not self.link.view.current else None
             super().close()
+        except BaseException as error:
+            self.abandon(error)
+            raise
         finally:
             self.leave()
 
@@ -215,7 +241,7 @@ class KerasSession(Session):
         self._indices = [index_of.get(id(tensor), -1) for tensor in self.mirror.tensors]
         has_peers = self.cluster.coordinator is not None
         self._slices_batches = has_peers and self.strategy.name in ("allreduce", "sync") and not terms.mode.quorum
-        self._changes_gradients = has_peers or terms.clip_norm is not None
+        self._changes_gradients = terms.clip_norm is not None or bool(getattr(self.strategy, "compression", None))
         if self.compiled and self.strategy.name != "allreduce":
             self.compiled.check_can_leave_workers()
         noise.reseed(self.keras_model, self.cluster.index, self.link.view.step)
@@ -229,7 +255,7 @@ class KerasSession(Session):
                 if optimizer.has_own_schedule:
                     optimizer.take_rate(of_schedule=True)
         ratio = self.compiled.scale_ratio
-        pool = self._pool if self._slices_batches else None
+        pool = partial(self._pool, "the loss's divisors") if self._slices_batches else None
         learned = self._steps[1].learn(data, size, ratio and ratio * loss_scale, pool)
         learned.gradients = {
             self._indices[at]: gradient.clone() if self._changes_gradients else gradient
@@ -237,19 +263,8 @@ class KerasSession(Session):
         }
         return learned
 
-    def _pool(self, numbers: list[float]) -> list[float]:
-        return self._stepper.pool("the loss's divisors", torch.tensor(numbers, dtype=torch.float64)).tolist()
-
-    def share_edits(self) -> None:
-        assert self.edits
-        if self.strategy.name != "allreduce":
-            raise UsageError(
-                "The model's weights were set since the job opened, by the script, restore_best_weights or use_ema, "
-                f"and under {self.strategy.name} training cannot go on from them. Use AllReduce. Or: {ANEW}"
-            )
-        self.mirror.load(self.edits)
-        self._seat.replica.buffers.remember()
-        self.edits = None
+    def _pool(self, key: str, numbers: list[float]) -> list[float]:
+        return self._stepper.pool(key, torch.tensor(numbers, dtype=torch.float64)).tolist()
 
     def _edited_module(self) -> nn.Module | None:
         if self.edits is None:

@@ -75,7 +75,7 @@ class Steps:
         backend.set_training(self._model, True)
         with torch.enable_grad():
             gradients, loss, state, logged = self._train(tensors, data, scale, factors)
-        found = {at: backend.tensor(g) for at, g in zip(self._positions, gradients, strict=True) if g is not None}
+        found = {at: backend.gradient(g) for at, g in zip(self._positions, gradients, strict=True) if g is not None}
         if len(found) < len(gradients):
             self._note_missing(found)
         return Learned(found, backend.numbers(loss)[0], self._tally.numbers(state, logged, examples))

@@ -18,6 +18,7 @@ Function = Callable[..., Any]
 Mode = Literal["eager", "graph", "xla"]
 
 _ALIGNMENT = 64
+_ORIGIN = "_paceline_native"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class Backend(ABC):
 
     def mode(self, model: Any) -> Mode:
         return "eager" if model.run_eagerly else "xla" if model.jit_compile else "graph"
+
+    def gradient(self, native: Native) -> Tensor:
+        """A `tensor` that knows where it came from, since alone it goes straight back to the optimizer."""
+        tensor = self.tensor(native)
+        setattr(tensor, _ORIGIN, native)
+        return tensor
 
     def read(self, variable: Variable) -> Tensor:
         return self.tensor(variable.value)
@@ -86,21 +93,28 @@ class Backend(ABC):
 
 
 class Views:
-    """The backend's views of some tensors, kept for as long as calls name the same memory."""
+    """The backend's views of some tensors. Making one is slow, so each is kept while calls name the same memory."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._addresses: list[int] | None = None
-        self._views: list[Native] = []
+        self._kept: dict[int, tuple[int, Native]] = {}
 
-    def of(self, tensors: Sequence[Tensor]) -> list[Native]:
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        if addresses != self._addresses:
-            self._views = [self._backend.native(tensor) for tensor in tensors]
-            self._addresses = addresses if all(map(_can_be_shared, tensors)) else None
-        if tensors:
-            settle(tensors[0])
-        return self._views
+    def of(self, tensors: Sequence[Tensor | None]) -> list[Native | None]:
+        views = [None if tensor is None else self._view(at, tensor) for at, tensor in enumerate(tensors)]
+        if (first := next((tensor for tensor in tensors if tensor is not None), None)) is not None:
+            settle(first)
+        return views
+
+    def _view(self, position: int, tensor: Tensor) -> Native:
+        address, view = self._kept.get(position, (None, None))
+        if address == tensor.data_ptr():
+            return view
+        if (view := getattr(tensor, _ORIGIN, None)) is not None:
+            return view
+        view = self._backend.native(tensor)
+        if _can_be_shared(tensor):
+            self._kept[position] = (tensor.data_ptr(), view)
+        return view
 
 
 def shareable(tensor: Tensor) -> Tensor:

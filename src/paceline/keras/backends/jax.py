@@ -1,10 +1,12 @@
 """Keras on JAX. Code that assigns variables runs in a stateless scope, as one jitted function."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import keras
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,11 @@ from paceline.keras.backends.base import Backend, Function, Mode, Native, Plan, 
 
 
 class JaxBackend(Backend):
+    def __init__(self) -> None:
+        self._on_cpu = jax.default_backend() == "cpu"
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns once of read-only arrays, as JAX's are.
+            torch.from_numpy(np.frombuffer(b"0", np.uint8))
+
     def function(self, body: Function, plan: Plan, mode: Mode) -> Function:
         views = Views(self)
 
@@ -26,7 +33,7 @@ class JaxBackend(Backend):
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
             result, values, state = compiled(views.of(tensors), [v.value for v in plan.state], *arguments)
             for variable, value in zip(plan.state, state, strict=True):
-                variable.assign(value)
+                variable._direct_assign(value)  # The scope has checked it.
             for position, value in zip(plan.changed, values, strict=True):
                 tensors[position].data.copy_(self.tensor(value))
             return result
@@ -37,6 +44,8 @@ class JaxBackend(Backend):
         return jax.dlpack.from_dlpack(shareable(tensor))
 
     def tensor(self, native: Native) -> Tensor:
+        if self._on_cpu and (array := np.asarray(native)).dtype.kind != "V":  # Several times quicker than DLPack.
+            return torch.from_numpy(array)
         return torch.from_dlpack(native)
 
     def gpus(self) -> int:

@@ -1,6 +1,6 @@
 """Keras on TensorFlow. A graph begins by assigning views of the tensors to its variables."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,34 @@ import torch
 from torch import Tensor
 
 from paceline.keras.backends.base import Backend, Function, Mode, Native, Plan, Variable, Views, shareable
+
+_REMEMBERED_SHAPES = 256
+
+
+class _Graphs:
+    """As `tf.function`, whose own way of finding the graph for its arguments takes a tenth of a small model's step."""
+
+    def __init__(self, function: Function, xla: bool) -> None:
+        # TensorFlow warns of retracing by code object, which all our functions would share.
+        self._traced = tf.function(partial(function), autograph=False, jit_compile=xla, reduce_retracing=True)
+        self._by_signature: dict[Hashable, Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        signature = _signature(arguments)
+        if (graph := self._by_signature.get(signature)) is None:
+            if len(self._by_signature) == _REMEMBERED_SHAPES:
+                self._by_signature.clear()
+            graph = self._by_signature[signature] = self._traced.get_concrete_function(*arguments)
+        tensors = [leaf for leaf in tf.nest.flatten(arguments) if leaf is not None]
+        return graph._call_flat(tensors, graph.captured_inputs)
+
+
+def _signature(node: Any) -> Hashable:
+    if isinstance(node, list | tuple):
+        return type(node), *map(_signature, node)
+    if isinstance(node, Mapping):
+        return tuple((key, _signature(node[key])) for key in sorted(node))
+    return None if node is None else (node.dtype.name, *node.shape)
 
 
 class TensorFlowBackend(Backend):
@@ -21,10 +49,7 @@ class TensorFlowBackend(Backend):
                 variable.assign(value)
             return body(*arguments), [variables[position].read_value() for position in plan.changed]
 
-        compiled = run
-        if mode != "eager":
-            # TensorFlow warns of retracing by code object, which all our functions would share.
-            compiled = tf.function(partial(run), autograph=False, jit_compile=mode == "xla", reduce_retracing=True)
+        compiled = run if mode == "eager" else _Graphs(run, mode == "xla")
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
             result, values = compiled(views.of(tensors), *arguments)

@@ -29,6 +29,9 @@ class TorchBackend(Backend):
     def tensor(self, native: Native) -> Tensor:
         return torch.as_tensor(native).detach()
 
+    def gradient(self, native: Native) -> Tensor:
+        return self.tensor(native)
+
     def gpus(self) -> int:
         return torch.cuda.device_count()
 
