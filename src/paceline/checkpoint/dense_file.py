@@ -8,14 +8,14 @@ import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from paceline.errors import CheckpointError
+from paceline.errors import CheckpointError, UsageError
 from paceline.tensors.tables.rows import Rows, initial_rows
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -84,3 +84,6 @@ class FileMatrix:
 
     def __deepcopy__(self, memo: object) -> "FileMatrix":
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(f"Rows that are still in {self._url} cannot go to another process. Warm start there instead.")
