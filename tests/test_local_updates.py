@@ -50,7 +50,7 @@ def job(tmp_path_factory):
             base = "sync" if layout.servers else "allreduce"
             cases |= {name: partial(local.train, strategy) for name, (strategy, *_) in AVERAGING.items()}
             cases |= {"ready": partial(local.train, paceline.DiLoCo(local.PERIOD), ready=True), "resume": local.resume}
-            cases |= {"stop": partial(local.stop_early, paceline.ModelAverage(5))}
+            cases |= {"by_hand": local.by_hand, "stop": partial(local.stop_early, paceline.ModelAverage(5))}
             counted = COUNTED if layout.servers else {"average": COUNTED["average"]}
             cases |= {f"count-{name}": partial(local.count_examples, strategy) for name, strategy in counted.items()}
             cases |= {name: partial(local.compressed, f"{base}:compression={name}") for name in COMPRESSIONS}
@@ -101,6 +101,9 @@ class TestOnWorkers:
             assert sorted(number for limit, numbers in steps if not limit for number in numbers) == [*range(50)]
             assert (results[0][1] < 0).all()
             assert results[0][2] == len(early) + 50
+
+    def test_workers_that_feed_by_hand_meet_at_every_exchange(self, job, layout):
+        assert job(layout).results("by_hand") == [{(0, 1, 1, 2, 2, 3)}] * layout.workers
 
     def test_no_local_step_is_lost_to_an_idle_chief_or_to_a_stop(self, job, layout):
         assert job(layout).results("stop") == [pytest.approx((-7, -9, 0, 8 * layout.workers))] * layout.workers

@@ -78,6 +78,16 @@ def count_examples(strategy, worker):
     return stepped, net["seen"].detach(), session.examples
 
 
+def by_hand(worker):
+    """In several sessions, since who comes first to a step differs from one to the next."""
+    seen = set()
+    for _ in range(6):
+        net = nn.ParameterDict({"w": torch.zeros(())})
+        with paceline.Session(net, optim.SGD(net.parameters(), 1.0), strategy=paceline.ModelAverage(2)) as session:
+            seen.add(tuple(session.update(net["w"] * 1).global_step for _ in range(6)))
+    return seen
+
+
 def stop_early(strategy, worker):
     """The chief takes no step in one session; in the next, a stop comes before the first period is over."""
     net = nn.ParameterDict({"w": torch.zeros(())})

@@ -32,7 +32,7 @@ def find_store(
 ) -> Store | None:
     """None while the job has not settled on a directory. Without `session`, that of its latest one.
 
-    `directory` is this task's own name for it; a server has none, and tries the coordinator's.
+    `directory` is this task's own name for it, which is tried before the coordinator's. A server has none.
     """
     home = errand(e.Locate(session))
     assert isinstance(home, e.Located)
@@ -40,9 +40,8 @@ def find_store(
         return None
     if "://" in home.directory:
         return Store(home.directory, home.directory)
-    directory = directory or home.directory
-    is_shared = "://" not in directory and mark_of(directory) == home.mark
-    return Store(home.directory, directory if is_shared else f"paceline://{address}{home.directory}")
+    shared = (path for path in (directory, home.directory) if path and "://" not in path and mark_of(path) == home.mark)
+    return Store(home.directory, next(shared, f"paceline://{address}{home.directory}"))
 
 
 class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]

@@ -66,13 +66,20 @@ def _known_answer(run: Run, worker: str, request: Next) -> Answer | None:
     if run.closed:
         in_last_call = request.reading and number == len(calls)
         return End(calls[-1].last_step if in_last_call else run.progress.step)
-    if request.wants == "step" and run.terms.mode.period and not run.needs_boundary(request.place):
-        return Ok() if run.is_current(worker) else None  # A local step waits for nobody.
+    if _may_step_locally(run, worker, request):
+        return Ok()
     if request.reading and number == len(calls) and not run.is_current(worker):
         moved_on = run.members and all(run.seats[member].place > request.place for member in run.members)
         if moved_on:
             return End(calls[-1].last_step)
     return None
+
+
+def _may_step_locally(run: Run, worker: str, request: Next) -> bool:
+    """A local step waits for nobody, once all who are here have the state."""
+    if request.wants != "step" or not run.terms.mode.period or request.place.call < len(run.progress.calls):
+        return False
+    return run.round is None and run.is_current(worker) and not run.needs_boundary(request.place)
 
 
 def _owes_first_parcel(run: Run, worker: str) -> bool:
@@ -116,6 +123,10 @@ def advance(run: Run, servers: Servers) -> bool:
     if (donor := run.donor) in run.parked and run.parked[donor].wants == "look" and not _owes_first_parcel(run, donor):
         run.answer(donor, Ok())
         return True
+    for worker, request in run.parked.items():
+        if _may_step_locally(run, worker, request):
+            run.answer(worker, Ok())
+            return True
     if run.lockstep and (run.running or run.ready or run.pooling or run.round):
         return False
     for worker, request in run.parked.items():
