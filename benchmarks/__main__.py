@@ -1,4 +1,4 @@
-"""The command line: `python -m benchmarks [speed|overhead|memory|faults|predict|encryption|link]`."""
+"""The command line: `python -m benchmarks [speed|overhead|memory|faults|predict|encryption|link|keras]`."""
 
 import argparse
 import math
@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import encryption, faults, memory, overhead, predict, sandbox, speed
+from benchmarks import encryption, faults, keras_fit, memory, overhead, predict, sandbox, speed
 from benchmarks.link import suite as link
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
@@ -23,8 +23,9 @@ SUITES = {
     "predict": predict,
     "encryption": encryption,
     "link": link,
+    "keras": keras_fit,
 }
-_PACKAGES = {"paceline", "torch", "tensorflow_cpu", "torchft"}
+_PACKAGES = {"paceline", "torch", "tensorflow_cpu", "torchft", "keras", "jax", "tf_keras"}
 
 
 def _names(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -44,7 +45,10 @@ def _parse() -> tuple[list[str], Run]:
     parser.add_argument("--workloads", type=_names(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--only", type=_names(entries), help=f"any of {', '.join(entries)}")
     parser.add_argument(
-        "--rounds", type=int, help="default: 3 for speed, overhead and encryption, 2 for predict, else 1"
+        "--backends", type=_names(keras_fit.BACKENDS), help=f"keras: any of {', '.join(keras_fit.BACKENDS)}"
+    )
+    parser.add_argument(
+        "--rounds", type=int, help="default: 3 for speed, overhead and encryption, 2 for predict and keras, else 1"
     )
     parser.add_argument(
         "--seconds",
@@ -59,6 +63,10 @@ def _parse() -> tuple[list[str], Run]:
             parser.error(f"--{option} is {value}. Use a number above 0.")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg"):
         parser.error(f"--plot is {args.plot}. Use a name that ends in .png or .svg.")
+    if args.backends:
+        if args.suite != "keras" or args.only:
+            parser.error("--backends chooses the entries of the keras suite. Name that suite, and leave out --only.")
+        args.only = keras_fit.names_for(args.backends)
     run = Run(args.workloads, args.only, args.rounds, args.seconds, args.plot, args.results)
     if args.suite is None:
         return [name for name, suite in SUITES.items() if run.chosen(suite.NAMES)], run
