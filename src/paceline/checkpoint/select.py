@@ -68,7 +68,8 @@ def _at_path(directory: Location, path: str) -> str:
     for url, manifest in _all(directory):
         if manifest.name == path.rstrip("/"):
             return url
-    raise _missing(f"checkpoint at {folder.url}, or named so,", directory, 'Use "latest", "best", a step or a path.')
+    remedy = 'Use "latest", "best", a step or a checkpoint\'s folder. For a file of weights, use WarmStart.'
+    raise _missing(f"checkpoint at {folder.url}, or named so,", directory, remedy)
 
 
 def _all(directory: Location) -> list[tuple[str, Manifest]]:

@@ -102,6 +102,9 @@ class Profile(Hook):
     def _collect(self, session: Session) -> None:
         """Writes the file once every task has handed its part in, or has had its time to."""
         if session.cluster.coordinator:
+            if session.link.get("final", f"trace/{session.number}/written") is not None:  # by an earlier chief
+                self._state = "written"
+                return
             present = [task for task in session.link.status().tasks if task.connected]
             tasks = ["coordinator", *(f"{task.role} {task.index}" for task in present)]
             for task in set(tasks) - set(self._spans):
@@ -117,6 +120,8 @@ class Profile(Hook):
         with attempt(f"write the profile {url}"):
             Folder.at(folder).create()
             Folder.at(folder).replace(name, msgspec.json.encode({"traceEvents": _events(self._spans)}))
+        if session.cluster.coordinator:
+            session.link.put("final", f"trace/{session.number}/written", b"")
         _log.info("Wrote the profile %s. Open it in Perfetto.", url)
         self._spans = {}
 

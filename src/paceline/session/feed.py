@@ -53,6 +53,8 @@ class Feed:
         by_files = isinstance(source, FileSource)
         size = "ready batches" if source.length is None else f"{source.length} {'files' if by_files else 'examples'}"
         signature, before = f"{size} with seed {self._seed}", seat.place.call
+        if resume and source.length is not None:  # Other data of the same length is not what was begun.
+            signature += f" ({source.fingerprint(0)})"
         if resume and isinstance(resumed := seat.call(m.Resume(signature)), m.Resumed):
             before = max(before, resumed.calls)
         self._source, seat.place = source, m.Place(before + 1, False)

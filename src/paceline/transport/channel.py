@@ -54,13 +54,12 @@ class Channel:
 
     def receive(self) -> bytes | None:
         """The header of the next message, or None after a tick without one."""
-        try:
+        with suppress(zmq.Again):
             header = self.socket.recv()
-        except zmq.Again:
-            self.mend()
-            return None
-        self._down_since = None  # A channel whose answers all come within a tick is never mended.
-        return header
+            self._down_since = None  # A channel whose answers all come within a tick is never mended.
+            return header
+        self.mend()
+        return None
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
         """The frames that follow the header, which arrived with it."""
