@@ -84,6 +84,11 @@ def predicting(workload: str, folder: Path, *, workers: int, batch: int, counts:
     return [[*start, *script("predict_paceline", workload, folder, batch, *counts)]]
 
 
+def saving_rows(workload: str, folder: Path, *, rows: int) -> Commands:
+    run = [str(_BIN / "paceline"), "run", "--workers", str(WORKERS), "--servers", "1", "--strategy", "sync"]
+    return [[*run, *script("save_rows", workload, folder, rows)]]
+
+
 _TCP = ("--transport", "tcp")
 _ASYNC_TCP = partial(paceline, strategy="async", options=_TCP)
 

@@ -35,7 +35,7 @@ def _measure(run: Run, workload: str) -> None:
     for name in alternate(names, run.rounds or 1):
         note(f"starting {name} on {workload}")
         with run.attempt(name, workload), Job(ENTRIES[name], workload, RETURN_FREED) as job:
-            peaks[name].append(_peak_bytes(job, run.seconds or 1))
+            peaks[name].append(peak_bytes(job, run.seconds or 1))
 
     def copies(name: str, baseline: str) -> list[float]:
         pairs = zip(peaks[name], peaks[baseline], strict=False)
@@ -61,7 +61,7 @@ def _measure(run: Run, workload: str) -> None:
     )
 
 
-def _peak_bytes(job: Job, seconds: float) -> int:
+def peak_bytes(job: Job, seconds: float) -> int:
     job.warm_up()
     workers = [Path("/proc", str(job.pid(index))) for index in range(WORKERS)]
     for worker in workers:

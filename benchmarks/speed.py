@@ -2,7 +2,7 @@
 
 from benchmarks.report import bar, print_bars, print_table, ratios, spread
 from benchmarks.rounds import Run, rates_in_turns
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import DENSE, WORKLOADS
 
 # Each entry, and the peer that does the same job. Rivals take their turns side by side.
 _PEERS = {
@@ -19,11 +19,13 @@ _PEERS = {
 }
 _BARS = {"async": 1.8, "async-tcp": 1.2, "allreduce-tcp": 0.85}
 NAMES = list(_PEERS)
+Samples = dict[str, list[float]]
 
 
 def measure(run: Run) -> None:
-    names = run.chosen(NAMES)
-    for workload in run.workloads or WORKLOADS:
+    for workload in run.workloads or [*DENSE, "embedding"]:
+        has_table = bool(WORKLOADS[workload].rows)
+        names = run.chosen([name for name in NAMES if not (has_table and name.startswith("allreduce"))])
         rates = rates_in_turns(run, names, workload, run.rounds or 3, run.seconds or 4)
         versus = {name: ratios(rates[name], rates[peer]) for name, peer in _PEERS.items()}
         print_table(
@@ -40,6 +42,16 @@ def measure(run: Run) -> None:
                 for name in names
             ],
         )
-        print_bars(
-            [bar(f"{name} / {_PEERS[name]}", versus[name], "at least", limit, ".2f") for name, limit in _BARS.items()]
-        )
+        print_bars(_table_bars(rates) if has_table else _dense_bars(versus))
+
+
+def _dense_bars(versus: Samples) -> list[list[str]]:
+    return [bar(f"{name} / {_PEERS[name]}", versus[name], "at least", limit, ".2f") for name, limit in _BARS.items()]
+
+
+def _table_bars(rates: Samples) -> list[list[str]]:
+    better = list(map(max, rates["tf-sync"], rates["ddp"]))
+    return [
+        bar("async / tf-async", ratios(rates["async"], rates["tf-async"]), "at least", 1.3, ".2f"),
+        bar("sync / the better of tf-sync and ddp", ratios(rates["sync"], better), "at least", 1.5, ".2f"),
+    ]

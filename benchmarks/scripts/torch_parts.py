@@ -1,18 +1,24 @@
 """A workload in PyTorch: the model, the optimizer and the data that every PyTorch entry uses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.workloads import LEARNING_RATE, MOMENTUM, Workload
+from benchmarks.workloads import ADAGRAD_RATE, LEARNING_RATE, MOMENTUM, Workload
+
+_SPARSE_BAG = partial(nn.EmbeddingBag, sparse=True)
 
 
-def build(workload: Workload) -> tuple[nn.Module, torch.optim.Optimizer]:
+def build(workload: Workload, bag: Callable[..., nn.Module] = _SPARSE_BAG) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     layers = [module for shape in workload.layers for module in (nn.Linear(*shape), nn.ReLU())]
+    if workload.rows:
+        model = nn.Sequential(bag(workload.rows, workload.widths[0], mode="sum"), *layers[:-1])
+        return model, torch.optim.Adagrad(model.parameters(), ADAGRAD_RATE)
     model = nn.Sequential(*layers[:-1])
     return model, torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
 

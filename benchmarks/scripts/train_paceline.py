@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKERS, WORKLOADS, Workload
 
 
 def train(workload: Workload, folder: Path, strategy: str, directory: str | None = None) -> None:
-    model, optimizer = build(workload)
+    model, optimizer = build(workload, paceline.EmbeddingBag)
     data = tensors(workload)
     batch_size = workload.batch * (1 if strategy == "async" else WORKERS)
     with paceline.Session(model, optimizer, F.cross_entropy, directory=directory) as session:

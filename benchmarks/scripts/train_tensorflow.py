@@ -8,10 +8,20 @@ from pathlib import Path
 import tensorflow.compat.v1 as tf
 
 from benchmarks.timeline import Recorder
-from benchmarks.workloads import LEARNING_RATE, MOMENTUM, WORKERS, WORKLOADS, Workload
+from benchmarks.workloads import ADAGRAD_RATE, LEARNING_RATE, MOMENTUM, WORKERS, WORKLOADS, Workload
+
+
+def _summed_rows(workload: Workload, ids: tf.Tensor) -> tf.Tensor:
+    """Only the distinct rows travel, and the fused sum never makes a row for each id."""
+    table = tf.get_variable("table", (workload.rows, workload.widths[0]), initializer=tf.random_normal_initializer())
+    distinct, positions = tf.unique(tf.reshape(ids, [-1]))
+    examples = tf.repeat(tf.range(workload.batch), ids.shape[1])
+    return tf.sparse.segment_sum(tf.nn.embedding_lookup(table, distinct), positions, examples)
 
 
 def _loss(workload: Workload, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    if workload.rows:
+        inputs = _summed_rows(workload, inputs)
     for number, shape in enumerate(workload.layers):
         weight = tf.get_variable(f"weight{number}", shape)
         bias = tf.get_variable(f"bias{number}", shape[1:], initializer=tf.zeros_initializer())
@@ -41,7 +51,10 @@ def train(workload: Workload, folder: Path, mode: str, role: str, index: int, ad
 
     with tf.device(tf.train.replica_device_setter(cluster=cluster, worker_device=worker)):
         global_step = tf.train.get_or_create_global_step()
-        optimizer = tf.train.MomentumOptimizer(LEARNING_RATE, MOMENTUM)
+        if workload.rows:
+            optimizer = tf.train.AdagradOptimizer(ADAGRAD_RATE)
+        else:
+            optimizer = tf.train.MomentumOptimizer(LEARNING_RATE, MOMENTUM)
         if mode == "sync":
             optimizer = tf.train.SyncReplicasOptimizer(optimizer, WORKERS, WORKERS)
         update = optimizer.minimize(_loss(workload, *batch), global_step)
