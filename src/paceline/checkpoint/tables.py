@@ -72,10 +72,8 @@ def write_pieces(pieces: Iterable[Piece], folder: Folder, prefix: str) -> Files:
 def weights_of(model: nn.Module) -> dict[str, Any]:
     """Its state dict, in which even a small table is `Rows`, so that a checkpoint gets only the touched ones."""
     tables = {id(module.weight): module.present_rows() for module in model.modules() if isinstance(module, Table)}
-    return {
-        own_name(name): tables.get(id(value), value.detach() if isinstance(value, Tensor) else value)
-        for name, value in model.state_dict(keep_vars=True).items()
-    }
+    weights = {own_name(name): tables.get(id(v), v) for name, v in model.state_dict(keep_vars=True).items()}
+    return {name: value.detach() if isinstance(value, Tensor) else value for name, value in weights.items()}
 
 
 def store_tables(weights: Mapping[str, Any], folder: Folder) -> dict[str, FileRows]:
