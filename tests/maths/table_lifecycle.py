@@ -17,7 +17,7 @@ def model(layers, rows, **options):
     return nn.Sequential(layers.EmbeddingBag(rows, 4, **options), nn.Linear(4, 1))
 
 
-def estimate(size, worker):
+def estimate(size, worker, strategy=None):
     """The validation targets are the opposite of the training's, so the first evaluation is the best."""
     rows, valid, run = ROWS if size == "small" else 2_000_000_000, (DATA[0], -DATA[1]), worker.folder / "run"
 
@@ -31,7 +31,7 @@ def estimate(size, worker):
 
     with paceline.Session(model(paceline, rows)) as session:
         result = {"first": {name: value[:ROWS] for name, value in session.state_dict().items()}}
-    estimator = paceline.Estimator(model_fn, run)
+    estimator = paceline.Estimator(model_fn, run, strategy=strategy)
     estimator.train_and_evaluate(DATA, valid, 8, every_steps=2, shuffle=False, hooks=[paceline.hooks.KeepBest()])
     result["best loss"] = estimator.evaluate(valid, 16, checkpoint="best")["loss"]
     result |= {"best outputs": outputs(estimator, checkpoint="best"), "outputs": outputs(estimator)}
