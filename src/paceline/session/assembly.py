@@ -71,9 +71,10 @@ def strategy_in_force(chosen: Strategy, cluster: Cluster, trains: bool, tables: 
                 "`--servers 1` or more; or, for a table that fits a worker, nn.Embedding(sparse=True)."
             )
         return chosen if trains else SyncReplicas()
-    if not trains or is_alone:
+    needs_servers = chosen.mode(cluster.num_workers, cluster.num_servers).servers
+    if not trains or (is_alone and (needs_servers or cluster.coordinator is None)):  # Otherwise others may join.
         return AllReduce()
-    if chosen.mode(cluster.num_workers).servers and not cluster.num_servers:
+    if needs_servers and not cluster.num_servers:
         raise UsageError(
             f"The strategy {chosen.name} needs parameter servers, and this job has none. "
             "Add `--servers 1`, or use allreduce."

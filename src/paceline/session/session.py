@@ -413,6 +413,7 @@ class Session:
             seat.idle = self._leave_if_terminated
         if self.cluster.coordinator is None or self.strategy.name != chosen.name:
             notice = f", so the strategy {chosen} is plain training" if chosen != strategies.AllReduce() else ""
+            notice += ", and global_step counts every step" * isinstance(chosen, LocalUpdates)
             if self.optimizers:
                 _log.info("Training alone on %s%s.", self.device, notice)
         elif self.is_chief and self.optimizers:

@@ -81,6 +81,8 @@ class Table(nn.Module):
         self._rows = rows if is_lasting else RowStore.of(rows)
 
     def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        if ids.is_meta:
+            raise DataError(f"The table {self.name} got ids on its own weight's device, meta. Use session.device.")
         if ids.dtype not in (torch.int64, torch.int32):
             raise DataError(f"The table {self.name} got ids of {ids.dtype}. Pass int64 or int32 ids.")
         flat = ids.detach().cpu().numpy().ravel().astype(np.int64, copy=False)
@@ -134,6 +136,8 @@ class Table(nn.Module):
         if keep_vars:
             destination[f"{prefix}weight"] = self.weight
         else:
+            if self._rows is None:  # As a Session with the default seed would.
+                self.name_as(f"{prefix}weight", 0)
             destination[f"{prefix}weight"] = self.present_rows().whole_if_small()
 
     def _load_from_state_dict(
