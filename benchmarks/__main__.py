@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import encryption, faults, keras_fit, memory, overhead, predict, sandbox, speed
+from benchmarks import encryption, faults, keras_fit, memory, overhead, predict, sandbox, speed, tables
 from benchmarks.link import suite as link
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
@@ -24,6 +24,7 @@ SUITES = {
     "encryption": encryption,
     "link": link,
     "keras": keras_fit,
+    "tables": tables,
 }
 _PACKAGES = {"paceline", "torch", "tensorflow_cpu", "torchft", "keras", "jax", "tf_keras"}
 

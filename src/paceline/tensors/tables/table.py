@@ -106,12 +106,8 @@ class Table(nn.Module):
             distinct, inverse = self.distinct(ids)
             found = Found(distinct, inverse, self.store.read(distinct, keep=training and self.gradients is not None))
         values = _Used.apply(self.weight, self, found) if training else found.values
-        padding = (found.ids == self.spec.padding).nonzero() if self.spec.padding is not None else ()
-        return (
-            values.to(ids.device, self._like.dtype),
-            found.inverse.to(ids.device),
-            int(padding[0]) if len(padding) else None,
-        )
+        padding = [] if self.spec.padding is None else (found.ids == self.spec.padding).nonzero().ravel().tolist()
+        return values.to(ids.device, self._like.dtype), found.inverse.to(ids.device), next(iter(padding), None)
 
     def gradient(self) -> Tensor | None:
         """Of all uses, as one coalesced sparse tensor."""
@@ -125,7 +121,7 @@ class Table(nn.Module):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"remote": None, "gradients": None}
+        return {**super().__getstate__(), "remote": None, "gradients": None}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Rows stay in float32 on the CPU. Outputs take the module's dtype, and the device of the ids."""
