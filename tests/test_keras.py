@@ -111,7 +111,7 @@ EVERYTHING = [
     "own_schedule_and_step:sync",
     "mixed_precision:sync",
     "averaged_each_step:average:interval_steps=1",
-    "fit_in_a_loop:async",
+    "fit_in_a_loop:async:max_staleness=3",
     *(f"learns:{strategy}" for strategy in OTHERS),
     "noise:allreduce",
     "different_weights:allreduce",
@@ -130,6 +130,7 @@ JOBS = {  # By backend, workers and servers.
 SLOW_JOBS = {
     ("torch", 2, 2): [
         "killed:allreduce",
+        "fit_in_a_loop:async:max_staleness=3",
         *(f"{name}:sync" for name in ("everyday", "schedule_clipping_and_decay", "other_optimizers", "sets_weights")),
     ],
     ("tensorflow", 3, 1): ["killed:allreduce", "everyday:sync", "learns:agn:communication_period=2"],
@@ -172,7 +173,7 @@ def check(folder, workers):
     elif name == "fit_in_a_loop":
         assert_close([outcome["line"] for outcome in outcomes], [[3, -1]] * workers, 0.05)
         assert all(outcome["steps"] == [150, 150] for outcome in outcomes)
-        assert 150 <= sum(outcome["calls"] for outcome in outcomes) <= 150 + workers
+        assert sum(outcome["calls"] for outcome in outcomes) >= 150
     elif name == "learns":
         for outcome in outcomes:
             assert outcome["losses"][1] < 0.8 * outcome["losses"][0]

@@ -133,7 +133,7 @@ def moving_average_and_accumulation(folder):
         options = {"use_ema": True, "ema_momentum": 0.7, "gradient_accumulation_steps": 2, "global_clipnorm": 0.1}
         return classifier(optimizers.SGD(0.5, **options), kernel_constraint=keras.constraints.MaxNorm(0.8))
 
-    same_fit(make, X[:40], Y[:40], 10, 2)
+    same_fit(make, X[:40], Y[:40], 10, 2, validation_data=VALID, callbacks=lambda: [callbacks.SwapEMAWeights()])
 
 
 def mixed_precision(folder):
@@ -295,6 +295,8 @@ def refusals_of_calls(folder):
                 job.fit(*arguments, verbose=0, **options)
         with pytest.raises(paceline.DataError, match="different lengths"):
             job.fit(X, Y[:5])
+        model.compile(model.optimizer, "sparse_categorical_crossentropy", metrics=["sparse_categorical_crossentropy"])
+        assert_close(*job.evaluate(X, Y, len(X), verbose=0))
         model.optimizer.beta_1 = 0.5
         with pytest.raises(UsageError, match="settings have changed"):
             job.fit(X, Y, verbose=0)
