@@ -50,23 +50,25 @@ def test_the_examples_of_a_dead_workers_local_steps_are_dealt_again(tmp_path, st
         assert_close(seen, torch.full_like(seen, -EPOCHS / 3))
 
 
-# With each, its learning rate. A center that takes one step for several needs a larger one.
+# With each, its rate and momentum. What topk holds back comes late, which much momentum would amplify.
 STRATEGIES = {
-    "sync": 0.05,
-    "average:interval_steps=20": 0.1,
-    "diloco:interval_steps=20,outer_momentum=0.6": 0.05,
-    "elastic:communication_period=4,moving_rate=0.4": 0.1,
-    "agn:communication_period=2": 0.04,
-    **{f"sync:compression={name}": 0.05 for name in ("zstd", "fp16", "bf16", "int8", "topk=0.01")},
+    "sync": (0.05, 0.9),
+    "sync:compression=none": (0.25, 0.5),
+    "sync:compression=topk=0.01": (0.25, 0.5),
+    **{f"sync:compression={name}": (0.05, 0.9) for name in ("zstd", "fp16", "bf16", "int8")},
+    "average:interval_steps=20": (0.1, 0.9),
+    "diloco:interval_steps=20,outer_momentum=0.6": (0.05, 0.9),
+    "elastic:communication_period=4,moving_rate=0.4": (0.1, 0.9),
+    "agn:communication_period=2": (0.2, 0.5),
 }
 
 
 def accuracies(load):
     train, (images, labels), found = load(FASHION, "train"), load(FASHION, "t10k"), {}
-    for strategy, rate in STRATEGIES.items():
+    for strategy, (rate, momentum) in STRATEGIES.items():
         torch.manual_seed(0)
         net = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
-        optimizer, is_local = optim.SGD(net.parameters(), rate, 0.9), not strategy.startswith("sync")
+        optimizer, is_local = optim.SGD(net.parameters(), rate, momentum), not strategy.startswith("sync")
         steps = 6 * 60_000 // 256  # of each worker, whose local batch is its half of a synchronous one
         schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda step, steps=steps: max(1 - step / steps, 0.02))
         with paceline.Session(net, optimizer, F.cross_entropy, strategy=strategy, scheduler=schedule) as session:
@@ -83,5 +85,6 @@ def test_each_strategy_and_compression_comes_within_a_point_of_sync():
     load = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "digits.py"))["load_idx"]
     found = paceline.launch(accuracies, load, workers=2, servers=1, max_restarts=0)[0]
     print(found)
-    assert found["sync"] > 0.85
-    assert {name: accuracy for name, accuracy in found.items() if accuracy < found["sync"] - 0.01} == {}
+    sync = max(found["sync"], found["sync:compression=none"])
+    assert sync > 0.85
+    assert {name: accuracy for name, accuracy in found.items() if accuracy < sync - 0.01} == {}
