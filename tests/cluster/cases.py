@@ -212,7 +212,7 @@ def strangers_at_the_ports(index, folder):
         ports = {c.laddr for task in tasks for c in task.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
         before = session.state_dict()
         zeros, frames = codec.pack(([], []))
-        forged = Install(Layout([], [], False), zeros, tree.dumps([]))
+        forged = Install(Layout([], [], False, []), zeros, tree.dumps([]), [])
         messages = [msgspec.msgpack.encode(Request("guess", "stranger", 1, era, 0, 0, forged)) for era in range(200)]
         messages += [cloudpickle.dumps(Trap(str(folder / "unpickled"))), b"", b"\xc1" * 9, b"\x91" * 100_000]
         for address in ports:
