@@ -35,6 +35,7 @@ from paceline.storage import manifest
 from paceline.storage.archive import Archive
 from paceline.storage.retention import Retention
 from paceline.tensors import codec, optimizers, placement, tree
+from paceline.tensors.compression import Compressor, unpack
 from paceline.tensors.replica import Replica
 from paceline.transport.shared_memory import Handle
 from simulator.world import World
@@ -171,6 +172,22 @@ def test_state_is_decoded_or_refused(decoder):
             except UsageError as error:
                 refusals.append(str(error))
     assert len(refusals) > 100
+    assert_did_not_run_out_of_memory(str(refusals))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", ["zstd", "fp16", "int8", "topk=0.2"])
+def test_a_compressed_tensor_has_the_expected_shape_or_is_refused(method):
+    rng, refusals, dense = Random(0), [], torch.arange(600.0).view(200, 3)
+    with little_memory():
+        for tensor in (dense, dense.to_sparse(1)):
+            valid = Compressor(method).pack(0, tensor)
+            for _ in range(150 * SCALE):
+                try:
+                    assert unpack(mutated(valid, rng), torch.float32, dense.shape).shape == dense.shape
+                except UsageError as error:
+                    refusals.append(str(error))
+    assert len(refusals) > 50
     assert_did_not_run_out_of_memory(str(refusals))
 
 

@@ -101,5 +101,7 @@ def opening(
     )  # fmt: skip
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     observed = sorted({str(parameter.device) for parameter in replica.inventory.parameters})
+    if gpu and (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()).isdecimal() and int(visible):
+        observed = [f"{name} (GPU {visible})" for name in observed]  # It sees only that one, as cuda:0.
     remembers = cluster.coordinator is not None and not cluster.supervised
     return m.Open(number, terms, "+".join(observed) or str(device), gpu, home, remembers)

@@ -90,8 +90,11 @@ def pack(tensor: Tensor, method: str) -> bytes:
 
 def unpack(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     """The receiver says what it expects, so a message cannot choose how much is allocated."""
-    method, where, parts = tree.loads(data)
+    message = tree.loads(data)
     try:
+        method, where, parts = message
+        if method not in ("", "zstd", "int8", "topk", *_HALVES):
+            raise ValueError("its method is unknown")
         if where is None:
             return _decode(method, parts, dtype, math.prod(shape)).view(tuple(shape))
         dimensions, count, packed = where
@@ -100,7 +103,15 @@ def unpack(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         indices = _decode("zstd" if method else "", packed, torch.int64, dimensions * count).view(dimensions, count)
         values = _decode(method, parts, dtype, count * math.prod(shape[dimensions:]))
         return rules.sparse(indices, values.view(count, *shape[dimensions:]), shape, checked=True)
-    except (ValueError, TypeError, RuntimeError, IndexError, zstandard.ZstdError) as error:
+    except (
+        ValueError,
+        TypeError,
+        RuntimeError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+        zstandard.ZstdError,
+    ) as error:
         raise UsageError(f"A compressed tensor is not what its receiver expects: {error}.") from None
 
 
