@@ -195,7 +195,7 @@ class Centered(Engine):
                 self._warned = True
                 warnings.warn(
                     f"The script changes {self._inventory.entries[index].name}, which has no gradient, so the change "
-                    "does not reach the center and is lost. Keep such a copy outside the model, and pass it in `state`.",
+                    "never reaches the center. Keep such a copy outside the model, and pass it in `state`.",
                     PacelineWarning,
                     stacklevel=2,
                 )
