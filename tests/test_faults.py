@@ -221,7 +221,7 @@ class ByHand:
         self.environ = os.environ | {"TMPDIR": str(folder), "PACELINE_STRATEGY": strategy}
 
     def __enter__(self):
-        ensure_running(Cluster([self.address] * 2, role="worker", index=0), lease=10)
+        ensure_running(Cluster([self.address, "127.0.0.1:1"], role="worker", index=0), lease=10)
         if self.servers:
             self.start([*PACELINE, "serve", "--coordinator", self.address, "--index", "0"])
         return self
