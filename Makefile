@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-slow soak bench
+.PHONY: setup demo lint compiled test test-slow soak bench
 
 setup: .venv/ready
 
@@ -19,11 +19,16 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: setup
-	$(BIN)/pytest
+# The tests start hundreds of processes, which would each compile the source where Python may not cache it.
+compiled: setup
+	$(BIN)/python -m compileall -q src
 
-test-slow: setup
-	$(BIN)/pytest -m slow
+# Two files at a time, since many tests spend their time waiting or on one core.
+test: compiled
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: compiled
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -40,6 +40,7 @@ def test_the_digits_demo_learns_on_two_workers_and_a_server(run):
     assert accuracy_in(run("--workers 2 --servers 1", "digits.py")) >= 0.95
 
 
+@pytest.mark.slow
 def test_the_bayesian_lstm_learns_on_two_workers(run):
     assert accuracy_in(run("--workers 2", "bayesian_lstm.py")) >= 0.9
 
