@@ -54,7 +54,9 @@ def test_a_restart_does_not_count_steps_twice(tmp_path):
     assert train(tmp_path, steps=10) == 23
 
 
-def test_a_restarted_script_passes_the_calls_that_it_had_finished(tmp_path):
+def test_a_restarted_script_passes_the_calls_that_it_had_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr("__main__.__file__", "train.py", raising=False)  # A runner's process may have no script.
+
     def script(*hooks):
         TrainingCall.calls.pop(str(tmp_path), None)  # As in a new process.
         for _ in range(3):
