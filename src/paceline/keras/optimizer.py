@@ -42,7 +42,8 @@ class KerasOptimizer(optim.Optimizer):
             recipes.import_keras()
             traits = [group["traits"] for group in self.param_groups for _ in group["params"]]
             values = [backends.current().native(tensor.detach().clone()) for tensor in self._tensors]
-            _own = (*recipes.rebuild(recipe, values, traits), "xla")
+            rebuilt, variables = recipes.rebuild(recipe, values, traits)
+            _own = (rebuilt, variables, "xla")
         self.keras, self._variables, mode = _own
         backend = backends.current()
         self._gradients = Views(backend)

@@ -174,7 +174,7 @@ class KerasSession(Session):
             with suppress(Unavailable):
                 self._seat.engine.overwrite(self._seat.freeze(with_optimizers=True)[0])
 
-    def evaluate(self, data: Any, batch_size: int | None = None, metrics: Any = None, **options: Any) -> dict[str, Any]:  # type: ignore[override]
+    def evaluate(self, data: Any, batch_size: int | None = None, metrics: Any = None, **options: Any) -> dict[str, Any]:
         """For hooks. `data` is what `validation_data` may be, and the scores are those of Keras's `evaluate`."""
         from paceline.keras.inference import evaluate_for_hook
 

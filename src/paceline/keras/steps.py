@@ -83,7 +83,8 @@ class Steps:
     def test(self, tensors: Sequence[Tensor], batch: Any, examples: int) -> list[float]:
         self._backend.set_training(self._model, False)
         with torch.no_grad():
-            return self._tally.numbers(*self._test(tensors, self._backend.inputs(batch)), examples)
+            state, logged = self._test(tensors, self._backend.inputs(batch))
+            return self._tally.numbers(state, logged, examples)
 
     def logs(self, kind: str, sums: Sequence[float] | None) -> Logs:
         return self._tally.logs(sums, self._returned.get(kind))

@@ -73,7 +73,8 @@ class Backend(ABC):
         return self._input(array)
 
     def numbers(self, native: Native) -> list[float]:
-        return np.asarray(native).ravel().tolist()
+        numbers: list[float] = np.asarray(native).ravel().tolist()
+        return numbers
 
     def step(self, model: Any, kind: Literal["train", "test", "predict"], data: Any) -> Any:
         """The model's own step, which leaves its effects in the variables."""

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from paceline.keras.backends.base import Backend, Function, Mode, Native, Plan, Views, shareable
 
@@ -46,7 +47,7 @@ class JaxBackend(Backend):
     def tensor(self, native: Native) -> Tensor:
         if self._on_cpu and (array := np.asarray(native)).dtype.kind != "V":  # Several times quicker than DLPack.
             return torch.from_numpy(array)
-        return torch.from_dlpack(native)
+        return from_dlpack(native)
 
     def gpus(self) -> int:
         return sum(device.platform == "gpu" for device in jax.local_devices())

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from paceline.keras.backends.base import Backend, Function, Mode, Native, Plan, Variable, Views, shareable
 
@@ -60,10 +61,10 @@ class TensorFlowBackend(Backend):
         return call
 
     def native(self, tensor: Tensor) -> Native:
-        return tf.experimental.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(shareable(tensor)))
+        return tf.experimental.dlpack.from_dlpack(torch.to_dlpack(shareable(tensor)))  # type: ignore[attr-defined]
 
     def tensor(self, native: Native) -> Tensor:
-        tensor = torch.from_dlpack(tf.experimental.dlpack.to_dlpack(native))
+        tensor = from_dlpack(tf.experimental.dlpack.to_dlpack(native))
         if tensor.is_cuda:
             tf.test.experimental.sync_devices()
         return tensor
