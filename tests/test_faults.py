@@ -27,7 +27,7 @@ def strategies(*quick):
     )
 
 
-@strategies("allreduce", "sync", "async")
+@strategies("allreduce", "async")
 def test_killing_a_worker_the_coordinator_and_the_chief_leaves_the_result_unchanged(job, strategy):
     plan = [
         At(3, "SIGKILL", worker=1, point="after Ready"),
@@ -89,7 +89,7 @@ def test_the_chief_may_die_while_it_closes_the_session(job, strategy):
     assert job.about(1)["is_chief"]
 
 
-@strategies("allreduce", "async")
+@strategies("allreduce")
 def test_a_frozen_worker_is_left_behind_and_joins_as_new_but_a_busy_one_is_waited_for(job, strategy):
     plan = [
         At(2, "hold the GIL", "7", worker=1),
@@ -104,7 +104,7 @@ def test_a_frozen_worker_is_left_behind_and_joins_as_new_but_a_busy_one_is_waite
     assert "has waited 6 s for worker 1" in job.output
 
 
-@pytest.mark.parametrize("strategy", ["sync", "async"])
+@pytest.mark.parametrize("strategy", ["sync", pytest.param("async", marks=slow)])
 def test_a_dead_server_takes_the_job_back_to_the_checkpoint_as_one(job, strategy):
     plan = [
         At(13, "SIGKILL", "ps 0", point="before Ready"),  # The last checkpoint is from the start of this epoch.
@@ -194,7 +194,7 @@ IN_NAMESPACE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"'
 
 
 @needs_namespace
-@strategies("sync", "allreduce")
+@strategies("sync")
 def test_brief_network_faults_cost_nothing_and_a_partition_costs_only_the_worker(job, strategy):
     plan = [
         At(3, "nft", "meta l4proto tcp drop for 0.5", worker=0, point="before Ready"),

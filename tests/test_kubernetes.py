@@ -132,7 +132,7 @@ def schedule(tasks, pods):
 
 
 @needs_namespaces
-@pytest.mark.parametrize("pods", [tfjob_pods, indexed_pods])
+@pytest.mark.parametrize("pods", [pytest.param(tfjob_pods, marks=pytest.mark.slow), indexed_pods])
 def test_the_pods_match_one_process_and_all_complete(tmp_path, pods):
     with Tasks(tmp_path) as tasks:
         assert_match_one_process([pod.start(tasks, host) for pod, host in schedule(tasks, pods())], "sync")

@@ -44,6 +44,7 @@ class KerasOptimizer(optim.Optimizer):
             values = [backends.current().native(tensor.detach().clone()) for tensor in self._tensors]
             rebuilt, variables = recipes.rebuild(recipe, values, traits)
             _own = (rebuilt, variables, "xla")
+        assert _own is not None
         self.keras, self._variables, mode = _own
         backend = backends.current()
         self._gradients = Views(backend)
