@@ -105,7 +105,7 @@ def through_faults(folder, role):
     ("role", "servers", "copies"),
     [("ps", 1, 1), *(pytest.param(*c, marks=pytest.mark.slow) for c in (("worker", 3, 1), ("ps", 2, 2)))],
 )
-def test_a_death_changes_nothing_and_a_checkpoint_resumes_on_other_servers(tmp_path, role, servers, copies):
+def test_a_death_changes_nothing(tmp_path, role, servers, copies):
     if copies > 1:  # The second death comes only once the first server has been refilled.
         (tmp_path / "killed-5").touch()
     for trained, examples in paceline.launch(through_faults, tmp_path, role, workers=2, servers=servers, copies=copies):

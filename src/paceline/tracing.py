@@ -1,7 +1,7 @@
 """Times what this task is doing. It is always in one phase, and a change costs one reading of the clock."""
 
 import time
-from collections import defaultdict, deque
+from collections import deque
 
 MAX_SPANS = 200_000
 Span = tuple[str, float, float]
@@ -12,14 +12,12 @@ class Phases:
     """Only the task's main loop changes the phase."""
 
     def __init__(self) -> None:
-        self.totals: defaultdict[str, float] = defaultdict(float)
         self._phase, self._since = "start", time.perf_counter()
         self._spans: deque[Span] | None = None
 
     def enter(self, phase: str) -> str:
         """Gives the phase that it ends."""
         ended, now = self._phase, time.perf_counter()
-        self.totals[ended] += now - self._since
         if self._spans is not None:
             self._spans.append((ended, self._since, now))
         self._phase, self._since = phase, now
