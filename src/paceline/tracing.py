@@ -1,7 +1,7 @@
 """Times what this task is doing. It is always in one phase, and a change costs one reading of the clock."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 
 MAX_SPANS = 200_000
 Span = tuple[str, float, float]
@@ -14,14 +14,22 @@ class Phases:
     def __init__(self) -> None:
         self._phase, self._since = "start", time.perf_counter()
         self._spans: deque[Span] | None = None
+        self._totals: defaultdict[str, float] = defaultdict(float)
 
     def enter(self, phase: str) -> str:
         """Gives the phase that it ends."""
         ended, now = self._phase, time.perf_counter()
+        self._totals[ended] += now - self._since
         if self._spans is not None:
             self._spans.append((ended, self._since, now))
         self._phase, self._since = phase, now
         return ended
+
+    def spent(self) -> tuple[float, float, float, float]:
+        """Seconds on data, computing, exchanging and waiting, since the last call."""
+        self.enter(self._phase)
+        totals, self._totals = self._totals, defaultdict(float)
+        return totals["data"], totals["compute"], totals["exchange"], totals["wait"]
 
     def record(self) -> None:
         if self._spans is None:

@@ -198,6 +198,8 @@ class Ready(Message):
     """How many of the lease's batches, or of its file's further examples, are behind it; None for all."""
     unpacked: int = 0
     """What `sent` would have been without compression."""
+    spent: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
+    """Seconds on data, computing, exchanging and waiting, since its last gradient."""
 
 
 class Pool(Message):

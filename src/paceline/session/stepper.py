@@ -285,6 +285,7 @@ class Stepper:
         ready = m.Ready(self._gradients, place, lease, gradient.optimizers, 0, gradient.weight, loss, gradient.examples)
         ready.rates, ready.tally = self._seat.replica.rates(), gradient.tally
         ready.sent, ready.unpacked = self._seat.engine.traffic
+        ready.spent = phases.spent()
         ready.digest, self._digest = self._digest, ""
         if gradient.scored:
             ready.scores = tree.dumps(self._learner.meter.take())
