@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import encryption, faults, keras_fit, memory, overhead, predict, sandbox, speed, tables
+from benchmarks import encryption, faults, keras_fit, memory, overhead, predict, sandbox, speed, start, tables
 from benchmarks.link import suite as link
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
@@ -25,6 +25,7 @@ SUITES = {
     "link": link,
     "keras": keras_fit,
     "tables": tables,
+    "start": start,
 }
 _PACKAGES = {"paceline", "torch", "tensorflow_cpu", "torchft", "keras", "jax", "tf_keras"}
 
@@ -48,9 +49,7 @@ def _parse() -> tuple[list[str], Run]:
     parser.add_argument(
         "--backends", type=_names(keras_fit.BACKENDS), help=f"keras: any of {', '.join(keras_fit.BACKENDS)}"
     )
-    parser.add_argument(
-        "--rounds", type=int, help="default: 3 for speed, overhead and encryption, 2 for predict and keras, else 1"
-    )
+    parser.add_argument("--rounds", type=int, help="default: 3; 2 for predict and keras; 1 for memory, faults and link")
     parser.add_argument(
         "--seconds",
         type=float,
@@ -88,9 +87,9 @@ def main() -> None:
         flush=True,
     )
     for suite in suites:
-        start = time.monotonic()
+        began = time.monotonic()
         SUITES[suite].measure(run)
-        note(f"{suite} took {time.monotonic() - start:.0f} s")
+        note(f"{suite} took {time.monotonic() - began:.0f} s")
     if run.failures:
         sys.exit(f"Failed, as shown above: {', '.join(run.failures)}.")
 

@@ -1,0 +1,59 @@
+"""How soon things begin: the command's help, and a job's first step beside torchrun's."""
+
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks.entries import ENTRIES
+from benchmarks.job import PATIENCE, Job
+from benchmarks.report import bar, print_bars, print_table, spread
+from benchmarks.rounds import Run, alternate, note
+
+NAMES = ["ddp", "allreduce", "sync"]
+_HELPS = 10
+_PACELINE = Path(sys.executable).with_name("paceline")
+
+
+def measure(run: Run) -> None:
+    helps = [_seconds_for_help() for _ in range(_HELPS)]
+    for workload in run.workloads or ["mlp"]:
+        names, seconds = run.chosen(NAMES), defaultdict(list)
+        for name in alternate(names, run.rounds or 3):
+            note(f"starting {name} on {workload}")
+            with run.attempt(name, workload):
+                seconds[name].append(_seconds_to_first_step(name, workload))
+        print_table(
+            f"From the command to the end of the first step, on `{workload}`",
+            ["Entry", "Seconds"],
+            [[name, spread(seconds[name], ".2f")] for name in names],
+        )
+        print_bars(
+            [
+                bar("paceline --help, seconds", helps, "under", 0.5, ".2f"),
+                *(
+                    bar(f"{name} after ddp, seconds", _delays(seconds[name], seconds["ddp"]), "at most", 1, ".2f")
+                    for name in ("allreduce", "sync")
+                ),
+            ]
+        )
+
+
+def _seconds_for_help() -> float:
+    start = time.monotonic()
+    subprocess.run([_PACELINE, "--help"], stdout=subprocess.DEVNULL, check=True, timeout=PATIENCE)
+    return time.monotonic() - start
+
+
+def _seconds_to_first_step(name: str, workload: str) -> float:
+    """Until the later worker has applied it."""
+    start = time.monotonic()
+    with Job(ENTRIES[name], workload) as job:
+        job.wait_for_steps(1)
+        return max(float(timeline.times[0]) for timeline in job.timelines()) - start
+
+
+def _delays(ours: list[float], theirs: list[float]) -> list[float]:
+    """Round by round. Nothing if either failed in one."""
+    return [a - b for a, b in zip(ours, theirs, strict=True)] if len(ours) == len(theirs) else []
