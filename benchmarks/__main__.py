@@ -1,4 +1,4 @@
-"""The command line: `python -m benchmarks [speed|overhead|memory|faults|predict|encryption|link|keras]`."""
+"""The command line: `python -m benchmarks [speed|overhead|memory|faults|predict|encryption|link|keras|tables|scale]`."""
 
 import argparse
 import math
@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import encryption, faults, keras_fit, memory, overhead, predict, sandbox, speed, start, tables
+from benchmarks import encryption, faults, keras_fit, memory, overhead, predict, sandbox, scale, speed, start, tables
 from benchmarks.link import suite as link
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
@@ -25,6 +25,7 @@ SUITES = {
     "link": link,
     "keras": keras_fit,
     "tables": tables,
+    "scale": scale,
     "start": start,
 }
 _PACKAGES = {"paceline", "torch", "tensorflow_cpu", "torchft", "keras", "jax", "tf_keras"}

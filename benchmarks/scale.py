@@ -1,0 +1,146 @@
+"""Where a job stops scaling: the coordinator under many light workers, and one server under real ones."""
+
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks import light_tasks
+from benchmarks.crowd import Crowd
+from benchmarks.entries import ENTRIES
+from benchmarks.job import Job
+from benchmarks.report import bar, print_bars, print_table, spread
+from benchmarks.rounds import Run, note
+from benchmarks.workloads import WORKLOADS
+from paceline.protocol.messages import Mode
+from paceline.settings import Settings
+
+_MODES = {"many-lockstep": Mode(servers=False), "many-async": Mode(servers=True, quorum=1)}
+_TRANSPORTS = {"shared memory": "async", "TCP": "async-tcp", "TCP, encrypted": "async-encrypted"}
+NAMES = [*_MODES, "one-server"]
+_SIZES = (10, 100, 300, 1000)
+_SERVERS = 4
+_LEASE = Settings().lease
+_STEP = 0.1
+
+
+@dataclass
+class Figures:
+    """A step is one gradient from each worker: one commit in lockstep, and as many as there are workers otherwise."""
+
+    commits: float
+    cpu: float
+    """The coordinator's seconds for each step, on all its threads."""
+    sent: float
+    memory: float
+    starting: float
+    recovering: float
+    joining: float
+    closing: float
+
+
+def measure(run: Run) -> None:
+    rounds, seconds = run.rounds or 1, run.seconds or 4
+    for name in run.chosen(list(_MODES)):
+        figures: dict[int, list[Figures]] = {workers: [] for workers in _SIZES}
+        for workers in _SIZES * rounds:
+            note(f"starting {name} with {workers} workers")
+            with run.attempt(name, f"{workers} workers"), tempfile.TemporaryDirectory() as folder:
+                figures[workers].append(drive(_MODES[name], workers, Path(folder), seconds, _LEASE))
+        _print_coordinator(name, figures)
+    if run.chosen(["one-server"]):
+        for workload in run.workloads or ["wide"]:
+            _measure_server(run, workload, rounds, seconds)
+
+
+def drive(mode: Mode, workers: int, folder: Path, seconds: float, lease: float) -> Figures:
+    """One job from start to end. A tenth of its workers die on the way, and as many join."""
+    plan = light_tasks.Plan(workers, _SERVERS * mode.servers, mode, str(folder / "run"))
+    with Crowd(folder, lease) as crowd:
+        tasks = [crowd.start(light_tasks.worker(plan, index)) for index in range(workers)]
+        for index in range(plan.servers):
+            crowd.start(light_tasks.server(plan, index))
+
+        def until_all_contribute(count: int) -> float:
+            return crowd.run_until("every worker had a gradient applied", lambda: len(plan.contributors) == count)
+
+        def until_commit(not_before: float = 0.0) -> float:
+            crowd.run_until("the window ended", lambda: time.monotonic() >= not_before)
+            step = plan.step
+            return crowd.run_until("the next commit", lambda: plan.step > step)
+
+        def counters() -> tuple[float, ...]:
+            return time.monotonic(), plan.step, _cpu_seconds(crowd.coordinator), crowd.received
+
+        starting = until_all_contribute(workers)
+        until_commit()
+        before = counters()
+        until_commit(before[0] + seconds)
+        elapsed, commits, cpu, sent = (b - a for a, b in zip(before, counters(), strict=True))
+        steps, memory = commits * (mode.quorum or workers) / workers, crowd.coordinator.memory_info().rss
+
+        doomed = tasks[-(workers // 10) :]
+        for task in doomed:
+            crowd.end(task)
+        recovering = until_commit()
+        # Under new indices, as with `paceline run --join`.
+        for index in range(workers, workers + len(doomed)):
+            crowd.start(light_tasks.worker(plan, index))
+        joining = until_all_contribute(workers + len(doomed))
+        if mode.quorum:  # It has gone on without the dead, but would not close until they are missed.
+            until_commit(time.monotonic() + lease * 0.4)
+        plan.stopping = True
+        closing = crowd.run_until("every worker had left", lambda: crowd.alive == plan.servers)
+    return Figures(commits / elapsed, cpu / steps, sent / steps, memory, starting, recovering, joining, closing)
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def _print_coordinator(name: str, figures: dict[int, list[Figures]]) -> None:
+    columns = {
+        "Commits a second": ("commits", 1, ",.1f"),
+        "CPU a step, ms": ("cpu", 1e3, ".2f"),
+        "Share of 100 ms": ("cpu", 1 / _STEP, ".1%"),
+        "Sent a step, kB": ("sent", 1e-3, ",.1f"),
+        "Memory, MiB": ("memory", 2**-20, ".0f"),
+        "Start, s": ("starting", 1, ".2f"),
+        "A tenth die: next commit, s": ("recovering", 1, ".2f"),
+        "A tenth join, s": ("joining", 1, ".2f"),
+        "Close, s": ("closing", 1, ".2f"),
+    }
+    rows = [
+        [f"{workers:,}", *(spread([getattr(f, key) * by for f in some], form) for key, by, form in columns.values())]
+        for workers, some in figures.items()
+    ]
+    print_table(f"The coordinator under `{name}`, with a lease of {_LEASE:g} s", ["Workers", *columns], rows)
+    pairs = list(zip(figures[100], figures[1000], strict=False))
+    # Linear growth gives 10. The rest allows for caches, which hold 100 connections and not 1,000.
+    print_bars(
+        [
+            bar("CPU a step, 1,000 workers over 100", [b.cpu / a.cpu for a, b in pairs], "at most", 12, ".1f"),
+            bar("Bytes a step, 1,000 workers over 100", [b.sent / a.sent for a, b in pairs], "at most", 10.5, ".1f"),
+        ]
+    )
+
+
+def _measure_server(run: Run, workload: str, rounds: int, seconds: float) -> None:
+    """By the server's CPU time, since here it shares its cores with the workers and is not kept busy."""
+    size, batch, rows = WORKLOADS[workload].weight_bytes, WORKLOADS[workload].batch, []
+    for transport, entry in _TRANSPORTS.items():
+        note(f"starting one-server on {workload} through {transport}")
+        rates, per_core = [], []
+        with run.attempt(f"one-server through {transport}", workload), Job(ENTRIES[entry], workload) as job:
+            job.warm_up()
+            [server] = [p for p in psutil.Process().children(recursive=True) if "paceline.server" in p.cmdline()]
+            for _ in range(rounds):
+                began, cpu = time.monotonic(), _cpu_seconds(server)
+                rates.append(job.rate(seconds) / batch * size / 1e6)
+                per_core.append(rates[-1] * (time.monotonic() - began) / (_cpu_seconds(server) - cpu))
+        rows.append([transport, spread(rates, ",.0f"), spread(per_core, ",.0f")])
+    header = ["Through", "MB of gradients a second", "MB for each second of the server's CPU"]
+    print_table(f"One server under `async` on `{workload}`: taken in, applied and sent back", header, rows)
