@@ -1,4 +1,4 @@
-"""The command line: `python -m benchmarks [speed|overhead|memory|faults|predict|encryption|link|keras|tables|scale]`."""
+"""The command line: `python -m benchmarks [SUITE]`."""
 
 import argparse
 import math
