@@ -9,8 +9,10 @@ from contextlib import suppress
 
 import msgspec
 
-from paceline.coordinator.errands import Located, Outlook, Publish
+from paceline.coordinator.errands import Located, Outlook, Placed, Publish, Scored
 from paceline.coordinator.files import mark_of
+from paceline.coordinator.history import DamagedHistory, History, read_history
+from paceline.coordinator.recorder import Recorder
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.protocol import messages as m
 from paceline.protocol.machine import Machine
@@ -44,6 +46,11 @@ class Desk:
         self._published = (0, 0)
         self.faults: deque[Fault] = deque(maxlen=100)
         self._samples: deque[tuple[float, int, dict[int, int]]] = deque(maxlen=_SPEED_WINDOW)
+        self._recorder: Recorder | None = None
+        self._history: bytes | None = None
+        """As of the last sample. `keep` reads it, perhaps on another thread."""
+        self._closed_at = 0.0
+        """Faults before this were an earlier session's."""
 
     def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
         if isinstance(event, m.Request) and isinstance(event.body, m.Leave) and event.body.error:  # noqa: SIM102
@@ -52,9 +59,13 @@ class Desk:
         replies = self.machine.handle(event)
         if self._log:
             self._log(event, self.machine)
+        if self._recorder:
+            self._recorder.observe(self.machine, event, replies)
         if isinstance(event, m.Lost) and (departure := self.machine.departed.get(event.task)):
             self.note_fault(departure.task.hello.role, departure.task.hello.index, event.why)
         run = self.machine.run
+        if run is None and self.machine.latest and self.machine.latest.closed:
+            self._closed_at = time.time()
         if (directory := run.settled_home if run and run.seats and run.terms.directory else None) != self._directory:
             replies += self._move_to(directory)
         return replies
@@ -62,6 +73,13 @@ class Desk:
     def note_fault(self, role: str, index: int, what: str) -> None:
         step = self.machine.latest.progress.step if self.machine.latest else 0
         self.faults.append(Fault(time.time(), step, role, index, what))
+        if self._recorder:
+            self._recorder.note_fault(self.faults[-1])
+
+    def note(self, news: Scored | Placed) -> None:
+        """Adds to the history, unless the sender is retired or in another session."""
+        if self._recorder and self.machine.seat_of(news.task) is self.machine.latest:
+            self._recorder.take(self.machine, news)
 
     def outlook(self, task: str) -> Outlook:
         run = self.machine.seat_of(task)
@@ -94,7 +112,8 @@ class Desk:
         return status
 
     def sample(self) -> Status:
-        """Call about once a second, for the speeds."""
+        """Call about once a second, for the speeds; and before `keep`."""
+        self._history = self._recorder.encode() if self._recorder else None
         status = self.status()
         if status.state != "training":
             return status
@@ -102,12 +121,18 @@ class Desk:
         return status
 
     def keep(self, archive: Archive, status: Status) -> None:
-        """Renews the lock, which raises if it is lost, and writes the record. May run on another thread."""
+        """Renews the lock, which raises if it is lost, and writes the record and history. Any thread may."""
         archive.renew()
         try:
             archive.write_record(msgspec.json.encode(RunRecord(status, time.time(), self._address, os.getpid())))
         except CheckpointError as error:
             warnings.warn(f"`paceline status` will be out of date. {error}", PacelineWarning, stacklevel=1)
+            return
+        try:
+            if history := self._history:
+                archive.write_history(history)
+        except CheckpointError as error:
+            warnings.warn(f"`paceline report` will be out of date. {error}", PacelineWarning, stacklevel=1)
 
     def flush(self) -> None:
         """Waits for whatever uses the archive in the background."""
@@ -115,10 +140,14 @@ class Desk:
     def _move_to(self, directory: str | None) -> list[tuple[str, m.Reply]]:
         if self.archive:
             self.flush()
+            if self._recorder:
+                self._recorder.end(self.machine)
+                self._history = self._recorder.encode()
             with suppress(CheckpointError):  # The directory is another job's now, and so is its record.
                 self.keep(self.archive, self.status())
             self.archive.unlock()
         self.archive, self._directory, self._published = None, directory, (0, 0)
+        self._recorder = self._history = None
         if directory is None:
             return []
         try:
@@ -127,4 +156,18 @@ class Desk:
         except CheckpointError as error:
             return self.handle(m.Broken("CheckpointError", str(error)))
         self.archive = archive
+        if history := _history_in(archive):
+            self._recorder = Recorder(history, self.machine, [f for f in self.faults if f.time > self._closed_at])
         return []
+
+
+def _history_in(archive: Archive) -> History | None:
+    """None if there is one that must not be replaced. No trouble with it stops the training."""
+    try:
+        return read_history(archive) or History()
+    except DamagedHistory as error:
+        warnings.warn(str(error), PacelineWarning, stacklevel=1)
+        return History()
+    except CheckpointError as error:
+        warnings.warn(f"This session will be missing from `paceline report`. {error}", PacelineWarning, stacklevel=1)
+        return None

@@ -76,6 +76,25 @@ class Clock(Message):
     pass
 
 
+class Scored(Message):
+    """For the run's history: an evaluation's scores, or with None the training's metrics."""
+
+    task: str
+    history: int
+    step: int
+    evaluation: str | None
+    values: dict[str, float]
+
+
+class Placed(Message):
+    """For the run's history: the homes of the first of `count` parameters."""
+
+    task: str
+    parameters: dict[str, list[str]]
+    count: int
+    layout: str
+
+
 class Reservation(Message):
     indices: list[int]
     workers: int
@@ -129,7 +148,9 @@ class Stored(Message):
     """Empty for a checkpoint of a history that the job has abandoned."""
 
 
-ErrandBody = Put | Get | Probe | Describe | Publish | Absent | Reserve | GiveUp | Locate | File | Clock | Trace
+ErrandBody = (
+    Put | Get | Probe | Describe | Publish | Absent | Reserve | GiveUp | Locate | File | Clock | Trace | Scored | Placed
+)
 Outcome = Chunk | Outlook | Described | Stored | Refused | Reservation | Located | Listing | Time
 
 

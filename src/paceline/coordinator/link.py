@@ -7,11 +7,15 @@ from collections.abc import Callable
 
 from paceline.coordinator import errands as e
 from paceline.coordinator.desk import Desk
+from paceline.errors import CheckpointError
 from paceline.protocol import memory
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Progress
 from paceline.protocol.machine import Machine
 from paceline.protocol.status import Status
+from paceline.storage.archive import Archive
+
+_RECORD_EVERY = 10.0
 
 
 class RetiredError(Exception):
@@ -24,10 +28,15 @@ class Link(ABC):
     """From the latest answer that had one."""
     journal: Progress | None = None
     """A copy, if the session asked for one."""
+    assist: Callable[[m.Assist], object] | None = None
+    """Takes part in another worker's job."""
 
     def call(self, body: m.Body, idle: Callable[[], None] | None = None) -> m.Answer:
         """Waits for the answer. `idle` is called about every 50 ms meanwhile, and may raise."""
         reply = self._exchange(body, idle)
+        while isinstance(reply.body, m.Assist) and not reply.body.is_own and self.assist:
+            self.assist(reply.body)
+            reply = self._exchange(body, idle)
         if reply.view is not None:
             self.view = reply.view
             if reply.view.news:
@@ -77,15 +86,13 @@ class Link(ABC):
 
 
 class LocalLink(Link):
-    """For a lone process: the same machine, by direct calls. It opens no port and starts no thread."""
+    """For a lone process: the same machine, by direct calls. It opens no port."""
 
     def __init__(self, hello: m.Hello) -> None:
         self.name, self.view = "alone", m.View()
         self._hello = hello
-        self._desk = Desk(Machine())
+        self._desk = _LoneDesk()
         self._number = 0
-        self._kept = 0.0
-        self._archiving = threading.Lock()  # The desk's archive, between this thread and a checkpoint's writer.
 
     def enter(self) -> None:
         self.call(self._hello)
@@ -94,18 +101,64 @@ class LocalLink(Link):
         self.call(m.Bye(finished))
 
     def _exchange(self, body: m.Body, idle: Callable[[], None] | None) -> m.Reply:
-        if self._desk.archive and time.monotonic() - self._kept > 10 and self._archiving.acquire(blocking=False):
-            try:
-                self._kept = time.monotonic()
-                self._desk.keep(self._desk.archive, self._desk.sample())
-            finally:
-                self._archiving.release()
+        if time.monotonic() >= self._desk.due:
+            self._desk.attend()
         self._number += 1
         return self._desk.handle(m.Request(self.name, self._number, body))[-1][1]
 
     def errand(self, body: e.ErrandBody) -> e.Outcome:
         if isinstance(body, e.Publish):
-            with self._archiving:
-                archive = self._desk.archive_for(body)
-                return e.Stored(archive.publish(body.manifest, body.retention) if archive else "")
+            return e.Stored(self._desk.publish(body))
+        if isinstance(body, e.Scored | e.Placed):
+            self._desk.note(body)
+            return e.Stored()
         return e.Described(self._desk.status())
+
+
+class _LoneDesk(Desk):
+    """Keeps the directory up to date from a short-lived thread, so that a slow store holds up no step."""
+
+    def __init__(self) -> None:
+        super().__init__(Machine())
+        self.due = 0.0
+        """When `attend` has something to do."""
+        self._kept: float | None = None
+        self._keeper: threading.Thread | None = None
+        self._lost: CheckpointError | None = None
+        self._archiving = threading.Lock()  # The archive, between the keeper and a checkpoint's writer.
+
+    def attend(self) -> None:
+        """Raises if the lock on the directory was lost."""
+        if self._lost:
+            lost, self._lost, self.due = self._lost, None, time.monotonic() + _RECORD_EVERY
+            raise lost
+        if self.archive is None or (self._keeper and self._keeper.is_alive()):
+            return
+        self.flush()
+        is_first, self._kept = self._kept is None, time.monotonic()
+        self.due = self._kept + _RECORD_EVERY
+        if is_first:  # No step waits yet, and whoever has seen the session open finds its record.
+            self.keep(self.archive, self.sample())
+        elif threading.main_thread().is_alive():  # At exit no thread may start, and the last record is near.
+            arguments = (self.archive, self.sample())
+            self._keeper = threading.Thread(target=self._keep_aside, args=arguments, name="paceline-archive")
+            self._keeper.start()
+
+    def publish(self, request: e.Publish) -> str:
+        with self._archiving:
+            archive = self.archive_for(request)
+            path = archive.publish(request.manifest, request.retention) if archive else ""
+        self.due = min(self.due, (self._kept or 0.0) + 1)  # A job that resumes there should find the steps before.
+        return path
+
+    def flush(self) -> None:
+        if self._keeper:
+            self._keeper.join()
+            self._keeper = None
+
+    def _keep_aside(self, archive: Archive, status: Status) -> None:
+        try:
+            with self._archiving:
+                self.keep(archive, status)
+        except CheckpointError as error:
+            self._lost, self.due = error, 0.0

@@ -18,6 +18,7 @@ from paceline.coordinator.screening import refusal_of
 from paceline.coordinator.traces import hand_in
 from paceline.errors import CheckpointError, UsageError
 from paceline.protocol import messages as m
+from paceline.protocol import musters
 from paceline.protocol.status import Fault, Status
 from paceline.protocol.tasks import MAX_TASKS
 from paceline.settings import Settings, read_secret
@@ -161,6 +162,8 @@ class Service(Desk):
                 return self.locate(body.session)
             case e.Reserve() if self.machine.first:
                 return self._reserve(self.machine.first, body.count)
+            case e.Scored() | e.Placed():
+                self.note(body)
             case e.Clock():
                 return e.Time(time.perf_counter())
             case m.Trace():
@@ -249,6 +252,9 @@ class Service(Desk):
         if run.terms.mode.servers and servers.missing:
             text = f"ps {servers.missing[0]} has not come within {waited}. Start it, or raise PACELINE_PATIENCE."
             self._feed(m.Broken("ClusterError", text))
+        elif absent := musters.absentees(run):
+            text = f"Worker {absent[0]} has not come within {waited}, and this layout needs every worker."
+            self._feed(m.Broken("ClusterError", f"{text} Start it, or raise PACELINE_PATIENCE."))
         elif run.expected:
             for index in run.expected:
                 _log.warning(

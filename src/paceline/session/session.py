@@ -19,6 +19,7 @@ from paceline.errors import PacelineError, UsageError
 from paceline.protocol import messages as m
 from paceline.session import assembly, batch_norm, devices, losses
 from paceline.session.checkpoint import with_checkpoint
+from paceline.session.chronicle import Chronicle
 from paceline.session.feed import Feed, Position
 from paceline.session.hook import Hook, Hooks, Step
 from paceline.session.inference import Forward, Inference
@@ -105,7 +106,7 @@ class Session:
         self.directory = assembly.directory_url(directory, job.settings.folder)
         writes = bool(self.directory and self.optimizers)
         all_hooks, retention = with_checkpoint([hooks] if isinstance(hooks, Hook) else list(hooks), writes)
-        self._hooks, self._half = Hooks(all_hooks), devices.half_dtype(precision)
+        self._hooks, self._half = Hooks(all_hooks + [Chronicle(bool(metrics))] * writes), devices.half_dtype(precision)
         self._loss, self._metrics, self._seed = loss, metrics, seed
         self.device = devices.choose_device(device, model, self.cluster)
         replica = Replica(inventory, self.optimizers)

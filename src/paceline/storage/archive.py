@@ -24,6 +24,7 @@ from paceline.storage.manifest import (
 from paceline.storage.retention import Retention, expired, newest_first
 
 RECORD = "run.json"
+HISTORY = "history.json"
 MAX_RECORD = 32 << 20
 ABANDONED_SECONDS = 6 * 3600.0
 """Long, because a store shows no sign of an upload that is under way."""
@@ -42,7 +43,7 @@ class Survey:
 
 
 class Archive:
-    """The checkpoints and the record of one run. Making one, and reading from it, changes nothing."""
+    """The checkpoints, record and history of one run. Making one, and reading from it, changes nothing."""
 
     def __init__(self, directory: Location, *, clock: Callable[[], float] = time.time) -> None:
         self._folder = Folder.at(directory)
@@ -132,6 +133,14 @@ class Archive:
     def read_record(self) -> bytes | None:
         with attempt(f"read {self.directory}/{RECORD}"):
             return self._folder.read(RECORD, MAX_RECORD)
+
+    def write_history(self, data: bytes) -> None:
+        with attempt(f"write {self.directory}/{HISTORY}"):
+            self._folder.replace(HISTORY, data)
+
+    def read_history(self) -> bytes | None:
+        with attempt(f"read {self.directory}/{HISTORY}"):
+            return self._folder.read(HISTORY, MAX_RECORD)
 
     def _check_files(self, folder: Folder, manifest: Manifest) -> None:
         for name, file in manifest.files.items():

@@ -1,0 +1,243 @@
+"""Adds a session's steps, times and faults to the history of its directory. It does no I/O."""
+
+import math
+import time
+from collections.abc import Iterable
+
+import msgspec
+
+from paceline.coordinator import errands as e
+from paceline.coordinator.history import (
+    MAX_LAYOUT,
+    MAX_PARAMETERS,
+    MAX_SERIES,
+    MAX_TEXT,
+    Event,
+    History,
+    Homes,
+    Interval,
+    Worker,
+)
+from paceline.protocol import messages as m
+from paceline.protocol.machine import Machine
+from paceline.protocol.run import Run
+from paceline.protocol.status import Fault
+
+_LONGEST_RESTART = 300.0
+"""A longer pause between two jobs is taken as meant, and is not on the run's clock."""
+
+
+class _Sender(msgspec.Struct):
+    """A worker's latest gradient."""
+
+    totals: Worker
+    gradient: int
+    arrived: float
+    undecided: m.Ready | None = None
+    held: float | None = None
+    """How long it lay here unanswered. Its worker cannot tell that from the exchange."""
+
+
+class Recorder:
+    """Lives for as long as the desk holds the directory. `observe` is called for every event, so it is brief."""
+
+    def __init__(self, history: History, machine: Machine, faults: Iterable[Fault]) -> None:
+        self._history, self._session = history, next(reversed(machine.runs))
+        self._run: Run = machine.runs[self._session]
+        """Looked up anew in each call, as the service replaces a machine that has raised."""
+        pause = time.time() - history.time
+        is_restart = history.state != "finished" and 0 <= pause <= _LONGEST_RESTART
+        self._origin = time.monotonic() - history.at - pause * is_restart
+        self._moved = history.at
+        """When training or an evaluation last got on."""
+        self._calm_since = self._now()
+        """The end of the last start or fault; infinite while a fault holds training up."""
+        self._era = 0
+        """The run's `history` that is being recorded; 0 until it has a state."""
+        self._senders: dict[str, _Sender] = {}
+        self._workers = {worker.index: worker for worker in history.workers}
+        self._stride, self._examples = 1, 0
+        self._loss = self._weight = 0.0
+        self._open = Interval(history.step, history.step, history.at, history.at)
+        if history.state == "open" and history.time and not self._run.history:
+            text = "was stopped without closing its session"
+            history.add_event(Event("fault", history.at, history.time, history.step, "the job", text))
+        if is_restart:
+            self._calm_since = math.inf
+        for fault in faults:
+            if fault.time > history.time:
+                self.note_fault(fault)
+        history.state, history.era = "open", history.era if self._run.history else 0
+
+    def observe(self, machine: Machine, event: m.Event, replies: list[tuple[str, m.Reply]]) -> None:
+        """`machine` has handled `event`."""
+        now = time.monotonic() - self._origin
+        run = self._run = machine.runs[self._session]
+        if run.history != self._era:
+            self._begin(machine, now)
+        if not self._era:
+            return
+        if type(event) is m.Request:
+            if type(event.body) is m.Ready:
+                self._on_ready(machine, event.sender, event.body, now)
+            else:
+                self._on_request(machine, event.sender, event.body, now)
+        elif type(event) is m.Lost:
+            self._senders.pop(event.task, None)
+        for name, reply in replies:
+            if (sender := self._senders.get(name)) and (ready := sender.undecided):
+                if sender.held is None:
+                    sender.held = now - sender.arrived
+                if type(reply.body) is m.Decision:
+                    sender.undecided = None
+                    self._on_decision(ready, reply.body)
+        if run.progress.step > self._open.stop:
+            self._on_commit(now)
+
+    def note_fault(self, fault: Fault) -> None:
+        who = "the coordinator" if fault.role == "coordinator" else f"{fault.role} {fault.index}"
+        at = max(self._now() - max(time.time() - fault.time, 0), self._history.at)
+        self._history.add_event(Event("fault", at, fault.time, fault.step, who, fault.what[:MAX_TEXT]))
+        self._calm_since = math.inf
+
+    def take(self, machine: Machine, news: e.Scored | e.Placed) -> None:
+        self._run = machine.runs[self._session]
+        if isinstance(news, e.Placed):
+            names = list(news.parameters)[:MAX_PARAMETERS]
+            homes = {name[:MAX_TEXT]: [home[:MAX_TEXT] for home in news.parameters[name][:64]] for name in names}
+            self._history.homes = Homes(homes, max(news.count - len(homes), 0), news.layout[:MAX_LAYOUT])
+        elif news.history == self._era and 0 <= news.step <= self._run.progress.step:
+            evaluation = news.evaluation and news.evaluation[:MAX_TEXT]
+            for name, value in list(news.values.items())[:MAX_SERIES]:
+                self._history.add_point(evaluation, name[:MAX_TEXT], news.step, value)
+
+    def end(self, machine: Machine) -> None:
+        run, history = machine.runs[self._session], self._history
+        history.state = "finished" if run.closed else "left"
+        if run.closed:
+            self._note("finish")
+        elif run.failure and not (history.events and history.events[-1].kind == "failure"):
+            self._note("failure", text=run.failure.text)
+
+    def encode(self) -> bytes:
+        history = self._history
+        history.time, history.at, history.workers = time.time(), self._now(), list(self._workers.values())
+        unfinished = [self._with_loss()] if self._open.steps else []
+        return msgspec.json.encode(msgspec.structs.replace(history, intervals=history.intervals + unfinished))
+
+    def _now(self) -> float:
+        return time.monotonic() - self._origin
+
+    def _note(self, kind: str, who: str = "", text: str = "", seconds: float = 0.0) -> None:
+        step = self._run.progress.step
+        self._history.add_event(Event(kind, self._now(), time.time(), step, who, text[:MAX_TEXT], 0, seconds))
+
+    def _begin(self, machine: Machine, now: float) -> None:
+        """The session has got its state: a new one, a checkpoint's, or that of workers who outlived a coordinator."""
+        run, history, step = self._run, self._history, self._run.progress.step
+        self._cut()
+        reached = history.step
+        kept, history.era = step if history.era == run.history else run.founded_at, run.history
+        seconds = history.rewind(kept)
+        if reached > kept:
+            history.add_event(Event("rollback", now, time.time(), kept, steps=reached - kept, seconds=seconds))
+        if not self._era:
+            assert machine.first is not None
+            shape = (run.terms.strategy[:MAX_TEXT], machine.first.workers, machine.first.servers)
+            if shape != (history.strategy, history.listed, history.servers):
+                history.strategy, history.listed, history.servers = shape
+                history.lockstep, history.timed_since, self._workers = run.lockstep, step, {}
+            self._note("resume" if step or reached else "start", text=run.terms.strategy)
+        if not self._era and (self._calm_since != math.inf or step > reached):
+            self._moved = now  # Nothing was amiss, or unrecorded steps were taken meanwhile.
+        self._era, self._examples = run.history, run.progress.examples
+        self._open = Interval(step, step, self._moved, self._moved)
+
+    def _on_request(self, machine: Machine, name: str, body: m.Body, now: float) -> None:
+        if isinstance(body, m.Work):
+            self._on_progress(now)
+        elif isinstance(body, m.Freeze) and body.optimizer:
+            self._cut()  # A checkpoint, so a rollback may come to just this step.
+        elif isinstance(body, m.Leave | m.Bye):
+            self._senders.pop(name, None)
+            if isinstance(body, m.Leave) and not body.error and self._run.live and name in machine.tasks:
+                self._note("leave", f"worker {machine.tasks[name].hello.index}")
+        elif isinstance(body, m.Hello) and name in machine.tasks and self._run.live:
+            self._note("join", f"{body.role} {body.index}", body.host)
+
+    def _on_ready(self, machine: Machine, name: str, ready: m.Ready, now: float) -> None:
+        sender = self._senders.get(name)
+        if sender is None:
+            if name in self._run.seats:  # The times in a first gradient are those of starting up.
+                self._senders[name] = _Sender(self._totals_of(machine.tasks[name].hello), ready.gradient, now, ready)
+            return
+        if ready.gradient == sender.gradient:
+            return
+        data, compute, exchange, waiting = ready.spent
+        is_sane = min(ready.spent) >= 0 and data + compute + exchange + waiting < 1e8
+        if is_sane and sender.arrived >= self._calm_since:
+            if sender.held and (hidden := min(sender.held - waiting, exchange)) > 0:
+                exchange, waiting = exchange - hidden, waiting + hidden
+            totals = sender.totals
+            totals.gradients += 1
+            totals.examples += ready.examples
+            totals.data += data
+            totals.compute += compute
+            totals.exchange += exchange
+            totals.waiting += waiting
+            # The rest, such as evaluating. A term may be below zero, so that the jitter of messages cancels out.
+            totals.other = max(totals.other + now - sender.arrived - data - compute - exchange - waiting, 0.0)
+        sender.gradient, sender.arrived, sender.undecided, sender.held = ready.gradient, now, ready, None
+
+    def _totals_of(self, hello: m.Hello) -> Worker:
+        known, host = self._workers.get(hello.index), hello.host[:MAX_TEXT]
+        if known is None or known.host != host:
+            known = self._workers[hello.index] = Worker(hello.index, host)
+        return known
+
+    def _on_decision(self, ready: m.Ready, decision: m.Decision) -> None:
+        interval, run = self._open, self._run
+        if decision.reason is None:
+            interval.gradients += 1
+            if ready.weight:
+                self._loss += ready.loss * ready.weight
+                self._weight += ready.weight
+            if run.terms.mode.quorum is not None:
+                staleness = -ready.basis
+                for optimizer in ready.optimizers:
+                    staleness += run.progress.updates[optimizer] - 1  # Less this update itself.
+                if 0 < staleness < 2**32:
+                    interval.staleness += staleness
+                    interval.stalest = max(interval.stalest, staleness)
+        elif decision.reason == "stale":
+            interval.stale += run.takes_updates
+        elif decision.reason == "nonfinite":
+            interval.nonfinite += 1
+
+    def _on_commit(self, now: float) -> None:
+        interval, progress = self._open, self._run.progress
+        interval.steps += progress.step - interval.stop
+        interval.examples += progress.examples - self._examples
+        interval.stop, interval.ended, self._examples = progress.step, now, progress.examples
+        self._on_progress(now)
+        if interval.steps >= self._stride:
+            self._cut()
+
+    def _on_progress(self, now: float) -> None:
+        if self._calm_since == math.inf:
+            self._open.stalled += now - self._moved
+            self._calm_since = now
+            self._note("recovery", seconds=now - self._moved)
+        self._moved = now
+
+    def _with_loss(self) -> Interval:
+        interval = self._open
+        loss = self._loss / self._weight if self._weight else math.nan
+        interval.seconds, interval.loss = interval.ended - interval.began, loss if math.isfinite(loss) else None
+        return interval
+
+    def _cut(self) -> None:
+        if (interval := self._open).steps:
+            self._stride = self._history.add_interval(self._with_loss())
+            self._open = Interval(interval.stop, interval.stop, interval.ended, interval.ended)
+            self._loss = self._weight = 0.0
