@@ -23,11 +23,13 @@ from rich.console import Console as RichConsole
 
 from paceline import errors
 from paceline.cli.status_view import render
+from paceline.launcher.asked import Asked
 from paceline.launcher.chaos import Chaos, ChaosSpec, parse_chaos
 from paceline.launcher.environment import thread_shares, visible_gpus
 from paceline.launcher.failures import Failure, Incident, TracebackReader
 from paceline.launcher.function import launch
 from paceline.launcher.output import Console, Lines
+from paceline.launcher.plan import make_plan
 from paceline.launcher.restarts import RestartBudget
 from paceline.protocol.status import Status
 
@@ -128,11 +130,14 @@ def test_an_endless_line_is_passed_on_without_being_held():
     assert out.getvalue() == b"[worker 0] " + b"x" * 1_000_000 + b"\r\n"
 
 
-def test_threads_are_shared_unless_the_user_chose():
-    assert thread_shares({}, 16, 5)["OMP_NUM_THREADS"] == "3"
-    assert thread_shares({}, 2, 5)["MKL_NUM_THREADS"] == "1"
-    assert thread_shares({"OMP_NUM_THREADS": "8"}, 16, 5) == {}
-    assert "MKL_NUM_THREADS" not in thread_shares({"MKL_NUM_THREADS": "8"}, 16, 5)
+def test_threads_are_shared_unless_the_user_chose(monkeypatch):
+    plan = make_plan(Asked.of(as_flags=True, workers=3, servers=2), {}, default_workers=1)
+    for cores, threads in ((16, 3), (2, 1)):
+        monkeypatch.setattr("paceline.launcher.plan.usable_cores", lambda cores=cores: cores)
+        assert plan.order("worker", 0, [], "127.0.0.1:1", 0).threads == threads
+    assert thread_shares({}, 3)["OMP_NUM_THREADS"] == thread_shares({}, 3)["MKL_NUM_THREADS"] == "3"
+    assert thread_shares({"OMP_NUM_THREADS": "8"}, 3) == {}
+    assert "MKL_NUM_THREADS" not in thread_shares({"MKL_NUM_THREADS": "8"}, 3)
 
 
 @pytest.mark.parametrize(("listed", "count"), [("", 0), ("-1", 0), ("0, 2,", 2), ("GPU-8a,1,-1,3", 2)])

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from paceline.checkpoint import best
-from paceline.checkpoint.checksum import verified
+from paceline.checkpoint.checksum import check
 from paceline.errors import CheckpointError
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location, attempt
@@ -72,8 +72,7 @@ def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[Entry]:
     findings = []
     for name in manifest.files if verify else ():
         try:
-            with verified(folder, name, manifest.files[name]):
-                pass
+            check(folder, name, manifest.files[name])
         except Damaged as damage:
             findings.append(damage.finding)
     if findings and read_manifest(folder) is None:

@@ -41,3 +41,9 @@ def verified(folder: Folder, name: str, expected: File) -> Iterator[Path]:
             raise Damaged(source, "it is missing") from None
         except (SafetensorError, UsageError, KeyError) as error:
             raise Damaged(source, f"it cannot be decoded ({error!r})") from error
+
+
+def check(folder: Folder, name: str, expected: File) -> None:
+    """Raises `Damaged` unless the file is as its manifest says."""
+    with verified(folder, name, expected):
+        pass

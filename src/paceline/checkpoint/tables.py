@@ -11,7 +11,7 @@ import xxhash
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from paceline.checkpoint.checksum import verified
+from paceline.checkpoint.checksum import check, verified
 from paceline.storage.folder import Folder
 from paceline.storage.manifest import File
 from paceline.tensors.inventory import own_name
@@ -42,8 +42,7 @@ class FileRows(Storable):
 
     def verify(self) -> None:
         for name, file in self.files.items():
-            with verified(self.folder, name, file):
-                pass
+            check(self.folder, name, file)
 
     def save_to(self, folder: Folder, prefix: str) -> Files:
         """Files never change, so on a disk they are linked."""

@@ -65,9 +65,10 @@ def run(
 
     Options go before the script; everything after it is the script's own.
     """
+    from paceline.launcher.asked import Asked
     from paceline.launcher.environment import visible_gpus
     from paceline.launcher.output import Console, terminal_columns
-    from paceline.launcher.plan import Asked, make_plan
+    from paceline.launcher.plan import make_plan
     from paceline.launcher.site import Site
     from paceline.launcher.sites import open_site
     from paceline.launcher.supervisor import Supervisor

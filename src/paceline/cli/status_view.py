@@ -1,17 +1,19 @@
-"""Lays out a job's status for the terminal. Every string goes through `Text`, so none is read as markup."""
+"""Lays out a job's status for the terminal."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import partial
 
 from rich.console import Group, RenderableType
 from rich.table import Table
-from rich.text import Text
 
+from paceline.cli.terminal import plain, table
 from paceline.protocol.status import Status
 
 _FAULTS_SHOWN = 10
 _COLOURS = {"finished": "green", "failed": "red", "stopped": "yellow"}
 _NUMBERS = ("pid", "step", "steps", "examples", "steps/s")
+_text = partial(plain, keep="\n")  # A failure may have several lines.
 
 
 def render(status: Status) -> Group:
@@ -44,14 +46,4 @@ def render(status: Status) -> Group:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, justify="right" if heading in _NUMBERS else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(_text(str(cell)) for cell in row))
-    return table
-
-
-def _text(text: str, style: str = "") -> Text:
-    """Control characters are spelt out, so that a message cannot steer the terminal."""
-    return Text("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), style.strip())
+    return table(headings, ((_text(str(cell)) for cell in row) for row in rows), _NUMBERS)

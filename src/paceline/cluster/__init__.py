@@ -10,7 +10,8 @@ from typing import NoReturn
 from paceline import addresses
 from paceline.cluster import detection, network
 from paceline.cluster.cores import share_cores, usable_cores
-from paceline.cluster.layout import CHIEFS, ROLES, Environ, Layout, address_list, listed, number, one_of
+from paceline.cluster.layout import CHIEFS, ROLES, Layout, listed
+from paceline.cluster.words import Environ, address_list, number, one_of
 from paceline.settings import Settings, require_secret
 
 __all__ = ["Cluster", "share_cores", "usable_cores"]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.cluster.layout import Environ
+from paceline.cluster.words import Environ
 
 if TYPE_CHECKING:
     from paceline.cluster import Cluster

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paceline.cluster import ranked, tensorflow
-from paceline.cluster.layout import Environ, Layout, variable
+from paceline.cluster.layout import Layout
+from paceline.cluster.words import Environ, variable
 from paceline.errors import ClusterError
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import product
 
 from paceline import addresses
-from paceline.cluster.layout import ROLES, Environ, Layout, address, counted, one_of, variable
+from paceline.cluster.layout import ROLES, Layout, counted
+from paceline.cluster.words import Environ, address, one_of, variable
 from paceline.errors import ClusterError
 
 TORCHRUN = "torchrun (RANK, WORLD_SIZE)"

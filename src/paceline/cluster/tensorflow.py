@@ -9,7 +9,8 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from paceline.cluster.layout import CHIEFS, ROLES, Environ, Layout, address_list, check_index, listed, number, one_of
+from paceline.cluster.layout import CHIEFS, ROLES, Layout, check_index, listed
+from paceline.cluster.words import Environ, address_list, number, one_of
 from paceline.errors import ClusterError, PacelineWarning
 
 _JOBS = (*CHIEFS, *ROLES)

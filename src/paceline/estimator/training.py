@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 from paceline.checkpoint.select import Which
 from paceline.data.batch import unpack
 from paceline.errors import DivergedError, PacelineError, PacelineWarning, UsageError
-from paceline.estimator.evaluator import Evaluator, Follower, Scoring, wait_for_end
+from paceline.estimator.evaluator import Evaluator, Scoring
+from paceline.estimator.follower import Follower
 from paceline.estimator.goal import Goal, StopAtGoal
 from paceline.estimator.liaison import Liaison, await_scores
 from paceline.estimator.notes import Notes, Training, read_verdict
@@ -124,7 +125,7 @@ class TrainingCall:
         follower, valid = Follower(self.directory, self._call, self._goal, self._notes), self._validation
         scores: dict[str, Any] = {}
         if valid is None:
-            wait_for_end(follower)
+            follower.wait_for_end()
         else:
             scoring = Scoring(self._reader, valid.data, valid.batch_size, valid.every_steps, self._listeners)
             scores = Evaluator(follower, self._notes, scoring).run()

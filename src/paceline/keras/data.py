@@ -1,4 +1,4 @@
-"""Reads the data arguments of Keras's `fit`, and divides the data into the epochs that Keras would."""
+"""Divides the data of one of Keras's calls into the epochs that Keras would."""
 
 import math
 import warnings
@@ -12,39 +12,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from paceline.data.base import Exhausted, Slice, Source
-from paceline.data.batch import from_tensorflow
-from paceline.data.indexed import read_arrays
 from paceline.data.nesting import map_leaves
 from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.data.sources import open_source
 from paceline.errors import UsageError
+from paceline.keras.arrays import as_arrays, from_backend, is_arrays
 from paceline.protocol.messages import Span
 
 _DEFAULT_BATCH_SIZE = 32
-
-
-def is_arrays(x: Any) -> bool:
-    return all(hasattr(leaf, "shape") or np.isscalar(leaf) for leaf in keras.tree.flatten(x))
-
-
-def as_arrays(x: Any, y: Any, sample_weight: Any) -> tuple[Any, int]:
-    """Packed as Keras's steps take them, and their length."""
-    if sample_weight is not None and keras.tree.is_nested(y) and not keras.tree.is_nested(sample_weight):
-        sample_weight = keras.tree.map_structure(lambda _: sample_weight, y)
-    given = (x,) if y is None and sample_weight is None else keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
-    return read_arrays(map_leaves(_from_backend, given if isinstance(given, tuple) else (given,)))
-
-
-def split(x: Any, y: Any, sample_weight: Any, fraction: float) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The last `fraction` is for validation."""
-    if not is_arrays(x):
-        raise UsageError(f"validation_split needs arrays, and x is a {type(x).__name__}. Pass validation_data.")
-    arrays, length = as_arrays(x, y, sample_weight)
-    at = math.floor(length * (1.0 - fraction))
-    if not 0 < at < length:
-        raise UsageError(f"validation_split={fraction} leaves one side of {length} examples empty. Use another.")
-    unpack = keras.utils.unpack_x_y_sample_weight
-    return unpack(map_leaves(lambda a: a[:at], arrays)), unpack(map_leaves(lambda a: a[at:], arrays))
 
 
 class Reader:
@@ -149,7 +124,7 @@ class Reader:
         if hasattr(x, "cardinality") and (count := int(x.cardinality())) > 0:
             self._ready_batches = count
         if isinstance(x, Iterator) and not is_shared:  # Nobody else can need a batch again.
-            return lambda: (map_leaves(_from_backend, batch) for batch in x)
+            return lambda: (map_leaves(from_backend, batch) for batch in x)
         return x
 
 
@@ -208,12 +183,8 @@ def _read_by_index(dataset: Any, shuffle: bool) -> Iterator[Any]:
     count, index = dataset.num_batches, 0
     order = np.random.permutation(count) if shuffle and count else None
     while count is None or index < count:
-        yield map_leaves(_from_backend, dataset[index if order is None else int(order[index])])
+        yield map_leaves(from_backend, dataset[index if order is None else int(order[index])])
         index += 1
-
-
-def _from_backend(leaf: Any) -> Any:
-    return np.asarray(leaf) if type(leaf).__module__.startswith("jax") else from_tensorflow(leaf)
 
 
 def _floatx() -> str:

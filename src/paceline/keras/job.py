@@ -11,7 +11,7 @@ import keras
 from paceline.cluster import Cluster
 from paceline.data.randomness import derive_seed
 from paceline.errors import UsageError
-from paceline.keras import data, inference
+from paceline.keras import arrays, inference
 from paceline.keras.callbacks import Callbacks
 from paceline.keras.data import Reader
 from paceline.keras.fitting import Fitting, Validation
@@ -48,7 +48,7 @@ class KerasJob:
         positive("epochs", epochs, least=0)
         positive("initial_epoch", initial_epoch, least=0)
         if validation_split and validation_data is None:
-            (x, y, sample_weight), validation_data = data.split(x, y, sample_weight, validation_split)
+            (x, y, sample_weight), validation_data = arrays.split(x, y, sample_weight, validation_split)
         validation = None
         if validation_data is not None:
             parts, size = keras.utils.unpack_x_y_sample_weight(validation_data), validation_batch_size or batch_size
@@ -92,8 +92,7 @@ class KerasJob:
         reader = self._reader(x, batch_size=batch_size, steps=steps)
         with closing(reader), self.session.inside():
             listeners = self._begun(callbacks, "predict", verbose, reader)
-            shared = self._is_shared and self.cluster.coordinator is not None
-            outputs = inference.predict(self.session, reader, listeners, self._predictor, shared)
+            outputs = inference.predict(self.session, reader, listeners, self._predictor, self._has_sharers)
             listeners.fire_all("on_predict_end", {})
         return outputs
 
@@ -162,16 +161,20 @@ class KerasJob:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, at: TracebackType | None) -> None:
         self.session.__exit__(kind, error, at)
 
+    @property
+    def _has_sharers(self) -> bool:
+        """Whether other workers may read the same data."""
+        return self._is_shared and self.cluster.coordinator is not None
+
     @cached_property
     def _predictor(self) -> inference.Predictor:
         return predictor(self.model, self.session.mirror, self.session.backend)
 
     def _reader(self, *parts: Any, **options: Any) -> Reader:
         self.session.check_open()
-        is_shared = self._is_shared and self.cluster.coordinator is not None
         # Under one seed, workers that bring the same validation data find that they can share it.
         seed = self._seed if options.get("training") else self.session.seed
-        return Reader(*parts, seed=seed, is_shared=is_shared, **options)
+        return Reader(*parts, seed=seed, is_shared=self._has_sharers, **options)
 
     def _begun(self, given: Any, kind: str, verbose: Any, reader: Reader) -> Callbacks:
         callbacks = Callbacks(self.session, given, kind, verbose=verbose, epochs=1, steps=reader.steps)

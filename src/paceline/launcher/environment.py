@@ -33,11 +33,11 @@ def task_environ(order: Order, scratch: Path) -> dict[str, str]:
     return environ
 
 
-def thread_shares(environ: Mapping[str, str], cores: int, tasks: int = 1) -> dict[str, str]:
-    """The thread counts to add to `environ`, so that the tasks together do not outnumber the cores."""
+def thread_shares(environ: Mapping[str, str], threads: int) -> dict[str, str]:
+    """The thread counts to add to `environ`, where the user has not chosen them."""
     if environ.get("OMP_NUM_THREADS"):  # the others fall back on it, and would override it if set
         return {}
-    return {name: str(max(1, cores // tasks)) for name in _THREAD_VARIABLES if not environ.get(name)}
+    return {name: str(threads) for name in _THREAD_VARIABLES if not environ.get(name)}
 
 
 def visible_gpus() -> int:

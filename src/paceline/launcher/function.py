@@ -14,9 +14,10 @@ import cloudpickle
 
 from paceline import errors
 from paceline.errors import JobError, PacelineError, UsageError
+from paceline.launcher.asked import Asked
 from paceline.launcher.call import call_paths, result_path
 from paceline.launcher.output import Console, Write, terminal_columns
-from paceline.launcher.plan import Asked, make_plan
+from paceline.launcher.plan import make_plan
 from paceline.launcher.sites import open_site
 from paceline.launcher.supervisor import Outcome, Supervisor
 

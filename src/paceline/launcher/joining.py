@@ -9,7 +9,8 @@ from paceline import addresses
 from paceline.coordinator import client
 from paceline.coordinator.desk import RunRecord
 from paceline.errors import ClusterError, UsageError
-from paceline.launcher.plan import Asked, Plan
+from paceline.launcher.asked import Asked
+from paceline.launcher.plan import Plan
 from paceline.protocol.options import parse_strategy
 from paceline.settings import require_secret
 from paceline.storage.archive import RECORD, Archive

@@ -1,6 +1,5 @@
-"""Checks what the user asked for before anything starts, and gives each task its orders."""
+"""A job's plan: checked as a whole before anything starts, and the source of each task's orders."""
 
-import math
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -8,67 +7,13 @@ from dataclasses import dataclass, field
 
 from paceline.cluster import usable_cores
 from paceline.errors import UsageError
+from paceline.launcher.asked import Asked
 from paceline.launcher.chaos import ChaosSpec, parse_chaos
 from paceline.launcher.process import Order
 from paceline.protocol.options import needs_servers, parse_strategy
 from paceline.settings import Settings
 
-_SETTINGS = ("strategy", "transport", "copies", "lease", "imports")
 _OF_RAY = ("cpus_per_worker", "gpus_per_worker", "cpus_per_server", "autoscale", "send")
-
-
-@dataclass(frozen=True)
-class Asked:
-    """Options as they were given, without those that were left out."""
-
-    values: Mapping[str, object]
-    as_flags: bool
-    """Errors name command-line flags, and not keywords."""
-
-    @classmethod
-    def of(cls, *, as_flags: bool, **values: object) -> "Asked":
-        return cls({key: value for key, value in values.items() if value is not None}, as_flags)
-
-    def name(self, key: str) -> str:
-        return f"--{key.replace('_', '-')}".replace("--imports", "--import") if self.as_flags else key
-
-    def whole(self, key: str, default: int, least: int) -> int:
-        value = self.values.get(key, default)
-        if not str(value).strip().isdecimal() or int(str(value)) < least:
-            raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, {least} or more.")
-        return int(str(value))
-
-    def switch(self, key: str) -> bool:
-        if (value := self.values.get(key, False)) not in (True, False):
-            raise UsageError(f"{self.name(key)} is {value!r}. Use True or False.")
-        return bool(value)
-
-    def amount(self, key: str, *, may_be_none: bool = False) -> float | None:
-        """Of a resource, in the units that Ray accepts."""
-        if (value := self.values.get(key)) is None:
-            return None
-        try:
-            amount = float(str(value))
-        except ValueError:
-            amount = math.nan
-        if (0.001 <= amount < 1) or (amount >= 1 and amount.is_integer()) or (may_be_none and amount == 0):
-            return amount
-        raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, or a fraction between 0.001 and 1.")
-
-    def texts(self, key: str) -> list[str]:
-        value = self.values.get(key, ())
-        return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
-    def settings(self) -> Settings:
-        """Those that were given override their variables."""
-        given = {f"PACELINE_{key.upper()}": key for key in _SETTINGS if key in self.values}
-        try:
-            return Settings.read({**os.environ, **{name: ",".join(self.texts(key)) for name, key in given.items()}})
-        except UsageError as error:
-            message = str(error)
-            for variable, key in given.items():
-                message = message.replace(variable, self.name(key))
-            raise UsageError(message) from None
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from paceline.errors import UsageError
+from paceline.launcher.asked import Asked
 from paceline.launcher.output import Console
-from paceline.launcher.plan import Asked, Plan
+from paceline.launcher.plan import Plan
 from paceline.launcher.site import Site
 
 

@@ -14,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from paceline.errors import CheckpointError, PacelineError, UsageError
 
 Location = str | os.PathLike[str]
+_S3 = ("s3://", "s3a://")
 
 
 @contextmanager
@@ -36,6 +37,12 @@ def sync(path: Location) -> None:
         os.close(descriptor)
 
 
+def _how_to_open(url: str) -> str:
+    if url.startswith(_S3):
+        return 'S3 needs the `s3` extra. Run `pip install ".[s3]"` in a clone of Paceline.'
+    return "Check the URL, and install the fsspec package for its protocol."
+
+
 @dataclass(frozen=True)
 class Folder:
     """It avoids fsspec's bulk calls, which would read the brackets in `runs/lr[0.1]` as a pattern."""
@@ -52,7 +59,7 @@ class Folder:
         if not isinstance(text, str) or not text.strip():
             raise UsageError(f"{location!r} names no directory. Use a path or a URL, such as 'runs/net'.")
         if "://" in text:
-            with attempt(f"open {text}", "Check the URL, and install the fsspec package for its protocol."):
+            with attempt(f"open {text}", _how_to_open(text)):
                 fs, root = fsspec.url_to_fs(text)
             if not isinstance(fs, LocalFileSystem):
                 protocol, _, rest = text.partition("://")
@@ -72,7 +79,7 @@ class Folder:
         return f"{self.root}/{name}"
 
     def create(self) -> None:
-        if not self.url.startswith(("s3://", "s3a://")):  # S3 has no folders, and s3fs would make a misspelt bucket
+        if not self.url.startswith(_S3):  # S3 has no folders, and s3fs would make a misspelt bucket
             self.fs.makedirs(self.root, exist_ok=True)
 
     def entries(self) -> dict[str, dict[str, Any]]:

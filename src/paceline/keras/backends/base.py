@@ -87,6 +87,10 @@ class Backend(ABC):
         """For layers that have a mode of their own."""
         return
 
+    def _keep_changes(self, plan: Plan, values: Sequence[Native], tensors: Sequence[Tensor]) -> None:
+        for position, value in zip(plan.changed, values, strict=True):
+            tensors[position].data.copy_(self.tensor(value))
+
     def _input(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf

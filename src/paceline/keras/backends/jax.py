@@ -35,8 +35,7 @@ class JaxBackend(Backend):
             result, values, state = compiled(views.of(tensors), [v.value for v in plan.state], *arguments)
             for variable, value in zip(plan.state, state, strict=True):
                 variable._direct_assign(value)  # The scope has checked it.
-            for position, value in zip(plan.changed, values, strict=True):
-                tensors[position].data.copy_(self.tensor(value))
+            self._keep_changes(plan, values, tensors)
             return result
 
         return call

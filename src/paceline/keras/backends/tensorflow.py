@@ -54,8 +54,7 @@ class TensorFlowBackend(Backend):
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
             result, values = compiled(views.of(tensors), *arguments)
-            for position, value in zip(plan.changed, values, strict=True):
-                tensors[position].data.copy_(self.tensor(value))
+            self._keep_changes(plan, values, tensors)
             return result
 
         return call

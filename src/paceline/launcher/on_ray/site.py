@@ -16,12 +16,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from paceline import addresses
 from paceline.errors import ClusterError
+from paceline.launcher.asked import Asked
 from paceline.launcher.call import call_paths, result_path
 from paceline.launcher.on_ray import parcel, room
 from paceline.launcher.on_ray.connection import connected
 from paceline.launcher.on_ray.keeper import Keeper, Report
 from paceline.launcher.output import Console
-from paceline.launcher.plan import Asked, Plan
+from paceline.launcher.plan import Plan
 from paceline.launcher.process import Order, Process
 from paceline.launcher.site import Site
 from paceline.settings import read_secret, require_secret

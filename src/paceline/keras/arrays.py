@@ -1,0 +1,40 @@
+"""Arrays as Keras's `fit` takes them, from NumPy or any backend: packed, counted and split."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from paceline.data.batch import from_tensorflow
+from paceline.data.indexed import read_arrays
+from paceline.data.nesting import map_leaves
+from paceline.errors import UsageError
+
+
+def is_arrays(x: Any) -> bool:
+    return all(hasattr(leaf, "shape") or np.isscalar(leaf) for leaf in keras.tree.flatten(x))
+
+
+def as_arrays(x: Any, y: Any, sample_weight: Any) -> tuple[Any, int]:
+    """Packed as Keras's steps take them, and their length."""
+    if sample_weight is not None and keras.tree.is_nested(y) and not keras.tree.is_nested(sample_weight):
+        sample_weight = keras.tree.map_structure(lambda _: sample_weight, y)
+    given = (x,) if y is None and sample_weight is None else keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+    return read_arrays(map_leaves(from_backend, given if isinstance(given, tuple) else (given,)))
+
+
+def split(x: Any, y: Any, sample_weight: Any, fraction: float) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The last `fraction` is for validation."""
+    if not is_arrays(x):
+        raise UsageError(f"validation_split needs arrays, and x is a {type(x).__name__}. Pass validation_data.")
+    arrays, length = as_arrays(x, y, sample_weight)
+    at = math.floor(length * (1.0 - fraction))
+    if not 0 < at < length:
+        raise UsageError(f"validation_split={fraction} leaves one side of {length} examples empty. Use another.")
+    unpack = keras.utils.unpack_x_y_sample_weight
+    return unpack(map_leaves(lambda a: a[:at], arrays)), unpack(map_leaves(lambda a: a[at:], arrays))
+
+
+def from_backend(leaf: Any) -> Any:
+    return np.asarray(leaf) if type(leaf).__module__.startswith("jax") else from_tensorflow(leaf)

@@ -1,0 +1,65 @@
+"""The options of `paceline run` and `launch` as people gave them. An error names one as it was typed."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from paceline.errors import UsageError
+from paceline.settings import Settings
+
+_SETTINGS = ("strategy", "transport", "copies", "lease", "imports")
+
+
+@dataclass(frozen=True)
+class Asked:
+    """Options as they were given, without those that were left out."""
+
+    values: Mapping[str, object]
+    as_flags: bool
+    """Errors name command-line flags, and not keywords."""
+
+    @classmethod
+    def of(cls, *, as_flags: bool, **values: object) -> "Asked":
+        return cls({key: value for key, value in values.items() if value is not None}, as_flags)
+
+    def name(self, key: str) -> str:
+        return f"--{key.replace('_', '-')}".replace("--imports", "--import") if self.as_flags else key
+
+    def whole(self, key: str, default: int, least: int) -> int:
+        value = self.values.get(key, default)
+        if not str(value).strip().isdecimal() or int(str(value)) < least:
+            raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, {least} or more.")
+        return int(str(value))
+
+    def switch(self, key: str) -> bool:
+        if (value := self.values.get(key, False)) not in (True, False):
+            raise UsageError(f"{self.name(key)} is {value!r}. Use True or False.")
+        return bool(value)
+
+    def amount(self, key: str, *, may_be_none: bool = False) -> float | None:
+        """Of a resource, in the units that Ray accepts."""
+        if (value := self.values.get(key)) is None:
+            return None
+        try:
+            amount = float(str(value))
+        except ValueError:
+            amount = math.nan
+        if (0.001 <= amount < 1) or (amount >= 1 and amount.is_integer()) or (may_be_none and amount == 0):
+            return amount
+        raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, or a fraction between 0.001 and 1.")
+
+    def texts(self, key: str) -> list[str]:
+        value = self.values.get(key, ())
+        return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+    def settings(self) -> Settings:
+        """Those that were given override their variables."""
+        given = {f"PACELINE_{key.upper()}": key for key in _SETTINGS if key in self.values}
+        try:
+            return Settings.read({**os.environ, **{name: ",".join(self.texts(key)) for name, key in given.items()}})
+        except UsageError as error:
+            message = str(error)
+            for variable, key in given.items():
+                message = message.replace(variable, self.name(key))
+            raise UsageError(message) from None
