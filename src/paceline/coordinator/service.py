@@ -40,7 +40,7 @@ class Service(Desk):
         super().__init__(self._events.recover(), address or listener.address, self._events.append)
         self._listener, self._settings = listener, settings
         self._mailbox = Mailbox(scratch)
-        self._liveness = Liveness(settings.lease, lambda name: listener.send(name.encode(), b""))
+        self._liveness = Liveness(settings.lease, lambda name: listener.send(name.encode(), b""), self._local_pid)
         self._space = process_space()
         self._decoder: msgspec.msgpack.Decoder[e.Incoming] = msgspec.msgpack.Decoder(e.Incoming)
         self._encode = msgspec.msgpack.Encoder().encode
@@ -129,6 +129,8 @@ class Service(Desk):
                 raise
             refusal = self._step_back(error)
             replies = [(event.sender, m.Reply(event.number, refusal))] if isinstance(event, m.Request) else []
+        if replies or not isinstance(event, m.Request):
+            self._events.flush()
         for name, reply in replies:
             self._listener.send(name.encode(), *split(self._encode(reply)))
 
@@ -184,11 +186,12 @@ class Service(Desk):
                     return m.Refused("ClusterError", text)
         return e.Stored()
 
+    def _local_pid(self, name: str) -> int | None:
+        hello = self.machine.tasks[name].hello
+        return hello.pid if hello.local_to == self._space else None
+
     def _tick(self, elapsed: float) -> None:
-        tasks = [
-            (name, t.hello.pid if t.hello.local_to == self._space else None) for name, t in self.machine.tasks.items()
-        ]
-        for name, why in self._liveness.tick(elapsed, tasks):
+        for name, why in self._liveness.tick(elapsed, self.machine.tasks.keys()):
             self._feed(m.Lost(name, why))
         now, run = self._liveness.now, self.machine.run
         if any(task.hello.role == "worker" for task in self.machine.tasks.values()):

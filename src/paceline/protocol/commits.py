@@ -206,7 +206,7 @@ def _start_collective(run: Run, round_: Round) -> None:
     for worker in workers:
         share = round_.parts[worker].weight / total if worker in round_.parts else 0.0
         round_.awaited[worker] = None
-        run.answer(worker, Reduce(round_.number, run.group, share, first.optimizers, present))
+        run.answer(worker, Reduce(round_.number, run.group, share, first.optimizers, present, total))
 
 
 def _log_parts(parts: dict[str, Ready]) -> list[Part]:

@@ -4,7 +4,7 @@ All are the same two moves. A founder restores the state if nobody has it. Then 
 parcel, and those who are behind take it over.
 """
 
-from paceline.protocol import leases, memory
+from paceline.protocol import leases, memory, musters
 from paceline.protocol.messages import END, CatchUp, Next, Ok, Refused, Restore, Restored, Share
 from paceline.protocol.run import Parcel, Run
 from paceline.protocol.servers import Servers
@@ -22,7 +22,7 @@ def found(run: Run, servers: Servers) -> bool:
     """Asks a founder to restore the state, once the listed tasks are there."""
     if run.founder or run.expected or not run.parked or (run.terms.mode.servers and servers.missing):
         return False
-    if not run.history and len(run.parked) < len(run.seats):
+    if not run.history and (len(run.parked) < len(run.seats) or musters.absentees(run)):
         return False
     if not run.history or not run.members:
         if not run.history:

@@ -5,7 +5,7 @@ The state is plain data and no clock is read, so replaying the events rebuilds i
 
 from msgspec import Struct, structs
 
-from paceline.protocol import boundaries, commits, eras, leases, seats, work
+from paceline.protocol import boundaries, commits, eras, leases, musters, seats, work
 from paceline.protocol import messages as m
 from paceline.protocol.run import Run, Seat
 from paceline.protocol.servers import Servers
@@ -169,7 +169,10 @@ class Machine(Struct):
             run.progress.updates = [0] * request.terms.optimizers
             self.expected = {}
         run.expected.pop(index, None)
-        if refusal := run.failure or eras.refusal_of_terms(run, index, request.terms.agreed):
+        if 0 < run.terms.mode.ranks <= index:
+            text = f"Worker {index} cannot join, as the model is cut across {run.terms.mode.ranks} workers."
+            self._reply(name, m.Refused("ClusterError", f"{text} Start the job again with more; it resumes."))
+        elif refusal := run.failure or eras.refusal_of_terms(run, index, request.terms.agreed):
             if not run.history:
                 run.fail(refusal.error, refusal.text)
             if run.failure:
@@ -195,6 +198,7 @@ class Machine(Struct):
         if run is None:
             return
         assert self.servers is not None
+        musters.on_loss(run, task.hello.index)
         if run.failure or not run.history:
             self.expected[task.hello.index] = None
         if run.round and (name in run.round.parts or name in run.round.awaited or name in run.round.voted):
@@ -206,6 +210,7 @@ class Machine(Struct):
         work.release(run, name)
         for table in (run.seats, run.members, run.behind, run.running, run.parked, run.ready, run.pooling):
             table.pop(name, None)
+        run.mustering.pop(name, None)
         if run.live:
             commits.screen_all(run, self.servers)
 
@@ -247,11 +252,14 @@ class Machine(Struct):
             if self._open(name, request):
                 del self.opening[name]
         if run := self.latest:
+            if run.seats and self.absent:
+                musters.on_absent(run, self.absent)
             while run.live and (
                 eras.refill(run, servers)
                 or commits.advance(run, servers)
                 or boundaries.advance(run, servers)
                 or work.advance(run)
+                or musters.advance(run)
             ):
                 pass
             self._flush(run)

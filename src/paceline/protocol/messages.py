@@ -45,6 +45,8 @@ class Mode(Struct, frozen=True):
     """A server's death would take the job back to a checkpoint, so each `batches` call begins with one."""
     period: int | None = None
     """Local steps between exchanges. A lease then covers that many batches, all its holder's own."""
+    ranks: int = 0
+    """If the model is cut across the workers, their number. None can join then, and a loss ends the session."""
 
 
 class Terms(Struct, frozen=True):
@@ -207,6 +209,17 @@ class Pool(Message):
 
     key: str
     values: list[float]
+
+
+class Muster(Message):
+    """Asks all workers of a cut model to do a job together."""
+
+    job: str
+    about: bytes
+    """What the others need to know of this worker's part."""
+    trains: bool = False
+    alone: bool = False
+    """The job serves one caller at a time."""
 
 
 class Vote(Message):
@@ -441,6 +454,22 @@ class Reduce(Message):
     optimizers: tuple[int, ...]
     present: bytes
     """The union of the workers' flags."""
+    weight: float = 0.0
+    """The round's."""
+
+
+class Assist(Message):
+    """Take part in a job now. It may answer any request that waits."""
+
+    job: str
+    callers: dict[int, bytes]
+    is_own: bool
+    """Otherwise the request is to be made again afterwards."""
+    gradient_waits: bool
+    """Some worker has offered its gradient already."""
+    group: str
+    """Names these incarnations of the workers."""
+    own_gpus: bool
 
 
 class Pooled(Message):
@@ -568,12 +597,12 @@ class View(Struct, array_like=True):
 
 
 WorkerRequest = (
-    Open | Next | Ready | Pool | Vote | Restored | Freeze | Work | Stream
+    Open | Next | Ready | Pool | Muster | Vote | Restored | Freeze | Work | Stream
     | Resume | HookState | Epochs | Stop | Finish | Fail | Leave
 )  # fmt: skip
 Body = Hello | Bye | Fetch | WorkerRequest
 Answer = (
-    Ok | Refused | Retired | Taken | Opened | Deal | End | Decision | Again | Reduce | Pooled
+    Ok | Refused | Retired | Taken | Opened | Deal | End | Decision | Again | Reduce | Pooled | Assist
     | Restore | Share | CatchUp | Hold | Conclude | Closed
     | Frozen | Piece | Merge | Receive | Due | Result | Resumed | HookState | Looped | Records | Exit
 )  # fmt: skip

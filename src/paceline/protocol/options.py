@@ -1,5 +1,6 @@
 """Strategies as text, `name:key=value,...`. The launcher checks it before it starts anything."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,6 +11,8 @@ from paceline.errors import UsageError
 _Option = tuple[Any, str]
 _PERIOD = (Annotated[int, Meta(ge=1, le=100_000)], "a whole number of steps, from 1 to 100,000")
 _COMPRESSION = {"compression": (str | None, "zstd, fp16, bf16, int8, topk=SHARE (above 0, up to 1) or None")}
+_MODULES = 'names of modules, such as ("head", "blocks.*.mlp"); as text, head+blocks.*.mlp'
+_COUNT = Annotated[int, Meta(ge=1, le=4096)]
 _OPTIONS: dict[str, dict[str, _Option]] = {
     "allreduce": _COMPRESSION,
     "sync": {
@@ -32,7 +35,17 @@ _OPTIONS: dict[str, dict[str, _Option]] = {
         "outer_momentum": (Annotated[float, Meta(ge=0, lt=1)], "a number from 0, and below 1"),
         **_COMPRESSION,
     },
+    "hybrid": {
+        "stages": (_COUNT, f"a number from 1, or for the starts of the later stages the {_MODULES}"),
+        "split": (tuple[()], f"the {_MODULES}"),
+        "split_size": (_COUNT | None, "a number of workers from 1, or None"),
+        "shard": (bool, f"True for every block, or the {_MODULES}"),
+        "recompute": (bool, f"True for every block, or the {_MODULES}"),
+        "offload": (bool, "True or False"),
+        "schedule": (Literal["1f1b", "gpipe"], '"1f1b" or "gpipe"'),
+    },
 }
+_TAKE_MODULES = ("stages", "split", "shard", "recompute")
 _ON_SERVERS = {"sync", "async", "elastic", "agn"}
 
 
@@ -43,11 +56,27 @@ def check_option(strategy: str, key: str, value: object) -> Any:
         raise UsageError(f"The strategy {strategy} has no option {key!r}. Its options are {', '.join(options)}.")
     kind, expected = options[key]
     typed = value.strip().strip("'\"").lower() if isinstance(value, str) else value
+    if kind is bool and key in _TAKE_MODULES and typed in ("0", "1") and isinstance(typed, str):
+        raise UsageError(f"{key} is {value!r}, which may be a module's name. Use true or false, or ({typed},) for it.")
     try:
         checked = msgspec.convert(None if typed == "none" else typed, kind, strict=False)
         return _compression(checked) if key == "compression" and checked is not None else checked
     except (msgspec.ValidationError, ValueError):
+        is_count = key == "stages" and str(typed).lstrip("-").isdecimal()
+        if key in _TAKE_MODULES and not is_count and (modules := _modules(value)) is not None:
+            return modules
         raise UsageError(f"{key} of the strategy {strategy} is {value!r}. Use {expected}.") from None
+
+
+def _modules(value: object) -> tuple[object, ...] | None:
+    """Names, or in a script also modules and their classes."""
+    if isinstance(value, str):
+        names = tuple(filter(None, re.split(r"[\s+,()\[\]'\"]+", value)))
+        return () if [name.lower() for name in names] == ["none"] else names
+    items = value if isinstance(value, list | tuple) else () if value is None else [value]
+    if not all(isinstance(item, str) or callable(item) for item in items):
+        return None
+    return tuple(item.strip() if isinstance(item, str) else item for item in items)
 
 
 def _compression(text: str) -> str:
@@ -65,7 +94,8 @@ def parse_strategy(text: str) -> tuple[str, dict[str, Any]]:
     if name not in _OPTIONS:
         raise UsageError(f"There is no strategy {name!r}. Use one of {', '.join(_OPTIONS)}, as name:key=value,...")
     options = {}
-    for item in filter(str.strip, rest.split(",")):
+    # A comma with no `=` after it goes on with a list of modules.
+    for item in filter(str.strip, re.split(r",(?=[^,]*=)" if name == "hybrid" else ",", rest.rstrip(", "))):
         key, _, value = item.partition("=")
         key = key.strip().lower().replace("-", "_")
         if key in options:

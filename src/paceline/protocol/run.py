@@ -13,6 +13,7 @@ from paceline.protocol.messages import (
     Closed,
     Group,
     Memory,
+    Muster,
     Next,
     Place,
     Pool,
@@ -118,6 +119,7 @@ class Run(Struct):
     parked: dict[str, Next] = {}
     ready: dict[str, Ready] = {}
     pooling: dict[str, Pool] = {}
+    mustering: dict[str, Muster] = {}
 
     founded: bool = False
     founded_at: int = 0
@@ -220,6 +222,7 @@ class Run(Struct):
         self.ready.pop(worker, None)
         self.working.pop(worker, None)
         self.pooling.pop(worker, None)
+        self.mustering.pop(worker, None)
         if worker in self.members:
             self.running[worker] = None
         self.answers.append((worker, answer))
@@ -236,7 +239,7 @@ class Run(Struct):
         self.failure = Refused(error, text)
         voted = self.round.voted if self.round else {}
         self.round = None
-        for worker in dict.fromkeys([*self.parked, *self.ready, *self.working, *self.pooling, *voted]):
+        for worker in dict.fromkeys([*self.parked, *self.ready, *self.working, *self.pooling, *self.mustering, *voted]):
             self.answer(worker, self.failure)
 
     def name(self, worker: str) -> str:

@@ -5,7 +5,7 @@ from paceline.protocol import messages as m
 from paceline.protocol.run import Run
 from paceline.protocol.servers import Servers
 
-_BESIDE_WORK = (m.Work, m.Freeze, m.Stop, m.HookState, m.Epochs)
+_BESIDE_WORK = (m.Work, m.Freeze, m.Stop, m.HookState, m.Epochs, m.Muster)
 
 
 def on_request(run: Run, servers: Servers, name: str, body: m.Body) -> None:
@@ -25,6 +25,10 @@ def on_request(run: Run, servers: Servers, name: str, body: m.Body) -> None:
             commits.on_ready(run, servers, name, body)
         case m.Pool():
             commits.on_pool(run, name, body)
+        case m.Muster() if run.closed:
+            run.answer(name, run.closed)
+        case m.Muster():
+            run.mustering[name] = body
         case m.Vote():
             commits.on_vote(run, name, body)
         case m.Next():

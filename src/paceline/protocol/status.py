@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from paceline.protocol import musters
 from paceline.protocol.machine import Machine
 from paceline.protocol.run import Run
 from paceline.protocol.tasks import Task
@@ -74,15 +75,17 @@ def awaited(machine: Machine) -> str:
     run = machine.run
     if run is None or machine.servers is None:
         return ""
-    if run.expected:
-        return _few([f"worker {index} (not started)" for index in run.expected])
+    if absent := run.expected or musters.absentees(run):
+        return _few([f"worker {index} (not started)" for index in absent])
     if run.terms.mode.servers and not run.founded and machine.servers.missing:
         return _few([f"ps {index} (not running)" for index in machine.servers.missing])
-    if not (run.parked or run.ready or run.working or run.pooling or run.round):
+    if not (run.parked or run.ready or run.working or run.pooling or run.mustering or run.round):
         return ""
     if run.round and run.terms.mode.servers:
         return "the servers (measuring a gradient)"
-    names = run.round.awaited if run.round else [name for name in run.running if name not in run.working]
+    names = (
+        run.round.awaited if run.round else [n for n in run.running if n not in run.working and n not in run.mustering]
+    )
     return _few([_alive(machine, run, name) for name in names])
 
 

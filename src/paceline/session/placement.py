@@ -28,9 +28,11 @@ class Placement:
     workers: list[WorkerPlacement]
     parameters: dict[str, list[str]]
     """Each parameter's homes."""
+    layout: str = ""
+    """Under Hybrid, a drawing of which worker has which part."""
 
     @classmethod
-    def of(cls, status: Status, parameters: dict[str, list[str]]) -> "Placement":
+    def of(cls, status: Status, parameters: dict[str, list[str]], layout: str = "") -> "Placement":
         workers = [
             WorkerPlacement(
                 task.index,
@@ -45,7 +47,7 @@ class Placement:
             for task in status.tasks
             if task.role == "worker"
         ]
-        return cls(status.strategy, workers, parameters)
+        return cls(status.strategy, workers, parameters, layout)
 
     def summary(self) -> str:
         devices = Counter(
@@ -58,7 +60,7 @@ class Placement:
         return f"strategy {self.strategy}; workers: {workers}{more}; parameters: {tensors or 'none'}"
 
     def __str__(self) -> str:
-        lines = [f"strategy {self.strategy}"]
+        lines = [f"strategy {self.strategy}", *self.layout.splitlines()]
         lines += [
             f"worker {w.index}  {w.host} {w.device}  {w.state}  {w.steps:,} steps  "
             f"{w.examples:,} examples  {w.bytes_sent:,} bytes sent"
