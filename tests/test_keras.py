@@ -88,31 +88,28 @@ def test_alone(lone, backend, case):
         pytest.fail(failure, pytrace=False)
 
 
-BOTH = ["sync", "allreduce"]
-OTHERS = [
-    "async",
-    "diloco:interval_steps=3",
-    "elastic:communication_period=2,moving_rate=0.3",
-    "agn:communication_period=2",
-    "sync:compression=int8",
-    "allreduce:compression=bf16",
-]
+# Each runs under this strategy in the quick job, and under the other synchronous one in the slow job.
+SYNCHRONOUS = {
+    "everyday": "allreduce",
+    "masks_and_weights": "allreduce",
+    "schedule_clipping_and_decay": "sync",
+    "other_optimizers": "sync",
+    "chief_decides": "sync",
+    "chief_stops_in_an_epoch": "allreduce",
+    "own_batches": "allreduce",
+    "sets_weights": "sync",
+}
+THE_OTHER = {"sync": "allreduce", "allreduce": "sync"}
 EVERYTHING = [
     "killed:sync",  # First, so that the restarted workers have little to replay.
-    "another_killed:allreduce",
-    *(
-        f"{name}:{strategy}"
-        for name in (
-            "everyday", "masks_and_weights", "schedule_clipping_and_decay", "other_optimizers", "chief_decides",
-            "chief_stops_in_an_epoch", "own_batches", "sets_weights",
-        )
-        for strategy in BOTH
-    ),
+    *(f"{name}:{strategy}" for name, strategy in SYNCHRONOUS.items()),
     "own_schedule_and_step:sync",
     "mixed_precision:sync",
     "averaged_each_step:average:interval_steps=1",
     "fit_in_a_loop:async:max_staleness=3",
-    *(f"learns:{strategy}" for strategy in OTHERS),
+    "learns:async",
+    "learns:agn:communication_period=2",
+    "learns:allreduce:compression=bf16",
     "noise:allreduce",
     "different_weights:allreduce",
     "different_data:allreduce",
@@ -121,13 +118,21 @@ EVERYTHING = [
     "constraint:sync",
     "optimizer_with_hidden_settings:sync",
     "optimizer_that_servers_lack:sync",
-]  # fmt: skip
-JOBS = {  # By backend, workers and servers.
+]
+JOBS = {  # By backend, workers, servers and, where those do not tell two jobs apart, a name.
     ("torch", 3, 1): EVERYTHING,
-    ("tensorflow", 2, 1): ["killed:sync", "masks_and_weights:allreduce", "shuffled_tf_data:sync", "noise:allreduce"],
-    ("jax", 2, 1): ["killed:allreduce", "masks_and_weights:sync", "noise:allreduce"],
+    ("tensorflow", 2, 1): ["masks_and_weights:allreduce", "shuffled_tf_data:sync"],
 }
 SLOW_JOBS = {
+    ("torch", 3, 1, "repeats"): [
+        "another_killed:allreduce",
+        *(f"{name}:{THE_OTHER[strategy]}" for name, strategy in SYNCHRONOUS.items()),
+        "learns:diloco:interval_steps=3",
+        "learns:elastic:communication_period=2,moving_rate=0.3",
+        "learns:sync:compression=int8",
+    ],
+    ("tensorflow", 2, 1, "repeats"): ["killed:sync", "noise:allreduce"],
+    ("jax", 2, 1): ["killed:allreduce", "masks_and_weights:sync", "noise:allreduce"],
     ("torch", 2, 2): [
         "killed:allreduce",
         "fit_in_a_loop:async:max_staleness=3",
@@ -192,7 +197,7 @@ def folder_of(run, tmp_path_factory):
 
     def launch(job):
         if job not in folders:
-            backend, workers, servers = job
+            backend, workers, servers, *_ = job
             folders[job], labels = tmp_path_factory.mktemp(backend), (JOBS | SLOW_JOBS)[job]
             flags = ["--workers", workers, "--servers", servers, "--max-restarts", 2]
             run(backend, "paceline", "run", *flags, TESTS / "keras_jobs/together.py", folders[job], *labels)

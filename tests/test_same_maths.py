@@ -20,8 +20,11 @@ ALONE = Layout(0)
 
 # Each layout resumes the checkpoint of the one before it, and stops at the step given here.
 # An epoch has 5 steps, and its last batch is too short to be shared.
-QUICK = {ALONE: 2, Layout(2, 1): 7, Layout(3): 9, Layout(3, 2, "tcp"): 13}
-SLOW = {ALONE: 2, Layout(1, 1): 4, Layout(2, 2): 5, Layout(2): 10, Layout(3, 1): 11, Layout(1, 2): 18}
+QUICK = {ALONE: 2, Layout(3, 2): 7, Layout(3): 9}
+SLOW = {
+    ALONE: 2, Layout(1, 1): 4, Layout(2, 2): 5, Layout(2, 1): 7, Layout(2): 10, Layout(3, 1): 11,
+    Layout(3, 2, "tcp"): 13, Layout(1, 2): 18,
+}  # fmt: skip
 STOPS = QUICK | SLOW
 BEFORE = {later: earlier for chain in (QUICK, SLOW) for earlier, later in pairwise(chain)}
 LAYOUTS = [pytest.param(each, id=str(each), marks=[] if each in QUICK else pytest.mark.slow) for each in STOPS]
