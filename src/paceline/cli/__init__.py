@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from paceline.cli import checkpoints, export, run, serve, status
+from paceline.cli import checkpoints, export, report, run, serve, status
 from paceline.errors import PacelineError, UsageError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(serve.serve)
 app.command()(status.status)
+app.command()(report.report)
 app.command()(checkpoints.checkpoints)
 app.command()(export.export)
 

@@ -1,0 +1,1 @@
+"""One HTML page about a run, from what its directory holds. It never imports torch."""

@@ -1,0 +1,94 @@
+"""The section that shows a run against the clock, with its faults and recoveries."""
+
+from xml.etree.ElementTree import Element
+
+from paceline.coordinator.history import Event, History
+from paceline.report.chart import Axis, Line, axis_of_counts, axis_of_time, chart
+from paceline.report.facts import Facts
+from paceline.report.markup import folded, legend, section, table, tag
+from paceline.report.words import counted, date, duration
+
+_COLOURS = {"fault": "bad", "failure": "bad", "rollback": "second", "recovery": "good", "join": "good"}
+_LEGEND = {"bad": "fault", "second": "back to a checkpoint", "good": "recovery or join"}
+_UNFOLDED = 15
+
+
+def timeline(facts: Facts) -> Element:
+    history, title = facts.history, "Faults and recoveries"
+    if not history.events:
+        faults = facts.status.faults if facts.status else []
+        rows = [(date(f.time), f"{f.step:,}", _fault(f"{f.role} {f.index}", f.what)) for f in faults]
+        listed = table(("When", "Step", "What happened"), rows, [1]) if rows else tag("p", "No fault is on record.")
+        return section(title, "", listed)
+    count = sum(event.kind == "fault" for event in history.events)
+    note = f"{counted(count, 'fault')}." if count else "No faults."
+    if abandoned := sum(event.steps for event in history.events):
+        note += f" Abandoned: {counted(abandoned, 'step')}, which no other chart shows."
+    if unrecorded := history.step - sum(interval.steps for interval in history.intervals):
+        note += f" Taken but not recorded: {counted(max(unrecorded, 0), 'step')}."
+    if history.omitted_events:
+        note += f" No longer listed: {counted(history.omitted_events, 'older event')}."
+    events = table(("After", "Step", "What happened"), map(_row, history.events), [0, 1])
+    is_short = len(history.events) <= _UNFOLDED
+    return section(title, note, _drawing(history), folded(counted(len(history.events), "event"), events, is_short))
+
+
+def _drawing(history: History) -> Element | None:
+    if not history.intervals:
+        return None
+    x = axis_of_time(max(history.at, history.intervals[-1].ended))
+    points = [point for i in history.intervals for point in ((i.began, i.start), (i.ended, i.stop))]
+    lines, since = [Line("", "first", list(dict.fromkeys(points)))], 0.0
+    for event in history.events:
+        if event.kind == "rollback":
+            began = max([since, *(i.ended for i in history.intervals if i.stop <= event.step and i.ended <= event.at)])
+            ended, since = min(began + event.seconds, event.at), event.at
+            lines.append(Line("", "muted.dashed", [(began, event.step), (ended, event.step + event.steps)]))
+    y = axis_of_counts(max(step for line in lines for _, step in line.points))
+    marked = [event for event in history.events if event.kind in _COLOURS]
+    figure = chart("steps taken", "", lines, x, y, "running time", *(_mark(event, x) for event in marked))
+    used = {_COLOURS[event.kind] for event in marked}
+    entries = [(colour, name) for colour, name in _LEGEND.items() if colour in used]
+    entries += [("band", "training held up")] * any(event.kind == "recovery" for event in marked)
+    entries += [("muted", "abandoned steps")] * (len(lines) > 1)
+    if entries:
+        figure.append(legend(entries))
+    return figure
+
+
+def _mark(event: Event, x: Axis) -> Element:
+    """Each colour has its own row of dots, as a recovery may follow its fault at once."""
+    place, colour = x.place(event.at), _COLOURS[event.kind]
+    began, height = x.place(event.at - event.seconds), 11 * list(_LEGEND).index(colour)
+    band = tag("rect.band", x=f"{began}%", width=f"{place - began:.2f}%", y=0, height="100%")
+    return tag(
+        "g",
+        tag("title", f"Step {event.step:,}: {_told(event)}"),
+        band if event.kind == "recovery" else None,
+        tag(f"line.mark.{colour}", x1=f"{place}%", x2=f"{place}%", y1=height, y2="100%"),
+        tag(f"circle.{colour}", cx=f"{place}%", cy=height, r=4.5),
+    )
+
+
+def _row(event: Event) -> tuple[Element, str, Element]:
+    told = tag("span.event", tag(f"i.{_COLOURS.get(event.kind, 'muted')}"), tag("span", _told(event)))
+    return tag("span", duration(event.at), title=date(event.time)), f"{event.step:,}", told
+
+
+def _told(event: Event) -> str:
+    who = event.who.capitalize()
+    return {
+        "start": f"Training began, under {event.text}.",
+        "resume": f"Training resumed, under {event.text}.",
+        "join": f"{who} joined, on {event.text}.",
+        "leave": f"{who} left.",
+        "fault": _fault(event.who, event.text),
+        "rollback": f"The job went back to step {event.step:,}, and abandoned {counted(event.steps, 'step')}.",
+        "recovery": f"Training went on, after a pause of {duration(event.seconds)}.",
+        "failure": f"The job failed: {event.text}",
+        "finish": "The session finished.",
+    }.get(event.kind, f"{event.kind} {event.who} {event.text}")
+
+
+def _fault(who: str, what: str) -> str:
+    return f"{who.capitalize()}: {what}."
