@@ -1,0 +1,225 @@
+"""An entry for each Python block. Its function runs it in an empty folder, and checks what the page says of it."""
+
+from collections import OrderedDict
+from pathlib import Path
+from types import SimpleNamespace
+
+import fsspec
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torchmetrics import MeanMetric
+from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
+
+import paceline
+from manual.entries import cannot_run, runs
+from manual.pages import find
+from manual.runners import INPUTS, LABELS, Net, Python, accuracy
+
+cannot_run("from-ddp.md", "dist.init_process_group", "It is DDP's script, and needs four GPUs.")
+cannot_run("tensorflow.md", "tf.train.Server", "It is TensorFlow's script, and needs version 1.15.")
+cannot_run("clusters.md", "node-a:2222", "It is one task of a job on four other hosts.")
+
+
+def trained(directory, model=None):
+    """A model that has taken a few steps in a run."""
+    model = model or Net()
+    with paceline.Session(model, torch.optim.SGD(model.parameters(), 0.5), F.cross_entropy, directory=directory) as s:
+        for batch in s.batches((INPUTS, LABELS), 200):
+            s.step(*batch)
+    return model
+
+
+@runs("README.md", "session.update(loss)")
+def the_loop(python):
+    try:
+        python()
+    finally:
+        python["session"].close()
+    assert python["session"].global_step == 30 and accuracy(python.model) > 0.9
+    assert_close(paceline.load_weights("runs/net"), dict(python.model.state_dict()))
+
+
+@runs("session.md", "import paceline")
+def a_whole_script(python, capsys):
+    steps = python(bare=True)["session"].global_step
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("epoch")]
+    assert len(losses) == 10 and losses[-1] < losses[0] / 2
+    assert python(bare=True)["session"].global_step == steps and "epoch" not in capsys.readouterr().out
+
+
+@runs("session.md", "def token_loss")
+def a_loss_with_its_weight(python):
+    assert python()["token_loss"](SimpleNamespace(loss=0.5), torch.tensor([[1, 2, -100, 3]])) == (0.5, 2)
+
+
+@runs("data.md", "session.batches((images, labels), 256)")
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def arrays_and_a_loader(python):
+    with paceline.Session(python.model, python.optimizer, F.cross_entropy) as session:
+        python(session=session)
+    assert session.examples == 2 * len(INPUTS)
+
+
+@runs("data.md", "paceline.Shards")
+def files(python):
+    import pyarrow.parquet
+
+    Path("logs").mkdir()
+    for number in range(2):
+        table = pyarrow.table({"item": np.arange(5000) % 7, "click": np.arange(5000) % 2})
+        pyarrow.parquet.write_table(table, f"logs/{number}.parquet")
+    model = nn.Embedding(7, 2)
+    with paceline.Session(model, torch.optim.SGD(model.parameters(), 0.1), F.cross_entropy) as session:
+        python(session=session, pyarrow=pyarrow)
+    assert session.examples == 10_000
+
+
+@runs("embeddings.md", "paceline.EmbeddingBag(")
+def a_huge_table(python):
+    ids = torch.tensor([[7, 1_999_999_999], [7, 8]])
+    python(data=(ids, torch.ones(2, 1)))
+    assert python["session"].global_step == 1 and paceline.load_weights("runs/net")["0.weight"].touched == 3
+
+
+@runs("embeddings.md", "rows.pieces()")
+def reading_rows(python, capsys):
+    a_huge_table(Python(find("embeddings.md", "paceline.EmbeddingBag(")))
+    assert sorted(python()["piece"].ids.tolist()) == [7, 8, 1_999_999_999]
+    assert "1999999999" in capsys.readouterr().out
+
+
+class SurfaceError(MeanMetric):
+    def update(self, outputs, targets):
+        super().update(F.cross_entropy(outputs, targets, reduction="none"))
+
+
+@runs("estimator.md", "def model_fn")
+def an_estimator(python):
+    rows, shorter = [], {"50_000": "30", "2_000": "10"}
+    python(shorter, Segmenter=Net, Dice=lambda: MulticlassF1Score(3), SurfaceError=SurfaceError, write=rows.append)
+    assert python["scores"].keys() == {"loss", "dice", "error", "global_step"}
+    (best := Net(32)).load_state_dict(safetensors.torch.load_file("seg.safetensors"))
+    assert_close(torch.stack(rows), best(INPUTS).detach())
+
+
+@runs("from-ddp.md", "paceline.Session")
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def after_ddp(python):
+    python({"epochs(10)": "epochs(1)"})
+    assert_close(dict(torch.load("net.pt")), paceline.load_weights("runs/net"))
+
+
+@runs("hooks.md", "hooks = [")
+def hooks(python, capsys):
+    python({"every_steps=500": "every_steps=5"}, metrics={"accuracy": MulticlassAccuracy(3)})
+    assert "eval: loss" in capsys.readouterr().out
+    assert {"best", "summaries"} <= {path.name for path in Path("runs/net").iterdir()}
+
+
+@runs("hooks.md", "values={")
+def own_values(python, capsys):
+    python.model.temperature = 0.25
+    with paceline.Session(python.model, python.optimizer, F.cross_entropy, hooks=[python()["log"]]) as session:
+        session.step(INPUTS, LABELS)
+    assert "temperature 0.25" in capsys.readouterr().out
+
+
+@runs("keras.md", "load_digits")
+def keras_fit(python, keras):
+    losses = python({"epochs=10": "epochs=2"}, bare=True)["history"].history["val_loss"]
+    assert losses[1] < losses[0]
+    assert_close(keras.models.load_model("digits.keras").get_weights(), python["model"].get_weights())
+
+
+@runs("keras.md", "local_data=True")
+def keras_on_own_data(python, keras):
+    net = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    net.compile(keras.optimizers.SGD(0.1), "mse")
+    assert python({"50_000": "50"}, net=net, rng=np.random.default_rng(0))["job"].global_step == 50
+    assert [weight.item() for weight in net.get_weights()] == pytest.approx([3, -1], abs=0.02)
+
+
+@runs("predicting.md", "only the chief gets rows")
+def predicting(python):
+    model, rows = trained("runs/net"), []
+    python(write=rows.append)
+    assert_close(torch.stack(rows), model(INPUTS).detach())
+
+
+@runs("predicting.md", "read_predictions")
+def reading_predictions(python):
+    model, rows = trained("runs/net"), []
+    with paceline.Session(python.model, directory="runs/net") as session:
+        python(session=session, write=rows.append)
+    assert_close(torch.stack(rows), model(INPUTS).detach())
+
+
+@runs("storage.md", "session.store")
+def writing_to_the_store(python):
+    with paceline.Session(python.model, python.optimizer, directory="runs/net") as session:
+        python(session=session, fsspec=fsspec, text="a sample")
+    assert Path("runs/net/samples.txt").read_text() == "a sample"
+
+
+@runs("tensorflow.md", "paceline.Session(")
+def after_tensorflow(python):
+    assert python({"10_000": "20"}, next_batch=lambda: (INPUTS, LABELS))["session"].global_step == 20
+
+
+@runs("warm-start.md", "runs/pre")
+def a_warm_start(python):
+    before, head = trained("runs/pre"), python.model.head.weight.clone()
+    python()["session"].close()
+    assert_close([python.model.encoder.weight, python.model.head.weight], [before.encoder.weight, head])
+
+
+@runs("warm-start.md", "last.pt")
+def renaming_and_new_words(python):
+    def language_model(words):
+        return nn.Sequential(OrderedDict(embed=nn.Embedding(words, 4), head=nn.Linear(4, words)))
+
+    torch.save({"model": (saved := Net()).state_dict(), "optimizer": python.optimizer.state_dict()}, "last.pt")
+    old, new = language_model(3), language_model(2)
+    paceline.Session(old, torch.optim.SGD(old.parameters(), 0.1), directory="runs/lm").close()
+    fresh = new.embed.weight[1].clone()
+    python(old_words=["a", "b", "c"], new_words=["c", "d"])
+    python["nested"].apply(python.model)
+    python["new_vocabulary"].apply(new)
+    assert_close(python.model.state_dict(), saved.state_dict())
+    assert_close(new.embed.weight, torch.stack([old.embed.weight[2], fresh]))
+
+
+@runs("checkpoint-format.md", "def initial")
+def the_rule_for_initial_rows(python):
+    """`test_table_weights.py` compares its values with a table's."""
+    values = [python(bare=True)["initial"](1, 2.0, row, 0) for row in range(200)]
+    assert np.std(values) == pytest.approx(2, abs=0.4)
+
+
+@runs("clusters.md", "cluster.serve()")
+def a_worker_does_not_serve(python):
+    assert python()["cluster"].role == "worker"
+
+
+@runs("warm-start.md", "safetensors.torch.load_file")
+def loading_an_export(python):
+    safetensors.torch.save_file((saved := Net()).state_dict(), "net.safetensors")
+    python(safetensors=safetensors)
+    assert_close(python.model.state_dict(), saved.state_dict())
+
+
+@runs("notebooks.md", "paceline.launch", slow=True)
+def in_a_notebook(python):
+    assert type(python(bare=True)["model"]) is python["Net"]
+    assert python["model"].weight.tolist() == pytest.approx([1, -2, 0.25], abs=1)
+
+
+@runs("running.md", "paceline.launch", slow=True)
+def launching(python):
+    weights = python()["weights"]
+    assert (weights["weight"].sum() + weights["bias"]).item() == pytest.approx(1, abs=0.1)
