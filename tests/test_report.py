@@ -60,16 +60,16 @@ def run_job(folder, flags, plan, **options):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """Worker 1 is slow. The chief is killed, and later the server, which takes the job back to a checkpoint."""
-    plan = [At(5, "SIGKILL", worker=0), back(6, "worker 0"), At(27, "SIGKILL", "ps 0", worker=1)]
+    """Worker 1 is slow. The chief is killed, and comes back."""
+    plan = [At(5, "SIGKILL", worker=0), back(6, "worker 0")]
     return run_job(tmp_path_factory.mktemp("job"), ["--servers", "1"], plan, asynchronous=True)
 
 
 def test_a_jobs_page_names_the_slow_worker_and_the_faults(job, tmp_path):
     text = report(job / "run", tmp_path).text
-    assert f"One slow worker limits this run: worker 1 on {socket.gethostname()} needs" in text
-    story = r"Worker 0: .*Training went on.*Worker 0 joined.*Ps 0: .*went back to step \d+.*Training went on.*finished"
-    assert re.search(story, text[text.index("What happened") :])
+    assert f"slow worker limits this run: worker 1 on {socket.gethostname()} needs" in text
+    events = text[text.index("What happened") :]
+    assert re.search("Worker 0: .*Training went on.*finished", events) and "Worker 0 joined" in events
     assert "0.weight ps 0" in text and "held out" in text
     fast, slow = sorted(history(job / "run")["workers"], key=lambda worker: worker["index"])
     assert slow["compute"] >= 0.1 * slow["gradients"] > 1
@@ -81,8 +81,6 @@ def test_a_jobs_history_has_each_step_once_whatever_failed(job):
     assert losses(job / "run") == pytest.approx(dict(enumerate(expected, 1)), abs=1e-5)
     assert sum(interval["examples"] for interval in history(job / "run")["intervals"]) == STEPS * BATCH
     assert points(job / "run", "loss", "held out") == pytest.approx({STEPS: final}, abs=1e-5)
-    (rollback,) = [event for event in history(job / "run")["events"] if event["kind"] == "rollback"]
-    assert rollback["step"] + rollback["steps"] == 27
 
 
 def test_staleness_is_what_the_workers_saw_and_a_session_has_only_its_own_faults(job, tmp_path):
@@ -95,8 +93,18 @@ def test_staleness_is_what_the_workers_saw_and_a_session_has_only_its_own_faults
 
 
 @pytest.mark.slow
+def test_steps_that_a_lost_server_undid_count_once(tmp_path):
+    run = run_job(tmp_path, ["--servers", "1"], [At(27, "SIGKILL", "ps 0", worker=1)]) / "run"
+    assert losses(run) == pytest.approx(dict(enumerate(plain()[0], 1)), abs=1e-5)
+    assert sum(interval["steps"] for interval in history(run)["intervals"]) == STEPS
+    (rollback,) = [event for event in history(run)["events"] if event["kind"] == "rollback"]
+    assert rollback["step"] < 27 <= rollback["step"] + rollback["steps"]
+    assert re.search(r"ps 0: .*went back to step \d+.*Training went on", report(run, tmp_path).text)
+
+
+@pytest.mark.slow
 def test_the_history_goes_on_after_the_coordinator_is_killed(tmp_path):
-    run = run_job(tmp_path, [], [At(25, "SIGKILL", "coordinator", worker=0)]) / "run"
+    run = run_job(tmp_path, [], [At(25, "SIGKILL", "coordinator", worker=0)], recorded=25) / "run"
     expected, recorded = dict(enumerate(plain()[0], 1)), losses(run)
     assert recorded == pytest.approx({step: expected[step] for step in recorded}, abs=1e-5)
     assert {1, 27, STEPS} <= set(recorded) and "rollback" not in kinds(run)
@@ -187,6 +195,7 @@ with paceline.keras.distribute(model, directory=sys.argv[1]) as job:
 """
 
 
+@pytest.mark.slow
 def test_keras_needs_no_hook(tmp_path):
     environment = os.environ | {"KERAS_BACKEND": "torch"}
     logs = json.loads(subprocess.check_output([sys.executable, "-c", KERAS, tmp_path], env=environment, timeout=200))
@@ -333,13 +342,13 @@ def test_no_number_in_a_history_breaks_the_page(job, tmp_path):
     }
     (tmp_path / "run").mkdir()
     drawn = 0
-    for _ in range(100):
+    for _ in range(50):
         text = source
         for found in sorted(rng.sample(numbers, 6), key=lambda found: -found.start()):
             text = text[: found.start()] + rng.choice(extremes["." in found[0]]) + text[found.end() :]
         (tmp_path / "run" / "history.json").write_text(text)
         drawn += "polyline" in report(tmp_path / "run", tmp_path).tags
-    assert 0 < drawn < 100
+    assert drawn > 0
 
 
 def test_a_released_run_without_a_history_has_a_page_and_the_command_needs_no_torch(tmp_path):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import paceline
 from faults.plan import At, Injector
 from paceline.hooks import Checkpoint
+from reporting.pages import history
 from reporting.recipe import BATCH, DATA, EPOCHS, RATE, network
 
 folder, index = Path(sys.argv[1]), paceline.Cluster.detect().index
@@ -24,6 +25,8 @@ optimizer, hooks = torch.optim.SGD(net.parameters(), RATE), [Checkpoint(every_st
 with paceline.Session(net, optimizer, F.cross_entropy, directory=folder / "run", hooks=hooks) as session:
     injector.link = session.link
     for x, y in session.batches(DATA, BATCH, epochs=EPOCHS, shuffle=False):
+        while job.get("recorded") == session.global_step and not history(folder / "run")["intervals"]:
+            time.sleep(0.05)
         injector.reach("body")
         time.sleep(0.1 * (index == 1))
         session.step(x, y)
@@ -31,11 +34,11 @@ with paceline.Session(net, optimizer, F.cross_entropy, directory=folder / "run",
 
 if job.get("asynchronous"):
     with paceline.Session(net, optimizer, F.cross_entropy, directory=folder / "async", strategy="async") as session:
-        (folder / f"opened-{index}").touch()
-        while not (folder / f"opened-{1 - index}").exists():
-            time.sleep(0.01)
-        seen, behind = 0, []
+        behind = []
         for x, y in session.batches(DATA, BATCH, epochs=EPOCHS):
+            (folder / f"dealt-{index}").touch()
+            while not (folder / f"dealt-{1 - index}").exists():  # So one of the first two gradients is stale.
+                time.sleep(0.01)
             seen = session.global_step
             behind.append(session.step(x, y).global_step - 1 - seen)
     (folder / f"behind-{index}").write_text(json.dumps(behind))

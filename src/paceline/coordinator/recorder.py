@@ -60,7 +60,7 @@ class Recorder:
         self._loss = self._weight = 0.0
         self._open = Interval(history.step, history.step, history.at, history.at)
         if history.state == "open" and history.time and not self._run.history:
-            text = "was stopped without closing its session"
+            text = "it was stopped without closing its session"
             history.add_event(Event("fault", history.at, history.time, history.step, "the job", text))
         if is_restart:
             self._calm_since = math.inf

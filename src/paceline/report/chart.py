@@ -105,6 +105,6 @@ def _ticks(low: float, high: float, step: float, label: Callable[[float], str]) 
 
 def _short(value: float) -> str:
     for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if max(unit, 1e4) <= abs(value) < 1e12:
+        if unit <= abs(value) < 1e12:
             return f"{value / unit:.6g}{suffix}"
     return f"{value:.6g}"

@@ -36,7 +36,7 @@ def learning(history: History) -> Element | None:
     if not charts:
         return None
     skipped = sum(interval.nonfinite for interval in history.intervals)
-    note = "A point of training is the mean over the steps since the point before."
+    note = "Each training point covers the steps since the one before."
     note += f" Skipped as not finite: {counted(skipped, 'gradient')}." * bool(skipped)
     first, rest = charts[:_UNFOLDED], charts[_UNFOLDED:]
     more = folded(counted(len(rest), "more metric"), tag("div.charts", *rest), False) if rest else None
@@ -63,7 +63,7 @@ def staleness(history: History) -> Element | None:
     if not intervals:
         return None
     whole = merged(intervals)
-    note = "How many updates the shared model had while a gradient was being computed."
+    note = "How many updates behind the shared model a gradient was when it was applied."
     note += f" Turned away as too stale: {counted(whole.stale, 'gradient')}." * bool(whole.stale)
     if not whole.stalest:
         return section("Staleness", note, tag("p", "None: every applied gradient was of the newest weights."))

@@ -23,7 +23,7 @@ def timeline(facts: Facts) -> Element:
     count = sum(event.kind == "fault" for event in history.events)
     note = f"{counted(count, 'fault')}." if count else "No faults."
     if abandoned := sum(event.steps for event in history.events):
-        note += f" Abandoned: {counted(abandoned, 'step')}, which no other chart shows."
+        note += f" Abandoned: {counted(abandoned, 'step')}, which the charts by step leave out."
     if unrecorded := history.step - sum(interval.steps for interval in history.intervals):
         note += f" Taken but not recorded: {counted(max(unrecorded, 0), 'step')}."
     if history.omitted_events:
@@ -72,11 +72,15 @@ def _mark(event: Event, x: Axis) -> Element:
 
 def _row(event: Event) -> tuple[Element, str, Element]:
     told = tag("span.event", tag(f"i.{_COLOURS.get(event.kind, 'muted')}"), tag("span", _told(event)))
-    return tag("span", duration(event.at), title=date(event.time)), f"{event.step:,}", told
+    return (
+        tag("span", duration(event.at) if event.at >= 1 else f"{event.at:.2f} s", title=date(event.time)),
+        f"{event.step:,}",
+        told,
+    )
 
 
 def _told(event: Event) -> str:
-    who = event.who.capitalize()
+    who = _subject(event.who)
     return {
         "start": f"Training began, under {event.text}.",
         "resume": f"Training resumed, under {event.text}.",
@@ -91,4 +95,8 @@ def _told(event: Event) -> str:
 
 
 def _fault(who: str, what: str) -> str:
-    return f"{who.capitalize()}: {what}."
+    return f"{_subject(who)}: {what}."
+
+
+def _subject(who: str) -> str:
+    return f"The server {who}" if who.startswith("ps ") else who.capitalize()

@@ -75,11 +75,11 @@ def judge(history: History) -> Verdict:
     if lost / total < _FAULTS_LIMIT:
         verdict.also.append(f"Faults and restarts cost {cost}.")
         return verdict
-    advice = "See the time line for what failed. A shorter --lease notices a silent task sooner."
+    advice = "See the time line for what failed. A shorter lease notices a silent task sooner."
     if history.abandoned > lost / 2:
         advice = "Most of that went to steps that were taken again, so save checkpoints more often."
-        advice += " With --copies 2, a lost server costs no steps." * bool(history.servers)
-    otherwise = [f"Apart from that: {verdict.sentence}"] * (verdict.cause != "unknown")
+        advice += " With two copies of each shard, a lost server costs no steps." * bool(history.servers)
+    otherwise = [f"Apart from that, {verdict.sentence[0].lower()}{verdict.sentence[1:]}"] * (verdict.cause != "unknown")
     sentence = f"Faults limit this run: they and the restarts cost {cost}."
     return Verdict("faults", sentence, advice, otherwise + verdict.also, verdict.slow)
 

@@ -31,6 +31,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
+    count = min(max(count, 0), 1e30)
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

@@ -15,7 +15,7 @@ _MEANINGS = {
     "compute": "compute: forward, backward and the script",
     "exchange": "exchange: sending gradients and applying them",
     "waiting": "waiting: for other workers",
-    "other": "other: evaluation",
+    "other": "other: such as evaluation",
 }
 _UNFOLDED = 12
 _LABELLED = 0.08
@@ -26,7 +26,7 @@ def times(history: History, slow: int | None) -> Element | None:
     workers = sorted((w for w in history.workers if w.gradients and w.seconds), key=lambda worker: worker.index)
     if not workers:
         return None
-    note = "Shares of each worker's time, and what one gradient takes it. Starts and faults are left out."
+    note = "How each worker's time divides, and on the right its time for one gradient. Starts and faults are left out."
     if history.timed_since:
         note += f" Since step {history.timed_since:,}, from which the job has had this strategy and size."
     shown = workers
@@ -64,7 +64,8 @@ def placement(facts: Facts) -> Element | None:
         rows = [(tag("code", name), ", ".join(some)) for name, some in homes.parameters.items()]
         parts.append(tag("p", f"Parameters, or parts of them: {where}.{omitted}"))
         parts.append(folded("Each parameter's home", table(("Parameter", "Home"), rows), False))
-    return section("Placement", "The latest job's tasks. Counts are since each last joined it.", *parts)
+    note = "The latest job's tasks. A worker's counts are since it last joined, with any steps that were abandoned."
+    return section("Placement", note, *parts)
 
 
 def _bar(worker: Worker, is_slow: bool) -> Element:

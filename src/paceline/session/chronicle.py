@@ -76,7 +76,7 @@ class Chronicle(Hook):
     def _send_placement(self, session: "Session") -> None:
         placement, self._placed = session.placement(), time.monotonic()
         homes = {_text(name): homes for name, homes in islice(placement.parameters.items(), MAX_PARAMETERS)}
-        layout = _text(getattr(placement, "layout", ""), MAX_LAYOUT)
+        layout = _text(placement.layout, MAX_LAYOUT)
         session.link.errand(Placed(session.link.name, homes, len(placement.parameters), layout))
 
 
