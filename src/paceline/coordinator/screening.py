@@ -1,5 +1,6 @@
 """Turns away well-formed requests whose numbers would cost the state machine its memory or its time."""
 
+import resource
 from collections.abc import Iterator
 
 import msgspec
@@ -15,6 +16,9 @@ MAX_RUN = 65536
 MAX_AHEAD = 4096
 """Batches to prefetch, which every deal lists."""
 MAX_TEXT = 1024
+_FILES_EACH = 3
+"""A task's connections: one for its requests, and one for each thread that has an errand."""
+_OWN_FILES = 64
 
 _Range = tuple[str, int, int, int]
 """What it is, its value, and the least and the most that it may be."""
@@ -33,7 +37,21 @@ def refusal_of(request: m.Request, machine: Machine, job: str) -> m.Refused | No
         if not least <= value <= most:
             text = f"The coordinator refused a request: {what} is {value}. Use {least} to {most}."
             return m.Refused("UsageError", text)
-    return None
+    return _lack_of_files(body, machine) if isinstance(body, m.Hello) and request.sender not in machine.tasks else None
+
+
+def _lack_of_files(hello: m.Hello, machine: Machine) -> m.Refused | None:
+    """Past the limit ZeroMQ accepts no connection, and says nothing."""
+    tasks = max(hello.workers + hello.servers, len(machine.tasks) + 1)
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = _OWN_FILES + _FILES_EACH * tasks
+    if needed <= limit or limit == resource.RLIM_INFINITY or tasks > MAX_TASKS:  # The machine objects to the last.
+        return None
+    return m.Refused(
+        "ClusterError",
+        f"A job of {tasks} tasks needs {needed} open files in its coordinator, which may have {limit}. "
+        "Raise the hard limit (`ulimit -Hn`) where the launcher or the chief starts, or use fewer tasks.",
+    )
 
 
 def _ranges(body: m.Body, machine: Machine) -> Iterator[_Range]:
@@ -53,6 +71,7 @@ def _ranges(body: m.Body, machine: Machine) -> Iterator[_Range]:
             mode = body.terms.mode
             yield "the number of optimizers", body.terms.optimizers, 0, MAX_RUN
             yield "the number of gradients in an update", 1 if mode.quorum is None else mode.quorum, 1, MAX_COUNT
+            yield "the number of workers that share a model", mode.ranks, 0, MAX_TASKS
             yield "the number of local steps", 1 if mode.period is None else mode.period, 1, MAX_RUN
             yield from _counts(msgspec.to_builtins(body.memory and body.memory.progress, builtin_types=[bytes]))
         case m.Restored():

@@ -1,6 +1,8 @@
 """The answering end of connections."""
 
+import resource
 from collections.abc import Sequence
+from contextlib import suppress
 
 import zmq
 
@@ -13,6 +15,7 @@ class Listener:
     def __init__(self, address: str, lease: float, *, descriptor: int | None = None, heartbeats: bool = False) -> None:
         """Binds `address`, whose port may be `*`; or takes over a `descriptor` that listens there."""
         keys = job_keys()
+        _allow_all_files()
         self._context = zmq.SyncContext()  # An authenticator answers for a whole context.
         self.socket = open_socket(self._context, zmq.ROUTER, address, lease, heartbeats)
         self._authenticator = keys.demand(self.socket) if keys else None
@@ -58,3 +61,10 @@ class Listener:
         if self._authenticator:
             self._authenticator.stop()
         self._context.term()
+
+
+def _allow_all_files() -> None:
+    """Each connection is an open file, and most systems start a process with room for 1,024 of those."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS says that there is no limit, and refuses to lift it.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,9 +38,10 @@ class Liveness:
     Its clock counts only time in which it was being ticked, so a stalled coordinator expires nobody.
     """
 
-    def __init__(self, lease: float, is_connected: Callable[[str], bool]) -> None:
+    def __init__(self, lease: float, is_connected: Callable[[str], bool], pid_of: Callable[[str], int | None]) -> None:
+        """A task has a pid only if it is on this host."""
         self._lease = lease
-        self._is_connected = is_connected
+        self._is_connected, self._pid_of = is_connected, pid_of
         self._peers: dict[str, _Peer] = {}
         self.now = 0.0
 
@@ -48,17 +49,19 @@ class Liveness:
         if peer := self._peers.get(name):
             peer.heard, peer.out_of_reach = self.now, None
 
-    def tick(self, elapsed: float, tasks: Iterable[tuple[str, int | None]]) -> list[tuple[str, str]]:
-        """Those of `tasks` that are lost, and why. A task comes with its pid if it is on this host."""
+    def tick(self, elapsed: float, tasks: Set[str]) -> list[tuple[str, str]]:
+        """Those of `tasks` that are lost, and why."""
         before, self.now = self.now, self.now + min(elapsed, self._lease / 10)
-        self._peers = {name: self._peers.get(name) or _Peer(pid, self.now, self.now) for name, pid in tasks}
-        lost = []
+        if tasks != self._peers.keys():
+            known = self._peers
+            self._peers = {name: known.get(name) or _Peer(self._pid_of(name), self.now, self.now) for name in tasks}
+        lost, long_ago = [], self.now - self._lease / 20
         for name, peer in self._peers.items():
             if peer.heard >= before:
                 continue
             if peer.pid is not None and not _is_running(peer.pid):
                 lost.append((name, "its process ended"))
-            elif self.now - max(peer.probed, peer.heard) >= self._lease / 20:
+            elif peer.heard <= long_ago and peer.probed <= long_ago:
                 peer.probed = self.now
                 if self._is_connected(name):
                     peer.out_of_reach = None
