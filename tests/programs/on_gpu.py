@@ -154,7 +154,7 @@ def reduce_in_a_group_of_one():
     with paceline.Session(mlp()) as session:
         link = session._link
         for number in (1000, 1001):
-            group = Group(number, [link.name], own_gpus=True)
+            group = Group(number, link.name, 1, own_gpus=True)
             collective = Collective(link, 0, group, session.cluster.host, session.device, 10.0)
             try:
                 tensor = torch.arange(1000.0, device=session.device)

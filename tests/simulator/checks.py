@@ -34,6 +34,12 @@ def check_tables(machine):
         seats = run.seats.keys()
         for table in (run.members, run.behind, run.running, run.parked, run.ready, run.working, run.reserved):
             require(table.keys() <= seats, "a table keeps a worker that has gone")
+        require(all(run.reserved.values()), "an empty reservation is kept")
+        require(run.work_queues.kinds.keys() == run.working.keys(), "the queues for shared work are out of date")
+        require(run.lobby.kinds.keys() == run.parked.keys(), "the lobby is out of date")
+        for worker in run.parked:
+            standings = {(w in run.members, run.behind.get(w)) for w in (worker, run.lobby.head_of(worker))}
+            require(len(standings) == 1, "a parked worker is in the wrong queue")
         require(len(run.leases) <= 5 and len(run.tasks) <= 5, "leases or shared tasks pile up")
         require(not run.progress.calls or len(run.ledger.owed) <= 40, "returned spans pile up")
 

@@ -28,22 +28,23 @@ class Replicas:
                 return answer
 
     def take_part(self, reduce, gradient):
-        worker, world, group = self.worker, self.worker.world, reduce.group.workers
-        offers = world.collectives.setdefault((self.session, reduce.round, *group), {})
+        worker, world, group = self.worker, self.worker.world, reduce.group
+        offers = world.collectives.setdefault((self.session, reduce.round, group.first, group.number), {})
         yield from worker.pause("Reduce")
-        offers[worker.name] = (gradient if reduce.share else None, self.weights)
+        require(group.rank not in offers and group.rank < group.size, "two workers have one rank")
+        offers[group.rank] = (gradient if reduce.share else None, self.weights)
 
         def is_over():
             run = world.live_run(worker.name)
-            return len(offers) == len(group) or not (run and run.round and run.round.number == reduce.round)
+            return len(offers) == group.size or not (run and run.round and run.round.number == reduce.round)
 
         yield is_over
-        summed = len(offers) == len(group) and not world.faults.breaks_collective(worker)
+        summed = len(offers) == group.size and not world.faults.breaks_collective(worker)
         answer = yield from worker.call(m.Vote(reduce.round, 1.0 if summed else None))
         if isinstance(answer, m.Decision) and answer.reason is None:
             require(summed, "an update was committed whose collective failed on one rank")
             require(all(weights == self.weights for _, weights in offers.values()), "replicas differ")
-            self.weights += (tuple(offers[name][0] for name in group if offers[name][0]),)
+            self.weights += (tuple(offers[rank][0] for rank in range(group.size) if offers[rank][0]),)
         return answer
 
     def refresh(self):

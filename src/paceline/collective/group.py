@@ -34,7 +34,7 @@ class Collective:
         self.group = group
         self.sent = 0
         self.backend = "nccl" if group.own_gpus and device.type == "cuda" and dist.is_nccl_available() else "gloo"
-        self.rank, self.size = group.workers.index(link.name), len(group.workers)
+        self.rank, self.size = group.rank, group.size
         self._host, self._device = host, device
         # Every rank is known to be here when an operation starts, so the timeout need not allow for slow ones.
         self._timeout = max(lease, 2.0)
@@ -42,7 +42,7 @@ class Collective:
         dropped = self._dropped
         self._store = CoordinatorStore(
             link,
-            f"{session}/{group.workers[0]}/{group.number}",
+            f"{session}/{group.first}/{group.number}",
             lambda: not dropped.is_set(),
             6 * self._timeout,
         )

@@ -1,6 +1,7 @@
 """Answers the workers that wait between steps: from the journal, with a batch, or with a duty.
 
 One rule prevents crossed waits: when every member is parked, those at the earliest place go on.
+Who may go on is decided among the heads of the lobby's queues, so an event costs the same however many wait.
 """
 
 from paceline.protocol import eras, leases
@@ -29,8 +30,7 @@ def on_next(run: Run, worker: str, request: Next) -> None:
         leases.let_pass(run, worker, request.passed, request.used)
     if request.wants == "batch":
         leases.pause(run, worker)
-    run.parked[worker] = request
-    run.running.pop(worker, None)
+    run.park(worker, request)
     if answer := _known_answer(run, worker, request):
         _give(run, worker, answer)
 
@@ -120,60 +120,75 @@ def advance(run: Run, servers: Servers) -> bool:
         return eras.found(run, servers)
     if not run.parked:
         return False
-    if (donor := run.donor) in run.parked and run.parked[donor].wants == "look" and not _owes_first_parcel(run, donor):
+    heads = {head: run.parked[head] for head in run.lobby.heads()}
+    donor = run.donor if any(request.wants == "look" for request in heads.values()) else None
+    if donor in run.parked and run.parked[donor].wants == "look" and not _owes_first_parcel(run, donor):
         run.answer(donor, Ok())
         return True
-    for worker, request in run.parked.items():
-        if _may_step_locally(run, worker, request):
-            run.answer(worker, Ok())
-            return True
+    if stepping := [head for head, request in heads.items() if _may_step_locally(run, head, request)]:
+        return _let_go(run, stepping)
     if run.lockstep and (run.running or run.ready or run.pooling or run.round):
         return False
-    for worker, request in run.parked.items():
-        if answer := _known_answer(run, worker, request):
-            _give(run, worker, answer)
-            return True
+    if _give_known_answers(run, list(heads)):
+        return True
 
+    places = {head: request.place for head, request in heads.items()}
+    of_members = [place for head, place in places.items() if head in run.members]
     if run.lockstep:
-        horizon = min((run.parked[member].place for member in run.members), default=END)
-        if run.donor:
-            horizon = max(horizon, min(run.parked[w].place for w in run.members if w not in run.behind))
-        group = [worker for worker, request in run.parked.items() if request.place <= horizon]
+        of_current = [place for head, place in places.items() if run.is_current(head)]
+        horizon = min(of_current or of_members, default=END)
+        group = [head for head, place in places.items() if place <= horizon]
     else:
-        closing = not run.running and not run.ready and all(run.parked[w].place == END for w in run.members)
-        group = [worker for worker, request in run.parked.items() if closing or request.place != END]
-    receivers = [worker for worker in group if not run.is_current(worker)]
+        closing = not run.running and not run.ready and all(place == END for place in of_members)
+        group = [head for head, place in places.items() if closing or place != END]
+    receivers = [head for head in group if not run.is_current(head)]
     # Those who are closing need nothing but the final state, unless one of them has to conclude.
-    if any(run.parked[worker].place != END for worker in receivers) or (receivers and run.chief in (None, *receivers)):
+    needs_a_chief = receivers and (run.chief is None or run.lobby.head_of(run.chief) in receivers)
+    if needs_a_chief or any(places[head] != END for head in receivers):
         if eras.hand_over(run, servers, receivers):
             return True
         if run.lockstep:
             return False
-    group = [worker for worker in group if run.is_current(worker)]
-    if run.lockstep:
-        place = min((run.parked[worker].place for worker in group), default=END)
-        group = [worker for worker in run.members if worker in run.parked and run.parked[worker].place == place]
-        return _release(run, place, [worker for worker in group if run.is_current(worker)])
-    places = sorted({run.parked[worker].place for worker in group})
-    return any(_release(run, place, [w for w in group if run.parked[w].place == place]) for place in places)
+    group = [head for head in group if run.is_current(head)]
+    in_order = sorted({places[head] for head in group})
+    return any(_release(run, place, [head for head in group if places[head] == place]) for place in in_order)
+
+
+def _give_known_answers(run: Run, heads: list[str]) -> bool:
+    known = [head for head in heads if _known_answer(run, head, run.parked[head])]
+    for worker in run.lobby.everyone(known):
+        if run.live and (answer := _known_answer(run, worker, run.parked[worker])):
+            _give(run, worker, answer)
+    return bool(known)
+
+
+def _let_go(run: Run, heads: list[str]) -> bool:
+    for worker in run.lobby.everyone(heads):
+        run.answer(worker, Ok())
+    return bool(heads)
+
+
+def _in_turn(run: Run, heads: list[str]) -> list[str]:
+    """Everyone in these queues; in lockstep by seniority, so that runs repeat."""
+    workers = dict.fromkeys(run.lobby.everyone(heads))
+    return [member for member in run.members if member in workers] if run.lockstep else list(workers)
 
 
 def _release(run: Run, place: Place, group: list[str]) -> bool:
     if place == END:
-        if run.concluding or run.chief not in group:
+        if run.concluding or run.chief is None or run.lobby.head_of(run.chief) not in group:
             return False
         run.concluding = run.chief
         run.answer(run.chief, Conclude())
         return True
-    stepping = [worker for worker in group if run.parked[worker].wants != "batch"]
-    for worker in stepping:
-        run.answer(worker, Ok())
-    return bool(stepping) or (_enter_call(run, place, group) and _deal(run, place, group))
+    stepping = [head for head in group if run.parked[head].wants != "batch"]
+    return _let_go(run, stepping) or (_enter_call(run, place, group) and _deal(run, place, group))
 
 
 def _enter_call(run: Run, place: Place, group: list[str]) -> bool:
     """Makes `place` the live call, unless some member is still reading the one before."""
-    reading, calls = run.parked[group[0]].reading, run.progress.calls
+    first = _in_turn(run, group)[0] if run.lockstep else group[0]
+    reading, calls = run.parked[first].reading, run.progress.calls
     assert reading is not None
     if place.call > len(calls):
         previous = Place(len(calls), False)
@@ -185,30 +200,28 @@ def _enter_call(run: Run, place: Place, group: list[str]) -> bool:
             run.progress.begin_call(reading.signature, reading.length)
         run.reading = None
     if run.reading is None:
-        run.reading = reading
+        run.reading, run.exhausted = reading, None
         run.ledger.stop_epoch = None if reading.epochs is None else calls[-1].first_epoch + reading.epochs
     return True
 
 
 def _deal(run: Run, place: Place, group: list[str]) -> bool:
-    for worker in group:
-        if refusal := _known_answer(run, worker, run.parked[worker]):
-            _give(run, worker, refusal)
-            return True
+    if _give_known_answers(run, group):
+        return True
     if run.stopped:
         if run.takes_updates and run.leases:
             return False
         leases.release_all(run)
     else:
         leases.cancel(run, leases.SHARED)
-        deals = leases.deal(run, group)
+        deals = leases.deal(run, _in_turn(run, group)) if run.reserved or not run.ledger.empty else {}
         for worker, deal in deals.items():
             run.answer(worker, deal)
-        if deals or run.leases or any(run.reserved.values()):
+        if deals or run.leases or run.reserved:
             return bool(deals)
     if run.terms.mode.anchored and not run.held:
         return _hold(run, place)
-    for worker in group:
+    for worker in _in_turn(run, group):
         run.answer(worker, End(run.progress.calls[-1].last_step, cut=not run.ledger.empty, live=True))
     return True
 

@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec import structs
+
 from paceline.protocol import leases
 from paceline.protocol.journal import tallied
 from paceline.protocol.messages import (
@@ -195,18 +197,20 @@ def _open_round(run: Run, servers: Servers, parts: dict[str, Ready]) -> None:
 def _start_collective(run: Run, round_: Round) -> None:
     """Those who sit out take part with nothing, so that one group serves for a whole membership."""
     workers = [worker for worker in run.members if run.behind.get(worker) != "model"]
-    if run.group is None or run.group.workers != workers:
+    if run.group is None or run.ranks != workers:
         gpus = {run.seats[worker].gpu for worker in workers}
-        run.group = Group(run.number(), workers, own_gpus=len(gpus - {""}) == len(workers))
+        run.ranks = workers
+        run.group = Group(run.number(), workers[0], len(workers), own_gpus=len(gpus - {""}) == len(workers))
     total = sum(ready.weight for ready in round_.parts.values())
     first, flags = next(iter(round_.parts.values())), 0
     for ready in round_.parts.values():
         flags |= int.from_bytes(ready.present)
     present = flags.to_bytes(len(first.present))
-    for worker in workers:
+    for rank, worker in enumerate(workers):
+        group = structs.replace(run.group, rank=rank)
         share = round_.parts[worker].weight / total if worker in round_.parts else 0.0
         round_.awaited[worker] = None
-        run.answer(worker, Reduce(round_.number, run.group, share, first.optimizers, present, total))
+        run.answer(worker, Reduce(round_.number, group, share, first.optimizers, present, total))
 
 
 def _log_parts(parts: dict[str, Ready]) -> list[Part]:
@@ -271,8 +275,8 @@ def _count_update(run: Run, parts: dict[str, Ready]) -> None:
         run.parcel = None
         if len(parts) < len(run.members):
             for worker in run.members:
-                if worker not in parts:
-                    run.behind.setdefault(worker, "script")
+                if worker not in parts and worker not in run.behind:
+                    run.set_behind(worker, "script")
 
 
 def _deal_next(run: Run, parts: dict[str, Ready]) -> dict[str, Deal]:

@@ -57,7 +57,9 @@ def on_restored(run: Run, worker: str, restored: Restored) -> None:
             if steps_lost:  # Otherwise the journal stands, with the calls that it has gained since.
                 run.progress, run.hook_state = restored.progress, None
             run.history, run.founded_at, run.reading = run.history + 1, run.progress.step, None
-            run.behind = {member: "model" for member in run.members if member != worker}
+            for member in run.members:
+                if member != worker:
+                    run.set_behind(member, "model")
             run.scores = []
             for seat in run.seats.values():
                 seat.duty = 0
@@ -93,16 +95,16 @@ def on_done(run: Run, worker: str, request: Next) -> None:
         if run.parcel.ticket != ticket:
             run.parcel = None
     if request.needs_model and worker in run.members:
-        run.behind[worker] = "model"
+        run.set_behind(worker, "model")
     elif seat.duty and seat.duty == ticket and worker in run.behind:
-        run.behind[worker] = "script"
+        run.set_behind(worker, "script")
         if seat.duty_catches_up:
             del run.behind[worker]
     seat.duty = 0
 
 
 def hand_over(run: Run, servers: Servers, receivers: list[str]) -> bool:
-    """Takes the next move that brings `receivers`, who are parked, up to date; says whether it moved."""
+    """Takes the next move that brings the queues of `receivers` up to date; says whether it moved."""
     donor = run.donor
     if donor is None:
         return _promote(run, servers, receivers)
@@ -117,7 +119,7 @@ def hand_over(run: Run, servers: Servers, receivers: list[str]) -> bool:
         run.parcel = Parcel(run.number(), donor, run.parked[donor].place, model)
         run.answer(donor, Share(run.parcel.ticket, model))
         return True
-    for worker in receivers:
+    for worker in run.lobby.everyone(receivers):
         run.admit(worker)
         # One that only wants a look, from an earlier place, will need the script's state again.
         _catch_up(

@@ -33,7 +33,7 @@ def _deal_files(run: Run, workers: list[str]) -> dict[str, Deal]:
     mode, ledger = run.terms.mode, run.ledger
     for worker in workers:
         if spans := run.reserved.pop(worker, None) or list(filter(None, [ledger.take(1)])):
-            run.leases[worker] = Lease(run.number(), spans, [worker])
+            run.leases[worker] = Lease(run.number(), spans, {worker: None})
     leases = {worker: run.leases[worker] for worker in workers if worker in run.leases}
     parts = 1 if mode.period else mode.quorum or len(leases)
     return {
@@ -56,7 +56,7 @@ def _deal_periods(run: Run, workers: list[str], period: int) -> dict[str, Deal]:
             break
         hands.setdefault(worker, []).append(span)
     for worker, spans in hands.items():
-        run.leases[worker] = Lease(run.number(), spans, [worker])
+        run.leases[worker] = Lease(run.number(), spans, {worker: None})
     return {worker: Deal(run.leases[worker].number, spans[0], more=spans[1:]) for worker, spans in hands.items()}
 
 
@@ -66,7 +66,7 @@ def _deal_slices(run: Run, workers: list[str]) -> dict[str, Deal]:
     span = run.ledger.take(run.reading.batch_size)
     if span is None:
         return {}
-    lease = run.leases[SHARED] = Lease(run.number(), [span], workers)
+    lease = run.leases[SHARED] = Lease(run.number(), [span], dict.fromkeys(workers))
     upcoming = run.ledger.peek(run.reading.batch_size, run.reading.lookahead)
     return {worker: Deal(lease.number, span, part, len(workers), upcoming) for part, worker in enumerate(workers)}
 
@@ -75,15 +75,19 @@ def _deal_whole(run: Run, worker: str) -> Deal | None:
     """A span for `worker` alone, and more that it may prefetch."""
     assert run.reading is not None and run.terms.mode.quorum is not None
     size = -(-run.reading.batch_size // run.terms.mode.quorum)
-    queue = run.reserved.setdefault(worker, [])
+    queue = run.reserved.pop(worker, [])
     while len(queue) <= run.reading.lookahead and (span := run.ledger.take(size)):
         queue.append(span)
     if not queue:
-        longest = max(run.reserved.values(), key=len)
-        if not longest:
+        if not run.reserved:
             return None
-        queue.append(longest.pop())
-    lease = run.leases[worker] = Lease(run.number(), [queue.pop(0)], [worker])
+        slowest, spans = next(iter(run.reserved.items()))  # They are in the order of their last deals.
+        queue.append(spans.pop())
+        if not spans:
+            del run.reserved[slowest]
+    lease = run.leases[worker] = Lease(run.number(), [queue.pop(0)], {worker: None})
+    if queue:
+        run.reserved[worker] = queue
     return Deal(lease.number, lease.spans[0], upcoming=queue.copy())
 
 
@@ -146,10 +150,13 @@ def end_epoch(run: Run, epoch: int, length: int) -> None:
     def exists(span: Span) -> bool:
         return span.epoch != epoch or span.start < length
 
+    if run.exhausted == (epoch, length):
+        return
+    run.exhausted = (epoch, length)
     for lease in run.leases.values():
         lease.spans = list(filter(exists, lease.spans))
     run.leases = {holder: lease for holder, lease in run.leases.items() if lease.spans}
-    run.reserved = {worker: list(filter(exists, spans)) for worker, spans in run.reserved.items()}
+    run.reserved = {worker: kept for worker, spans in run.reserved.items() if (kept := list(filter(exists, spans)))}
     run.ledger.end_epoch(epoch, length)
 
 

@@ -30,7 +30,8 @@ class Ledger(Struct):
 
     @property
     def empty(self) -> bool:
-        return self.copy().take(1) is None
+        owes = bool(self.owed) and self._wanted(self.owed[0].epoch)
+        return not owes and (self.length == 0 or not self._wanted(self.epoch))
 
     @property
     def next_epoch(self) -> int:

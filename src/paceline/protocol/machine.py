@@ -16,16 +16,18 @@ _REMEMBERED = 200
 
 class Machine(Struct):
     tasks: dict[str, Task] = {}
+    names: dict[tuple[m.Role, int], str] = {}
+    """Of `tasks`, by role and index."""
     departed: dict[str, Departure] = {}
-    """The latest few, for `status` and so that a late Hello is not taken for a new task."""
+    """The latest, up to a few more than the job lists: for `status`, and so that a late Hello is not let in."""
     first: m.Hello | None = None
     servers: Servers | None = None
     expected: dict[int, None] = {}
     """Listed workers that the next session waits for."""
     runs: dict[int, Run] = {}
     """By the order in which a script opens its sessions."""
-    opening: dict[str, m.Open] = {}
-    """Workers that want the next session while others are still in this one."""
+    opening: dict[int, dict[str, m.Open]] = {}
+    """By session, the workers that want it while others are still in an earlier one."""
     absent: list[int] = []
     replies: list[tuple[str, m.Reply]] = []
 
@@ -108,7 +110,7 @@ class Machine(Struct):
                 self._reply(name, m.Ok())
             case m.Open() if task.hello.role == "worker":
                 self._unseat(name)
-                self.opening[name] = body
+                self.opening.setdefault(body.session, {})[name] = body
             case m.Leave():
                 self._unseat(name)
                 self._reply(name, m.Ok())
@@ -127,14 +129,14 @@ class Machine(Struct):
         if problem := objection(hello, self.first or hello):
             self.replies.append((name, m.Reply(number, m.Refused("ClusterError", problem))))
             return
-        for task in self.tasks.values():
-            if (task.hello.role, task.hello.index) == (hello.role, hello.index):
-                self.replies.append((name, m.Reply(number, m.Taken(task.hello.host, task.hello.pid))))
-                return
+        if (other := self.names.get((hello.role, hello.index))) is not None:
+            theirs = self.tasks[other].hello
+            self.replies.append((name, m.Reply(number, m.Taken(theirs.host, theirs.pid))))
+            return
         if self.servers is None:
             self.first, self.servers = hello, Servers([None] * hello.servers, hello.copies)
             self.expected = {index: None for index in range(hello.workers) if index not in self.absent}
-        self.tasks[name] = Task(hello, number)
+        self.tasks[name], self.names[hello.role, hello.index] = Task(hello, number), name
         if hello.role == "ps":
             self.servers.join(hello.index, name, hello.address)
         self._reply(name, m.Ok())
@@ -149,20 +151,28 @@ class Machine(Struct):
         if isinstance(body, m.Finish) and run.closed:
             self.expected = {run.seats[member].index: None for member in run.members}
 
-    def _open(self, name: str, request: m.Open) -> bool:
+    def _must_wait(self, request: m.Open) -> bool:
+        """Whether the session has yet to begin, and cannot before some workers have left the one they are in."""
+        run = self.runs.get(request.session)
+        if run is None and request.session < max(self.runs, default=0):
+            return False
+        if run is not None and not run.must_restart:
+            return False
+        if request.memory and self.run and not self.run.history:
+            text = "The other workers are in a later Session, and the coordinator has lost its record of this one."
+            self.run.fail("JobError", f"{text} They go on without this worker.")
+            self._flush(self.runs[max(self.runs)])
+        previous = run or self.run
+        return previous is not None and bool(previous.seats)
+
+    def _open(self, name: str, request: m.Open) -> None:
         task = self.tasks[name]
         index, run = task.hello.index, self.runs.get(request.session)
         if run is None and request.session < max(self.runs, default=0):
             text = "The coordinator has lost its record of this session. Start the whole job again."
             self._reply(name, m.Refused("JobError", text))
-            return True
-        if run is None or (run.failure and run.failure.error == "RestartRequired"):
-            if request.memory and self.run and not self.run.history:
-                text = "The other workers are in a later Session, and the coordinator has lost its record of this one."
-                self.run.fail("JobError", f"{text} They go on without this worker.")
-                self._flush(self.runs[max(self.runs)])
-            if (previous := run or self.run) and previous.seats:
-                return False
+            return
+        if run is None or run.must_restart:
             if self.run:
                 self.run.fail("JobError", "The other workers gave this session up. See their errors.")
             run = self.runs[request.session] = Run(request.terms, {} if run else self.expected)
@@ -189,11 +199,11 @@ class Machine(Struct):
                 run.home = request.home
             run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.reading is not None))
         self._flush(run)
-        return True
 
     def _unseat(self, name: str) -> None:
         run, task = self.seat_of(name), self.tasks[name]
-        self.opening.pop(name, None)
+        for waiting in self.opening.values():
+            waiting.pop(name, None)
         task.session = None
         if run is None:
             return
@@ -201,6 +211,7 @@ class Machine(Struct):
         musters.on_loss(run, task.hello.index)
         if run.failure or not run.history:
             self.expected[task.hello.index] = None
+        underway = (run.round is not None, leases.SHARED in run.leases)
         if run.round and (name in run.round.parts or name in run.round.awaited or name in run.round.voted):
             run.round.voted.pop(name, None)
             commits.abort_round(run)
@@ -208,21 +219,24 @@ class Machine(Struct):
             eras.on_done(run, name, m.Next(m.END, "close"))
             leases.release(run, name)
         work.release(run, name)
-        for table in (run.seats, run.members, run.behind, run.running, run.parked, run.ready, run.pooling):
+        run.unpark(name)
+        for table in (run.seats, run.members, run.behind, run.running, run.ready, run.pooling):
             table.pop(name, None)
         run.mustering.pop(name, None)
-        if run.live:
+        # The others' gradients are affected only through those two, so many deaths at once cost one screening.
+        if run.live and underway != (run.round is not None, leases.SHARED in run.leases):
             commits.screen_all(run, self.servers)
 
     def _retire(self, name: str, why: str) -> None:
-        assert self.servers is not None
+        assert self.servers is not None and self.first is not None
         self._unseat(name)
         task = self.tasks.pop(name)
+        del self.names[task.hello.role, task.hello.index]
         if task.reply is None:
             self.replies.append((name, m.Reply(task.number, m.Retired())))
         task.reply = None
         self.departed[name] = Departure(task, why, self.latest.progress.step if self.latest else 0)
-        if len(self.departed) > _REMEMBERED:
+        if len(self.departed) > _REMEMBERED + self.first.workers + self.first.servers:
             del self.departed[next(iter(self.departed))]
         if task.hello.role == "worker":
             self._stop_expecting(task.hello.index)
@@ -246,11 +260,14 @@ class Machine(Struct):
         if servers is None:
             return
         if touched is not None and touched is not self.run:
-            work.advance(touched)
+            while work.advance(touched):
+                pass
             self._flush(touched)
-        for name, request in list(self.opening.items()):
-            if self._open(name, request):
-                del self.opening[name]
+        for session, waiting in list(self.opening.items()):
+            # They all wait for the same thing, so ask only for the newest.
+            if not (waiting and self._must_wait(waiting[next(reversed(waiting))])):
+                for name, request in self.opening.pop(session).items():
+                    self._open(name, request)
         if run := self.latest:
             if run.seats and self.absent:
                 musters.on_absent(run, self.absent)
@@ -282,7 +299,9 @@ class Machine(Struct):
 
     def _flush(self, run: Run) -> None:
         assert self.servers is not None
-        answers, run.answers = run.answers, []
+        if not run.answers:
+            return
+        answers, run.answers, viewer = run.answers, [], seats.Viewer(run, self.servers)
         for name, answer in answers:
             if name not in run.seats:
                 continue
@@ -291,7 +310,7 @@ class Machine(Struct):
                 task.steps, task.examples, task.offered = task.steps + 1, task.examples + task.offered, 0
             run.seats[name].step = answer.step if isinstance(answer, m.End) else run.progress.step
             run.seats[name].told_to_stop |= run.stopped
-            self._reply(name, answer, seats.view(run, self.servers, name))
+            self._reply(name, answer, viewer.view(name))
 
     def _reply(self, name: str, answer: m.Answer, view: m.View | None = None) -> None:
         task = self.tasks[name]

@@ -12,17 +12,28 @@ from paceline.protocol.journal import Progress
 from paceline.protocol.messages import News
 from paceline.protocol.run import Run, Seat
 
+_KEEPERS = 16
+"""Where each worker has its own lease, news grows with their number. So at most so many get it, spread over the job."""
 
-def news_for(run: Run, seat: Seat) -> News | None:
+
+def news_for(run: Run, seat: Seat, made: dict[tuple[int, int], News]) -> News | None:
+    """`made` keeps it for the others that are answered at the same moment."""
     if not (seat.remembers and run.lockstep and run.founded and run.live):
         return None
+    has_own_leases = run.by_files or run.terms.mode.period
+    spacing = 1 << ((len(run.seats) - 1) // _KEEPERS).bit_length()
+    if has_own_leases and seat.index % spacing and seat.told[0] in (0, run.history):
+        return None  # A copy that it has falls behind, but is never of an abandoned history.
     now = run.progress
     history, calls, results = seat.told
     calls, results = (max(calls - 1, 0), results) if history == run.history else (0, 0)
     seat.told = (run.history, len(now.calls), len(now.results))
-    fresh = dict(islice(now.results.items(), results, None))
-    latest = [*now.calls[calls:-1], leases.settled_call(run)] if now.calls else []
-    return News(calls, results, structs.replace(now, calls=latest, results=fresh, loops=now.loops.copy()))
+    if (calls, results) not in made:
+        fresh = dict(islice(now.results.items(), results, None))
+        latest = [*now.calls[calls:-1], leases.settled_call(run)] if now.calls else []
+        progress = structs.replace(now, calls=latest, results=fresh, loops=now.loops.copy())
+        made[calls, results] = News(calls, results, progress)
+    return made[calls, results]
 
 
 def updated(copy: Progress | None, news: News) -> Progress | None:

@@ -80,10 +80,13 @@ class Reading(Struct, frozen=True):
 
 
 class Group(Struct, frozen=True, array_like=True):
-    """The members that reduce together, in rank order. A number is never used again after a failure."""
+    """One member's view of those that reduce together. A number is never used again after a failure."""
 
     number: int
-    workers: list[str]
+    first: str
+    """The member of rank 0. With it, the group is unique even if a coordinator has lost its log."""
+    size: int
+    rank: int = 0
     own_gpus: bool = False
     """Each has a GPU to itself."""
 

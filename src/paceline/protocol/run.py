@@ -24,6 +24,7 @@ from paceline.protocol.messages import (
     Terms,
     Work,
 )
+from paceline.protocol.queues import Queues
 
 
 class Seat(Struct):
@@ -51,7 +52,7 @@ class Lease(Struct):
 
     number: int
     spans: list[Span]
-    holders: list[str]
+    holders: dict[str, None]
     passed: dict[str, None] = {}
 
 
@@ -83,6 +84,9 @@ class Task(Struct):
     states: dict[int, bytes] = {}
     taken: dict[str, int] = {}
     """The piece that each worker has; -1 stands for the merge."""
+    issued: int = 0
+    returned: list[int] = []
+    """The pieces below `issued` that came back unfinished, in order."""
 
 
 class Flow(Struct):
@@ -117,6 +121,8 @@ class Run(Struct):
     running: dict[str, None] = {}
     """Members that are neither ready, pooling nor parked."""
     parked: dict[str, Next] = {}
+    lobby: Queues = field(default_factory=Queues)
+    """Those who are parked. `park`, `unpark` and `set_behind` keep it true."""
     ready: dict[str, Ready] = {}
     pooling: dict[str, Pool] = {}
     mustering: dict[str, Muster] = {}
@@ -133,12 +139,16 @@ class Run(Struct):
     failure: Refused | None = None
 
     reading: Reading | None = None
+    exhausted: tuple[int, int] | None = None
+    """The latest end of an epoch that a worker has found. The others find it too."""
     leases: dict[str, Lease] = {}
     """By holder; a lease that all share is under ""."""
     reserved: dict[str, list[Span]] = {}
-    """Spans that a worker may prefetch. An idle worker takes them over."""
+    """Spans that a worker may prefetch. An idle worker takes them over. No list is empty."""
     round: Round | None = None
     group: Group | None = None
+    ranks: list[str] = []
+    """The group's members."""
     stop_at: int | None = None
     skipped_in_a_row: int = 0
     failed_rounds: int = 0
@@ -148,6 +158,7 @@ class Run(Struct):
     tasks: dict[str, Task] = {}
     flows: dict[str, Flow] = {}
     working: dict[str, Work | Stream] = {}
+    work_queues: Queues = field(default_factory=Queues)
     recent_results: dict[str, tuple[bytes, bool]] = {}
 
     answers: list[tuple[str, Answer]] = []
@@ -172,6 +183,10 @@ class Run(Struct):
     @property
     def live(self) -> bool:
         return self.closed is None and self.failure is None
+
+    @property
+    def must_restart(self) -> bool:
+        return self.failure is not None and self.failure.error == "RestartRequired"
 
     @property
     def stopped(self) -> bool:
@@ -210,17 +225,39 @@ class Run(Struct):
         return (
             not self.founded
             or any(self.seats[worker].place <= place for worker in self.behind)
-            or any(worker not in self.members and at.place <= place for worker, at in self.parked.items())
+            or any(head not in self.members and self.parked[head].place <= place for head in self.lobby.heads())
         )
 
     def number(self) -> int:
         self.counter += 1
         return self.counter
 
+    def park(self, worker: str, request: Next) -> None:
+        self.parked[worker] = request
+        self.running.pop(worker, None)
+        standing, has_caught_up = (worker in self.members, self.behind.get(worker)), bool(request.done)
+        self.lobby.put(worker, standing, request.place, request.wants, request.reading, has_caught_up)
+
+    def unpark(self, worker: str) -> bool:
+        """Says whether it was parked."""
+        if self.parked.pop(worker, None) is None:
+            return False
+        self.lobby.drop(worker)
+        return True
+
+    def stop_working(self, worker: str) -> None:
+        if self.working.pop(worker, None):
+            self.work_queues.drop(worker)
+
+    def set_behind(self, worker: str, how: Literal["script", "model"]) -> None:
+        self.behind[worker] = how
+        if request := self.parked.get(worker):
+            self.park(worker, request)
+
     def answer(self, worker: str, answer: Answer) -> None:
-        self.parked.pop(worker, None)
+        self.unpark(worker)
+        self.stop_working(worker)
         self.ready.pop(worker, None)
-        self.working.pop(worker, None)
         self.pooling.pop(worker, None)
         self.mustering.pop(worker, None)
         if worker in self.members:
@@ -230,7 +267,7 @@ class Run(Struct):
     def admit(self, worker: str) -> None:
         if worker not in self.members:
             self.members[worker] = None
-            self.behind[worker] = "model"
+            self.set_behind(worker, "model")
 
     def fail(self, error: str, text: str) -> None:
         """Ends the session. Those who wait hear of it now, and the others at their next request."""

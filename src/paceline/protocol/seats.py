@@ -10,7 +10,7 @@ _BESIDE_WORK = (m.Work, m.Freeze, m.Stop, m.HookState, m.Epochs, m.Muster)
 
 def on_request(run: Run, servers: Servers, name: str, body: m.Body) -> None:
     # A new request replaces one that its sender has stopped waiting for.
-    if run.parked.pop(name, None) and name in run.members:
+    if run.unpark(name) and name in run.members:
         run.running[name] = None
     if (run.tasks or run.flows or run.working) and not isinstance(body, _BESIDE_WORK):
         work.release(run, name)
@@ -80,23 +80,38 @@ def move(run: Run, name: str, place: m.Place) -> None:
             leases.release(run, name)
 
 
-def view(run: Run, servers: Servers, name: str) -> m.View:
-    progress, seat, lead = run.progress, run.seats[name], name == run.lead
-    return m.View(
-        progress.step,
-        progress.updates,
-        progress.examples,
-        progress.loss_scale if run.terms.scales_loss else 1.0,
-        run.history,
-        stop=run.stopped or run.closed is not None,
-        current=run.is_current(name),
-        chief=run.closed.chief == seat.index if run.closed else name == run.chief,
-        lead=lead and run.live,
-        attention=not run.is_current(name) or seat.overtaken_at == seat.place or run.needs_boundary(seat.place),
-        save=lead and any(server and server.draining for server in servers.slots),
-        index=servers.index,
-        roster=servers.roster if run.terms.mode.servers else None,
-        stop_at=run.stop_at,
-        tally=progress.calls[seat.place.call - 1].tally if 0 < seat.place.call <= len(progress.calls) else [],
-        news=memory.news_for(run, seat),
-    )
+class Viewer:
+    """Makes the views for one event's answers. What they have in common is worked out once."""
+
+    def __init__(self, run: Run, servers: Servers) -> None:
+        self._run, self._servers = run, servers
+        self._lead = run.lead if run.live else None
+        self._boundaries: dict[m.Place, bool] = {}
+        self._news: dict[tuple[int, int], m.News] = {}
+
+    def view(self, name: str) -> m.View:
+        run, servers, lead = self._run, self._servers, name == self._lead
+        progress, seat, current = run.progress, run.seats[name], run.is_current(name)
+        return m.View(
+            progress.step,
+            progress.updates,
+            progress.examples,
+            progress.loss_scale if run.terms.scales_loss else 1.0,
+            run.history,
+            stop=run.stopped or run.closed is not None,
+            current=current,
+            chief=run.closed.chief == seat.index if run.closed else name == run.chief,
+            lead=lead,
+            attention=not current or seat.overtaken_at == seat.place or self._needs_boundary(seat.place),
+            save=lead and any(server and server.draining for server in servers.slots),
+            index=servers.index,
+            roster=servers.roster if run.terms.mode.servers else None,
+            stop_at=run.stop_at,
+            tally=progress.calls[seat.place.call - 1].tally if 0 < seat.place.call <= len(progress.calls) else [],
+            news=memory.news_for(run, seat, self._news),
+        )
+
+    def _needs_boundary(self, place: m.Place) -> bool:
+        if place not in self._boundaries:
+            self._boundaries[place] = self._run.needs_boundary(place)
+        return self._boundaries[place]

@@ -10,16 +10,31 @@ _OUTSTANDING = 3
 
 
 def on_stream(run: Run, worker: str, stream: Stream) -> None:
-    flow = run.flows.get(stream.key)
-    if flow is None:
-        return
+    if flow := run.flows.get(stream.key):
+        _take_note(run, flow, worker, stream)
+    _enqueue(run, worker, stream)
+
+
+def _take_note(run: Run, flow: Flow, worker: str, stream: Stream) -> None:
     if (piece := flow.taken.pop(worker, None)) is not None and stream.made is not None:
         flow.made[piece] = (worker, stream.made)
     if stream.pieces is not None and stream.version == flow.version:
         flow.pieces = stream.pieces if flow.pieces is None else min(flow.pieces, stream.pieces)
     if worker == flow.receiver and stream.cursor is not None:
         flow.cursor = stream.cursor
-        flow.made = {piece: where for piece, where in flow.made.items() if piece >= stream.cursor}
+        for maker, _ in [flow.made.pop(piece) for piece in list(flow.made) if piece < stream.cursor]:
+            if isinstance(waiting := run.working.get(maker), Stream):
+                _enqueue(run, maker, waiting)
+
+
+def _enqueue(run: Run, worker: str, stream: Stream) -> None:
+    flow = run.flows.get(stream.key)
+    role = flow and (worker == flow.receiver, len(_full_slots(flow, worker)) < _OUTSTANDING)
+    run.work_queues.put(worker, stream.key, stream.version, stream.step, worker in run.members, role)
+
+
+def _full_slots(flow: Flow, worker: str) -> set[int]:
+    return {slot for maker, slot in flow.made.values() if maker == worker}
 
 
 def release(run: Run, worker: str) -> None:
@@ -46,7 +61,7 @@ def answer(flow: Flow, worker: str, stream: Stream) -> Answer | None:
         return Due(flow.made[flow.cursor])
     busy = set(flow.taken.values())
     piece = next(number for number in count(flow.cursor) if number not in flow.made and number not in busy)
-    full = {slot for maker, slot in flow.made.values() if maker == worker}
+    full = _full_slots(flow, worker)
     has_room = len(full) < _OUTSTANDING
     if (flow.pieces is None or piece < flow.pieces) and (has_room or (receives and piece == flow.cursor)):
         flow.taken[worker] = piece

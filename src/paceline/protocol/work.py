@@ -1,6 +1,6 @@
 """Shares an evaluation, a prediction or a save among the workers that ask for it. It is a queue, not a barrier."""
 
-from itertools import count
+from bisect import insort
 
 from paceline.protocol import streams
 from paceline.protocol.messages import Answer, Merge, Piece, Result, Stream, Work
@@ -17,32 +17,47 @@ def on_work(run: Run, worker: str, work: Work) -> None:
         if work.result is not None:
             run.flows.pop(work.key, None)
             _record(run, work, work.result, own_copy=False)
-    elif task and worker in task.taken:
-        del task.taken[worker]
-        if work.pieces is not None:
-            task.pieces = work.pieces if task.pieces is None else min(task.pieces, work.pieces)
-        if work.finished:
-            task.states[work.finished[0]] = work.finished[1]
-        if work.result is not None:
-            del run.tasks[work.key]
-            _record(run, work, work.result, task.own_copy)
+    else:
+        run.work_queues.put(worker, work.key, work.version, work.step, worker in run.members, work.chief_first)
+        if task and worker in task.taken:
+            _take_note(run, task, worker, work)
     run.working[worker] = work
+
+
+def _take_note(run: Run, task: Task, worker: str, work: Work) -> None:
+    if work.pieces is not None:
+        task.pieces = work.pieces if task.pieces is None else min(task.pieces, work.pieces)
+    if work.finished:
+        task.states[work.finished[0]] = work.finished[1]
+    _take_back(task, worker)
+    if work.result is not None:
+        del run.tasks[work.key]
+        _record(run, work, work.result, task.own_copy)
+
+
+def _take_back(task: Task, worker: str) -> None:
+    piece = task.taken.pop(worker, _MERGE)
+    if piece != _MERGE and piece not in task.states:
+        insort(task.returned, piece)
 
 
 def release(run: Run, worker: str) -> None:
     """Puts back the piece of a worker that died or gave up."""
-    run.working.pop(worker, None)
+    run.stop_working(worker)
     streams.release(run, worker)
     for key, task in list(run.tasks.items()):
-        task.taken.pop(worker, None)
+        _take_back(task, worker)
         if not task.taken and not any(work.key == key for work in run.working.values()):
             del run.tasks[key]
 
 
 def advance(run: Run) -> bool:
+    """Answers the heads of the queues if it can, and says whether it did. The chief need not queue."""
+    if not run.working:
+        return False
     answered = False
-    for worker, work in list(run.working.items()):
-        if answer := _answer(run, worker, work):
+    for worker in (*run.work_queues.heads(), run.chief):
+        if worker in run.working and (answer := _answer(run, worker, run.working[worker])):
             run.answer(worker, answer)
             answered = True
     return answered
@@ -74,12 +89,12 @@ def _answer(run: Run, worker: str, work: Work) -> Answer | None:
         if own_copy and _chief_may_come(run, work):
             return None
         task = run.tasks[work.key] = Task(work.version, work.pieces, own_copy)
-    if task.version != work.version or _MERGE in task.taken.values():
+    if task.version != work.version or (len(task.taken) == 1 and _MERGE in task.taken.values()):
         return None
-    busy = set(task.taken.values())
-    piece = next(number for number in count() if number not in task.states and number not in busy)
+    piece = task.returned[0] if task.returned else task.issued
     if task.pieces is None or piece < task.pieces:
-        task.taken[worker] = piece
+        del task.returned[:1]
+        task.taken[worker], task.issued = piece, max(task.issued, piece + 1)
         return Piece(piece)
     if task.taken:
         return None

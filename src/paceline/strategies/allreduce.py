@@ -99,7 +99,7 @@ class Replicas(Engine):
         """Sums, votes, and applies the sum only if every rank has it."""
         total = None
         try:
-            total = self._sum(reduce, gradients, buffers) if len(reduce.group.workers) > 1 else _Sum(gradients, {})
+            total = self._sum(reduce, gradients, buffers) if reduce.group.size > 1 else _Sum(gradients, {})
         except CollectiveFailed as failure:
             _log.debug("An all-reduce failed: %s", failure)
             self.close()
