@@ -27,7 +27,7 @@ _CAUSES = {
     ),
     "exchange": (
         "The exchange limits this run: sending gradients and applying them takes {share} of {whose} time.",
-        "Use larger batches or compression, or exchange less often with a strategy such as diloco.",
+        "Use larger batches or compression, or take more local steps between exchanges, as diloco does.",
     ),
     "waiting": (
         "Waiting limits this run: it takes {share} of {whose} time, though no one worker is always the last.",

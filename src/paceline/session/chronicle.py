@@ -1,5 +1,6 @@
 """The hook that tells the coordinator what only workers know of a run. A session that saves always has one."""
 
+import math
 import numbers
 import time
 import warnings
@@ -88,7 +89,7 @@ def _numbers(scores: Mapping[str, Any]) -> dict[str, float]:
 
 def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], float]]:
     if isinstance(value, Tensor | np.ndarray | np.generic):
-        value = value.tolist() if value.ndim == 0 or (value.ndim == 1 and value.shape[0] <= _MOST_SCORES) else None
+        value = value.tolist() if value.ndim <= 1 and math.prod(value.shape) <= _MOST_SCORES else None
     if isinstance(value, list | tuple) and len(value) <= _MOST_SCORES:
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
