@@ -18,6 +18,12 @@ from paceline.storage.archive import Archive
 _RECORD_EVERY = 10.0
 
 
+LEFT_BEHIND = (
+    "The job has lost touch with this worker, and with its part of the model. Start every worker again, "
+    "as `paceline run` does; the job resumes."
+)
+
+
 class RetiredError(Exception):
     """The job has gone on without this incarnation. The task joins again under a new name."""
 
