@@ -65,7 +65,7 @@ def test_a_script_saves_to_s3_is_killed_and_resumes(requests, tasks):
     assert_finished(directory, environ["RESULT"], first_step=7)
     assert [manifest.step for manifest in Archive(directory).manifests()] == [12, 10]
     store = s3fs.S3FileSystem(skip_instance_cache=True)
-    assert len(store.find("runs/lr[0.1]")) == 2 * 4 + 1, "two checkpoints and the record, and no lock"
+    assert len(store.find("runs/lr[0.1]")) == 2 * 4 + 2, "two checkpoints, the record and the history, and no lock"
     assert not [request for request in requests if request[2]], "a copy, which is how S3 renames"
     written = [path for method, path, _ in requests if method == "PUT" and "/step-00000012" in path]
     assert written[-1].endswith("/manifest.json")

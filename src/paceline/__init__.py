@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         Async,
         DiLoCo,
         ElasticAverage,
+        Hybrid,
         ModelAverage,
         SyncReplicas,
     )
@@ -56,6 +57,7 @@ __all__ = [
     "EmbeddingBag",
     "Estimator",
     "Hook",
+    "Hybrid",
     "JobError",
     "MismatchError",
     "ModelAverage",
@@ -86,6 +88,7 @@ _HOMES = {
     "EmbeddingBag": "embedding",
     "Estimator": "estimator",
     "Hook": "session.hook",
+    "Hybrid": "strategies",
     "ModelAverage": "strategies",
     "Session": "session.session",
     "Shards": "data.shards",

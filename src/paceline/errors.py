@@ -1,5 +1,8 @@
 """The errors that Paceline raises and the warning that it gives. Each names a cause and a remedy."""
 
+RESTART_STATUS = 75
+"""The exit status of a worker that cannot raise RestartRequired, as it is stuck in a collective."""
+
 
 class PacelineError(Exception):
     """The base of every error that Paceline raises."""
@@ -39,3 +42,7 @@ class RestartRequired(PacelineError):
 
 class PacelineWarning(UserWarning):
     """Training goes on, but perhaps not as the script's author expects."""
+
+
+def public_name(error: PacelineError) -> str:
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)

@@ -12,7 +12,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from paceline.checkpoint.contents import Contents
-from paceline.checkpoint.write import write
 from paceline.errors import UsageError
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location, attempt
@@ -69,6 +68,8 @@ def offer(
     keep: int | None = 1,
 ) -> str | None:
     """Writes `contents` if `rank`, which has no NaN, is among the `keep` best. Gives its URL if it did."""
+    from paceline.checkpoint.write import write  # It imports torch, which a listing must not.
+
     limit = sys.float_info.max  # JSON has no infinity.
     places = tuple(min(max(float(place), -limit), limit) for place in rank)
     held = rivals(directory, name, ranked_by)

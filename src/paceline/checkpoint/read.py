@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,10 +30,11 @@ from paceline.tensors import tree
 T = TypeVar("T")
 
 _LOOKS = 5
+_SMALL = 1 << 16
 
 
-def read(path: Location) -> Contents:
-    """The checkpoint in the folder `path`."""
+def read(path: Location, maps: bool = False) -> Contents:
+    """The checkpoint in the folder `path`. With `maps`, large tensors are mappings of its files."""
     folder = Folder.at(path)
     manifest = read_manifest(folder)
     if manifest is None:
@@ -40,12 +42,12 @@ def read(path: Location) -> Contents:
             f"{folder.url} is not a checkpoint: it has no {MANIFEST}. "
             "Give one of the folders under a run's checkpoints/."
         )
-    return _contents(folder, manifest)
+    return _contents(folder, manifest, maps)
 
 
-def read_newest(directory: Location) -> tuple[str, Contents] | None:
+def read_newest(directory: Location, maps: bool = False) -> tuple[str, Contents] | None:
     """The path and contents of a run's newest sound checkpoint, or None if it has never published one."""
-    return _newest(Archive(directory), _resumable)
+    return _newest(Archive(directory), partial(_resumable, maps=maps))
 
 
 def load_weights(path: Location) -> dict[str, Any]:
@@ -95,23 +97,23 @@ def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[st
     )
 
 
-def _contents(folder: Folder, manifest: Manifest) -> Contents:
-    weights = _weights(folder, manifest)
+def _contents(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
+    weights = _weights(folder, manifest, maps)
     with verified(folder, STATE_TENSORS, manifest.files[STATE_TENSORS]) as path:
-        tensors, _ = _load(path)
+        tensors, _ = _load(path, maps)
     with verified(folder, STATE, manifest.files[STATE]) as path:
         return Contents(manifest.step, weights, tree.unflatten(path.read_bytes(), tensors))
 
 
-def _weights(folder: Folder, manifest: Manifest) -> dict[str, Any]:
+def _weights(folder: Folder, manifest: Manifest, maps: bool = False) -> dict[str, Any]:
     with verified(folder, WEIGHTS, manifest.files[WEIGHTS]) as path:
-        weights = restore(Layout(*_load(path), manifest.aliases))
+        weights = restore(Layout(*_load(path, maps), manifest.aliases))
         return {name: revive(value, folder, manifest.files) for name, value in weights.items()}
 
 
-def _resumable(folder: Folder, manifest: Manifest) -> Contents:
+def _resumable(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
     """Tables are read later, when it would be too late to fall back on an older checkpoint."""
-    contents = _contents(folder, manifest)
+    contents = _contents(folder, manifest, maps)
     for rows in contents.weights.values():
         if isinstance(rows, FileRows):
             rows.verify()
@@ -123,8 +125,10 @@ def _plain(folder: Folder, manifest: Manifest) -> dict[str, Any]:
     return {name: value.whole_if_small() if isinstance(value, FileRows) else value for name, value in weights.items()}
 
 
-def _load(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _load(path: Path, maps: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
     with safe_open(path, framework="pt") as file:
         names = file.keys()
-        # Without the clone a tensor would be a mapping of a file that is later pruned.
-        return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+        mapped = {name: file.get_tensor(name) for name in names}
+        # A mapping that is kept, as the script's small tensors are, would pin a file that is later pruned.
+        tensors = {name: t if maps and t.nbytes > _SMALL else t.clone() for name, t in mapped.items()}
+        return tensors, file.metadata() or {}

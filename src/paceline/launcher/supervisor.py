@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.coordinator.client import report_failure
+from paceline.errors import RESTART_STATUS
 from paceline.launcher.chaos import Chaos
-from paceline.launcher.failures import Failure, Incident
+from paceline.launcher.failures import INCIDENT_SECONDS, Failure, Incident
 from paceline.launcher.guests import FAREWELL_SECONDS, Guests
 from paceline.launcher.plan import Plan
 from paceline.launcher.process import Process
@@ -53,6 +54,7 @@ class Supervisor:
         self._incident = Incident()
         self._stop_requested = False
         self._stopping = False
+        self._last_death = -math.inf
         self._verdict = ""  # why the job failed
         self._deadline = math.inf  # finite once the job is ending, and nothing restarts any more
 
@@ -128,6 +130,7 @@ class Supervisor:
             if not self._stopping:
                 self._say(f"{task.name} left after SIGTERM and will not be restarted")
         elif task.killed_by_chaos:
+            self._last_death = now
             self._restart(task, now)
         else:
             traceback = process.fatal_traceback(now)
@@ -149,7 +152,17 @@ class Supervisor:
             self._wind_down(now + _REPORT_SECONDS)
             return
         by_signal = traceback is None and (failure.returncode < 0 or failure.returncode == TERMINATED)
-        delay = task.budget.after_death(now, self._watch.highest_step, by_signal=by_signal)
+        is_asked = failure.returncode == RESTART_STATUS or bool(
+            traceback and traceback.paceline_error == "RestartRequired"
+        )
+        if is_asked:
+            self._end_frozen_workers()
+        else:
+            self._last_death = now
+        if is_asked and now - self._last_death < INCIDENT_SECONDS:
+            delay: float | None = 0.0  # The task that caused it has paid.
+        else:
+            delay = task.budget.after_death(now, self._watch.highest_step, by_signal=by_signal or is_asked)
         if delay is None:
             self._incident.add(failure)
             self._verdict = f"{failure} and has no restart left (the limit is {self._plan.max_restarts})"
@@ -157,6 +170,13 @@ class Supervisor:
         else:
             self._say(f"{failure}; restarting it" + (f" in {delay:g} s" if delay else ""))
             self._restart(task, now + delay)
+
+    def _end_frozen_workers(self) -> None:
+        """The others are starting again, and a cut model cannot do without any."""
+        status = self._watch.last
+        for task in self._workers if status and status.strategy.startswith("hybrid") else ():
+            if task.process is not None and task.process.is_frozen():
+                task.process.kill()
 
     def _restart(self, task: Task, when: float) -> None:
         if self._deadline == math.inf:

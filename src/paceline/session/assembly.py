@@ -10,9 +10,10 @@ from torch import nn, optim
 
 from paceline.cluster import Cluster
 from paceline.errors import UsageError
+from paceline.hybrid.plan import Plan
 from paceline.protocol import messages as m
 from paceline.storage.folder import Folder, Location
-from paceline.strategies import AllReduce, Async, Strategy, SyncReplicas
+from paceline.strategies import AllReduce, Async, Hybrid, Strategy, SyncReplicas
 from paceline.tensors.replica import Replica
 
 
@@ -37,6 +38,16 @@ def check_model(model: object, optimizers: Iterable[object]) -> None:
             raise UsageError(
                 f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer, or a list of them."
             )
+
+
+def place(model: nn.Module, others: Iterable[object], plan: Plan | None, device: torch.device) -> None:
+    if plan and plan.cuts:
+        plan.move_buffers(device)
+    else:
+        model.to(device)
+    for module in others:
+        if isinstance(module, nn.Module):
+            module.to(device)
 
 
 def cluster_in_force(cluster: Cluster, trains: bool) -> Cluster:
@@ -71,6 +82,8 @@ def strategy_in_force(chosen: Strategy, cluster: Cluster, trains: bool, tables: 
                 "`--servers 1` or more; or, for a table that fits a worker, nn.Embedding(sparse=True)."
             )
         return chosen if trains else SyncReplicas()
+    if isinstance(chosen, Hybrid):
+        return chosen
     needs_servers = chosen.mode(cluster.num_workers, cluster.num_servers).servers
     if not trains or (is_alone and (needs_servers or cluster.coordinator is None)):  # Otherwise others may join.
         return AllReduce()
@@ -100,7 +113,7 @@ def opening(
         options["precision"] == torch.float16 and not mode.period, directory, stateful,
     )  # fmt: skip
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-    observed = sorted({str(parameter.device) for parameter in replica.inventory.parameters})
+    observed = sorted({str(device if mode.ranks else parameter.device) for parameter in replica.inventory.parameters})
     if gpu and (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()).isdecimal() and int(visible):
         observed = [f"{name} (GPU {visible})" for name in observed]  # It sees only that one, as cuda:0.
     remembers = cluster.coordinator is not None and not cluster.supervised

@@ -9,10 +9,12 @@ import torch
 
 from paceline.data.sources import Exhausted
 from paceline.errors import DataError, UsageError
+from paceline.hybrid.logits import LogitsAreSplit
 from paceline.session import losses
 from paceline.session.passes import Passes
 from paceline.session.scores import Meter
 from paceline.session.sharing import Task
+from paceline.strategies.base import Unavailable
 from paceline.tensors import tree
 
 _PIECES = 64
@@ -52,6 +54,9 @@ class Evaluation:
                     total, weight, has_loss = total + (float(mean) * part if part else 0.0), weight + part, True
         except Exhausted as end:
             pieces = math.ceil(end.count / count)
+        except LogitsAreSplit:
+            self.passes.gathers = True
+            raise Unavailable from None  # The piece is done again.
         return tree.dumps((examples, has_loss, total, weight, self.meter.take())), pieces
 
     def _merge(self, encoded: list[bytes]) -> bytes:

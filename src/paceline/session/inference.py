@@ -4,7 +4,8 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,7 +16,7 @@ from paceline.errors import PacelineWarning, UsageError
 from paceline.session import devices, losses, outputs
 from paceline.session.evaluation import Evaluation
 from paceline.session.parts import Parts, read_predictions
-from paceline.session.passes import Passes
+from paceline.session.passes import Passes, without_training
 from paceline.session.prediction import Prediction
 from paceline.session.scores import Meter
 from paceline.session.seat import Seat
@@ -23,6 +24,9 @@ from paceline.session.sharing import Sharing
 from paceline.session.stepper import Stepper
 from paceline.storage.folder import Location
 from paceline.tensors import tree
+
+if TYPE_CHECKING:
+    from paceline.hybrid.runner import Runner
 
 _log = logging.getLogger("paceline")
 Forward = Callable[[nn.Module, Any], Any]
@@ -44,6 +48,8 @@ class Inference:
         self._open: Prediction | None = None
         """One whose rows the script may not have read to the end."""
         self.scored_step = 0
+        if seat.engine.runner:
+            self._teach(seat.engine.runner, None)
 
     def evaluate(
         self,
@@ -132,6 +138,7 @@ class Inference:
 
     def _begin(self, passes: Passes, fn: Forward | None, keys: Sequence[str] | None, kind: str) -> Prediction:
         self.leave()
+        passes.gathers = True
         key, lasting = self._sharing.name(f"predict {kind} {self._about(passes, fn, keys)}", self._stepper.hand_fed)
         self._open = Prediction(self._seat, passes, keys, key, lasting)
         return self._open
@@ -142,16 +149,30 @@ class Inference:
 
     @contextmanager
     def _passes(self, source: Source, model: nn.Module, fn: Forward | None) -> Iterator[Passes]:
-        def forward(module: nn.Module, inputs: Any) -> Any:
-            with torch.autocast(self._device.type, self._half, enabled=self._half is not None):
-                made = fn(module, inputs) if fn else losses.call_model(module, inputs)
-            return devices.widen(made, self._half) if self._half else made
-
+        is_shared, runner, way = model is self._model, self._seat.engine.runner, _program(fn)
+        if runner and is_shared:
+            self._teach(runner, fn)
+        else:
+            model.to(self._device)
         self._stepper.is_out_of_date = True
         with closing(source):
             try:
-                yield Passes(
-                    self._seat, source, model.to(self._device), model is self._model, forward, self._stepper.to_device
-                )
+                forward = partial(self._forward, fn)
+                yield Passes(self._seat, source, model, is_shared, forward, self._stepper.to_device, runner, way)
             finally:
                 self._seat.engine.hide()
+
+    def _teach(self, runner: "Runner", fn: Forward | None) -> None:
+        """Other workers may need this one to run the model for them."""
+        runner.forwards[_program(fn)] = partial(without_training, partial(self._forward, fn), self._model)
+
+    def _forward(self, fn: Forward | None, model: nn.Module, inputs: Any) -> Any:
+        with torch.autocast(self._device.type, self._half, enabled=self._half is not None):
+            made = fn(model, inputs) if fn else losses.call_model(model, inputs)
+        return devices.widen(made, self._half) if self._half else made
+
+
+def _program(fn: Forward | None) -> str:
+    """The same on every worker that runs the same script."""
+    code = getattr(fn, "__code__", None)
+    return f"{code.co_name}:{code.co_firstlineno}" if code else type(fn).__name__

@@ -29,6 +29,11 @@ class Gradient:
     scored: bool = False
     tally: list[float] = field(default_factory=list)
 
+    def mean_loss(self) -> float:
+        return sum(
+            (loss.item() * (part / self.weight) for loss, part in self.losses), 0.0 if self.weight else torch.nan
+        )
+
 
 class Learner:
     def __init__(
@@ -87,20 +92,16 @@ class Learner:
     def learn(self, inputs: Any, targets: Any, size: int, calls: int) -> Any:
         """Forward and backward, in micro-batches; one of `calls` for this update. Gives the outputs."""
         assert self.gradient is not None
-        parts, outputs = filled_parts(size, self._micro_batches), []
-        for part in range(parts):
-            start, stop = bounds(size, part, parts)
-            some, their_targets = (inputs, targets) if parts == 1 else batch.cut((inputs, targets), start, stop, size)
+        parts, outputs = self._micro_batches_of(inputs, targets, size), list[Any]()
+        for some, their_targets, rows in parts:
             self._replica.expect(some)
             output = losses.call_model(self._model, some)
-            loss, weight = losses.weighted_loss(self._loss, output, some, their_targets, stop - start)
-            self.backward(loss, weight, parts * calls)
+            loss, weight = losses.weighted_loss(self._loss, output, some, their_targets, rows)
+            self.backward(loss, weight, len(parts) * calls)
             outputs.append(batch.detach(output))
-            if self.meter.metrics:
-                self.meter.update(outputs[-1], their_targets)
-                self.gradient.scored = True
-            if part == 0:
-                self._check_loss(outputs[0], their_targets, stop - start)
+            self._score(outputs[-1], their_targets)
+            if len(outputs) == 1:
+                self._check_loss(outputs[0], their_targets, rows)
         return batch.join(outputs)
 
     def finish(self) -> tuple[Gradient, float]:
@@ -115,13 +116,25 @@ class Learner:
         factor = gradient.unit / gradient.weight / gradient.loss_scale
         if factor != 1:
             self._replica.scale_gradients(factor)
-        return gradient, sum((loss.item() * (part / gradient.weight) for loss, part in gradient.losses), 0.0)
+        return gradient, gradient.mean_loss()
 
     def discard(self) -> None:
         if self.gradient is not None:
             self.gradient = None
             self.meter.reset()
             self._replica.buffers.restore()
+
+    def _micro_batches_of(self, inputs: Any, targets: Any, size: int) -> list[tuple[Any, Any, int]]:
+        parts = filled_parts(size, self._micro_batches)
+        if parts == 1:
+            return [(inputs, targets, size)]
+        spans = (bounds(size, part, parts) for part in range(parts))
+        return [(*batch.cut((inputs, targets), start, stop, size), stop - start) for start, stop in spans]
+
+    def _score(self, outputs: Any, targets: Any) -> None:
+        if self.gradient and self.meter.metrics:
+            self.meter.update(outputs, targets)
+            self.gradient.scored = True
 
     def _inputs(self, gradient: Gradient) -> list[Tensor] | None:
         """The parameters to differentiate for, or None for all."""

@@ -20,6 +20,8 @@ class Origin:
     model: nn.Module
     warm_start: WarmStart | Location | None
     checkpoint: str | int | Location | None
+    maps: bool = False
+    """Tensors stay in their files, as the model may be larger than memory."""
 
     def check(self, trains: bool) -> None:
         if not (self.warm_start is None or isinstance(self.warm_start, str | os.PathLike | WarmStart)):
@@ -34,8 +36,8 @@ class Origin:
         """A session that only reads must find one, unless it has no directory or a warm start."""
         if self.checkpoint is not None and str(self.checkpoint).strip().lower() != "latest":
             path = locate(directory or str(self.checkpoint), self.checkpoint)
-            return path, read(path)
-        newest = read_newest(directory) if directory else None
+            return path, read(path, self.maps)
+        newest = read_newest(directory, self.maps) if directory else None
         if newest is None and not trains and (self.checkpoint or (directory and not self.warm_start)):
             raise CheckpointError(
                 f"There is no checkpoint in {directory or 'a Session without a directory'}. "
@@ -51,7 +53,7 @@ class Origin:
             replica.buffers.remember()
 
 
-def read_or_newer(path: str, directory: str) -> Contents:
+def read_or_newer(path: str, directory: str, maps: bool) -> Contents:
     """A session's last checkpoint, for a script that replays it. A later session may have pruned that one."""
-    newest = None if read_manifest(Folder.at(path)) else read_newest(directory)
-    return newest[1] if newest else read(path)
+    newest = None if read_manifest(Folder.at(path)) else read_newest(directory, maps)
+    return newest[1] if newest else read(path, maps)

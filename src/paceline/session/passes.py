@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +13,12 @@ from paceline.data.base import FileSource, Slice, Source
 from paceline.protocol import messages as m
 from paceline.session.seat import Seat
 from paceline.strategies.base import Unavailable
+from paceline.tensors.modes import evaluating
 from paceline.tensors.replica import SharedState
 from paceline.tracing import phases
+
+if TYPE_CHECKING:
+    from paceline.hybrid.runner import Runner
 
 
 @dataclass
@@ -26,6 +29,12 @@ class Passes:
     is_shared_model: bool
     forward: Callable[[nn.Module, Any], Any]
     to_device: Callable[[Any], Any]
+    runner: "Runner | None" = None
+    """For a model that is cut across workers."""
+    way: str = ""
+    """Names the script's `fn`, if it gave one."""
+    gathers: bool = False
+    """The outputs are wanted whole, even if their columns are split across workers."""
     needs_digest: bool = False
     step: int = 0
     """The global step of the weights, once they are prepared."""
@@ -55,6 +64,8 @@ class Passes:
             seat.engine.show(shared)
         if seat.engine.context.cluster.coordinator is None and not self.needs_digest:
             return ""
+        if self.is_shared_model and (digest := seat.engine.digest()):
+            return digest
         # By content, as the script may have changed the weights itself.
         values = self.model.state_dict(keep_vars=True).values()
         return batch.digest([self.step if isinstance(v, Tensor) and v.is_meta else v for v in values])
@@ -69,11 +80,15 @@ class Passes:
                 phases.enter("evaluate")
                 self.seat.replica.expect(inputs)
                 adoptions = self.seat.adoptions
-                with torch.no_grad(), _evaluating(self.model):
-                    outputs = self.forward(self.model, inputs)
+                outputs = self._outputs(inputs, targets, loaded.size)
                 if self.seat.adoptions != adoptions:  # A table waited for its servers, and the job went back.
                     raise Unavailable
                 yield inputs, targets, outputs, loaded.size
+
+    def _outputs(self, inputs: Any, targets: Any, size: int) -> Any:
+        if self.is_shared_model and self.runner and not self.seat.engine.is_final:
+            return self.runner.infer(self.way, inputs, targets, size, self.gathers)
+        return without_training(self.forward, self.model, inputs)
 
     def _load(self, first: int, count: int) -> Iterator[Slice | None]:
         source = self.source
@@ -96,14 +111,6 @@ class Passes:
         return [m.Span(0, start, min(start + size, stop)) for start in range(first * size, stop, size)]
 
 
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Restores each module's own mode, since some may be kept in eval mode during training."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:  # Parents come first, so their children are set after them.
-            if module.training != training:
-                module.train(training)
+def without_training(forward: Callable[[nn.Module, Any], Any], model: nn.Module, inputs: Any) -> Any:
+    with torch.no_grad(), evaluating(model):
+        return forward(model, inputs)

@@ -14,9 +14,10 @@ import xxhash
 from msgspec import structs
 
 from paceline.checkpoint.contents import Contents
-from paceline.coordinator.link import RetiredError
+from paceline.coordinator.link import LEFT_BEHIND, RetiredError
 from paceline.coordinator.relay import Store, find_store
-from paceline.errors import ClusterError, JobError, PacelineError, PacelineWarning
+from paceline.data import batch
+from paceline.errors import ClusterError, JobError, PacelineError, PacelineWarning, RestartRequired, public_name
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Progress
 from paceline.session.origin import Origin, read_or_newer
@@ -31,6 +32,8 @@ from paceline.tensors.tables.rows import RowsLost
 from paceline.tracing import phases
 
 _log = logging.getLogger("paceline")
+_LARGEST_LEFT = 256 << 20
+"""Bytes of a cut model's final weights that are left with the coordinator, for a script that is restarted later."""
 Wants = Literal["batch", "step", "look", "close"]
 
 
@@ -77,6 +80,8 @@ class Seat:
                 self.rejoin()
 
     def rejoin(self) -> None:
+        if self.terms.mode.ranks:
+            raise RestartRequired(LEFT_BEHIND)
         _log.warning("The job went on without this worker, which was out of reach. It joins again.")
         self.engine.close()
         view, journal = self.link.view, self.link.journal
@@ -244,6 +249,8 @@ class Seat:
 
     def _parcel(self, with_model: bool) -> bytes:
         parcel: dict[str, Any] = {"script": self._capture(with_mark=False)}
+        if self.terms.mode.ranks:  # Each worker has its own pieces.
+            return tree.dumps(parcel)
         if with_model:
             shared, entries = self.engine.export(with_optimizers=True, copy=False), self.replica.inventory.entries
             # A forward pass may have changed the buffers for a step that is not decided yet.
@@ -278,7 +285,7 @@ class Seat:
 
     def _conclude(self) -> m.Answer:
         alone = self.engine.context.cluster.coordinator is None
-        if alone and not self.writer:
+        if alone and not (self.writer or self.terms.mode.ranks):
             return self.link.call(m.Finish(""))
         self.script.finish()
         whole = self.gather()
@@ -287,8 +294,10 @@ class Seat:
         try:
             # Under this incarnation's name, so that an old chief that wakes cannot replace it.
             where = self.writer.write(contents) if self.writer else self._key(self.link.name)
-            if not self.writer:
+            if not (self.writer or alone):
                 tensors, tables = as_data(contents.weights, warn=bool(self.replica.optimizers))
+                if self.terms.mode.ranks and sum(t.nbytes for t in batch.tensors(tensors)) > _LARGEST_LEFT:
+                    tensors, contents.state["optimizers"] = {}, []
                 self.link.put("final", where, tree.dumps((contents.step, tensors, tables, contents.state)))
         except RowsLost:
             raise Unavailable from None
@@ -297,20 +306,23 @@ class Seat:
                 self.engine.overwrite(whole.shared)
         if not where:
             raise Unavailable
+        self.engine.conclude(whole.shared)
         return self.link.call(m.Finish(self.store.at_home(where) if self.writer else where))
 
     def _take_final(self, closed: m.Closed, wants: Wants) -> None:
         in_step = self.terms.mode.quorum is None and not self.terms.mode.period and self.link.view.current
         if self._has_final or (in_step and not self.terms.mode.servers):
             return
+        whole = None
         if self.writer:
-            whole = Whole.of(read_or_newer(self.store.reach(closed.where), self.store.url))
+            whole = Whole.of(read_or_newer(self.store.reach(closed.where), self.store.url, self._origin.maps))
         elif data := self.link.get("final", closed.where):
             step, tensors, tables, state = tree.loads(data)
             whole = Whole.of(Contents(step, tensors | from_data(tables), state))
-        else:
+        if whole is None or not (whole.shared.weights or self.engine.is_final or not self.replica.inventory.entries):
             raise JobError("The coordinator has lost this session's final weights. Give the Session a `directory`.")
-        self.engine.overwrite(whole.shared)
+        if not self.engine.is_final:
+            self.engine.overwrite(whole.shared)
         if not in_step:
             self.script.adopt(whole.script | {"mark": None} if wants == "close" else whole.script, generators=False)
         for table in self.replica.inventory.tables:
@@ -326,7 +338,3 @@ class Seat:
 
     def _key(self, name: int | str) -> str:
         return f"{self._opening.session}/{name}"
-
-
-def public_name(error: PacelineError) -> str:
-    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "paceline.errors")

@@ -15,11 +15,12 @@ from paceline.checkpoint.warm_start import WarmStart
 from paceline.cluster import Cluster
 from paceline.coordinator.link import RetiredError
 from paceline.data.sources import Source, open_source
-from paceline.errors import PacelineError, UsageError
+from paceline.errors import PacelineError, UsageError, public_name
 from paceline.protocol import messages as m
 from paceline.session import assembly, batch_norm, devices, losses
 from paceline.session.checkpoint import with_checkpoint
 from paceline.session.chronicle import Chronicle
+from paceline.session.cut_learner import CutLearner
 from paceline.session.feed import Feed, Position
 from paceline.session.hook import Hook, Hooks, Step
 from paceline.session.inference import Forward, Inference
@@ -33,7 +34,7 @@ from paceline.session.placement import Placement
 from paceline.session.saving import named
 from paceline.session.scores import Meter
 from paceline.session.script import Script
-from paceline.session.seat import Seat, public_name
+from paceline.session.seat import Seat
 from paceline.session.sharing import Sharing, Task
 from paceline.session.stepper import Stepper
 from paceline.session.succession import Succession
@@ -98,6 +99,12 @@ class Session:
         positive("accumulate", accumulate)
         positive("seed", seed, least=0)
         chosen = strategies.choose(strategy, job.settings.strategy, self.cluster.num_servers)
+        plan = None
+        if isinstance(chosen, strategies.Hybrid):
+            if self.learner_type is not Learner:
+                raise UsageError("Hybrid cuts PyTorch modules, and cannot take a Keras model. Use another strategy.")
+            plan = chosen.plan(model, self.optimizers, self.cluster.num_workers, seed)
+        origin.maps = is_cut = bool(plan and plan.cuts)
         inventory = Inventory(model)
         inventory.name_tables(seed)
         self.strategy = assembly.strategy_in_force(
@@ -111,18 +118,18 @@ class Session:
         self.device = devices.choose_device(device, model, self.cluster)
         replica = Replica(inventory, self.optimizers)
         if self.device.type != "cpu" or device is not None:
-            for module in (model, loss, *(state or {}).values()):
-                if isinstance(module, nn.Module):
-                    module.to(self.device)
+            assembly.place(model, [loss, *(state or {}).values()], plan, self.device)
             replica = Replica(model, self.optimizers)
-            replica.load(replica.export(with_optimizers=True, copy=False))  # The optimizers' state follows.
+            if not is_cut:
+                replica.load(replica.export(with_optimizers=True, copy=False))  # The optimizers' state follows.
         is_local = isinstance(self.strategy, LocalUpdates)
         script = Script(replica, assembly.listed(scheduler), state or {}, self._hooks, self.device, is_local)
         meter, self._training_meter = self.meter_type(metrics, self.device), self.meter_type(metrics, self.device)
-        learner = self.learner_type(model, replica, loss, meter, micro_batches, self.device)
 
         link, number = self.link, self.number = job.begin_session(self.directory)
-        engine = self.strategy.engine(Context(replica, link, self.cluster, job.settings, self.device, number))
+        engine = self.strategy.engine(Context(replica, link, self.cluster, job.settings, self.device, number, plan))
+        learning = (model, replica, loss, meter, micro_batches, self.device)
+        learner = CutLearner(engine.runner, *learning) if engine.runner else self.learner_type(*learning)
         opening = assembly.opening(
             number, replica, self.strategy, self.cluster, self.device,
             copies=job.settings.copies, home=self.directory, stateful=script.is_stateful,
@@ -310,7 +317,7 @@ class Session:
             if not is_open or isinstance(seat.wait("look"), m.Closed):
                 shared = seat.replica.export(False)
             elif seat.terms.mode.quorum is None:
-                shared = seat.engine.shared.export(False)
+                shared = seat.engine.weights()
             else:
                 with suppress(Unavailable):
                     shared = SharedState(
@@ -335,7 +342,9 @@ class Session:
 
     def placement(self) -> Placement:
         """Each worker's device, examples and bytes sent, and each parameter's home, as observed."""
-        return self._placement or Placement.of(self.link.status(), self._seat.engine.homes())
+        return self._placement or Placement.of(
+            self.link.status(), self._seat.engine.homes(), self._seat.engine.drawing()
+        )
 
     def close(self) -> None:
         """Waits for the other workers, saves, and leaves the final state in the model and optimizers."""
@@ -398,11 +407,16 @@ class Session:
             lookups = Lookups(seat)
             for table in seat.replica.inventory.tables:
                 table.remote = lookups
+        if (plan := seat.engine.context.plan) and not plan.cuts:
+            undo.callback(plan.recompute_whole_model())
         handles = devices.autocast_forward(self.model, self.device, self._half) if self._half else []
-        if self.cluster.coordinator and seat.terms.mode.quorum is None and not seat.terms.mode.period:
+        mode = seat.terms.mode
+        if self.cluster.coordinator and mode.quorum is None and not mode.period and not mode.ranks:
             handles += batch_norm.synchronize(self.model, self._stepper.pool, self._stepper.unit)
         elif self.cluster.coordinator and any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules()):
-            raise UsageError(f"SyncBatchNorm needs every worker in each step, unlike {self.strategy}. Use BatchNorm.")
+            raise UsageError(
+                f"SyncBatchNorm needs every worker to run the model at once, unlike {self.strategy}. Use BatchNorm."
+            )
         if self.optimizers and not self.cluster.is_chief:
             handles += devices.before_first_training_pass(self.model, self._stepper.decorrelate)
         for handle in handles:
@@ -414,6 +428,7 @@ class Session:
             seat.idle = self._leave_if_terminated
         if self.cluster.coordinator is None or self.strategy.name != chosen.name:
             notice = f", so the strategy {chosen} is plain training" if chosen != strategies.AllReduce() else ""
+            notice = ", so no part of the model is on another worker" if plan else notice
             notice += ", and global_step counts every step" * isinstance(chosen, LocalUpdates)
             if self.optimizers:
                 _log.info("Training alone on %s%s.", self.device, notice)

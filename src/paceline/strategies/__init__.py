@@ -4,6 +4,7 @@ from paceline.errors import UsageError
 from paceline.protocol.options import parse_strategy
 from paceline.strategies.allreduce import AllReduce
 from paceline.strategies.base import Strategy
+from paceline.strategies.hybrid import Hybrid
 from paceline.strategies.local_updates import AccumulatedGradients, DiLoCo, ElasticAverage, ModelAverage
 from paceline.strategies.parameter_server import Async, SyncReplicas
 
@@ -13,6 +14,7 @@ __all__ = [
     "Async",
     "DiLoCo",
     "ElasticAverage",
+    "Hybrid",
     "ModelAverage",
     "Strategy",
     "SyncReplicas",
@@ -21,7 +23,7 @@ __all__ = [
 
 _BY_NAME: dict[str, type[Strategy]] = {
     kind.name: kind
-    for kind in (AllReduce, SyncReplicas, Async, ModelAverage, ElasticAverage, AccumulatedGradients, DiLoCo)
+    for kind in (AllReduce, SyncReplicas, Async, ModelAverage, ElasticAverage, AccumulatedGradients, DiLoCo, Hybrid)
 }
 
 

@@ -3,17 +3,21 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
 from paceline.cluster import Cluster
 from paceline.coordinator.link import Link
+from paceline.hybrid.plan import Plan
 from paceline.protocol import messages as m
 from paceline.protocol.options import check_option
 from paceline.settings import Settings
 from paceline.tensors.compression import Traffic
 from paceline.tensors.replica import Replica, SharedState
+
+if TYPE_CHECKING:
+    from paceline.hybrid.runner import Runner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Context:
     settings: Settings
     device: torch.device
     session: int
+    plan: Plan | None = None
 
 
 class Unavailable(Exception):
@@ -32,6 +37,9 @@ class Unavailable(Exception):
 
 class Engine(ABC):
     """Moves gradients and weights for one session on one worker."""
+
+    runner: "Runner | None" = None
+    """Runs the model, if this worker cannot do that alone."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -66,6 +74,25 @@ class Engine(ABC):
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
         """The shared state as this worker has it."""
         return self.replica.export(with_optimizers, copy)
+
+    def weights(self) -> SharedState:
+        """A copy of the shared model's weights, in lockstep."""
+        return self.shared.export(with_optimizers=False)
+
+    def digest(self) -> str | None:
+        """Of the shared model's weights, if the replica does not have them all."""
+        return None
+
+    def conclude(self, state: SharedState) -> None:  # noqa: B027
+        """On the chief, with the session's final state."""
+
+    @property
+    def is_final(self) -> bool:
+        """The chief's `conclude` has put the final state into this replica."""
+        return False
+
+    def drawing(self) -> str:
+        return ""
 
     def overwrite(self, state: SharedState) -> None:
         """Puts a snapshot into the replica."""

@@ -122,7 +122,7 @@ class Inventory:
         for name, index in self.names.items():
             entry, tensor = self.entries[index], self.tensor(index)
             tie = f", tied to {entry.name}" if entry.name != name else ""
-            layout = "" if tensor.is_contiguous() else f", strides {tensor.stride()}"
+            layout = "" if tensor.is_contiguous() or not any(tensor.stride()) else f", strides {tensor.stride()}"
             descriptions[f"tensor {name}"] = f"{_sort_of(tensor)}{tie}{layout}"
         descriptions |= {f"table {name}": repr(table.spec) for name, table in self.table_names.items()}
         return descriptions | {"the order of tensors": str(hash(tuple(self.names[n] for n in sorted(self.names))))}
@@ -154,7 +154,10 @@ class Inventory:
         if isinstance(tensor, StandIn):
             raise UsageError(f"{name} is tied to a table, whose rows no worker has. Give it a weight of its own.")
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise UsageError(f"{name} has no values yet. Initialize the model, or run it once, before the Session.")
+            raise UsageError(
+                f"{name} has no values yet. Initialize the model, or run it once, before the Session. "
+                "The strategy Hybrid initializes a model that is on the meta device."
+            )
         if tensor.layout != torch.strided:
             raise UsageError(f"{name} is stored sparse. Store it dense, or register it with persistent=False.")
         is_new = id(tensor) not in seen

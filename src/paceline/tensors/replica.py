@@ -209,7 +209,10 @@ class Replica:
         for table in self.inventory.tables:
             if state.weights.get(table.name, table.rows) is not table.rows:
                 table.adopt(state.weights[table.name])
-        for optimizer, states in zip(self.optimizers, state.optimizers, strict=False):
+        self.load_optimizers(state.optimizers)
+
+    def load_optimizers(self, saved: list[dict[str, Any]]) -> None:
+        for optimizer, states in zip(self.optimizers, saved, strict=False):
             on_device = {
                 id(p) for g in optimizer.param_groups if g.get("fused") or g.get("capturable") for p in g["params"]
             }

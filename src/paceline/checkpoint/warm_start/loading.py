@@ -109,6 +109,8 @@ class WarmStart:
                 for target, value in values:
                     if isinstance(target, Table):
                         target.adopt(value)
+                    elif target.numel() > 1 and not any(target.stride()):  # Under Hybrid it has no memory yet.
+                        target.data = value
                     else:
                         target.copy_(value)
             used = set(report.loaded.values())

@@ -1,0 +1,1 @@
+"""Cuts an unchanged model across workers: into stages, split layers and shards."""

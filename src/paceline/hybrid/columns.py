@@ -1,0 +1,196 @@
+"""The output of a layer that is split by columns, left where it was computed for as long as possible.
+
+To the script it is this worker's examples with all columns. In memory it is the group's examples with
+this worker's columns. Pointwise functions, a layer split by rows, cross-entropy and arg-max work on
+that as it is; any other function first trades it for the real thing.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.data.nesting import leaves, map_leaves
+from paceline.errors import UsageError
+from paceline.hybrid import logits
+from paceline.hybrid.exchanges import Peers, starts
+
+_ARITHMETIC = "add sub mul div truediv pow neg"
+_POINTWISE = {
+    *f"{_ARITHMETIC} relu relu6 leaky_relu elu selu gelu silu mish softplus hardswish hardtanh tanh sigmoid".split(),
+    *[
+        "erf",
+        "exp",
+        "square",
+        "clamp",
+        "dropout",
+        "to",
+        "float",
+        "bfloat16",
+        "half",
+        "double",
+        "contiguous",
+        "clone",
+        "detach",
+    ],
+    *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")),
+}
+_RESHAPING = {"view", "reshape", "flatten", "squeeze"}
+
+
+@dataclass
+class Spread:
+    peers: Peers
+    block: Tensor
+    counts: list[int]
+    """Each peer's rows."""
+    columns: list[int]
+    rows: Tensor
+    """For each of the script's rows, its number among this worker's."""
+    is_whole: bool = True
+    """No row was left out, so `rows` only gives a shape. All peers agree on it."""
+
+
+class Columns(logits.StandIn):
+    spread: Spread
+    gathered: Tensor | None
+
+    @classmethod
+    def of(cls, spread: Spread) -> "Columns":
+        made = cls.like(_Outline.apply(spread.block, (*spread.rows.shape, sum(spread.columns))))
+        made.spread, made.gathered = spread, None
+        return made
+
+    def whole(self) -> Tensor:
+        if self.gathered is None:
+            spread = self.spread
+            with torch.enable_grad():  # The result is kept for later callers too.
+                own = spread.peers.to_rows(spread.block, spread.counts, spread.columns)
+                self.gathered = own.view(self.shape) if spread.is_whole else own[spread.rows]
+        return self.gathered
+
+    def verdict(self, targets: Any = None) -> logits.Verdict:
+        """All peers give targets, or none does."""
+        known = None
+        if isinstance(targets, Tensor) and logits.is_plain_cross_entropy(self, targets):
+            known = targets, self._sums(targets)
+        return logits.Verdict.of(self.shape, self.dtype, self._top()[1], known)
+
+    def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, spread = function.__name__, self.spread
+        if name in _POINTWISE and self._lines_up(*args, *kwargs.values()):
+            blocks = [arg.spread.block if isinstance(arg, Columns) else arg for arg in args]
+            return Columns.of(replace(spread, block=function(*blocks, **kwargs)))
+        if self.gathered is None and args and args[0] is self:
+            if name in _RESHAPING and (shape := function(self.outline, *args[1:], **kwargs).shape)[-1] == self.size(-1):
+                return Columns.of(replace(spread, rows=spread.rows.reshape(shape[:-1])))
+            if name == "__getitem__" and (index := _of_rows(args[1], self.dim())) is not None:
+                return Columns.of(replace(spread, rows=spread.rows[index], is_whole=False))
+            if name == "cross_entropy" and logits.is_plain_cross_entropy(*args, **kwargs):
+                return logits.cross_entropy(self._sums(args[1], kwargs.get("ignore_index", -100)), *args[1:], **kwargs)
+            if name in ("argmax", "max") and (keep := logits.over_classes(self, *args[1:], **kwargs)) is not None:
+                needs_gradient = name == "max" and spread.block.requires_grad and torch.is_grad_enabled()
+                if not needs_gradient:
+                    value, index = (part.unsqueeze(-1) if keep else part for part in self._top())
+                    return index if name == "argmax" else torch.return_types.max((value, index))
+        return function(*gathered(args), **gathered(kwargs))
+
+    def _lines_up(self, *arguments: Any) -> bool:
+        def fits(other: Tensor) -> bool:
+            if not isinstance(other, Columns) or other.gathered is not None:
+                return False
+            ours, theirs = self.spread, other.spread
+            same_rows = other is self or (ours.is_whole and theirs.is_whole and other.dim() == self.dim())
+            return same_rows and (ours.counts, ours.columns) == (theirs.counts, theirs.columns)
+
+        return all(fits(argument) for argument in arguments if isinstance(argument, Tensor))
+
+    def _sums(self, targets: Tensor, ignored: int | None = None) -> logits.Sums:
+        peers, counts, rows = self.spread.peers, self.spread.counts, self.spread.rows
+        block, classes = self.spread.block, self.size(-1)
+        block = block.to(torch.promote_types(block.dtype, torch.float32))
+        if (
+            ignored is not None
+            and (wrong := targets[(targets != ignored) & ((targets < 0) | (targets >= classes))]).numel()
+        ):
+            raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
+        everyones = peers.gather(targets.new_full((counts[peers.part],), -1).index_put((rows,), targets), counts)
+        local = everyones - starts(self.spread.columns)[peers.part]
+        is_here = (local >= 0) & (local < block.size(1))
+        picked = block.gather(1, (local * is_here).unsqueeze(1)).squeeze(1).where(is_here, 0)
+        parts = peers.deliver(torch.stack([block.logsumexp(1), picked, block.sum(1)], 1), counts)[:, rows]
+        return logits.Sums(parts[..., 0].logsumexp(0), parts[..., 1].sum(0), parts[..., 2].sum(0) / classes)
+
+    @torch.no_grad()
+    def _top(self) -> tuple[Tensor, Tensor]:
+        spread = self.spread
+        value, index = spread.block.max(1)
+        index += starts(spread.columns)[spread.peers.part]
+        parts = spread.peers.deliver(torch.stack([value.double(), index.double()], 1), spread.counts)
+        best, part = parts[..., 0].max(0)
+        top = parts[..., 1].gather(0, part.unsqueeze(0))[0]
+        return best.to(self.dtype)[spread.rows], top.long()[spread.rows]
+
+
+def gathered(value: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.whole() if isinstance(leaf, Columns) else leaf, value)
+
+
+def through(wrapper: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `wrapper(run, *tensors)` for `forward`. It sees the tensors that carry gradients, and no stand-ins."""
+    made: list[Any] = []
+    inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    spreads = [leaf.spread if _is_spread(leaf) else None for leaf in inputs]
+    outline = map_leaves(lambda leaf: Tensor if isinstance(leaf, Tensor) else leaf, (args, kwargs))
+
+    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+        given = (_dressed(tensor, spread) for tensor, spread in zip(tensors, spreads, strict=True))
+        own_args, own_kwargs = map_leaves(lambda leaf: next(given) if leaf is Tensor else leaf, outline)
+        made[:] = [forward(*own_args, **own_kwargs)]
+        return tuple(_bare(leaf) for leaf in leaves(made[0]) if isinstance(leaf, Tensor))
+
+    results: Iterator[Tensor] = iter(wrapper(run, *map(_bare, inputs)))
+
+    def dress(leaf: Any) -> Any:
+        return _dressed(next(results), leaf.spread if _is_spread(leaf) else None) if isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(dress, made.pop())
+
+
+def _is_spread(tensor: Any) -> bool:
+    return isinstance(tensor, Columns) and tensor.gathered is None
+
+
+def _bare(tensor: Any) -> Any:
+    return tensor.spread.block if _is_spread(tensor) else gathered(tensor)
+
+
+def _dressed(tensor: Tensor, spread: Spread | None) -> Tensor:
+    return Columns.of(replace(spread, block=tensor)) if spread else tensor
+
+
+def _of_rows(index: Any, dimensions: int) -> tuple[Any, ...] | None:
+    """An index that picks rows, each at most once, and keeps all columns; without its part for those."""
+    items = index if isinstance(index, tuple) else (index,)
+    if not all(item is Ellipsis or type(item) in (int, slice) for item in items):
+        return None
+    if Ellipsis not in items and len(items) < dimensions:
+        return items
+    return items[:-1] if items[-1] == slice(None) else None
+
+
+class _Outline(torch.autograd.Function):
+    """Only code that gets around `__torch_function__` can send a gradient here."""
+
+    @staticmethod
+    def forward(context: Any, block: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return block.new_zeros(()).expand(shape)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> None:
+        raise UsageError(
+            "The output of a split layer went straight into a custom autograd Function or a backward hook, which "
+            "cannot see its values. Leave that layer out of `split`, or pass x.narrow(0, 0, len(x)) in place of x."
+        )

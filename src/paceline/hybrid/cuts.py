@@ -1,0 +1,129 @@
+"""Chooses where a traced model is cut into stages, and what crosses each cut."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from torch import Tensor
+
+from paceline.errors import UsageError
+from paceline.hybrid.modules import Named, parents
+from paceline.hybrid.probe import Origin, Trace
+
+_PRICE_OF_A_TENSOR = 0.03
+"""In shares of the whole model's cost, for each of the largest outputs that a cut has to send."""
+
+
+@dataclass(frozen=True)
+class Cuts:
+    calls: list[str]
+    starts: list[int]
+    """The first call of each stage."""
+    crossing: list[set[int]]
+    """For each stage, the earlier calls whose outputs it or a later stage needs."""
+    homes: dict[Tensor, frozenset[int]]
+    """The stages that hold each parameter."""
+    runners: dict[str, int]
+    """A stage that holds all weights of each block."""
+
+    def calls_of(self, stage: int) -> range:
+        return range(*[*self.starts, len(self.calls)][stage : stage + 2])
+
+
+def cut(trace: Trace, blocks: Named, parameters: Sequence[Tensor], stages: int | Sequence[str]) -> Cuts:
+    crossing = _crossing(trace)
+    weighty = [number for number, call in enumerate(trace.calls) if call.weights]
+    possible = [
+        number
+        for number in range(1, len(trace.calls))
+        if weighty and weighty[0] < number <= weighty[-1] and all(is_output for _, is_output in crossing[number])
+    ]
+    starts = (
+        _balanced(trace, crossing, possible, stages) if isinstance(stages, int) else _named(trace, possible, stages)
+    )
+    homes: dict[Tensor, frozenset[int]] = dict.fromkeys(trace.loose, frozenset(range(len(starts))))
+    runners: dict[str, int] = {}
+    for stage, (start, stop) in enumerate(pairwise([*starts, len(trace.calls)])):
+        for call in trace.calls[start:stop]:
+            runners.setdefault(call.name, stage)
+            homes |= {weight: homes.get(weight, frozenset()) | {stage} for weight in call.weights}
+    stage = 0
+    for name, module in blocks.items():  # One that was not called stays with its neighbour.
+        stage = runners.setdefault(name, stage)
+        if name not in (call.name for call in trace.calls) and trace.loose.isdisjoint(module.parameters()):
+            homes |= {weight: homes.get(weight, frozenset()) | {stage} for weight in module.parameters()}
+    homes = {parameter: homes.get(parameter, frozenset(range(len(starts)))) for parameter in parameters}
+    needed = [{number for number, _ in crossing[start]} for start in starts]
+    return Cuts([call.name for call in trace.calls], starts, needed, homes, runners)
+
+
+def _crossing(trace: Trace) -> list[set[Origin]]:
+    """For each call, what it or anything after it reads of the calls before it."""
+    crossing, wanted = [], set(trace.result)
+    for number in reversed(range(len(trace.calls))):
+        wanted = {origin for origin in wanted | trace.calls[number].reads if origin[0] < number}
+        crossing.append(wanted)
+    return crossing[::-1] or [set()]
+
+
+def _balanced(trace: Trace, crossing: list[set[Origin]], possible: list[int], stages: int) -> list[int]:
+    """Makes the dearest stage as cheap as can be. A stage costs its share of the arithmetic or of the weights."""
+    operations = [0, *accumulate(call.operations for call in trace.calls)]
+    weights = [0, *accumulate(sum(weight.numel() for weight in call.weights) for call in trace.calls)]
+    largest = max((call.output_bytes for call in trace.calls), default=0) or 1
+
+    def cost(start: int, stop: int) -> float:
+        if weights[stop] == weights[start]:
+            return math.inf
+        work = (operations[stop] - operations[start]) / (operations[-1] or 1)
+        received = sum(trace.calls[number].output_bytes for number, _ in crossing[start]) / largest
+        return max(work, (weights[stop] - weights[start]) / weights[-1]) + _PRICE_OF_A_TENSOR * received
+
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
+    for stage in range(stages):
+        options = (
+            (
+                stop,
+                [
+                    (max(so_far, cost(start, stop)), [*starts, start])
+                    for start, (so_far, starts) in best.items()
+                    if start < stop
+                ],
+            )
+            for stop in ([len(trace.calls)] if stage == stages - 1 else possible)
+        )
+        best = {stop: min(ways) for stop, ways in options if ways and min(ways)[0] < math.inf}
+    if not best:
+        raise UsageError(
+            f"The model cannot be cut into {stages} stages. {_advice(trace, possible)} "
+            "Or name modules inside a block as `stages`; `shard` works on any model."
+        )
+    return best[len(trace.calls)][1]
+
+
+def _named(trace: Trace, possible: list[int], names: Sequence[str]) -> list[int]:
+    starts = []
+    for name in names:
+        inside = [number for number, call in enumerate(trace.calls) if name in (call.name, *parents(call.name))]
+        if not inside or inside[0] not in possible:
+            cause = "the forward pass does not call it"
+            if inside:
+                is_edge = not all(
+                    any(call.weights for call in side) for side in (trace.calls[: inside[0]], trace.calls[inside[0] :])
+                )
+                cause = (
+                    "a stage would have no weights"
+                    if is_edge
+                    else "an earlier module passes on a tensor that it does not return"
+                )
+            raise UsageError(f"No stage can start at {name}, as {cause}. {_advice(trace, possible)}")
+        starts.append(inside[0])
+    return [0, *sorted(starts)]
+
+
+def _advice(trace: Trace, possible: list[int]) -> str:
+    names = list(dict.fromkeys(trace.calls[number].name for number in possible if trace.calls[number].weights))
+    if not names:
+        return "No stage can start at any of its blocks."
+    return f"Stages can start at {', '.join(names[:8])}{', ...' * (len(names) > 8)}."

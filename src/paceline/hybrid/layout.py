@@ -1,0 +1,191 @@
+"""Decides, from the names in a `Hybrid`, which worker holds which piece of each parameter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor, nn, optim
+
+from paceline.errors import UsageError
+from paceline.hybrid import modules, split
+from paceline.hybrid.cuts import Cuts
+from paceline.hybrid.exchanges import starts, widths
+from paceline.hybrid.grid import Cell, Grid
+from paceline.hybrid.modules import Named
+from paceline.tensors.optimizers import is_elementwise
+
+Box = tuple[slice, ...]
+Patterns = tuple[object, ...]
+
+
+class Options(Protocol):
+    @property
+    def stages(self) -> int | Patterns: ...
+    @property
+    def split(self) -> Patterns: ...
+    @property
+    def split_size(self) -> int | None: ...
+    @property
+    def shard(self) -> bool | Patterns: ...
+    @property
+    def recompute(self) -> bool | Patterns: ...
+    @property
+    def offload(self) -> bool: ...
+    @property
+    def schedule(self) -> str: ...
+    def cuts(self, workers: int) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Where one parameter is."""
+
+    grid: Grid
+    shape: tuple[int, ...]
+    stages: frozenset[int]
+    axis: int | None = None
+    owner: int | None = None
+    sharded: bool = False
+
+    def box(self, cell: Cell, sharded: bool = True) -> Box | None:
+        if cell.stage not in self.stages or self.owner not in (None, cell.part):
+            return None
+        box = [slice(0, size) for size in self.shape]
+        if self.axis is not None:
+            sizes = widths(self.shape[self.axis], self.grid.parts)
+            first = starts(sizes)[cell.part]
+            box[self.axis] = slice(first, first + sizes[cell.part])
+        if self.sharded and sharded:  # As torch.chunk cuts, and so FSDP2.
+            rows = range(box[0].start, box[0].stop)
+            each = -(-len(rows) // self.grid.replicas)
+            box[0] = slice(*(min(rows.start + each * (cell.replica + end), rows.stop) for end in (0, 1)))
+        return tuple(box)
+
+    def twins(self) -> list[tuple[int, ...]]:
+        """The sets of ranks that hold one and the same piece."""
+        found: dict[tuple[int, int], list[int]] = {}
+        for rank, cell in enumerate(self.grid.cells):
+            if self.box(cell) is not None:
+                found.setdefault((cell.part * (self.axis is not None), cell.replica * self.sharded), []).append(rank)
+        return [tuple(ranks) for ranks in found.values()]
+
+    def homes(self) -> list[str]:
+        boxes = {rank: box for rank, cell in enumerate(self.grid.cells) if (box := self.box(cell)) is not None}
+        if self.axis is None and not self.sharded:
+            return ["every worker"] if len(boxes) == len(self.grid.cells) > 1 else [f"worker {rank}" for rank in boxes]
+        return [
+            f"worker {rank} (rows {box[0].start}:{box[0].stop}"
+            + (f", columns {box[1].start}:{box[1].stop})" if self.axis else ")")
+            for rank, box in boxes.items()
+        ]
+
+
+class Layout:
+    """Refuses what it can without a batch. Names are checked for one worker too, as the script is the same."""
+
+    def __init__(self, options: Options, model: nn.Module, optimizers: Sequence[optim.Optimizer], workers: int) -> None:
+        self.model, self.schedule, self.offload = model, options.schedule, options.offload
+        chosen = modules.matching(model, options.split, "split")
+        self.stages = options.stages if isinstance(options.stages, int) else _starts(model, options.stages)
+        count = self.stages if isinstance(self.stages, int) else len(self.stages) + 1
+        self.grid = Grid.of(workers, count, bool(chosen), options.split_size) if workers > 1 else Grid(1, 1, 1)
+        self.splits = split.plan(model, chosen, self.grid.parts) if self.grid.parts > 1 else split.Splits()
+        self._split_names = list(chosen)
+        named = {
+            option: modules.callable_parts(modules.matching(model, patterns, option))
+            for option in ("shard", "recompute")
+            if isinstance(patterns := getattr(options, option), tuple) and patterns
+        }
+        whole = {*self.splits.whole, *(name for some in named.values() for name in some)}
+        self.blocks = modules.blocks(model, whole, self._opened(whole))
+        weighty = {name: module for name, module in self.blocks.items() if modules.has_weights(module)}
+        self.recomputed = named.get("recompute", weighty if options.recompute else {})
+        self.sharded = named.get("shard", weighty if options.shard else {}) if self.grid.replicas > 1 else {}
+        self.offloaded = self._outside(self.sharded, weighty) if options.offload else {}
+        """What is kept on the CPU without being sharded."""
+        self.in_shards, self.in_offloaded = self._only_in(self.sharded), self._only_in(self.offloaded)
+        if self.grid.stages > 1 and (not modules.is_called(model) or len(weighty) < self.grid.stages):
+            raise UsageError(
+                f"The model cannot be cut into {self.grid.stages} stages: it needs a forward method and a block with "
+                f"weights for each, and has {', '.join(weighty) or 'none'}. Use fewer stages, name modules inside a "
+                "block as `stages`, or use `shard`."
+            )
+        self._check_optimizers(optimizers)
+
+    def holding(self, parameter: Tensor, shape: tuple[int, ...], cuts: Cuts | None) -> Holding:
+        stages = cuts.homes[parameter] if cuts else frozenset([0])
+        axis, owner = self.splits.axes.get(parameter), self.splits.owners.get(parameter)
+        return Holding(self.grid, shape, stages, axis, owner, parameter in self.in_shards)
+
+    def draw(self, cuts: Cuts | None) -> str:
+        grid, rows = self.grid, [["", *(f"replica {replica}" for replica in range(self.grid.replicas)), ""]]
+        for stage in range(grid.stages):
+            groups = (
+                " | ".join(f"worker {grid.rank(Cell(stage, replica, part))}" for part in range(grid.parts))
+                for replica in range(grid.replicas)
+            )
+            span = "cut at the first batch" * (grid.stages > 1)
+            if cuts:
+                calls = cuts.calls_of(stage)
+                span = " .. ".join(dict.fromkeys([cuts.calls[calls[0]], cuts.calls[calls[-1]]]))
+            rows.append([f"stage {stage}", *(f"[{group}]" for group in groups), span])
+        sizes = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, sizes)).rstrip() for row in rows]
+        notes = {
+            "split inside each [ ]": self._split_names * (grid.parts > 1),
+            "sharded along each row": list(self.sharded),
+            "recomputed": list(self.recomputed),
+            "kept on the CPU": list(self.sharded | self.offloaded) * self.offload,
+        }
+        return "\n".join(lines + [f"{what}: {_few(names)}" for what, names in notes.items() if names])
+
+    def _opened(self, whole: set[str]) -> set[str]:
+        opened = (
+            {parent for name in self.stages for parent in modules.parents(name)}
+            if isinstance(self.stages, list)
+            else set()
+        )
+        if self.grid.stages > 1 and (clash := sorted(whole & opened) + [""] * ("" in whole)):
+            raise UsageError(
+                f"A stage would start inside {clash[0] or 'the model'}, which has to stay whole, as it is sharded, "
+                "recomputed or calls split experts. Name the modules inside it instead, or start the stage elsewhere."
+            )
+        return opened - whole
+
+    def _outside(self, taken: Named, blocks: Named) -> Named:
+        return {
+            name: module
+            for name, module in blocks.items()
+            if not any(other == name or name in modules.parents(other) for other in taken)
+        }
+
+    def _only_in(self, chosen: Named) -> set[Tensor]:
+        """The parameters that FSDP2 can take. One that is also tied to another module has to stay whole."""
+        inside = {inner for module in chosen.values() for inner in module.modules()}
+        takes: dict[Tensor, bool] = {}
+        for module in self.model.modules():
+            is_dense = getattr(module, "sparse", False) is not True
+            for parameter in module.parameters(recurse=False):
+                is_fit = module in inside and is_dense and parameter.dim() > 0 and parameter.is_floating_point()
+                takes[parameter] = takes.get(parameter, True) and is_fit
+        return {parameter for parameter, is_fit in takes.items() if is_fit}
+
+    def _check_optimizers(self, optimizers: Sequence[optim.Optimizer]) -> None:
+        cut = self.in_shards | self.splits.axes.keys()
+        for optimizer in (optimizer for optimizer in optimizers if not is_elementwise(optimizer)):
+            own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+            for name, parameter in self.model.named_parameters():
+                if parameter in own and parameter in cut:
+                    raise UsageError(
+                        f"{type(optimizer).__name__} may need the whole of {name}, of which each worker has a piece. "
+                        "Use `stages`, which cuts no tensor; or, if it treats each element alone, set "
+                        "`is_elementwise = True` on it."
+                    )
+
+
+def _starts(model: nn.Module, patterns: Patterns) -> list[str]:
+    return list(dict.fromkeys(name for one in patterns for name in modules.matching(model, [one], "stages")))
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 4 else [*names[:2], "..", f"{names[-1]} ({len(names)} modules)"])

@@ -1,0 +1,121 @@
+"""Finds the modules that a layout names, and changes what their calls do until that is undone."""
+
+import difflib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import partial, update_wrapper
+from typing import Any
+
+from torch import nn
+
+from paceline.errors import UsageError
+
+Named = dict[str, nn.Module]
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def label(pattern: object) -> str:
+    return pattern if isinstance(pattern, str) else getattr(pattern, "__name__", type(pattern).__name__)
+
+
+def matching(model: nn.Module, patterns: Sequence[object], option: str) -> Named:
+    """The outermost modules that match, in the model's order."""
+    everything = dict(model.named_modules())
+    found: set[str] = set()
+    for pattern in patterns:
+        names = {name for name, module in everything.items() if name and _matches(pattern, name, module)}
+        if not names:
+            known = [*filter(None, everything), *sorted({type(module).__name__ for module in everything.values()})]
+            ending = [name for name in everything if name.lower().endswith(f".{label(pattern).lower()}")]
+            near = ending or difflib.get_close_matches(label(pattern), known, cutoff=0.5) or list(blocks(model))
+            raise UsageError(
+                f"{option} has {label(pattern)!r}, which matches no module inside the model. Use names from "
+                f"model.named_modules(), where * stands for any text, or class names: {', '.join(near[:6])}."
+            )
+        found |= names
+    return {name: module for name, module in everything.items() if name in found and not found & set(parents(name))}
+
+
+def _matches(pattern: object, name: str, module: nn.Module) -> bool:
+    if isinstance(pattern, str):
+        return fnmatchcase(name, pattern) or pattern == type(module).__name__
+    return isinstance(module, pattern) if isinstance(pattern, type) else module is pattern
+
+
+def parents(name: str) -> list[str]:
+    """Outermost first, without the model itself."""
+    return [name[:end] for end, letter in enumerate(name) if letter == "."]
+
+
+def is_called(module: nn.Module) -> bool:
+    """A list of modules has no forward pass."""
+    return type(module).forward is not nn.Module.forward
+
+
+def callable_parts(named: Named) -> Named:
+    """With each list of modules replaced by its items."""
+    parts: Named = {}
+    for name, module in named.items():
+        parts |= {name: module} if is_called(module) else callable_parts(dict(_children(name, module)))
+    return parts
+
+
+def blocks(model: nn.Module, whole: Collection[str] = (), opened: Collection[str] = ()) -> Named:
+    """The model as a flat list of parts: each layer of a stack, and the modules around the stacks.
+
+    The modules in `whole` are not taken apart, and those in `opened` are.
+    """
+    found: dict[nn.Module, str] = {}
+
+    def visit(path: str, parent: nn.Module) -> None:
+        kinds = [type(child) for child in parent.children()]
+        for name, child in _children(path, parent):
+            is_layer = isinstance(parent, CONTAINERS) and kinds.count(type(child)) > 1
+            if name not in whole and (name in opened or _is_wrapper(child) or (_has_stack(child) and not is_layer)):
+                visit(name, child)
+            else:
+                found.setdefault(child, name)
+
+    visit("", model)
+    return {name: module for module, name in found.items()}
+
+
+def _children(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((f"{path}.{name}".lstrip("."), child) for name, child in module.named_children())
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    children = list(module.children())
+    only_a_stack = len(children) == 1 and isinstance(children[0], CONTAINERS)
+    return isinstance(module, CONTAINERS) or only_a_stack or (bool(children) and not is_called(module))
+
+
+def _has_stack(module: nn.Module) -> bool:
+    return any(isinstance(inner, CONTAINERS) for inner in module.modules())
+
+
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+class Overrides:
+    """Attributes of single modules that hide their own. Classes, parameters and hooks stay as they are."""
+
+    def __init__(self) -> None:
+        self._hidden: list[tuple[nn.Module, str, list[Any]]] = []
+
+    def set(self, module: nn.Module, attribute: str, value: Any) -> None:
+        self._hidden.append((module, attribute, [vars(module)[attribute]] if attribute in vars(module) else []))
+        vars(module)[attribute] = value
+
+    def wrap(self, module: nn.Module, around: Callable[..., Any]) -> None:
+        """`around` gets the forward pass so far, and then the call's arguments."""
+        # Transformers reads the signature of `forward`.
+        self.set(module, "forward", update_wrapper(partial(around, module.forward), module.forward))
+
+    def undo(self) -> None:
+        while self._hidden:
+            module, attribute, before = self._hidden.pop()
+            del vars(module)[attribute]
+            if before:
+                vars(module)[attribute] = before[0]

@@ -1,0 +1,128 @@
+"""Runs a model once, without its weights, to learn the order of its blocks, their cost and what flows between them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from paceline.data import batch
+from paceline.data.nesting import map_leaves
+from paceline.hybrid.birth import blank
+from paceline.hybrid.modules import Named, Overrides
+from paceline.tensors.modes import keeping_buffers
+
+Origin = tuple[int, bool]
+"""A call, and whether the tensor is its output. Otherwise it left the call some other way."""
+_READS_VALUES = {
+    *["item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "nonzero", "unique", "masked_select"],
+    *["__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"],
+}
+_FIRST_ONLY = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
+
+
+@dataclass
+class Call:
+    name: str
+    operations: int = 0
+    output_bytes: int = 0
+    reads: set[Origin] = field(default_factory=set)
+    """With what the code between the blocks has based a decision on, before this call."""
+    weights: set[Tensor] = field(default_factory=set)
+
+
+@dataclass
+class Trace:
+    calls: list[Call] = field(default_factory=list)
+    result: set[Origin] = field(default_factory=set)
+    loose: set[Tensor] = field(default_factory=set)
+    """Weights that are used outside any block."""
+
+
+def probe(
+    model: nn.Module, blocks: Named, device: torch.device, run: Callable[[], Any], see: Callable[[Any], Any]
+) -> Trace:
+    """`see` is shown every output."""
+    parameters, overrides = list(model.parameters()), Overrides()
+    values = [parameter.data for parameter in parameters]
+    with FlopCounterMode(display=False) as counter:
+        watcher = _Watcher(set(parameters), counter.get_total_flops, see)
+        try:
+            for parameter in parameters:
+                parameter.data = blank(parameter.shape, parameter.dtype, device, 0.01)
+            for name, module in blocks.items():
+                overrides.wrap(module, partial(watcher.call, name, module))
+            rng = torch.random.fork_rng([device] if device.type == "cuda" else [])
+            with torch.no_grad(), rng, keeping_buffers(model):
+                torch.manual_seed(0)
+                with watcher:
+                    outputs = run()
+            see(outputs)
+            watcher.trace.result = watcher.origins(outputs) | watcher.decisive
+        finally:
+            overrides.undo()
+            for parameter, value in zip(parameters, values, strict=True):
+                parameter.data = value
+    return watcher.trace
+
+
+class _Watcher(TorchFunctionMode):
+    """Follows values by their memory, so that views and changes in place count."""
+
+    def __init__(self, parameters: set[nn.Parameter], operations: Callable[[], int], see: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.trace, self.decisive = Trace(), set[Origin]()
+        self._parameters, self._operations, self._see = parameters, operations, see
+        self._origins: dict[int, tuple[Tensor, set[Origin]]] = {}
+        """It keeps each tensor, so that no address is used twice."""
+        self._inside: Call | None = None
+
+    def call(self, name: str, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._inside:
+            return forward(*args, **kwargs)
+        call, before = Call(name, reads=self.decisive.copy(), weights=set(module.parameters())), self._operations()
+        self.trace.calls.append(call)
+        self._inside = call
+        outputs = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, forward(*args, **kwargs))
+        self._inside, call.operations = None, self._operations() - before
+        for tensor in batch.tensors(outputs):
+            call.output_bytes += tensor.numel() * tensor.dtype.itemsize
+            self._origins[_address(tensor)] = (tensor, {(len(self.trace.calls) - 1, True)})
+        self._see(outputs)
+        return outputs
+
+    def origins(self, value: Any) -> set[Origin]:
+        known = (self._origins.get(address) for address in map(_address, batch.tensors(value)) if address)
+        return {origin for entry in known if entry for origin in entry[1]}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), function.__name__
+        made = list(batch.tensors(args[0] if name == "__setitem__" else result))
+        if not made and name not in _READS_VALUES:
+            return result
+        read = () if name.endswith("_like") or name.startswith("new_") else (args, kwargs)
+        read = args[:1] if name in _FIRST_ONLY else read
+        origins, weights = self.origins(read), self._parameters.intersection(batch.tensors(read))
+        if self._inside:
+            self._inside.reads |= origins
+            self._inside.weights |= weights
+            # A mere view of an input is still that input's.
+            is_view = not name.endswith("_") and not (kwargs or {}).get("inplace") and name != "__setitem__"
+            made = [
+                tensor for tensor in made if not (is_view and _address(tensor) in map(_address, batch.tensors(read)))
+            ]
+            origins = {(len(self.trace.calls) - 1, False)}
+        else:
+            self.trace.loose |= weights
+            self.decisive |= origins if name in _READS_VALUES else set()
+        for tensor in made:
+            self._origins.setdefault(_address(tensor), (tensor, set()))[1].update(origins)
+        return result
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0

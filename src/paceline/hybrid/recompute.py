@@ -1,0 +1,29 @@
+"""Drops a module's activations after its forward pass, and computes them again for the backward pass."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from paceline.data.nesting import map_leaves
+from paceline.hybrid.columns import through
+from paceline.hybrid.modules import Named, Overrides
+from paceline.tensors.modes import keeping_buffers
+
+
+def recompute(modules: Named, overrides: Overrides) -> None:
+    for module in modules.values():
+        overrides.wrap(module, partial(_checkpointed, module))
+
+
+def _checkpointed(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # Transformers' cache of keys would get each twice. Its own checkpointing leaves the cache out too.
+    args, kwargs = map_leaves(lambda leaf: None if hasattr(leaf, "get_seq_length") else leaf, (args, kwargs))
+    wrapper = partial(checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), keeping_buffers(module)))
+    return through(wrapper, forward, *args, **kwargs)

@@ -1,0 +1,251 @@
+"""Takes batches through a cut model, forward and backward.
+
+Each worker brings examples of its own. The workers of a pipeline take each other's through it, and
+one that has fewer than its peers makes up the number with copies of weight 0.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.data import batch
+from paceline.data.nesting import map_leaves
+from paceline.errors import UsageError
+from paceline.hybrid import wire
+from paceline.hybrid.body import Body
+from paceline.hybrid.columns import Columns, gathered
+from paceline.hybrid.crew import Callers, Crew
+from paceline.hybrid.custody import Custody
+from paceline.hybrid.layout import Layout
+from paceline.hybrid.orders import Forward, Micro, Plea, Recipe
+from paceline.hybrid.stage import schedule
+from paceline.protocol import messages as m
+from paceline.tensors.modes import evaluating, keeping_buffers
+from paceline.tensors.replica import Replica
+
+HUGE = 4096
+"""From this many columns on, split outputs are not gathered for `Step.outputs` and metrics."""
+
+
+class Runner:
+    def __init__(self, crew: Crew, custody: Custody, layout: Layout, replica: Replica) -> None:
+        self._crew, self._custody, self._layout, self._replica = crew, custody, layout, replica
+        self.recipe: Recipe
+        self.forwards: dict[str, Forward] = {}
+        """The ways to run the model without training that this worker knows, by name."""
+        self.unit = 1.0
+        """Gradients are sums over this weight. It is a power of two near the true one, which all workers know."""
+        self.last_weight = 0.0
+        self.is_undecided = False
+        self._kept: deque[Tensor] = deque(maxlen=256)
+        """Outputs of the script's own passes, if some worker only helped. All take zeros back through them."""
+        self._awaits_backward = False
+        crew.jobs |= {"train": self._on_train, "infer": self._on_infer, "call": self._on_call, "back": self._on_back}
+
+    @property
+    def _body(self) -> Body:
+        assert self._custody.body is not None
+        return self._custody.body
+
+    def train(self, micros: list[Micro], plea: Plea) -> list[tuple[float, float, Any]]:
+        """Each micro-batch's loss, weight and outputs."""
+        return list(self._crew.call("train", plea, [self._seeded(micro) for micro in micros], trains=True))
+
+    def infer(self, way: str, inputs: Any, targets: Any, size: int, gathers: bool) -> Any:
+        known = targets if isinstance(targets, Tensor) else None
+        return self._crew.call(f"infer {way}", Plea(gathers=gathers), [self._seeded(Micro(inputs, known, size))])
+
+    def call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The model's `forward`, so that a script can call it as ever."""
+        if self._custody.is_whole:
+            return forward(*args, **kwargs)
+        has_stages, learns = self._layout.grid.stages > 1, torch.is_grad_enabled()
+        if has_stages and not wire.is_data((args, kwargs)):
+            raise UsageError(
+                "A pipeline takes only tensors and plain values, and this call has another object, such as a cache "
+                "of keys. Leave it out; for `generate`, pass use_cache=False."
+            )
+        if self._crew.is_together:
+            return forward(*args, **kwargs)
+        if has_stages and learns:
+            raise UsageError(
+                "A pipeline runs the forward pass itself. Use session.step(inputs, targets) with the Session's "
+                "`loss` in place of update(loss); or call the model under torch.no_grad()."
+            )
+        micro = self._seeded(Micro((args, kwargs), None, batch.count((args, kwargs))))
+        return self._crew.call(f"call {learns:d} {self._layout.model.training:d}", Plea(), [micro], trains=learns)
+
+    def back(self, loss: Tensor, weight: float, plea: Plea) -> None:
+        self._crew.call("back", plea, (loss, weight), trains=True)
+
+    def _on_train(self, order: m.Assist, callers: Callers, own: list[Micro] | None) -> Any:
+        pleas, recipe, world = _pleas(callers), self.recipe, self._crew.world
+        turns = self._turns(pleas, own, recipe.forward, trains=True)
+        self._begin_gradient(order, pleas)
+        stage, gathers = self._body.stage, any(plea.gathers for plea in pleas.values())
+        passes: dict[int, tuple[Any, Tensor | None, float]] = {}
+        results: dict[int | None, list[tuple[float, float, Any]]] = {}
+        kind, later = (self._layout.schedule, len(stage.ranks) - 1 - stage.number) if stage else ("1f1b", 0)
+        for is_forward, number in schedule(kind, later, len(turns)):
+            owner, micro = turns[number]
+            if not is_forward:
+                work, loss, weight = passes.pop(number)
+                self._backward(loss, weight)
+                if stage:
+                    stage.backward(work)
+                continue
+            with keeping_buffers(self._layout.model) if owner is None else nullcontext():
+                run = partial(recipe.forward, micro.inputs)
+                work, outputs = stage.forward(run, micro.seed) if stage else (None, run())
+            loss, weight = None, 0.0
+            if stage is None or stage.is_last:
+                loss, weight = recipe.loss(outputs, micro.inputs, micro.targets, micro.size)
+                results.setdefault(owner, []).append((loss.item(), weight, _settled(outputs, None, gathers)))
+            passes[number] = work, loss, 0.0 if owner is None else weight
+            del outputs, loss
+        self._end_gradient()
+        if stage is None:
+            return results.get(world.rank)
+        stage.drain()
+        if not stage.is_last:
+            return own and recipe.to_device(world.receive(stage.ranks[-1]))
+        for rank in stage.ranks[:-1]:
+            if rank in results:
+                world.send(tuple(results[rank]), rank)
+        return results.get(world.rank)
+
+    def _on_infer(self, order: m.Assist, callers: Callers, own: list[Micro] | None) -> Any:
+        if (forward := self.forwards.get(order.job.partition(" ")[2])) is None:
+            raise UsageError(
+                f"Worker {min(callers)} runs the model through an `fn` that worker {self._crew.world.rank} has not "
+                "been given. Under Hybrid, make that call of `evaluate` or `predict` on every worker."
+            )
+        gathers = any(plea.gathers for plea in _pleas(callers).values())
+        return self._run_each(callers, own, forward, lambda outputs, micro: _settled(outputs, micro.targets, gathers))
+
+    def _on_call(self, order: m.Assist, callers: Callers, own: list[Micro] | None) -> Any:
+        learns, training = (word == "1" for word in order.job.split()[1:])
+        model, is_everyone = self._layout.model, len(callers) == self._crew.world.size
+
+        def forward(arguments: tuple[Any, Any]) -> Any:
+            # A caller is inside the model's hooks already.
+            return (model.forward if own else model)(*arguments[0], **arguments[1])
+
+        def finish(outputs: Any, micro: Micro) -> Any:
+            if is_everyone and learns:
+                return outputs
+            outputs = gathered(outputs)
+            self._kept += [tensor for tensor in batch.tensors(outputs) if learns and tensor.requires_grad]
+            return outputs
+
+        self._awaits_backward |= learns
+        with torch.set_grad_enabled(learns), nullcontext() if training else evaluating(model):
+            return self._run_each(callers, own, forward, finish)
+
+    def _on_back(self, order: m.Assist, callers: Callers, own: tuple[Tensor, float] | None) -> None:
+        self._begin_gradient(order, _pleas(callers))
+        self._backward(*own or (None, 0.0), list(self._kept))
+        self._end_gradient()
+
+    def _run_each(
+        self, callers: Callers, own: list[Micro] | None, forward: Forward, finish: Callable[[Any, Micro], Any]
+    ) -> Any:
+        result = None
+        for owner, micro in self._turns(_pleas(callers), own, forward, trains=False):
+            run, stage = partial(forward, micro.inputs), self._body.stage
+            with keeping_buffers(self._layout.model) if owner is None else nullcontext():
+                outputs = finish(stage.infer(run, micro.seed) if stage else run(), micro)
+            result = outputs if owner == self._crew.world.rank else result
+        if not self._awaits_backward:
+            self._body.rest()
+        return result
+
+    def _turns(
+        self, pleas: dict[int, Plea], own: list[Micro] | None, forward: Forward, trains: bool
+    ) -> list[tuple[int | None, Micro]]:
+        """This pipeline's micro-batches, each with the worker that brought it."""
+        world, grid = self._crew.world, self._layout.grid
+        counts = [sum(pleas[rank].batches for rank in line if rank in pleas) for line in grid.lines("stage")]
+        pads = (grid.parts > 1 or bool(self._layout.sharded)) and min(counts) < max(counts)
+        is_uncut = self._custody.needs_sample(trains)
+        if (pads or is_uncut or grid.stages > 1) and not wire.is_data(own):
+            raise UsageError(
+                "Under this layout workers pass batches on, so a batch may hold only tensors and plain values."
+            )
+        if pads or is_uncut:
+            first = own and Micro(*batch.cut(own[0][:2], 0, 2, own[0].size), min(own[0].size, 2))
+            sample = self._received(world.share(first, min(pleas), range(world.size)))
+        if is_uncut:
+            self._custody.deal_stages(lambda: forward(sample.inputs), trains)
+        line = grid.line("stage", world.rank)
+        turns: list[tuple[int | None, Micro]] = [
+            (rank, self._received(micro)) for rank in line if rank in pleas for micro in world.share(own, rank, line)
+        ]
+        return turns + [(None, sample)] * (max(counts) - len(turns)) if pads else turns
+
+    def _received(self, micro: tuple[Any, ...]) -> Micro:
+        return Micro(*self.recipe.to_device(tuple(micro)))
+
+    def _seeded(self, micro: Micro) -> Micro:
+        return micro._replace(seed=int(torch.randint(2**31, ()))) if self._layout.grid.stages > 1 else micro
+
+    def _begin_gradient(self, order: m.Assist, pleas: dict[int, Plea]) -> None:
+        if all(plea.is_first for plea in pleas.values()) and not order.gradient_waits:
+            if self.is_undecided and order.job == "train":  # This worker only helped, and the update was skipped.
+                self._replica.buffers.restore()
+            self._body.clear_gradients()
+            weight = self.last_weight or sum(plea.examples for plea in pleas.values()) or 1
+            self.unit = 2.0 ** round(math.log2(weight)) / pleas[min(pleas)].loss_scale
+        self.is_undecided = True
+
+    def _end_gradient(self) -> None:
+        self._kept.clear()
+        self._awaits_backward = False
+        self._body.rest()
+
+    def _backward(self, loss: Tensor | None, weight: float, others: list[Tensor] | None = None) -> None:
+        """A loss of weight 0 goes backward too, as the peers' gradients pass through this worker."""
+        roots = [(tensor, torch.zeros_like(tensor)) for tensor in others or ()]
+        if loss is not None:
+            if not weight and not loss.isfinite():
+                _drop_nans(loss)
+            roots.append((loss, torch.full_like(loss, weight / self.unit)))
+        if roots:
+            torch.autograd.backward(*zip(*roots, strict=True))
+
+
+def _pleas(callers: Callers) -> dict[int, Plea]:
+    return {rank: Plea(*about) for rank, about in callers.items()}
+
+
+def _settled(outputs: Any, targets: Any, gathers: bool) -> Any:
+    """Outputs that one worker can use without its peers."""
+
+    def settle(leaf: Any) -> Any:
+        if isinstance(leaf, Columns) and leaf.gathered is None and leaf.size(-1) >= HUGE and not gathers:
+            return leaf.verdict(targets)
+        return gathered(leaf).detach() if isinstance(leaf, Tensor) else leaf
+
+    with torch.no_grad():
+        return map_leaves(settle, outputs)
+
+
+def _drop_nans(loss: Tensor) -> None:
+    """A mean over nothing is NaN, and so are some gradients behind it, even times 0."""
+    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if node.next_functions:
+            node.register_hook(
+                lambda grads, _: tuple(g if g is None or g.is_sparse else g.nan_to_num(0) for g in grads)
+            )
+        fresh = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= fresh
+        pending += fresh

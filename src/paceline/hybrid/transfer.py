@@ -1,0 +1,123 @@
+"""Moves weights and optimizer state between one worker, which sees whole tensors, and the holders of their pieces.
+
+They go one tensor at a time, and whole tensors are kept in files, so no worker needs the memory for a model.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.data.nesting import map_leaves
+from paceline.hybrid.layout import Box
+from paceline.hybrid.world import World
+from paceline.storage.folder import attempt
+from paceline.tensors.inventory import Entry
+from paceline.tensors.replica import SharedState
+
+Boxes = dict[int, Box]
+"""By rank."""
+Item = tuple[Tensor, tuple[dict[str, Any] | None, ...]]
+"""A tensor, and each optimizer's state for it."""
+_SPOOLED_FROM = 1 << 20
+
+
+def item_of(state: SharedState, name: str) -> Item:
+    return state.weights[name], tuple(states.get(name) for states in state.optimizers)
+
+
+def scatter(
+    world: World, source: int, entries: Sequence[Entry], boxes: Sequence[Boxes], whole: Callable[[str], Item]
+) -> SharedState:
+    """This worker's pieces, on the CPU. Only the source calls `whole`."""
+    own = SharedState({}, [])
+    for entry, wanted in zip(entries, boxes, strict=True):
+        if world.rank == source:
+            item = whole(entry.name)
+            for rank, box in wanted.items():
+                piece = _cut(item, entry, box)
+                if rank == source:
+                    _put(own, entry.name, _on_cpu(piece, copy=True))
+                else:
+                    world.send(piece, rank)
+        elif world.rank in wanted:
+            _put(own, entry.name, _on_cpu(world.receive(source)))
+    return own
+
+
+def gather(
+    world: World, target: int, entries: Sequence[Entry], boxes: Sequence[Boxes], piece: Callable[[str], Item]
+) -> SharedState:
+    """Empty but on the target. `boxes` has one holder for each piece."""
+    state = SharedState({}, [])
+    for entry, holders in zip(entries, boxes, strict=True):
+        if world.rank == target:
+            pieces = {rank: piece(entry.name) if rank == target else world.receive(rank) for rank in holders}
+            _put(state, entry.name, _joined(entry, holders, pieces))
+        elif world.rank in holders:
+            world.send(piece(entry.name), target)
+    return state
+
+
+def _cut(item: Item, entry: Entry, box: Box) -> Item:
+    weight, states = map_leaves(lambda leaf: leaf[box] if _has_shape(leaf, entry.shape) else leaf, item)
+    return weight.detach().to(entry.torch_dtype), states
+
+
+def _joined(entry: Entry, boxes: Boxes, pieces: dict[int, Item]) -> Item:
+    first = next(iter(pieces))
+    weight, states = pieces[first]
+
+    def join(value: Any, of: Callable[[Item], Tensor]) -> Any:
+        if not _has_shape(value, weight.shape):
+            return _on_cpu(value, copy=True)
+        return _spooled(entry.shape, value.dtype, [(boxes[rank], of(item)) for rank, item in pieces.items()])
+
+    return join(weight, lambda item: item[0]), tuple(
+        state and {key: join(value, lambda item: item[1][number][key]) for key, value in state.items()}  # type: ignore[index]  # noqa: B023
+        for number, state in enumerate(states)
+    )
+
+
+def _spooled(shape: tuple[int, ...], dtype: torch.dtype, pieces: list[tuple[Box, Tensor]]) -> Tensor:
+    """A mapping of a deleted file, whose pages the system can take back."""
+    count = torch.Size(shape).numel()
+
+    def filled(whole: Tensor) -> Tensor:
+        for box, piece in pieces:
+            whole[box] = piece.detach()
+        return whole
+
+    if count * dtype.itemsize < _SPOOLED_FROM:
+        return filled(torch.empty(shape, dtype=dtype))
+    remedy = "Free some space there, or set TMPDIR to a disk with room for one checkpoint."
+    with attempt(f"gather the model in {tempfile.gettempdir()}", remedy), tempfile.NamedTemporaryFile() as file:
+        os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)  # A full disk would be SIGBUS later.
+        filled(torch.from_file(file.name, True, count, dtype=dtype).view(shape))
+        return torch.from_file(file.name, True, count, dtype=dtype).view(shape)
+
+
+def _has_shape(value: Any, shape: Sequence[int]) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0 and not value.is_sparse and tuple(value.shape) == tuple(shape)
+
+
+def _on_cpu(value: Any, copy: bool = False) -> Any:
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return leaf.detach().to(
+            "cpu", copy=copy, memory_format=torch.preserve_format if leaf.is_sparse else torch.contiguous_format
+        )
+
+    return map_leaves(moved, value)
+
+
+def _put(state: SharedState, name: str, item: Item) -> None:
+    state.weights[name], states = item
+    state.optimizers += [{} for _ in range(len(state.optimizers), len(states))]
+    for by_name, own in zip(state.optimizers, states, strict=False):
+        if own is not None:
+            by_name[name] = dict(own)

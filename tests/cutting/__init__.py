@@ -1,0 +1,1 @@
+"""Models and jobs for the tests of Hybrid."""
