@@ -119,7 +119,7 @@ def _print_coordinator(name: str, figures: dict[int, list[Figures]]) -> None:
     ]
     print_table(f"The coordinator under `{name}`, with a lease of {_LEASE:g} s", ["Workers", *columns], rows)
     pairs = list(zip(figures[100], figures[1000], strict=False))
-    # Linear growth gives 10. The rest allows for caches, which hold 100 connections and not 1,000.
+    # Linear growth gives 10. The rest allows for noise, and for heartbeats, which go by the second and not by the step.
     print_bars(
         [
             bar("CPU a step, 1,000 workers over 100", [b.cpu / a.cpu for a, b in pairs], "at most", 12, ".1f"),

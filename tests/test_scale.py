@@ -4,6 +4,7 @@ import sys
 from collections import Counter, deque
 from contextlib import contextmanager
 from dataclasses import replace
+from random import Random
 
 import msgspec
 import pytest
@@ -15,13 +16,14 @@ from paceline.coordinator.event_log import EventLog
 from paceline.coordinator.record import read_status
 from paceline.coordinator.service import Service
 from paceline.protocol import messages as m
+from paceline.protocol.machine import Machine
 from paceline.settings import Settings
 
 encode = msgspec.msgpack.encode
 LOCKSTEP, ASYNC = m.Mode(servers=False), m.Mode(servers=True, quorum=1)
-WHOLE_JOB = Plan(0, 0, LOCKSTEP, steps_each=2, calls=2, sessions=2, evaluates=True)
+WHOLE_JOB = Plan(0, 0, LOCKSTEP, steps_each=2, calls=2, evaluates=True)
 PLANS = {
-    "allreduce": WHOLE_JOB,
+    "allreduce": replace(WHOLE_JOB, calls=1, sessions=2),
     "sync": replace(WHOLE_JOB, servers=2, mode=m.Mode(servers=True)),
     "async": replace(WHOLE_JOB, servers=2, mode=ASYNC),
     "average": replace(WHOLE_JOB, mode=m.Mode(servers=False, period=4)),
@@ -118,6 +120,47 @@ def test_one_more_worker_costs_a_large_job_no_more_than_a_small_one(name, tmp_pa
     for what in ("lines", "bytes"):
         early, late = (double[what] - small[what]) / 10, (large[what] - double[what]) / 60
         assert 0 < late <= 1.1 * early, what  # One line for each worker in each reply would give about 1.3.
+
+
+def predictor(index, slots, taken):
+    """`slots` stands for the mailbox, and `taken` gets what the receiver finds there."""
+    yield m.Hello("worker", index, 12, 0)
+    yield m.Open(0, m.Terms(LOCKSTEP, {}))
+    made = cursor = result = None
+    while True:
+        answer = yield m.Stream("0 predict", 0, False, "weights", 150, result=result, made=made, cursor=cursor)
+        made = None
+        match answer:
+            case m.Piece():
+                slots[str(index), answer.slot], made = answer.number, answer.slot
+            case m.Receive():
+                cursor = 0
+            case m.Due(where=None):
+                result = b""
+            case m.Due():
+                taken.append(slots.pop(answer.where))
+                cursor += 1
+            case m.Result():
+                return
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_worker_of_a_prediction_is_forgotten_in_its_queue(seed):
+    rng, machine, slots, taken = Random(seed), Machine(), {}, []
+    scripts = {str(index): predictor(index, slots, taken) for index in range(12)}
+    due = [(name, m.Reply(0, None)) for name in scripts]
+    while due:
+        name, reply = due.pop(rng.randrange(len(due)))
+        try:
+            due += machine.handle(m.Request(name, reply.number + 1, scripts[name].send(reply.body)))
+        except StopIteration:
+            del scripts[name]
+        for flow in machine.run.flows.values() if machine.run else ():
+            dealt = {*taken, *flow.made, *flow.taken.values(), *range(flow.cursor or 0)}
+            full = Counter(maker for maker, _ in flow.made.values())
+            idle = [worker for worker in machine.run.working if full[worker] < 3]
+            assert flow.cursor is None or len(dealt) == 150 or not idle
+    assert taken == list(range(150)) and not scripts
 
 
 def test_the_log_does_not_repeat_what_grows_with_the_model_and_gives_the_same_machine(tmp_path):
