@@ -161,3 +161,11 @@ def test_help_does_not_import_torch(command):
     result = subprocess.run(arguments, capture_output=True, text=True, check=True, timeout=60)
     assert "checkpoint" in result.stdout
     assert "torch" not in {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+def test_listing_and_verifying_do_not_import_torch(tmp_path):
+    publish(tmp_path, 1, {"w": torch.ones(2)})
+    arguments = [sys.executable, "-X", "importtime", "-m", "paceline", "checkpoints", tmp_path, "--verify"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True, timeout=60)
+    assert "Every file matches" in result.stdout
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}

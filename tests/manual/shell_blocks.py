@@ -188,3 +188,10 @@ def exporting(shell):
     run_with_a_best()
     shell.run(*shell.rest())
     assert_close(safetensors.torch.load_file("net.safetensors"), paceline.load_weights("runs/net/best/eval"))
+
+
+@runs("report.md", "paceline report")
+def reporting(shell):
+    run_with_a_best()
+    shell.run("\n".join(shell.rest()))
+    assert "<svg" in Path("net-report.html").read_text()
