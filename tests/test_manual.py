@@ -22,7 +22,6 @@ import inspect
 import pkgutil
 import re
 import shlex
-from collections import Counter
 from itertools import takewhile
 from urllib.parse import unquote, urlsplit
 
@@ -45,7 +44,15 @@ PUBLIC = {name: getattr(home, name) for home in (paceline, paceline.hooks) for n
 OTHERS_FLAGS = {
     *("--ps_hosts", "--worker_hosts", "--job_name", "--task_index", "--name"),  # TensorFlow's scripts
     *("--standalone", "--nproc-per-node", "--nnodes", "--master-addr", "--node-rank", "--rdzv-id"),  # torchrun
-    *("--ntasks", "--pty", "--cpus-per-task", "--head", "--from-file", "--logdir"),  # Slurm, Ray, kubectl, TensorBoard
+    *(
+        "--ntasks",
+        "--pty",
+        "--cpus-per-task",
+        "--head",
+        "--generate",
+        "--from-file",
+        "--logdir",
+    ),  # Slurm, Ray, kubectl, TensorBoard
 }
 KEYS_IN_FILES = {"paceline.layout", "paceline.table", "paceline.part.N"}
 TENSORFLOWS_ERRORS = {"AbortedError", "OutOfRangeError", "UnavailableError"}
@@ -89,9 +96,9 @@ def test_a_block_does_what_its_page_says(entry, request, tmp_path, monkeypatch):
 
 
 def test_every_block_is_run_or_has_its_reason():
-    entered = Counter(entry.block for entry in ENTRIES)
+    entered = {entry.block for entry in ENTRIES}
     blocks = [block for page in PAGES for block in page.blocks]
-    assert [str(block) for block in blocks if entered[block] != 1] == [], "This file's first lines say what to add."
+    assert [str(block) for block in blocks if block not in entered] == [], "This file's first lines say what to add."
     for block in blocks:
         if block.language == "python":
             ast.parse(block.text)

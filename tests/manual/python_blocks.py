@@ -213,6 +213,52 @@ def loading_an_export(python):
     assert_close(python.model.state_dict(), saved.state_dict())
 
 
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attn, self.mlp = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+
+    def forward(self, inputs):
+        return inputs + self.mlp(self.attn(inputs))
+
+
+def stack():
+    torch.manual_seed(0)
+    return nn.Sequential(Layer(), Layer(), nn.Linear(4, 3))
+
+
+def one_hybrid_step(python):
+    model = stack()
+    python(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), train=(INPUTS[:64], LABELS[:64]))
+    return model.state_dict()
+
+
+def one_plain_step():
+    model = stack()
+    F.cross_entropy(model(INPUTS[:64]), LABELS[:64]).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return model.state_dict()
+
+
+@runs("hybrid.md", "plan = ")
+def hybrid_alone(python):
+    assert_close(one_hybrid_step(python), one_plain_step())
+
+
+@runs("hybrid.md", "plan = ", slow=True)
+def hybrid_on_four_workers(entry):
+    block = entry.block
+    for weights in paceline.launch(lambda: one_hybrid_step(Python(block)), workers=4, max_restarts=0):
+        assert_close(weights, one_plain_step())
+
+
+@runs("hybrid.md", 'torch.device("meta")')
+def built_on_the_meta_device(python):
+    with python(build=stack)["session"] as session:
+        assert session.step(INPUTS, LABELS).applied
+    assert all(weight.isfinite().all() for weight in paceline.load_weights("runs/meta").values())
+
+
 @runs("notebooks.md", "paceline.launch", slow=True)
 def in_a_notebook(python):
     assert type(python(bare=True)["model"]) is python["Net"]

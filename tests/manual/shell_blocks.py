@@ -102,9 +102,10 @@ def keras_fit(shell):
 def launch_on_ray(shell):
     """A Python block, but Ray listens widely, so it runs in a shell on a host of its own."""
     shell.rest()
+    setup = [command for command in find("ray.md", "ray start").commands if command.startswith("ray ")]
     function = find("running.md", "paceline.launch").text.rpartition("weights =")[0]
     Path("train.py").write_text(f"import paceline, torch\n{function}{shell.block.text}print(len(results), 'results')")
-    assert "2 results" in _on_ray(shell, f"{find('ray.md', 'ray start').commands[1]}\npython train.py")
+    assert "2 results" in _on_ray(shell, "\n".join([*setup, "python train.py"]))
 
 
 @runs("ray.md", "ray start", slow=True)
@@ -117,6 +118,7 @@ def _on_ray(shell, text):
     """Ray's sockets need a short path, so the host gets a /dev/shm of its own for them."""
     shell.use_hosts("node1")
     quiet = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_TMPDIR": "/dev/shm", "RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
+    quiet["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = 0  # Or it would seek its address by a route to the outside.
     return shell.start(f"mount -t tmpfs none /dev/shm\n{text}", **quiet).finish()
 
 
@@ -195,3 +197,11 @@ def reporting(shell):
     run_with_a_best()
     shell.run("\n".join(shell.rest()))
     assert "<svg" in Path("net-report.html").read_text()
+
+
+@runs("examples/README.md", "--layout pipelined", slow=True)
+def resnet_in_three_layouts(shell):
+    shell.leave_out("--layout replicated", "test_examples.py runs it, and checks that it learns.")
+    shell.leave_out("--layout split", "test_examples.py runs it, and checks what travels.")
+    printed = shell.run(shell.take("--layout pipelined"))
+    assert "stage 1  [worker 1]" in printed
