@@ -119,7 +119,8 @@ class Pieces(Engine):
 
     def _whole_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
         """So that whatever saves the model gets its weights, and not this worker's pieces."""
-        if module is self._layout.model and not self.is_final and not self._crew.is_together:
+        is_cut = self.link.view.history > 0 and not self.is_final
+        if module is self._layout.model and is_cut and not self._crew.is_together:
             inventory, whole = self.replica.inventory, self.weights().weights
             for key, value in state.items():
                 if isinstance(value, Tensor) and (name := own_name(key.removeprefix(prefix))) in inventory.names:
