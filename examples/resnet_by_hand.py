@@ -2,6 +2,8 @@
 
 python examples/resnet_by_hand.py
 paceline run --workers 2 examples/resnet_by_hand.py --steps 100
+paceline run --workers 2 examples/resnet_by_hand.py --layout pipelined
+paceline run --workers 2 examples/resnet_by_hand.py --layout split
 """
 
 import argparse
@@ -15,6 +17,12 @@ from transformers import ResNetConfig, ResNetForImageClassification
 import paceline
 from paceline.hooks import Log, StopAtStep
 
+LAYOUTS = {
+    "replicated": None,  # The launcher's choice, which is allreduce without servers.
+    "pipelined": paceline.Hybrid(stages=2),
+    "split": paceline.Hybrid(split="classifier"),
+}
+
 
 def load_images():
     """Handwritten digits, enlarged from 8 to 32 pixels a side, in three channels."""
@@ -26,11 +34,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--batch-size", type=int, default=16, help="on each worker")
+    parser.add_argument(
+        "--layout", type=str.lower, choices=LAYOUTS, default="replicated", help="split has a head of 100,000 classes"
+    )
     arguments = parser.parse_args()
 
     images, labels = load_images()
+    classes = 100_000 if arguments.layout == "split" else 10
+    labels = labels * (classes // 10)  # So that every worker's part of a split head has some of the digits.
     torch.manual_seed(0)
-    resnet = ResNetForImageClassification(ResNetConfig(num_labels=10))  # The defaults are ResNet-50's.
+    resnet = ResNetForImageClassification(ResNetConfig(num_labels=classes))  # The defaults are ResNet-50's.
     for name, layer in resnet.named_modules():
         if name.endswith("layer.2.normalization"):
             torch.nn.init.zeros_(layer.weight)  # Each block starts as the identity, so it learns at once.
@@ -39,6 +52,7 @@ def main():
         resnet,
         torch.optim.Adam(resnet.parameters(), 3e-4, fused=True),
         lambda outputs, labels: F.cross_entropy(outputs.logits, labels),
+        strategy=LAYOUTS[arguments.layout],
         hooks=[StopAtStep(last_step=arguments.steps), Log(every_steps=5)],
     ) as session:
         rng = np.random.default_rng(session.cluster.index)  # An update is over the workers' batches joined.

@@ -53,14 +53,51 @@ def test_the_bayesian_lstm_really_cannot_be_copied_or_pickled():
         pickle.dumps(model.gates.posterior)
 
 
+def losses_in(printed):
+    return [float(loss) for loss in re.findall(r"step \d+  loss (\S+)", printed)]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_resnet_50_learns_from_batches_fed_by_hand_on_two_workers(run):
     printed = run("--workers 2", "resnet_by_hand.py", "--steps", "15")
-    first, _, last = map(float, re.findall(r"step \d+  loss (\S+)", printed))
+    first, _, last = losses_in(printed)
     assert last < first - 0.1
     assert re.findall(r"worker (\d) .* 15 steps  240 examples", printed) == ["0", "1"]
     assert len(re.findall(r"convolution\.weight +every worker", printed)) == 53
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_resnet_50_learns_in_two_stages(run):
+    printed = run("--workers 2", "resnet_by_hand.py", "--steps", "15", "--layout", "pipelined")
+    first, _, last = losses_in(printed)
+    assert last < first - 0.1
+    assert re.findall(r"worker (\d) .* 15 steps  240 examples", printed) == ["0", "1"]
+    homes = re.findall(r"convolution\.weight +worker (\d)$", printed, re.MULTILINE)
+    assert len(homes) == 53 and homes == sorted(homes) and min(map(homes.count, "01")) > 5
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_split_head_of_100_000_classes_learns_and_neither_it_nor_its_logits_travel(run):
+    printed = run("--workers 2", "resnet_by_hand.py", "--steps", "10", "--layout", "split")
+    first, last = losses_in(printed)
+    assert last < first - 0.1
+    assert re.search(r"classifier\.1\.weight +worker 0 \(rows 0:50000\), worker 1 \(rows 50000:100000\)", printed)
+    # The backbone's gradients do travel: torchvision gives ResNet-50 25,557,032 weights, with 1,000 classes.
+    backbone, logits = 4 * (25_557_032 - 2049 * 1000), 4 * 16 * 100_000
+    chiefs, others = (int(sent.replace(",", "")) for sent in re.findall(r"(\S+) bytes sent", printed))
+    dealt = backbone + 4 * 2049 * 50_000  # At the start, the chief gives the other worker its weights.
+    for sent in (chiefs - dealt, others):
+        assert 0 < sent / 10 - backbone < logits / 10
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_layout_for_several_workers_trains_resnet_50_alone_too(run):
+    printed = run("", "resnet_by_hand.py", "--steps", "5", "--batch-size", "4", "--layout", "Pipelined")
+    assert re.findall(r"worker (\d) .* 5 steps  20 examples", printed) == ["0"]
 
 
 @pytest.mark.slow
