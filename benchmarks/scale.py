@@ -10,10 +10,11 @@ import psutil
 from benchmarks import light_tasks
 from benchmarks.crowd import Crowd
 from benchmarks.entries import ENTRIES
-from benchmarks.job import Job
+from benchmarks.job import PATIENCE, Job
 from benchmarks.report import bar, print_bars, print_table, spread
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
+from paceline.coordinator.client import status
 from paceline.protocol.messages import Mode
 from paceline.settings import Settings
 
@@ -24,6 +25,8 @@ _SIZES = (10, 100, 300, 1000)
 _SERVERS = 4
 _LEASE = Settings().lease
 _STEP = 0.1
+_FEWEST_STEPS = 12
+"""In a window. Up to a step's requests are in flight at each end of it."""
 
 
 @dataclass
@@ -33,6 +36,10 @@ class Figures:
     commits: float
     cpu: float
     """The coordinator's seconds for each step, on all its threads."""
+    upkeep: float
+    """Its seconds for each second in which no worker speaks: heartbeats, probes and the run's record."""
+    net: float
+    """`cpu` less the upkeep, of which a step has more where a busy machine draws it out."""
     sent: float
     memory: float
     starting: float
@@ -42,7 +49,7 @@ class Figures:
 
 
 def measure(run: Run) -> None:
-    rounds, seconds = run.rounds or 1, run.seconds or 4
+    rounds, seconds = run.rounds or 1, run.seconds or 3
     for name in run.chosen(list(_MODES)):
         figures: dict[int, list[Figures]] = {workers: [] for workers in _SIZES}
         for workers in _SIZES * rounds:
@@ -58,6 +65,7 @@ def measure(run: Run) -> None:
 def drive(mode: Mode, workers: int, folder: Path, seconds: float, lease: float) -> Figures:
     """One job from start to end. A tenth of its workers die on the way, and as many join."""
     plan = light_tasks.Plan(workers, _SERVERS * mode.servers, mode, str(folder / "run"))
+    commits_a_step = workers // (mode.quorum or workers)
     with Crowd(folder, lease) as crowd:
         tasks = [crowd.start(light_tasks.worker(plan, index)) for index in range(workers)]
         for index in range(plan.servers):
@@ -75,11 +83,13 @@ def drive(mode: Mode, workers: int, folder: Path, seconds: float, lease: float) 
             return time.monotonic(), plan.step, _cpu_seconds(crowd.coordinator), crowd.received
 
         starting = until_all_contribute(workers)
-        until_commit()
+        upkeep = _upkeep(crowd, seconds / 2)
+        until_commit(time.monotonic() + 0.2)
         before = counters()
+        crowd.run_until("enough steps", lambda: plan.step >= before[1] + _FEWEST_STEPS * commits_a_step)
         until_commit(before[0] + seconds)
         elapsed, commits, cpu, sent = (b - a for a, b in zip(before, counters(), strict=True))
-        steps, memory = commits * (mode.quorum or workers) / workers, crowd.coordinator.memory_info().rss
+        steps, memory = commits / commits_a_step, crowd.coordinator.memory_info().rss
 
         doomed = tasks[-(workers // 10) :]
         for task in doomed:
@@ -93,7 +103,15 @@ def drive(mode: Mode, workers: int, folder: Path, seconds: float, lease: float) 
             until_commit(time.monotonic() + lease * 0.4)
         plan.stopping = True
         closing = crowd.run_until("every worker had left", lambda: crowd.alive == plan.servers)
-    return Figures(commits / elapsed, cpu / steps, sent / steps, memory, starting, recovering, joining, closing)
+    costs = cpu / steps, upkeep, (cpu - upkeep * elapsed) / steps, sent / steps, memory
+    return Figures(commits / elapsed, *costs, starting, recovering, joining, closing)
+
+
+def _upkeep(crowd: Crowd, seconds: float) -> float:
+    status(crowd.address, PATIENCE)  # It is answered after the requests that were in flight.
+    began, cpu = time.monotonic(), _cpu_seconds(crowd.coordinator)
+    time.sleep(seconds)
+    return (_cpu_seconds(crowd.coordinator) - cpu) / (time.monotonic() - began)
 
 
 def _cpu_seconds(process: psutil.Process) -> float:
@@ -106,6 +124,7 @@ def _print_coordinator(name: str, figures: dict[int, list[Figures]]) -> None:
         "Commits a second": ("commits", 1, ",.1f"),
         "CPU a step, ms": ("cpu", 1e3, ".2f"),
         "Share of 100 ms": ("cpu", 1 / _STEP, ".1%"),
+        "Upkeep, share of a core": ("upkeep", 1, ".1%"),
         "Sent a step, kB": ("sent", 1e-3, ",.1f"),
         "Memory, MiB": ("memory", 2**-20, ".0f"),
         "Start, s": ("starting", 1, ".2f"),
@@ -119,10 +138,11 @@ def _print_coordinator(name: str, figures: dict[int, list[Figures]]) -> None:
     ]
     print_table(f"The coordinator under `{name}`, with a lease of {_LEASE:g} s", ["Workers", *columns], rows)
     pairs = list(zip(figures[100], figures[1000], strict=False))
-    # Linear growth gives 10. The rest allows for noise, and for heartbeats, which go by the second and not by the step.
+    # Linear growth gives 10. The rest allows for noise and for caches; tests/test_scale.py counts exactly.
     print_bars(
         [
             bar("CPU a step, 1,000 workers over 100", [b.cpu / a.cpu for a, b in pairs], "at most", 12, ".1f"),
+            bar("The same, less upkeep", [b.net / a.net for a, b in pairs], "at most", 12, ".1f"),
             bar("Bytes a step, 1,000 workers over 100", [b.sent / a.sent for a, b in pairs], "at most", 10.5, ".1f"),
         ]
     )

@@ -1,5 +1,6 @@
 """The coordinator's process: sockets, the clock and the disk around the state machine."""
 
+import gc
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -63,6 +64,8 @@ class Service(Desk):
 
     def serve(self, until_over: bool) -> None:
         """Runs for ever under a launcher that will end it; with `until_over`, until no worker is to come."""
+        # A large job's messages live for a step and hold no cycles. Searching them would cost a third more time.
+        gc.set_threshold(200_000)
         self._listener.socket.rcvtimeo = int(_TICK * 1000)
         ticked = time.monotonic()
         while True:
