@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# On a busy machine some worker is always slower, and tests that count on equal slices would see them move.
+os.environ.setdefault("PACELINE_MAX_SLICE", "1")
 
 
 def marked(token):

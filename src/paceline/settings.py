@@ -15,6 +15,7 @@ _EXPECTED = {
     "copies": "a whole number, 1 or more",
     "patience": "a number of seconds above 0",
     "encryption": "on or off",
+    "max_slice": "a number from 1, which keeps the slices equal, to 16",
 }
 _SHORTEST_SECRET = 16
 _HOW_TO_MAKE_ONE = (
@@ -59,6 +60,8 @@ class Settings(msgspec.Struct, frozen=True):
     """What a relative `directory` starts from, where tasks do not run in the launcher's working folder."""
     encryption: Literal["on", "off"] = "on"
     """With "off", tasks prove that they know the secret when they connect, and then talk in the clear."""
+    max_slice: Annotated[float, msgspec.Meta(ge=1, le=16)] = 1.5
+    """How many times the equal slice of a batch a fast worker may get, to relieve a slow one."""
 
     @classmethod
     def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":

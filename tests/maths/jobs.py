@@ -19,6 +19,7 @@ class Layout:
     launched: int
     servers: int = 0
     transport: str | None = None
+    max_slice: float | None = None
 
     @property
     def workers(self):
@@ -51,7 +52,7 @@ class Job:
             return
         options = {"workers": layout.launched, "servers": layout.servers, "transport": layout.transport}
         try:
-            paceline.launch(_run_all, cases, folder, max_restarts=0, **options)
+            paceline.launch(_run_all, cases, folder, max_restarts=0, max_slice=layout.max_slice, **options)
         except paceline.PacelineError as error:
             self.failure = str(error)
 

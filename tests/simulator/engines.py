@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from paceline.protocol import ahead
 from paceline.protocol import messages as m
 from simulator.process import Unavailable, require
 
@@ -18,14 +19,46 @@ class Gradient:
 class Replicas:
     def __init__(self, worker, session):
         self.worker, self.session, self.weights = worker, session, ()
+        self._last, self._sums = None, 0
 
     def exchange(self, ready, gradient):
+        offers = yield from self._sum_ahead(ready, gradient)
         while True:
             answer = yield from self.worker.call(ready)
             if isinstance(answer, m.Reduce):
+                offers, ready.guess = None, 0.0
                 answer = yield from self.take_part(answer, gradient)
+            elif isinstance(answer, m.Decision) and answer.reason is None:
+                self._apply(offers)
             if isinstance(answer, m.Decision):
                 return answer
+
+    def _sum_ahead(self, ready, gradient):
+        """As in a real group, a rank's operations meet the others' by their order alone."""
+        worker, world, last, guess = self.worker, self.worker.world, self._last, self.worker.view.guess
+        if not guess or last is None or last.optimizers != ready.optimizers:
+            return None
+        group, self._sums = last.group, self._sums + 1
+        offers = world.collectives.setdefault((self.session, group.first, group.number, "ahead", self._sums), {})
+        yield from worker.pause("Reduce")
+        offers[group.rank] = (gradient, self.weights)
+
+        def is_over():
+            run = world.live_run(worker.name)
+            is_held_up = run and (run.working or run.pooling)  # For these, a real worker waits out its lease.
+            return len(offers) == group.size or not run or is_held_up or ahead.wanted_group(run) != group.number
+
+        yield is_over
+        if len(offers) < group.size or world.faults.breaks_collective(worker):
+            ready.guess, self._last = m.FAILED, None
+            return None
+        ready.guess, ready.group, ready.squares = guess, group.number, 1.0
+        return offers
+
+    def _apply(self, offers):
+        require(offers, "an update was committed whose collective failed on one rank")
+        require(all(weights == self.weights for _, weights in offers.values()), "replicas differ")
+        self.weights += (tuple(offers[rank][0] for rank in sorted(offers) if offers[rank][0]),)
 
     def take_part(self, reduce, gradient):
         worker, world, group = self.worker, self.worker.world, reduce.group
@@ -40,11 +73,11 @@ class Replicas:
 
         yield is_over
         summed = len(offers) == group.size and not world.faults.breaks_collective(worker)
+        self._sums *= self._last is not None and self._last.group == group
+        self._last = reduce if summed else None
         answer = yield from worker.call(m.Vote(reduce.round, 1.0 if summed else None))
         if isinstance(answer, m.Decision) and answer.reason is None:
-            require(summed, "an update was committed whose collective failed on one rank")
-            require(all(weights == self.weights for _, weights in offers.values()), "replicas differ")
-            self.weights += (tuple(offers[rank][0] for rank in range(group.size) if offers[rank][0]),)
+            self._apply(offers if summed else None)
         return answer
 
     def refresh(self):
@@ -59,7 +92,7 @@ class Replicas:
         return self.weights
 
     def close(self):
-        pass
+        self._last = None
 
 
 class OnServers:

@@ -37,6 +37,9 @@ def run(
     lease: Annotated[
         str | None, Option(metavar="SECONDS", help="How long a task may be unreachable. Default: 10.")
     ] = None,
+    max_slice: Annotated[
+        str | None, Option(metavar="TIMES", help="The most that a fast worker gets, in equal slices. Default: 1.5.")
+    ] = None,
     chaos: Annotated[
         str | None, Option(metavar="SPEC", help="Faults to inject, such as kill,freeze,every=15,seed=3.")
     ] = None,
@@ -81,7 +84,7 @@ def run(
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos,
         imports=imports or None, listen=listen, join=join, on=on, cpus_per_worker=cpus_per_worker,
         gpus_per_worker=gpus_per_worker, cpus_per_server=cpus_per_server, autoscale=autoscale or None,
-        send=send or None,
+        send=send or None, max_slice=max_slice,
     )  # fmt: skip
     import_paths = {"ps": [str(Path(script).resolve().parent), os.getcwd()]}
     gpus = visible_gpus() if workers is None and on.strip().lower() == "local" else 0

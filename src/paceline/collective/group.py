@@ -6,9 +6,10 @@ run on helper threads, and operations are polled.
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from datetime import timedelta
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -36,15 +37,15 @@ class Collective:
         self.backend = "nccl" if group.own_gpus and device.type == "cuda" and dist.is_nccl_available() else "gloo"
         self.rank, self.size = group.rank, group.size
         self._host, self._device = host, device
-        # Every rank is known to be here when an operation starts, so the timeout need not allow for slow ones.
-        self._timeout = max(lease, 2.0)
+        # A sum that times out on a slow rank is ordered again once all are here, so this need not allow for them.
+        self.timeout = max(lease, 2.0)
         self._dropped = threading.Event()
         dropped = self._dropped
         self._store = CoordinatorStore(
             link,
             f"{session}/{group.first}/{group.number}",
             lambda: not dropped.is_set(),
-            6 * self._timeout,
+            6 * self.timeout,
         )
         self._groups: dict[str, Future[Any]] = {}
         self._work: list[tuple[Any, bool]] = []
@@ -78,10 +79,11 @@ class Collective:
 
     def finish(self, is_wanted: Callable[[], bool]) -> None:
         """Waits for all that was started."""
+        waits = pauses()
         while self._work:
             work, on_nccl = self._work[0]
             try:
-                while not (_spin(work) if on_nccl else _block(work)):
+                while not (_spin if on_nccl else _block)(work, next(waits)):
                     if not is_wanted():
                         raise CollectiveFailed("The membership changed.")
                 work.wait()
@@ -126,25 +128,30 @@ class Collective:
         try:
             if on_nccl:
                 torch.cuda.set_device(self._device)
-                group = backends.nccl(store, self.rank, self.size, 6 * self._timeout)
+                group = backends.nccl(store, self.rank, self.size, 6 * self.timeout)
                 group.allreduce([torch.zeros(1, device=self._device)]).wait()  # It connects at first use.
             else:
-                group = backends.gloo(store, self.rank, self.size, self._host, self._timeout)
+                group = backends.gloo(store, self.rank, self.size, self._host, self.timeout)
             future.set_result(group)
         except Exception as error:
             future.set_exception(RuntimeError(str(error)))
 
 
-def _block(work: Any) -> bool:
+def pauses() -> Iterator[float]:
+    """Seconds between a waiting worker's questions to the coordinator, which a thousand may be asking."""
+    return (min(_POLL * 1.25**number, 0.4) for number in chain(range(16), repeat(16)))
+
+
+def _block(work: Any, seconds: float) -> bool:
     try:
-        return bool(work.wait(timedelta(seconds=_POLL)))
+        return bool(work.wait(timedelta(seconds=seconds)))
     except RuntimeError:
         return bool(work.is_completed())  # If it failed, the next `wait` says why.
 
 
-def _spin(work: Any) -> bool:
+def _spin(work: Any, seconds: float) -> bool:
     """NCCL aborts its group when a wait times out, so ask without waiting."""
-    deadline = time.monotonic() + _POLL
+    deadline = time.monotonic() + seconds
     while not work.is_completed():
         if time.monotonic() > deadline:
             return False

@@ -14,6 +14,7 @@ from paceline.coordinator.files import mark_of
 from paceline.coordinator.history import DamagedHistory, History, read_history
 from paceline.coordinator.recorder import Recorder
 from paceline.errors import CheckpointError, PacelineWarning
+from paceline.protocol import ahead
 from paceline.protocol import messages as m
 from paceline.protocol.machine import Machine
 from paceline.protocol.status import Fault, Status, describe
@@ -85,7 +86,9 @@ class Desk:
         run = self.machine.seat_of(task)
         if run is None or not run.live or self.machine.servers is None:
             return Outlook(wanted=False)
-        return Outlook(True, run.round.number if run.round else None, self.machine.servers.roster)
+        return Outlook(
+            True, run.round.number if run.round else None, self.machine.servers.roster, ahead.wanted_group(run)
+        )
 
     def locate(self, session: int | None) -> Located:
         runs = [run for number, run in self.machine.runs.items() if session in (None, number) and run.home]

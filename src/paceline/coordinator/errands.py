@@ -137,6 +137,8 @@ class Outlook(Message):
     """The task is not retired and its session is live."""
     round: int | None = None
     roster: Roster | None = None
+    ahead: int | None = None
+    """The group in which a sum ahead of its order may still succeed."""
 
 
 class Described(Message):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.protocol.messages import Span
+from paceline.protocol.messages import Portion, Span
 
 
 @dataclass
@@ -44,7 +44,9 @@ class Source(ABC):
         return self.fingerprint(0)
 
     @abstractmethod
-    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
+    def load(
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+    ) -> Slice | None:
         """Slice `part` of `parts` of a span, or None if it is empty. `upcoming` guesses the next spans."""
 
     @abstractmethod
@@ -59,5 +61,7 @@ class FileSource(Source):
     def read(self, file: Span, offset: int, size: int) -> tuple[Slice | None, bool]:
         """Up to `size` examples from `offset` on, or None if there are none; and whether they are the file's last."""
 
-    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
+    def load(
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+    ) -> Slice | None:
         raise TypeError("Files are read with `read`.")

@@ -18,7 +18,7 @@ from paceline.data.prefetch import Prefetcher, ProcessPrefetcher, Request, Threa
 from paceline.data.randomness import derive_seed
 from paceline.data.slicing import bounds, filled_parts
 from paceline.errors import DataError
-from paceline.protocol.messages import Span
+from paceline.protocol.messages import Portion, Span
 
 _PROBED_EXAMPLES = 4
 _PROBES = 4  # with two, a dataset that flips its own coin for each example would look steady 1 time in 16
@@ -51,10 +51,10 @@ class _Indexed(Source):
     def _hash(self, indices: Tensor) -> str | None:
         """A hash of these examples, or None if they change from one reading to the next."""
 
-    def _select(self, span: Span, part: int, parts: int) -> tuple[Tensor, int] | None:
+    def _select(self, span: Span, part: int, parts: int, portion: Portion | None) -> tuple[Tensor, int] | None:
         """The indices of a slice and the number of slices that have any; None for an empty slice."""
         size = max(0, min(span.stop, self.length) - span.start)
-        start, stop = bounds(size, part, parts)
+        start, stop = bounds(size, part, parts, portion)
         if start == stop:
             return None
         indices = self._order.indices(span.epoch, span.start + start, span.start + stop)
@@ -95,8 +95,10 @@ class ArraySource(_Indexed):
         self._arrays = arrays
         self._float_dtype = float_dtype
 
-    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
-        if (selected := self._select(span, part, parts)) is None:
+    def load(
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+    ) -> Slice | None:
+        if (selected := self._select(span, part, parts, portion)) is None:
             return None
         indices, filled = selected
         return Slice(self._gather(indices), indices.shape[0], filled)
@@ -162,14 +164,16 @@ class DatasetSource(_Indexed):
             self._prefetcher = ThreadPrefetcher(functools.partial(_pinned, fetch) if pin else fetch)
         self.lookahead = self._prefetcher.depth
 
-    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
-        if (selected := self._select(span, part, parts)) is None:
+    def load(
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+    ) -> Slice | None:
+        if (selected := self._select(span, part, parts, portion)) is None:
             return None
         indices, filled = selected
         guesses = [
             self._request(guess, part, ahead[0])
             for guess in upcoming[: self._prefetcher.depth]
-            if (ahead := self._select(guess, part, parts)) is not None
+            if (ahead := self._select(guess, part, parts, portion)) is not None
         ]
         batch = self._prefetcher.get(self._request(span, part, indices), guesses)
         return Slice(batch, indices.shape[0], filled)

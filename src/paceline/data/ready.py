@@ -15,7 +15,7 @@ from paceline.data.nesting import map_leaves
 from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.data.slicing import bounds, filled_parts
 from paceline.errors import DataError, PacelineWarning, UsageError
-from paceline.protocol.messages import Span
+from paceline.protocol.messages import Portion, Span
 
 _KEPT = 4
 """How many batches, and how many epochs' hashes and counts, are remembered."""
@@ -70,14 +70,16 @@ class ReadySource(Source):
             self._read(epoch, 0)
         return self._hashes[epoch]
 
-    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
+    def load(
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+    ) -> Slice | None:
         if span.stop != span.start + 1:
             raise ValueError(f"{span} must be exactly one ready batch.")
         if (span.epoch, span.start) not in self._batches:
             self._read(span.epoch, span.start)
         batch = self._batches[span.epoch, span.start]
         size = _size(batch)
-        start, stop = bounds(size, part, parts)
+        start, stop = bounds(size, part, parts, portion)
         if start == stop:
             return None
         # The loop may edit its slice in place, and the batch may be dealt again.

@@ -17,7 +17,7 @@ from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.data.sources import open_source
 from paceline.errors import UsageError
 from paceline.keras.arrays import as_arrays, from_backend, is_arrays
-from paceline.protocol.messages import Span
+from paceline.protocol.messages import Portion, Span
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -139,11 +139,13 @@ class Epoch(Source):
     def fingerprint(self, epoch: int) -> str:
         return self._source.fingerprint(self._number)
 
-    def load(self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = ()) -> Slice | None:
+    def load(
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+    ) -> Slice | None:
         if self._limit and span.start >= self._limit:
             raise Exhausted(self._limit)
         try:
-            loaded = self._source.load(self._moved(span), part, parts, [self._moved(ahead) for ahead in upcoming])
+            loaded = self._source.load(self._moved(span), part, parts, list(map(self._moved, upcoming)), portion)
         except Exhausted as end:
             raise Exhausted(end.count - self._offset) from None
         return loaded and Slice((self._reader.prepared(loaded.batch),), loaded.size, loaded.parts)

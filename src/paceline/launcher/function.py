@@ -32,6 +32,7 @@ def launch(
     transport: str | None = None,
     copies: int | None = None,
     lease: float | None = None,
+    max_slice: float | None = None,
     chaos: str | None = None,
     evaluator: bool = False,
     imports: str | Sequence[str] | None = None,
@@ -68,6 +69,7 @@ def launch(
     asked = Asked.of(
         as_flags=False, workers=workers, servers=servers, evaluator=evaluator, strategy=strategy,
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos, imports=imports,
+        max_slice=max_slice,
         listen=listen, on=on, cpus_per_worker=cpus_per_worker, gpus_per_worker=gpus_per_worker,
         cpus_per_server=cpus_per_server, autoscale=autoscale or None, send=send,
     )  # fmt: skip

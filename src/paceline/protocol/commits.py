@@ -1,10 +1,13 @@
 """Turns gradients that are ready into numbered updates: the one place where a step is decided."""
 
 import math
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
 
 from msgspec import structs
 
-from paceline.protocol import leases
+from paceline.protocol import ahead, leases, shares
 from paceline.protocol.journal import tallied
 from paceline.protocol.messages import (
     Again,
@@ -30,9 +33,15 @@ MAX_FAILED_ROUNDS = 8
 _MAX_SCORES = 4096
 
 
+def clipping_scale(norm: float, clip_norm: float | None) -> float:
+    """As torch.nn.utils.clip_grad_norm_."""
+    return 1.0 if clip_norm is None else min(1.0, clip_norm / (norm + 1e-6))
+
+
 def on_ready(run: Run, servers: Servers, worker: str, ready: Ready) -> None:
     run.ready[worker] = ready
     run.running.pop(worker, None)
+    ahead.on_ready(run, ready)
     _screen(run, servers, worker)
 
 
@@ -182,10 +191,16 @@ def _quorum_parts(run: Run) -> dict[str, Ready]:
 def _open_round(run: Run, servers: Servers, parts: dict[str, Ready]) -> None:
     round_ = run.round = Round(run.number(), parts)
     counted = [ready for ready in parts.values() if ready.weight]
-    if not counted or not all(math.isfinite(ready.loss + ready.squares) for ready in counted):
+    # A sum that was made ahead may lack terms, so its norm says nothing until that is ruled out.
+    if not counted or not all(math.isfinite(ready.loss + (0 if ready.guess else ready.squares)) for ready in counted):
         round_.squares[""] = math.nan
     elif not (run.terms.mode.servers or counted[0].alone):
-        _start_collective(run, round_)
+        present = _union(ready.present for ready in parts.values())
+        round_.guess = ahead.guessed_weight(run, parts, present)
+        if round_.guess:
+            round_.squares[""] = counted[0].squares
+        else:
+            _start_collective(run, round_, present)
     elif len(counted) == 1:
         round_.squares[""] = counted[0].squares
     elif run.terms.clip_norm is not None:
@@ -194,18 +209,27 @@ def _open_round(run: Run, servers: Servers, parts: dict[str, Ready]) -> None:
         servers.append(Measure(round_.number, _log_parts(parts)))
 
 
-def _start_collective(run: Run, round_: Round) -> None:
+def _union(flags: Iterable[bytes]) -> bytes:
+    distinct = set(flags)
+    return reduce(or_, map(int.from_bytes, distinct)).to_bytes(max(map(len, distinct)))
+
+
+def _start_collective(run: Run, round_: Round, present: bytes) -> None:
     """Those who sit out take part with nothing, so that one group serves for a whole membership."""
     workers = [worker for worker in run.members if run.behind.get(worker) != "model"]
     if run.group is None or run.ranks != workers:
         gpus = {run.seats[worker].gpu for worker in workers}
         run.ranks = workers
-        run.group = Group(run.number(), workers[0], len(workers), own_gpus=len(gpus - {""}) == len(workers))
+        run.group = Group(
+            run.number(),
+            workers[0],
+            len(workers),
+            own_gpus=len(gpus - {""}) == len(workers),
+            may_share=all(run.seats[worker].may_share for worker in workers),
+        )
     total = sum(ready.weight for ready in round_.parts.values())
-    first, flags = next(iter(round_.parts.values())), 0
-    for ready in round_.parts.values():
-        flags |= int.from_bytes(ready.present)
-    present = flags.to_bytes(len(first.present))
+    first = next(iter(round_.parts.values()))
+    ahead.on_ordered(run, first.optimizers, present)
     for rank, worker in enumerate(workers):
         group = structs.replace(run.group, rank=rank)
         share = round_.parts[worker].weight / total if worker in round_.parts else 0.0
@@ -223,11 +247,15 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     first = next(iter(parts.values()))
     weight = sum(ready.weight for ready in parts.values())
     loss = sum(ready.loss * (ready.weight / weight) for ready in parts.values() if ready.weight) if weight else math.nan
-    norm = math.sqrt(math.fsum(round_.squares.values())) if round_.squares else None
+    scale = round_.guess / weight if round_.guess else 1.0
+    norm = scale * math.sqrt(math.fsum(round_.squares.values())) if round_.squares else None
     finite = norm is None or math.isfinite(norm)
-    scale = 1.0
-    if terms.clip_norm is not None and norm is not None and finite:
-        scale = min(1.0, terms.clip_norm / (norm + 1e-6))  # As torch.nn.utils.clip_grad_norm_.
+    if norm is not None and finite:
+        scale *= clipping_scale(norm, terms.clip_norm)
+    if round_.guess or round_.voted:
+        ahead.on_summed(run, len(parts), weight, bool(round_.guess))
+    if first.deal and run.shares_batches:
+        shares.observe(run, parts)
     if terms.scales_loss and weight:
         run.progress.rescale(finite)
 

@@ -4,6 +4,7 @@ from itertools import cycle, islice
 
 from msgspec import structs
 
+from paceline.protocol import shares
 from paceline.protocol.journal import Call, Progress
 from paceline.protocol.ledger import Span
 from paceline.protocol.messages import Deal
@@ -68,7 +69,10 @@ def _deal_slices(run: Run, workers: list[str]) -> dict[str, Deal]:
         return {}
     lease = run.leases[SHARED] = Lease(run.number(), [span], dict.fromkeys(workers))
     upcoming = run.ledger.peek(run.reading.batch_size, run.reading.lookahead)
-    return {worker: Deal(lease.number, span, part, len(workers), upcoming) for part, worker in enumerate(workers)}
+    return {
+        worker: Deal(lease.number, span, part, len(workers), upcoming, portion=portion)
+        for part, (worker, portion) in enumerate(zip(workers, shares.of(run, workers), strict=True))
+    }
 
 
 def _deal_whole(run: Run, worker: str) -> Deal | None:

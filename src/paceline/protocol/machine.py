@@ -192,7 +192,9 @@ class Machine(Struct):
             task.session, task.device = request.session, request.device
             task.steps = task.examples = task.sent = task.unpacked = 0
             memory = None if run.history else request.memory
-            run.seats[name] = Seat(index, request.gpu, remembers=request.remembers, memory=memory)
+            run.seats[name] = Seat(
+                index, request.gpu, remembers=request.remembers, memory=memory, may_share=request.may_share
+            )
             if memory and memory.stop_at is not None:
                 run.stop_at = memory.stop_at
             if run.home is None or (index == 0 and not run.history):

@@ -15,6 +15,9 @@ VERSION = 1
 UNNUMBERED = -1
 """The number of a refusal of something that could not be read."""
 
+FAILED = -1.0
+"""As the `guess` of a worker whose sum ahead of its order did not finish."""
+
 Role = Literal["worker", "ps"]
 Reason = Literal["retry", "stale", "nonfinite"]
 
@@ -47,6 +50,8 @@ class Mode(Struct, frozen=True):
     """Local steps between exchanges. A lease then covers that many batches, all its holder's own."""
     ranks: int = 0
     """If the model is cut across the workers, their number. None can join then, and a loss ends the session."""
+    max_slice: float = 1.0
+    """How many times the equal slice of a batch a fast worker may get."""
 
 
 class Terms(Struct, frozen=True):
@@ -89,6 +94,16 @@ class Group(Struct, frozen=True, array_like=True):
     rank: int = 0
     own_gpus: bool = False
     """Each has a GPU to itself."""
+    may_share: bool = False
+    """All are willing to sum in shared memory, which they can if they turn out to be on one host."""
+
+
+class Portion(Struct, frozen=True, array_like=True):
+    """A worker's part of a batch that is not cut evenly: `own` of `total`, after `before`."""
+
+    before: int
+    own: int
+    total: int
 
 
 class Roster(Struct, frozen=True, array_like=True):
@@ -150,6 +165,7 @@ class Open(Message):
     remembers: bool = False
     """It keeps a copy of the journal, as the coordinator's host may not outlive the job."""
     memory: Memory | None = None
+    may_share: bool = False
 
 
 class Next(Message):
@@ -205,6 +221,9 @@ class Ready(Message):
     """What `sent` would have been without compression."""
     spent: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
     """Seconds on data, computing, exchanging and waiting, since its last gradient."""
+    guess: float = 0.0
+    """If it has the sum already: the total weight that was assumed. `squares` are then the sum's."""
+    group: int = 0
 
 
 class Pool(Message):
@@ -418,6 +437,7 @@ class Deal(Message):
     offset: int = 0
     size: int = 0
     """In a file: the example to go on from, and how many make a batch."""
+    portion: Portion | None = None
 
 
 class End(Message):
@@ -597,6 +617,8 @@ class View(Struct, array_like=True):
     tally: list[float] = []
     """Of the `batches` call that this worker is in, or last left."""
     news: News | None = None
+    guess: float = 0.0
+    """The total weight with which to sum the next gradient ahead of its order; 0 to wait for that."""
 
 
 WorkerRequest = (

@@ -45,6 +45,7 @@ class Seat(Struct):
     told: tuple[int, int, int] = (0, 0, 0)
     """The history, and how many calls and results, that its copy of the journal has."""
     memory: Memory | None = None
+    may_share: bool = False
 
 
 class Lease(Struct):
@@ -65,6 +66,28 @@ class Round(Struct):
     """Workers in the collective, or the numbers of shards."""
     voted: dict[str, None] = {}
     squares: dict[str, float] = {}
+    guess: float = 0.0
+    """The weight that the workers' sum is a mean over, if they made it ahead of its order."""
+
+
+class Ahead(Struct):
+    pattern: tuple[tuple[int, ...], bytes] | None = None
+    """The optimizers and the flags of the last sum that was ordered."""
+    is_steady: bool = False
+    weight: float = 0.0
+    pause: float = 0.0
+    """Rounds to go until workers may guess again."""
+    next_pause: float = 0.0
+
+
+class Balance(Struct):
+    shares: dict[str, int] = {}
+    """Empty while they are equal."""
+    times: dict[str, list[float]] = {}
+    """Each worker's latest seconds of work for a step, since the shares were last looked at."""
+    seconds: float = 0.0
+    moves: int = 0
+    has_seen_gain: bool = False
 
 
 class Parcel(Struct):
@@ -149,6 +172,8 @@ class Run(Struct):
     group: Group | None = None
     ranks: list[str] = []
     """The group's members."""
+    ahead: Ahead = field(default_factory=Ahead)
+    balance: Balance = field(default_factory=Balance)
     stop_at: int | None = None
     skipped_in_a_row: int = 0
     failed_rounds: int = 0

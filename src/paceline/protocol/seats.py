@@ -1,6 +1,6 @@
 """A seated worker's dealings with its session: where each request goes, and the view that comes back."""
 
-from paceline.protocol import boundaries, commits, eras, leases, memory, work
+from paceline.protocol import ahead, boundaries, commits, eras, leases, memory, work
 from paceline.protocol import messages as m
 from paceline.protocol.run import Run
 from paceline.protocol.servers import Servers
@@ -86,6 +86,7 @@ class Viewer:
     def __init__(self, run: Run, servers: Servers) -> None:
         self._run, self._servers = run, servers
         self._lead = run.lead if run.live else None
+        self._guess = ahead.guess(run)
         self._boundaries: dict[m.Place, bool] = {}
         self._news: dict[tuple[int, int], m.News] = {}
 
@@ -109,6 +110,7 @@ class Viewer:
             stop_at=run.stop_at,
             tally=progress.calls[seat.place.call - 1].tally if 0 < seat.place.call <= len(progress.calls) else [],
             news=memory.news_for(run, seat, self._news),
+            guess=self._guess,
         )
 
     def _needs_boundary(self, place: m.Place) -> bool:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Container, Iterator
 from itertools import count
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +11,14 @@ from paceline.coordinator.link import Link
 from paceline.protocol.messages import Ok, Roster
 from paceline.server import messages as s
 from paceline.server.connection import Connection
-from paceline.server.rows import ServerRows, Source
+from paceline.server.rows import Source
 from paceline.server.staging import Staging
 from paceline.settings import Settings
 from paceline.tensors import codec, optimizers, placement, rules, tree
 from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
 from paceline.tensors.inventory import Entry
 from paceline.tensors.replica import Replica, SharedState
-from paceline.tensors.tables.rows import DenseRows, Piece, Rows, Spec, shard_of
+from paceline.tensors.tables.rows import DenseRows, Piece, Rows, shard_of
 from paceline.tensors.tables.table import Table
 from paceline.transport import shared_memory
 
@@ -176,38 +175,12 @@ class Client:
                     pending.remove(key[0])
         return found
 
-    def read(self, index: int, with_tables: bool, at_home: Callable[[str], str]) -> SharedState:
-        """The snapshot that the servers took for this worker."""
-        roster = self.roster
-        asked = [self._connect(shard, holders[0], roster) for shard, holders in enumerate(roster.holders)]
-        for _, connection in asked:
-            connection.send(s.Read(), index=index)
-        values: dict[str, list[tuple[placement.Piece, Tensor]]] = {}
-        states: dict[int, dict[str, list[tuple[placement.Piece, Any]]]] = {}
-        tables: list[list[tuple[Spec, int, int]]] = []
-        for key, connection in asked:
-            if not isinstance(shard := self._wait(key, connection), s.Install):
-                raise ShardLost
-            tables.append(shard.tables)
-            tensors, by_optimizer = codec.unpack(shard.state, connection.channel.receive_rest())
-            connection.send(s.Release())
-            self._wait(key, connection)
-            for piece, tensor in zip(shard.layout.pieces, tensors, strict=True):
-                values.setdefault(piece.entry.name, []).append((piece, tensor))
-            for number, state in enumerate(by_optimizer):
-                by_name = states.setdefault(number, {})
-                for position, value in state.items():
-                    piece = shard.layout.pieces[position]
-                    by_name.setdefault(piece.entry.name, []).append((piece, value))
-        weights: dict[str, Any] = {name: placement.join(parts) for name, parts in values.items()}
-        sources = [self._source(shard, holders[0], roster) for shard, holders in enumerate(roster.holders)]
-        for number, (spec, steps, _) in enumerate(tables[0] if with_tables else ()):
-            which, touched = s.Snapshotted(self.task, index, number), sum(own[number][2] for own in tables)
-            weights[self._table_entries[number].name] = ServerRows(spec, steps, touched, which, sources, at_home)
-        return SharedState(
-            weights,
-            [{name: placement.join_state(parts) for name, parts in by_name.items()} for by_name in states.values()],
-        )
+    def sources(self, thread: str) -> list[Source]:
+        """For each shard, the server that takes this worker's snapshots."""
+        return [
+            self._source(shard, holders[0], f"{self.task}/{thread}")
+            for shard, holders in enumerate(self.roster.holders)
+        ]
 
     def _by_shard(self, ids: Tensor) -> list[Tensor | slice]:
         if len(self._shards) == 1:
@@ -226,9 +199,10 @@ class Client:
         for key, connection in sent:
             self._wait(key, connection)
 
-    def _source(self, shard: int, server: int, roster: Roster) -> Source:
+    def _source(self, shard: int, server: int, task: str) -> Source:
         """It touches nothing of this client's, as it is for another thread."""
-        name, address, task = roster.names[server] or "", roster.addresses[server] or "", f"{self.task}/rows"
+        roster = self.roster
+        name, address = roster.names[server] or "", roster.addresses[server] or ""
 
         def is_there() -> bool:
             now = self._link.outlook().roster

@@ -149,8 +149,8 @@ class Store:
                 if memory is None:
                     return s.Gone(), ()
                 client.memory = Staging(shard.entries, memory)
-            case s.Read() if client.snapshot:
-                return client.snapshot
+            case s.Read() if snapshot := self._client(_owner(request.task), request.shard).snapshot:
+                return snapshot
             case s.LookUp() if shard:
                 return m.Ok(), _look_up(shard, body, iter(frames))
             case s.AddRows() if shard:
@@ -161,7 +161,7 @@ class Store:
                     packed, chunks = codec.pack(tuple(following))
                     return s.AddRows(body.which.table, packed), chunks
             case s.Release():
-                client.snapshot = None
+                self._client(_owner(request.task), request.shard).snapshot = None
             case _:
                 return s.Gone(), ()
         return m.Ok(), ()

@@ -12,6 +12,7 @@ from paceline.cluster import Cluster
 from paceline.errors import UsageError
 from paceline.hybrid.plan import Plan
 from paceline.protocol import messages as m
+from paceline.settings import Settings
 from paceline.storage.folder import Folder, Location
 from paceline.strategies import AllReduce, Async, Hybrid, Strategy, SyncReplicas
 from paceline.tensors.replica import Replica
@@ -97,11 +98,15 @@ def strategy_in_force(chosen: Strategy, cluster: Cluster, trains: bool, tables: 
 
 def opening(
     number: int, replica: Replica, strategy: Strategy, cluster: Cluster, device: torch.device, *,
-    copies: int, home: str | None, stateful: bool, options: dict[str, Any],
+    settings: Settings, home: str | None, stateful: bool, options: dict[str, Any],
 ) -> m.Open:  # fmt: skip
     directory = home if replica.optimizers else None
     mode = strategy.mode(cluster.num_workers, cluster.num_servers)
-    mode = structs.replace(mode, anchored=mode.servers and copies == 1 and directory is not None)
+    mode = structs.replace(
+        mode,
+        anchored=mode.servers and settings.copies == 1 and directory is not None,
+        max_slice=1.0 if mode.ranks else settings.max_slice,
+    )
     agreed = replica.inventory.describe() | {key: repr(value) for key, value in options.items()}
     agreed |= {
         "the strategy": str(strategy),
@@ -116,5 +121,6 @@ def opening(
     observed = sorted({str(device if mode.ranks else parameter.device) for parameter in replica.inventory.parameters})
     if gpu and (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()).isdecimal() and int(visible):
         observed = [f"{name} (GPU {visible})" for name in observed]  # It sees only that one, as cuda:0.
+    may_share = settings.transport == "auto" and device.type == "cpu"
     remembers = cluster.coordinator is not None and not cluster.supervised
-    return m.Open(number, terms, "+".join(observed) or str(device), gpu, home, remembers)
+    return m.Open(number, terms, "+".join(observed) or str(device), gpu, home, remembers, may_share=may_share)

@@ -30,7 +30,7 @@ class CutLearner(Learner):
         self.gradient.calls += 1
         return self.gradient
 
-    def backward(self, loss: Tensor, weight: float, parts: int) -> None:
+    def backward(self, loss: Tensor, weight: float, parts: int, is_last: bool = True) -> None:
         self._runner.back(loss, weight, self._plea(1))
         self._count(loss.item(), weight)
 

@@ -165,9 +165,8 @@ class Feed:
         for number, span in enumerate(spans, 1):
             self._stepper.begin_batch(deal, (span.epoch, span.start, deal.part))
             phases.enter("data")
-            loaded = source.load(
-                span, deal.part, deal.parts, deal.upcoming or spans[number : number + source.lookahead]
-            )
+            upcoming = deal.upcoming or spans[number : number + source.lookahead]
+            loaded = source.load(span, deal.part, deal.parts, upcoming, deal.portion)
             is_last = number == len(spans)
             yield span, Turn(loaded or _NOTHING, is_last, number - 1, None if is_last else number)
 

@@ -1,5 +1,7 @@
 """Computes this worker's gradient: the mean over whatever it is given for one update, and that mean's weight."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +27,7 @@ class Gradient:
     weight: float = 0.0
     examples: int = 0
     calls: int = 0
+    is_last_call: bool = False
     losses: list[tuple[Tensor, float]] = field(default_factory=list)
     scored: bool = False
     tally: list[float] = field(default_factory=list)
@@ -48,6 +51,7 @@ class Learner:
         self._model, self._replica, self._loss, self.meter = model, replica, loss, meter
         self._micro_batches, self._device = micro_batches, device
         self.gradient: Gradient | None = None
+        self.overlapping: Callable[[tuple[int, ...], float], AbstractContextManager[None]] = lambda *_: nullcontext()
         self._steps = 0
         self._warned = False
 
@@ -58,7 +62,7 @@ class Learner:
         self.gradient.calls += 1
         return self.gradient
 
-    def backward(self, loss: Tensor, weight: float, parts: int) -> None:
+    def backward(self, loss: Tensor, weight: float, parts: int, is_last: bool = True) -> None:
         """Adds one of about `parts` terms. One of weight 0 has no mean, and adds nothing to the loss."""
         gradient = self.gradient
         assert gradient is not None
@@ -73,7 +77,9 @@ class Learner:
         gradient.weight += weight
         gradient.losses.append((loss.detach(), weight))
         factor = weight / gradient.unit * gradient.loss_scale
-        (loss if factor == 1 else loss * factor).backward(inputs=self._inputs(gradient))
+        is_last &= gradient.is_last_call
+        with self.overlapping(gradient.optimizers, gradient.unit / gradient.loss_scale) if is_last else nullcontext():
+            (loss if factor == 1 else loss * factor).backward(inputs=self._inputs(gradient))
 
     def add(self, gradients: dict[int, Tensor], loss: float, weight: float, parts: int) -> None:
         """As `backward`, for a framework that has made the gradients of `loss` itself. It keeps the tensors."""
@@ -97,7 +103,7 @@ class Learner:
             self._replica.expect(some)
             output = losses.call_model(self._model, some)
             loss, weight = losses.weighted_loss(self._loss, output, some, their_targets, rows)
-            self.backward(loss, weight, len(parts) * calls)
+            self.backward(loss, weight, len(parts) * calls, is_last=len(outputs) == len(parts) - 1)
             outputs.append(batch.detach(output))
             self._score(outputs[-1], their_targets)
             if len(outputs) == 1:

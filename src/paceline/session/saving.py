@@ -17,6 +17,7 @@ from paceline.errors import PacelineError, PacelineWarning
 from paceline.protocol.journal import Progress
 from paceline.storage.archive import Archive
 from paceline.storage.retention import Retention
+from paceline.strategies.base import Unavailable
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.replica import SharedState
 from paceline.tensors.tables.rows import RowsLost
@@ -60,6 +61,7 @@ class Writer:
     def __init__(self, link: Link, store: Callable[[], Store], retention: Retention) -> None:
         self._link, self._store, self._retention = link, store, retention
         self._thread: threading.Thread | None = None
+        self._fetching = threading.Lock()  # The thread holds it until it has the state.
         # Set by the thread, and read only after it is joined.
         self._outcome: str | PacelineError = ""
         self._published: list[str] = []
@@ -71,19 +73,29 @@ class Writer:
         self._published += [path] * bool(path)
         return path
 
-    def start(self, contents: Contents, anchor: bool) -> None:
+    def start(self, fetch: Callable[[], Contents], anchor: bool) -> None:
         self.wait()
-        task, history = self._link.name, self._link.view.history
+        task, history, fetching = self._link.name, self._link.view.history, threading.Event()
 
         def run() -> None:
             try:
+                with self._fetching:
+                    fetching.set()
+                    contents = fetch()
                 path = self._write(contents, anchor, task, history)
                 self._outcome = "" if anchor else path
+            except Unavailable:  # The job is going back, and this step with it.
+                pass
             except PacelineError as error:
                 self._outcome = error
 
         self._outcome, self._thread = "", threading.Thread(target=run, name="paceline-checkpoint")
         self._thread.start()
+        fetching.wait()
+
+    def wait_until_fetched(self) -> None:
+        with self._fetching:
+            pass
 
     def wait(self) -> None:
         if self._thread is None:

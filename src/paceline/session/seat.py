@@ -130,23 +130,19 @@ class Seat:
 
     def freeze(self, with_optimizers: bool) -> tuple[SharedState, Progress]:
         """The shared state and the progress at one point. Raises Unavailable during a recovery."""
-        if self.writer and with_optimizers and self._has_tables_on_servers:
-            self.writer.wait()  # A server keeps one snapshot of its tables for each worker.
-        frozen = self.call(m.Freeze(self._held[0] if self._held else None, with_optimizers))
-        if not isinstance(frozen, m.Frozen) or frozen.progress is None:
-            raise Unavailable
-        if self._held and self._held[0] == frozen.progress.step:
-            return self._held[1], frozen.progress
-        return self.engine.snapshot(with_optimizers), frozen.progress
+        read, progress = self._freeze(with_optimizers)
+        return read(), progress
 
-    def gather(self) -> Whole:
+    def gather(self) -> Callable[[], Whole]:
+        """Fixes the whole state as of now. Any thread may fetch it, which may raise Unavailable too."""
         self.before_gathering()
-        shared, progress = self.freeze(with_optimizers=True)
+        read, progress = self._freeze(with_optimizers=True)
         if not self.link.view.current:
             raise Unavailable
         self.script.advance(progress.updates)
         progress.loops = dict(self.script.loops)  # Other workers may have finished an epoch that this one has not.
-        return Whole(shared, self._capture(), progress)
+        script = self._capture()
+        return lambda: Whole(read(), script, progress)
 
     def release_held(self) -> None:
         self._held = None
@@ -158,6 +154,16 @@ class Seat:
     @property
     def _has_tables_on_servers(self) -> bool:
         return self.terms.mode.servers and bool(self.replica.inventory.tables)
+
+    def _freeze(self, with_optimizers: bool) -> tuple[Callable[[], SharedState], Progress]:
+        if self.writer:  # A server keeps one snapshot for each worker, and one of its tables.
+            self.writer.wait() if with_optimizers and self._has_tables_on_servers else self.writer.wait_until_fetched()
+        frozen, held = self.call(m.Freeze(self._held[0] if self._held else None, with_optimizers)), self._held
+        if not isinstance(frozen, m.Frozen) or frozen.progress is None:
+            raise Unavailable
+        if held and held[0] == frozen.progress.step:
+            return lambda: held[1], frozen.progress
+        return self.engine.snapshot_later(with_optimizers), frozen.progress
 
     def _capture(self, with_mark: bool = True) -> dict[str, Any]:
         return self.script.capture(self.place.call, Phase.HAND_FED if self.place.after else Phase.INSIDE, with_mark)
@@ -288,7 +294,7 @@ class Seat:
         if alone and not (self.writer or self.terms.mode.ranks):
             return self.link.call(m.Finish(""))
         self.script.finish()
-        whole = self.gather()
+        whole = self.gather()()
         whole.progress.forget_last_results()
         contents = whole.contents(self.replica.inventory)
         try:

@@ -1,7 +1,6 @@
 """The object that a training script talks to."""
 
 import logging
-import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from types import TracebackType
@@ -38,7 +37,6 @@ from paceline.session.seat import Seat
 from paceline.session.sharing import Sharing, Task
 from paceline.session.stepper import Stepper
 from paceline.session.succession import Succession
-from paceline.session.termination import Termination
 from paceline.session.timer import positive
 from paceline.storage.folder import Location
 from paceline.strategies.base import Context, Strategy, Unavailable
@@ -132,13 +130,13 @@ class Session:
         learner = CutLearner(engine.runner, *learning) if engine.runner else self.learner_type(*learning)
         opening = assembly.opening(
             number, replica, self.strategy, self.cluster, self.device,
-            copies=job.settings.copies, home=self.directory, stateful=script.is_stateful,
+            settings=job.settings, home=self.directory, stateful=script.is_stateful,
             options={"seed": seed, "clip_norm": clip_norm, "precision": self._half, "state": sorted(state or {})},
         )  # fmt: skip
         self._seat = Seat(opening, engine, script, origin, retention)
         self._succession = Succession(self._seat, self._hooks)
         self._seat.before_gathering = self._succession.take_over
-        self._keeper, self._sharing = Keeper(self._seat), Sharing(self._seat)
+        self._keeper, self._sharing = Keeper(self._seat, self._after_save, self.abandon), Sharing(self._seat)
         stepping = (self._seat, learner, accumulate, seed, self._fire, self._keeper.anchor)
         self._stepper = (
             LocalStepper(*stepping, clip_norm=clip_norm, scales_loss=self._half == torch.float16)
@@ -147,7 +145,6 @@ class Session:
         )
         self._feed = Feed(self._seat, self._stepper, self._between_steps, seed)
         self._inference = Inference(self._seat, self._sharing, self._stepper, model, self._half, self._fire)
-        self._termination = Termination()
         self._placement: Placement | None = None
         self._last_view: m.View | None = None
         self._undo = ExitStack()
@@ -333,7 +330,7 @@ class Session:
         """Writes a checkpoint now, and gives its path. Workers that call it together make one."""
         self._begin_call()
         path = self._sharing.run(self._keeper.task(), self._stepper.hand_fed).value.decode()
-        self._announce_saves()
+        self._keeper.announce()
         return path
 
     def request_save(self) -> None:
@@ -357,7 +354,7 @@ class Session:
             self._fire("end")
             self._seat.wait("close")
             self._seat.step = self.link.view.step
-            self._announce_saves()
+            self._keeper.announce()
             self._placement = self.placement()
         except BaseException:
             self.abandon()
@@ -422,10 +419,7 @@ class Session:
         for handle in handles:
             undo.callback(handle.remove)
         seat.open()
-        if seat.writer:
-            self._termination.install()
-            undo.callback(self._termination.remove)
-            seat.idle = self._leave_if_terminated
+        self._keeper.open(undo)
         if self.cluster.coordinator is None or self.strategy.name != chosen.name:
             notice = f", so the strategy {chosen} is plain training" if chosen != strategies.AllReduce() else ""
             notice = ", so no part of the model is on another worker" if plan else notice
@@ -460,21 +454,9 @@ class Session:
         if self._stepper.is_accumulating:
             return
         self._fire("between_steps")
-        if self._seat.writer:
-            self._leave_if_terminated()
-            self._keeper.between_steps()
-            self._announce_saves()
+        self._keeper.between_steps()
 
-    def _announce_saves(self) -> None:
-        for path in self._seat.writer.published() if self._seat.writer else ():
-            self._succession.before_hooks(self.link.view.lead)
-            self._hooks.fire("after_save", self, True, path)
-            self._succession.after_hooks(self.link.view.lead)
-
-    def _leave_if_terminated(self) -> None:
-        if self._termination.requested:
-            self._seat.idle = None
-            path = self._keeper.save_now()
-            _log.info("Leaving at step %d after SIGTERM%s", self.global_step, f"; saved {path}" if path else ".")
-            self.abandon()
-            raise SystemExit(128 + signal.SIGTERM)
+    def _after_save(self, path: str) -> None:
+        self._succession.before_hooks(self.link.view.lead)
+        self._hooks.fire("after_save", self, True, path)
+        self._succession.after_hooks(self.link.view.lead)

@@ -62,7 +62,7 @@ class Stepper:
         anchor: Callable[[], None],
     ) -> None:
         self._seat, self._learner, self.accumulate, self._seed = seat, learner, accumulate, seed
-        self._fire, self._anchor = fire, anchor
+        self._fire, self._anchor, learner.overlapping = fire, anchor, seat.engine.overlapping
         self._device = seat.engine.context.device
         parameters = seat.replica.inventory.parameters
         self.float_dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.get_default_dtype())
@@ -246,6 +246,7 @@ class Stepper:
         if self._learner.gradient is None:
             self._fire("before_step")
         gradient, held = self._learner.begin(optimizers, self._loss_scale), self.held
+        gradient.is_last_call = held.is_last if held else gradient.calls >= self.accumulate
         if held is None or not held.stepped:
             gradient.examples += size
         if held is None:
@@ -256,7 +257,7 @@ class Stepper:
     def _finish(self, outputs: Any, loss: Tensor | None = None) -> Step:
         gradient = self._learner.gradient
         assert gradient is not None
-        if self.held.is_last if self.held else gradient.calls >= self.accumulate:
+        if gradient.is_last_call:
             return self._exchange(outputs)
         own = loss if loss is not None else gradient.losses[-1][0] if gradient.losses else torch.tensor(torch.nan)
         return Step(own.item(), outputs, self._seat.step, None, False, "accumulating")

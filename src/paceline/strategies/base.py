@@ -3,6 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -55,6 +56,10 @@ class Engine(ABC):
         """The bytes of tensors that it has sent, and what they would have been without compression."""
         return self._traffic.sent, self._traffic.uncompressed
 
+    def overlapping(self, optimizers: tuple[int, ...], weight: float) -> AbstractContextManager[None]:
+        """Around an update's last backward pass, after which the gradients are a mean over `weight`."""
+        return nullcontext()
+
     @abstractmethod
     def exchange(self, ready: m.Ready) -> m.Decision:
         """Offers the replica's gradients. If they are applied, the replica then holds the new weights."""
@@ -70,6 +75,11 @@ class Engine(ABC):
     @abstractmethod
     def snapshot(self, with_optimizers: bool) -> SharedState:
         """A copy of the shared state, at the Freeze that was just answered."""
+
+    def snapshot_later(self, with_optimizers: bool) -> Callable[[], SharedState]:
+        """Leaves to another thread whatever part of that need not hold training up."""
+        snapshot = self.snapshot(with_optimizers)
+        return lambda: snapshot
 
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
         """The shared state as this worker has it."""

@@ -11,6 +11,7 @@ from torch import Tensor, optim
 
 from paceline.errors import PacelineWarning
 from paceline.protocol import messages as m
+from paceline.protocol.commits import clipping_scale
 from paceline.strategies.allreduce import Replicas
 from paceline.strategies.base import Context, Engine, Exchanging, Unavailable
 from paceline.strategies.parameter_server import OnServers
@@ -80,7 +81,7 @@ class Centered(Engine):
         norm = math.sqrt(rules.squared_norm(gradients.values()))
         if not math.isfinite(norm):
             return norm
-        scale = 1.0 if clip_norm is None else min(1.0, clip_norm / (norm + 1e-6))
+        scale = clipping_scale(norm, clip_norm)
         for index, gradient in gradients.items():
             local, center = self.replica.inventory.parameters[index], self._inventory.parameters[index]
             gradient = gradient if scale == 1 else gradient.mul_(scale)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +12,7 @@ from torch import Tensor
 from paceline.errors import PacelineWarning
 from paceline.protocol import messages as m
 from paceline.server.client import Client, ShardLost
+from paceline.server.snapshots import read_snapshot
 from paceline.strategies.base import Context, Engine, Exchanging, Unavailable
 from paceline.tensors import optimizers, placement, rules
 from paceline.tensors.replica import SharedState
@@ -131,8 +132,19 @@ class OnServers(Engine):
             client.install(state or self.replica.export(True, copy=False), self._by_row, self.link.view.index)
 
     def snapshot(self, with_optimizers: bool) -> SharedState:
+        return self.snapshot_later(with_optimizers)()
+
+    def snapshot_later(self, with_optimizers: bool) -> Callable[[], SharedState]:
         with self._connected() as client:
-            return client.read(self.link.view.index, with_optimizers, self.at_home)
+            sources, rows = client.sources("snapshot"), client.sources("rows") if with_optimizers else None
+            reader, index = client.task, self.link.view.index
+
+        def read() -> SharedState:
+            if (state := read_snapshot(sources, rows, reader, index, self.at_home)) is None:
+                raise Unavailable
+            return state
+
+        return read
 
     def overwrite(self, state: SharedState) -> None:
         super().overwrite(state)

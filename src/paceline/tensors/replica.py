@@ -165,7 +165,7 @@ class Replica:
                 gradients[len(self.inventory.entries) + number] = gradient
         return gradients
 
-    def apply(self, optimizers: Sequence[int], gradients: dict[int, Tensor], scale: float) -> None:
+    def apply(self, optimizers: Sequence[int], gradients: dict[int, Tensor], scale: float = 1.0) -> None:
         for index, gradient in gradients.items():
             if index < len(self.inventory.entries):
                 self.inventory.parameters[index].grad = gradient if scale == 1 else gradient.mul_(scale)

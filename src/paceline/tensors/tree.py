@@ -18,6 +18,7 @@ from torch import Tensor
 from paceline.errors import UsageError
 
 MAX_DEPTH = 64
+_HUGE_PAGES_FROM = 4 << 20
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -105,6 +106,10 @@ def identity(tensor: Tensor) -> Hashable:
 
 def packed(tensor: Tensor, *, copy: bool = False) -> Tensor:
     """A dense tensor as contiguous CPU memory, copied only where it has to be."""
+    if copy and tensor.nbytes >= _HUGE_PAGES_FROM:
+        # NumPy asks for huge pages. Faulting in small ones takes several times as long as the copy.
+        fresh = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
+        return fresh.detach().copy_(tensor.detach())
     moved = tensor.detach().to("cpu", copy=copy, memory_format=torch.contiguous_format)
     return moved.resolve_conj().resolve_neg().contiguous()
 

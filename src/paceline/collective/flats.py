@@ -1,0 +1,66 @@
+"""Lays the gradients of many parameters end to end, so that they can be summed in parts of any size."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+Piece = tuple[int, int, int]
+"""A parameter, and a range of its elements in the order of its memory."""
+_ALIGNMENT = 64
+
+
+@dataclass
+class Flat:
+    """Of one dtype and device."""
+
+    tensor: Tensor
+    views: dict[int, Tensor]
+    """By parameter, with its strides, which fused optimizers need."""
+
+    def parts(self, count: int) -> list[tuple[Tensor, list[Piece]]]:
+        indices, ends = list(self.views), [0, *accumulate(view.numel() for view in self.views.values())]
+        parts = []
+        for start, stop in pairwise(len(self.tensor) * part // max(count, 1) for part in range(count + 1)):
+            pieces = [
+                (indices[at], max(start - ends[at], 0), min(stop, ends[at + 1]) - ends[at])
+                for at in range(bisect_right(ends, start) - 1, min(bisect_right(ends, stop - 1), len(indices)))
+            ]
+            parts.append((self.tensor[start:stop], pieces))
+        return parts
+
+
+def bytes_for(parameters: Sequence[Tensor], indices: Sequence[int]) -> int:
+    return sum(_padded(parameters, members) for members in _kinds(parameters, indices).values())
+
+
+def make_flats(parameters: Sequence[Tensor], indices: Sequence[int], memory: memoryview | None = None) -> list[Flat]:
+    flats, used = [], 0
+    for (dtype, device), members in _kinds(parameters, indices).items():
+        count = sum(parameters[index].numel() for index in members)
+        if memory is None or not count:
+            tensor = torch.empty(count, dtype=dtype, device=device)
+        else:
+            tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=used)
+        used += _padded(parameters, members)
+        views, start = {}, 0
+        for index in members:
+            like = torch.empty_like(parameters[index], device="meta")
+            views[index] = tensor.as_strided(like.shape, like.stride(), start)
+            start += like.numel()
+        flats.append(Flat(tensor, views))
+    return flats
+
+
+def _kinds(parameters: Sequence[Tensor], indices: Sequence[int]) -> dict[tuple[torch.dtype, torch.device], list[int]]:
+    kinds: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+    for index in indices:
+        kinds.setdefault((parameters[index].dtype, parameters[index].device), []).append(index)
+    return kinds
+
+
+def _padded(parameters: Sequence[Tensor], members: list[int]) -> int:
+    return -(-sum(parameters[index].nbytes for index in members) // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,166 @@
+"""Sums one worker's gradients and changed buffers with those of its group."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from paceline.collective.buckets import BucketSum
+from paceline.collective.flats import bytes_for
+from paceline.collective.group import Collective, CollectiveFailed
+from paceline.collective.ring import Ring, RingSum
+from paceline.protocol.messages import Reduce
+from paceline.tensors import rules, tree
+from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
+from paceline.tensors.inventory import Inventory
+
+DENSE, GATHERED = 1, 2
+Tensors = dict[int, Tensor]
+
+
+@dataclass
+class Total:
+    squares: float
+    own: Tensors
+    """The gradients that need no dense sum: the sparse ones, or all of a worker that is alone."""
+    dense: BucketSum | RingSum | None = None
+    buffers: dict[int, list[rules.Term]] = field(default_factory=dict)
+
+    def gradients(self, offered: Tensors, scale: float) -> Tensors:
+        own = {index: gradient if scale == 1 else gradient.mul_(scale) for index, gradient in self.own.items()}
+        return own | self.dense.take(offered, scale) if self.dense else own
+
+
+class Reducer:
+    """For one group. After CollectiveFailed it can only be closed."""
+
+    def __init__(
+        self,
+        collective: Collective,
+        inventory: Inventory,
+        compressor: Compressor | None,
+        traffic: Traffic,
+        may_share: bool,
+    ) -> None:
+        self.collective, self._inventory, self._compressor, self._traffic = collective, inventory, compressor, traffic
+        self._may_share = may_share and not compressor
+        self._ring: Ring | None = None
+        self._sums: dict[tuple[int, ...], tuple[bytes, BucketSum | RingSum]] = {}
+        """The latest layout for each set of optimizers."""
+        self._hooks: dict[int, RemovableHandle] = {}
+        self._overlap: Callable[[int, Tensor | None], None] | None = None
+        self._begun: BucketSum | None = None
+        self._is_spoiled = False
+        self._may_overlap = True
+
+    @property
+    def has_begun(self) -> bool:
+        return self._begun is not None or self._is_spoiled
+
+    @contextmanager
+    def overlapping(self, reduce: Reduce, is_wanted: Callable[[], bool]) -> Iterator[None]:
+        """Around a backward pass: each bucket leaves as soon as its gradients are there."""
+        present, dense = self._sums.get(reduce.optimizers, (None, None))
+        self._is_spoiled |= self._begun is not None
+        is_fit = present == reduce.present and self._may_overlap and not self._is_spoiled
+        if is_fit and isinstance(dense, BucketSum) and dense.can_overlap:
+            for index in dense.views.keys() - self._hooks.keys():
+                if (parameter := self._inventory.parameters[index]).requires_grad:
+                    self._hooks[index] = parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+            self._overlap = partial(self._add, dense, reduce.share, is_wanted)
+        try:
+            yield
+        finally:
+            self._overlap = None
+
+    def sum(self, reduce: Reduce, gradients: Tensors, buffers: Tensors, is_wanted: Callable[[], bool]) -> Total:
+        begun, self._begun, collective = self._begun, None, self.collective
+        if self._is_spoiled or (begun and any(gradients.get(index) is not g for index, g in begun.added.items())):
+            raise CollectiveFailed("Other gradients have been sent already.")
+        dense = self._dense(reduce, is_wanted)
+        total = Total(dense.finish(gradients, reduce.share, is_wanted), {}, dense)
+        uncompressed = sum(map(collective.cost_of_sum, dense.views.values())) if self._ring or self._compressor else 0
+        collective.sent += uncompressed if self._ring else 0
+        if GATHERED in reduce.present:
+            own = {
+                index: tensor for index, tensor in (gradients | buffers).items() if reduce.present[index] == GATHERED
+            }
+            uncompressed += sum(map(size_of, own.values())) * (collective.size - 1)
+            self._gather(total, own, reduce.share, is_wanted)
+        self._traffic.add(collective.sent, uncompressed if self._compressor else None)
+        collective.sent = 0
+        return total
+
+    def close(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
+        if self._ring:
+            self._ring.close()
+        self.collective.close()
+
+    def _on_gradient(self, index: int, parameter: Tensor) -> None:
+        if self._overlap:
+            self._overlap(index, parameter.grad)
+
+    def _add(
+        self, dense: BucketSum, share: float, is_wanted: Callable[[], bool], index: int, gradient: Tensor | None
+    ) -> None:
+        if index in dense.added:  # Reentrant checkpointing adds to a shared weight's gradient in several goes.
+            self._is_spoiled, self._may_overlap = True, False
+        if self._is_spoiled or index not in dense.views or gradient is None or gradient.is_sparse:
+            return
+        self._begun = dense
+        try:
+            dense.add(index, gradient, share, is_wanted)
+        except CollectiveFailed:
+            self._is_spoiled = True
+
+    def _dense(self, reduce: Reduce, is_wanted: Callable[[], bool]) -> BucketSum | RingSum:
+        key, parameters = reduce.optimizers, self._inventory.parameters
+        if key in self._sums and self._sums[key][0] == reduce.present:
+            return self._sums[key][1]
+        indices = [index for index, flags in enumerate(reduce.present) if flags & DENSE]
+        if key in self._sums and sorted(self._sums[key][1].views) == indices:
+            dense = self._sums[key][1]
+        else:
+            self._sums.pop(key, None)  # First, so that two never exist at once.
+            if self._compressor:
+                self._compressor.forget()
+            ring = self._ring_for(bytes_for(parameters, indices), is_wanted)
+            dense = (
+                RingSum(ring, parameters, indices)
+                if ring
+                else BucketSum(self.collective, parameters, indices, self._compressor, key)
+            )
+        self._sums[key] = (reduce.present, dense)
+        return dense
+
+    def _ring_for(self, size: int, is_wanted: Callable[[], bool]) -> Ring | None:
+        if self._may_share and (self._ring is None or len(self._ring.memory) < size):
+            if self._ring:
+                self._ring.close()
+            self._ring, self._sums, sent = None, {}, self.collective.sent
+            self._ring = Ring.among(self.collective, size, is_wanted)
+            self._may_share, self.collective.sent = self._ring is not None, sent
+        return self._ring
+
+    def _gather(self, total: Total, own: Tensors, share: float, is_wanted: Callable[[], bool]) -> None:
+        parameters, compressor = self._inventory.parameters, self._compressor
+        packed = {
+            index: compressor.pack(index, tensor, index >= len(parameters)) if compressor else pack(tensor, "")
+            for index, tensor in own.items()
+        }
+        terms: dict[int, list[rules.Term]] = {}
+        for their_share, theirs in map(tree.loads, self.collective.gather(tree.dumps((share, packed)), is_wanted)):
+            for index, data in theirs.items():
+                entry = self._inventory.entries[index]
+                terms.setdefault(index, []).append((unpack(data, entry.torch_dtype, entry.shape), their_share))
+        for index, some in terms.items():
+            if index < len(parameters):
+                total.own[index] = rules.combine_gradients(some).to(parameters[index].device)
+            else:
+                total.buffers[index] = some
+        total.squares += rules.squared_norm(total.own.values())

@@ -1,0 +1,163 @@
+"""Sums dense gradients in memory that the workers of one host share.
+
+There is one sum, in as many parts as workers. Each worker starts a part with its own gradient, and
+then adds to each other part after its neighbour has. So all work at once, and in a fixed order.
+"""
+
+import os
+import select
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
+import torch
+from torch import Tensor
+
+from paceline.collective.flats import bytes_for, make_flats
+from paceline.collective.group import Collective, CollectiveFailed, pauses
+from paceline.tensors import rules
+from paceline.tracing import phases
+from paceline.transport import shared_memory
+
+_ENTERED, _PASSED, _DONE = b"epd"
+
+
+class _Offer(msgspec.Struct, array_like=True):
+    pid: int
+    descriptor: int
+    inode: int
+    memory: shared_memory.Handle | None
+
+
+class Ring:
+    """The memory, and a pipe for each worker on which the others say how far they are."""
+
+    def __init__(self, rank: int, memory: memoryview, inbox: int, outboxes: list[int], timeout: float) -> None:
+        self.rank, self.size = rank, len(outboxes)
+        header = _header(self.size)
+        self.squares, self.memory = memory[: 8 * self.size].cast("d"), memory[header:]
+        self._inbox, self._outboxes, self._timeout = inbox, outboxes, timeout
+        self._poller = select.poll()
+        self._poller.register(inbox, select.POLLIN)
+        self._heard: Counter[int] = Counter()
+
+    @classmethod
+    def among(cls, collective: Collective, size: int, is_wanted: Callable[[], bool]) -> "Ring | None":
+        """None, on every rank, unless all are on one host that has the memory."""
+        size += _header(collective.size)
+        created = shared_memory.create(size) if collective.rank == 0 else None
+        opened = [*os.pipe(), *([created[0].descriptor] if created else [])]
+        try:
+            own = _Offer(os.getpid(), opened[0], os.fstat(opened[0]).st_ino, created[0] if created else None)
+            gathered = collective.gather(msgspec.msgpack.encode(own), is_wanted)
+            offers = [msgspec.msgpack.decode(data, type=_Offer) for data in gathered]
+            memory = shared_memory.attach(offers[0].memory, size) if offers[0].memory else None
+            outboxes = [pipe for offer in offers if memory and (pipe := _open(offer)) is not None]
+            opened += outboxes
+            is_ready = memory is not None and len(outboxes) == len(offers)
+            if set(collective.gather(bytes([is_ready]), is_wanted)) != {b"\1"}:
+                return None
+            assert memory is not None
+            return cls(
+                collective.rank, memory, os.dup(opened[0]), [os.dup(pipe) for pipe in outboxes], collective.timeout
+            )
+        finally:
+            for descriptor in opened:
+                os.close(descriptor)
+
+    def meet(self, signal: int, is_wanted: Callable[[], bool]) -> None:
+        for rank, outbox in enumerate(self._outboxes):
+            if rank != self.rank:
+                os.write(outbox, bytes([signal]))
+        self._await(signal, self.size - 1, is_wanted)
+
+    def pass_on(self, is_wanted: Callable[[], bool]) -> None:
+        os.write(self._outboxes[self.rank - 1], bytes([_PASSED]))
+        self._await(_PASSED, 1, is_wanted)
+
+    def close(self) -> None:
+        for descriptor in (self._inbox, *self._outboxes):
+            os.close(descriptor)
+
+    def _await(self, signal: int, count: int, is_wanted: Callable[[], bool]) -> None:
+        waits, deadline = pauses(), time.monotonic() + self._timeout
+        while self._heard[signal] < count:
+            if self._poller.poll(1000 * next(waits)):
+                self._heard.update(os.read(self._inbox, 4096))
+            elif time.monotonic() > deadline or not is_wanted():
+                raise CollectiveFailed("A worker is late, or the membership changed.")
+        self._heard[signal] -= count
+
+
+class RingSum:
+    def __init__(self, ring: Ring, parameters: Sequence[Tensor], indices: Sequence[int]) -> None:
+        assert bytes_for(parameters, indices) <= len(ring.memory)
+        self._ring = ring
+        flats = make_flats(parameters, indices, ring.memory)
+        self.views = {index: view for flat in flats for index, view in flat.views.items()}
+        parts = list(zip(*(flat.parts(ring.size) for flat in flats), strict=True)) or [()] * ring.size
+        order = parts[ring.rank :] + parts[: ring.rank]
+        self._turns = [
+            [
+                (index, start, stop, _row(self.views[index], start, stop))
+                for _, some in part
+                for index, start, stop in some
+            ]
+            for part in order
+        ]
+        self._last = [tensor for tensor, _ in order[-1]]
+
+    def finish(self, gradients: Mapping[int, Tensor], share: float, is_wanted: Callable[[], bool]) -> float:
+        """Leaves the sums in `views`, and gives their squared norm."""
+        ring = self._ring
+        own = {index: _like(view, gradients[index]) for index, view in self.views.items() if index in gradients}
+        before = phases.enter("wait")
+        ring.meet(_ENTERED, is_wanted)  # Until then, a slower worker may be reading the last sum.
+        phases.enter(before)
+        for turn, pieces in enumerate(self._turns):
+            if turn:
+                ring.pass_on(is_wanted)
+            for index, start, stop, total in pieces:
+                if index in own and turn:
+                    total.add_(_row(own[index], start, stop), alpha=share)
+                elif index in own:
+                    torch.mul(_row(own[index], start, stop), share, out=total)
+                elif not turn:
+                    total.zero_()
+        ring.squares[ring.rank] = rules.squared_norm(self._last)
+        ring.meet(_DONE, is_wanted)
+        return sum(ring.squares)
+
+    def take(self, own: Mapping[int, Tensor], scale: float) -> dict[int, Tensor]:
+        """Into the worker's own gradients, since optimizers and scripts may change what they are given."""
+        taken = {}
+        for index, view in self.views.items():
+            target = own.get(index)
+            if target is None or target.is_sparse or target.stride() != view.stride() or target.requires_grad:
+                target = torch.empty_like(view)
+            taken[index] = target.copy_(view) if scale == 1 else torch.mul(view, scale, out=target)
+        return taken
+
+
+def _row(tensor: Tensor, start: int, stop: int) -> Tensor:
+    return tensor.as_strided((stop - start,), (1,), tensor.storage_offset() + start)
+
+
+def _like(view: Tensor, gradient: Tensor) -> Tensor:
+    if gradient.is_sparse or gradient.stride() != view.stride() or gradient.requires_grad:
+        return torch.empty_like(view).copy_(gradient.detach().to_dense())
+    return gradient
+
+
+def _header(ranks: int) -> int:
+    return -(-ranks // 8) * 64
+
+
+def _open(offer: _Offer) -> int | None:
+    """For reading too, so that a write never fails after its reader has died."""
+    path = f"/proc/{offer.pid}/fd/{offer.descriptor}"
+    try:
+        return os.open(path, os.O_RDWR) if os.readlink(path) == f"pipe:[{offer.inode}]" else None
+    except OSError:
+        return None

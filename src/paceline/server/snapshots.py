@@ -1,0 +1,45 @@
+"""Reads the snapshot that the servers took for a worker. It has connections of its own, so any one thread may."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+from torch import Tensor
+
+from paceline.server import messages as s
+from paceline.server.rows import ServerRows, Source
+from paceline.tensors import codec, placement
+from paceline.tensors.replica import SharedState
+
+
+def read_snapshot(
+    sources: list[Source], rows: list[Source] | None, reader: str, index: int, at_home: Callable[[str], str]
+) -> SharedState | None:
+    """None if a server was lost meanwhile. Tables stay on the servers, to be read through `rows`."""
+    values: dict[str, list[tuple[placement.Piece, Tensor]]] = {}
+    states: dict[int, dict[str, list[tuple[placement.Piece, Any]]]] = {}
+    shards: list[s.Install] = []
+    with ExitStack() as stack:
+        connections = [stack.enter_context(closing(connect())) for connect, _ in sources]
+        for connection in connections:
+            connection.send(s.Read(), index=index)
+        for connection, (_, is_there) in zip(connections, sources, strict=True):
+            if not isinstance(shard := connection.wait(is_there), s.Install):
+                return None
+            shards.append(shard)
+            tensors, by_optimizer = codec.unpack(shard.state, connection.channel.receive_rest())
+            connection.send(s.Release())
+            connection.wait(is_there)
+            for piece, tensor in zip(shard.layout.pieces, tensors, strict=True):
+                values.setdefault(piece.entry.name, []).append((piece, tensor))
+            for number, state in enumerate(by_optimizer):
+                by_name = states.setdefault(number, {})
+                for position, value in state.items():
+                    piece = shard.layout.pieces[position]
+                    by_name.setdefault(piece.entry.name, []).append((piece, value))
+    weights: dict[str, Any] = {name: placement.join(parts) for name, parts in values.items()}
+    for number, (spec, steps, _) in enumerate(shards[0].tables if rows else ()):
+        which, touched = s.Snapshotted(reader, index, number), sum(shard.tables[number][2] for shard in shards)
+        weights[shards[0].layout.tables[number].name] = ServerRows(spec, steps, touched, which, rows or [], at_home)
+    optimizers = [{name: placement.join_state(parts) for name, parts in named.items()} for named in states.values()]
+    return SharedState(weights, optimizers)
