@@ -89,6 +89,11 @@ def saving_rows(workload: str, folder: Path, *, rows: int) -> Commands:
     return [[*run, *script("save_rows", workload, folder, rows)]]
 
 
+def saving(workload: str, folder: Path, *, strategy: str) -> Commands:
+    run = [str(_BIN / "paceline"), "run", "--workers", str(WORKERS), "--servers", str(int(strategy == "sync"))]
+    return [[*([sys.executable] if strategy == "alone" else run), *script("save_dense", workload, folder)]]
+
+
 _TCP = ("--transport", "tcp")
 _ASYNC_TCP = partial(paceline, strategy="async", options=_TCP)
 

@@ -17,7 +17,7 @@ _PEERS = {
     "tf-sync": "",
     "sync-tcp": "tf-sync",
 }
-_BARS = {"async": 1.8, "async-tcp": 1.2, "allreduce-tcp": 0.85}
+_BARS = {"async": 2.2, "async-tcp": 1.4, "allreduce": 1.2, "allreduce-tcp": 1.0}
 NAMES = list(_PEERS)
 Samples = dict[str, list[float]]
 
@@ -42,7 +42,8 @@ def measure(run: Run) -> None:
                 for name in names
             ],
         )
-        print_bars(_table_bars(rates) if has_table else _dense_bars(versus))
+        near_limit = bar("allreduce / alone", ratios(rates["allreduce"], rates["alone"]), "at least", 0.8, ".2f")
+        print_bars(_table_bars(rates) if has_table else _dense_bars(versus) + [near_limit] * (workload == "mlp"))
 
 
 def _dense_bars(versus: Samples) -> list[list[str]]:

@@ -45,6 +45,10 @@ class Workload:
 WORKLOADS = {
     "mlp": Workload((784, 512, 512, 10), batch=128, examples=32_768),
     "wide": Workload((2048, 2048, 2048, 2048, 2048, 10), batch=32, examples=4_096),
+    # Its backward pass takes about as long as its gradients need to cross the slow link.
+    "deep": Workload((512, *[512] * 8, 10), batch=4_096, examples=32_768),
+    # With SGD's momentum, a checkpoint has 1 GiB.
+    "huge": Workload((*[4096] * 9, 10), batch=4, examples=4_096),
     "embedding": Workload((32, 64, 10), batch=1_024, examples=131_072, rows=1_000_000),
 }
 # Larger tables, of which the same rows are touched.
@@ -52,4 +56,4 @@ WORKLOADS |= {
     f"embedding-{times}x": replace(WORKLOADS["embedding"], rows=times * 1_000_000, id_range=1_000_000)
     for times in (10, 200)
 }
-DENSE = [name for name, workload in WORKLOADS.items() if not workload.rows]
+DENSE = ["mlp", "wide"]

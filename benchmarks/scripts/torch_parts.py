@@ -1,5 +1,7 @@
 """A workload in PyTorch: the model, the optimizer and the data that every PyTorch entry uses."""
 
+import os
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -21,6 +23,24 @@ def build(workload: Workload, bag: Callable[..., nn.Module] = _SPARSE_BAG) -> tu
         return model, torch.optim.Adagrad(model.parameters(), ADAGRAD_RATE)
     model = nn.Sequential(*layers[:-1])
     return model, torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
+
+
+def slow_down(model: nn.Module, index: int) -> None:
+    """With SLOWDOWN, worker 1 sleeps in each layer, so that its passes take that many times as long."""
+    extra, began = (float(os.environ.get("SLOWDOWN", 1)) - 1) * (index == 1), 0.0
+
+    def start(*_: object) -> None:
+        nonlocal began
+        began = time.perf_counter()
+
+    def sleep(*_: object) -> None:
+        time.sleep(extra * (time.perf_counter() - began))
+        start()
+
+    if extra:
+        model.register_forward_pre_hook(start)
+        for layer in (layer for layer in model if isinstance(layer, nn.Linear)):
+            layer.weight.register_hook(sleep)
 
 
 def tensors(workload: Workload) -> tuple[Tensor, Tensor]:

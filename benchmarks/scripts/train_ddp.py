@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.scripts.torch_parts import build, plain_step, shuffled, tensors
+from benchmarks.scripts.torch_parts import build, plain_step, shuffled, slow_down, tensors
 from benchmarks.timeline import Recorder
 from benchmarks.workloads import WORKERS, WORKLOADS, Workload
 
@@ -27,7 +27,9 @@ def train(workload: Workload, folder: Path, save_every: int) -> None:
         weights, state, step = torch.load(checkpoint, weights_only=True)
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
-    replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    slow_down(model, rank)
+    bucket = int(os.environ.get("BUCKET_MIB", 0)) or None
+    replica = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=bucket)
 
     for batch in shuffled(tensors(workload), workload.batch, rank):
         plain_step(replica, optimizer, *batch)

@@ -1,22 +1,27 @@
 """A Paceline worker, written as a user would write it."""
 
+import os
 import sys
 from pathlib import Path
 
 import torch.nn.functional as F
 
 import paceline
-from benchmarks.scripts.torch_parts import build, tensors
+from benchmarks.scripts.torch_parts import build, slow_down, tensors
 from benchmarks.timeline import Recorder
 from benchmarks.workloads import WORKERS, WORKLOADS, Workload
+from paceline.collective.buckets import BucketSum
 
 
 def train(workload: Workload, folder: Path, strategy: str, directory: str | None = None) -> None:
     model, optimizer = build(workload, paceline.EmbeddingBag)
+    if os.environ.get("OVERLAP") == "0":  # Users have no reason to turn it off, and so no option.
+        BucketSum.can_overlap = False
     data = tensors(workload)
     batch_size = workload.batch * (1 if strategy == "async" else WORKERS)
     with paceline.Session(model, optimizer, F.cross_entropy, directory=directory) as session:
         recorder = Recorder(folder, session.cluster.index)
+        slow_down(model, session.cluster.index)
         for inputs, labels in session.batches(data, batch_size, epochs=None):
             if session.step(inputs, labels).applied:
                 recorder.step(session.global_step * batch_size)
