@@ -10,13 +10,32 @@ from collections.abc import Callable, Collection
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import encryption, faults, keras_fit, memory, overhead, predict, sandbox, scale, speed, start, tables
+from benchmarks import (
+    encryption,
+    faults,
+    hybrid,
+    keras_fit,
+    memory,
+    overhead,
+    overlap,
+    pause,
+    predict,
+    sandbox,
+    scale,
+    speed,
+    start,
+    straggler,
+    tables,
+)
 from benchmarks.link import suite as link
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
 
 SUITES = {
     "speed": speed,
+    "straggler": straggler,
+    "overlap": overlap,
+    "pause": pause,
     "overhead": overhead,
     "memory": memory,
     "faults": faults,
@@ -25,6 +44,7 @@ SUITES = {
     "link": link,
     "keras": keras_fit,
     "tables": tables,
+    "hybrid": hybrid,
     "scale": scale,
     "start": start,
 }
