@@ -163,7 +163,9 @@ class Body:
             boxes = {
                 p: self.holdings[index_of[id(p)]].box(self._cell, False) for p in module.parameters() if p in taken
             }
-            shapes = {p: tuple(part.stop - part.start for part in box) for p, box in boxes.items() if box}
+            shapes: dict[Tensor, tuple[int, ...]] = {
+                p: tuple(part.stop - part.start for part in box) for p, box in boxes.items() if box
+            }
             if shapes and self._runs_here(name):
                 self._shards.append(Shard(module, shapes, mesh, self._layout.offload, gate, self._overrides))
                 self._shards[-1].take_weights()

@@ -142,7 +142,7 @@ def through(wrapper: Callable[..., Any], forward: Callable[..., Any], *args: Any
     """Calls `wrapper(run, *tensors)` for `forward`. It sees the tensors that carry gradients, and no stand-ins."""
     made: list[Any] = []
     inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    spreads = [leaf.spread if _is_spread(leaf) else None for leaf in inputs]
+    spreads = [spread_of(leaf) for leaf in inputs]
     outline = map_leaves(lambda leaf: Tensor if isinstance(leaf, Tensor) else leaf, (args, kwargs))
 
     def run(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -154,17 +154,17 @@ def through(wrapper: Callable[..., Any], forward: Callable[..., Any], *args: Any
     results: Iterator[Tensor] = iter(wrapper(run, *map(_bare, inputs)))
 
     def dress(leaf: Any) -> Any:
-        return _dressed(next(results), leaf.spread if _is_spread(leaf) else None) if isinstance(leaf, Tensor) else leaf
+        return _dressed(next(results), spread_of(leaf)) if isinstance(leaf, Tensor) else leaf
 
     return map_leaves(dress, made.pop())
 
 
-def _is_spread(tensor: Any) -> bool:
-    return isinstance(tensor, Columns) and tensor.gathered is None
+def spread_of(tensor: Tensor) -> Spread | None:
+    return tensor.spread if isinstance(tensor, Columns) and tensor.gathered is None else None
 
 
-def _bare(tensor: Any) -> Any:
-    return tensor.spread.block if _is_spread(tensor) else gathered(tensor)
+def _bare(tensor: Tensor) -> Any:
+    return spread.block if (spread := spread_of(tensor)) else gathered(tensor)
 
 
 def _dressed(tensor: Tensor, spread: Spread | None) -> Tensor:

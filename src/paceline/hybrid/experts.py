@@ -25,7 +25,7 @@ def split_stacked(module: Any, peers: Peers, overrides: Overrides) -> None:
     def forward(local: Callable[..., Tensor], tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         def work(rows: Tensor, numbers: Tensor) -> Tensor:
             if not len(rows):  # It still has to be part of the backward pass.
-                return rows + sum(parameter.flatten()[:0].sum() for parameter in _own(module)).to(rows.dtype)
+                return rows + torch.stack([weight.flatten()[:0].sum() for weight in _own(module)]).sum().to(rows.dtype)
             return local(rows, (numbers - first).unsqueeze(1), rows.new_ones(len(rows), 1))
 
         numbers, each = chosen.reshape(-1), chosen.size(-1)
@@ -75,7 +75,7 @@ class Listed:
         finally:
             self._calls, self._results = [], None
 
-    def _call(self, number: int, tokens: Tensor, *others: Any, **named: Any) -> Tensor:
+    def _call(self, number: int, tokens: Tensor, *others: Any, **named: Any) -> Any:
         if others or named:
             raise self._refusal("its experts take more than their tokens")
         tokens = gathered(tokens)
@@ -85,7 +85,7 @@ class Listed:
         first = self._calls.pop(0) if self._calls else None
         if first is None or first[0] != number or not torch.equal(first[1].nan_to_num(), tokens.nan_to_num()):
             raise self._refusal("one expert's input depends on another's output")
-        result = self._results.pop(0)
+        result: Tensor = self._results.pop(0)
         return result.view(*tokens.shape[:-1], result.size(-1))
 
     def _trade(self) -> list[Tensor]:
@@ -106,7 +106,7 @@ class Listed:
             return torch.cat(made)[order.argsort()]
         # No token came. The trade still has to be part of the backward pass, with no gradient for any expert.
         with torch.no_grad():
-            nothing = self._forwards[self._owners.index(self._peers.part)](rows)
+            nothing: Tensor = self._forwards[self._owners.index(self._peers.part)](rows)
         return nothing + rows.sum().to(nothing.dtype).requires_grad_(torch.is_grad_enabled())
 
     def _refusal(self, cause: str) -> UsageError:

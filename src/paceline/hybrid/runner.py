@@ -150,7 +150,8 @@ class Runner:
 
     def _on_back(self, order: m.Assist, callers: Callers, own: tuple[Tensor, float] | None) -> None:
         self._begin_gradient(order, _pleas(callers))
-        self._backward(*own or (None, 0.0), list(self._kept))
+        loss, weight = own or (None, 0.0)
+        self._backward(loss, weight, list(self._kept))
         self._end_gradient()
 
     def _run_each(
@@ -179,7 +180,7 @@ class Runner:
                 "Under this layout workers pass batches on, so a batch may hold only tensors and plain values."
             )
         if pads or is_uncut:
-            first = own and Micro(*batch.cut(own[0][:2], 0, 2, own[0].size), min(own[0].size, 2))
+            first = own and (*batch.cut(own[0][:2], 0, 2, own[0].size), min(own[0].size, 2))
             sample = self._received(world.share(first, min(pleas), range(world.size)))
         if is_uncut:
             self._custody.deal_stages(lambda: forward(sample.inputs), trains)
@@ -217,7 +218,7 @@ class Runner:
                 _drop_nans(loss)
             roots.append((loss, torch.full_like(loss, weight / self.unit)))
         if roots:
-            torch.autograd.backward(*zip(*roots, strict=True))
+            torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
 
 
 def _pleas(callers: Callers) -> dict[int, Plea]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from paceline.errors import UsageError
 from paceline.hybrid import experts
-from paceline.hybrid.columns import Columns, Spread, gathered
+from paceline.hybrid.columns import Columns, Spread, gathered, spread_of
 from paceline.hybrid.exchanges import Peers, starts, widths
 from paceline.hybrid.modules import Named, Overrides
 
@@ -26,7 +26,7 @@ class Splits:
     """The axis along which a parameter is cut."""
     owners: dict[Tensor, int] = field(default_factory=dict)
     """The one part that has an expert's parameter."""
-    changes: list[Callable[[Peers, Overrides], None]] = field(default_factory=list)
+    changes: list[Callable[[Peers, Overrides], object]] = field(default_factory=list)
     whole: set[str] = field(default_factory=set)
     """Modules that have to stay on one stage."""
 
@@ -48,7 +48,7 @@ def plan(model: nn.Module, chosen: Named, parts: int) -> Splits:
         if _cut_experts(splits, model, name, module, parts) or _cut_attention(splits, module, parts):
             done.update(module.modules())
         elif _is_linear(module) or _is_embedding(module):
-            tied = users[module.weight]
+            tied = users.get(module.weight, {name: module})  # type: ignore[arg-type]
             if _cut_layers(splits, tied, parts):
                 done.update(tied.values())
         else:
@@ -128,7 +128,7 @@ def _by_columns(layer: Any, peers: Peers, sizes: list[int], input: Tensor) -> Te
 
 
 def _by_rows(layer: Any, peers: Peers, sizes: list[int], input: Tensor) -> Tensor:
-    spread = input.spread if isinstance(input, Columns) and input.gathered is None else None
+    spread = spread_of(input)
     if spread and spread.is_whole and spread.columns == sizes:
         block, counts = spread.block, spread.counts
     else:

@@ -134,8 +134,9 @@ class Learner:
         parts = filled_parts(size, self._micro_batches)
         if parts == 1:
             return [(inputs, targets, size)]
-        spans = (bounds(size, part, parts) for part in range(parts))
-        return [(*batch.cut((inputs, targets), start, stop, size), stop - start) for start, stop in spans]
+        spans = [bounds(size, part, parts) for part in range(parts)]
+        cuts = [batch.cut((inputs, targets), start, stop, size) for start, stop in spans]
+        return [(cut[0], cut[1], stop - start) for cut, (start, stop) in zip(cuts, spans, strict=True)]
 
     def _score(self, outputs: Any, targets: Any) -> None:
         if self.gradient and self.meter.metrics:

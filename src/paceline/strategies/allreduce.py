@@ -136,7 +136,7 @@ class Replicas(Engine):
         except CollectiveFailed as failure:
             _log.debug("An all-reduce failed: %s", failure)
             self.close()
-        answer = self.link.call(m.Vote(reduce.round, total and total.squares, *self.traffic))
+        answer = self.link.call(m.Vote(reduce.round, total.squares if total else None, *self.traffic))
         if self._compressor:
             self._compressor.settle(isinstance(answer, m.Decision) and answer.reason is None)
         if total:
