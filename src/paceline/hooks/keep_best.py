@@ -11,7 +11,7 @@ from paceline.checkpoint.contents import Contents
 from paceline.checkpoint.tables import weights_of
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.hooks.ranking import By, Judge
-from paceline.hooks.window import scalars
+from paceline.hooks.values import scalars
 from paceline.session.session import Session
 from paceline.storage.retention import Retention
 

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.hooks.window import OwnValues, Values, Window
+from paceline.hooks.values import OwnValues, Values
+from paceline.hooks.window import Window
 from paceline.session.hook import Hook, Step
 from paceline.session.session import Session
 from paceline.session.timer import Timer

@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.checkpoint.best import folder_name
 from paceline.errors import PacelineWarning, UsageError
-from paceline.hooks.window import scalars
+from paceline.hooks.values import scalars
 from paceline.session.hook import Hook
 from paceline.session.session import Session
 

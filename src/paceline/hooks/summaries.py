@@ -8,7 +8,8 @@ from typing import Any
 from paceline.checkpoint.best import folder_name
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.hooks.events import EventLog
-from paceline.hooks.window import OwnValues, Values, Window, scalars
+from paceline.hooks.values import OwnValues, Values, scalars
+from paceline.hooks.window import Window
 from paceline.session.hook import Hook, Step
 from paceline.session.session import Session
 from paceline.session.timer import Timer

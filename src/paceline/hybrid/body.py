@@ -71,6 +71,7 @@ class Body:
         recompute(layout.recomputed, self._overrides)
         self._shard(layout.sharded, layout.in_shards, grid.lines("replica"), gate)
         self._shard(layout.offloaded, layout.in_offloaded, [(rank,) for rank in range(world.size)], lambda: None)
+        Shard.share_buffers(self._shards)
         if self.cuts:
             for purpose in ("", "back"):
                 world.make_groups(grid.lines("stage"), purpose)

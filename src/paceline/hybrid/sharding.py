@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, share_comm_ctx
 
 from paceline.hybrid.birth import assign
 from paceline.hybrid.columns import through
@@ -62,9 +62,16 @@ class Shard:
         on_cpu = offload or mesh.device_type == "cpu"
         policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
         fully_shard(self._holder, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
+        # So none is fetched ahead: one that no backward pass reached would keep those weights for the next step.
+        self._holder.set_modules_to_backward_prefetch([self._holder])
         self._holder.to_empty(device="cpu" if on_cpu else mesh.device_type)
         self._shards: list[Any] = list(self._holder.parameters())
         new.wrap(module, self._call)
+
+    @staticmethod
+    def share_buffers(shards: list["Shard"]) -> None:
+        """Otherwise each keeps its whole gradient until the backward pass ends: a copy of the model in all."""
+        share_comm_ctx([shard._holder for shard in shards])
 
     @torch.no_grad()
     def take_weights(self) -> None:

@@ -27,8 +27,7 @@ def install(seat: Seat, sharing: Sharing, weights: dict[str, Tensor], hand_fed: 
             raise Unavailable  # A copy of a shard may have been made from the old weights. Do it again.
         return b""
 
-    if seat._held:  # It is what a lost server would be filled from, and the next checkpoint too.
-        seat._held = (seat._held[0], replace(seat._held[1], weights=weights))
+    seat.replace_held_weights(weights)
     if seat.terms.mode.servers:
         sharing.run(Task("install", 0, look, on_servers, chief_first=True), hand_fed)
     seat.engine.overwrite(replace(seat.engine.export(with_optimizers=True), weights=weights))

@@ -234,7 +234,7 @@ class KerasSession(Session):
         return self.strategy.name in ("sync", "async")
 
     def _attach(self) -> None:
-        learner, terms = self._stepper._learner, self._seat.terms
+        learner, terms = self._stepper.learner, self._seat.terms
         assert isinstance(learner, KerasLearner)
         learner.source = self._learn
         index_of = self._seat.replica.inventory.index_of

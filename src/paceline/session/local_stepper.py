@@ -83,7 +83,7 @@ class LocalStepper(Stepper):
 
     def _exchange(self, outputs: Any) -> Step:
         seat, held = self._seat, self.held
-        gradient, loss = self._learner.finish()
+        gradient, loss = self.learner.finish()
         norm = self._engine.step_locally(gradient.optimizers, self._clip_norm) if math.isfinite(loss) else math.nan
         reason: m.Reason | None = None if math.isfinite(norm) else "nonfinite"
         self._count(gradient, loss, applied=reason is None)

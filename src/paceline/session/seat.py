@@ -7,6 +7,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -143,6 +144,11 @@ class Seat:
         progress.loops = dict(self.script.loops)  # Other workers may have finished an epoch that this one has not.
         script = self._capture()
         return lambda: Whole(read(), script, progress)
+
+    def replace_held_weights(self, weights: dict[str, Any]) -> None:
+        """The copy that is held is what a lost server would be filled from, and the next checkpoint too."""
+        if self._held:
+            self._held = (self._held[0], replace(self._held[1], weights=weights))
 
     def release_held(self) -> None:
         self._held = None

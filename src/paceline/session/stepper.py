@@ -61,7 +61,7 @@ class Stepper:
         fire: Callable[..., None],
         anchor: Callable[[], None],
     ) -> None:
-        self._seat, self._learner, self.accumulate, self._seed = seat, learner, accumulate, seed
+        self._seat, self.learner, self.accumulate, self._seed = seat, learner, accumulate, seed
         self._fire, self._anchor, learner.overlapping = fire, anchor, seat.engine.overlapping
         self._device = seat.engine.context.device
         parameters = seat.replica.inventory.parameters
@@ -82,7 +82,7 @@ class Stepper:
 
     @property
     def is_accumulating(self) -> bool:
-        return self._learner.gradient is not None
+        return self.learner.gradient is not None
 
     @property
     def has_unsent_steps(self) -> bool:
@@ -139,7 +139,7 @@ class Stepper:
 
     def drop_batch(self) -> None:
         self.held = self._deal = None
-        self._learner.discard()
+        self.learner.discard()
 
     def step(self, inputs: Any, targets: Any) -> Step:
         inputs, targets = self.to_device((inputs, targets))
@@ -154,9 +154,9 @@ class Stepper:
                 self._digest = batch.digest((inputs, targets))
             calls = self._begin(self._everything, size)
             try:
-                outputs = self._learner.learn(inputs, targets, size, calls)
+                outputs = self.learner.learn(inputs, targets, size, calls)
             except BaseException:
-                self._learner.discard()
+                self.learner.discard()
                 raise
             step = self._finish(outputs)
             # Inside `batches` the batch is dealt again. A batch fed by hand is ours to try again.
@@ -176,15 +176,15 @@ class Stepper:
         size = self.held.size if self.held else 0
         calls = self._begin(optimizers or self._everything, size)
         try:
-            self._learner.backward(loss, (size or 1) if weight is None else weight, calls)
+            self.learner.backward(loss, (size or 1) if weight is None else weight, calls)
         except BaseException:
-            self._learner.discard()
+            self.learner.discard()
             raise
         return self._finish(None, loss)
 
     def end_batch(self) -> None:
         """Makes an update of what has accumulated."""
-        if self._learner.gradient is not None:
+        if self.learner.gradient is not None:
             self._exchange(None)
 
     def flush(self) -> None:
@@ -202,7 +202,7 @@ class Stepper:
         return values.clone()
 
     def unit(self) -> float:
-        gradient = self._learner.gradient
+        gradient = self.learner.gradient
         return gradient.unit / gradient.loss_scale if gradient and gradient.unit else 1.0
 
     def _admit(self, can_redo: bool) -> bool:
@@ -210,7 +210,7 @@ class Stepper:
         seat = self._seat
         if not self._everything:
             raise UsageError("This Session has no optimizer, so it cannot train. Pass one, or use `evaluate`.")
-        if self.held is not None or self._learner.gradient is not None:
+        if self.held is not None or self.learner.gradient is not None:
             return True
         if not self.hand_fed or seat.link.view.attention:
             answer = seat.wait("step", refresh=can_redo)
@@ -243,9 +243,9 @@ class Stepper:
 
     def _begin(self, optimizers: tuple[int, ...], size: int) -> int:
         """Gives the number of calls that will make up this update."""
-        if self._learner.gradient is None:
+        if self.learner.gradient is None:
             self._fire("before_step")
-        gradient, held = self._learner.begin(optimizers, self._loss_scale), self.held
+        gradient, held = self.learner.begin(optimizers, self._loss_scale), self.held
         gradient.is_last_call = held.is_last if held else gradient.calls >= self.accumulate
         if held is None or not held.stepped:
             gradient.examples += size
@@ -255,7 +255,7 @@ class Stepper:
         return held.parts
 
     def _finish(self, outputs: Any, loss: Tensor | None = None) -> Step:
-        gradient = self._learner.gradient
+        gradient = self.learner.gradient
         assert gradient is not None
         if gradient.is_last_call:
             return self._exchange(outputs)
@@ -264,7 +264,7 @@ class Stepper:
 
     def _exchange(self, outputs: Any) -> Step:
         seat, held = self._seat, self.held
-        gradient, loss = self._learner.finish()
+        gradient, loss = self.learner.finish()
         lease = held.deal if held and not held.offered else 0
         if held:
             held.offered = self._offered = True
@@ -289,7 +289,7 @@ class Stepper:
         ready.spent = phases.spent()
         ready.digest, self._digest = self._digest, ""
         if gradient.scored:
-            ready.scores = tree.dumps(self._learner.meter.take())
+            ready.scores = tree.dumps(self.learner.meter.take())
         return ready
 
     def _offer(self, ready: m.Ready) -> m.Decision:
