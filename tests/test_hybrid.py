@@ -30,6 +30,7 @@ def job(tmp_path_factory):
     cases = {name: getattr(lifecycle, name) for name in ONE_OF_A_KIND.split()}
     for name, plan in PLANS.items():
         cases[f"by hand {name}"] = partial(lifecycle.by_hand, strategy=plan)
+        cases[f"handled {name}"] = partial(lifecycle.handled, strategy=plan)
         cases[f"scores {name}"] = partial(lifecycle.scores_and_rows, strategy=plan)
     cases |= {name: partial(lifecycle.half_precision, precision=name, strategy=plan) for name, plan in HALVES.items()}
     return Job(Layout(2), cases, tmp_path_factory.mktemp("hybrid"))
@@ -80,6 +81,19 @@ def test_scores_predictions_and_weights_are_the_whole_models_whoever_asks(job, p
     close((torch.stack(chief["logits"]), torch.stack(chief["classes"])), (logits, logits.argmax(1)))
     close((other["alone"], other["called"], other["logits"]), (scores["loss"], logits[:3], []))
     close([other["state"], other["own state"]], [dict(model.state_dict())] * 2, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_script_never_takes_a_piece_of_a_weight_for_the_whole(job, plan):
+    model = prepared("tower")[0]
+    expected = {name: (value * 2).clamp(-0.1, 0.1) for name, value in model.state_dict().items()}
+    for weights, (copying, saving, reading), classes in job.results(f"handled {plan}"):
+        close(weights, expected)
+        assert "cannot be copied" in copying and "Use session.save()" in saving and classes == {nn.Parameter}
+        if plan == "stages":
+            assert "which has none of it, cannot read it" in reading
+        else:
+            close(reading, [expected[name].sum() for name, _ in model.named_parameters()])
 
 
 def test_a_split_classifier_never_sends_its_logits(job):
@@ -163,10 +177,12 @@ def test_the_groups_listen_on_loopback_and_end_with_the_session(job):
     ("case", "text"),
     {
         "pattern": r"split has 'haed', which matches no module.*: head",
-        "layout": r"2 workers cannot be arranged as 2 stages and a 2-way split.*stages=1, split_size=2; stages=2, split",
+        "layout": r"2 workers cannot be arranged as 2 stages and a 2-way split.*stages=1, split_size=2; stages=2,",
         "one block": "cannot be cut into 2 stages",
         "no layer": r"blocks\.0\.norm \(LayerNorm\) cannot be split 2 ways",
-        "tie": "tied to 1, which cannot be split",
+        "compiled": "cannot cut a model that torch.compile has wrapped",
+        "second derivative": "takes no second derivative",
+        "loose weights": "Most weights are used outside their blocks",
         "optimizer": "Adafactor may need the whole of stem.weight",
         "inside": "would start inside blocks.1, which has to stay whole",
         "side channel": "No stage can start at last, as an earlier module passes on a tensor",
@@ -182,11 +198,18 @@ def test_what_cannot_work_is_refused_by_name_on_every_worker(job, case, text):
 
 
 def test_options_are_read_as_people_type_them():
-    typed = paceline.strategies.choose(" Hybrid: Stages=2, split = *.attn, *.Mlp, shard=TRUE, schedule=GPipe,", "", 0)
+    typed = paceline.strategies.choose(" Hybrid: Stages=2, split = *.attn, *.Mlp, Shard, schedule=GPipe,", "", 0)
     assert typed == Hybrid(stages="2", split=["*.attn", " *.Mlp"], shard=True, schedule="gpipe")
     assert str(typed) == "hybrid:stages=2,split=*.attn+*.Mlp,shard=True,schedule=gpipe"
     assert str(Hybrid(recompute=nn.Linear)) == "hybrid:recompute=Linear"
-    for options in ({"stages": 0}, {"split": 2}, {"split_size": 2}, {"shard": "1"}, {"schedule": "zigzag"}):
+    for options in (
+        {"stages": 0},
+        {"split": 2},
+        {"split_size": 2},
+        {"shard": "1"},
+        {"split": "2"},
+        {"schedule": "zigzag"},
+    ):
         with pytest.raises(paceline.UsageError, match=next(iter(options))):
             Hybrid(**options)
 
@@ -203,11 +226,11 @@ def test_recomputing_keeps_fewer_activations_and_the_same_dropout():
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 64), nn.Dropout(), nn.Linear(64, 8)) for _ in range(3)))
         saved = []
-        with paceline.Session(
-            model, torch.optim.SGD(model.parameters(), 0.1), F.mse_loss, strategy=strategy
-        ) as session:
-            with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-                session.step(torch.ones(100, 8), torch.zeros(100, 8))
+        with (
+            paceline.Session(model, torch.optim.SGD(model.parameters(), 0.1), F.mse_loss, strategy=strategy) as session,
+            torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t),
+        ):
+            session.step(torch.ones(100, 8), torch.zeros(100, 8))
         return sum(saved), model.state_dict(), [vars(module).get("forward") for module in model.modules()]
 
     ours, theirs = saved_and_weights(Hybrid(recompute=["0", "1", "2"])), saved_and_weights(None)

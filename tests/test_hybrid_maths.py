@@ -29,6 +29,10 @@ TWO = {
     "shard by update": ("tower", Hybrid(shard="blocks", recompute="*.up"), 0.6, {"by_update": True}),
     "shard experts": ("mixture", Hybrid(shard=True, offload=True), 0.6, {"optimizer": "adam"}),
     "shard beside a sparse table": ("encoder", Hybrid(shard=True), 0.65, {}),
+    "unruly stages": ("unruly", Hybrid(stages="rnn"), 1, {}),
+    "unruly split": ("unruly", Hybrid(split=("words", "places")), 0.8, {}),
+    "unruly shard": ("unruly", Hybrid(shard=True), 0.6, {"by_update": True}),
+    "penalized split": ("penalized", Hybrid(split="blocks"), 0.65, {}),
     "recompute": ("convolutions", Hybrid(recompute=True), 1, {}),
     "gpt2 stages": ("gpt2", Hybrid(stages=2, recompute=True), 0.6, {"micro_batches": 2}),
     "gpt2 split": ("gpt2-shifted", Hybrid(split=GPT2_LAYERS, recompute="*.mlp"), 0.6, {}),
@@ -42,6 +46,7 @@ FOUR = {
     "four stages": ("tower", Hybrid(stages=4), 0.4, {"micro_batches": 2}),
     "pipeline x shard": ("tower", Hybrid(stages=2, shard=True), 0.35, {"optimizer": "adam"}),
     "split x shard": ("classifier", Hybrid(split=("blocks", "head"), split_size=2, shard=True), 0.3, {}),
+    "unruly split x shard": ("unruly", Hybrid(split=("words", "places"), split_size=2, shard=True), 0.45, {}),
     "experts four ways": ("mixture", Hybrid(split="*.experts"), 0.55, {}),
 }
 GPT2_PAIRS = {

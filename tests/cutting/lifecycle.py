@@ -1,5 +1,6 @@
 """What a script does around its steps, under a layout. Each case runs on every worker."""
 
+import copy
 import os
 from unittest import mock
 
@@ -15,7 +16,7 @@ import paceline
 from cutting import models
 from cutting.training import CLIP, prepared, state_of
 from paceline import Hybrid
-from paceline.hooks import Checkpoint, Evaluate, KeepBest
+from paceline.hooks import Checkpoint, Evaluate, KeepBest, StopOnNan
 
 MOVES = [Hybrid(stages=2), Hybrid(split=("blocks", "head")), paceline.AllReduce(), Hybrid(shard=True), Hybrid(stages=2)]
 
@@ -140,6 +141,25 @@ def half_precision(worker, precision, strategy):
     return state_of(model, optimizer) | {"step": session.global_step}
 
 
+def handled(worker, strategy):
+    """The script loads, clamps, reads and tries to copy the weights of an open Session."""
+    model, optimizer, loss, loader = prepared("tower")
+    other = {name: value * 2 for name, value in model.state_dict().items()}
+    refusals, hooks = [], [StopOnNan(), Checkpoint(every_steps=1)]
+    with paceline.Session(model, optimizer, loss, strategy=strategy, hooks=hooks, directory=worker.folder) as session:
+        session.step(*loader.dataset[worker.index :: 2])
+        model.load_state_dict(other)
+        for parameter in model.parameters():
+            parameter.data.clamp_(-0.1, 0.1)
+        for use in (lambda: copy.deepcopy(model), optimizer.state_dict, lambda: [p.sum() for p in model.parameters()]):
+            try:
+                refusals.append(use())
+            except paceline.UsageError as error:
+                refusals.append(str(error))
+        session.state_dict()
+    return dict(model.state_dict()), refusals, {type(parameter) for parameter in model.parameters()}
+
+
 def not_finite(worker):
     model, optimizer, loss, loader = prepared("tower")
     with paceline.Session(model, optimizer, loss, strategy=Hybrid(stages=2), clip_norm=CLIP) as session:
@@ -189,10 +209,9 @@ class Fickle(models.Tower):
         return self.head(self.stem(x)) if len(x) == 3 else super().forward(x)
 
 
-def tied_to_a_convolution():
-    model = nn.Sequential(nn.Linear(7, 7), nn.LayerNorm([7, 7]))
-    model[1].weight = model[0].weight
-    return model
+class Decayed(models.Tower):
+    def forward(self, x):
+        return super().forward(x) * sum(parameter.square().sum() for parameter in self.parameters())
 
 
 def refusals(worker):
@@ -222,7 +241,9 @@ def refusals(worker):
         "layout": refusal(models.Tower, Hybrid(stages=2, split="head", split_size=2)),
         "one block": refusal(lambda: nn.Linear(7, 5), Hybrid(stages=2)),
         "no layer": refusal(models.Tower, Hybrid(split="*.norm")),
-        "tie": refusal(tied_to_a_convolution, Hybrid(split=["0"])),
+        "compiled": refusal(lambda: torch.compile(models.Tower(), backend="eager"), Hybrid(shard=True)),
+        "second derivative": refusal(models.Penalized, Hybrid(shard=True)),
+        "loose weights": refusal(Decayed, Hybrid(stages=2)),
         "optimizer": refusal(models.Tower, Hybrid(shard=True), kind=torch.optim.Adafactor),
         "inside": refusal(models.Tower, Hybrid(stages="blocks.1.up", recompute="blocks")),
         "side channel": refusal(Whisperer, Hybrid(stages="last")),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 EXAMPLES, BATCH = 23, 10
 """The last batch has 3 examples, so only one worker gets a slice of it."""
@@ -19,7 +20,6 @@ class Problem:
     """Gives the examples, as a list of pairs or a pair of tensors."""
     loss: Callable = F.cross_entropy
     collate: Callable | None = None
-    rate: float = 0.1
     frozen_statistics: bool = False
 
 
@@ -86,6 +86,35 @@ class Encoder(nn.Module):
 
     def forward(self, ids):
         return self.head(self.encoder(self.words(ids)).mean(1))
+
+
+class Unruly(nn.Module):
+    """It uses weights outside their layers, changes a view in place, packs sequences and masks a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(WORDS, 8), nn.Embedding(9, 8)
+        self.mix, self.rnn = nn.Linear(8, 8), nn.GRU(8, 8, batch_first=True)
+        self.pruned = prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.3)
+        self.mix.bias.register_hook(lambda gradient: gradient * (torch.arange(8) % 2))
+
+    def forward(self, ids):
+        x = self.mix(self.words(ids) + self.places.weight[: ids.size(1)]).relu_()
+        packed = nn.utils.rnn.pack_padded_sequence(x, [ids.size(1)] * len(ids), batch_first=True)
+        x = nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
+        return self.pruned(x[:, -1]) @ F.normalize(self.words.weight).T
+
+
+class Penalized(Tower):
+    """Its loss has the gradient of its output, as a critic's has, and all its weights."""
+
+    def forward(self, x):
+        with torch.enable_grad():
+            logits = super().forward(x := x.clone().requires_grad_())
+            (slope,) = torch.autograd.grad(logits.sum(), x, create_graph=True)
+        return logits * (
+            1 + slope.square().sum(1, keepdim=True) + 0.01 * sum(p.square().sum() for p in self.parameters())
+        )
 
 
 def mixture():
@@ -163,6 +192,8 @@ PROBLEMS = {
     "classifier": Problem(lambda: Tower(CLASSES), labelled(7, classes=CLASSES), smoothed),
     "mixture": Problem(mixture, labelled(7)),
     "encoder": Problem(Encoder, lambda: (torch.randint(WORDS, (EXAMPLES, 6)), torch.randint(5, (EXAMPLES,)))),
+    "unruly": Problem(Unruly, lambda: (torch.randint(WORDS, (EXAMPLES, 6)), torch.randint(WORDS, (EXAMPLES,)))),
+    "penalized": Problem(Penalized, labelled(7)),
     "convolutions": Problem(convolutions, labelled(3, 8, 8), frozen_statistics=True),
     "gpt2": Problem(gpt2, sentences, token_loss, padded),
     "gpt2-shifted": Problem(gpt2, sentences, shifted_loss, padded),

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from cutting.models import BATCH, PROBLEMS
+from paceline.hybrid.guards import piece
 
 CLIP, EPOCHS = 0.3, 2
 
@@ -83,8 +84,8 @@ def in_session(worker, name, strategy, optimizer="sgd", epochs=EPOCHS, by_update
                 step = session.step(inputs, targets)
             steps += [(step.loss, step.grad_norm)] * step.applied
         score = session.evaluate(loader)["loss"]
-        held = sum(p.numel() for p in model.parameters() if any(p.stride()))
-        held /= sum(p.numel() for p in PROBLEMS[name].build().parameters())
+        held = sum(own.numel() for own in map(piece, model.parameters()) if any(own.stride()))
+        held /= sum(p.numel() for p in model.parameters())
     return state_of(model, optimizer) | {"steps": steps, "loss": score, "held": held, "placement": session.placement()}
 
 

@@ -6,6 +6,8 @@ import warnings
 import torch
 
 from paceline.errors import DivergedError, PacelineWarning
+from paceline.hybrid.birth import is_blank
+from paceline.hybrid.guards import piece
 from paceline.session.hook import Hook, Step
 from paceline.session.session import Session
 
@@ -49,7 +51,8 @@ class StopOnNan(Hook):
 
 
 def _not_finite(session: Session) -> list[str]:
-    here = [(name, value) for name, value in session.model.named_parameters() if not value.is_meta]  # Not tables.
+    here = [(name, piece(value)) for name, value in session.model.named_parameters() if not value.is_meta]  # No tables.
+    here = [(name, value) for name, value in here if not is_blank(value)]
     return [name for name, value in here if not torch.isfinite(value).all()]
 
 

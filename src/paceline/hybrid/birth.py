@@ -19,6 +19,10 @@ def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str
     return torch.full((), value if is_real else 0, dtype=dtype, device=device).expand(shape)
 
 
+def is_blank(tensor: Tensor) -> bool:
+    return tensor.dim() > 0 and not tensor.is_sparse and not any(tensor.stride())
+
+
 def assign(parameter: Tensor, value: Tensor) -> None:
     """Keeps the object, which the optimizer and the script refer to."""
     if parameter.is_meta or value.is_meta:
@@ -46,6 +50,12 @@ class Birth:
         self._latest: dict[str, Tensor] = {}
         if not self._paths:
             return
+        for path, module in model.named_modules():
+            if lost := [key for key, value in vars(module).items() if type(value) is Tensor and value.is_meta]:
+                raise UsageError(
+                    f"{f'{path}.{lost[0]}'.lstrip('.')} is a plain attribute on the meta device, so nothing can "
+                    'initialize it. Make it with device="cpu".'
+                )
         self._skeleton = copy.deepcopy(model, {id(tensor): _meta(tensor) for tensor in everything.values()})
         for parameter in model.parameters():
             if _is_unborn(parameter):
@@ -72,7 +82,7 @@ class Birth:
         """`value`, with initial values wherever no warm start or checkpoint has given it any."""
         if name not in self._paths or not value.numel():
             return value
-        if not any(value.stride()):
+        if is_blank(value):
             return self._initial(self._paths[name]) if value[(0,) * value.dim()].isnan() else value
         missing = value.isnan()
         return value.where(~missing, self._initial(self._paths[name]).to(value.dtype)) if missing.any() else value
@@ -123,9 +133,7 @@ def _is_unborn(tensor: Tensor) -> bool:
     """A blank is what a Session that failed has left. A table's weight is of a class of its own."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_sparse:
         return False
-    return tensor.is_meta or (
-        tensor.numel() > 1 and not any(tensor.stride()) and bool(tensor[(0,) * tensor.dim()].isnan())
-    )
+    return tensor.is_meta or (tensor.numel() > 1 and is_blank(tensor) and bool(tensor[(0,) * tensor.dim()].isnan()))
 
 
 def _meta(tensor: Tensor) -> Tensor:

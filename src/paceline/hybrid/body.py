@@ -1,6 +1,7 @@
 """This worker's part of the model: makes it from the chief's state, gives it back, and sums its gradients."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from paceline.hybrid import modules, transfer
 from paceline.hybrid.birth import assign, blank
 from paceline.hybrid.cuts import Cuts
-from paceline.hybrid.exchanges import Peers
-from paceline.hybrid.layout import Layout
+from paceline.hybrid.exchanges import Peers, widths
+from paceline.hybrid.grid import Axis
+from paceline.hybrid.guards import Guards, Place
+from paceline.hybrid.layout import Holding, Layout
 from paceline.hybrid.modules import Named, Overrides
 from paceline.hybrid.recompute import recompute
 from paceline.hybrid.sharding import Shard
@@ -43,6 +46,7 @@ class Body:
         self.stage: Stage | None = None
         self._shards: list[Shard] = []
         self._overrides = Overrides()
+        self.guards = Guards({})
         self._had_fast_path = torch.backends.mha.get_fastpath_enabled()
 
     def boxes(self, once: bool) -> list[transfer.Boxes]:
@@ -65,9 +69,13 @@ class Body:
             )
             assign(parameter, value if stays else value.to(world.device))
         torch.backends.mha.set_fastpath_enabled(False)  # It takes the weights of layers without calling them.
+        peers: dict[Axis, Peers] = {}
+        axes: dict[Axis, bool] = {"part": grid.parts > 1, "replica": bool(layout.sharded)}
+        for axis in filter(axes.__getitem__, axes):
+            world.make_groups(grid.lines(axis))
+            peers[axis] = Peers(world, grid.line(axis, world.rank), gate)
         if grid.parts > 1:
-            world.make_groups(grid.lines("part"))
-            layout.splits.apply(Peers(world, grid.line("part", world.rank), gate), self._overrides)
+            layout.splits.apply(peers["part"], self._overrides)
         recompute(layout.recomputed, self._overrides)
         self._shard(layout.sharded, layout.in_shards, grid.lines("replica"), gate)
         self._shard(layout.offloaded, layout.in_offloaded, [(rank,) for rank in range(world.size)], lambda: None)
@@ -76,8 +84,11 @@ class Body:
             for purpose in ("", "back"):
                 world.make_groups(grid.lines("stage"), purpose)
             self.stage = Stage(world, grid.line("stage", world.rank), self.cuts, layout.blocks, self._overrides)
+        self.guards = Guards(self._places(peers))
 
     def remove(self) -> None:
+        self.guards.take_down()
+        self.guards = Guards({})
         self.rest()
         self._overrides.undo()
         torch.backends.mha.set_fastpath_enabled(self._had_fast_path)
@@ -123,6 +134,25 @@ class Body:
     def after_update(self) -> None:
         for shard in self._shards:
             shard.take_weights()
+
+    def _places(self, peers: dict[Axis, Peers]) -> dict[Tensor, Place]:
+        """Of the parameters that are not whole on this worker's device."""
+        inventory, places = self._replica.inventory, dict[Tensor, Place]()
+        for parameter, entry, holding in zip(inventory.parameters, inventory.entries, self.holdings, strict=False):
+            box = holding.box(self._cell)
+            if box is None or holding.sharded or holding.axis is not None or parameter.device != self._world.device:
+                places[parameter] = Place(entry.name, entry.shape, box, partial(self._whole, holding, peers))
+        return places
+
+    def _whole(self, holding: Holding, peers: dict[Axis, Peers], piece: Tensor) -> Tensor:
+        grid, piece = self._layout.grid, piece.to(self._world.device)
+        if holding.sharded:
+            boxes = (holding.box(self._cell._replace(replica=replica)) for replica in range(grid.replicas))
+            piece = peers["replica"].gather(piece, [box[0].stop - box[0].start for box in boxes if box])
+        if (axis := holding.axis) is not None:
+            piece = peers["part"].gather(piece.movedim(axis, 0), widths(holding.shape[axis], grid.parts))
+            piece = piece.movedim(0, axis).contiguous()
+        return piece
 
     def _sum(self, gradients: dict[int, Tensor]) -> None:
         world, works = self._world, list[Any]()

@@ -5,14 +5,14 @@ this worker's columns. Pointwise functions, a layer split by rows, cross-entropy
 that as it is; any other function first trades it for the real thing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paceline.data.nesting import leaves, map_leaves
+from paceline.data.nesting import map_leaves
 from paceline.errors import UsageError
 from paceline.hybrid import logits
 from paceline.hybrid.exchanges import Peers, starts
@@ -138,37 +138,8 @@ def gathered(value: Any) -> Any:
     return map_leaves(lambda leaf: leaf.whole() if isinstance(leaf, Columns) else leaf, value)
 
 
-def through(wrapper: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls `wrapper(run, *tensors)` for `forward`. It sees the tensors that carry gradients, and no stand-ins."""
-    made: list[Any] = []
-    inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    spreads = [spread_of(leaf) for leaf in inputs]
-    outline = map_leaves(lambda leaf: Tensor if isinstance(leaf, Tensor) else leaf, (args, kwargs))
-
-    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-        given = (_dressed(tensor, spread) for tensor, spread in zip(tensors, spreads, strict=True))
-        own_args, own_kwargs = map_leaves(lambda leaf: next(given) if leaf is Tensor else leaf, outline)
-        made[:] = [forward(*own_args, **own_kwargs)]
-        return tuple(_bare(leaf) for leaf in leaves(made[0]) if isinstance(leaf, Tensor))
-
-    results: Iterator[Tensor] = iter(wrapper(run, *map(_bare, inputs)))
-
-    def dress(leaf: Any) -> Any:
-        return _dressed(next(results), spread_of(leaf)) if isinstance(leaf, Tensor) else leaf
-
-    return map_leaves(dress, made.pop())
-
-
 def spread_of(tensor: Tensor) -> Spread | None:
     return tensor.spread if isinstance(tensor, Columns) and tensor.gathered is None else None
-
-
-def _bare(tensor: Tensor) -> Any:
-    return spread.block if (spread := spread_of(tensor)) else gathered(tensor)
-
-
-def _dressed(tensor: Tensor, spread: Spread | None) -> Tensor:
-    return Columns.of(replace(spread, block=tensor)) if spread else tensor
 
 
 def _of_rows(index: Any, dimensions: int) -> tuple[Any, ...] | None:

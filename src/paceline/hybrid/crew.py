@@ -115,7 +115,8 @@ class Crew:
             if order.job == "layer" and len(callers) < self._world.size:
                 raise UsageError(
                     f"Only worker {min(callers)}{' and some others' * (len(callers) > 1)} called a cut layer, which "
-                    "needs every worker. Call the whole model, or use `step`: the others then help without a batch."
+                    "needs every worker, or read a cut weight. Do that on all, and give each a slice of every batch "
+                    "(drop_last=True); or call the whole model or its state_dict(), with which the others help."
                 )
             result = None if order.job == "layer" else self.jobs[order.job.split()[0]](order, callers, own)
         phases.enter(before)

@@ -3,6 +3,7 @@
 import socket
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from paceline.data import batch
 from paceline.errors import PacelineError, PacelineWarning, UsageError
 from paceline.hybrid import transfer
-from paceline.hybrid.birth import Birth, assign, blank
+from paceline.hybrid.birth import Birth, assign, blank, is_blank
 from paceline.hybrid.body import Body
 from paceline.hybrid.crew import Callers, Crew
 from paceline.hybrid.cuts import Cuts, cut
@@ -116,11 +117,16 @@ class Custody:
             inventory.tensor(index).data.copy_(pieces.weights[inventory.entries[index].name])
         self._replica.buffers.remember()
         self._replica.load_optimizers(pieces.optimizers)
+        body.guards.put_up()
 
     def _at_start(self, name: str) -> transfer.Item:
         assert self._start is not None
         weight, states = transfer.item_of(self._start, name)
         return self._birth.completed(name, weight), states
+
+    def _pieces(self, with_optimizers: bool) -> SharedState:
+        with self.body.guards.down() if self.body else nullcontext():
+            return self._replica.export(with_optimizers, copy=False)
 
     def _whole_boxes(self, ranks: range) -> list[transfer.Boxes]:
         return [dict.fromkeys(ranks, ()) for _ in self._replica.inventory.entries]
@@ -128,7 +134,7 @@ class Custody:
     def _on_gather(self, order: m.Assist, callers: Callers, own: None) -> SharedState:
         ((target, with_optimizers),) = callers.items()
         inventory, boxes = self._replica.inventory, self._whole_boxes(range(_CHIEF + 1))
-        pieces = self._replica.export(with_optimizers, copy=False)
+        pieces = self._pieces(with_optimizers)
         if self.body:
             boxes[: len(inventory.parameters)] = self.body.boxes(once=True)
 
@@ -142,8 +148,12 @@ class Custody:
         return state
 
     def _on_digest(self, order: m.Assist, callers: Callers, own: None) -> str:
-        held = self._replica.export(False, copy=False) if self.body else self._start
-        tensors = [tensor for tensor in (held.weights.values() if held else ()) if _has_values(tensor)]
+        held = self._pieces(with_optimizers=False) if self.body else self._start
+        tensors = [
+            tensor
+            for tensor in (held.weights.values() if held else ())
+            if isinstance(tensor, Tensor) and not is_blank(tensor)
+        ]
         return batch.digest(self._crew.world.everyones(batch.digest(tensors)))
 
     def _on_join(self, order: m.Assist, callers: Callers, state: SharedState | None) -> None:
@@ -190,10 +200,6 @@ class Custody:
             if size < 0.8 * torch.cuda.mem_get_info(self._device)[0]:
                 return self._device
         return torch.device("cpu")
-
-
-def _has_values(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and (tensor.dim() == 0 or any(tensor.stride()))
 
 
 def _size_of(state: SharedState) -> int:

@@ -32,6 +32,11 @@ class Cuts:
 
 
 def cut(trace: Trace, blocks: Named, parameters: Sequence[Tensor], stages: int | Sequence[str]) -> Cuts:
+    if sum(weight.numel() for weight in trace.loose) > 0.9 * sum(parameter.numel() for parameter in parameters):
+        raise UsageError(
+            "Most weights are used outside their blocks, by the loss or by hooks, so every stage would hold them. "
+            "For a penalty on the weights, use the optimizer's weight_decay; or use `shard` in place of `stages`."
+        )
     crossing = _crossing(trace)
     weighty = [number for number, call in enumerate(trace.calls) if call.weights]
     possible = [

@@ -87,4 +87,4 @@ class _Swap(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return context.peers.all_to_all(gradient, *context.way_back), None, None, None
+        return _Swap.apply(gradient, context.peers, *context.way_back), None, None, None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from paceline.errors import UsageError
 from paceline.hybrid.columns import gathered
 from paceline.hybrid.exchanges import Peers, starts, widths
+from paceline.hybrid.guards import piece
 from paceline.hybrid.modules import Overrides
 
 
@@ -25,8 +26,16 @@ def split_stacked(module: Any, peers: Peers, overrides: Overrides) -> None:
     def forward(local: Callable[..., Tensor], tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         def work(rows: Tensor, numbers: Tensor) -> Tensor:
             if not len(rows):  # It still has to be part of the backward pass.
-                return rows + torch.stack([weight.flatten()[:0].sum() for weight in _own(module)]).sum().to(rows.dtype)
-            return local(rows, (numbers - first).unsqueeze(1), rows.new_ones(len(rows), 1))
+                return rows + torch.stack([weight.flatten()[:0].sum() for weight in _own(module).values()]).sum().to(
+                    rows.dtype
+                )
+            pieces = Overrides()
+            for name, weight in _own(module).items():
+                pieces.set(module, name, weight)
+            try:
+                return local(rows, (numbers - first).unsqueeze(1), rows.new_ones(len(rows), 1))
+            finally:
+                pieces.undo()
 
         numbers, each = chosen.reshape(-1), chosen.size(-1)
         made = peers.route([tokens.repeat_interleave(each, 0), numbers], chosen.new_tensor(homes)[numbers], work)
@@ -36,8 +45,8 @@ def split_stacked(module: Any, peers: Peers, overrides: Overrides) -> None:
     overrides.wrap(module, forward)
 
 
-def _own(module: nn.Module) -> list[Tensor]:
-    return [getattr(module, name) for name, _ in module.named_parameters(recurse=False)]
+def _own(module: nn.Module) -> dict[str, Tensor]:
+    return {name: piece(getattr(module, name)) for name, _ in module.named_parameters(recurse=False)}
 
 
 class Listed:

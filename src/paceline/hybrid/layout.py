@@ -1,12 +1,13 @@
 """Decides, from the names in a `Hybrid`, which worker holds which piece of each parameter."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor, nn, optim
 
-from paceline.errors import UsageError
+from paceline.errors import PacelineWarning, UsageError
 from paceline.hybrid import modules, split
 from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.exchanges import starts, widths
@@ -85,6 +86,8 @@ class Layout:
 
     def __init__(self, options: Options, model: nn.Module, optimizers: Sequence[optim.Optimizer], workers: int) -> None:
         self.model, self.schedule, self.offload = model, options.schedule, options.offload
+        if options.cuts(workers) and any("_orig_mod" in name for name, _ in model.named_modules()):
+            raise UsageError("Hybrid cannot cut a model that torch.compile has wrapped. Pass the plain model.")
         chosen = modules.matching(model, options.split, "split")
         self.stages = options.stages if isinstance(options.stages, int) else _starts(model, options.stages)
         count = self.stages if isinstance(self.stages, int) else len(self.stages) + 1
@@ -104,12 +107,18 @@ class Layout:
         self.offloaded = self._outside(self.sharded, weighty) if options.offload else {}
         """What is kept on the CPU without being sharded."""
         self.in_shards, self.in_offloaded = self._only_in(self.sharded), self._only_in(self.offloaded)
-        if self.grid.stages > 1 and (not modules.is_called(model) or len(weighty) < self.grid.stages):
+        if self.grid.stages > 1 and not modules.is_called(model):
             raise UsageError(
-                f"The model cannot be cut into {self.grid.stages} stages: it needs a forward method and a block with "
-                f"weights for each, and has {', '.join(weighty) or 'none'}. Use fewer stages, name modules inside a "
-                "block as `stages`, or use `shard`."
+                "The model cannot be cut into stages, as it has no forward method. Use `shard` or `split`."
             )
+        if len(weighty) < self.grid.stages > 1:
+            raise UsageError(
+                f"The model cannot be cut into {self.grid.stages} stages, as its only blocks with weights are: "
+                f"{', '.join(weighty) or 'none'}. Use fewer, name modules inside a block as `stages`, or use `shard`."
+            )
+        if options.shard and self.grid.replicas == 1 < workers:
+            text = f"Nothing is sharded, as stages and splits take all {workers} workers. Use twice as many."
+            warnings.warn(text, PacelineWarning, stacklevel=5)
         self._check_optimizers(optimizers)
 
     def holding(self, parameter: Tensor, shape: tuple[int, ...], cuts: Cuts | None) -> Holding:
@@ -167,6 +176,7 @@ class Layout:
             is_dense = getattr(module, "sparse", False) is not True
             for parameter in module.parameters(recurse=False):
                 is_fit = module in inside and is_dense and parameter.dim() > 0 and parameter.is_floating_point()
+                is_fit &= not parameter._backward_hooks  # FSDP2's gradients would not pass through them.
                 takes[parameter] = takes.get(parameter, True) and is_fit
         return {parameter for parameter, is_fit in takes.items() if is_fit}
 

@@ -4,11 +4,12 @@ import difflib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
 from paceline.errors import UsageError
+from paceline.tensors.inventory import own_name
 
 Named = dict[str, nn.Module]
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -38,7 +39,7 @@ def matching(model: nn.Module, patterns: Sequence[object], option: str) -> Named
 
 def _matches(pattern: object, name: str, module: nn.Module) -> bool:
     if isinstance(pattern, str):
-        return fnmatchcase(name, pattern) or pattern == type(module).__name__
+        return fnmatchcase(own_name(name), pattern) or pattern == type(module).__name__
     return isinstance(module, pattern) if isinstance(pattern, type) else module is pattern
 
 
@@ -96,6 +97,13 @@ def _has_stack(module: nn.Module) -> bool:
 
 def has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
+
+
+class Uncopyable:
+    """For what a cut model's modules refer to."""
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UsageError("The model is cut across workers, so it cannot be copied or pickled. Use its state_dict().")
 
 
 class Overrides:

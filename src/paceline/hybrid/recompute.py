@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from paceline.data.nesting import map_leaves
-from paceline.hybrid.columns import through
 from paceline.hybrid.modules import Named, Overrides
+from paceline.hybrid.wrapping import through
 from paceline.tensors.modes import keeping_buffers
 
 

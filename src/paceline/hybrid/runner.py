@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.data import batch
 from paceline.data.nesting import map_leaves
@@ -23,6 +23,7 @@ from paceline.hybrid.columns import Columns, gathered
 from paceline.hybrid.crew import Callers, Crew
 from paceline.hybrid.custody import Custody
 from paceline.hybrid.layout import Layout
+from paceline.hybrid.modules import Uncopyable
 from paceline.hybrid.orders import Forward, Micro, Plea, Recipe
 from paceline.hybrid.stage import schedule
 from paceline.protocol import messages as m
@@ -33,7 +34,7 @@ HUGE = 4096
 """From this many columns on, split outputs are not gathered for `Step.outputs` and metrics."""
 
 
-class Runner:
+class Runner(Uncopyable):
     def __init__(self, crew: Crew, custody: Custody, layout: Layout, replica: Replica) -> None:
         self._crew, self._custody, self._layout, self._replica = crew, custody, layout, replica
         self.recipe: Recipe
@@ -45,7 +46,6 @@ class Runner:
         self.is_undecided = False
         self._kept: deque[Tensor] = deque(maxlen=256)
         """Outputs of the script's own passes, if some worker only helped. All take zeros back through them."""
-        self._awaits_backward = False
         crew.jobs |= {"train": self._on_train, "infer": self._on_infer, "call": self._on_call, "back": self._on_back}
 
     @property
@@ -86,7 +86,7 @@ class Runner:
 
     def _on_train(self, order: m.Assist, callers: Callers, own: list[Micro] | None) -> Any:
         pleas, recipe, world = _pleas(callers), self.recipe, self._crew.world
-        turns = self._turns(pleas, own, recipe.forward, trains=True)
+        turns = self._turns(pleas, own, self._with_loss, trains=True)
         self._begin_gradient(order, pleas)
         stage, gathers = self._body.stage, any(plea.gathers for plea in pleas.values())
         passes: dict[int, tuple[Any, Tensor | None, float]] = {}
@@ -99,6 +99,7 @@ class Runner:
                 self._backward(loss, weight)
                 if stage:
                     stage.backward(work)
+                self._body.rest()
                 continue
             with keeping_buffers(self._layout.model) if owner is None else nullcontext():
                 run = partial(recipe.forward, micro.inputs)
@@ -144,7 +145,6 @@ class Runner:
             self._kept += [tensor for tensor in batch.tensors(outputs) if learns and tensor.requires_grad]
             return outputs
 
-        self._awaits_backward |= learns
         with torch.set_grad_enabled(learns), nullcontext() if training else evaluating(model):
             return self._run_each(callers, own, forward, finish)
 
@@ -157,18 +157,19 @@ class Runner:
     def _run_each(
         self, callers: Callers, own: list[Micro] | None, forward: Forward, finish: Callable[[Any, Micro], Any]
     ) -> Any:
-        result = None
-        for owner, micro in self._turns(_pleas(callers), own, forward, trains=False):
+        result, notes = None, {}
+        for owner, micro in self._turns(_pleas(callers), own, lambda micro: forward(micro.inputs), trains=False):
             run, stage = partial(forward, micro.inputs), self._body.stage
             with keeping_buffers(self._layout.model) if owner is None else nullcontext():
                 outputs = finish(stage.infer(run, micro.seed) if stage else run(), micro)
-            result = outputs if owner == self._crew.world.rank else result
-        if not self._awaits_backward:
-            self._body.rest()
+            if owner == self._crew.world.rank:
+                result, notes = outputs, _notes(self._layout.model) if stage else {}
+        for module, attributes in notes.items():
+            vars(module).update(attributes)
         return result
 
     def _turns(
-        self, pleas: dict[int, Plea], own: list[Micro] | None, forward: Forward, trains: bool
+        self, pleas: dict[int, Plea], own: list[Micro] | None, run: Callable[[Micro], Any], trains: bool
     ) -> list[tuple[int | None, Micro]]:
         """This pipeline's micro-batches, each with the worker that brought it."""
         world, grid = self._crew.world, self._layout.grid
@@ -183,12 +184,16 @@ class Runner:
             first = own and (*batch.cut(own[0][:2], 0, 2, own[0].size), min(own[0].size, 2))
             sample = self._received(world.share(first, min(pleas), range(world.size)))
         if is_uncut:
-            self._custody.deal_stages(lambda: forward(sample.inputs), trains)
+            self._custody.deal_stages(lambda: run(sample), trains)
         line = grid.line("stage", world.rank)
         turns: list[tuple[int | None, Micro]] = [
             (rank, self._received(micro)) for rank in line if rank in pleas for micro in world.share(own, rank, line)
         ]
         return turns + [(None, sample)] * (max(counts) - len(turns)) if pads else turns
+
+    def _with_loss(self, micro: Micro) -> Any:
+        outputs = self.recipe.forward(micro.inputs)
+        return outputs, self.recipe.loss(outputs, micro.inputs, micro.targets, micro.size)[0]
 
     def _received(self, micro: tuple[Any, ...]) -> Micro:
         return Micro(*self.recipe.to_device(tuple(micro)))
@@ -207,7 +212,6 @@ class Runner:
 
     def _end_gradient(self) -> None:
         self._kept.clear()
-        self._awaits_backward = False
         self._body.rest()
 
     def _backward(self, loss: Tensor | None, weight: float, others: list[Tensor] | None = None) -> None:
@@ -223,6 +227,11 @@ class Runner:
 
 def _pleas(callers: Callers) -> dict[int, Plea]:
     return {rank: Plea(*about) for rank, about in callers.items()}
+
+
+def _notes(model: nn.Module) -> dict[nn.Module, dict[str, Tensor]]:
+    """What a pass has left in attributes, where a loss may look for it after the other workers' passes."""
+    return {m: {k: v for k, v in vars(m).items() if isinstance(v, Tensor)} for m in model.modules()}
 
 
 def _settled(outputs: Any, targets: Any, gathers: bool) -> Any:

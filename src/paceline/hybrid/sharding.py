@@ -5,6 +5,7 @@ whole weights hide the module's only during a pass. The user's parameters are vi
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,28 +13,23 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, share_comm_ctx
 
+from paceline.data.nesting import leaves
+from paceline.errors import UsageError
 from paceline.hybrid.birth import assign
-from paceline.hybrid.columns import through
-from paceline.hybrid.modules import Overrides
+from paceline.hybrid.modules import Overrides, Uncopyable
+from paceline.hybrid.wrapping import through
 
 
 class _Holder(nn.Module):
-    def __init__(self, weights: list[nn.Parameter], lend: Callable[[list[Tensor]], None], may_skip: bool) -> None:
+    def __init__(self, weights: list[nn.Parameter]) -> None:
         super().__init__()
-        self.weights, self._lend, self._may_skip = nn.ParameterList(weights), lend, may_skip
+        self.weights = nn.ParameterList(weights)
 
     def forward(self, run: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
-        weights: list[Tensor] = list(self.weights)
-        self._lend(weights)
-        outputs = run(*tensors)
-        if not (self._may_skip and torch.is_grad_enabled()):
-            return outputs
-        # Replicas sum their gradients as one tensor, so all need one for every weight.
-        nothing = sum(weight.flatten()[:0].sum() for weight in weights)
-        return tuple(output + nothing.to(output.dtype) if output.requires_grad else output for output in outputs)  # type: ignore[union-attr]
+        return run(list(self.weights), *tensors)
 
 
-class Shard:
+class Shard(Uncopyable):
     """One module's part. It is made before the weights arrive, from their shapes before sharding."""
 
     def __init__(
@@ -58,7 +54,7 @@ class Shard:
             nn.Parameter(torch.empty(shape, dtype=own.dtype, device="meta"), own.requires_grad)
             for own, shape in shapes.items()
         ]
-        self._holder: Any = _Holder(weights, self._lend, self._may_skip)
+        self._holder: Any = _Holder(weights)
         on_cpu = offload or mesh.device_type == "cpu"
         policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
         fully_shard(self._holder, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
@@ -102,7 +98,7 @@ class Shard:
         return self._own if self._may_skip else []
 
     def rest(self) -> None:
-        """No backward pass is to come, so the module shows its own parameters again."""
+        """The module shows its own parameters again."""
         self._lent.undo()
 
     def _call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +106,40 @@ class Shard:
         for own, shard in zip(self._own, self._shards, strict=True):
             if shard.requires_grad != own.requires_grad:
                 shard.requires_grad_(own.requires_grad)
-        return through(self._holder, forward, *args, **kwargs)
+        outputs = through(
+            lambda run, *tensors: self._holder(partial(self._run, run), *tensors), forward, *args, **kwargs
+        )
+        for leaf in leaves(outputs):
+            if not isinstance(leaf, Tensor) and any(
+                getattr(v, "grad_fn", 0) for v in getattr(leaf, "__dict__", {}).values()
+            ):
+                raise UsageError(
+                    f"A sharded module returns a {type(leaf).__name__}, in which FSDP2 cannot follow the tensors. "
+                    "Name the layers inside that module as `shard` instead."
+                )
+        return outputs
+
+    def _run(self, run: Callable[..., tuple[Tensor, ...]], weights: list[Tensor], *tensors: Tensor) -> Any:
+        def before_backward(_: Tensor) -> None:
+            if torch.is_grad_enabled():
+                raise UsageError("FSDP2 takes no second derivative, as a gradient penalty needs. Use `split` instead.")
+            self._lend(weights)  # Layers inside may be computed again.
+
+        self._lend(weights)
+        try:
+            outputs = list(run(*tensors))
+        finally:
+            self.rest()
+        for number, output in enumerate(outputs):
+            if not (output.requires_grad and torch.is_grad_enabled()):
+                continue
+            if self._may_skip:  # Replicas sum their gradients as one tensor, so all need one for every weight.
+                output = output + torch.stack([weight.flatten()[:0].sum() for weight in weights]).sum().to(output.dtype)
+            else:  # A change in place would take FSDP2's hook off a view.
+                output = output.clone()
+            output.register_hook(before_backward)
+            outputs[number] = output
+        return tuple(outputs)
 
     def _lend(self, weights: list[Tensor]) -> None:
         self._lent.undo()

@@ -17,6 +17,7 @@ from paceline.errors import UsageError
 from paceline.hybrid import experts
 from paceline.hybrid.columns import Columns, Spread, gathered, spread_of
 from paceline.hybrid.exchanges import Peers, starts, widths
+from paceline.hybrid.guards import piece
 from paceline.hybrid.modules import Named, Overrides
 
 
@@ -48,9 +49,10 @@ def plan(model: nn.Module, chosen: Named, parts: int) -> Splits:
         if _cut_experts(splits, model, name, module, parts) or _cut_attention(splits, module, parts):
             done.update(module.modules())
         elif _is_linear(module) or _is_embedding(module):
-            tied = users.get(module.weight, {name: module})  # type: ignore[arg-type]
+            sharers = users.get(module.weight, {name: module})  # type: ignore[arg-type]
+            tied = [layer for layer in sharers.values() if _is_linear(layer) or _is_embedding(layer)]
             if _cut_layers(splits, tied, parts):
-                done.update(tied.values())
+                done.update(tied)
         else:
             for child_name, child in module.named_children():
                 visit(f"{name}.{child_name}", child)
@@ -61,11 +63,6 @@ def plan(model: nn.Module, chosen: Named, parts: int) -> Splits:
             raise UsageError(
                 f"{name} ({type(module).__name__}) cannot be split {parts} ways: it has no linear layer, embedding, "
                 f"attention or `experts` of that size. Leave it out of `split`; `shard` and `stages` take any module."
-            )
-    for parameter in splits.axes | splits.owners:
-        if others := [name for name, module in users[parameter].items() if module not in done]:
-            raise UsageError(
-                f"A split weight is tied to {others[0]}, which cannot be split with it. Use `shard` for them."
             )
     return splits
 
@@ -84,9 +81,8 @@ def _is_embedding(module: nn.Module) -> bool:
     return is_plain and type(module).forward is nn.Embedding.forward
 
 
-def _cut_layers(splits: Splits, tied: Named, parts: int) -> bool:
+def _cut_layers(splits: Splits, layers: list[nn.Module], parts: int) -> bool:
     """Cuts the layers that share one weight along its longer axis, or by rows if one is an embedding."""
-    layers = list(tied.values())
     weight: Any = layers[0].weight
     if not isinstance(weight, nn.Parameter):
         return False
@@ -96,11 +92,9 @@ def _cut_layers(splits: Splits, tied: Named, parts: int) -> bool:
         return False
     splits.axes[weight] = axis
     sizes = widths(weight.size(axis), parts)
-    for name, layer in tied.items():
+    for layer in layers:
         if _is_embedding(layer):
             forward = _look_up
-        elif not _is_linear(layer):
-            raise UsageError(f"A split weight is tied to {name}, which cannot be split with it. Use `shard` for them.")
         elif axis == int(_is_transposed(layer)):
             forward = _by_columns
             splits.axes |= {bias: 0 for bias in [layer.bias] if isinstance(bias, Tensor)}
@@ -115,14 +109,14 @@ def _replace(layer: nn.Module, forward: Callable[..., Any], sizes: list[int], pe
 
 
 def _weight(layer: Any) -> Any:
-    return layer.weight.t() if _is_transposed(layer) else layer.weight
+    return piece(layer.weight).t() if _is_transposed(layer) else piece(layer.weight)
 
 
 def _by_columns(layer: Any, peers: Peers, sizes: list[int], input: Tensor) -> Tensor:
     input = gathered(input)
     own = input.reshape(-1, input.size(-1))
     counts = peers.counts(len(own))
-    block = F.linear(peers.gather(own, counts), _weight(layer), layer.bias)
+    block = F.linear(peers.gather(own, counts), _weight(layer), piece(layer.bias))
     rows = torch.arange(len(own), device=own.device).view(input.shape[:-1])
     return Columns.of(Spread(peers, block, counts, sizes, rows))
 
@@ -149,7 +143,7 @@ def _look_up(layer: Any, peers: Peers, sizes: list[int], input: Tensor) -> Tenso
 
     def rows(wanted: Tensor) -> Tensor:
         padding = layer.padding_idx - first if has_padding else None
-        return F.embedding(wanted - first, layer.weight, padding, sparse=layer.sparse)
+        return F.embedding(wanted - first, piece(layer.weight), padding, sparse=layer.sparse)
 
     owners = torch.bucketize(ids, ids.new_tensor(firsts[1:]), right=True)
     return peers.route([ids], owners, rows).view(*input.shape, layer.embedding_dim)
@@ -167,7 +161,7 @@ def _cut_attention(splits: Splits, module: nn.Module, parts: int) -> bool:
         for name, rows in weights.items():
             path, _, attribute = name.rpartition(".")
             owner = module.get_submodule(path)
-            joined.set(owner, attribute, peers.gather(getattr(owner, attribute), widths(rows, parts)))
+            joined.set(owner, attribute, peers.gather(piece(getattr(owner, attribute)), widths(rows, parts)))
         try:
             return forward(*gathered(args), **gathered(kwargs))
         finally:

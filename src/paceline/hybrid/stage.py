@@ -18,7 +18,7 @@ from paceline.errors import UsageError
 from paceline.hybrid.birth import blank
 from paceline.hybrid.columns import gathered
 from paceline.hybrid.cuts import Cuts
-from paceline.hybrid.modules import Named, Overrides, has_weights
+from paceline.hybrid.modules import Named, Overrides, Uncopyable, has_weights
 from paceline.hybrid.wire import Hollow
 from paceline.hybrid.world import Sending, World, finish
 
@@ -52,7 +52,7 @@ class _EndOfStage(Exception):
     pass
 
 
-class Stage:
+class Stage(Uncopyable):
     def __init__(self, world: World, ranks: tuple[int, ...], cuts: Cuts, blocks: Named, overrides: Overrides) -> None:
         self.ranks, self.number = ranks, ranks.index(world.rank)
         self.is_last = self.number == len(ranks) - 1
@@ -119,8 +119,8 @@ class Stage:
             return forward(*args, **kwargs)
         if work is None:
             raise UsageError(
-                f"{name} was called by itself, but it is one block of a pipeline. Use `step`, or `evaluate` and "
-                "`predict` with an `fn`; after the Session closes, the model is whole again."
+                f"{name} is one block of a pipeline, and was called outside the model's forward pass. Use `step`, or "
+                "`evaluate` and `predict` with an `fn`; in place of the model's own checkpointing, use `recompute`."
             )
 
         def compute() -> Any:
@@ -173,7 +173,7 @@ class Stage:
         expected = f"called {self._cuts.calls[number]}" if number < len(self._cuts.calls) else "ended"
         return UsageError(
             f"The forward pass {what} where that of the first batch {expected}. A pipeline needs the same blocks in "
-            "the same order at every step. Move the choice inside one block, or use `shard` or `split`."
+            "the same order at every step. Move the choice inside one block."
         )
 
 

@@ -26,7 +26,9 @@ _SPOOLED_FROM = 1 << 20
 
 
 def item_of(state: SharedState, name: str) -> Item:
-    return state.weights[name], tuple(states.get(name) for states in state.optimizers)
+    """Sparse state, such as SGD's momentum for an embedding, becomes dense, so that it can be cut."""
+    states = tuple(states.get(name) for states in state.optimizers)
+    return state.weights[name], map_leaves(lambda leaf: leaf.to_dense() if isinstance(leaf, Tensor) else leaf, states)
 
 
 def scatter(
@@ -101,18 +103,14 @@ def _spooled(shape: tuple[int, ...], dtype: torch.dtype, pieces: list[tuple[Box,
 
 
 def _has_shape(value: Any, shape: Sequence[int]) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0 and not value.is_sparse and tuple(value.shape) == tuple(shape)
+    return isinstance(value, Tensor) and value.dim() > 0 and tuple(value.shape) == tuple(shape)
 
 
 def _on_cpu(value: Any, copy: bool = False) -> Any:
-    def moved(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return leaf.detach().to(
-            "cpu", copy=copy, memory_format=torch.preserve_format if leaf.is_sparse else torch.contiguous_format
-        )
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", copy=copy, memory_format=torch.contiguous_format)
 
-    return map_leaves(moved, value)
+    return map_leaves(lambda leaf: moved(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
 def _put(state: SharedState, name: str, item: Item) -> None:

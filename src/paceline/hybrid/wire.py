@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from paceline.data.nesting import children, leaves
 from paceline.hybrid.logits import Verdict
@@ -47,6 +48,13 @@ class Wire:
             return "hollow", value.shape, value.dtype
         if isinstance(value, Verdict):
             return "verdict", tuple(value.shape), value.dtype, value.top
+        if isinstance(value, PackedSequence):
+            return "packed", (
+                "container",
+                "",
+                None,
+                [self._node(value.data, tensors), *(("plain", v) for v in value[1:])],
+            )
         if isinstance(value, Tensor):
             if value.layout != torch.strided:
                 return "plain", value
@@ -70,6 +78,8 @@ class Wire:
                 return Hollow(shape, dtype)
             case ("verdict", shape, dtype, top):
                 return Verdict.of(shape, dtype, top.to(device))
+            case ("packed", parts):
+                return PackedSequence(*self._value(parts, device, tensors))
             case ("tensor", shape, dtype, requires_grad):
                 tensors.append(torch.empty(shape, dtype=dtype, device=device, requires_grad=requires_grad))
                 return tensors[-1]

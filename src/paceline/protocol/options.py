@@ -45,6 +45,7 @@ _OPTIONS: dict[str, dict[str, _Option]] = {
         "schedule": (Literal["1f1b", "gpipe"], '"1f1b" or "gpipe"'),
     },
 }
+_SWITCHES = ("shard", "recompute", "offload")
 _TAKE_MODULES = ("stages", "split", "shard", "recompute")
 _ON_SERVERS = {"sync", "async", "elastic", "agn"}
 
@@ -56,8 +57,9 @@ def check_option(strategy: str, key: str, value: object) -> Any:
         raise UsageError(f"The strategy {strategy} has no option {key!r}. Its options are {', '.join(options)}.")
     kind, expected = options[key]
     typed = value.strip().strip("'\"").lower() if isinstance(value, str) else value
-    if kind is bool and key in _TAKE_MODULES and typed in ("0", "1") and isinstance(typed, str):
-        raise UsageError(f"{key} is {value!r}, which may be a module's name. Use true or false, or ({typed},) for it.")
+    if key in _TAKE_MODULES and key != "stages" and isinstance(typed, str) and typed.isdecimal():
+        hint = "A number of workers is split_size" if key == "split" else "For every block, use true"
+        raise UsageError(f"{key} is {value!r}, which is ambiguous. {hint}; for the module of that name, use [{typed}].")
     try:
         checked = msgspec.convert(None if typed == "none" else typed, kind, strict=False)
         return _compression(checked) if key == "compression" and checked is not None else checked
@@ -94,9 +96,11 @@ def parse_strategy(text: str) -> tuple[str, dict[str, Any]]:
     if name not in _OPTIONS:
         raise UsageError(f"There is no strategy {name!r}. Use one of {', '.join(_OPTIONS)}, as name:key=value,...")
     options = {}
-    # A comma with no `=` after it goes on with a list of modules.
-    for item in filter(str.strip, re.split(r",(?=[^,]*=)" if name == "hybrid" else ",", rest.rstrip(", "))):
+    # Under hybrid, a comma that no option follows goes on with a list of modules.
+    commas = rf"(?i),(?=[^,]*=|\s*(?:{'|'.join(_SWITCHES)})\s*(?:,|$))" if name == "hybrid" else ","
+    for item in filter(str.strip, re.split(commas, rest.rstrip(", "))):
         key, _, value = item.partition("=")
+        value = "true" if key.strip().lower() in _SWITCHES and not value.strip() else value
         key = key.strip().lower().replace("-", "_")
         if key in options:
             raise UsageError(f"The option {key} is given twice in {text!r}. Keep one.")

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from paceline.errors import UsageError
+from paceline.hybrid.body import Body
 from paceline.hybrid.crew import Crew
 from paceline.hybrid.custody import Custody
 from paceline.hybrid.modules import Overrides, is_called
@@ -26,7 +28,8 @@ class Pieces(Engine):
         self._door = Overrides()
         if is_called(model := self._layout.model):
             self._door.wrap(model, self.runner.call)
-        self._state_dict_hook = model.register_state_dict_post_hook(lambda *given: self._whole_state_dict(*given))
+        self._hooks = [model.register_state_dict_post_hook(lambda *given: self._whole_state_dict(*given))]
+        self._hooks += [optimizer.register_state_dict_pre_hook(_refuse_pieces) for optimizer in self.replica.optimizers]
 
     @property
     def traffic(self) -> tuple[int, int]:
@@ -79,14 +82,19 @@ class Pieces(Engine):
         return self._layout.draw(self._custody.body.cuts if self._custody.body else None)
 
     def close(self) -> None:
-        self._state_dict_hook.remove()
+        for hook in self._hooks:
+            hook.remove()
         self._custody.close()
         self._door.undo()
         self._crew.close()
 
     def _take_part(self, reduce: m.Reduce) -> m.Answer:
-        body, runner = self._custody.body, self.runner
-        assert body is not None
+        assert self._custody.body is not None
+        with self._custody.body.guards.down():
+            return self._update(self._custody.body, reduce)
+
+    def _update(self, body: Body, reduce: m.Reduce) -> m.Answer:
+        runner = self.runner
         with self._crew.together():
             gradients, squares = body.sum_gradients(reduce.optimizers, runner.unit / reduce.weight)
             buffers = self._changed_buffers(reduce.share)
@@ -125,3 +133,10 @@ class Pieces(Engine):
             for key, value in state.items():
                 if isinstance(value, Tensor) and (name := own_name(key.removeprefix(prefix))) in inventory.names:
                     state[key] = whole[inventory.entries[inventory.names[name]].name]
+
+
+def _refuse_pieces(optimizer: object) -> None:
+    raise UsageError(
+        "The optimizer has only this worker's pieces of its state while the Session is open. Use session.save(), "
+        "or call state_dict() after the Session has closed."
+    )

@@ -1,0 +1,61 @@
+"""Calls a module through a wrapper that understands only plain tensors, as FSDP2 and checkpointing do."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from paceline.data.nesting import map_leaves
+from paceline.hybrid.columns import Columns, Spread, gathered, spread_of
+
+
+def through(wrapper: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `wrapper(run, *tensors)` for `forward`. It sees the tensors that carry gradients, and no stand-ins."""
+    inputs, with_inputs = _taken_out((args, kwargs))
+    with_outputs: list[Callable[..., Any]] = []
+
+    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+        own_args, own_kwargs = with_inputs(*tensors)
+        outputs, put_back = _taken_out(forward(*own_args, **own_kwargs))
+        with_outputs.append(put_back)
+        return tuple(outputs)
+
+    results = wrapper(run, *inputs)
+    return with_outputs.pop()(*results)
+
+
+class _Gap:
+    """Where a tensor was. It keeps none alive."""
+
+    def __init__(self, leaf: Tensor | PackedSequence) -> None:
+        self._packing = leaf[1:] if isinstance(leaf, PackedSequence) else None
+        spread = spread_of(leaf) if isinstance(leaf, Tensor) else None
+        self._spread: Spread | None = spread and replace(spread, block=spread.rows)
+
+    def filled(self, tensor: Tensor) -> Any:
+        if self._packing:
+            return PackedSequence(tensor, *self._packing)
+        return Columns.of(replace(self._spread, block=tensor)) if self._spread else tensor
+
+
+def _taken_out(value: Any) -> tuple[list[Tensor], Callable[..., Any]]:
+    """Its tensors, and what puts others in their places."""
+    tensors: list[Tensor] = []
+
+    def take(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            tensors.append(leaf.data)
+        elif isinstance(leaf, Tensor):
+            tensors.append(spread.block if (spread := spread_of(leaf)) else gathered(leaf))
+        else:
+            return leaf
+        return _Gap(leaf)
+
+    def put_back(*others: Tensor) -> Any:
+        following = iter(others)
+        return map_leaves(lambda leaf: leaf.filled(next(following)) if isinstance(leaf, _Gap) else leaf, outline)
+
+    outline = map_leaves(take, value)
+    return tensors, put_back
