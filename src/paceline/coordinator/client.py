@@ -102,7 +102,7 @@ class RemoteLink(Link):
 
     def _exchange(self, body: m.Body, idle: Callable[[], None] | None) -> m.Reply:
         self.send(body)
-        began, notice = time.monotonic(), 3 * self._settings.lease
+        began, notice, self.waited = time.monotonic() - self.waited, 3 * self._settings.lease, 0.0
         while not (reply := self.take()):
             self.check()
             if idle:

@@ -34,6 +34,8 @@ class Link(ABC):
     """From the latest answer that had one."""
     journal: Progress | None = None
     """A copy, if the session asked for one."""
+    waited = 0.0
+    """Seconds that the next request has waited before it is made, which its notices count too."""
     assist: Callable[[m.Assist], object] | None = None
     """Takes part in another worker's job."""
 

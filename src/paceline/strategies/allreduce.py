@@ -1,6 +1,7 @@
 """Every worker holds the whole model and runs the optimizer on the sum of all gradients."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -110,6 +111,7 @@ class Replicas(Engine):
         reducer, guess = self._reducer, self._guess(ready.optimizers, ready.weight)
         if reducer is None or not (guess or reducer.has_begun):
             return None
+        began = time.monotonic()
         try:
             if guess is None:
                 raise CollectiveFailed("A sum was begun for a step that was given up.")
@@ -117,7 +119,7 @@ class Replicas(Engine):
         except CollectiveFailed as failure:
             _log.debug("A sum ahead of its order failed: %s", failure)
             self.close()
-            ready.guess = m.FAILED
+            ready.guess, self.link.waited = m.FAILED, time.monotonic() - began
             return None
         ready.guess, ready.group, ready.squares = guess.weight, guess.group.number, total.squares
         ready.sent, ready.unpacked = self.traffic
