@@ -20,7 +20,10 @@ from paceline.tensors import rules
 from paceline.tracing import phases
 from paceline.transport import shared_memory
 
-_ENTERED, _PASSED, _DONE = b"epd"
+_RELEASED, _PASSED, _DONE = b"rpd"
+
+_SPIN_SECONDS = 0.002
+"""An idle core takes longer to wake than most of these waits last."""
 
 
 class _Offer(msgspec.Struct, array_like=True):
@@ -41,6 +44,7 @@ class Ring:
         self._poller = select.poll()
         self._poller.register(inbox, select.POLLIN)
         self._heard: Counter[int] = Counter()
+        self._has_released = False
 
     @classmethod
     def among(cls, collective: Collective, size: int, is_wanted: Callable[[], bool]) -> "Ring | None":
@@ -66,11 +70,20 @@ class Ring:
             for descriptor in opened:
                 os.close(descriptor)
 
-    def meet(self, signal: int, is_wanted: Callable[[], bool]) -> None:
-        for rank, outbox in enumerate(self._outboxes):
-            if rank != self.rank:
-                os.write(outbox, bytes([signal]))
-        self._await(signal, self.size - 1, is_wanted)
+    def release(self) -> None:
+        """This worker reads the last sum no more."""
+        if not self._has_released:
+            self._tell_all(_RELEASED)
+        self._has_released = True
+
+    def begin(self, is_wanted: Callable[[], bool]) -> None:
+        self.release()
+        self._await(_RELEASED, self.size - 1, is_wanted)
+        self._has_released = False
+
+    def end(self, is_wanted: Callable[[], bool]) -> None:
+        self._tell_all(_DONE)
+        self._await(_DONE, self.size - 1, is_wanted)
 
     def pass_on(self, is_wanted: Callable[[], bool]) -> None:
         os.write(self._outboxes[self.rank - 1], bytes([_PASSED]))
@@ -80,14 +93,25 @@ class Ring:
         for descriptor in (self._inbox, *self._outboxes):
             os.close(descriptor)
 
+    def _tell_all(self, signal: int) -> None:
+        for rank, outbox in enumerate(self._outboxes):
+            if rank != self.rank:
+                os.write(outbox, bytes([signal]))
+
     def _await(self, signal: int, count: int, is_wanted: Callable[[], bool]) -> None:
+        before = phases.enter("wait")
         waits, deadline = pauses(), time.monotonic() + self._timeout
+        spins_until = time.monotonic() + _SPIN_SECONDS
         while self._heard[signal] < count:
-            if self._poller.poll(1000 * next(waits)):
+            spins = time.monotonic() < spins_until
+            if self._poller.poll(0 if spins else 1000 * next(waits)):
                 self._heard.update(os.read(self._inbox, 4096))
+            elif spins:
+                os.sched_yield()
             elif time.monotonic() > deadline or not is_wanted():
                 raise CollectiveFailed("A worker is late, or the membership changed.")
         self._heard[signal] -= count
+        phases.enter(before)
 
 
 class RingSum:
@@ -112,9 +136,7 @@ class RingSum:
         """Leaves the sums in `views`, and gives their squared norm."""
         ring = self._ring
         own = {index: _like(view, gradients[index]) for index, view in self.views.items() if index in gradients}
-        before = phases.enter("wait")
-        ring.meet(_ENTERED, is_wanted)  # Until then, a slower worker may be reading the last sum.
-        phases.enter(before)
+        ring.begin(is_wanted)
         for turn, pieces in enumerate(self._turns):
             if turn:
                 ring.pass_on(is_wanted)
@@ -126,7 +148,7 @@ class RingSum:
                 elif not turn:
                     total.zero_()
         ring.squares[ring.rank] = rules.squared_norm(self._last)
-        ring.meet(_DONE, is_wanted)
+        ring.end(is_wanted)
         return sum(ring.squares)
 
     def take(self, own: Mapping[int, Tensor], scale: float) -> dict[int, Tensor]:
@@ -137,6 +159,7 @@ class RingSum:
             if target is None or target.is_sparse or target.stride() != view.stride() or target.requires_grad:
                 target = torch.empty_like(view)
             taken[index] = target.copy_(view) if scale == 1 else torch.mul(view, scale, out=target)
+        self._ring.release()
         return taken
 
 
