@@ -3,6 +3,7 @@
 import math
 import re
 import secrets
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -305,3 +306,26 @@ def test_a_folder_that_cannot_take_summaries_or_the_best_does_not_end_training(t
         train(open_session(tmp_path, Summaries(2), Evaluate(VALID, 16), KeepBest()), 4)
     assert {str(warning.message)[:19] for warning in caught} == {"Cannot write summar", "The best checkpoint"}
     assert list(saved(tmp_path)) == [4]
+
+
+def test_a_checkpoint_in_memory_that_was_got_ready_has_the_weights_of_its_step(tmp_path):
+    """The second layer is as large as the first, so their blocks could be mixed up or used twice."""
+
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(600, 600), torch.nn.Linear(600, 600))
+        return model, torch.optim.SGD(model.parameters(), 0.1, 0.9)
+
+    (model, optimizer), (twin, plain), expected = build(), build(), []
+    hooks = [paceline.hooks.Checkpoint(every_steps=3, keep=None)]
+    with paceline.Session(model, optimizer, directory=tmp_path, hooks=hooks) as session:
+        for _ in range(7):
+            session.update(model(torch.ones(600)).mean())
+            plain.zero_grad()
+            twin(torch.ones(600)).mean().backward()
+            plain.step()
+            expected.append({name: value.clone() for name, value in twin.state_dict().items()})
+    for step in (3, 6):
+        (path,) = tmp_path.glob(f"checkpoints/step-{step:08d}-*")
+        torch.testing.assert_close(paceline.load_weights(path), expected[step - 1])
+    assert "paceline-spare" not in [thread.name for thread in threading.enumerate()]

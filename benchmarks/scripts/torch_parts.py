@@ -26,21 +26,23 @@ def build(workload: Workload, bag: Callable[..., nn.Module] = _SPARSE_BAG) -> tu
 
 
 def slow_down(model: nn.Module, index: int) -> None:
-    """With SLOWDOWN, worker 1 sleeps in each layer, so that its passes take that many times as long."""
+    """With SLOWDOWN, worker 1 spins in each layer, so that its passes take that many times as long."""
     extra, began = (float(os.environ.get("SLOWDOWN", 1)) - 1) * (index == 1), 0.0
 
     def start(*_: object) -> None:
         nonlocal began
         began = time.perf_counter()
 
-    def sleep(*_: object) -> None:
-        time.sleep(extra * (time.perf_counter() - began))
+    def spin(*_: object) -> None:
+        until = time.perf_counter() + extra * (time.perf_counter() - began)
+        while time.perf_counter() < until:  # A sleep would overshoot, and leave the core cold.
+            os.sched_yield()
         start()
 
     if extra:
         model.register_forward_pre_hook(start)
         for layer in (layer for layer in model if isinstance(layer, nn.Linear)):
-            layer.weight.register_hook(sleep)
+            layer.weight.register_hook(spin)
 
 
 def tensors(workload: Workload) -> tuple[Tensor, Tensor]:

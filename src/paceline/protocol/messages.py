@@ -265,6 +265,10 @@ class Freeze(Message):
     optimizer: bool = False
 
 
+class FreezeSoon(Message):
+    """Lets the servers get the memory for a snapshot ready."""
+
+
 class Work(Message):
     """Takes part in a task that whoever calls may share: an evaluation or a save."""
 
@@ -381,6 +385,10 @@ class Snapshot(Message):
     """The server that takes it, for each shard."""
 
 
+class SnapshotSoon(Message):
+    sources: list[str | None]
+
+
 class Refill(Message):
     shard: int
     source: str
@@ -395,7 +403,7 @@ class Trace(Message):
     on: bool
 
 
-Record = Reset | Measure | Commit | Drop | Snapshot | Refill | Trace
+Record = Reset | Measure | Commit | Drop | Snapshot | SnapshotSoon | Refill | Trace
 
 
 # Answers
@@ -622,7 +630,7 @@ class View(Struct, array_like=True):
 
 
 WorkerRequest = (
-    Open | Next | Ready | Pool | Muster | Vote | Restored | Freeze | Work | Stream
+    Open | Next | Ready | Pool | Muster | Vote | Restored | Freeze | FreezeSoon | Work | Stream
     | Resume | HookState | Epochs | Stop | Finish | Fail | Leave
 )  # fmt: skip
 Body = Hello | Bye | Fetch | WorkerRequest

@@ -43,6 +43,10 @@ def on_request(run: Run, servers: Servers, name: str, body: m.Body) -> None:
             if available and run.terms.mode.servers and body.unless_step != run.progress.step:
                 servers.snapshot(name, body.optimizer)
             run.answer(name, m.Frozen(leases.settled_progress(run) if available else None))
+        case m.FreezeSoon():
+            if run.live and run.founded and run.terms.mode.servers:
+                servers.append(m.SnapshotSoon(servers.sources))
+            run.answer(name, m.Ok())
         case m.Resume():
             calls = run.progress.calls
             run.answer(name, m.Resumed(len(calls) - bool(calls and calls[-1].signature == body.signature)))

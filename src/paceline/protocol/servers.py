@@ -44,7 +44,12 @@ class Servers(Struct):
             self.log.append(record)
 
     def snapshot(self, reader: str, optimizer: bool) -> None:
-        self.append(Snapshot(reader, optimizer, [self.roster.names[holders[0]] for holders in self.holders]))
+        self.append(Snapshot(reader, optimizer, self.sources))
+
+    @property
+    def sources(self) -> list[str | None]:
+        """For each shard, the server that takes its snapshots."""
+        return [self.roster.names[holders[0]] for holders in self.holders]
 
     def begin_era(self) -> None:
         """Empties every server, for a founder to fill."""

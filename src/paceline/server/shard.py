@@ -13,6 +13,7 @@ from paceline.protocol.messages import Commit, Part
 from paceline.server.messages import Install, Layout, Stage
 from paceline.tensors import codec, compression, optimizers, rules, tree
 from paceline.tensors.replica import decode_rates
+from paceline.tensors.spare import Spare
 from paceline.tensors.tables.store import RowStore
 
 
@@ -44,7 +45,7 @@ class Shard:
         self._states: list[dict[int, dict[str, Any]]] = states
         self._optimizers: list[optim.Optimizer | None] = [None] * len(self._kinds)
         self._scopes: list[list[list[int]]] = [[] for _ in self._kinds]
-        self._rates = b""
+        self._rates, self._spare = b"", Spare()
         self._moved_by_rows: set[int] = set()
         self._measured: tuple[list[Part], dict[int, Tensor]] | None = None
         self._inboxes: list[tuple[list[Tensor], list[list[memoryview]]]] = []
@@ -54,10 +55,14 @@ class Shard:
     def chunks(self) -> list[list[memoryview]]:
         return [codec.chunks(value) for value in self.values]
 
+    def expect_export(self) -> None:
+        states = (state for number in range(len(self._kinds)) for state in self._state_of(number).values())
+        self._spare.prepare([*self.values, *(value for state in states for value in state.values())])
+
     def export(self, with_optimizers: bool) -> tuple[Install, list[memoryview]]:
         """A copy, which later commits leave alone."""
         states = [self._state_of(number) for number in range(len(self._kinds))] if with_optimizers else []
-        packed, frames = codec.pack(tree.detach((self.values, states)))
+        packed, frames = codec.pack(tree.detach((self.values, states), self._spare if with_optimizers else None))
         tables = [(table.spec, table.steps, table.touched) for table in self.tables]
         return Install(self.layout, packed, self._rates, tables), frames
 

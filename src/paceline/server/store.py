@@ -70,6 +70,10 @@ class Store:
                 for number, source in enumerate(record.sources):
                     if source == self.name:
                         self._snapshot(record.reader, number, record.optimizer)
+            case m.SnapshotSoon():
+                for number, source in enumerate(record.sources):
+                    if source == self.name:
+                        self.shards[number].expect_export()
             case m.Refill() if record.source == self.name:
                 self._snapshot(record.target, record.shard, with_optimizers=True)
             case m.Refill() if record.target == self.name:

@@ -10,6 +10,8 @@ from paceline.storage.retention import Retention
 if TYPE_CHECKING:
     from paceline.session.session import Session
 
+_NOTICE_SECONDS = 5.0
+
 
 class Checkpoint(Hook):
     """Saves in the background every so many steps or seconds (600 s by default), and at the end.
@@ -28,6 +30,7 @@ class Checkpoint(Hook):
     ) -> None:
         self._timer = Timer(every_steps, 600.0 if every_steps is None and every_seconds is None else every_seconds)
         self.retention = Retention(keep, keep_every_hours)
+        self._has_told = False
 
     def begin(self, session: "Session") -> None:
         self._timer.start(session.global_step)
@@ -35,6 +38,10 @@ class Checkpoint(Hook):
     def after_step(self, session: "Session", step: Step) -> None:
         if step.applied and self._timer.is_due(step.global_step):
             session.request_save()
+            self._has_told = False
+        elif step.applied and not self._has_told and self._timer.is_near(step.global_step, _NOTICE_SECONDS):
+            session.expect_save()
+            self._has_told = True
 
 
 def with_checkpoint(hooks: list[Hook], has_directory: bool) -> tuple[list[Hook], Retention]:

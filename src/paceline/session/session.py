@@ -337,6 +337,10 @@ class Session:
         """Has a checkpoint written in the background, at the next point between batches."""
         self._keeper.requested = True
 
+    def expect_save(self) -> None:
+        """Gets memory ready for a checkpoint that will be requested within seconds, which shortens its pause."""
+        self._seat.engine.expect_snapshot()
+
     def placement(self) -> Placement:
         """Each worker's device, examples and bytes sent, and each parameter's home, as observed."""
         return self._placement or Placement.of(

@@ -28,7 +28,15 @@ class Timer:
         self.start(0)
 
     def start(self, step: int) -> None:
-        self._step, self._time = step, time.monotonic()
+        self._step, self._started_at, self._time = step, step, time.monotonic()
+
+    def is_near(self, step: int, seconds: float) -> bool:
+        """Whether it will be due within `seconds`, at the pace since it last was, or else at the next step."""
+        elapsed = time.monotonic() - self._time
+        if self._seconds is not None and self._seconds - elapsed <= seconds:
+            return True
+        left = self._steps - step % self._steps if self._steps else math.inf
+        return left == 1 or left * elapsed <= seconds * (step - self._started_at)
 
     def is_due(self, step: int) -> bool:
         # An asynchronous worker sees only some steps, and a rollback takes the step back.

@@ -76,6 +76,10 @@ class Engine(ABC):
     def snapshot(self, with_optimizers: bool) -> SharedState:
         """A copy of the shared state, at the Freeze that was just answered."""
 
+    def expect_snapshot(self) -> None:
+        """One with the optimizers' state will be wanted in a few seconds."""
+        self.replica.expect_export()
+
     def snapshot_later(self, with_optimizers: bool) -> Callable[[], SharedState]:
         """Leaves to another thread whatever part of that need not hold training up."""
         snapshot = self.snapshot(with_optimizers)

@@ -3,12 +3,13 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 
+from paceline.coordinator.link import RetiredError
 from paceline.errors import PacelineWarning
 from paceline.protocol import messages as m
 from paceline.server.client import Client, ShardLost
@@ -133,6 +134,10 @@ class OnServers(Engine):
 
     def snapshot(self, with_optimizers: bool) -> SharedState:
         return self.snapshot_later(with_optimizers)()
+
+    def expect_snapshot(self) -> None:
+        with suppress(RetiredError):  # The next request will hear so too.
+            self.link.call(m.FreezeSoon())
 
     def snapshot_later(self, with_optimizers: bool) -> Callable[[], SharedState]:
         with self._connected() as client:

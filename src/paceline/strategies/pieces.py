@@ -59,6 +59,9 @@ class Pieces(Engine):
     def snapshot(self, with_optimizers: bool) -> SharedState:
         return self._custody.gather(with_optimizers)
 
+    def expect_snapshot(self) -> None:
+        """It goes to files."""
+
     def weights(self) -> SharedState:
         return self.snapshot(with_optimizers=False)
 

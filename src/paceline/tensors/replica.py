@@ -13,6 +13,7 @@ from paceline.tensors import rules, tree
 from paceline.tensors.buffers import Buffers
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.optimizers import check_needs_no_closure, options_of
+from paceline.tensors.spare import Spare
 from paceline.tensors.tables import updates
 
 Groups = list[list[dict[str, Any]]]
@@ -43,6 +44,7 @@ class Replica:
         self.inventory = model if isinstance(model, Inventory) else Inventory(model)
         self.buffers = Buffers(self.inventory)
         self.optimizers = list(optimizers)
+        self._spare = Spare()
         self._applying = False
         self._scopes: list[list[list[int]]] = []
         self._members: list[list[list[int]]] = []
@@ -69,6 +71,7 @@ class Replica:
         self._guards = [optimizer.register_step_pre_hook(refuse) for optimizer in self.optimizers]
 
     def release(self) -> None:
+        self._spare.drop()
         for guard in self._guards:
             guard.remove()
         for table in self.inventory.tables:
@@ -184,6 +187,10 @@ class Replica:
             is_counter = self.inventory.entries[index].kind == "counter"
             rules.merge_buffer(self.inventory.tensor(index).data, terms, is_counter)
 
+    def expect_export(self) -> None:
+        states = (state for o in self.optimizers for state in o.state.values() if isinstance(state, dict))
+        self._spare.prepare([*self.inventory.parameters, *(value for state in states for value in state.values())])
+
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
         entries, index_of = self.inventory.entries, self.inventory.index_of
         weights = {entry.name: self.inventory.tensor(index).detach() for index, entry in enumerate(entries)}
@@ -196,7 +203,9 @@ class Replica:
             }
             for o in (self.optimizers if with_optimizers else ())
         ]
-        state = SharedState(*(tree.detach((weights, states)) if copy else (weights, states)))
+        state = SharedState(
+            *(tree.detach((weights, states), self._spare if with_optimizers else None) if copy else (weights, states))
+        )
         for table in self.inventory.tables if with_optimizers else ():
             state.weights[table.name] = table.rows.frozen() if copy and not table.remote else table.rows
         return state

@@ -16,9 +16,9 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 
 from paceline.errors import UsageError
+from paceline.tensors.spare import LEAST, Spare
 
 MAX_DEPTH = 64
-_HUGE_PAGES_FROM = 4 << 20
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -37,7 +37,7 @@ _BLOB = msgspec.msgpack.Decoder(tuple[Any, dict[str, tuple[str, list[int], memor
 
 def flatten(value: Any) -> tuple[bytes, dict[str, Tensor]]:
     """The structure of `value`, and its tensors as safetensors takes them. They may be `value`'s memory."""
-    encoder = _Encoder(copy=False)
+    encoder = _Encoder()
     return msgspec.msgpack.encode(encoder.run(value)), disjoint(encoder.tensors)
 
 
@@ -49,15 +49,18 @@ def unflatten(data: bytes, tensors: Mapping[str, Tensor]) -> Any:
         raise _unreadable(error) from error
 
 
-def detach(value: Any) -> Any:
-    """A deep copy on the CPU that shares nothing with `value`. Tied tensors stay tied."""
-    encoder = _Encoder(copy=True)
-    return _decode(encoder.run(value), encoder.tensors, 0)
+def detach(value: Any, spare: Spare | None = None) -> Any:
+    """A deep copy on the CPU that shares nothing with `value`. Tied tensors stay tied. It uses `spare` up."""
+    spare = spare or Spare()
+    encoder = _Encoder(copy_into=spare)
+    node = encoder.run(value)
+    spare.drop()
+    return _decode(node, encoder.tensors, 0)
 
 
 def dumps(value: Any) -> bytes:
     """`value` as one blob."""
-    encoder = _Encoder(copy=False)
+    encoder = _Encoder()
     node = encoder.run(value)
     flat = {
         key: (_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), _bytes_of(tensor).numpy().data)
@@ -106,10 +109,6 @@ def identity(tensor: Tensor) -> Hashable:
 
 def packed(tensor: Tensor, *, copy: bool = False) -> Tensor:
     """A dense tensor as contiguous CPU memory, copied only where it has to be."""
-    if copy and tensor.nbytes >= _HUGE_PAGES_FROM:
-        # NumPy asks for huge pages. Faulting in small ones takes several times as long as the copy.
-        fresh = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
-        return fresh.detach().copy_(tensor.detach())
     moved = tensor.detach().to("cpu", copy=copy, memory_format=torch.contiguous_format)
     return moved.resolve_conj().resolve_neg().contiguous()
 
@@ -134,8 +133,8 @@ class _Refused(Exception):
 
 
 class _Encoder:
-    def __init__(self, *, copy: bool) -> None:
-        self.copy = copy
+    def __init__(self, copy_into: Spare | None = None) -> None:
+        self.spare = copy_into
         self.tensors: dict[str, Tensor] = {}
         # Holding the source keeps its address from being used again.
         self.seen: dict[Hashable, tuple[list[Any], Tensor]] = {}
@@ -219,9 +218,13 @@ class _Encoder:
     def dense(self, tensor: Tensor) -> list[Any]:
         tie = identity(tensor)
         if tie not in self.seen:
-            key, flat = str(len(self.tensors)), packed(tensor, copy=self.copy)
+            key, is_large = str(len(self.tensors)), tensor.nbytes >= LEAST
+            if self.spare and is_large:
+                flat = self.spare.like(tensor).copy_(tensor.detach())
+            else:
+                flat = packed(tensor, copy=self.spare is not None)
             node: list[Any] = ["tensor", key]
-            if not self.copy and flat.dtype not in _FLAT_DTYPES:
+            if not self.spare and flat.dtype not in _FLAT_DTYPES:
                 node, flat = ["raw", key, _DTYPE_NAMES[flat.dtype], list(flat.shape)], _bytes_of(flat)
             self.tensors[key] = flat
             self.seen[tie] = node, tensor
