@@ -4,6 +4,7 @@ from functools import partial
 from itertools import groupby
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 from maths import sums
@@ -12,6 +13,7 @@ from paceline.data.slicing import bounds
 from paceline.protocol import messages as m
 from paceline.protocol import shares
 from paceline.protocol.run import Run
+from paceline.tensors.rules import squared_norm
 
 CASES = {
     "steady": {},
@@ -90,3 +92,9 @@ def test_noise_and_pauses_move_no_share():
 def test_a_speed_that_keeps_changing_moves_the_shares_ever_more_rarely():
     seen = slices_over_time(lambda step, index, size: size * (3e-3 if index == step // 100 % 4 else 1e-3), steps=6000)
     assert 1 < len(seen) < 20  # of 60 changes
+
+
+def test_the_norm_of_a_large_gradient_loses_none_of_its_small_elements():
+    gradient = torch.full([1 << 23], 1e-5)
+    gradient[:4096] = 1e-2
+    assert squared_norm([gradient]) == pytest.approx(gradient.double().square().sum().item(), rel=1e-4)

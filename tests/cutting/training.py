@@ -49,7 +49,9 @@ def plain_step(model, optimizer, loss, inputs, targets):
     for parameter in model.parameters():
         if parameter.grad is not None:
             parameter.grad = parameter.grad.to_dense()
-    norm = nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+    # In float32, torch's own norm of ResNet's head is off by more than the tests allow.
+    norm = nn.utils.get_total_norm([p.grad.double() for p in model.parameters() if p.grad is not None])
+    nn.utils.clip_grads_with_norm_(model.parameters(), CLIP, norm.float())
     optimizer.step()
     return mean.item(), norm.item()
 

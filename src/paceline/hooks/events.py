@@ -3,11 +3,11 @@
 import io
 import re
 import secrets
-import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from paceline.storage.event_files import events_in
 from paceline.storage.folder import Folder, attempt
 
 _FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.")
@@ -67,7 +67,7 @@ class EventLog:
         """Of the last point that any writer added."""
         with attempt(f"read the summaries in {self._folder.url}"):
             for file in reversed(self._files()):
-                if steps := [e.step for e in _events(self._folder.read(file) or b"") if e.HasField("summary")]:
+                if steps := [e.step for e in events_in(self._folder.read(file) or b"") if e.HasField("summary")]:
                     return int(steps[-1])
         return None
 
@@ -83,16 +83,3 @@ def _record(**fields: Any) -> bytes:
     buffer = io.BytesIO()
     RecordWriter(buffer).write(Event(wall_time=time.time(), **fields).SerializeToString())
     return buffer.getvalue()
-
-
-def _events(data: bytes) -> Iterator[Any]:
-    """A record is a length of 8 bytes, a checksum of 4, the event and another checksum. A kill may cut the last."""
-    from tensorboard.compat.proto.event_pb2 import Event
-
-    start = 0
-    while start + 12 <= len(data):
-        stop = start + 12 + struct.unpack_from("<Q", data, start)[0]
-        if stop + 4 > len(data):
-            return
-        yield Event.FromString(data[start + 12 : stop])
-        start = stop + 4

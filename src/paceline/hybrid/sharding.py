@@ -59,7 +59,7 @@ class Shard(Uncopyable):
         policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
         fully_shard(self._holder, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
         # So none is fetched ahead: one that no backward pass reached would keep those weights for the next step.
-        self._holder.set_modules_to_backward_prefetch([self._holder])
+        self._holder.set_modules_to_backward_prefetch([self._holder])  # type: ignore[operator]
         self._holder.to_empty(device="cpu" if on_cpu else mesh.device_type)
         self._shards: list[Any] = list(self._holder.parameters())
         new.wrap(module, self._call)

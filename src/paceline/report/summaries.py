@@ -3,11 +3,10 @@
 Those are an evaluator's and other readers', which may not write the history, and those of a run without one.
 """
 
-import struct
-from collections.abc import Iterator
 from typing import Any
 
 from paceline.coordinator.history import MAX_SERIES, History
+from paceline.storage.event_files import events_in
 from paceline.storage.folder import Folder, attempt
 
 _MAX_FILE = 64 << 20
@@ -36,23 +35,10 @@ def _surviving(folder: Folder) -> list[Any]:
     """As TensorBoard reads them: a START drops every point from its step on."""
     kept: list[Any] = []
     for name in sorted(name for name in folder.entries() if name.startswith("events.out.tfevents.")):
-        for event in _events(folder.read(name, _MAX_FILE) or b""):
+        for event in events_in(folder.read(name, _MAX_FILE) or b""):
             if event.session_log.status == event.session_log.START:
                 while kept and kept[-1].step >= event.step:
                     kept.pop()
             elif event.HasField("summary") and event.step >= 0:
                 kept.append(event)
     return kept
-
-
-def _events(data: bytes) -> Iterator[Any]:
-    """A record is a length of 8 bytes, a checksum of 4, the event and another checksum. A kill may cut the last."""
-    from tensorboard.compat.proto.event_pb2 import Event  # A run without summaries need not wait for it.
-
-    start = 0
-    while start + 12 <= len(data):
-        stop = start + 12 + struct.unpack_from("<Q", data, start)[0]
-        if stop + 4 > len(data):
-            return
-        yield Event.FromString(data[start + 12 : stop])
-        start = stop + 4

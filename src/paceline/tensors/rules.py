@@ -15,6 +15,8 @@ from paceline.tensors.tables.sums import sum_sparse
 Term = tuple[Tensor, float]
 NEGLIGIBLE = 2.0**-40
 """The weight of a gradient that only other workers' losses gave rise to. It is a sum divided by this."""
+_LONGEST_DOT = 1 << 17
+"""In a longer sum of float32 squares, the small ones get lost."""
 _HALF = (torch.float16, torch.bfloat16)
 _FULL = (torch.float32, torch.float64)
 
@@ -60,7 +62,8 @@ def squared_norm(tensors: Iterable[Tensor]) -> float:
     for tensor in values:
         if tensor.is_cpu and tensor.dtype in _FULL and tensor.is_contiguous():
             flat = tensor.ravel()
-            squares += flat.dot(flat).item()  # On a CPU this is quicker than any norm.
+            for part in flat.split(_LONGEST_DOT) if len(flat) > _LONGEST_DOT else [flat]:
+                squares += part.dot(part).item()  # On a CPU this is quicker than any norm.
         else:
             elsewhere.append(tensor.float() if tensor.dtype in _HALF else tensor)
     if elsewhere:
