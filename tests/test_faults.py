@@ -57,6 +57,8 @@ def test_killing_a_worker_the_coordinator_and_the_chief_leaves_the_result_unchan
     [
         ("allreduce", 0, "before Vote"),
         ("allreduce", 1, "after Vote"),
+        ("allreduce", 0, "before Ready"),
+        ("allreduce", 1, "after Ready"),
         ("allreduce", 1, "after Next"),
         ("sync", 0, "before Freeze"),
         ("sync", 1, "before Work"),
@@ -65,7 +67,8 @@ def test_killing_a_worker_the_coordinator_and_the_chief_leaves_the_result_unchan
     ],
 )
 def test_a_worker_may_die_at_any_point(job, strategy, victim, point):
-    plan = [At(9, "SIGKILL", worker=victim, point=point), At(22, "await", f"worker {victim} joining|training|waiting")]
+    step = 1 if "Vote" in point else 9  # Later sums are made ahead, and need no vote.
+    plan = [At(step, "SIGKILL", worker=victim, point=point), back(22, f"worker {victim}")]
     job.run(LAYOUTS[strategy], plan)
     job.assert_unharmed(exact=strategy != "async")
     assert job.about(1 - victim)["first_step"] == 0, "the survivor kept its process"
