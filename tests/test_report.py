@@ -25,9 +25,10 @@ import paceline
 from faults.job import PACELINE, back
 from faults.plan import At
 from paceline.coordinator import link
-from paceline.coordinator.history import Event, History, Interval
+from paceline.coordinator.history import Event, History, Interval, Worker
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.hooks import Checkpoint
+from paceline.report.verdict import judge
 from reporting.pages import HOSTILE, Page, history, losses, points, report, write_history
 from reporting.recipe import BATCH, DATA, EPOCHS, RATE, STEPS, network, plain
 
@@ -385,3 +386,17 @@ def test_in_a_browser_the_page_fits_its_window_and_no_name_is_an_element(hostile
     flags = ["--headless", "--no-sandbox", "--allow-file-access-from-files", f"--user-data-dir={tmp_path}/profile"]
     command = ["unshare", "--map-root-user", "--net", "chromium", *flags, "--dump-dom", tmp_path / "frame.html"]
     assert "<title>0 0 0</title>" in subprocess.check_output(command, text=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "gradients", "examples", "advice"),
+    [
+        ("hybrid:stages=2", 100, 3200, "name other `stages`"),
+        ("allreduce", 100, 1700, "raise --max-slice, as its slices are down to 17 examples against 32"),
+        ("allreduce", 40, 1280, "which do not wait for it. Worker 1 took part in only 40% of the steps."),
+    ],
+)
+def test_the_advice_on_a_slow_worker_fits_the_job(strategy, gradients, examples, advice):
+    workers = [Worker(0, "", 100, 3200, compute=1, waiting=2), Worker(1, "", gradients, examples, compute=3)]
+    verdict = judge(History(strategy=strategy, workers=workers))
+    assert advice in " ".join([verdict.advice, *verdict.also])

@@ -36,7 +36,7 @@ def learning(history: History) -> Element | None:
     if not charts:
         return None
     skipped = sum(interval.nonfinite for interval in history.intervals)
-    note = "Each training point covers the steps since the one before."
+    note = "Each training point covers the steps since the one before. A pale line is the loss before smoothing."
     note += f" Skipped as not finite: {counted(skipped, 'gradient')}." * bool(skipped)
     first, rest = charts[:_UNFOLDED], charts[_UNFOLDED:]
     more = folded(counted(len(rest), "more metric"), tag("div.charts", *rest), False) if rest else None

@@ -15,6 +15,8 @@ _STRAGGLER_LIMITS = 0.2
 _SLOW = 1.5
 """How many times as long as the others a slow worker takes."""
 _FEWEST_GRADIENTS = 3
+_PRESENT = 0.9
+"""The share of the others' steps, or examples, below which a worker's is worth a word."""
 
 _CAUSES = {
     "data": (
@@ -38,6 +40,10 @@ _CAUSES = {
         "Evaluate less often, or on fewer examples.",
     ),
 }
+_WHEN_CUT = {
+    "exchange": "Use larger batches, or a faster link.",
+    "waiting": "Even out the cost of the batches, and give each worker its own cores.",
+}
 _ALONE = (
     "Applying the updates limits this run: the optimizer and the bookkeeping take {share} of {whose} time.",
     "Use larger batches, so that each update is for more examples.",
@@ -59,7 +65,8 @@ def judge(history: History) -> Verdict:
     """Faults come first, then a worker that holds the others up, then the largest share of the workers' time."""
     workers = [worker for worker in history.workers if worker.gradients and worker.seconds]
     compared = [worker for worker in workers if worker.gradients >= _FEWEST_GRADIENTS]
-    verdict = (history.lockstep and _straggler(compared)) or _largest_share(history, workers)
+    is_cut = history.strategy.startswith("hybrid")
+    verdict = (history.lockstep and _straggler(compared, is_cut)) or _largest_share(history, workers)
     if verdict.slow is None and (found := _slowest(compared, _for_each_example(compared))):
         worker, own, usual = found
         verdict.slow = worker.index
@@ -67,6 +74,10 @@ def judge(history: History) -> Verdict:
             f"One worker is slow, but holds the others up little: {_named(worker)} takes {own / usual:.1f} times "
             "as long as they do for the same work."
         )
+    if is_cut and verdict.cause in _WHEN_CUT:
+        verdict.advice = _WHEN_CUT[verdict.cause]
+    if history.lockstep and compared:
+        verdict.also += _absence(compared)
     lost = history.abandoned + sum(interval.stalled for interval in history.intervals)
     total = history.abandoned + sum(interval.seconds for interval in history.intervals)
     if not (lost and total):
@@ -84,7 +95,13 @@ def judge(history: History) -> Verdict:
     return Verdict("faults", sentence, advice, otherwise + verdict.also, verdict.slow)
 
 
-def _straggler(workers: list[Worker]) -> Verdict | None:
+def _absence(workers: list[Worker]) -> list[str]:
+    rarest, most = min(workers, key=lambda worker: worker.gradients), max(worker.gradients for worker in workers)
+    share = rarest.gradients / most
+    return [f"Worker {rarest.index} took part in only {percent(share)} of the steps."] * (share < _PRESENT)
+
+
+def _straggler(workers: list[Worker], is_cut: bool) -> Verdict | None:
     if (found := _slowest(workers, lambda worker: (worker.data + worker.compute) / worker.gradients)) is None:
         return None
     worker, own, usual = found
@@ -92,12 +109,21 @@ def _straggler(workers: list[Worker]) -> Verdict | None:
         return None
     usual_data = median_low(other.data / other.gradients for other in workers if other is not worker)
     is_data = worker.data / worker.gradients - usual_data > (own - usual) / 2
+    remedy = "use backup workers or async, which do not wait for it"
+    usual_slice = median_low(other.examples / other.gradients for other in workers if other is not worker)
+    if is_cut:
+        remedy = "name other `stages`, so that it has less of the model"
+    elif 0 < (own_slice := worker.examples / worker.gradients) < _PRESENT * usual_slice:
+        remedy = (
+            f"raise --max-slice, as its slices are down to {own_slice:,.0f} examples against {usual_slice:,.0f} "
+            f"already; or {remedy}"
+        )
     return Verdict(
         "straggler",
         f"One slow worker limits this run: {_named(worker)} needs {duration(own)} for its part of a step, "
         f"the others need {duration(usual)}, and they wait for it.",
         f"Its extra time goes to {'loading data' if is_data else 'computing'}. "
-        "Look at what else runs on its host, or use backup workers or async, which do not wait for it.",
+        f"Look at what else runs on its host, or {remedy}.",
         slow=worker.index,
     )
 

@@ -26,7 +26,7 @@ def times(history: History, slow: int | None) -> Element | None:
     workers = sorted((w for w in history.workers if w.gradients and w.seconds), key=lambda worker: worker.index)
     if not workers:
         return None
-    note = "How each worker's time divides, and on the right its time for one gradient. Starts and faults are left out."
+    note = "How each worker's time divides, and on the right its mean time for a step. Starts and faults are left out."
     if history.timed_since:
         note += f" Since step {history.timed_since:,}, from which the job has had this strategy and size."
     shown = workers
