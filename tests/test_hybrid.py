@@ -164,8 +164,8 @@ def test_a_batch_that_is_not_finite_is_skipped_on_every_stage(job):
         assert_same_state(result, plain("tower"))
 
 
-def test_a_model_that_does_not_fit_stays_in_its_checkpoint(job):
-    assert job.results("too_large", warning="does not fit") == [{"meta"}] * 2
+def test_a_model_that_does_not_fit_is_left_to_the_chief_and_the_checkpoint(job):
+    assert job.results("too_large", warning="does not fit") == [{"cpu"}, {"meta"}]
     close(paceline.load_weights(job.folder / "too_large"), plain("tower")["weights"])
 
 

@@ -84,8 +84,8 @@ class Custody:
         self._crew.call("join", own=state, alone=True)
 
     def become(self, state: SharedState) -> None:
-        """Makes the model whole without the others: on its device, else on the CPU, else on the meta device."""
-        self._take_whole(self._room_for(_size_of(state), 1), state)
+        """Makes the model whole without the others: on its device, else where `state` is, which may be a file."""
+        self._take_whole(self._room_for(_size_of(state), 1) or torch.device("cpu"), state)
 
     def close(self) -> None:
         if self.body:
@@ -167,7 +167,10 @@ class Custody:
         takers = [rank for rank, has_room in enumerate(world.everyones(room is not None)) if has_room]
         boxes: list[transfer.Boxes] = [dict.fromkeys(takers, ()) for _ in entries]
         whole = transfer.scatter(world, source, entries, boxes, lambda name: transfer.item_of(state, name))  # type: ignore[arg-type]
-        self._take_whole(room, whole)
+        if room is None and state:
+            self.become(state)  # So the weights are not lost, even without a directory.
+        else:
+            self._take_whole(room, whole)
 
     def _take_whole(self, device: torch.device | None, state: SharedState) -> None:
         self._let_go()
@@ -178,7 +181,7 @@ class Custody:
         if device is None:
             warnings.warn(
                 "The whole model does not fit in this worker's memory, so its parameters are left on the meta "
-                "device. Its weights are in the Session's directory: use warm_start or paceline.load_weights.",
+                "device. Use the chief's model, which is mapped from files, or the Session's last checkpoint.",
                 PacelineWarning,
                 stacklevel=2,
             )
