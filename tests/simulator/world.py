@@ -83,7 +83,7 @@ class World:
         saved = self.checkpoints.setdefault(run.terms.directory, [])
         saved.append(checkpoint)
         self.note(f"{name} publishes step {len(checkpoint.weights)}")
-        self.handle(m.Published())
+        self.handle(m.Published(len(checkpoint.weights)))
         return str(len(saved) - 1)
 
     def handle(self, event):

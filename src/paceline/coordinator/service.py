@@ -229,7 +229,7 @@ class Service(Desk):
             peer, errand = self._pending.pop(future)
             self._listener.send(peer, *split(self._encode(e.Report(errand.number, future.result()))))
             if isinstance(errand.body, e.Publish):
-                self._feed(m.Published())
+                self._feed(m.Published(errand.body.manifest.step))
         self._listener.socket.rcvtimeo = 1 if self._pending else int(_TICK * 1000)
 
     def _reserve(self, first: m.Hello, count: int) -> e.Outcome:

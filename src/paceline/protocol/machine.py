@@ -69,7 +69,7 @@ class Machine(Struct):
                 self.absent = [*self.absent[-_REMEMBERED:], index]
                 self._stop_expecting(index)
             case m.Published() if self.servers:
-                self._dismiss_draining(saved=True)
+                self._dismiss_draining(saved_step=event.step)
             case m.Broken() if run:
                 run.fail(event.error, event.text)
             case m.Trace() if self.servers:
@@ -285,17 +285,20 @@ class Machine(Struct):
         if servers.slots:
             if self.run is None:
                 servers.end_era()
-            self._dismiss_draining(saved=False)
+            self._dismiss_draining(saved_step=-1)
             for name, records in servers.deliveries():
                 self._reply(name, records)
 
-    def _dismiss_draining(self, saved: bool) -> None:
+    def _dismiss_draining(self, saved_step: int) -> None:
         """A server that was told to stop goes once its shards are safe, or cannot be made so."""
         assert self.servers is not None
         run = self.run
-        needed = not saved and run is not None and run.terms.directory and run.founded and run.donor
+        needed, step = run and run.terms.directory and run.founded and run.donor, run.progress.step if run else 0
         for index, server in enumerate(self.servers.slots):
-            if server and server.draining and (not needed or self.servers.is_spare(index)):
+            if not (server and server.draining):
+                continue
+            server.drained_at = step if server.drained_at is None else min(server.drained_at, step)
+            if not needed or saved_step >= server.drained_at or self.servers.is_spare(index):
                 self._reply(server.name, m.Exit())
                 self._retire(server.name, "left")
 

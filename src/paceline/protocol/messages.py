@@ -675,7 +675,7 @@ class Absent(Message):
 
 
 class Published(Message):
-    pass
+    step: int
 
 
 class Broken(Message):

@@ -11,6 +11,8 @@ class Server(Struct):
     acknowledged: int
     fetching: bool = False
     draining: bool = False
+    drained_at: int | None = None
+    """The step at which it asked to go. A checkpoint from before that does not make it safe to."""
 
 
 class Servers(Struct):
