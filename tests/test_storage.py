@@ -77,7 +77,7 @@ def test_a_job_with_a_server_saves_to_s3_is_killed_and_resumes(requests, tasks):
     jobs = dict(zip(("chief", "ps"), ([address] for address in free_addresses(2)), strict=True))
 
     def start(**environ):
-        environ |= {"RESULT": result, "BALLAST": 60 << 20, "PACELINE_LEASE": 5}  # Enough for an upload in parts.
+        environ |= {"RESULT": result, "BALLAST": 101 << 20, "PACELINE_LEASE": 5}  # Enough for an upload in parts.
         return [tasks.start([*SCRIPT, directory], tf_config(jobs, kind) | environ) for kind in jobs]
 
     first = start(PAUSE=9)
