@@ -46,9 +46,7 @@ class Custody:
     def found(self, state: SharedState) -> None:
         """A pipeline is dealt at its first batch, since only a forward pass shows where to cut."""
         self._start = state
-        for index in self._replica.inventory.buffers:
-            self._replica.inventory.tensor(index).data.copy_(state.weights[self._replica.inventory.entries[index].name])
-        self._replica.buffers.remember()
+        self._load_buffers(state)
         if self._layout.grid.stages == 1:
             self._crew.call("deal")
 
@@ -113,11 +111,15 @@ class Custody:
         self.body, self._is_for_good = body, for_good
         self._start = None if for_good else self._start
         body.install(pieces.weights, self._crew.gate)
-        for index in inventory.buffers:
-            inventory.tensor(index).data.copy_(pieces.weights[inventory.entries[index].name])
-        self._replica.buffers.remember()
+        self._load_buffers(pieces)
         self._replica.load_optimizers(pieces.optimizers)
         body.guards.put_up()
+
+    def _load_buffers(self, state: SharedState) -> None:
+        inventory = self._replica.inventory
+        for index in inventory.buffers:
+            inventory.tensor(index).data.copy_(state.weights[inventory.entries[index].name])
+        self._replica.buffers.remember()
 
     def _at_start(self, name: str) -> transfer.Item:
         assert self._start is not None
@@ -186,8 +188,7 @@ class Custody:
                 stacklevel=2,
             )
             return
-        for index in inventory.buffers:
-            inventory.tensor(index).data.copy_(state.weights[inventory.entries[index].name])
+        self._load_buffers(state)
         self._layout.model.to(device)
         self._replica.load_optimizers(state.optimizers)
 

@@ -54,7 +54,7 @@ class World:
     def start_send(self, value: Any, to: int, group: Any = None) -> Sending:
         header, tensors = self.wire.describe(value)
         parts = [torch.tensor([len(header)]), torch.frombuffer(bytearray(header), dtype=torch.uint8)]
-        parts += [_bytes_of(tensor.detach().to(self.carrier).contiguous()) for tensor in tensors if tensor.numel()]
+        parts += [tree.bytes_of(tensor.detach().to(self.carrier).contiguous()) for tensor in tensors if tensor.numel()]
         self.sent += sum(part.nbytes for part in parts[2:])
         return [(dist.isend(part, to, group), part) for part in parts]
 
@@ -70,7 +70,7 @@ class World:
         value, tensors = self.wire.build(header.numpy().tobytes(), self.carrier)
         for tensor in tensors:
             if tensor.numel():
-                dist.recv(_bytes_of(tensor.detach()), source, group)
+                dist.recv(tree.bytes_of(tensor.detach()), source, group)
         return value
 
     def share(self, value: Any, source: int, among: Sequence[int]) -> Any:
@@ -100,10 +100,6 @@ class World:
 def finish(sending: Sending) -> None:
     for work, _ in sending:
         work.wait()
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _interface_of(host: str) -> str:

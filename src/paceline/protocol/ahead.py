@@ -26,8 +26,9 @@ def guess(run: Run) -> float:
 
 def wanted_group(run: Run) -> int | None:
     """The group in which it is still worth waiting for the others."""
-    is_off = run.group is None or not guess(run) or any(worker in run.members for worker in run.parked)
-    return None if is_off or run.group is None else run.group.number
+    if run.group is None or not guess(run) or any(worker in run.members for worker in run.parked):
+        return None
+    return run.group.number
 
 
 def on_ready(run: Run, ready: Ready) -> None:

@@ -63,7 +63,7 @@ def dumps(value: Any) -> bytes:
     encoder = _Encoder()
     node = encoder.run(value)
     flat = {
-        key: (_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), _bytes_of(tensor).numpy().data)
+        key: (_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), bytes_of(tensor).numpy().data)
         for key, tensor in encoder.tensors.items()
     }
     return msgspec.msgpack.encode((node, flat))
@@ -225,7 +225,7 @@ class _Encoder:
                 flat = packed(tensor, copy=self.spare is not None)
             node: list[Any] = ["tensor", key]
             if not self.spare and flat.dtype not in _FLAT_DTYPES:
-                node, flat = ["raw", key, _DTYPE_NAMES[flat.dtype], list(flat.shape)], _bytes_of(flat)
+                node, flat = ["raw", key, _DTYPE_NAMES[flat.dtype], list(flat.shape)], bytes_of(flat)
             self.tensors[key] = flat
             self.seen[tie] = node, tensor
         return self.seen[tie][0]
@@ -327,7 +327,7 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="surrogatepass")  # file names may hold lone surrogates
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor) -> Tensor:
     # Not `reshape`, which keeps any stride that a dimension of one element has.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
