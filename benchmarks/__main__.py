@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import (
     encryption,
     faults,
+    gpu,
     hybrid,
     keras_fit,
     memory,
@@ -47,6 +48,7 @@ SUITES = {
     "hybrid": hybrid,
     "scale": scale,
     "start": start,
+    "gpu": gpu,
 }
 _PACKAGES = {"paceline", "torch", "tensorflow_cpu", "torchft", "keras", "jax", "tf_keras"}
 
@@ -64,17 +66,19 @@ def _names(known: Collection[str]) -> Callable[[str], list[str]]:
 def _parse() -> tuple[list[str], Run]:
     entries = dict.fromkeys(name for suite in SUITES.values() for name in suite.NAMES)
     parser = argparse.ArgumentParser("python -m benchmarks", description="Measure Paceline and its peers.")
-    parser.add_argument("suite", nargs="?", type=str.lower, choices=SUITES, help="default: all of them")
+    parser.add_argument("suite", nargs="?", type=str.lower, choices=SUITES, help="default: all but gpu")
     parser.add_argument("--workloads", type=_names(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--only", type=_names(entries), help=f"any of {', '.join(entries)}")
     parser.add_argument(
         "--backends", type=_names(keras_fit.BACKENDS), help=f"keras: any of {', '.join(keras_fit.BACKENDS)}"
     )
-    parser.add_argument("--rounds", type=int, help="default: 3; 2 for predict and keras; 1 for memory, faults and link")
+    parser.add_argument(
+        "--rounds", type=int, help="default: 3; 4 for gpu; 2 for predict and keras; 1 for memory, faults and link"
+    )
     parser.add_argument(
         "--seconds",
         type=float,
-        help="the window; default: 4, 1 for memory, 45 for faults, 2 for encryption; for link, every entry's cap",
+        help="the window; default: 4, 1 for memory, 45 for faults, 2 for encryption and gpu; for link, the cap",
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="link: draw the results, as .png or .svg")
     parser.add_argument("--results", type=Path, metavar="FOLDER", help="link: keep results here, and show earlier ones")
@@ -90,7 +94,9 @@ def _parse() -> tuple[list[str], Run]:
         args.only = keras_fit.names_for(args.backends)
     run = Run(args.workloads, args.only, args.rounds, args.seconds, args.plot, args.results)
     if args.suite is None:
-        return [name for name, suite in SUITES.items() if run.chosen(suite.NAMES)], run
+        if on_gpu := [name for name in args.only or [] if name in gpu.NAMES]:
+            parser.error(f"{on_gpu[0]} is an entry of the gpu suite, which runs alone. Name that suite.")
+        return [name for name, suite in SUITES.items() if suite is not gpu and run.chosen(suite.NAMES)], run
     known = SUITES[args.suite].NAMES
     if strangers := [name for name in args.only or [] if name not in known]:
         parser.error(f"{args.suite} has no entry {strangers[0]!r}. Use any of {', '.join(known)}.")
@@ -99,7 +105,14 @@ def _parse() -> tuple[list[str], Run]:
 
 def main() -> None:
     suites, run = _parse()
-    sandbox.enter()
+    with sandbox.plain_environment():
+        # That suite listens only on loopback, and a GPU's container seldom allows namespaces.
+        if suites != ["gpu"]:
+            sandbox.enter()
+        _measure(suites, run)
+
+
+def _measure(suites: list[str], run: Run) -> None:
     versions = sorted({f"{d.name} {d.version}" for d in metadata.distributions() if d.name in _PACKAGES})
     print(
         f"{len(os.sched_getaffinity(0))} cores ({platform.machine()}), load {os.getloadavg()[0]:.1f} "

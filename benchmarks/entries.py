@@ -1,20 +1,22 @@
 """The commands that start each thing we measure."""
 
+import os
 import secrets
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from benchmarks.launch import Launch
 from benchmarks.workloads import WORKERS
 
-Commands = list[list[str]]
-Entry = Callable[[str, Path], Commands]
+Entry = Callable[[str, Path], Launch]
 """From a workload's name and a job's folder to the processes to start."""
 
-_BIN = Path(sys.executable).parent
+PACELINE = [sys.executable, "-m", "paceline"]
 _SCRIPTS = Path(__file__).parent / "scripts"
 
 
@@ -22,38 +24,41 @@ def script(name: str, *arguments: object) -> list[str]:
     return [str(_SCRIPTS / f"{name}.py"), *map(str, arguments)]
 
 
-def _free_addresses(count: int) -> list[str]:
+def paceline_run(workers: int = WORKERS, servers: int = 0) -> list[str]:
+    return [*PACELINE, "run", "--workers", str(workers), "--servers", str(servers)]
+
+
+def free_addresses(count: int) -> list[str]:
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
 
 
-def alone(workload: str, folder: Path) -> Commands:
-    return [[sys.executable, *script("train_alone", workload, folder, index)] for index in range(WORKERS)]
+def alone(workload: str, folder: Path) -> Launch:
+    return Launch([[sys.executable, *script("train_alone", workload, folder, index)] for index in range(WORKERS)])
 
 
-def lone_session(workload: str, folder: Path, *, seconds: float) -> Commands:
-    return [[sys.executable, *script("lone_session", workload, folder, seconds)]]
+def lone_session(workload: str, folder: Path, *, seconds: float) -> Launch:
+    return Launch([[sys.executable, *script("lone_session", workload, folder, seconds)]], workers=1)
 
 
-def ddp(workload: str, folder: Path, *, save_every: int = 0) -> Commands:
-    torchrun = [str(_BIN / "torchrun"), "--standalone", f"--nproc-per-node={WORKERS}"]
+def ddp(workload: str, folder: Path, *, save_every: int = 0) -> Launch:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={WORKERS}"]
     restarts = f"--max-restarts={100 if save_every else 0}"
-    return [[*torchrun, restarts, *script("train_ddp", workload, folder, save_every)]]
+    return Launch([[*torchrun, restarts, *script("train_ddp", workload, folder, save_every)]])
 
 
-def tensorflow(workload: str, folder: Path, *, mode: str) -> Commands:
-    addresses = _free_addresses(1 + WORKERS)
+def tensorflow(workload: str, folder: Path, *, mode: str) -> Launch:
+    addresses = free_addresses(1 + WORKERS)
     tasks = [("ps", 0), *(("worker", index) for index in range(WORKERS))]
-    return [
-        [sys.executable, *script("train_tensorflow", workload, folder, mode, role, index, *addresses)]
-        for role, index in tasks
-    ]
+    programs = [script("train_tensorflow", workload, folder, mode, *task, *addresses) for task in tasks]
+    return Launch([[sys.executable, *program] for program in programs], servers=1)
 
 
-def torchft(workload: str, folder: Path, *, timeouts: str) -> Commands:
-    [address] = _free_addresses(1)
-    lighthouse = [str(_BIN / "torchft_lighthouse"), "--min_replicas=1", f"--bind={address}"]
+def torchft(workload: str, folder: Path, *, timeouts: str) -> Launch:
+    [address] = free_addresses(1)
+    folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    lighthouse = ["env", f"PATH={folders}", "torchft_lighthouse", "--min_replicas=1", f"--bind={address}"]
     if timeouts == "tuned":
         lighthouse += ["--heartbeat_timeout_ms=300", "--join_timeout_ms=100", "--quorum_tick_ms=10"]
     # torchft leaves restarts to a scheduler. This one restarts at once, after SIGKILL (137) only.
@@ -61,37 +66,41 @@ def torchft(workload: str, folder: Path, *, timeouts: str) -> Commands:
     workers = [
         [*restart, *script("train_torchft", workload, folder, index, address, timeouts)] for index in range(WORKERS)
     ]
-    return [lighthouse, *workers]
+    return Launch([lighthouse, *workers])
 
 
 def paceline(
     workload: str, folder: Path, *, strategy: str, options: tuple[str, ...] = (), directory: bool = False
-) -> Commands:
-    servers = [] if strategy == "allreduce" else ["--servers", "1"]
-    run = [str(_BIN / "paceline"), "run", "--workers", str(WORKERS), *servers, "--strategy", strategy]
+) -> Launch:
+    servers = int(strategy != "allreduce")
+    run = [*paceline_run(servers=servers), "--strategy", strategy]
     program = script("train_paceline", workload, folder, strategy, *([folder / "run"] if directory else []))
-    return [[*run, *options, *program]]
+    return Launch([[*run, *options, *program]], servers=servers)
 
 
-def with_secret(workload: str, folder: Path, *, entry: Entry, encryption: bool) -> Commands:
+def with_secret(workload: str, folder: Path, *, entry: Entry, encryption: bool) -> Launch:
     settings = [f"PACELINE_SECRET={secrets.token_hex(16)}", *([] if encryption else ["PACELINE_ENCRYPTION=off"])]
-    return [["env", *settings, *command] for command in entry(workload, folder)]
+    launch = entry(workload, folder)
+    return replace(launch, commands=[["env", *settings, *command] for command in launch.commands])
 
 
-def predicting(workload: str, folder: Path, *, workers: int, batch: int, counts: tuple[int, ...]) -> Commands:
+def predicting(workload: str, folder: Path, *, workers: int, batch: int, counts: tuple[int, ...]) -> Launch:
     """One worker is a plain process, which pays for no coordinator."""
-    start = [sys.executable] if workers == 1 else [str(_BIN / "paceline"), "run", "--workers", str(workers)]
-    return [[*start, *script("predict_paceline", workload, folder, batch, *counts)]]
+    start = [sys.executable] if workers == 1 else paceline_run(workers)
+    return Launch([[*start, *script("predict_paceline", workload, folder, batch, *counts)]], workers)
 
 
-def saving_rows(workload: str, folder: Path, *, rows: int) -> Commands:
-    run = [str(_BIN / "paceline"), "run", "--workers", str(WORKERS), "--servers", "1", "--strategy", "sync"]
-    return [[*run, *script("save_rows", workload, folder, rows)]]
+def saving_rows(workload: str, folder: Path, *, rows: int) -> Launch:
+    run = [*paceline_run(servers=1), "--strategy", "sync"]
+    return Launch([[*run, *script("save_rows", workload, folder, rows)]], servers=1)
 
 
-def saving(workload: str, folder: Path, *, strategy: str) -> Commands:
-    run = [str(_BIN / "paceline"), "run", "--workers", str(WORKERS), "--servers", str(int(strategy == "sync"))]
-    return [[*([sys.executable] if strategy == "alone" else run), *script("save_dense", workload, folder)]]
+def saving(workload: str, folder: Path, *, strategy: str) -> Launch:
+    program = script("save_dense", workload, folder)
+    if strategy == "alone":
+        return Launch([[sys.executable, *program]], workers=1)
+    servers = int(strategy == "sync")
+    return Launch([[*paceline_run(servers=servers), *program]], servers=servers)
 
 
 _TCP = ("--transport", "tcp")

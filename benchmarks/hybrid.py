@@ -1,6 +1,7 @@
 """A Transformer of 206 million parameters under each layout: memory against replication, speed against PyTorch.
 
-A turn is one step, as a step takes seconds. Memory and speed come from the same steps, with the allocator as it is.
+A turn is one step, as a step takes seconds. Memory and speed come from the same steps, so freed memory that
+the allocator keeps counts.
 """
 
 import os
@@ -11,8 +12,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.entries import _BIN, Commands, script
+from benchmarks.entries import paceline_run, script
 from benchmarks.job import Job
+from benchmarks.launch import Launch
 from benchmarks.report import bar, print_bars, print_table, ratios, spread
 from benchmarks.rounds import Run, alternate, note
 from benchmarks.workloads import WORKERS
@@ -46,13 +48,12 @@ def peak_of(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
-def _paceline(layout: str, folder: Path) -> Commands:
-    run = [str(_BIN / "paceline"), "run", "--workers", str(WORKERS), "--max-restarts", "0"]
-    return [[*run, *script("hybrid_paceline", layout, WIDTH, folder)]]
+def _paceline(layout: str, folder: Path) -> Launch:
+    return Launch([[*paceline_run(), "--max-restarts", "0", *script("hybrid_paceline", layout, WIDTH, folder)]])
 
 
-def _by_hand(layout: str, folder: Path) -> Commands:
-    return [[sys.executable, *script("hybrid_torch", layout, WIDTH, folder, rank)] for rank in range(WORKERS)]
+def _by_hand(layout: str, folder: Path) -> Launch:
+    return Launch([[sys.executable, *script("hybrid_torch", layout, WIDTH, folder, rank)] for rank in range(WORKERS)])
 
 
 class _Steps(Job):

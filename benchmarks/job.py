@@ -4,7 +4,6 @@ import fcntl
 import os
 import shutil
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -34,17 +33,7 @@ class Job:
         self.folder = Path(tempfile.mkdtemp())
         self._gate = os.open(self.folder / "gate", os.O_RDONLY | os.O_CREAT)
         with (self.folder / "log").open("ab") as log:
-            self._processes = [
-                subprocess.Popen(
-                    command,
-                    env={**os.environ, **(environ or {}), _MARK: str(self.folder)},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-                for command in entry(workload, self.folder)
-            ]
+            self._processes = entry(workload, self.folder).start({**(environ or {}), _MARK: str(self.folder)}, log)
 
     def __enter__(self) -> "Job":
         return self
@@ -71,9 +60,9 @@ class Job:
             process.wait(PATIENCE)
 
     def _members(self) -> list[psutil.Process]:
-        # The harness is the first process of its namespace, so detached ones stay its descendants.
+        # By the mark and not by parentage, since some processes detach.
         members = []
-        for process in psutil.Process().children(recursive=True):
+        for process in psutil.process_iter():
             with suppress(psutil.Error):
                 if process.environ().get(_MARK) == str(self.folder):
                     members.append(process)
@@ -86,8 +75,10 @@ class Job:
         """The process id that this worker's latest incarnation recorded."""
         return int((self.folder / f"{index}.pid").read_text())
 
-    def wait_for(self, what: str, condition: Callable[[], bool], extra_seconds: float = 0) -> None:
-        deadline = time.monotonic() + PATIENCE + extra_seconds
+    def wait_for(
+        self, what: str, condition: Callable[[], bool], extra_seconds: float = 0, patience: float = PATIENCE
+    ) -> None:
+        deadline = time.monotonic() + patience + extra_seconds
         while True:
             ended = [process.returncode for process in self._processes if process.poll() is not None]
             if condition():

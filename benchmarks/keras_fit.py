@@ -13,8 +13,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks.entries import _BIN, Commands, Entry, _free_addresses, script
+from benchmarks.entries import Entry, free_addresses, paceline_run, script
 from benchmarks.job import Job
+from benchmarks.launch import Launch
 from benchmarks.report import bar, print_bars, print_table, ratios, spread
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import DENSE, WORKERS, WORKLOADS
@@ -32,22 +33,22 @@ def names_for(backends: Sequence[str]) -> list[str]:
 NAMES = names_for(BACKENDS)
 
 
-def _confined(workers: int) -> list[str]:
+def _confined(commands: list[list[str]], workers: int) -> Launch:
     """A core for each worker. TensorFlow and JAX have helper threads that no setting removes."""
-    return ["taskset", "--cpu-list", ",".join(map(str, sorted(os.sched_getaffinity(0))[:workers]))]
+    return Launch(commands, workers, cores=workers)
 
 
-def _keras(workload: str, folder: Path, *, kind: str, backend: str) -> Commands:
+def _keras(workload: str, folder: Path, *, kind: str, backend: str) -> Launch:
     workers = _KINDS[kind]
-    start = [sys.executable] if workers == 1 else [str(_BIN / "paceline"), "run", "--workers", str(workers)]
+    start = [sys.executable] if workers == 1 else paceline_run(workers)
     program = script("train_keras", workload, folder, kind)
-    return [[*_confined(workers), "env", f"KERAS_BACKEND={backend}", *start, *program]]
+    return _confined([["env", f"KERAS_BACKEND={backend}", *start, *program]], workers)
 
 
-def _mirrored(workload: str, folder: Path) -> Commands:
-    addresses = _free_addresses(WORKERS)
-    start = [*_confined(WORKERS), sys.executable]
-    return [[*start, *script("train_tf_keras", workload, folder, index, *addresses)] for index in range(WORKERS)]
+def _mirrored(workload: str, folder: Path) -> Launch:
+    addresses = free_addresses(WORKERS)
+    programs = [script("train_tf_keras", workload, folder, index, *addresses) for index in range(WORKERS)]
+    return _confined([[sys.executable, *program] for program in programs], WORKERS)
 
 
 _ENTRIES: dict[str, tuple[Entry, int]] = {

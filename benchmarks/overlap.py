@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks.entries import Commands, script
+from benchmarks.entries import script
 from benchmarks.job import Job
+from benchmarks.launch import Launch
 from benchmarks.link.network import DEVICE, Network, address, network
 from benchmarks.report import print_table, ratios, spread
 from benchmarks.rounds import Run, alternate, note
@@ -41,7 +42,7 @@ def measure(run: Run) -> None:
         )
 
 
-def _commands(workload: str, folder: Path, *, name: str, hosts: Network) -> Commands:
+def _commands(workload: str, folder: Path, *, name: str, hosts: Network) -> Launch:
     cluster, commands = {"worker": [f"{address(host)}:{_PORT}" for host in range(WORKERS)]}, []
     for host in range(WORKERS):
         (scratch := folder / f"host-{host}").mkdir()
@@ -60,4 +61,4 @@ def _commands(workload: str, folder: Path, *, name: str, hosts: Network) -> Comm
             command = [f"TF_CONFIG={config}", f"OVERLAP={name == 'link-overlap':d}", sys.executable]
             command += script("train_paceline", workload, folder, "allreduce")
         commands.append(hosts.on(host, "env", f"TMPDIR={scratch}", *command))
-    return commands
+    return Launch(commands)

@@ -1,19 +1,16 @@
 """How soon things begin: the command's help, and a job's first step beside torchrun's."""
 
 import subprocess
-import sys
 import time
 from collections import defaultdict
-from pathlib import Path
 
-from benchmarks.entries import ENTRIES
+from benchmarks.entries import ENTRIES, PACELINE
 from benchmarks.job import PATIENCE, Job
 from benchmarks.report import bar, print_bars, print_table, spread
 from benchmarks.rounds import Run, alternate, note
 
 NAMES = ["ddp", "allreduce", "sync"]
 _HELPS = 10
-_PACELINE = Path(sys.executable).with_name("paceline")
 
 
 def measure(run: Run) -> None:
@@ -42,7 +39,7 @@ def measure(run: Run) -> None:
 
 def _seconds_for_help() -> float:
     start = time.monotonic()
-    subprocess.run([_PACELINE, "--help"], stdout=subprocess.DEVNULL, check=True, timeout=PATIENCE)
+    subprocess.run([*PACELINE, "--help"], stdout=subprocess.DEVNULL, check=True, timeout=PATIENCE)
     return time.monotonic() - start
 
 

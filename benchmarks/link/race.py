@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.entries import Commands, script
+from benchmarks.entries import script
 from benchmarks.job import Job
+from benchmarks.launch import Launch
 from benchmarks.link import snapshots
 from benchmarks.link.network import DEVICE, Network, address, network
 from benchmarks.link.recipes import RECIPES, TARGET
@@ -70,7 +71,7 @@ def race(name: str, seed: int, cap: float, score: Callable[[np.ndarray], float])
     return [point for point in points if point.seconds <= cap]
 
 
-def _commands(name: str, folder: Path, *, hosts: Network, seed: int) -> Commands:
+def _commands(name: str, folder: Path, *, hosts: Network, seed: int) -> Launch:
     """Worker i is on host i, and the server on the next. Paceline's coordinator is on worker 0's."""
     recipe = RECIPES[name]
     snapshots.prepare(folder)
@@ -88,4 +89,4 @@ def _commands(name: str, folder: Path, *, hosts: Network, seed: int) -> Commands
             settings = [f"TF_CONFIG={config}", f"PACELINE_STRATEGY={recipe.method}"]
         program = script("link_torch" if recipe.is_peer else "link_paceline", name, folder, hosts.counter, seed)
         commands.append(hosts.on(host, "env", f"TMPDIR={scratch}", *settings, sys.executable, *program))
-    return commands
+    return Launch(commands, servers=int(recipe.server))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as post_local
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
@@ -17,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.link.recipes import RECIPES, Recipe
 from benchmarks.link.snapshots import Photographer
 from benchmarks.scripts.link_parts import build, flat_weights, training_data
-from benchmarks.scripts.torch_parts import plain_step
 from benchmarks.workloads import WORKERS
 
 
@@ -49,7 +49,9 @@ def train(recipe: Recipe, folder: Path, counter: Path, seed: int) -> None:
 
     photographer = Photographer(folder, counter, dist.get_rank(), partial(flat_weights, model))
     for step, (images, labels) in enumerate(shares(data, recipe.batch, dist.get_rank(), seed)):
-        plain_step(replica, optimizer, images, labels)
+        optimizer.zero_grad()
+        F.cross_entropy(replica(images), labels).backward()
+        optimizer.step()
         photographer.step(len(labels), has_exchanged=step % period == 0)
 
 

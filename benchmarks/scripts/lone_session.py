@@ -6,10 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import torch.nn.functional as F
-
 import paceline
-from benchmarks.scripts.torch_parts import build, plain_step, shuffled, tensors
+from benchmarks.scripts.torch_parts import build, loss_of, plain_step, shuffled, tensors
 from benchmarks.workloads import WORKLOADS, Workload
 
 _BLOCK_STEPS = 8
@@ -28,11 +26,11 @@ def time_ratio(workload: Workload, seconds: float) -> float:
     data = tensors(workload)
     model, optimizer = build(workload)
     plain_batches = shuffled(data, workload.batch, seed=0)
-    with paceline.Session(*build(workload), F.cross_entropy) as session:
+    with paceline.Session(*build(workload), loss_of(workload), clip_norm=workload.clip_norm) as session:
         batches = iter(session.batches(data, workload.batch, epochs=None))
 
         def plain() -> None:
-            plain_step(model, optimizer, *next(plain_batches))
+            plain_step(workload, model, optimizer, *next(plain_batches))
 
         def ours() -> None:
             session.step(*next(batches))

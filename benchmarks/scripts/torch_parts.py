@@ -9,20 +9,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.workloads import ADAGRAD_RATE, LEARNING_RATE, MOMENTUM, Workload
+from benchmarks.scripts.gpt import LanguageModel, next_word_loss
+from benchmarks.workloads import ADAGRAD_RATE, ADAMW_RATE, LEARNING_RATE, MOMENTUM, Gpt, Workload
 
+Loss = Callable[[Tensor, Tensor], Tensor]
 _SPARSE_BAG = partial(nn.EmbeddingBag, sparse=True)
 
 
 def build(workload: Workload, bag: Callable[..., nn.Module] = _SPARSE_BAG) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    if isinstance(workload, Gpt):
+        model = LanguageModel(workload)
+        return model, torch.optim.AdamW(model.parameters(), ADAMW_RATE, fused=True)
     layers = [module for shape in workload.layers for module in (nn.Linear(*shape), nn.ReLU())]
     if workload.rows:
         model = nn.Sequential(bag(workload.rows, workload.widths[0], mode="sum"), *layers[:-1])
         return model, torch.optim.Adagrad(model.parameters(), ADAGRAD_RATE)
     model = nn.Sequential(*layers[:-1])
     return model, torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
+
+
+def loss_of(workload: Workload) -> Loss:
+    return next_word_loss if isinstance(workload, Gpt) else F.cross_entropy
 
 
 def slow_down(model: nn.Module, index: int) -> None:
@@ -41,7 +50,7 @@ def slow_down(model: nn.Module, index: int) -> None:
 
     if extra:
         model.register_forward_pre_hook(start)
-        for layer in (layer for layer in model if isinstance(layer, nn.Linear)):
+        for layer in (layer for layer in model.modules() if isinstance(layer, nn.Linear)):
             layer.weight.register_hook(spin)
 
 
@@ -59,7 +68,15 @@ def shuffled(data: tuple[Tensor, Tensor], batch: int, seed: int) -> Iterator[tup
             yield inputs.index_select(0, rows), labels.index_select(0, rows)
 
 
-def plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tensor, labels: Tensor) -> None:
-    optimizer.zero_grad()
-    F.cross_entropy(model(inputs), labels).backward()
+def update(model: nn.Module, optimizer: torch.optim.Optimizer, clip_norm: float | None) -> None:
+    if clip_norm:
+        nn.utils.clip_grad_norm_(model.parameters(), clip_norm, foreach=True)
     optimizer.step()
+
+
+def plain_step(
+    workload: Workload, model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tensor, labels: Tensor
+) -> None:
+    optimizer.zero_grad()
+    loss_of(workload)(model(inputs), labels).backward()
+    update(model, optimizer, workload.clip_norm)

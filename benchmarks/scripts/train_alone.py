@@ -12,7 +12,7 @@ def train(workload: Workload, folder: Path, index: int) -> None:
     recorder = Recorder(folder, index)
     model, optimizer = build(workload)
     for step, batch in enumerate(shuffled(tensors(workload), workload.batch, index), 1):
-        plain_step(model, optimizer, *batch)
+        plain_step(workload, model, optimizer, *batch)
         # The harness averages the workers' rates, which makes this their sum.
         recorder.step(step * workload.batch * WORKERS)
 

@@ -32,7 +32,7 @@ def train(workload: Workload, folder: Path, save_every: int) -> None:
     replica = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=bucket)
 
     for batch in shuffled(tensors(workload), workload.batch, rank):
-        plain_step(replica, optimizer, *batch)
+        plain_step(workload, replica, optimizer, *batch)
         step += 1
         if save_every and step % save_every == 0 and rank == 0:
             torch.save((model.state_dict(), optimizer.state_dict(), step), folder / "draft.pt")

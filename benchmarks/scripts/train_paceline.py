@@ -4,10 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-import torch.nn.functional as F
-
 import paceline
-from benchmarks.scripts.torch_parts import build, slow_down, tensors
+from benchmarks.scripts.torch_parts import build, loss_of, slow_down, tensors
 from benchmarks.timeline import Recorder
 from benchmarks.workloads import WORKERS, WORKLOADS, Workload
 from paceline.collective.buckets import BucketSum
@@ -19,7 +17,9 @@ def train(workload: Workload, folder: Path, strategy: str, directory: str | None
         BucketSum.can_overlap = False
     data = tensors(workload)
     batch_size = workload.batch * (1 if strategy == "async" else WORKERS)
-    with paceline.Session(model, optimizer, F.cross_entropy, directory=directory) as session:
+    with paceline.Session(
+        model, optimizer, loss_of(workload), clip_norm=workload.clip_norm, directory=directory
+    ) as session:
         recorder = Recorder(folder, session.cluster.index)
         slow_down(model, session.cluster.index)
         for inputs, labels in session.batches(data, batch_size, epochs=None):

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 import torchft
 
-from benchmarks.scripts.torch_parts import build, shuffled, tensors
+from benchmarks.scripts.torch_parts import build, loss_of, shuffled, tensors, update
 from benchmarks.timeline import Recorder
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -55,10 +54,10 @@ def train(workload: Workload, folder: Path, index: int, lighthouse: str, timeout
     for inputs, labels in shuffled(data, workload.batch, index):
         manager.start_quorum()
         gradients.zero_()
-        F.cross_entropy(model(inputs), labels).backward()
+        loss_of(workload)(model(inputs), labels).backward()
         manager.allreduce(gradients).wait()
         if manager.should_commit():
-            optimizer.step()
+            update(model, optimizer, workload.clip_norm)
             # This counts each replica's batch, so a step by one alone is half a global step.
             recorder.step(manager.batches_committed() * workload.batch)
 

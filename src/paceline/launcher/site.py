@@ -53,11 +53,12 @@ class LocalProcess(Process):
         except psutil.NoSuchProcess:
             return False
 
-    def take_turns(self) -> None:
-        """Keeps its threads from preempting others as they wake, which on shared cores stalls the sender."""
-        if sys.platform == "linux":
-            with suppress(OSError):
-                os.sched_setscheduler(self.pid, os.SCHED_BATCH, os.sched_param(0))
+
+def take_turns(pid: int) -> None:
+    """Keeps its threads from preempting others as they wake, which on shared cores stalls the sender."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(pid, os.SCHED_BATCH, os.sched_param(0))
 
 
 class Site:
@@ -124,7 +125,7 @@ class Site:
             os.set_blocking(pipe.fileno(), False)
             self._selector.register(pipe, selectors.EVENT_READ, (process, error))
         if order.is_crowded:
-            process.take_turns()
+            take_turns(process.pid)
         return process
 
     def relay(self, timeout: float) -> None:

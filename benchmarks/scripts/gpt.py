@@ -1,0 +1,46 @@
+"""GPT-2 (Radford et al., 2019) at any size, without dropout."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.workloads import Gpt
+
+_HEAD_WIDTH = 64
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width)
+        self.query_key_value = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.query_key_value(self.attention_norm(x)).chunk(3, -1)
+        heads = [part.unflatten(-1, (-1, _HEAD_WIDTH)).transpose(1, 2) for part in parts]
+        x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
+
+
+class LanguageModel(nn.Module):
+    """The output layer shares its weights with the table of words."""
+
+    def __init__(self, size: Gpt) -> None:
+        super().__init__()
+        self.words = nn.Embedding(size.words, size.width)
+        self.positions = nn.Parameter(torch.empty(size.length, size.width))
+        self.blocks = nn.Sequential(*(Block(size.width) for _ in range(size.blocks)))
+        self.norm = nn.LayerNorm(size.width)
+        for weight in (self.words.weight, self.positions):
+            nn.init.normal_(weight, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.linear(self.norm(self.blocks(self.words(tokens) + self.positions)), self.words.weight)
+
+
+def next_word_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
