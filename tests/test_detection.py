@@ -98,6 +98,8 @@ def test_one_worker_has_a_coordinator_only_if_it_knows_of_its_evaluator(kind):
         (tf("chief", 0, {"chief": ["a:1"], "ps": []}), ""),
         ({}, "--job_name=tuesday --task_index=3 --ps_hosts="),
         ({}, f"-- {FLAGS}"),
+        *(({}, own) for own in ("--task_id=1", "--ps_host=a:1", "--chief_hosts=a:1", "--JOB_NAME=ps", "--workers 4")),
+        ({}, "--master_host=db:5432 --job_name=tuesday --task_id=3"),
         ({"RANK": "3"}, ""),
         (torchrun(nodes=1, each=1), ""),
         (sbatch(), ""),
@@ -143,12 +145,33 @@ def test_a_model_dir_is_not_ignored_in_silence():
         FLAGS.replace("_", "-"),
         FLAGS.replace(",", ", ") + " data.csv",
         f"--task_index 0 --epochs 3 {FLAGS.replace('c:1', 'C:1,').replace('=worker', '=Worker')} --verbose",
+        FLAGS.upper(),
+        FLAGS.replace("task_index", "task_id"),
+        FLAGS.replace("ps_hosts", "ps_host"),
+        FLAGS.replace("hosts", "host").replace(",", ", "),
+        "--psHosts b:3,c:1 --workerHosts a:1,b:1,b:2 --jobName worker --taskId 2",
+        "--ps_hosts=b:3,c:1 --chief_hosts=a:1 --worker_hosts=b:1,b:2 --job_name=worker --task_index=1",
+        "--ps_hosts=b:3,c:1 --master_host=a:1 --worker_hosts=b:1,b:2 --job_name=worker --task_index=1",
+        f"{FLAGS} --chief_hosts=a:1",
+        f"{FLAGS} --task_id=7 --rank=1 --ps=d:1 --workers=4",
     ],
 )
 def test_the_flags_are_read_and_left_for_the_script(monkeypatch, flags):
     monkeypatch.setattr(sys, "argv", ["train.py", *flags.split()])
     assert vars(Cluster.detect(SECRET)) == vars(detect(tf()))
     assert sys.argv == ["train.py", *flags.split()]
+
+
+def test_the_flags_can_list_a_chief_and_an_evaluator():
+    lists = "--chief_hosts=a:1 --worker_hosts=b:1,b:2 --ps_hosts=b:3,c:1 --evaluator_hosts=d:1"
+    for kind in ("chief", "worker", "ps", "evaluator"):
+        expected = detect(tf(kind, 0, JOBS | {"evaluator": ["d:1"]}))
+        assert vars(detect(flags=f"{lists} --job_name={kind}")) == vars(expected)
+
+
+@pytest.mark.parametrize("own", ["--task_id=mnist", "--rank=8", "--epochs=1", "--es_hosts=d:1", "--psql_host=d:1"])
+def test_the_scripts_own_flags_may_stand_beside_the_lists(own):
+    assert place(detect(flags=f"--worker_hosts=a:1,b:1 --job_name=worker {own}")) == ("worker", 0, 2, 0)
 
 
 def test_an_explicit_cluster_takes_lists_or_strings_and_is_a_source_like_the_others(monkeypatch):
@@ -281,6 +304,23 @@ def test_sources_that_disagree_are_both_named(environ, flags, message):
         ("--worker_hosts=a:1,b:1 --job_name=worker --task_index", "--task_index is ''"),
         ("--worker_hosts=a:1,b:1 --ps_hosts --job_name=ps", "ps 0, but its cluster lists 0 servers"),
         ("--job_name=ps --task_index=0", "lists no hosts"),
+        ("--WORKER_HOSTS=a:1,b:1 --task_id=1", "Add --job_name"),
+        ("--worker_hosts=a:1,b:1 --job_name=worker --task_id=", "--task_id is ''"),
+        ("--worker_hosts=a:1 --job_name=worker --ps_host=c --ps_port=1", "--ps_host: 'c' is not an address"),
+        ("--worker_hosts=a:1 --job_name=worker --chief_hosts=b:1,c:1", "--chief_hosts lists 2 addresses"),
+        ("--worker_hosts=a:1 --job_name=worker --ps_host=b:1 --ps_host=c:1", "both --ps_host=b:1 and --ps_host=c:1"),
+        (f"{FLAGS} --TASK_INDEX=1", "both --TASK_INDEX=1 and --task_index=2"),
+        *(
+            (FLAGS.replace(ours, typed), f"has --{typed}=.* Did you mean --{ours}")
+            for ours, near in {
+                "task_index": ("task", "task_idx", "task_indx", "worker_id", "rank"),
+                "ps_hosts": ("ps", "ps_hots", "parameter_servers"),
+                "worker_hosts": ("workers", "wroker_hosts"),
+            }.items()
+            for typed in near
+        ),
+        ("--workers=a:1,b:1 --job_name=worker", "Did you mean --worker_hosts"),
+        (f"{FLAGS} --cheif_hosts=d:1", "Did you mean --chief_hosts"),
         (torchrun(MASTER_ADDR=""), "MASTER_ADDR is not set"),
         (torchrun(RANK="4"), "rank 4 of 4"),
         (torchrun(PACELINE_SERVERS="4"), "leaves no worker"),

@@ -43,6 +43,8 @@ COMMANDS = typer.main.get_command(paceline.cli.app).commands
 PUBLIC = {name: getattr(home, name) for home in (paceline, paceline.hooks) for name in home.__all__}
 OTHERS_FLAGS = {
     *("--ps_hosts", "--worker_hosts", "--job_name", "--task_index", "--name"),  # TensorFlow's scripts
+    *("--workerHosts", "--ps-hosts", "--ps_host", "--chief_hosts", "--master_hosts", "--evaluator_hosts"),
+    *("--task_id", "--task", "--rank", "--ps"),
     *("--standalone", "--nproc-per-node", "--nnodes", "--master-addr", "--node-rank", "--rdzv-id"),  # torchrun
     *(
         "--ntasks",

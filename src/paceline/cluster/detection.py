@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from paceline.cluster import ranked, tensorflow
+from paceline.cluster import flags, ranked, tensorflow
 from paceline.cluster.layout import Layout
 from paceline.cluster.words import Environ, variable
 from paceline.errors import ClusterError
@@ -16,9 +16,9 @@ def detect(environ: Environ, argv: Sequence[str], explicit: Layout | None = None
     agents = variable(environ, "GROUP_WORLD_SIZE") if torchrun else 0
     is_outer = own or (agents and agents == variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
     srun = None if is_outer else ranked.from_srun(environ)
-    sources = (own, explicit, tensorflow.from_tf_config(environ), tensorflow.from_flags(argv), torchrun, srun)
+    sources = (own, explicit, tensorflow.from_tf_config(environ), flags.from_flags(argv), torchrun, srun)
     if not (layouts := [layout for layout in sources if layout]):
-        tensorflow.refuse_flags_without_hosts(argv)
+        flags.refuse_flags_without_hosts(argv)
         return Layout("nothing", workers=("127.0.0.1:0",))
     chosen, *others = layouts
     for other in others:

@@ -1,7 +1,8 @@
 """What one source says about a job, and whether such a job could run."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from paceline import addresses
 from paceline.errors import ClusterError
@@ -64,6 +65,18 @@ def listed(source: str, workers: tuple[str, ...], servers: tuple[str, ...], role
         local_rank=machines[first : first + index].count(own or ""),
         local_tasks=len(machines) if not any(machines) else machines.count(own) if own else 1,
     )  # fmt: skip
+
+
+def by_job(source: str, jobs: Mapping[str, tuple[str, ...]], kind: str, index: int) -> Layout:
+    """From TensorFlow's lists, in which the chief is not among the workers. Here it is the first of them."""
+    chief = jobs.get("chief", ()) + jobs.get("master", ())
+    if kind in CHIEFS:
+        check_index(source, kind, index, len(chief))
+    elif kind == "worker":
+        check_index(source, kind, index, len(jobs.get(kind, ())))
+        index += len(chief)
+    layout = listed(source, chief + jobs.get("worker", ()), jobs.get("ps", ()), kind, index)
+    return replace(layout, has_evaluator="evaluator" in jobs)
 
 
 def _check_reachable(source: str, workers: tuple[str, ...], servers: tuple[str, ...], hosts: list[str]) -> None:

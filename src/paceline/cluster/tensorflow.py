@@ -1,22 +1,17 @@
-"""Reads TensorFlow's two ways to describe a cluster: the variable `TF_CONFIG`, and four flags."""
+"""Reads `TF_CONFIG`, the variable in which TensorFlow's schedulers describe a cluster."""
 
 import difflib
 import json
-import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
-from paceline.cluster.layout import CHIEFS, ROLES, Layout, check_index, listed
+from paceline.cluster.layout import CHIEFS, ROLES, Layout, by_job
 from paceline.cluster.words import Environ, address_list, number, one_of
 from paceline.errors import ClusterError, PacelineWarning
 
 _JOBS = (*CHIEFS, *ROLES)
 _EXAMPLE = '{"cluster": {"worker": ["node-a:2222", "node-b:2222"]}, "task": {"type": "worker", "index": 0}}'
-_FLAG = re.compile(r"--?(ps[-_]hosts|worker[-_]hosts|job[-_]name|task[-_]index)(?:=(.*))?", re.DOTALL)
-FLAGS = "the command line (--worker_hosts)"
 
 
 def from_tf_config(environ: Environ) -> Layout | None:
@@ -43,15 +38,7 @@ def from_tf_config(environ: Environ) -> Layout | None:
         if index or kind == "ps":
             raise ClusterError(f"TF_CONFIG makes this task {kind} {index}, but has no cluster. Add it: {_EXAMPLE}")
         return Layout("TF_CONFIG", "evaluator", has_evaluator=True) if kind == "evaluator" else None
-
-    chief = jobs.get("chief", ()) + jobs.get("master", ())
-    if kind in CHIEFS:
-        check_index("TF_CONFIG", kind, index, len(chief))
-    elif kind == "worker":
-        check_index("TF_CONFIG", kind, index, len(jobs.get(kind, ())))
-        index += len(chief)
-    layout = listed("TF_CONFIG", chief + jobs.get("worker", ()), jobs.get("ps", ()), kind, index)
-    return replace(layout, has_evaluator="evaluator" in jobs)
+    return by_job("TF_CONFIG", jobs, kind, index)
 
 
 def _parse(text: str) -> Any:
@@ -99,40 +86,3 @@ def _jobs(cluster: object) -> dict[str, tuple[str, ...]]:
         if len(jobs.get(name, ())) > 1:
             raise ClusterError(f"TF_CONFIG lists {len(jobs[name])} addresses for {name!r}. A job has one: list one.")
     return jobs
-
-
-def from_flags(argv: Sequence[str]) -> Layout | None:
-    flags = _flags(argv)
-    if not (flags.get("worker_hosts") or flags.get("ps_hosts")):
-        return None
-    workers, servers = (address_list(f"--{name}", flags.get(name)) for name in ("worker_hosts", "ps_hosts"))
-    if not flags.get("job_name"):
-        raise ClusterError("The command line lists hosts, but not which task this is. Add --job_name=worker or ps.")
-    role = one_of("--job_name is", flags["job_name"], _JOBS)
-    return listed(FLAGS, workers, servers, role, number("--task_index", flags.get("task_index", 0)))
-
-
-def refuse_flags_without_hosts(argv: Sequence[str]) -> None:
-    """Otherwise every task would train alone. A `--job_name` that is no role is the script's own business."""
-    flags = _flags(argv)
-    role, index = flags.get("job_name", "").lower(), flags.get("task_index", "0")
-    if role == "ps" or (role == "worker" and index != "0"):
-        raise ClusterError(
-            f"The command line makes this task {role} {index}, but lists no hosts. Add --worker_hosts and --ps_hosts, "
-            "or pass the script's own lists as cluster=paceline.Cluster(workers, servers, role=..., index=...)."
-        )
-
-
-def _flags(argv: Sequence[str]) -> dict[str, str]:
-    """Not by argparse, which exits at an error. A list that the shell split at its spaces is put together again."""
-    flags = {}
-    words = list(takewhile("--".__ne__, argv))
-    for position, word in enumerate(words):
-        if match := _FLAG.fullmatch(word):
-            name = match[1].replace("-", "_")
-            following = list(takewhile(lambda text: not text.startswith("--"), words[position + 1 :]))
-            value = match[2] if match[2] is not None else following.pop(0) if following else ""
-            if name.endswith("hosts"):
-                value = " ".join([value, *takewhile(re.compile(r",|,?\S+:\d+,?").fullmatch, following)])
-            flags[name] = value.strip()
-    return flags
