@@ -45,6 +45,26 @@ def srun(rank=0, tasks=5, **more):
     }  # fmt: skip
 
 
+def open_mpi(rank=0, nodes=2, each=2, **more):
+    return {
+        "OMPI_COMM_WORLD_RANK": str(rank), "OMPI_COMM_WORLD_SIZE": str(nodes * each), "PMIX_RANK": str(rank),
+        "OMPI_COMM_WORLD_LOCAL_RANK": str(rank % each), "OMPI_COMM_WORLD_LOCAL_SIZE": str(each),
+        "PMIX_NAMESPACE": "prterun-a-5176@1", **more,
+    }  # fmt: skip
+
+
+def mpich(rank=0, nodes=2, each=2, **more):
+    return {
+        "PMI_RANK": str(rank), "PMI_SIZE": str(nodes * each), "MPI_LOCALRANKID": str(rank % each),
+        "MPI_LOCALNRANKS": str(each), **more,
+    }  # fmt: skip
+
+
+def exported(rank, size, master="a"):
+    """What a job script sets for PyTorch."""
+    return {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": master}
+
+
 def place(cluster):
     return cluster.role, cluster.index, cluster.num_workers, cluster.num_servers
 
@@ -105,6 +125,8 @@ def test_one_worker_has_a_coordinator_only_if_it_knows_of_its_evaluator(kind):
         (sbatch(), ""),
         (sbatch() | {"SLURM_STEP_ID": "4294967290"}, ""),
         (srun(tasks=1), ""),
+        (open_mpi(0, 1, 1), ""),
+        (mpich(0, 1, 1), ""),
     ],
 )
 def test_these_are_a_lone_process_that_needs_no_secret(environ, flags):
@@ -203,6 +225,59 @@ def test_srun_puts_the_coordinator_on_the_first_node_at_a_port_of_the_step():
     assert [detect(other).coordinator == cluster.coordinator for other in others] == [True, False, False]
 
 
+@pytest.mark.parametrize("starter", [srun(3, 4), open_mpi(3), mpich(3)])
+def test_a_missing_local_rank_comes_from_what_started_the_task(starter):
+    cluster = detect(starter | exported(3, 4))
+    assert (cluster.coordinator, cluster.local_rank, cluster.local_tasks) == ("a:22500", 1, 2)
+    assert detect(starter | exported(3, 4) | {"LOCAL_RANK": "0"}).local_rank == 0
+
+
+def test_tasks_that_a_batch_script_starts_itself_do_not_share_its_local_rank():
+    assert detect(sbatch(4) | {"SLURM_LOCALID": "0"} | exported(3, 4, "localhost")).local_rank == 3
+
+
+@pytest.mark.parametrize("mpirun", [open_mpi, mpich])
+def test_mpirun_on_several_hosts_takes_the_first_from_master_addr_or_from_slurm(mpirun):
+    cluster = detect(mpirun(3, MASTER_ADDR="a", MASTER_PORT="29501"))
+    assert (place(cluster), cluster.coordinator) == (("worker", 3, 4, 0), "a:22501")
+    assert (cluster.local_rank, cluster.local_tasks) == (1, 2)
+    # Slurm's variables are those of the batch script, or of the step in which mpirun's daemons run.
+    for slurm in (sbatch(4), srun(1, 2)):
+        cluster = detect(slurm | mpirun(3, PACELINE_PORT="7"))
+        assert (place(cluster), cluster.coordinator, cluster.local_rank) == (("worker", 3, 4, 0), "n08:7", 1)
+
+
+def test_two_jobs_of_open_mpi_on_one_host_do_not_meet():
+    first, second = (detect(open_mpi(0, 1, PMIX_NAMESPACE=name)) for name in ("2024144897", "2023096321"))
+    assert first.coordinator != second.coordinator and first.job != second.job
+
+
+def test_localhost_as_master_addr_under_srun_means_the_first_node():
+    assert {detect(srun(rank) | exported(rank, 5, "localhost")).coordinator for rank in range(5)} == {"n08:22500"}
+
+
+def test_the_first_node_may_call_itself_localhost():
+    cluster = detect(torchrun(MASTER_ADDR="localhost"))
+    assert cluster.coordinator_listen_address in ("0.0.0.0:22500", "[::]:22500")
+
+
+@pytest.mark.parametrize(
+    ("environ", "is_in_doubt"),
+    [
+        (torchrun(MASTER_ADDR="localhost"), True),
+        (exported(0, 2, "localhost") | SECRET, True),
+        (exported(0, 2, "localhost"), False),
+        (torchrun(nodes=1, MASTER_ADDR="localhost") | SECRET, False),
+        (open_mpi(nodes=1) | exported(0, 2, "localhost") | SECRET, False),
+    ],
+)
+def test_localhost_stays_on_loopback_unless_other_hosts_are_certain(caplog, environ, is_in_doubt):
+    caplog.set_level("INFO", "paceline")
+    cluster = Cluster.detect(environ, [])
+    assert (cluster.coordinator_listen_address, cluster.host) == ("127.0.0.1:22500", "127.0.0.1")
+    assert ("only tasks on this host can join" in caplog.text) == is_in_doubt
+
+
 def test_node_lists():
     assert expand_nodes("a,gpu[098-100,7],r[1-2]n[9-10].x") == [
         *("a", "gpu098", "gpu099", "gpu100", "gpu7"),
@@ -210,13 +285,16 @@ def test_node_lists():
     ]
 
 
-@pytest.mark.parametrize("launcher", [lambda rank: torchrun(rank, 5, 1), srun])
+@pytest.mark.parametrize("launcher", [lambda rank: torchrun(rank, 5, 1), srun, lambda rank: mpich(rank, 1, 5)])
 def test_the_last_ranks_can_be_servers(launcher):
     found = [place(detect(launcher(rank) | {"PACELINE_SERVERS": "2"})) for rank in (2, 3, 4)]
     assert found == [("worker", 2, 3, 2), ("ps", 0, 3, 2), ("ps", 1, 3, 2)]
 
 
-@pytest.mark.parametrize("environ", [torchrun(1, nodes=1), srun(1, 2, SLURM_STEP_NODELIST="n08")])
+@pytest.mark.parametrize(
+    "environ",
+    [torchrun(1, nodes=1), srun(1, 2, SLURM_STEP_NODELIST="n08"), open_mpi(1, 1), mpich(1, 1, MASTER_ADDR="a")],
+)
 def test_one_node_stays_on_loopback_without_a_secret(environ):
     cluster = Cluster.detect(environ | {"PACELINE_SERVERS": "1", "PACELINE_PORT": "7"}, [])
     assert (cluster.coordinator, cluster.coordinator_listen_address) == ("127.0.0.1:7", "127.0.0.1:7")
@@ -243,6 +321,11 @@ def test_other_hosts_need_a_secret(environ):
         (torchrun(3), tf("worker", 0, {}), ""),
         (OURS, sbatch(), ""),
         (OURS, srun(3), ""),
+        (OURS, open_mpi(3), ""),
+        (tf(), open_mpi(4, 5, 1), ""),
+        (torchrun(3), mpich(1, 2, 1), ""),
+        (srun(3), {"PMI_RANK": "3", "PMI_SIZE": "5"}, ""),
+        (srun(3), {"PMIX_RANK": "3"}, ""),
     ],
 )
 def test_sources_that_agree_or_contain_each_other_work(followed, other, flags):
@@ -259,6 +342,7 @@ def test_sources_that_agree_or_contain_each_other_work(followed, other, flags):
         (tf(jobs={"worker": ["a:1", "b:1"]}) | torchrun(0, 2, 1), "", r"TF_CONFIG .* worker 1 .* torchrun .* worker 0"),
         (tf() | srun(0, 9), "", r"TF_CONFIG .* but srun .* 9 workers"),
         (torchrun(nodes=1) | srun(), "", r"torchrun .* 2 workers .* but srun .* 5 workers"),
+        (exported(0, 4) | open_mpi(3), "", r"torchrun .* worker 0 .* but mpirun .* worker 3"),
         (OURS | tf(), "", r"paceline run .* but TF_CONFIG"),
         (OURS, FLAGS, r"paceline run .* but the command line"),
     ],
@@ -325,6 +409,11 @@ def test_sources_that_disagree_are_both_named(environ, flags, message):
         (torchrun(RANK="4"), "rank 4 of 4"),
         (torchrun(PACELINE_SERVERS="4"), "leaves no worker"),
         (torchrun(PACELINE_PORT="65536"), "PACELINE_PORT is 65536"),
+        (open_mpi(), "on which host rank 0 runs.* MASTER_ADDR"),
+        (mpich(MASTER_ADDR="localhost"), "not localhost"),
+        (mpich(1) | exported(1, 4, "localhost"), "not localhost"),
+        ({"PMI_SIZE": "2"}, "PMI_RANK is ''"),
+        ({"PMIX_RANK": "1"}, "PMIX_RANK makes this task rank 1, but nothing says of how many"),
         (srun(SLURM_STEP_NODELIST="n[1-"), "SLURM_STEP_NODELIST"),
     ],
 )
@@ -334,7 +423,7 @@ def test_a_wrong_description_is_refused_by_name(given, message):
 
 
 def test_tasks_on_one_host_share_its_cores(monkeypatch):
-    assert 1 <= usable_cores() <= len(os.sched_getaffinity(0))
+    assert 1 <= usable_cores() <= os.cpu_count()
     monkeypatch.setattr("paceline.cluster.cores.usable_cores", lambda: 8)
     shared = [tf(), tf("chief", 0), torchrun(each=16), srun(), srun(SLURM_CPUS_PER_TASK="6")]
     assert [share_cores(detect(environ), {}) for environ in shared] == [2, 8, 1, 4, 6]

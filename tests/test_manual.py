@@ -46,6 +46,7 @@ OTHERS_FLAGS = {
     *("--workerHosts", "--ps-hosts", "--ps_host", "--chief_hosts", "--master_hosts", "--evaluator_hosts"),
     *("--task_id", "--task", "--rank", "--ps"),
     *("--standalone", "--nproc-per-node", "--nnodes", "--master-addr", "--node-rank", "--rdzv-id"),  # torchrun
+    "--bind-to",  # mpirun
     *(
         "--ntasks",
         "--pty",

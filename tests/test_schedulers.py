@@ -1,4 +1,4 @@
-"""The same script under a real torchrun and a real Slurm. Both listen on every interface, so they get a namespace."""
+"""The same script under a real torchrun, mpirun and Slurm. They listen on every interface, so they get a namespace."""
 
 import shutil
 import sys
@@ -75,6 +75,34 @@ def test_torchrun_on_two_hosts_with_a_server(tasks):
         for rank, host in enumerate(hosts)
     ]
     assert_match_one_process(agents, "sync", workers=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("servers", [0, 1])
+def test_torchrun_whose_first_host_calls_itself_localhost(tasks, servers):
+    first, second = connected_hosts(tasks, ["node1", "node2"])
+    first.learn("node1", first.ip)
+    second.learn("node2", second.ip)
+    agents = [
+        tasks.start(
+            [*host.enter, *CONTAINER, *TORCHRUN, "--nnodes=2", f"--nproc-per-node={1 + servers * rank}",
+             f"--master-addr={master}", f"--node-rank={rank}", SCRIPT[1]],
+            SECRET | {"PACELINE_SERVERS": servers},
+        )
+        for rank, (host, master) in enumerate([(first, "localhost"), (second, first.ip)])
+    ]  # fmt: skip
+    assert_match_one_process(agents, "sync" if servers else "allreduce")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs MPI: apt-get install openmpi-bin, or mpich")
+@pytest.mark.parametrize("servers", [0, 1])
+def test_mpirun(tasks, servers):
+    allowed = ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe")
+    environ = dict.fromkeys(allowed, 1) | {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
+    command = [*lone_host(tasks).enter, *CONTAINER, "mpirun", "-n", 2 + servers, *SCRIPT]
+    task = tasks.start(command, environ | {"PACELINE_SERVERS": servers})
+    assert_match_one_process([task], "sync" if servers else "allreduce")
 
 
 @pytest.fixture(scope="module")

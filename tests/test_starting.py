@@ -47,6 +47,14 @@ def test_the_flags_with_the_server_last(tasks):
     assert assert_match_one_process(started, "sync", workers=1)[0]["flags"] == flags
 
 
+@pytest.mark.slow
+def test_tasks_with_open_mpis_variables_train_together(tasks):
+    (_, port), sizes = addresses.split(*free_addresses(1)), ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    job = dict.fromkeys(sizes, 2) | {"PACELINE_PORT": port}
+    started = [tasks.start(SCRIPT, job | {"OMPI_COMM_WORLD_RANK": rank}) for rank in range(2)]
+    assert_match_one_process(started, "allreduce")
+
+
 def debian_hosts(tasks, ipv6=False):
     """Each maps its own name to 127.0.1.1."""
     hosts = connected_hosts(tasks, ["node-a", "node-b", "node-c"], ipv6)
@@ -84,6 +92,7 @@ def test_where_a_task_listens_and_what_it_tells_the_others(tasks):
     third.learn("service", "10.0.0.99")
     third.run("ip address add 10.0.0.33/24 dev eth0")
     ranked = {"WORLD_SIZE": 2, "MASTER_ADDR": "node-a", "PACELINE_PORT": 7}
+    calls_itself_localhost = {"RANK": 0, "LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "localhost"}
 
     def server(address):
         return tf_config({"worker": ["node-a:7"], "ps": [address]}, "ps")
@@ -94,6 +103,8 @@ def test_where_a_task_listens_and_what_it_tells_the_others(tasks):
     assert early.finish().startswith("10.0.0.2 10.0.0.2:*")
     cases = [
         (first, ranked | {"RANK": 0}, "10.0.0.1 10.0.0.1:* 0.0.0.0:7"),
+        (first, ranked | calls_itself_localhost, "10.0.0.1 10.0.0.1:* 0.0.0.0:7"),
+        (third, ranked | calls_itself_localhost | {"PACELINE_HOST": "10.0.0.33"}, "10.0.0.33 10.0.0.33:* 0.0.0.0:7"),
         (third, ranked | {"RANK": 1, "PACELINE_HOST": "10.0.0.33"}, "10.0.0.33 10.0.0.33:*"),
         (third, server("10.0.0.33:8"), "10.0.0.33 10.0.0.33:8"),
         (third, server("node-c:8"), "10.0.0.3 0.0.0.0:8"),

@@ -22,6 +22,7 @@ _BENCHMARKS = "It needs the `bench` extra and a quiet machine."
 
 cannot_run("clusters.md", "kubectl", "It needs Kubernetes. test_kubernetes.py runs the manifests' pods.")
 cannot_run("clusters.md", "srun --ntasks", "It needs Slurm. test_schedulers.py starts one for these three ways.")
+cannot_run("clusters.md", "mpirun -n", "It needs MPI. test_schedulers.py runs mpirun where there is one.")
 cannot_run("benchmarks.md", "make bench", _BENCHMARKS)
 cannot_run("benchmarks.md", "benchmarks link", _BENCHMARKS)
 

@@ -50,7 +50,8 @@ def main():
     parser.add_argument("--directory")
     arguments, flags = parser.parse_known_args()
     print("ready", file=sys.stderr, flush=True)
-    signals, wakeup = os.pipe2(os.O_NONBLOCK)
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
     model, optimizer = build()
     with paceline.Session(model, optimizer, F.mse_loss, directory=arguments.directory) as session:

@@ -1,5 +1,6 @@
 """Who the tasks of a job are, and which of them this process is."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +13,11 @@ from paceline.cluster import detection, network
 from paceline.cluster.cores import share_cores, usable_cores
 from paceline.cluster.layout import CHIEFS, ROLES, Layout, listed
 from paceline.cluster.words import Environ, address_list, number, one_of
-from paceline.settings import Settings, require_secret
+from paceline.settings import Settings, read_secret, require_secret
 
 __all__ = ["Cluster", "share_cores", "usable_cores"]
+
+_log = logging.getLogger("paceline")
 
 Addresses = Sequence[str] | str | Mapping[int, str]
 
@@ -63,6 +66,13 @@ class Cluster:
             settings = Settings.read(environ)
             require_secret(self.coordinator, environ)
             self._patience = settings.patience
+        # On the first of several nodes MASTER_ADDR may be localhost, while the others use that node's name.
+        # Other hosts need the secret, so without one the "nodes" are several torchruns on this host.
+        is_hidden = layout.spans_hosts is not False and addresses.is_loopback(self._hosts[0])
+        has_secret = is_hidden and bool(read_secret(environ))
+        self._serves_other_hosts = has_secret and bool(layout.spans_hosts)
+        self._may_exclude_hosts = is_hidden and has_secret != bool(layout.spans_hosts)
+        """One sign of other hosts without the other. That is too little to open Gloo's ports, which ask no secret."""
 
     @property
     def is_chief(self) -> bool:
@@ -72,8 +82,10 @@ class Cluster:
     @cached_property
     def host(self) -> str:
         """The IP address at which other tasks reach this host. It waits for names that do not resolve yet."""
-        if self._chosen_host and not addresses.is_loopback(self._hosts[0]):
+        if self._chosen_host and (self._serves_other_hosts or not addresses.is_loopback(self._hosts[0])):
             return network.own_address(self._chosen_host, self._patience)
+        if self._serves_other_hosts:
+            return network.first_interface(self._hosts[0])
         own = addresses.split(self._listed)[0] if self._listed else None
         return network.reachable_host(own, self._hosts, self._patience)
 
@@ -86,6 +98,14 @@ class Cluster:
     def coordinator_listen_address(self) -> str:
         """Where the chief binds the coordinator."""
         assert self.coordinator is not None
+        if self._serves_other_hosts:
+            name, port = addresses.split(self.coordinator)
+            return addresses.join(network.every_interface(name), port)
+        if self._may_exclude_hosts:
+            _log.info(
+                "MASTER_ADDR is loopback, so only tasks on this host can join. "
+                "If the job has other hosts, set it to this host's name, and give every task PACELINE_SECRET."
+            )
         return self._bindable(self.coordinator)
 
     def await_coordinator_name(self) -> None:

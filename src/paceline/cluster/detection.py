@@ -5,29 +5,29 @@ from dataclasses import replace
 
 from paceline.cluster import flags, ranked, tensorflow
 from paceline.cluster.layout import Layout
-from paceline.cluster.words import Environ, variable
+from paceline.cluster.words import Environ
 from paceline.errors import ClusterError
 
 
 def detect(environ: Environ, argv: Sequence[str], explicit: Layout | None = None) -> Layout:
     own = ranked.from_paceline_run(environ)
-    torchrun = ranked.from_torchrun(environ)
-    # An srun that started our launcher, or one torchrun for each of its tasks, did not start this process.
-    agents = variable(environ, "GROUP_WORLD_SIZE") if torchrun else 0
-    is_outer = own or (agents and agents == variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
-    srun = None if is_outer else ranked.from_srun(environ)
-    sources = (own, explicit, tensorflow.from_tf_config(environ), flags.from_flags(argv), torchrun, srun)
+    starter = None if own else ranked.from_starter(environ)  # What started our launcher did not start this process.
+    torchrun = ranked.from_torchrun(environ, starter)
+    sources = (own, explicit, tensorflow.from_tf_config(environ), flags.from_flags(argv), torchrun, starter)
     if not (layouts := [layout for layout in sources if layout]):
         flags.refuse_flags_without_hosts(argv)
+        ranked.refuse_rank_without_size(environ)
         return Layout("nothing", workers=("127.0.0.1:0",))
     chosen, *others = layouts
+    if chosen is starter and not chosen.coordinator:
+        raise ClusterError(ranked.no_first_host(chosen))
     for other in others:
         if not _agree(chosen, other):
             raise ClusterError(_disagreement(chosen, other))
     return replace(
         chosen,
         has_evaluator=any(layout.has_evaluator for layout in layouts),
-        cores=srun.cores if srun else None,
+        cores=starter.cores if starter else None,
     )
 
 
@@ -37,7 +37,7 @@ def _agree(chosen: Layout, other: Layout) -> bool:
     if chosen.workers and not other.workers:
         # A script that writes addresses from ranks chooses their order, and may start each role in its own step.
         sizes = {chosen.tasks, chosen.tasks + 1 if chosen.has_evaluator or chosen.role == "evaluator" else 0}
-        if other.source == ranked.SRUN:
+        if other.source != ranked.TORCHRUN:
             return other.tasks in sizes | {chosen.num_workers, chosen.num_workers - 1, chosen.num_servers}
         if chosen.num_servers or chosen.has_evaluator:
             return other.tasks in sizes

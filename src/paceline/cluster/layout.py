@@ -27,6 +27,8 @@ class Layout:
     """The job's hosts, as far as the source names them."""
     local_rank: int = 0
     local_tasks: int = 1
+    spans_hosts: bool | None = False
+    """Whether other hosts take part even if `coordinator` is loopback here. None if the source cannot tell."""
     cores: int | None = None
     """What the scheduler gave this task."""
     job: str = ""

@@ -45,8 +45,18 @@ def listen_host(name: str, patience: float) -> str:
     found = resolve(name, patience)
     if len(found) == 1 and _is_own(found[0]):
         return found[0]
-    is_hidden = all(map(addresses.is_loopback, found))
-    return "::" if any(":" in ip for ip in (_interfaces() if is_hidden else found)) else "0.0.0.0"
+    return every_interface(*found)
+
+
+def every_interface(*known_as: str) -> str:
+    """The wildcard for the families of these addresses. Loopback says nothing of the family that others use."""
+    is_hidden = all(map(addresses.is_loopback, known_as))
+    return "::" if any(":" in ip for ip in (*known_as, *(_interfaces() if is_hidden else ()))) else "0.0.0.0"
+
+
+def first_interface(otherwise: str) -> str:
+    """For a host that knows no other, and so cannot tell which of its addresses they reach."""
+    return next(iter(_interfaces()), otherwise)
 
 
 def reachable_host(own: str | None, hosts: Sequence[str], patience: float) -> str:
@@ -63,7 +73,7 @@ def reachable_host(own: str | None, hosts: Sequence[str], patience: float) -> st
         for ip in resolve(name, patience):
             if not addresses.is_loopback(ip) and (source := _route_to(ip)):
                 return source
-    return next(iter(_interfaces()), first[0])
+    return first_interface(first[0])
 
 
 def own_address(name: str, patience: float) -> str:

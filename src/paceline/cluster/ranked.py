@@ -1,17 +1,20 @@
-"""Reads the launchers that number their tasks and list no addresses: torchrun, Slurm's srun and our own."""
+"""Reads the launchers that number their tasks and list no addresses: torchrun, srun, mpirun and our own."""
 
 import os
 import re
+import zlib
 from dataclasses import replace
 from itertools import product
 
 from paceline import addresses
 from paceline.cluster.layout import ROLES, Layout, counted
-from paceline.cluster.words import Environ, address, one_of, variable
+from paceline.cluster.words import Environ, address, number, one_of, variable
 from paceline.errors import ClusterError
 
 TORCHRUN = "torchrun (RANK, WORLD_SIZE)"
 SRUN = "srun (SLURM_PROCID, SLURM_STEP_ID)"
+_PMI = "PMI"
+_MPI_FAMILIES = ("OMPI_COMM_WORLD", "MV2_COMM_WORLD", _PMI)  # Open MPI, MVAPICH, and MPICH with its kin
 # Below the ports that the kernel hands out, and below torchrun's 29400 and 29500.
 _FIRST_PORT, _PORTS = 20000, 9000
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # From here on, Slurm numbers a batch script and salloc's shell.
@@ -35,27 +38,90 @@ def from_paceline_run(environ: Environ) -> Layout | None:
     )  # fmt: skip
 
 
-def from_torchrun(environ: Environ) -> Layout | None:
-    """Also for whatever else sets PyTorch's variables: Kubeflow's PyTorchJob, an indexed Job, a shell script."""
+def from_torchrun(environ: Environ, starter: Layout | None = None) -> Layout | None:
+    """Also for whatever else sets PyTorch's variables: Kubeflow's PyTorchJob, an indexed Job, a shell script.
+
+    Where a script copied them from srun or mpirun, that `starter` knows which tasks share a host.
+    """
     if (size := variable(environ, "WORLD_SIZE")) <= 1:
         return None
-    local_tasks = variable(environ, "LOCAL_WORLD_SIZE", default=1)
-    host = "127.0.0.1" if local_tasks == size else environ.get("MASTER_ADDR", "").strip().strip("[]")
+    local_tasks = variable(environ, "LOCAL_WORLD_SIZE")
+    host = "127.0.0.1" if local_tasks == size else _master(environ)
     for name, value in (("RANK", environ.get("RANK", "").strip()), ("MASTER_ADDR", host)):
         if not value:
             raise ClusterError(f"WORLD_SIZE is {size}, but {name} is not set. Set it too, or unset WORLD_SIZE.")
+    rank = variable(environ, "RANK")
+    if starter and starter.tasks == size:
+        if addresses.is_loopback(host) and starter.local_tasks < size:
+            if not starter.coordinator:
+                raise ClusterError(no_first_host(starter))
+            host = starter.hosts[0]
+        local_rank, local_tasks = starter.local_rank, local_tasks or starter.local_tasks
+    else:
+        local_rank = rank if addresses.is_loopback(host) else 0
     # torchrun's own store holds MASTER_PORT, and the ports next to it are where people put their next job.
     port = _port(environ, variable(environ, "MASTER_PORT", default=29500))
-    rank = variable(environ, "RANK")
     layout = _by_rank(TORCHRUN, environ, rank, size, address("MASTER_ADDR", addresses.join(host, port)))
-    is_one_host = addresses.is_loopback(host)
     run = environ.get("TORCHELASTIC_RUN_ID", "").strip()
     return replace(
         layout,
-        local_rank=variable(environ, "LOCAL_RANK", default=rank if is_one_host else 0),
-        local_tasks=size if is_one_host else max(1, local_tasks),
+        local_rank=variable(environ, "LOCAL_RANK", default=local_rank),
+        local_tasks=size if addresses.is_loopback(host) else max(1, local_tasks),
+        spans_hosts=local_tasks < size if local_tasks else None,
         job="" if run in ("", "none") else f"torchrun-{run}",
     )
+
+
+def from_starter(environ: Environ) -> Layout | None:
+    """mpirun or srun, if one of them started this very process, and not one torchrun for each of its tasks."""
+    in_step = variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    family = next((name for name in _MPI_FAMILIES if variable(environ, f"{name}_SIZE") > 1), None)
+    size = variable(environ, f"{family}_SIZE") if family else in_step
+    if variable(environ, "WORLD_SIZE") > 1 and size == variable(environ, "GROUP_WORLD_SIZE"):
+        return None
+    # srun can set PMI's variables itself. Under mpirun, a step describes mpirun's daemons, one on each node.
+    is_sruns_own = family == _PMI and size == in_step and "MPI_LOCALRANKID" not in environ
+    srun = from_srun(environ) if is_sruns_own or not family else None
+    return srun or (from_mpirun(environ, family) if family else None)
+
+
+def from_mpirun(environ: Environ, family: str) -> Layout:
+    """MPI names no host, so the coordinator is empty if the job has several and nothing else names the first."""
+    source, size = f"mpirun ({family}_RANK, {family}_SIZE)", variable(environ, f"{family}_SIZE")
+    rank = number(f"{family}_RANK", environ.get(f"{family}_RANK", ""))
+    local_tasks = variable(environ, f"{family}_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    host = "127.0.0.1" if local_tasks == size else _master(environ)
+    if not host or (0 < local_tasks < size and addresses.is_loopback(host)):
+        nodes = environ.get("SLURM_JOB_NODELIST", "").strip()
+        host = expand_nodes(nodes)[0] if nodes else ""
+    job = environ.get("PMIX_NAMESPACE", "").strip() or environ.get("SLURM_JOB_ID", "").strip()
+    port = _port(environ, variable(environ, "MASTER_PORT", default=zlib.crc32(job.encode()) if job else 29500))
+    coordinator = address("MASTER_ADDR", addresses.join(host, port)) if host else ""
+    is_one_host = addresses.is_loopback(host)
+    return replace(
+        _by_rank(source, environ, rank, size, coordinator),
+        local_rank=variable(environ, f"{family}_LOCAL_RANK", "MPI_LOCALRANKID", default=rank if is_one_host else 0),
+        local_tasks=size if is_one_host else max(1, local_tasks),
+        job=f"mpi-{job}" if job else "",
+    )
+
+
+def no_first_host(mpirun: Layout) -> str:
+    return (
+        f"{mpirun.source} started {mpirun.tasks} tasks, but does not say on which host rank 0 runs. Give every task "
+        "that host's name, not localhost, as MASTER_ADDR: `-x MASTER_ADDR=node1` with Open MPI, "
+        "`-genv MASTER_ADDR node1` with MPICH."
+    )
+
+
+def refuse_rank_without_size(environ: Environ) -> None:
+    """Some launchers give the size only to an MPI library. Otherwise every task would train alone."""
+    for name in ("PMIX_RANK", "PMI_RANK", "PMI_ID"):
+        if rank := variable(environ, name):
+            raise ClusterError(
+                f"{name} makes this task rank {rank}, but nothing says of how many. Set RANK from it for every task, "
+                "with WORLD_SIZE and MASTER_ADDR."
+            )
 
 
 def from_srun(environ: Environ) -> Layout | None:
@@ -103,6 +169,10 @@ def _numbers(ranges: str) -> list[str]:
     return [str(n).zfill(len(first)) for first, last in bounds for n in range(int(first), int(last or first) + 1)]
 
 
+def _master(environ: Environ) -> str:
+    return environ.get("MASTER_ADDR", "").strip().strip("[]")
+
+
 def _port(environ: Environ, seed: int) -> int:
     port = variable(environ, "PACELINE_PORT", default=_FIRST_PORT + seed % _PORTS)
     if not 0 < port <= 65535:
@@ -121,6 +191,5 @@ def _by_rank(source: str, environ: Environ, rank: int, size: int, coordinator: s
         )
     workers = size - servers
     role, index = ("worker", rank) if rank < workers else ("ps", rank - workers)
-    return Layout(
-        source, role, index, workers, servers, coordinator=coordinator, hosts=(addresses.split(coordinator)[0],)
-    )
+    hosts = (addresses.split(coordinator)[0],) if coordinator else ()
+    return Layout(source, role, index, workers, servers, coordinator=coordinator, hosts=hosts)

@@ -86,7 +86,7 @@ def _take_port(cluster: Cluster, lease: float) -> socket.socket | None:
         if time.monotonic() > deadline:
             raise ClusterError(
                 f"Cannot start the coordinator: the port of {address} is in use by another program. "
-                "End it, or list another port (PACELINE_PORT under torchrun and srun)."
+                "End it, or list another port (PACELINE_PORT under torchrun, srun and mpirun)."
             )
 
 
