@@ -58,6 +58,14 @@ def test_the_tfjob_fits_its_schema():
         validate_as("KubeflowOrgV1TFJob", job)
 
 
+def test_every_pod_has_shared_memory_beyond_a_containers_default():
+    replicas = load("tfjob.yaml")["TFJob"]["spec"]["tfReplicaSpecs"].values()
+    for owner in (load("indexed-job.yaml")["Job"]["spec"], *replicas):
+        pod = owner["template"]["spec"]
+        (name,) = [mount["name"] for mount in pod["containers"][0]["volumeMounts"] if mount["mountPath"] == "/dev/shm"]
+        assert {"name": name, "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+
+
 class Pod:
     def __init__(self, name, dns, spec, environ=(), fields=()):
         self.name, self.dns, self.spec, self.environ, self.fields = name, dns, spec, dict(environ), dict(fields)

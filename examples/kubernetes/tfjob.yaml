@@ -32,9 +32,12 @@ spec:
               volumeMounts:
                 - { name: scratch, mountPath: /scratch }
                 - { name: runs, mountPath: /runs }
+                - { name: shm, mountPath: /dev/shm }
           volumes:
             - name: scratch
               emptyDir: {}
+            - name: shm # NCCL and DataLoader need more than a container's 64 MiB
+              emptyDir: { medium: Memory }
             - name: runs
               persistentVolumeClaim: { claimName: runs }
     Worker:

@@ -77,11 +77,12 @@ class Seat:
 
     def freeze(self):
         frozen = yield from self.call(m.Freeze(self.held[0] if self.held else None))
-        if frozen.progress is None:
+        if frozen.news is None:
             raise Unavailable
-        if self.held and self.held[0] == frozen.progress.step:
-            return self.held[1], frozen.progress
-        return (yield from self.engine.snapshot()), frozen.progress
+        progress = frozen.news.progress
+        if self.held and self.held[0] == progress.step:
+            return self.held[1], progress
+        return (yield from self.engine.snapshot()), progress
 
     def gather(self, final=False):
         weights, progress = yield from self.freeze()

@@ -30,8 +30,11 @@ def run(
     max_restarts: Annotated[
         int, Option(metavar="N", help="Restarts for each task. With 0, the first death ends the job.")
     ] = 3,
+    min_workers: Annotated[
+        int | None, Option(metavar="N", help="Go on without workers that fail for good, while N are left.")
+    ] = None,
     transport: Annotated[
-        str | None, Option(metavar="auto|tcp", help="tcp turns shared memory off. Default: auto.")
+        str | None, Option(metavar="auto|tcp", help="tcp turns shared memory and NCCL off. Default: auto.")
     ] = None,
     copies: Annotated[int | None, Option(metavar="N", help="How many servers hold each shard. Default: 1.")] = None,
     lease: Annotated[
@@ -84,7 +87,7 @@ def run(
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos,
         imports=imports or None, listen=listen, join=join, on=on, cpus_per_worker=cpus_per_worker,
         gpus_per_worker=gpus_per_worker, cpus_per_server=cpus_per_server, autoscale=autoscale or None,
-        send=send or None, max_slice=max_slice,
+        send=send or None, max_slice=max_slice, min_workers=min_workers,
     )  # fmt: skip
     import_paths = {"ps": [str(Path(script).resolve().parent), os.getcwd()]}
     gpus = visible_gpus() if workers is None and on.strip().lower() == "local" else 0
@@ -96,6 +99,7 @@ def run(
     )
     command = [script, *(arguments or ())]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` starts us with it ignored
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the supervisor takes it, however we were started
     try:
         with Site(console) if join is not None else open_site(asked, plan, console, [script]) as site:
             if join is None:
@@ -106,9 +110,7 @@ def run(
 
                 plan, site.address = joining.join(asked, plan)
                 console.say(f"joining the job at {site.address} as worker {', '.join(map(str, plan.joining))}")
-            supervisor = Supervisor(plan, site, ["--", *command])
-            signal.signal(signal.SIGTERM, lambda *_: supervisor.request_stop())
-            outcome = supervisor.run()
+            outcome = Supervisor(plan, site, ["--", *command]).run()
     except KeyboardInterrupt:
         console.say("Interrupted; all tasks have been ended.")
         raise typer.Exit(128 + signal.SIGINT) from None

@@ -1,10 +1,22 @@
-"""Builds stand-alone Gloo and NCCL groups. All use of torch's private options is here."""
+"""Builds, checks and aborts Gloo and NCCL groups. All use of torch's private options is here."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
+
+_SURVIVING = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # After an error, abort the group. torchrun presets 1, to end the process.
+    "TORCH_NCCL_BLOCKING_WAIT": "0",  # It would turn off the watchdog that aborts.
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # Otherwise the watchdog sleeps a minute before it aborts.
+}
 
 
 def gloo(store: dist.Store, rank: int, size: int, host: str, timeout: float) -> Any:
@@ -16,17 +28,49 @@ def gloo(store: dist.Store, rank: int, size: int, host: str, timeout: float) -> 
     return kind(store, rank, size, options)
 
 
-def keep_nccl_from_exiting() -> None:
-    # By default torch's watchdog ends the whole process when a peer fails; 2 only aborts the group.
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-    os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
-    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-    os.environ.setdefault("TORCH_NCCL_PROPAGATE_ERROR", "0")
+def name_for_nccl(device: torch.device) -> str:
+    """NCCL refuses two ranks of one name. Empty if it cannot be used on this device."""
+    if device.type != "cuda" or not dist.is_nccl_available():
+        return ""
+    return f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
+
+
+@contextmanager
+def surviving_errors() -> Iterator[None]:
+    """For the NCCL groups that are made inside. The script's own keep their settings."""
+    # Otherwise any operation may be the first of its kind and connect, which blocks for ever on a dead peer.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    before = {name: os.environ.get(name) for name in _SURVIVING}
+    os.environ.update(_SURVIVING)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 def nccl(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
-    keep_nccl_from_exiting()
+    """It does not connect until its first operation."""
     kind: Any = dist.ProcessGroupNCCL
     options = kind.Options()
     options._timeout = timedelta(seconds=timeout)
-    return kind(store, rank, size, options)
+    with surviving_errors():
+        return kind(store, rank, size, options)
+
+
+def check(backend: Any) -> None:
+    """An operation that NCCL has aborted seems complete, and leaves partial sums. Gloo's operations raise."""
+    if hasattr(backend, "get_error") and (error := backend.get_error().name) != "SUCCESS":
+        raise dist.DistBackendError(f"NCCL has aborted an operation: {error}.")
+
+
+def backend_of(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def abort_world() -> None:
+    """Like `destroy_process_group`, which would wait for operations that may never end."""
+    dist.distributed_c10d._abort_process_group()

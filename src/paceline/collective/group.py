@@ -1,7 +1,7 @@
 """One membership's process group, whose every wait can be given up.
 
 Gloo cannot be aborted, and both building and deleting a group may block until its timeout. So those
-run on helper threads, and operations are polled.
+run on helper threads, and operations are polled. NCCL can be aborted, but may block for ever while it connects.
 """
 
 import threading
@@ -22,8 +22,10 @@ from paceline.coordinator.link import Link
 from paceline.protocol.messages import Group
 
 _POLL = 0.05
+_CONNECT_SECONDS = 300
+"""NCCL takes minutes to connect thousands of ranks."""
 _helpers: list[threading.Thread] = []
-"""Not daemons, so the interpreter joins them: it crashes if it exits under a group's destructor."""
+"""The interpreter joins all but those that may hang: it crashes if it exits under a group's destructor."""
 
 
 class CollectiveFailed(Exception):
@@ -34,7 +36,7 @@ class Collective:
     def __init__(self, link: Link, session: int, group: Group, host: str, device: torch.device, lease: float) -> None:
         self.group = group
         self.sent = 0
-        self.backend = "nccl" if group.own_gpus and device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        self.backend = "nccl" if group.own_gpus else "gloo"
         self.rank, self.size = group.rank, group.size
         self._host, self._device = host, device
         # A sum that times out on a slow rank is ordered again once all are here, so this need not allow for them.
@@ -51,7 +53,7 @@ class Collective:
         self._work: list[tuple[Any, bool]] = []
 
     def start_sum(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> None:
-        on_nccl = self.backend == "nccl" and tensor.is_cuda
+        on_nccl = self.backend == "nccl" and tensor.device.type == self._device.type
         self._start(lambda group: group.allreduce([tensor]), on_nccl, is_wanted)
         self.sent += self.cost_of_sum(tensor)
 
@@ -82,11 +84,16 @@ class Collective:
         waits = pauses()
         while self._work:
             work, on_nccl = self._work[0]
+            deadline = time.monotonic() + 3 * self.timeout  # Before NCCL's own, which is for a host that is stuck.
             try:
                 while not (_spin if on_nccl else _block)(work, next(waits)):
                     if not is_wanted():
                         raise CollectiveFailed("The membership changed.")
+                    if on_nccl and time.monotonic() > deadline:
+                        raise CollectiveFailed(f"NCCL has not finished a sum in {3 * self.timeout:g} s.")
                 work.wait()
+                if on_nccl:
+                    backends.check(self._groups["nccl"].result())
             except RuntimeError as error:
                 raise CollectiveFailed(str(error)) from None
             del self._work[0]
@@ -96,9 +103,9 @@ class Collective:
         _on_helper("paceline-drop-group", self._drop)
 
     def _drop(self) -> None:
+        if on_nccl := self._groups.pop("nccl", None):
+            on_nccl.add_done_callback(_abort)
         wait(self._groups.values())
-        if "nccl" in self._groups and not self._groups["nccl"].exception():
-            self._groups["nccl"].result().abort()
         self._work.clear()
         self._groups.clear()
 
@@ -113,11 +120,13 @@ class Collective:
         backend = "nccl" if on_nccl else "gloo"
         if backend not in self._groups:
             self._groups[backend] = future = Future[Any]()
-            _on_helper("paceline-build-group", lambda: self._build(on_nccl, future))
-        future = self._groups[backend]
+            _on_helper("paceline-build-group", lambda: self._build(on_nccl, future), may_hang=on_nccl)
+        future, deadline = self._groups[backend], time.monotonic() + _CONNECT_SECONDS + 6 * self.timeout
         while not future.done() and not wait([future], _POLL).done:
             if not is_wanted():
                 raise CollectiveFailed("The membership changed.")
+            if on_nccl and time.monotonic() > deadline:
+                raise CollectiveFailed("NCCL could not connect in time. NCCL_DEBUG=INFO shows where it waits.")
         try:
             self._work.append((operation(future.result()), on_nccl))
         except RuntimeError as error:
@@ -127,7 +136,7 @@ class Collective:
         store = dist.PrefixStore("nccl" if on_nccl else "gloo", self._store)
         try:
             if on_nccl:
-                torch.cuda.set_device(self._device)
+                torch.get_device_module(self._device).set_device(self._device)
                 group = backends.nccl(store, self.rank, self.size, 6 * self.timeout)
                 group.allreduce([torch.zeros(1, device=self._device)]).wait()  # It connects at first use.
             else:
@@ -159,10 +168,15 @@ def _spin(work: Any, seconds: float) -> bool:
     return True
 
 
-def _on_helper(name: str, job: Callable[[], None]) -> None:
+def _abort(built: Future[Any]) -> None:
+    if not built.exception():
+        built.result().abort()
+
+
+def _on_helper(name: str, job: Callable[[], None], may_hang: bool = False) -> None:
     _helpers[:] = [thread for thread in _helpers if thread.is_alive()]
     if not threading.main_thread().is_alive():  # No thread can start while the interpreter exits.
         job()
         return
-    _helpers.append(threading.Thread(target=job, name=name))
+    _helpers.append(threading.Thread(target=job, name=name, daemon=may_hang))
     _helpers[-1].start()

@@ -11,6 +11,7 @@ from paceline import addresses
 from paceline.coordinator.detached import forget_unless_claimed
 from paceline.coordinator.service import Service
 from paceline.settings import Settings
+from paceline.termination import ENDINGS
 from paceline.transport.listener import Listener
 
 
@@ -22,8 +23,8 @@ def main() -> None:
     parser.add_argument("--address", default="", help="where tasks reach it, if not where it listens")
     arguments = parser.parse_args()
     # Workers that get these signals need the coordinator for their last checkpoint.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (*ENDINGS, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
     settings = Settings.read()
     life = _become_supervised(arguments.scratch) if arguments.detach else None
     if life == 0:

@@ -38,7 +38,7 @@ class Courier:
         self._address, self._settings = address, settings
         self._idle: list[Channel] = []  # One for each thread that has had an errand at the same time.
         self._number = 0
-        self._lock = threading.Lock()  # Guards both.
+        self._lock = threading.RLock()  # Guards both. A signal handler may come in while its thread holds it.
 
     def run(self, body: e.ErrandBody) -> e.Outcome:
         """Waits for as long as the coordinator is connected, and for the job's patience while it is not."""

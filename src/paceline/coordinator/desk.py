@@ -1,11 +1,12 @@
 """The state machine together with the run's directory. A lone process and the service both work through it."""
 
+import logging
 import os
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 
@@ -20,6 +21,7 @@ from paceline.protocol.machine import Machine
 from paceline.protocol.status import Fault, Status, describe
 from paceline.storage.archive import Archive
 
+_log = logging.getLogger("paceline")
 _SPEED_WINDOW = 5
 
 
@@ -61,7 +63,8 @@ class Desk:
         if self._log:
             self._log(event, self.machine)
         if self._recorder:
-            self._recorder.observe(self.machine, event, replies)
+            with self._recording():
+                self._recorder.observe(self.machine, event, replies)
         if isinstance(event, m.Lost) and (departure := self.machine.departed.get(event.task)):
             self.note_fault(departure.task.hello.role, departure.task.hello.index, event.why)
         run = self.machine.run
@@ -75,12 +78,14 @@ class Desk:
         step = self.machine.latest.progress.step if self.machine.latest else 0
         self.faults.append(Fault(time.time(), step, role, index, what))
         if self._recorder:
-            self._recorder.note_fault(self.faults[-1])
+            with self._recording():
+                self._recorder.note_fault(self.faults[-1])
 
     def note(self, news: Scored | Placed) -> None:
         """Adds to the history, unless the sender is retired or in another session."""
         if self._recorder and self.machine.seat_of(news.task) is self.machine.latest:
-            self._recorder.take(self.machine, news)
+            with self._recording():
+                self._recorder.take(self.machine, news)
 
     def outlook(self, task: str) -> Outlook:
         run = self.machine.seat_of(task)
@@ -116,7 +121,9 @@ class Desk:
 
     def sample(self) -> Status:
         """Call about once a second, for the speeds; and before `keep`."""
-        self._history = self._recorder.encode() if self._recorder else None
+        if self._recorder:
+            with self._recording():
+                self._history = self._recorder.encode()
         status = self.status()
         if status.state != "training":
             return status
@@ -144,8 +151,9 @@ class Desk:
         if self.archive:
             self.flush()
             if self._recorder:
-                self._recorder.end(self.machine)
-                self._history = self._recorder.encode()
+                with self._recording():
+                    self._recorder.end(self.machine)
+                    self._history = self._recorder.encode()
             with suppress(CheckpointError):  # The directory is another job's now, and so is its record.
                 self.keep(self.archive, self.status())
             self.archive.unlock()
@@ -159,9 +167,19 @@ class Desk:
         except CheckpointError as error:
             return self.handle(m.Broken("CheckpointError", str(error)))
         self.archive = archive
-        if history := _history_in(archive):
-            self._recorder = Recorder(history, self.machine, [f for f in self.faults if f.time > self._closed_at])
+        with self._recording():
+            if history := _history_in(archive):
+                self._recorder = Recorder(history, self.machine, [f for f in self.faults if f.time > self._closed_at])
         return []
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        """A fault in the history ends the history, and never touches the training."""
+        try:
+            yield
+        except Exception:
+            self._recorder = None
+            _log.exception("The rest of this session will be missing from `paceline report`. Training goes on.")
 
 
 def _history_in(archive: Archive) -> History | None:

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from paceline import errors
-from paceline.protocol.messages import Absent, Left, Message, Refused, Request, Roster, Trace
+from paceline.protocol.messages import Absent, Left, Message, Refused, Request, Roster, Trace, Withdraw
 from paceline.protocol.status import Status
 from paceline.storage.manifest import Manifest
 from paceline.storage.retention import Retention
@@ -152,7 +152,8 @@ class Stored(Message):
 
 ErrandBody = (
     Put | Get | Probe | Describe | Publish | Absent | Reserve | GiveUp | Locate | File | Clock | Trace | Scored | Placed
-)
+    | Withdraw
+)  # fmt: skip
 Outcome = Chunk | Outlook | Described | Stored | Refused | Reservation | Located | Listing | Time
 
 

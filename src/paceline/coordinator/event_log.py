@@ -2,17 +2,21 @@
 
 The file is a snapshot and the events since, each behind its length. It is flushed before any reply
 is sent; a request that has had none is repeated by its task anyway. It is not synced: it outlives
-the process, and a checkpoint outlives the host.
+the process, and a checkpoint outlives the host. While the disk is full, the log is in memory alone.
 """
 
+import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from paceline.protocol.machine import Machine
 from paceline.protocol.messages import Event, Ready, Request
 
+_log = logging.getLogger("paceline")
 _COMPACT_AFTER = 2 << 20
 _HEAD = 8
 """Bytes before an entry: one that says whether it is abridged, then its length."""
@@ -20,16 +24,17 @@ _HEAD = 8
 
 class EventLog:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._draft = path, path.with_suffix(".draft")
         self._encode = msgspec.msgpack.Encoder().encode
-        self._file = path.open("ab")
-        self._room = 0
+        self._data = bytearray(path.read_bytes() if path.exists() else b"")
+        self._file: BinaryIO | None = None
+        self._written = self._limit = 0
+        self._has_warned = False
         self._usual = (b"", b"")
         """The latest gradient's rates and flags. They grow with the model, and most gradients repeat them."""
 
     def recover(self) -> Machine:
-        self.flush()
-        entries = _entries(self._path.read_bytes())
+        entries = _entries(bytes(self._data))
         _, snapshot = next(entries, (False, b""))
         machine = msgspec.msgpack.decode(snapshot, type=Machine) if snapshot else Machine()
         decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
@@ -49,23 +54,48 @@ class EventLog:
             is_abridged, self._usual = (ready.rates, ready.present) == self._usual, (ready.rates, ready.present)
             if is_abridged:
                 event = Request(event.sender, event.number, msgspec.structs.replace(ready, rates=b"", present=b""))
-        self._room -= self._file.write(_framed(self._encode(event), is_abridged))
-        if self._room < 0:
+        self._data += _framed(self._encode(event), is_abridged)
+        if len(self._data) > self._limit:
             self._compact(machine)
 
     def flush(self) -> None:
-        self._file.flush()
+        try:
+            while self._file and self._written < len(self._data):
+                self._written += self._file.write(self._data[self._written :])
+        except OSError as error:
+            self._give_up_file(error)
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
+        self._file = None
 
     def _compact(self, machine: Machine) -> None:
         """The room grows with the snapshot, so that writing those takes a fixed share however large the job."""
-        draft = self._path.with_suffix(".draft")
-        self._room = _COMPACT_AFTER + draft.write_bytes(_framed(self._encode(machine), False))
-        draft.replace(self._path)
-        self._file.close()
-        self._file, self._usual = self._path.open("ab"), (b"", b"")
+        self._data, self._usual = bytearray(_framed(self._encode(machine), False)), (b"", b"")
+        self._limit = _COMPACT_AFTER + 2 * len(self._data)
+        self.close()
+        try:
+            self._written = self._draft.write_bytes(self._data)
+            self._draft.replace(self._path)
+            self._file = self._path.open("ab", buffering=0)
+        except OSError as error:
+            self._give_up_file(error)
+
+    def _give_up_file(self, error: OSError) -> None:
+        """Until the next snapshot. A file that lacks events would mislead a restarted coordinator."""
+        self.close()
+        for path in (self._path, self._draft):
+            with suppress(FileNotFoundError):
+                path.unlink()
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "The coordinator cannot write to %s: %s. Training goes on, but if the coordinator dies, the job goes "
+                "back to its last checkpoint. Free some space there, or set TMPDIR.",
+                self._path.parent,
+                error.strerror,
+            )
 
 
 def _framed(data: bytes, is_abridged: bool) -> bytes:

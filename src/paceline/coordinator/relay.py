@@ -34,14 +34,19 @@ def find_store(
 
     `directory` is this task's own name for it, which is tried before the coordinator's. A server has none.
     """
-    home = errand(e.Locate(session))
-    assert isinstance(home, e.Located)
-    if home.directory is None:
-        return None
-    if "://" in home.directory:
-        return Store(home.directory, home.directory)
-    shared = (path for path in (directory, home.directory) if path and "://" not in path and mark_of(path) == home.mark)
-    return Store(home.directory, next(shared, f"paceline://{address}{home.directory}"))
+    before = None
+    # The mark changes when a session takes the lock. So a mismatch counts only if the coordinator's stood still.
+    while (home := errand(e.Locate(session))) != before:
+        assert isinstance(home, e.Located)
+        if home.directory is None:
+            return None
+        if "://" in home.directory:
+            return Store(home.directory, home.directory)
+        for path in (directory, home.directory):
+            if path and "://" not in path and mark_of(path) == home.mark:
+                return Store(home.directory, path)
+        before, relayed = home, Store(home.directory, f"paceline://{address}{home.directory}")
+    return relayed
 
 
 class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]

@@ -56,8 +56,8 @@ class Service(Desk):
         """What the record last said, apart from counts. When that changes it is written at once."""
         self._expecting_since = self._attended = 0.0
         self._faults_file = scratch / "faults"
-        self._faults_file.touch()
-        self.faults += msgspec.json.Decoder(Fault).decode_lines(self._faults_file.read_bytes())
+        with suppress(FileNotFoundError):
+            self.faults += msgspec.json.Decoder(Fault).decode_lines(self._faults_file.read_bytes())
         if self.machine.tasks:
             self.note_fault("coordinator", 0, "it was restarted")
             self._feed(m.Absent(-1))  # An event without effect, after which the desk takes the lock again.
@@ -93,8 +93,9 @@ class Service(Desk):
     def note_fault(self, role: str, index: int, what: str) -> None:
         super().note_fault(role, index, what)
         draft = self._faults_file.with_suffix(".draft")
-        draft.write_bytes(msgspec.json.Encoder().encode_lines(self.faults))
-        draft.replace(self._faults_file)
+        with suppress(OSError):  # The event log says so if the folder is full.
+            draft.write_bytes(msgspec.json.Encoder().encode_lines(self.faults))
+            draft.replace(self._faults_file)
 
     def status(self) -> Status:
         return msgspec.structs.replace(super().status(), reserved=self._joiners)
@@ -138,7 +139,7 @@ class Service(Desk):
             self._listener.send(name.encode(), *split(self._encode(reply)))
 
     def _step_back(self, error: Exception) -> m.Refused:
-        """An event that raised is not in the log, so the log gives the state from before it."""
+        """An event on which the machine raised is not in the log, so the log gives the state from before it."""
         _log.exception("The coordinator refused a request that made no sense to it.")
         self.machine = self._events.recover()
         return m.Refused("JobError", f"The coordinator cannot follow this task: {error!r:.200}.")
@@ -149,7 +150,7 @@ class Service(Desk):
                 return self.outlook(body.task)
             case e.Describe():
                 return e.Described(self.status())
-            case m.Absent():
+            case m.Absent() | m.Withdraw():
                 self._feed(body)
             case e.Publish():
                 if archive := self.archive_for(body):
@@ -227,8 +228,9 @@ class Service(Desk):
     def _report_finished(self) -> None:
         for future in [future for future in self._pending if future.done()]:
             peer, errand = self._pending.pop(future)
-            self._listener.send(peer, *split(self._encode(e.Report(errand.number, future.result()))))
-            if isinstance(errand.body, e.Publish):
+            outcome = future.result()
+            self._listener.send(peer, *split(self._encode(e.Report(errand.number, outcome))))
+            if isinstance(errand.body, e.Publish) and isinstance(outcome, e.Stored):
                 self._feed(m.Published(errand.body.manifest.step))
         self._listener.socket.rcvtimeo = 1 if self._pending else int(_TICK * 1000)
 

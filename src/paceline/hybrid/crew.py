@@ -80,11 +80,13 @@ class Crew:
         self._working = object()
         try:
             yield
+            if self._world:
+                self._world.check()
         except Exception as error:
             self._working = None
             is_echo = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
             cause = f"Worker {self._cluster.index} " + (
-                "lost touch with another" if is_echo else f"raised {error!r:.200}"
+                f"lost touch with another ({error!s:.1000})" if is_echo else f"raised {error!r:.200}"
             )
             ours = RestartRequired(f"{cause}. Start every worker again, as `paceline run` does; the job resumes.")
             told = error if isinstance(error, PacelineError) else ours
@@ -98,13 +100,13 @@ class Crew:
         finally:
             self._working = None
 
-    def close(self) -> None:
+    def close(self, finished: bool) -> None:
         self._link.assist = None
         self._over.set()
         if self._watchdog.is_alive():
             self._watchdog.join()
         if self._world:
-            self._world.close()
+            self._world.close(finished)
         self._world = None
 
     def _do(self, order: m.Assist, own: Any) -> Any:
@@ -128,8 +130,7 @@ class Crew:
         if cluster.num_workers > 1:
             store = CoordinatorStore(self._link, f"{self._session}/{order.group}", self._is_wanted, timeout)
             self._watchdog.start()
-        on_nccl = order.own_gpus and self._device.type == "cuda" and dist.is_nccl_available()
-        return World(store, cluster.index, cluster.num_workers, self._device, on_nccl, cluster.host, timeout)
+        return World(store, cluster.index, cluster.num_workers, self._device, order.own_gpus, cluster.host, timeout)
 
     def _is_wanted(self) -> bool:
         return self._link.outlook().wanted

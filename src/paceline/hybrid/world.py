@@ -35,18 +35,18 @@ class World:
         self._groups: dict[tuple[tuple[int, ...], str], Any] = {}
         self._interface_was_set = "GLOO_SOCKET_IFNAME" in os.environ
         os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(host))
-        if on_nccl:
-            backends.keep_nccl_from_exiting()
         hook = sys.excepthook
         backend = "cpu:gloo,cuda:nccl" if on_nccl else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=self._timeout)
+        with backends.surviving_errors():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=self._timeout)
         sys.excepthook = hook
 
     def make_groups(self, sets: Sequence[tuple[int, ...]], purpose: str = "") -> None:
         """Every worker calls it with the same sets."""
         for ranks in sets:
             if (ranks, purpose) not in self._groups:
-                self._groups[ranks, purpose] = dist.new_group(list(ranks), self._timeout)
+                with backends.surviving_errors():
+                    self._groups[ranks, purpose] = dist.new_group(list(ranks), self._timeout)
 
     def group(self, ranks: tuple[int, ...], purpose: str = "") -> Any:
         return self._groups[ranks, purpose]
@@ -90,9 +90,17 @@ class World:
         dist.all_gather(parts, own)
         return [tree.loads(part[: int(size)].numpy().tobytes()) for part, size in zip(parts, sizes, strict=True)]
 
-    def close(self) -> None:
+    def check(self) -> None:
+        """Raises unless all that was started has really arrived. With NCCL, `wait` only orders the device's work."""
+        torch.get_device_module(self.carrier).synchronize(self.carrier)
+        own = (group for (ranks, _), group in self._groups.items() if self.rank in ranks)
+        for group in (dist.group.WORLD, *own):
+            backends.check(backends.backend_of(group, self.carrier))
+
+    def close(self, finished: bool) -> None:
+        """Unless all workers have `finished`, an operation may be waiting for one that is gone."""
         self._groups.clear()
-        dist.destroy_process_group()
+        dist.destroy_process_group() if finished else backends.abort_world()
         if not self._interface_was_set:
             del os.environ["GLOO_SOCKET_IFNAME"]
 

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -29,6 +30,7 @@ def launch(
     servers: int = 0,
     strategy: str | None = None,
     max_restarts: int = 3,
+    min_workers: int | None = None,
     transport: str | None = None,
     copies: int | None = None,
     lease: float | None = None,
@@ -69,7 +71,7 @@ def launch(
     asked = Asked.of(
         as_flags=False, workers=workers, servers=servers, evaluator=evaluator, strategy=strategy,
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos, imports=imports,
-        max_slice=max_slice,
+        max_slice=max_slice, min_workers=min_workers,
         listen=listen, on=on, cpus_per_worker=cpus_per_worker, gpus_per_worker=gpus_per_worker,
         cpus_per_server=cpus_per_server, autoscale=autoscale or None, send=send,
     )  # fmt: skip
@@ -85,6 +87,8 @@ def launch(
         # -P: the caller's sys.path decides whether the current folder is searched.
         arguments = ["-P", "-m", "paceline.launcher.call"]
         outcome = Supervisor(plan, site, arguments, arguments).run()
+        if outcome.signal:  # It would have ended this process, and now does.
+            signal.raise_signal(outcome.signal)
         if outcome.exit_status:
             raise _error(outcome)
         return [

@@ -22,11 +22,14 @@ class Guests:
         self._farewell_at = self._farewell_at or now + FAREWELL_SECONDS
         if now < self._farewell_at:
             return True
-        present = [task for task in self._among(status) if task.connected]
+        present = self.present(status)
         if present and not self._has_said:
             self._has_said = True
             self._say("waiting for joined " + ", ".join(f"worker {task.index} ({task.host})" for task in present))
         return bool(present)
+
+    def present(self, status: Status | None) -> list[TaskStatus]:
+        return [task for task in self._among(status) if task.connected] if status and not self._plan.joining else []
 
     def have_finished(self, status: Status | None) -> bool:
         if self._plan.joining or status is None or status.state != "finished":

@@ -37,6 +37,8 @@ class Plan:
     import_paths: Mapping[str, Sequence[str]]
     """By role, the folders in which to look for the user's modules."""
     ray: RayPlan | None = None
+    min_workers: int | None = None
+    """The job goes on without a worker that has failed for good, while so many are left."""
     job: str = field(default_factory=lambda: secrets.token_hex(6))
     joining: Sequence[int] = ()
     """If the job is another launcher's: the workers that this one adds to it."""
@@ -81,7 +83,13 @@ def make_plan(asked: Asked, import_paths: Mapping[str, Sequence[str]], default_w
         None if chaos is None else parse_chaos(str(chaos)),
         import_paths,
         _ray_plan(asked),
+        asked.whole("min_workers", 1, 1) if "min_workers" in asked.values else None,
     )
+    if (plan.min_workers or 0) > plan.workers:
+        raise UsageError(
+            f"{name('min_workers')} is {plan.min_workers}, and there are only {plan.workers} workers. "
+            f"Lower it, or raise {name('workers')}."
+        )
     if "join" in asked.values:  # the rest is the job's to say
         return plan
     if settings.strategy:

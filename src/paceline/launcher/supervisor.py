@@ -17,12 +17,16 @@ from paceline.launcher.restarts import RestartBudget
 from paceline.launcher.site import Site
 from paceline.launcher.task import Task
 from paceline.launcher.watch import Watch
+from paceline.termination import Termination
 
 TERMINATED = 128 + signal.SIGTERM
+_HUNG_UP = 128 + signal.SIGHUP
 _NOT_JOINED = ("starting", "joining", "lost", "left", "finished")
 _TICK = 0.05
 _REPORT_SECONDS = 5.0  # for the other tasks to report, after one has met bad input
-_SAVE_SECONDS = 60.0  # for the workers to save, after SIGTERM
+_SAVE_SECONDS = 60.0  # for the workers to save, however the job ends
+_OPENING_SECONDS = 120.0  # for a script to open its Session, before we remark on it
+_FROZEN_LEASES = 5
 _STUCK_SECONDS = 3.0  # for a worker to wake or find a machine, after the job has finished
 _BARE_SERVER = ("-m", "paceline.server")
 
@@ -35,6 +39,8 @@ class Outcome:
     report: str = ""
     """If the job did not succeed: why, ending in the first real traceback."""
     cause: Failure | None = None
+    signal: int | None = None
+    """The one that the launcher got."""
 
 
 class Supervisor:
@@ -52,27 +58,29 @@ class Supervisor:
         self._watch = Watch(site.address, _TICK if plan.chaos else 0.5)
         self._guests = Guests(plan, self._say)
         self._incident = Incident()
-        self._stop_requested = False
-        self._stopping = False
+        self._termination = Termination()
+        self._stopping = False  # the scripts have been sent SIGTERM
+        self._began = self._looked = time.monotonic()
+        self._has_remarked = False
         self._last_death = -math.inf
         self._verdict = ""  # why the job failed
         self._deadline = math.inf  # finite once the job is ending, and nothing restarts any more
 
-    def request_stop(self) -> None:
-        """Asks the workers to save and leave. A signal handler may call it."""
-        self._stop_requested = True
-
     def run(self) -> Outcome:
         with self._watch:
             try:
-                while not self._is_over() and time.monotonic() < self._deadline:
+                self._termination.install()
+                while not self._is_over() and not (self._stopping and time.monotonic() >= self._deadline):
                     self._tick()
             finally:
+                self._termination.remove()
                 # The coordinator goes last, or the watch would wait out a question that is under way.
                 for task in self._tasks.values():
                     if task.process is not None and task.role != "coordinator":
                         task.process.kill()
         self._report_failure()
+        if self._has_finished():
+            self._remark_if_no_session("opened no Session")
         self._site.end_all()
         self._summarise()
         return self._outcome()
@@ -94,8 +102,10 @@ class Supervisor:
                 self._start(task)
         self._site.relay(_TICK)
         now = time.monotonic()
-        if self._stop_requested and self._deadline == math.inf:
-            self._stop(now)
+        if not self._stopping and (received := self._termination.received):
+            self._stop(now, f"received {received.name}")
+        elif not self._stopping and now >= self._deadline:
+            self._stop(now, "ending the job")
         for task in self._tasks.values():
             if task.process is None:
                 continue
@@ -107,6 +117,9 @@ class Supervisor:
         if self._deadline == math.inf:
             self._inject_chaos(now)
             self._drop_stuck_workers(now)
+            self._kill_frozen_tasks(now)
+            if now - self._began > _OPENING_SECONDS:
+                self._remark_if_no_session(f"has opened no Session in {_OPENING_SECONDS:g} s")
             self._mind_stranded_tasks(now)
             if self._plan.joining:
                 self._follow_the_joined_job(now)
@@ -116,7 +129,7 @@ class Supervisor:
         order = self._plan.order(task.role, task.index, self._arguments[task.role], site.address, site.console.columns)
         task.process = site.start(order)
         task.start_at = task.thaw_at = task.stuck_since = None
-        task.killed_by_chaos = False
+        task.killed_by_chaos, task.frozen_for = False, 0.0
         if task.role == "coordinator":
             self._watch.coordinator_restarted()
 
@@ -126,9 +139,10 @@ class Supervisor:
         if code == 0:
             task.finished = True
             self._incident.forgive(task.name)
-        elif task.runs_script and code in (TERMINATED, -signal.SIGTERM):
+        elif task.runs_script and code in (TERMINATED, -signal.SIGTERM, _HUNG_UP):
             if not self._stopping:
-                self._say(f"{task.name} left after SIGTERM and will not be restarted")
+                name = "SIGHUP" if code == _HUNG_UP else "SIGTERM"
+                self._say(f"{task.name} left after {name} and will not be restarted")
         elif task.killed_by_chaos:
             self._last_death = now
             self._restart(task, now)
@@ -146,10 +160,11 @@ class Supervisor:
                 task.last_error = traceback.headline
         if self._deadline < math.inf:
             self._say(str(failure))
+            if task.role == "coordinator":  # Nobody can save without it.
+                self._stopping, self._deadline = True, now
             return
         if traceback is not None and traceback.is_bad_input:
-            self._verdict = f"{failure}, which a restart would not cure"
-            self._wind_down(now + _REPORT_SECONDS)
+            self._give_up(task, f"{failure}, which a restart would not cure", now + _REPORT_SECONDS)
             return
         by_signal = traceback is None and (failure.returncode < 0 or failure.returncode == TERMINATED)
         is_asked = failure.returncode == RESTART_STATUS or bool(
@@ -165,11 +180,50 @@ class Supervisor:
             delay = task.budget.after_death(now, self._watch.highest_step, by_signal=by_signal or is_asked)
         if delay is None:
             self._incident.add(failure)
-            self._verdict = f"{failure} and has no restart left (the limit is {self._plan.max_restarts})"
-            self._wind_down(now)
+            self._give_up(task, f"{failure} and has no restart left (the limit is {self._plan.max_restarts})", now)
         else:
             self._say(f"{failure}; restarting it" + (f" in {delay:g} s" if delay else ""))
             self._restart(task, now + delay)
+
+    def _give_up(self, task: Task, why: str, deadline: float) -> None:
+        """Goes on without a task if it may. If not, the others are told at `deadline` to save and leave."""
+        least, own = self._plan.min_workers, sum(worker.finished or not worker.is_over for worker in self._workers)
+        left = own + len(self._guests.present(self._watch.last))
+        if task.role == "worker" and least is not None:
+            if left >= least:
+                task.given_up = why
+                self._say(f"{why}; going on with {left} worker{'s' * (left > 1)}")
+                return
+            why += f", which leaves fewer than {least} worker{'s' * (least > 1)}"
+        self._verdict, self._stopping = why, task.role == "coordinator"  # Nobody can save without that.
+        self._wind_down(deadline)
+
+    def _kill_frozen_tasks(self, now: float) -> None:
+        """They are then restarted like any other. Time in which this launcher was frozen too does not count."""
+        if now - self._looked < 1:
+            return
+        self._looked, plan = now, self._plan
+        for task in self._tasks.values():
+            is_frozen = task.process is not None and task.thaw_at is None and task.process.is_frozen()
+            task.frozen_for = task.frozen_for + 1 if is_frozen else 0.0
+        has_workers = any(not (worker.is_over or worker.frozen_for) for worker in self._workers)
+        spare = {"worker": has_workers, "ps": plan.settings.copies > 1}
+        for task in self._tasks.values():
+            is_due = task.frozen_for > _FROZEN_LEASES * plan.settings.lease
+            # Where a death ends the job, one that it can do without is left frozen.
+            if task.process and is_due and (plan.max_restarts or not spare.get(task.role)):
+                self._say(f"{task.name} has been frozen for {task.frozen_for:g} s; killing it")
+                task.process.kill()
+
+    def _remark_if_no_session(self, how: str) -> None:
+        if self._has_remarked or self._plan.joining or self._plan.workers + self._plan.servers == 1:
+            return
+        self._has_remarked = True
+        if not self._watch.has_seen_session():
+            self._say(
+                f"the script {how}. Without one, each worker runs an independent copy of it and nothing is shared. "
+                "Train through paceline.Session, paceline.keras.distribute or an Estimator"
+            )
 
     def _end_frozen_workers(self) -> None:
         """The others are starting again, and a cut model cannot do without any."""
@@ -192,15 +246,27 @@ class Supervisor:
             if task.role == "worker" and task.is_over:
                 self._watch.absent(task.index)
 
-    def _stop(self, now: float) -> None:
-        self._say(f"received SIGTERM; the workers have {_SAVE_SECONDS:g} s to save and leave")
+    def _stop(self, now: float, why: str) -> None:
+        self._say(f"{why}; the workers have {_SAVE_SECONDS:g} s to save and leave")
+        self._look_for_the_cause()
         self._stopping = True
         self._wind_down(now + _SAVE_SECONDS)
         for task in self._scripts:
-            if task.process is not None:
+            if task.process is not None and task.process.is_stranded():
+                self._drop(task, "had no machine")
+            elif task.process is not None:
                 # Not to the group: the worker needs its DataLoader's processes until it has saved.
                 task.process.send_signal(signal.SIGTERM)
+        for task in self._tasks.values():
+            if task.process is not None:
                 task.process.send_signal(signal.SIGCONT)
+
+    def _look_for_the_cause(self) -> None:
+        """If there are only echoes so far, the task that raised first may have been too slow to exit."""
+        if (cause := self._incident.cause()) and cause.distance > 1:
+            for task in self._tasks.values():
+                if task.process and (traceback := task.process.recent_traceback(time.monotonic())):
+                    self._incident.add(Failure(task.name, 1, traceback.time, traceback))
 
     def _inject_chaos(self, now: float) -> None:
         status = self._watch.status
@@ -272,7 +338,7 @@ class Supervisor:
         if last is None or now - self._watch.last_time < max(self._plan.settings.lease, _STUCK_SECONDS):
             return
         if last.state == "failed":
-            self._verdict = last.failure.rstrip(".")
+            self._verdict, self._stopping = last.failure.rstrip("."), True  # Nobody can save without the coordinator.
             self._wind_down(now)
         elif last.state == "finished":
             # Those that took part may be running the end of their script.
@@ -292,10 +358,13 @@ class Supervisor:
                 time.sleep(FAREWELL_SECONDS)
 
     def _summarise(self) -> None:
+        has_waited = not any(task.role == "coordinator" and task.is_over for task in self._tasks.values())
         for task in self._scripts:
             if task.finished and task.last_error:
                 self._say(f"{task.name} finished, but only after a crash and a restart: {task.last_error}")
-            elif self._stopping and task.process is not None and task.role == "worker":
+            elif task.given_up:
+                self._say(f"the job went on after {task.given_up}" + f": {task.last_error}" * bool(task.last_error))
+            elif self._stopping and task.process is not None and task.role == "worker" and has_waited:
                 self._say(f"killed {task.name}, which had not left {_SAVE_SECONDS:g} s after SIGTERM")
         if counts := [f"{task.name}: {task.restarts}" for task in self._tasks.values() if task.restarts]:
             self._say(f"restarts of {', '.join(counts)}")
@@ -305,17 +374,13 @@ class Supervisor:
     def _outcome(self) -> Outcome:
         finished = [task.index for task in self._workers if task.finished]
         if not self._verdict:
-            if self._stopping or not self._has_finished():
-                return Outcome(TERMINATED, finished, "The job was stopped by SIGTERM.")
+            if (received := self._termination.received) or not self._has_finished():
+                ending = received or signal.SIGTERM
+                return Outcome(128 + ending, finished, f"The job was stopped by {ending.name}.", signal=received)
             return Outcome(0, finished)
+        self._look_for_the_cause()
         if (cause := self._incident.cause()) is None:
             return Outcome(1, finished, f"The job failed: {self._verdict}.")
-        if cause.distance > 1:
-            # So far only echoes: the task that raised first may have been too slow to exit.
-            for task in self._tasks.values():
-                if task.process and (traceback := task.process.recent_traceback(time.monotonic())):
-                    self._incident.add(Failure(task.name, 1, traceback.time, traceback))
-        cause = self._incident.cause() or cause
         report = f"The job failed: {self._verdict}."
         if cause.traceback is not None:
             report += f" The first error came from {cause.task}:\n{cause.traceback.text}"

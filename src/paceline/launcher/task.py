@@ -21,6 +21,9 @@ class Task:
     stuck_since: float | None = None
     """Since when it has been frozen or without a machine, though the job has finished."""
     stranded_since: float | None = None
+    frozen_for: float = 0.0
+    given_up: str = ""
+    """Why, if the job went on without it."""
 
     @property
     def name(self) -> str:

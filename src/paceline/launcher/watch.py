@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import suppress
 from typing import Self
 
 from paceline.coordinator.client import report_absent, status
@@ -48,6 +49,13 @@ class Watch:
     def coordinator_restarted(self) -> None:
         with self._lock:
             self._untold |= self._absent
+
+    def has_seen_session(self) -> bool:
+        """Asks again if need be, since a short session may have come after the last look."""
+        with suppress(ClusterError):
+            latest = self.last if self.last and self.last.strategy else status(self._address, _ANSWER_SECONDS)
+            return bool(latest and latest.strategy)
+        return False
 
     def _poll(self) -> None:
         while not self._closing:

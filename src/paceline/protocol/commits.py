@@ -46,11 +46,20 @@ def on_ready(run: Run, servers: Servers, worker: str, ready: Ready) -> None:
 
 
 def on_pool(run: Run, worker: str, pool: Pool) -> None:
-    if not run.is_current(worker):
+    if not run.is_current(worker) or run.seats[worker].is_leaving:
         run.answer(worker, Pooled(pool.values))
         return
     run.pooling[worker] = pool
     del run.running[worker]
+
+
+def on_withdraw(run: Run, servers: Servers, worker: str) -> None:
+    """Ends each wait of its step for the other workers, of which one may hang."""
+    run.seats[worker].is_leaving = True
+    run.ahead.weight = 0.0
+    if worker in run.pooling:
+        run.answer(worker, Pooled(run.pooling[worker].values))
+    screen_all(run, servers)
 
 
 def _close_pool(run: Run) -> None:
@@ -79,7 +88,8 @@ def on_vote(run: Run, worker: str, vote: Vote) -> None:
         run.fail(
             "ClusterError",
             f"{MAX_FAILED_ROUNDS} all-reduces in a row failed, last on {run.name(worker)}, though every worker is "
-            "alive. Let the workers reach each other on any port, or use servers.",
+            f"alive. The cause: {vote.cause or 'unknown'}\nWorkers must reach each other on any port, and NCCL needs "
+            "room in /dev/shm. `--transport tcp` uses Gloo in place of NCCL, and servers need neither.",
         )
 
 
@@ -138,6 +148,7 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
         reason = "stale"
     elif (
         not (run.founded and run.is_current(worker))
+        or run.seats[worker].is_leaving
         or (mode.servers and ready.era != servers.era)
         or (ready.deal and (lease is None or lease.number != ready.deal))
     ):
@@ -304,7 +315,7 @@ def _count_update(run: Run, parts: dict[str, Ready]) -> None:
         if len(parts) < len(run.members):
             for worker in run.members:
                 if worker not in parts and worker not in run.behind:
-                    run.set_behind(worker, "script")
+                    run.set_behind(worker, "script", sat_out=True)
 
 
 def _deal_next(run: Run, parts: dict[str, Ready]) -> dict[str, Deal]:

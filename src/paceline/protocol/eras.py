@@ -139,11 +139,16 @@ def _catch_up(run: Run, worker: str, parcel: int | None, for_good: bool) -> None
 
 
 def _promote(run: Run, servers: Servers, receivers: list[str]) -> bool:
-    """No worker has the script's state. Go on from the model alone, unless a checkpoint would do better."""
+    """No worker has the script's latest state. Go on with one that only sat out, or from the model alone.
+
+    A checkpoint does better than the model alone if the script has state.
+    """
     if any(seat.duty for seat in run.seats.values()):
         return False
-    heirs = receivers if run.terms.mode.servers else [w for w in run.members if run.behind[w] == "script"]
-    if not heirs or (run.terms.stateful and run.terms.directory):
+    heirs = [worker for worker in run.members if run.seats[worker].sat_out]
+    if not heirs and not (run.terms.stateful and run.terms.directory):
+        heirs = receivers if run.terms.mode.servers else [w for w in run.members if run.behind[w] == "script"]
+    if not heirs:
         unfound(run, servers)
         return True
     if heirs[0] not in run.parked:

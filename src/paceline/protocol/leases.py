@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from msgspec import structs
 
 from paceline.protocol import shares
-from paceline.protocol.journal import Call, Progress
+from paceline.protocol.journal import Call
 from paceline.protocol.ledger import Span
 from paceline.protocol.messages import Deal
 from paceline.protocol.run import Lease, Run
@@ -171,9 +171,3 @@ def settled_call(run: Run) -> Call:
         for span in spans:
             ledger.give_back(span)
     return structs.replace(run.progress.calls[-1], ledger=ledger)
-
-
-def settled_progress(run: Run) -> Progress:
-    now = run.progress
-    calls = [*now.calls[:-1], settled_call(run)] if now.calls else []
-    return structs.replace(now, calls=calls, loops=now.loops.copy(), results=now.results.copy())

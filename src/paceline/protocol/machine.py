@@ -61,6 +61,8 @@ class Machine(Struct):
                 self._retire(event.task, event.why)
             case m.Left() if run and event.task in run.seats and run.seats[event.task].place == event.place:
                 seats.move(run, event.task, m.Place(event.place.call, True))
+            case m.Withdraw() if run and self.servers and event.task in run.seats:
+                commits.on_withdraw(run, self.servers, event.task)
             case m.Absent(index=None):
                 self.expected = {}
                 if run:

@@ -1,6 +1,7 @@
 """The workers' copies of the journal, from which a coordinator that has lost its own log goes on.
 
-They are kept in lockstep only, where a copy changes by little with each step.
+They are kept in lockstep only, where a copy changes by little with each step. A worker that writes
+checkpoints has one more, under any strategy, so that each costs only what is new.
 """
 
 from itertools import islice
@@ -16,7 +17,7 @@ _KEEPERS = 16
 """Where each worker has its own lease, news grows with their number. So at most so many get it, spread over the job."""
 
 
-def news_for(run: Run, seat: Seat, made: dict[tuple[int, int], News]) -> News | None:
+def news_for(run: Run, seat: Seat, made: dict[tuple[int, int, int], News]) -> News | None:
     """`made` keeps it for the others that are answered at the same moment."""
     if not (seat.remembers and run.lockstep and run.founded and run.live):
         return None
@@ -24,16 +25,19 @@ def news_for(run: Run, seat: Seat, made: dict[tuple[int, int], News]) -> News | 
     spacing = 1 << ((len(run.seats) - 1) // _KEEPERS).bit_length()
     if has_own_leases and seat.index % spacing and seat.told[0] in (0, run.history):
         return None  # A copy that it has falls behind, but is never of an abandoned history.
-    now = run.progress
-    history, calls, results = seat.told
+    told, seat.told = seat.told, (run.history, len(run.progress.calls), len(run.progress.results))
+    if told not in made:
+        made[told] = news_since(run, told)
+    return made[told]
+
+
+def news_since(run: Run, told: tuple[int, int, int]) -> News:
+    """Whatever is not committed counts in it as still to be done."""
+    now, (history, calls, results) = run.progress, told
     calls, results = (max(calls - 1, 0), results) if history == run.history else (0, 0)
-    seat.told = (run.history, len(now.calls), len(now.results))
-    if (calls, results) not in made:
-        fresh = dict(islice(now.results.items(), results, None))
-        latest = [*now.calls[calls:-1], leases.settled_call(run)] if now.calls else []
-        progress = structs.replace(now, calls=latest, results=fresh, loops=now.loops.copy())
-        made[calls, results] = News(calls, results, progress)
-    return made[calls, results]
+    fresh = dict(islice(now.results.items(), results, None))
+    latest = [*now.calls[calls:-1], leases.settled_call(run)] if now.calls else []
+    return News(calls, results, structs.replace(now, calls=latest, results=fresh, loops=now.loops.copy()))
 
 
 def updated(copy: Progress | None, news: News) -> Progress | None:

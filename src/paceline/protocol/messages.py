@@ -159,7 +159,7 @@ class Open(Message):
     terms: Terms
     device: str = "cpu"
     gpu: str = ""
-    """The device's UUID, if it is one."""
+    """Names the device among all the job's, if NCCL may be used on it."""
     home: str | None = None
     """The directory as this worker names it, also in a session that only reads."""
     remembers: bool = False
@@ -250,6 +250,8 @@ class Vote(Message):
     """None if the collective failed."""
     sent: int = 0
     unpacked: int = 0
+    cause: str = ""
+    """Why it failed, in the library's words."""
 
 
 class Restored(Message):
@@ -263,6 +265,8 @@ class Freeze(Message):
 
     unless_step: int | None = None
     optimizer: bool = False
+    told: tuple[int, int, int] = (0, 0, 0)
+    """The history, and how many calls and results, that the worker has from its last Freeze."""
 
 
 class FreezeSoon(Message):
@@ -312,6 +316,12 @@ class Epochs(Message):
 
 class Stop(Message):
     at_step: int = 0
+
+
+class Withdraw(Message):
+    """A worker is about to leave, so no gradient of its own may keep it waiting. It is also an event."""
+
+    task: str
 
 
 class Finish(Message):
@@ -545,7 +555,7 @@ class Closed(Message):
 
 
 class Frozen(Message):
-    progress: Progress | None
+    news: "News | None"
     """None while the servers have no state to give."""
 
 
@@ -631,7 +641,7 @@ class View(Struct, array_like=True):
 
 WorkerRequest = (
     Open | Next | Ready | Pool | Muster | Vote | Restored | Freeze | FreezeSoon | Work | Stream
-    | Resume | HookState | Epochs | Stop | Finish | Fail | Leave
+    | Resume | HookState | Epochs | Stop | Withdraw | Finish | Fail | Leave
 )  # fmt: skip
 Body = Hello | Bye | Fetch | WorkerRequest
 Answer = (
@@ -689,4 +699,4 @@ class Over(Message):
     """No worker is left or expected, so the servers may go. It is repeated until they have."""
 
 
-Event = Request | Lost | Left | Absent | Published | Broken | Over | Trace
+Event = Request | Lost | Left | Absent | Published | Broken | Over | Trace | Withdraw

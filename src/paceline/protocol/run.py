@@ -46,6 +46,9 @@ class Seat(Struct):
     """The history, and how many calls and results, that its copy of the journal has."""
     memory: Memory | None = None
     may_share: bool = False
+    is_leaving: bool = False
+    sat_out: bool = False
+    """It is behind only since it had no part in the latest updates."""
 
 
 class Lease(Struct):
@@ -274,8 +277,8 @@ class Run(Struct):
         if self.working.pop(worker, None):
             self.work_queues.drop(worker)
 
-    def set_behind(self, worker: str, how: Literal["script", "model"]) -> None:
-        self.behind[worker] = how
+    def set_behind(self, worker: str, how: Literal["script", "model"], sat_out: bool = False) -> None:
+        self.behind[worker], self.seats[worker].sat_out = how, sat_out
         if request := self.parked.get(worker):
             self.park(worker, request)
 

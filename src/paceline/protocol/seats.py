@@ -42,7 +42,7 @@ def on_request(run: Run, servers: Servers, name: str, body: m.Body) -> None:
             available = run.live and run.founded and run.behind.get(name) != "model"
             if available and run.terms.mode.servers and body.unless_step != run.progress.step:
                 servers.snapshot(name, body.optimizer)
-            run.answer(name, m.Frozen(leases.settled_progress(run) if available else None))
+            run.answer(name, m.Frozen(memory.news_since(run, body.told) if available else None))
         case m.FreezeSoon():
             if run.live and run.founded and run.terms.mode.servers:
                 servers.append(m.SnapshotSoon(servers.sources))
@@ -60,6 +60,9 @@ def on_request(run: Run, servers: Servers, name: str, body: m.Body) -> None:
         case m.Stop():
             run.stop_at = body.at_step if run.stop_at is None else min(run.stop_at, body.at_step)
             commits.screen_all(run, servers)
+            run.answer(name, m.Ok())
+        case m.Withdraw():
+            commits.on_withdraw(run, servers, name)
             run.answer(name, m.Ok())
         case m.Finish():
             run.closed = m.Closed(body.where, run.seats[name].index)
@@ -92,7 +95,7 @@ class Viewer:
         self._lead = run.lead if run.live else None
         self._guess = ahead.guess(run)
         self._boundaries: dict[m.Place, bool] = {}
-        self._news: dict[tuple[int, int], m.News] = {}
+        self._news: dict[tuple[int, int, int], m.News] = {}
 
     def view(self, name: str) -> m.View:
         run, servers, lead = self._run, self._servers, name == self._lead

@@ -30,6 +30,7 @@ from paceline.server.store import Store
 from paceline.server.table_saver import TableSaver
 from paceline.settings import Settings
 from paceline.tensors.tables.rows import RowsLost
+from paceline.termination import ENDINGS
 from paceline.tracing import phases
 from paceline.transport.channel import TICK
 from paceline.transport.listener import Listener
@@ -87,7 +88,9 @@ class _Service:
     def run(self) -> None:
         self._link.enter()
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "draining_since", time.monotonic()))
+            for number in ENDINGS:
+                if number == signal.SIGTERM or signal.getsignal(number) == signal.SIG_DFL:  # Not under nohup.
+                    signal.signal(number, lambda *_: setattr(self, "draining_since", time.monotonic()))
         while True:
             try:
                 return self._serve()

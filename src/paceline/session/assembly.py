@@ -9,6 +9,7 @@ from msgspec import structs
 from torch import nn, optim
 
 from paceline.cluster import Cluster
+from paceline.collective import backends
 from paceline.errors import UsageError
 from paceline.hybrid.plan import Plan
 from paceline.protocol import messages as m
@@ -117,10 +118,14 @@ def opening(
         mode, agreed, str(strategy), len(replica.optimizers), None if mode.period else options["clip_norm"],
         options["precision"] == torch.float16 and not mode.period, directory, stateful,
     )  # fmt: skip
-    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    gpu = backends.name_for_nccl(device) if settings.transport == "auto" else ""
     observed = sorted({str(device if mode.ranks else parameter.device) for parameter in replica.inventory.parameters})
-    if gpu and (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()).isdecimal() and int(visible):
+    if (
+        device.type == "cuda"
+        and (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()).isdecimal()
+        and int(visible)
+    ):
         observed = [f"{name} (GPU {visible})" for name in observed]  # It sees only that one, as cuda:0.
-    may_share = settings.transport == "auto" and device.type == "cpu"
+    may_share = settings.transport == "auto" and device.type == "cpu" and not gpu
     remembers = cluster.coordinator is not None and not cluster.supervised
     return m.Open(number, terms, "+".join(observed) or str(device), gpu, home, remembers, may_share=may_share)

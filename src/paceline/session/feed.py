@@ -1,7 +1,7 @@
 """The `batches` and `epochs` loops: they ask the coordinator what is next, and load it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -42,7 +42,7 @@ class Feed:
         self._loops = 0
         self._in_loop = False
 
-    def batches(self, source: Source, epochs: int | None, resume: bool) -> Iterator[Any]:
+    def batches(self, source: Source, epochs: int | None, resume: bool) -> Generator[Any, None, None]:
         self.leave()
         if self._was_cut:  # A later call in the journal would mark the one that was cut short as done.
             source.close()
@@ -102,7 +102,7 @@ class Feed:
                 "Do not read ahead of `batches`, or collect it in a list: it prefetches by itself."
             )
 
-    def epochs(self, count: int) -> Iterator[int]:
+    def epochs(self, count: int) -> Generator[int, None, None]:
         if self._in_loop:
             raise UsageError("`epochs` loops cannot be nested. Use `range` for the outer one.")
         seat, number, self._loops = self._seat, self._loops, self._loops + 1
@@ -209,5 +209,5 @@ class Feed:
                 "The next batch was asked for without a step on this one, so it counts as skipped: its examples are "
                 "used up without an update. If that was not meant, do not read ahead of `batches`.",
                 PacelineWarning,
-                stacklevel=4,
+                stacklevel=6,
             )

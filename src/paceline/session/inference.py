@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -86,7 +86,9 @@ class Inference:
             self._fire("after_evaluate", name, scores)
         return scores
 
-    def stream(self, source: Source, fn: Forward | None, keys: Sequence[str] | None, single: bool) -> Iterator[Any]:
+    def stream(
+        self, source: Source, fn: Forward | None, keys: Sequence[str] | None, single: bool
+    ) -> Generator[Any, None, None]:
         with self._passes(source, self._model, fn) as passes:
             prediction, rows = self._begin(passes, fn, keys, ""), 0
             for _, batches in prediction.run(lambda version: 0):

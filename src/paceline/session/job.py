@@ -1,14 +1,16 @@
 """This process's part in a job: one link to the coordinator, which outlasts the sessions that use it."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  (its exit hook must be older than ours, to run after it)
 import logging
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import ClassVar, Protocol
 
 import torch
@@ -28,6 +30,8 @@ _log = logging.getLogger("paceline")
 
 
 class OpenSession(Protocol):
+    @property
+    def is_done_with(self) -> bool: ...
     def close(self) -> None: ...
     def abandon(self, error: BaseException | None) -> None: ...
 
@@ -49,6 +53,9 @@ class Job:
         if threads := share_cores(cluster):
             torch.set_num_threads(threads)
         atexit.register(self._at_exit)
+        # By `atexit`, thread pools refuse work, which hooks and stores need. Python has no public hook before that.
+        with suppress(RuntimeError):  # The main thread has ended already.
+            threading._register_atexit(self._at_end_of_script)  # type: ignore[attr-defined]
 
     @classmethod
     def of(cls, cluster: Cluster) -> "Job":
@@ -137,22 +144,33 @@ class Job:
                 outstay(self.cluster.coordinator or "", self.settings.lease)
         self._link = None
 
+    def _at_end_of_script(self) -> None:
+        if os.getpid() == self._pid and self.session and self.session.is_done_with:
+            self._end_session()
+
     def _at_exit(self) -> None:
-        if os.getpid() != self._pid:
-            return
+        if os.getpid() == self._pid:
+            self._end_session()
+            self._leave()
+
+    def _end_session(self) -> None:
         crashed = getattr(sys, "last_value", None) is not self._old_error and not hasattr(sys, "ps1")
         self.finished &= not crashed
         try:
             if self.session:
                 self.session.abandon(sys.last_value) if crashed else self.session.close()
+        except SystemExit as leaving:
+            self._exit_with(leaving.code if isinstance(leaving.code, int) else 1)
         except Exception:
-            # Python would print this and still exit with 0, though the last checkpoint may be missing.
             traceback.print_exc()
             self.finished = False
-            self._leave()
-            sys.stdout.flush()
-            os._exit(1)
+            self._exit_with(1)
+
+    def _exit_with(self, status: int) -> None:
+        """Python would ignore an exception here and exit with 0, though the last checkpoint may be missing."""
         self._leave()
+        sys.stdout.flush()
+        os._exit(status)
 
 
 def close_open_session() -> None:

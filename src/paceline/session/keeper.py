@@ -1,40 +1,56 @@
-"""Decides at which points a session's state is taken for a checkpoint, and leaves after SIGTERM."""
+"""Decides at which points a session's state is taken for a checkpoint, and leaves after SIGTERM or SIGHUP."""
 
 import logging
+import math
 import signal
+import threading
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from paceline.coordinator.link import RetiredError
-from paceline.errors import UsageError
+from paceline.errors import PacelineError, UsageError
 from paceline.protocol import messages as m
 from paceline.session.seat import Seat
-from paceline.session.sharing import Task
-from paceline.session.termination import Termination
+from paceline.session.sharing import Sharing, Task
 from paceline.strategies.base import Unavailable
+from paceline.termination import Termination
 
 _log = logging.getLogger("paceline")
+_GRACE_SECONDS = 2.0
+"""For the step in progress to end by itself after SIGTERM. It may be waiting for a worker that hangs."""
+
+
+class _NotSaved(Exception):
+    pass
 
 
 class Keeper:
-    def __init__(self, seat: Seat, after_save: Callable[[str], None], abandon: Callable[[], None]) -> None:
-        self._seat, self._after_save, self._abandon = seat, after_save, abandon
-        self._termination = Termination()
+    def __init__(
+        self, seat: Seat, sharing: Sharing, after_save: Callable[[str], None], abandon: Callable[[], None]
+    ) -> None:
+        self._seat, self._sharing, self._after_save, self._abandon = seat, sharing, after_save, abandon
+        self._termination = Termination(self._on_signal)
+        self._leave_by = math.inf
         self.requested = False
 
     def open(self, undo: ExitStack) -> None:
         if self._seat.writer:
             self._termination.install()
             undo.callback(self._termination.remove)
-            self._seat.idle = self._leave_if_terminated
+            self._seat.idle = self._leave_if_overdue
 
     def between_steps(self) -> None:
         """Starts a checkpoint that was asked for."""
         if self._seat.writer is None:
             return
-        self._leave_if_terminated()
+        if self._termination.received and self._seat.link.view.current:
+            self._leave()
+        self._leave_if_overdue()
         if self._seat.link.view.save:  # A server is about to stop, and waits for this.
-            self.save_now()
+            self._start(anchor=False)
+            self._seat.writer.wait()
         elif self.requested:
             self.requested = not self._start(anchor=False)
         self.announce()
@@ -42,6 +58,17 @@ class Keeper:
     def announce(self) -> None:
         for path in self._seat.writer.published() if self._seat.writer else ():
             self._after_save(path)
+
+    def on_error(self, error: BaseException | None) -> None:
+        """A signal to the whole process group ends the processes of the script's DataLoader, whose `next` raises."""
+        if error and self._termination.received:
+            modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+            if "torch.utils.data.dataloader" in modules:
+                self._leave()
+
+    def exit_if_terminated(self) -> None:
+        if self._termination.received:
+            raise SystemExit(128 + self._termination.received)
 
     def anchor(self) -> None:
         self._start(anchor=True)
@@ -89,10 +116,48 @@ class Keeper:
             return True
         return False
 
-    def _leave_if_terminated(self) -> None:
-        if self._termination.requested:
-            self._seat.idle = None
-            path = self.save_now()
-            _log.info("Leaving at step %d after SIGTERM%s", self._seat.step, f"; saved {path}" if path else ".")
-            self._abandon()
-            raise SystemExit(128 + signal.SIGTERM)
+    def _on_signal(self) -> None:
+        self._leave_by, mode = time.monotonic() + _GRACE_SECONDS, self._seat.terms.mode
+        if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
+            signal.signal(signal.SIGCHLD, lambda *_: None)  # It would raise, anywhere, as a DataLoader's process ends.
+        if self._seat.engine.context.cluster.coordinator and not mode.ranks:
+            # Workers that are not in lockstep withdraw at once, so that all of them leave at one step.
+            timer = threading.Timer(_GRACE_SECONDS if mode.quorum is None else 0, self._withdraw)
+            timer.daemon = True
+            timer.start()
+
+    def _withdraw(self) -> None:
+        if self._seat.idle:
+            with suppress(PacelineError):
+                self._seat.link.errand(m.Withdraw(self._seat.link.name))
+
+    def _leave_if_overdue(self) -> None:
+        if time.monotonic() > self._leave_by:
+            self._leave()
+
+    def _leave(self) -> None:
+        seat, received, path = self._seat, self._termination.received, ""
+        assert received is not None
+        seat.idle = None
+        with suppress(RetiredError, _NotSaved):
+            path = self._save_once()
+        self._abandon()
+        _log.info(
+            "Leaving at step %d after %s%s", seat.link.view.step, received.name, f"; saved {path}" if path else "."
+        )
+        self.exit_if_terminated()
+
+    def _save_once(self) -> str:
+        """Of the workers that leave at one step, the first writes. The others stay in case it fails."""
+
+        def write(_: list[bytes]) -> bytes:
+            if path := self.save_now():
+                return path.encode()
+            raise _NotSaved
+
+        link = self._seat.link
+        link.call(m.Withdraw(link.name))
+        if not link.view.current:
+            return ""
+        key = f"leave {link.view.history} {link.view.step}"
+        return self._sharing.run_as(Task("leave", 0, lambda: "", write), key, lasting=False).value.decode()

@@ -14,7 +14,9 @@ from paceline.coordinator.errands import Publish, Stored
 from paceline.coordinator.link import Link
 from paceline.coordinator.relay import Store
 from paceline.errors import PacelineError, PacelineWarning
+from paceline.protocol import memory
 from paceline.protocol.journal import Progress
+from paceline.protocol.messages import News
 from paceline.storage.archive import Archive
 from paceline.storage.retention import Retention
 from paceline.strategies.base import Unavailable
@@ -46,6 +48,23 @@ class Whole:
         state = contents.state
         progress = msgspec.msgpack.decode(state["progress"], type=Progress)
         return cls(SharedState(contents.weights, state["optimizers"], state["strategy"]), state["script"], progress)
+
+
+class SavedJournal:
+    """The progress for checkpoints. A job may take one each epoch, so a past call is fetched and encoded only once."""
+
+    def __init__(self) -> None:
+        self._copy: Progress | None = None
+        self.told = (0, 0, 0)
+
+    def update(self, news: News, history: int) -> Progress:
+        """Its calls are good only for counting and encoding."""
+        encoded: list[Any] = [msgspec.Raw(msgspec.msgpack.encode(call)) for call in news.progress.calls]
+        news.progress = msgspec.structs.replace(news.progress, calls=encoded)
+        copy = self._copy = memory.updated(self._copy, news)
+        assert copy is not None
+        self.told = (history, len(copy.calls), len(copy.results))
+        return msgspec.structs.replace(copy, calls=copy.calls.copy(), results=copy.results.copy())
 
 
 def named(shared: SharedState, inventory: Inventory) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from paceline.errors import ClusterError, JobError, PacelineError, PacelineWarni
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Progress
 from paceline.session.origin import Origin, read_or_newer
-from paceline.session.saving import Whole, Writer
+from paceline.session.saving import SavedJournal, Whole, Writer
 from paceline.session.script import Phase, Script
 from paceline.session.table_keeping import Holding, as_data, from_data
 from paceline.storage.retention import Retention
@@ -54,7 +54,7 @@ class Seat:
         self._in_step_with: int | None = None
         """The last step at which this worker had the session's state; None while it has only its own."""
         self._held: tuple[int, SharedState] | None = None
-        self._holding = Holding()
+        self._holding, self._journal = Holding(), SavedJournal()
         self._has_final = False
         engine.at_home = lambda path: self.store.at_home(path)
 
@@ -85,6 +85,7 @@ class Seat:
             raise RestartRequired(LEFT_BEHIND)
         _log.warning("The job went on without this worker, which was out of reach. It joins again.")
         self.engine.close()
+        self._journal = SavedJournal()  # A coordinator that has lost its log numbers histories anew.
         view, journal = self.link.view, self.link.journal
         in_step = journal is not None and view.current and journal.step == self._in_step_with
         memory = m.Memory(view.history, view.stop_at, journal if in_step else None)
@@ -164,12 +165,14 @@ class Seat:
     def _freeze(self, with_optimizers: bool) -> tuple[Callable[[], SharedState], Progress]:
         if self.writer:  # A server keeps one snapshot for each worker, and one of its tables.
             self.writer.wait() if with_optimizers and self._has_tables_on_servers else self.writer.wait_until_fetched()
-        frozen, held = self.call(m.Freeze(self._held[0] if self._held else None, with_optimizers)), self._held
-        if not isinstance(frozen, m.Frozen) or frozen.progress is None:
+        held, journal = self._held, self._journal
+        frozen = self.call(m.Freeze(held[0] if held else None, with_optimizers, journal.told))
+        if not isinstance(frozen, m.Frozen) or frozen.news is None or journal is not self._journal:
             raise Unavailable
-        if held and held[0] == frozen.progress.step:
-            return lambda: held[1], frozen.progress
-        return self.engine.snapshot_later(with_optimizers), frozen.progress
+        progress = journal.update(frozen.news, self.link.view.history)
+        if held and held[0] == progress.step:
+            return lambda: held[1], progress
+        return self.engine.snapshot_later(with_optimizers), progress
 
     def _capture(self, with_mark: bool = True) -> dict[str, Any]:
         return self.script.capture(self.place.call, Phase.HAND_FED if self.place.after else Phase.INSIDE, with_mark)
@@ -277,7 +280,15 @@ class Seat:
     def _catch_up(self, duty: m.CatchUp, request: m.Next) -> None:
         self._held = None
         if duty.parcel is None:
-            if self.terms.stateful:
+            if self.terms.stateful and self._in_step_with is not None:
+                warnings.warn(
+                    f"This worker has had no slice since step {self._in_step_with}, and those that had one are lost. "
+                    f"The model goes on from step {self.link.view.step}; `state` and hook states lack what the script "
+                    "did to them in between.",
+                    PacelineWarning,
+                    stacklevel=2,
+                )
+            elif self.terms.stateful:
                 warnings.warn(
                     "No worker that had this job's `state` and hook states is left, so they start afresh. "
                     "Give the Session a `directory`.",

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -21,6 +21,7 @@ from paceline.session.checkpoint import with_checkpoint
 from paceline.session.chronicle import Chronicle
 from paceline.session.cut_learner import CutLearner
 from paceline.session.feed import Feed, Position
+from paceline.session.gate import Gate, is_other
 from paceline.session.hook import Hook, Hooks, Step
 from paceline.session.inference import Forward, Inference
 from paceline.session.job import Job
@@ -136,7 +137,8 @@ class Session:
         self._seat = Seat(opening, engine, script, origin, retention)
         self._succession = Succession(self._seat, self._hooks)
         self._seat.before_gathering = self._succession.take_over
-        self._keeper, self._sharing = Keeper(self._seat, self._after_save, self.abandon), Sharing(self._seat)
+        self._sharing = Sharing(self._seat)
+        self._keeper = Keeper(self._seat, self._sharing, self._after_save, self._abandon)
         stepping = (self._seat, learner, accumulate, seed, self._fire, self._keeper.anchor)
         self._stepper = (
             LocalStepper(*stepping, clip_norm=clip_norm, scales_loss=self._half == torch.float16)
@@ -148,12 +150,15 @@ class Session:
         self._placement: Placement | None = None
         self._last_view: m.View | None = None
         self._undo = ExitStack()
+        self._gate, self._stops = Gate(self._send_stops), list[int]()
         job.session = self
         try:
-            self._open(chosen)
+            with self._gate.entered():
+                self._open(chosen)
         except BaseException:
-            self.abandon()
+            self._abandon()
             raise
+        self._gate.caller = None
 
     @property
     def global_step(self) -> int:
@@ -206,12 +211,23 @@ class Session:
 
     @property
     def should_stop(self) -> bool:
-        return self._view.stop
+        return self._view.stop or any(at_step <= self.global_step for at_step in self._stops)
+
+    @property
+    def is_done_with(self) -> bool:
+        """The script has used it, and not from another thread that still runs."""
+        return self._gate.caller is not None and not is_other(self._gate.caller)
 
     def request_stop(self, at_step: int = 0) -> None:
-        """Ends the training on every worker: now, or once the global step has reached `at_step`."""
+        """Ends the training on every worker: now, or once the global step has reached `at_step`.
+
+        Any thread or signal handler may call it. The other workers then hear of it at this one's next call.
+        """
         self._check_open()
-        self._seat.call(m.Stop(at_step))
+        self._stops.append(at_step)
+        if self._gate.is_free:
+            with self._gate.entered():
+                pass
 
     def batches(
         self,
@@ -223,38 +239,39 @@ class Session:
         resume: bool = False,
     ) -> Iterator[Any]:
         """This worker's share of each batch of `batch_size` examples, on its device. See docs/data.md."""
-        self._begin_call()
-        positive("epochs", epochs, least=0)
-        return self._feed.batches(self._source(data, batch_size, shuffle, training=True), epochs, resume)
+        with self._call():
+            positive("epochs", epochs, least=0)
+            source = self._source(data, batch_size, shuffle, training=True)
+            return self._gate.each(self._feed.batches(source, epochs, resume))
 
     def epochs(self, n: int) -> Iterator[int]:
         """Numbers up to `n`, from the first epoch whose body has not finished."""
         self._check_open()
         positive("The number of epochs", n, least=0)
-        return self._feed.epochs(n)
+        return self._gate.each(self._feed.epochs(n))
 
     def step(self, inputs: Any, targets: Any = None) -> Step:
         """Forward pass, `loss` and `update`. A tuple of inputs goes by position and a mapping by keyword."""
-        self._begin_call()
-        self._feed.refuse_skipped(inputs, targets)
-        if self._stepper.held is None:
-            self._between_steps()  # Only now has the script done what follows the last step.
-        return self._stepper.step(inputs, targets)
+        with self._call(beside_a_loop=True):
+            self._feed.refuse_skipped(inputs, targets)
+            if self._stepper.held is None:
+                self._between_steps()  # Only now has the script done what follows the last step.
+            return self._stepper.step(inputs, targets)
 
     def update(self, loss: Tensor, weight: Any = None, *, optimizer: optim.Optimizer | None = None) -> Step:
         """Backward pass and exchange, as one transaction. `loss` is a mean, and `weight` says over how much."""
-        self._begin_call()
-        only = None
-        if optimizer is not None:
-            only = tuple(number for number, own in enumerate(self.optimizers) if own is optimizer)
-            if not only:
-                raise UsageError("This optimizer is not the Session's. Pass all of them to Session(model, [a, b]).")
-        step = self._stepper.update(
-            losses.scalar(loss), None if weight is None else losses.checked_weight(weight), only
-        )
-        if self._stepper.held is None:
-            self._between_steps()  # The next call will come after a forward pass, which is too late.
-        return step
+        with self._call(beside_a_loop=True):
+            only = None
+            if optimizer is not None:
+                only = tuple(number for number, own in enumerate(self.optimizers) if own is optimizer)
+                if not only:
+                    raise UsageError("This optimizer is not the Session's. Pass all of them to Session(model, [a, b]).")
+            step = self._stepper.update(
+                losses.scalar(loss), None if weight is None else losses.checked_weight(weight), only
+            )
+            if self._stepper.held is None:
+                self._between_steps()  # The next call will come after a forward pass, which is too late.
+            return step
 
     def evaluate(
         self,
@@ -267,10 +284,10 @@ class Session:
         name: str = "eval",
     ) -> dict[str, Any]:
         """The loss and metrics over every example once. Whoever calls shares the work and gets the same."""
-        self._begin_call()
-        meter = self.meter_type(self._metrics if metrics is None else metrics, self.device)
-        source = self._source(data, batch_size, shuffle=False, training=False)
-        return self._inference.evaluate(source, self._loss, meter, model, fn, name)
+        with self._call():
+            meter = self.meter_type(self._metrics if metrics is None else metrics, self.device)
+            source = self._source(data, batch_size, shuffle=False, training=False)
+            return self._inference.evaluate(source, self._loss, meter, model, fn, name)
 
     def predict(
         self,
@@ -286,20 +303,20 @@ class Session:
 
         Work goes on as the result is read. With `to`, it is all done and written before this returns.
         """
-        self._begin_call()
-        chosen = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-        source = self._source(data, batch_size, shuffle=False, training=False)
-        if folder := assembly.directory_url(to, self._job.settings.folder):
-            inside = self.directory and f"{folder}/".startswith(f"{self.directory}/")
-            folder = f"{self.store}{folder.removeprefix(self.directory or '')}" if inside else folder
-            return self._inference.write(source, fn, chosen, single_examples, folder)
-        return self._inference.stream(source, fn, chosen, single_examples)
+        with self._call():
+            chosen = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+            source = self._source(data, batch_size, shuffle=False, training=False)
+            if folder := assembly.directory_url(to, self._job.settings.folder):
+                inside = self.directory and f"{folder}/".startswith(f"{self.directory}/")
+                folder = f"{self.store}{folder.removeprefix(self.directory or '')}" if inside else folder
+                return self._inference.write(source, fn, chosen, single_examples, folder)
+            return self._gate.each(self._inference.stream(source, fn, chosen, single_examples))
 
     def once(self, name: str, fn: Callable[[], Any]) -> Any:
         """Runs `fn` on one worker, the chief if it calls. All get its value, and so does a restarted script."""
-        self._begin_call()
-        task = Task(f"once {name}", 0, lambda: "", lambda _: tree.dumps(fn()), chief_first=True)
-        return tree.loads(self._sharing.run(task, self._stepper.hand_fed).value)
+        with self._call():
+            task = Task(f"once {name}", 0, lambda: "", lambda _: tree.dumps(self._gate.lent()(fn)()), chief_first=True)
+            return tree.loads(self._sharing.run(task, self._stepper.hand_fed).value)
 
     def training_metrics(self, reader: object = None) -> dict[str, Any]:
         """The session's `metrics` over all workers' steps since `reader` last asked. Only the chief gets them."""
@@ -307,31 +324,16 @@ class Session:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the shared model's present weights, on the CPU, under the user's names."""
-        seat, shared, is_open = self._seat, None, self._job.session is self
-        if is_open:
-            self._begin_call()
-        while shared is None:
-            if not is_open or isinstance(seat.wait("look"), m.Closed):
-                shared = seat.replica.export(False)
-            elif seat.terms.mode.quorum is None:
-                shared = seat.engine.weights()
-            else:
-                with suppress(Unavailable):
-                    shared = SharedState(
-                        tree.detach({k: v for k, v in seat.freeze(False)[0].weights.items() if isinstance(v, Tensor)}),
-                        [],
-                    )
-                    seat.step = self.link.view.step
-        inventory = seat.replica.inventory
-        shared.weights |= {table.name: table.state_dict()["weight"] for table in inventory.tables}
-        return named(shared, inventory) | dict(tree.detach(inventory.extra_state()))
+        is_open = self._job.session is self
+        with self._call() if is_open else nullcontext():
+            return self._state_dict(is_open)
 
     def save(self) -> str:
         """Writes a checkpoint now, and gives its path. Workers that call it together make one."""
-        self._begin_call()
-        path = self._sharing.run(self._keeper.task(), self._stepper.hand_fed).value.decode()
-        self._keeper.announce()
-        return path
+        with self._call():
+            path = self._sharing.run(self._keeper.task(), self._stepper.hand_fed).value.decode()
+            self._keeper.announce()
+            return path
 
     def request_save(self) -> None:
         """Has a checkpoint written in the background, at the next point between batches."""
@@ -351,37 +353,33 @@ class Session:
         """Waits for the other workers, saves, and leaves the final state in the model and optimizers."""
         if self._job.session is not self:
             return
-        try:
-            self._inference.leave()
-            self._feed.leave()
-            self._stepper.flush()
-            self._fire("end")
-            self._seat.wait("close")
-            self._seat.step = self.link.view.step
-            self._keeper.announce()
-            self._placement = self.placement()
-        except BaseException:
-            self.abandon()
-            raise
-        self._job.session, self._job.finished = None, True
-        self._undo.close()
+        with self._gate.entered(beside_a_loop=True):
+            try:
+                self._inference.leave()
+                self._feed.leave()
+                self._stepper.flush()
+                self._fire("end")
+                self._seat.wait("close")
+                self._seat.step = self.link.view.step
+                self._keeper.announce()
+                self._placement = self.placement()
+            except BaseException:
+                self._abandon()
+                raise
+            self._job.session, self._job.finished = None, True
+            self._undo.close()
+        self._keeper.exit_if_terminated()
 
     def abandon(self, error: BaseException | None = None, *, everywhere: bool = False) -> None:
         """Leaves without waiting or saving, as an error inside `with` does.
 
         The other workers go on, unless `everywhere` makes them raise `error` too.
         """
-        if self._job.session is not self:
-            return
-        self._job.session, self._job.finished, self._seat.idle = None, False, None
-        with self._undo, suppress(PacelineError, RetiredError):
-            self._feed.leave()
-            if self._seat.writer:
-                self._seat.writer.wait()
-            if everywhere:
-                kind = public_name(error) if isinstance(error, PacelineError) else "JobError"
-                self.link.call(m.Fail(kind, str(error or f"Worker {self.cluster.index} gave the session up.")))
-            self.link.leave(type(error).__name__ if error else "")
+        if self._job.session is self:
+            self._stops.clear()
+            with self._gate.entered(beside_a_loop=True):
+                self._keeper.on_error(error)
+                self._abandon(error, everywhere)
 
     def __enter__(self) -> Self:
         return self
@@ -434,14 +432,52 @@ class Session:
             _log.info("%s", self.placement().summary())
         self._fire("begin")
 
+    def _state_dict(self, is_open: bool) -> dict[str, Any]:
+        seat, shared = self._seat, None
+        while shared is None:
+            if not is_open or isinstance(seat.wait("look"), m.Closed):
+                shared = seat.replica.export(False)
+            elif seat.terms.mode.quorum is None:
+                shared = seat.engine.weights()
+            else:
+                with suppress(Unavailable):
+                    shared = SharedState(
+                        tree.detach({k: v for k, v in seat.freeze(False)[0].weights.items() if isinstance(v, Tensor)}),
+                        [],
+                    )
+                    seat.step = self.link.view.step
+        inventory = seat.replica.inventory
+        shared.weights |= {table.name: table.state_dict()["weight"] for table in inventory.tables}
+        return named(shared, inventory) | dict(tree.detach(inventory.extra_state()))
+
+    def _abandon(self, error: BaseException | None = None, everywhere: bool = False) -> None:
+        if self._job.session is not self:
+            return
+        self._job.session, self._job.finished, self._seat.idle = None, False, None
+        with self._undo, suppress(PacelineError, RetiredError):
+            self._feed.leave()
+            if self._seat.writer:
+                self._seat.writer.wait()
+            if everywhere:
+                kind = public_name(error) if isinstance(error, PacelineError) else "JobError"
+                self.link.call(m.Fail(kind, str(error or f"Worker {self.cluster.index} gave the session up.")))
+            self.link.leave(type(error).__name__ if error else "")
+
     def _check_open(self) -> None:
         if self._job.session is not self:
             raise UsageError("This Session is closed. Do this inside its `with` block, or open a new one.")
 
-    def _begin_call(self) -> None:
+    @contextmanager
+    def _call(self, *, beside_a_loop: bool = False) -> Iterator[None]:
         self._check_open()
-        self._inference.leave()
-        self._stepper.settle()
+        with self._gate.entered(beside_a_loop=beside_a_loop):
+            self._inference.leave()
+            self._stepper.settle()
+            yield
+
+    def _send_stops(self) -> None:
+        while self._stops and self._job.session is self:
+            self._seat.call(m.Stop(self._stops.pop()))
 
     def _source(self, data: Any, batch_size: int | None, shuffle: bool | None, training: bool) -> Source:
         dtype = self._stepper.float_dtype
@@ -451,7 +487,8 @@ class Session:
         if self._hooks:
             leading = self.link.view.chief if event == "end" else self.link.view.lead
             self._succession.before_hooks(leading)
-            self._hooks.fire(event, self, leading, *arguments)
+            with self._gate.lent():
+                self._hooks.fire(event, self, leading, *arguments)
             self._succession.after_hooks(leading)
 
     def _between_steps(self) -> None:
@@ -462,5 +499,6 @@ class Session:
 
     def _after_save(self, path: str) -> None:
         self._succession.before_hooks(self.link.view.lead)
-        self._hooks.fire("after_save", self, True, path)
+        with self._gate.lent():
+            self._hooks.fire("after_save", self, True, path)
         self._succession.after_hooks(self.link.view.lead)

@@ -41,12 +41,16 @@ class Sharing:
         return f"{point} {self._counts[signature]} {signature}", lasting
 
     def run(self, task: Task, hand_fed: bool) -> m.Result:
+        return self.run_as(task, *self.name(task.signature, hand_fed))
+
+    def run_as(self, task: Task, key: str, lasting: bool) -> m.Result:
         seat = self._seat
-        key, lasting = self.name(task.signature, hand_fed)
         request, version = m.Work(key, seat.step, lasting), None
         while True:
             try:
-                answer = seat.link.call(request)
+                if seat.idle and request.result is None:  # An evaluation may outlast the time to save after SIGTERM.
+                    seat.idle()
+                answer = seat.link.call(request, seat.idle)
                 if isinstance(answer, m.Result):
                     return answer
                 if isinstance(answer, m.Piece) and answer.number is None:

@@ -42,6 +42,8 @@ class Replicas(Engine):
         self._reducer: Reducer | None = None
         self._last: m.Reduce | None = None
         """The coordinator's latest order, which a sum ahead of the next one repeats."""
+        self._cause = ""
+        """Why the latest ordered sum failed, if it did."""
 
     def overlapping(self, optimizers: tuple[int, ...], weight: float) -> AbstractContextManager[None]:
         if self._reducer and (guess := self._guess(optimizers, weight)):
@@ -135,10 +137,13 @@ class Replicas(Engine):
                 reducer = self._join(reduce.group)
                 total = reducer.sum(reduce, gradients, buffers, lambda: self.link.outlook().round == reduce.round)
                 self._last = reduce
+            self._cause = ""
         except CollectiveFailed as failure:
-            _log.debug("An all-reduce failed: %s", failure)
+            # A death explains one failure.
+            _log.log(logging.WARNING if self._cause else logging.DEBUG, "An all-reduce failed: %s", failure)
+            self._cause = str(failure)[:2000]
             self.close()
-        answer = self.link.call(m.Vote(reduce.round, total.squares if total else None, *self.traffic))
+        answer = self.link.call(m.Vote(reduce.round, total.squares if total else None, *self.traffic, self._cause))
         if self._compressor:
             self._compressor.settle(isinstance(answer, m.Decision) and answer.reason is None)
         if total:

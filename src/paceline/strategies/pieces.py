@@ -87,9 +87,10 @@ class Pieces(Engine):
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        finished = self.is_final
         self._custody.close()
         self._door.undo()
-        self._crew.close()
+        self._crew.close(finished)
 
     def _take_part(self, reduce: m.Reduce) -> m.Answer:
         assert self._custody.body is not None

@@ -13,6 +13,7 @@ MAX_FRAME = 64 << 20
 """ZeroMQ drops the connection of a peer that sends more in one frame."""
 MAX_REQUEST = 1 << 30
 """The coordinator refuses a request that is longer, in all its frames."""
+_SHORT_FRAME = 32 << 10
 
 
 def endpoint(address: str) -> str:
@@ -20,8 +21,9 @@ def endpoint(address: str) -> str:
 
 
 def split(data: bytes) -> tuple[bytes, list[bytes]]:
-    """A message of any size as a header and frames that are within the limit."""
-    return data[:MAX_FRAME], [data[start : start + MAX_FRAME] for start in range(MAX_FRAME, len(data), MAX_FRAME)]
+    """A message as a header and short frames. Only a whole frame counts as a sign of life, however thin the link."""
+    starts = range(_SHORT_FRAME, len(data), _SHORT_FRAME)
+    return data[:_SHORT_FRAME], [data[start : start + _SHORT_FRAME] for start in starts]
 
 
 def joined(header: bytes, frames: Sequence[zmq.Frame]) -> bytes:

@@ -1,0 +1,36 @@
+"""Takes the signals that end a job, so that a process can save before it leaves."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+ENDINGS = (signal.SIGTERM, signal.SIGHUP)
+
+
+class Termination:
+    """Leaves alone a signal that the program handles or ignores, as under nohup. Only the main thread can take one."""
+
+    def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
+        self.received: signal.Signals | None = None
+        self._on_first, self._pid = on_first, os.getpid()
+
+    def install(self) -> None:
+        self._replace(signal.SIG_DFL, self._on_signal)
+
+    def remove(self) -> None:
+        self._replace(self._on_signal, signal.SIG_DFL)
+
+    def _replace(self, old: object, new: Callable[[int, object], None] | signal.Handlers) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in ENDINGS:
+                if signal.getsignal(number) == old:
+                    signal.signal(number, new)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if os.getpid() != self._pid:  # A forked child has nothing to save.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if self.received is None:
+            self.received = signal.Signals(number)
+            self._on_first()
