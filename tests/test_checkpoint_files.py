@@ -1,5 +1,7 @@
 """Checkpoints survive kills, full disks and damage, in a directory that one job holds at a time."""
 
+import errno
+import fcntl
 import json
 import os
 import random
@@ -21,11 +23,13 @@ import torch
 import xxhash
 from msgspec.structs import replace
 
+from paceline.checkpoint import best
 from paceline.checkpoint.contents import Contents
 from paceline.checkpoint.read import load_weights, read, read_newest
 from paceline.checkpoint.write import write
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.storage.archive import ABANDONED_SECONDS, Archive
+from paceline.storage.folder import Folder
 from paceline.storage.manifest import FILES, MAX_BYTES, Damaged, File, Manifest, decode, encode
 from paceline.storage.retention import Retention, expired
 
@@ -360,3 +364,48 @@ def test_a_lease_lapses_unless_renewed_and_its_old_holder_cannot_publish(store):
     with pytest.raises(CheckpointError, match="another job"):
         first.lock()
     assert steps(store) == []
+
+
+@pytest.mark.parametrize("next_job", ["none", "running", "finished"])
+def test_a_holder_whose_directory_was_deleted_publishes_nothing(directory, next_job):
+    first, second = Archive(directory), Archive(directory)
+    first.lock()
+    Folder.at(directory).remove()
+    if next_job != "none":
+        second.lock()
+    theirs = Path(save(directory, 1)).name
+    if next_job == "finished":
+        second.unlock()
+    for action in (first.renew, lambda: first.publish(write(directory, contents(2)), Retention(keep=1)), first.sweep):
+        with pytest.raises(CheckpointError, match="has lost its lock"):
+            action()
+    first.unlock()
+    second.renew()
+    second.unlock()
+    assert folders(directory) == {theirs}
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL])
+def test_a_mount_without_posix_locks_still_has_one_holder_at_a_time(tmp_path, monkeypatch, code):
+    def lockf(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "lockf", lockf)
+    first, second = Archive(tmp_path), Archive(tmp_path)
+    first.lock()
+    with pytest.raises(CheckpointError, match=f"in use by another job .*pid {os.getpid()}"):
+        second.lock()
+    first.publish(write(tmp_path, contents(1)), KEEP)
+    first.unlock()
+    second.lock()
+    second.unlock()
+    assert steps(tmp_path) == [1]
+
+
+def test_a_sweep_spares_a_best_checkpoint_that_an_evaluator_may_be_writing(directory):
+    of_the_best = best.archive_of(directory, "eval").directory
+    write(of_the_best, contents(2))
+    published = best.offer(directory, "eval", contents(2), {}, [1.0], "accuracy")
+    under_way = write(of_the_best, contents(3))
+    Archive(directory).sweep()
+    assert folders(of_the_best) == {Path(published).name, under_way.name}

@@ -1,7 +1,8 @@
-"""Checkpoints on S3, which cannot rename, and on hosts that share no disk."""
+"""A run's directory under real jobs: on S3, which cannot rename, on hosts that share no disk, and once deleted."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import s3fs
 import torch
+import torch.nn.functional as F
 
 import paceline
 from conftest import marked
@@ -17,15 +19,18 @@ from hosts import s3
 from hosts.machines import kill_together, machines
 from hosts.wire import environment
 from paceline import addresses
+from paceline.checkpoint.export import export
 from paceline.coordinator import errands as e
 from paceline.coordinator.courier import Courier
 from paceline.coordinator.record import read_status
 from paceline.errors import CheckpointError
+from paceline.hooks import Checkpoint
 from paceline.settings import Settings
 from paceline.storage.archive import Archive
+from paceline.storage.folder import Folder
 from starting.network import needs_namespaces
 from starting.tasks import Tasks, free_addresses, tf_config
-from starting.train import plain_weights
+from starting.train import BATCH, EPOCHS, INPUTS, TARGETS, build, plain_weights
 
 SCRIPT = [sys.executable, Path(__file__).parent / "hosts" / "small.py"]
 STEPS = 12
@@ -120,6 +125,75 @@ def test_a_bucket_that_is_not_there_is_named_and_not_made(requests):
     with pytest.raises(CheckpointError, match="s3://misspelt/run"):
         Archive("s3://misspelt/run").lock()
     assert not s3fs.S3FileSystem(skip_instance_cache=True).exists("misspelt")
+
+
+def train(directory):
+    model, optimizer = build()
+    hooks = [Checkpoint(every_steps=5, keep=1)]
+    with paceline.Session(model, optimizer, F.mse_loss, hooks=hooks, directory=directory) as session:
+        for inputs, targets in session.batches((INPUTS, TARGETS), BATCH, epochs=EPOCHS, shuffle=False):
+            session.step(inputs, targets)
+
+
+@pytest.mark.filterwarnings("error::paceline.errors.PacelineWarning")
+@pytest.mark.parametrize("hides_absence", [False, True])
+def test_rights_to_one_prefix_are_enough(requests, monkeypatch, tmp_path, hides_absence):
+    monkeypatch.setattr(requests, "answer", s3.limited_to(f"team/{tmp_path.name}/", hides_absence))
+    directory = f"s3://runs/team/{tmp_path.name}"
+    train(directory)
+    assert_plain(paceline.load_weights(directory))
+    assert [manifest.step for manifest in Archive(directory).manifests()] == [STEPS]
+    assert export(directory, f"{directory}/model.safetensors") == f"{directory}/model.safetensors"
+    with pytest.raises(CheckpointError, match="Access Denied"):
+        Archive("s3://runs/other-team").read_record()
+
+
+def test_a_file_that_is_rewritten_during_its_read_comes_whole(requests, monkeypatch):
+    store, answer = s3fs.S3FileSystem(skip_instance_cache=True), requests.answer
+    versions = [b"the first"]
+    store.pipe_file("runs/busy/run.json", versions[0])
+
+    def rewrite_before_each_read(request, moto):
+        if request.method in ("GET", "HEAD"):
+            versions.append(versions[-1] + b", and more")
+            store.pipe_file("runs/busy/run.json", versions[-1])
+        return answer(request, moto)
+
+    monkeypatch.setattr(requests, "answer", rewrite_before_each_read)
+    assert Archive("s3://runs/busy").read_record() in versions
+    assert Folder.at("s3://runs/busy").read("run.json") in versions
+    assert Folder.at("s3://runs/busy").read("run.json", 5) == b"the f"
+    store.pipe_file("runs/busy/empty", b"")
+    assert Folder.at("s3://runs/busy").read("empty", 5) == b""
+
+
+@pytest.mark.parametrize(
+    "launcher", [(), pytest.param(("-m", "paceline", "run", "--workers", 1), marks=pytest.mark.slow)]
+)
+def test_a_job_whose_directory_was_deleted_fails_and_leaves_the_next_job_alone(tasks, launcher):
+    directory, gate = tasks.folder / "run", tasks.folder / "gate"
+    os.mkfifo(gate)
+    command = [sys.executable, *launcher, SCRIPT[1], directory]
+    first = tasks.start(command, {"RESULT": tasks.folder / "result", "PAUSE": 7, "GATE": gate}).wait_for("paused")
+    shutil.rmtree(directory)
+    train(directory)
+    left = {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+    gate.write_text("go on\n")
+    first.finish(status=1)
+    assert "has lost its lock" in first.log
+    assert {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()} == left
+
+
+def test_a_finished_job_leaves_no_unpublished_folder(tmp_path):
+    left_by_a_kill, mine = tmp_path / "checkpoints/step-00000400-3fa9c1d2", tmp_path / "checkpoints/mine"
+    for folder in (left_by_a_kill, mine):
+        folder.mkdir(parents=True)
+        (folder / "state.msgpack").touch()
+    with pytest.raises(ZeroDivisionError), paceline.Session(*build(), directory=tmp_path):
+        raise ZeroDivisionError
+    assert left_by_a_kill.exists(), "until the job has finished, a worker may be writing there"
+    train(tmp_path)
+    assert sorted(name[:13] for name in os.listdir(tmp_path / "checkpoints")) == ["mine", "step-00000012"]
 
 
 def test_without_a_secret_the_coordinator_relays_no_file(tasks):

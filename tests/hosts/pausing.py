@@ -1,12 +1,13 @@
 """A Session that a test can hold at a step, and that leaves its outcome in the file RESULT.
 
-PAUSE=n      says "paused" before global step n + 1, and waits for a line on stdin.
+PAUSE=n      says "paused" before global step n + 1, and waits for a line on stdin, or in the named pipe GATE.
 AWAIT=n      from global step n, waits for every listed worker to be back, and dawdles until each has trained.
 """
 
 import os
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -31,7 +32,7 @@ class Session(paceline.Session):
 
     def pause(self):
         print("paused", file=sys.stderr, flush=True)
-        sys.stdin.readline()
+        Path(os.environ["GATE"]).read_text() if "GATE" in os.environ else sys.stdin.readline()
 
     def _await_workers(self):
         while True:

@@ -9,16 +9,39 @@ import pytest
 import s3fs
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
+from werkzeug.wrappers import Request, Response
+
+
+class Requests(list):
+    """The server's requests so far, each as its method, its path, and the object that it copies, if any."""
+
+    def answer(self, request, moto):
+        """A test may replace this, to come between the client and the store."""
+        return Response.from_app(moto, request.environ, buffered=True)
+
+
+def limited_to(prefix, hides_absence):
+    """An `answer` for rights to one prefix. AWS may then say 403, and not 404, of a key that is not there."""
+
+    def answer(request, moto):
+        key = request.path.lstrip("/").partition("/")[2]
+        if (key or request.args.get("prefix", "")).startswith(prefix):
+            response = Response.from_app(moto, request.environ, buffered=True)
+            if not (hides_absence and response.status_code == 404):
+                return response
+        return Response("<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>", 403)
+
+    return answer
 
 
 @contextmanager
 def bucket(name):
-    """Gives the server's requests so far, each as its method, its path, and the object that it copies, if any."""
-    requests, moto = [], DomainDispatcherApplication(create_backend_app)
+    """Gives the server's `Requests`."""
+    requests, moto = Requests(), DomainDispatcherApplication(create_backend_app)
 
     def application(environ, respond):
         requests.append((environ["REQUEST_METHOD"], environ["PATH_INFO"], environ.get("HTTP_X_AMZ_COPY_SOURCE")))
-        return moto(environ, respond)
+        return requests.answer(Request(environ), moto)(environ, respond)
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server("127.0.0.1", 0, application, threaded=True)

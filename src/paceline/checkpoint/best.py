@@ -15,10 +15,8 @@ from paceline.checkpoint.contents import Contents
 from paceline.errors import UsageError
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location, attempt
-from paceline.storage.manifest import Manifest
+from paceline.storage.manifest import BEST, Manifest
 from paceline.storage.retention import Retention, best_first
-
-BEST = "best"
 
 
 def folder_name(name: str) -> str:

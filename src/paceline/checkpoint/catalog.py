@@ -2,12 +2,11 @@
 
 from msgspec import Struct
 
-from paceline.checkpoint import best
 from paceline.checkpoint.checksum import check
 from paceline.errors import CheckpointError
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location, attempt
-from paceline.storage.manifest import MANIFEST, Damaged, Manifest, read_manifest
+from paceline.storage.manifest import BEST, MANIFEST, Damaged, Manifest, read_manifest
 from paceline.storage.retention import best_first
 
 
@@ -46,10 +45,10 @@ def catalog(directory: Location, *, verify: bool = False) -> Catalog:
         entries = _entry(folder, manifest, verify)
     else:
         entries = _entries(Archive(directory), None, verify)
-        with attempt(f"list {folder.url}/{best.BEST}"):
-            names = sorted((folder / best.BEST).entries())  # not best.names, which hides those that are all damaged
+        with attempt(f"list {folder.url}/{BEST}"):
+            names = sorted((folder / BEST).entries())  # not best.names, which hides those that are all damaged
         for name in names:
-            entries += _entries(Archive((folder / best.BEST / name).url), name, verify)
+            entries += _entries(Archive((folder / BEST / name).url), name, verify)
     if not entries:
         raise CheckpointError(f"There is no checkpoint in {folder.url}. Give the directory of a run that has saved.")
     return Catalog(folder.url, verify, entries)

@@ -27,7 +27,7 @@ def write(directory: Location, contents: Contents, *, anchor: bool = False) -> M
     folder = Folder.at(directory) / CHECKPOINTS / name
     remedy = "Free some space or check the permissions. Earlier checkpoints are untouched."
     with attempt(f"write the checkpoint {folder.url}", remedy), ExitStack() as stack:
-        folder.fs.makedirs(folder.root, exist_ok=not folder.is_local)
+        folder.create()
         try:
             # safetensors streams only to a local file; for a store, the other way is a copy in memory.
             local = Path(folder.root if folder.is_local else stack.enter_context(tempfile.TemporaryDirectory()))

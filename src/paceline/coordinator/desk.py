@@ -156,6 +156,8 @@ class Desk:
                     self._history = self._recorder.encode()
             with suppress(CheckpointError):  # The directory is another job's now, and so is its record.
                 self.keep(self.archive, self.status())
+                if self.machine.latest and self.machine.latest.closed:
+                    self.archive.sweep()
             self.archive.unlock()
         self.archive, self._directory, self._published = None, directory, (0, 0)
         self._recorder = self._history = None

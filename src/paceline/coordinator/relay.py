@@ -86,6 +86,12 @@ class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def modified(self, path: str) -> datetime:
         return datetime.fromtimestamp(self.info(path)["mtime"], UTC)
 
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: Any) -> bytes:
+        """A small file comes in one answer, so it is whole even if it is being replaced."""
+        if not start and len(data := bytes(self.ask("read", path, length=MAX_READ).data)) < MAX_READ:
+            return data[:end]
+        return bytes(super().cat_file(path, start, end, **options))
+
     def rm_file(self, path: str) -> None:
         self.ask("delete", path)
 

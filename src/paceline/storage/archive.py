@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.storage.folder import Folder, Location, attempt, sync
-from paceline.storage.lock import DiskLock, LeaseLock
+from paceline.storage.lock import DiskLock, LeaseLock, take_lock
 from paceline.storage.manifest import (
+    BEST,
     CHECKPOINTS,
     MANIFEST,
     Damaged,
@@ -20,6 +21,7 @@ from paceline.storage.manifest import (
     encode,
     is_generated,
     read_manifest,
+    step_in,
 )
 from paceline.storage.retention import Retention, expired, newest_first
 
@@ -57,11 +59,10 @@ class Archive:
         if self._lock is None:
             with attempt(f"lock {self.directory}"):
                 self._folder.create()
-                folder, clock = self._folder, self._clock
-                self._lock = DiskLock(folder, clock) if folder.is_local else LeaseLock(folder, clock, address)
+                self._lock = take_lock(self._folder, self._clock, address)
 
     def renew(self) -> None:
-        """Keeps the lock, or raises if another job has it now. Call it every few seconds, or oftener."""
+        """Keeps the lock, or raises if it is lost. Call it every few seconds."""
         if self._lock is not None:
             with attempt(f"renew the lock on {self.directory}"):
                 self._lock.renew()
@@ -103,8 +104,13 @@ class Archive:
         decode(encode(manifest), f"The manifest of {manifest.name!r}")  # publish only what can be read
         folder = self._checkpoints / manifest.name
         with attempt(f"publish {folder.url}"):
-            if self._lock is not None:
-                self._lock.renew(force=True)
+            try:
+                if self._lock is not None:
+                    self._lock.renew(force=True)
+            except CheckpointError:
+                if read_manifest(folder) is None:  # these files are in another job's directory
+                    self._delete(manifest.name)
+                raise
             survey = self.survey()
             if any(other.name == manifest.name for other in survey.published):
                 return folder.url
@@ -124,6 +130,22 @@ class Archive:
             if name != manifest.name and self._is_abandoned(name):
                 self._delete(name)
         return folder.url
+
+    def sweep(self) -> None:
+        """Deletes what killed writers left. Only for a job that has finished: before, a worker may be writing."""
+        self.renew()
+        for name in filter(is_generated, self.survey().unpublished):
+            self._delete(name)
+        with attempt(f"list {self.directory}/{BEST}"):
+            evaluations = (self._folder / BEST).entries()
+        for evaluation in evaluations:
+            best = Archive((self._folder / BEST / evaluation).url)
+            survey = best.survey()
+            # An evaluator may still be writing, but not at a step that it has passed.
+            reached = max((manifest.step for manifest in survey.published), default=-1)
+            for name in filter(is_generated, survey.unpublished):
+                if step_in(name) <= reached:
+                    best._delete(name)
 
     def write_record(self, data: bytes) -> None:
         with attempt(f"write {self.directory}/{RECORD}"):

@@ -1,10 +1,12 @@
 """A folder on a local disk or in any fsspec store, with the few operations that checkpoints need."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from paceline.errors import CheckpointError, PacelineError, UsageError
 
 Location = str | os.PathLike[str]
 _S3 = ("s3://", "s3a://")
+UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
+"""How a mount says that it lacks an operation."""
 
 
 @contextmanager
@@ -33,6 +37,9 @@ def sync(path: Location) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
 
@@ -79,7 +86,8 @@ class Folder:
         return f"{self.root}/{name}"
 
     def create(self) -> None:
-        if not self.url.startswith(_S3):  # S3 has no folders, and s3fs would make a misspelt bucket
+        # S3 has no folders. s3fs would probe the bucket, which takes more rights, and make a misspelt one.
+        if not self.url.startswith(_S3):
             self.fs.makedirs(self.root, exist_ok=True)
 
     def entries(self) -> dict[str, dict[str, Any]]:
@@ -92,13 +100,28 @@ class Folder:
         return {path.rpartition("/")[2]: entry for path, entry in listed.items() if path != self.root}
 
     def read(self, name: str, limit: int = -1) -> bytes | None:
-        """Up to `limit` bytes of a file, or None if there is no such file."""
+        """Up to `limit` bytes of one version of a file, or None if there is no such file."""
         self.fs.invalidate_cache()
         try:
-            with self.fs.open(self.path(name), "rb") as file:
-                return bytes(file.read(limit))
+            if not self.is_local:
+                return self._download(name, limit)
+            with open(self.path(name), "rb") as file:
+                return file.read(limit)
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+    def _download(self, name: str, limit: int) -> bytes | None:
+        """In one request. An opened file takes two, and fails if the file is replaced between them."""
+        fetch = partial(self.fs.cat_file, self.path(name), start=0, end=None if limit < 0 else limit)
+        try:
+            return bytes(fetch())
+        except OSError as error:
+            if not isinstance(error, PermissionError) and error.errno != errno.EINVAL:
+                raise
+        # S3 refuses a range of an empty file, and under rights to one prefix, a file that is not there.
+        if (entry := self.entries().get(name)) is None:
+            return None
+        return bytes(fetch()) if entry["size"] else b""
 
     def replace(self, name: str, data: bytes) -> None:
         """Writes a small file so that a reader sees the old one or the new one, whole."""
@@ -125,7 +148,7 @@ class Folder:
                 (self / name).remove()
             else:
                 self.delete(name)
-        if self.fs.exists(self.root):  # in an object store it went with its last file
+        if not self.url.startswith(_S3) and self.fs.exists(self.root):  # in an object store it went with its last file
             self.fs.rmdir(self.root)
 
     def last_change(self) -> float:

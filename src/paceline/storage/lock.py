@@ -1,4 +1,4 @@
-"""Keeps a second job out of a run's directory: a kernel lock on a disk, a lease in any other store."""
+"""Keeps a second job out of a run's directory: a kernel lock on a disk that has them, a lease elsewhere."""
 
 import errno
 import fcntl
@@ -14,7 +14,7 @@ import psutil
 
 from paceline import addresses
 from paceline.errors import CheckpointError
-from paceline.storage.folder import Folder
+from paceline.storage.folder import UNSUPPORTED, Folder
 
 LOCK = "lock.json"
 LAPSE_SECONDS = 60.0
@@ -53,6 +53,14 @@ def _in_use(folder: Folder, holder: Holder | None, advice: str = "") -> Checkpoi
     )
 
 
+def _lost(folder: Folder, holder: Holder | None = None) -> CheckpointError:
+    cause = f"another job has it (host {holder.host}, pid {holder.pid})" if holder else f"{LOCK} was deleted"
+    return CheckpointError(
+        f"This job has lost its lock on {folder.url}, as {cause}, so it saves nothing more there. "
+        "Stop a job before you delete its directory or start another in it."
+    )
+
+
 # The kernel lets a process take its own lock again, and drops the lock when the process closes any
 # descriptor of the file. So the process notes what it holds, by (pid, device, inode), and looks before it
 # opens. `_guard` covers `_held` and the opening.
@@ -76,16 +84,19 @@ class DiskLock:
                     raise _in_use(folder, holder, " A session that is still open in this process counts.")
             self._descriptor = os.open(folder.path(LOCK), os.O_RDWR | os.O_CREAT, 0o666)
             try:
+                self._key = _key(os.fstat(self._descriptor))
                 self.renew()
                 os.ftruncate(self._descriptor, 0)
                 os.write(self._descriptor, msgspec.json.encode(holder))
             except BaseException:
                 os.close(self._descriptor)
                 raise
-            _held.add(_key(os.fstat(self._descriptor)))
+            _held.add(self._key)
 
     def renew(self, *, force: bool = False) -> None:
         """Takes the lock again, in case this process lost it by reading the file, as a backup would."""
+        if not self._is_in_place():
+            raise _lost(self._folder)
         try:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -96,8 +107,15 @@ class DiskLock:
     def release(self) -> None:
         # The file stays: if it went, two jobs could each lock a different file of this name.
         with _guard:
-            _held.discard(_key(os.fstat(self._descriptor)))
+            _held.discard(self._key)
             os.close(self._descriptor)
+
+    def _is_in_place(self) -> bool:
+        """A lock on a deleted file keeps nobody out. While the file is open, no other can get its inode."""
+        try:
+            return _key(os.stat(self._folder.path(LOCK))) == self._key
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
 
 class LeaseLock:
@@ -117,15 +135,17 @@ class LeaseLock:
             if left > 0:
                 raise _in_use(folder, holder, f" If that job is dead, its lock lapses in {left:.0f} s.")
         self._write()
-        self._check()
+        if (holder := self._holder()) and holder.token != self._token:
+            raise _in_use(folder, holder)
 
     def renew(self, *, force: bool = False) -> None:
         age = self._clock() - self._renewed
-        if age < RENEW_SECONDS and not force:
-            return
         try:
-            self._check()
-            self._write()
+            # A lease that is gone is not written anew: another job may have come and finished meanwhile.
+            if (holder := self._holder()) is None or holder.token != self._token:
+                raise _lost(self._folder, holder)
+            if force or age >= RENEW_SECONDS:
+                self._write()
         except CheckpointError:
             raise
         except Exception:
@@ -146,12 +166,17 @@ class LeaseLock:
     def _holder(self) -> Holder | None:
         return _read_holder(self._folder.read(LOCK, 4096))
 
-    def _check(self) -> None:
-        holder = self._holder()
-        if holder and holder.token != self._token:
-            raise _in_use(self._folder, holder)
-
     def _write(self) -> None:
         now = self._clock()
         self._folder.replace(LOCK, msgspec.json.encode(_this_process(now, self._token, self._address)))
         self._renewed = now
+
+
+def take_lock(folder: Folder, clock: Callable[[], float], address: str) -> DiskLock | LeaseLock:
+    if folder.is_local:
+        try:
+            return DiskLock(folder, clock)
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, *UNSUPPORTED):  # NFS without its lock service, Lustre, some FUSE
+                raise
+    return LeaseLock(folder, clock, address)

@@ -16,6 +16,7 @@ VERSION = 1
 MAX_BYTES = 16 * 2**20
 
 CHECKPOINTS = "checkpoints"
+BEST = "best"
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 STATE_TENSORS = "state.safetensors"
@@ -78,6 +79,11 @@ def new_name(step: int) -> str:
 def is_generated(name: str) -> bool:
     """Whether `new_name` could have given this name."""
     return re.fullmatch(r"step-\d{8,}-[0-9a-f]{8}", name) is not None
+
+
+def step_in(name: str) -> int:
+    """Of a name that `new_name` gave."""
+    return int(name.split("-")[1])
 
 
 def encode(manifest: Manifest) -> bytes:

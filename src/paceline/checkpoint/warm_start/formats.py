@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from paceline.checkpoint.best import BEST
 from paceline.checkpoint.dense_file import FLOATS, FileMatrix
 from paceline.checkpoint.mapped import mapped_weights
 from paceline.checkpoint.select import locate
@@ -18,7 +17,7 @@ from paceline.checkpoint.warm_start.report import listing
 from paceline.checkpoint.warm_start.source import Source, by_own_name, in_memory
 from paceline.errors import CheckpointError, UsageError
 from paceline.storage.folder import Folder, Location, attempt
-from paceline.storage.manifest import CHECKPOINTS, MANIFEST
+from paceline.storage.manifest import BEST, CHECKPOINTS, MANIFEST
 from paceline.tensors.tables.rows import DenseRows, Rows, Spec
 
 _KINDS = "a Paceline run or checkpoint, a safetensors file, a PyTorch state dict or a TensorFlow checkpoint"
