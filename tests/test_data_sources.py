@@ -5,14 +5,18 @@ import os
 import random
 import signal
 import sqlite3
+import subprocess
+import sys
 import threading
 import traceback
 from collections import Counter, namedtuple
+from contextlib import nullcontext, suppress
 from types import MappingProxyType
 
 import numpy as np
 import pytest
 import torch
+import xxhash
 from torch.testing import assert_close
 from torch.utils import data as td
 
@@ -123,6 +127,56 @@ def test_the_order_depends_on_seed_and_epoch_alone(source, kind):
     assert second != labels(source(KINDS[kind], 5, seed=4), 0)
 
 
+RELEASED_ORDERS = {
+    "shuffle": (
+        td.RandomSampler(PAIRS),
+        [2, 4, 7, 1, 20, 17, 9, 3, 11, 19, 13, 0, 18, 12, 16, 10, 6, 21, 15, 5, 14, 8, 22],
+    ),
+    "replacement": (td.RandomSampler(PAIRS, replacement=True, num_samples=9), [2, 20, 11, 10, 21, 1, 10, 13, 14]),
+    "two passes": (
+        td.RandomSampler(PAIRS, num_samples=27),
+        [2, 4, 7, 1, 20, 17, 9, 3, 11, 19, 13, 0, 18, 12, 16, 10, 6, 21, 15, 5, 14, 8, 22, 13, 18, 7, 8],
+    ),
+    "subset": (td.SubsetRandomSampler([9, 2, 4, 22, -2, 0]), [21, 2, 0, 9, 4, 22]),
+    "weighted": (td.WeightedRandomSampler(range(23), 9), [17, 17, 18, 7, 9, 22, 14, 11, 20]),
+}
+
+
+@pytest.mark.parametrize("kind", RELEASED_ORDERS)
+def test_the_order_is_the_one_that_was_released(source, kind):
+    sampler, recorded = RELEASED_ORDERS[kind]
+    assert labels(source(td.DataLoader(PAIRS, 5, sampler=sampler), seed=3), 1) == recorded
+
+
+def test_a_long_order_is_pytorchs_permutation_whichever_epoch_came_before(source):
+    length = 1_200_000
+    data = source(torch.arange(length), 8)
+    seeds = [xxhash.xxh32_intdigest(f"order 0 {epoch}".encode()) for epoch in range(4)]
+    expected = [torch.randperm(length, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+    for epoch, start in [(0, -16), (1, 0), (0, -8), (0, 8), (1, -8), (2, 0), (3, 0), (1, -8), (0, -8), (3, 16)]:
+        start %= length
+        assert torch.equal(data.load(Span(epoch, start, start + 8), 0, 1).batch, expected[epoch][start : start + 8])
+
+
+LONG_EPOCHS = """
+import numpy, psutil
+from paceline.data.sources import open_source
+from paceline.protocol.messages import Span
+length = 20_000_000
+data = open_source(numpy.broadcast_to(1, length), 8, shuffle=True, seed=0, training=True)
+before = psutil.Process().memory_info().rss
+for epoch, start in [(0, 0), (1, 0), (0, length - 8), (1, 8), (2, 0), (3, 0)]:
+    data.load(Span(epoch, start, start + 8), 0, 1)
+print((int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 - before) / length)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_the_order_takes_about_four_bytes_an_example_over_any_number_of_epochs():
+    assert float(subprocess.check_output([sys.executable, "-c", LONG_EPOCHS], timeout=120)) < 5.5
+
+
 def test_a_short_batch_goes_among_fewer_parts(source):
     slices = [source((X, Y), 5).load(Span(0, 0, 5), part, 4) for part in range(4)]
     assert [each and (each.size, each.parts) for each in slices] == [(3, 2), (2, 2), None, None]
@@ -220,12 +274,56 @@ def test_augmentation_repeats_for_a_slice_and_spares_the_global_generators(sourc
     assert_close(noise(), expected)
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
-def test_a_draw_in_one_late_example_still_repeats(source, draw):
+def draw_or_give_up():
+    with suppress(BaseException):
+        return np.random.rand()
+    return -1.0
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        random.random,
+        lambda: float(random.randrange(1000)),
+        np.random.rand,
+        np.random.randn,
+        lambda: float(np.random.choice(1000)),
+        lambda: float(np.random.permutation(1000)[0]),
+        lambda: torch.rand(()).item(),
+        draw_or_give_up,
+    ],
+)
+def test_a_draw_in_one_late_example_repeats_and_spares_the_global_generators(source, draw):
+    np.random.set_bit_generator(np.random.MT19937())
+    seed_all()
+    expected = [np.random.randn(), np.random.randn(), *noise().tolist()]
+    seed_all()
+    first = np.random.randn()  # NumPy keeps the second of each pair.
     data = Made(lambda index: draw() if index == 12 else 0.0)
-    state = torch.get_rng_state()
     assert_close(read(source(data, 5, shuffle=False)), read(source(data, 5, shuffle=False), guess=False))
-    assert torch.equal(state, torch.get_rng_state())
+    assert [first, np.random.randn(), *noise().tolist()] == expected
+
+
+def test_the_script_may_draw_while_the_thread_loads(source):
+    loading, drawn = threading.Event(), threading.Event()
+
+    def load(index):
+        if index == 5:
+            loading.set()
+            assert drawn.wait(60)
+            np.random.rand(), random.random()
+        return index
+
+    seed_all()
+    expected = [noise(), noise()]
+    seed_all()
+    data = source(Made(load), 5, shuffle=False)
+    data.load(Span(0, 0, 5), 0, 1, [Span(0, 5, 10)])
+    assert loading.wait(60)
+    during = noise()
+    drawn.set()
+    assert data.load(Span(0, 5, 10), 0, 1).batch.tolist() == [5, 6, 7, 8, 9]
+    assert_close([during, noise()], expected)
 
 
 def test_a_guess_is_loaded_once_on_the_named_thread(source):
@@ -234,6 +332,17 @@ def test_a_guess_is_loaded_once_on_the_named_thread(source):
     assert torch.cat(read(source(data, 5, shuffle=False))).tolist() == Y.tolist()
     assert readers == ["MainThread"] * 5 + ["paceline-prefetch_0"] * 18
     assert not multiprocessing.active_children()
+
+
+def test_a_dataset_that_is_mostly_python_leaves_the_thread(source, monkeypatch):
+    def tokenize(index):
+        readers.append(threading.current_thread().name)
+        return len([word.lower() for word in ["word"] * 5000]) + index
+
+    readers = []
+    monkeypatch.setattr("paceline.data.prefetch.perf_counter", lambda: 0.0)
+    assert torch.cat(read(source(Made(tokenize), 2, shuffle=False))).tolist() == (Y + 5000).tolist()
+    assert readers[-12:] == ["MainThread"] * 12
 
 
 def test_a_dataset_that_is_bound_to_its_thread_works(source):
@@ -299,7 +408,8 @@ class Stream(td.IterableDataset):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_workers_cut_the_same_ready_batches(source, workers):
     loader = td.DataLoader(Stream(), 8, num_workers=workers, persistent_workers=bool(workers))
-    copies, seen = [source(loader), source(loader)], []
+    with pytest.warns(PacelineWarning, match="persistent_workers") if workers else nullcontext():
+        copies, seen = [source(loader), source(loader)], []
     copies[1].fingerprint(5)
     for position in range(3):
         for part, each in enumerate(copies):

@@ -14,7 +14,7 @@ from paceline.data.base import Slice, Source
 from paceline.data.batch import digest, from_tensorflow, to_tensors
 from paceline.data.nesting import is_column, leaves, map_leaves, rows
 from paceline.data.order import Order
-from paceline.data.prefetch import Prefetcher, ProcessPrefetcher, Request, ThreadPrefetcher
+from paceline.data.prefetch import PersistentLoaders, Prefetcher, ProcessPrefetcher, Request, ThreadPrefetcher
 from paceline.data.randomness import derive_seed
 from paceline.data.slicing import bounds, filled_parts
 from paceline.errors import DataError
@@ -104,7 +104,8 @@ class ArraySource(_Indexed):
         return Slice(self._gather(indices), indices.shape[0], filled)
 
     def digest(self) -> str:
-        return digest([self._hash(indices) for indices in torch.arange(self.length).split(self.batch_size)])
+        size, length = self.batch_size, self.length
+        return digest([self._hash(torch.arange(at, min(at + size, length))) for at in range(0, length, size)])
 
     def close(self) -> None:
         pass
@@ -151,13 +152,18 @@ class DatasetSource(_Indexed):
         drop_last: bool,
         float_dtype: torch.dtype,
         seed: int,
+        persistent: PersistentLoaders | None = None,
     ) -> None:
         super().__init__(order, batch_size, drop_last)
         self._seed = seed
         self._prefetcher: Prefetcher
+        self._owns_prefetcher = True
         collate = functools.partial(_collate, collate_fn=recipe.collate_fn, float_dtype=float_dtype)
         if recipe.num_workers:
             self._prefetcher = ProcessPrefetcher(recipe, collate, derive_seed("processes", seed))
+            if persistent and recipe.persistent_workers:
+                self._prefetcher = persistent.keep(recipe, self._prefetcher)
+                self._owns_prefetcher = False
         else:
             fetch = functools.partial(collate, recipe.dataset)
             pin = recipe.pin_memory and torch.cuda.is_available()
@@ -179,7 +185,8 @@ class DatasetSource(_Indexed):
         return Slice(batch, indices.shape[0], filled)
 
     def close(self) -> None:
-        self._prefetcher.close()
+        if self._owns_prefetcher:
+            self._prefetcher.close()
 
     def _request(self, span: Span, part: int, indices: Tensor) -> Request:
         seed = derive_seed("slice", self._seed, span.epoch, span.start, span.stop, part)

@@ -1,6 +1,6 @@
 """Says which example stands at each position of an epoch, from the seed and the epoch alone."""
 
-import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,33 +19,57 @@ from paceline.data.randomness import derive_seed
 from paceline.errors import UsageError
 
 AS_READY_BATCHES = "pass `lambda: iter(loader)`, which makes every worker read the loader's batches as they are"
+_SHORTEST_TAIL = 1 << 20
 
 
 def _generator(seed: int, epoch: int) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed("order", seed, epoch))
 
 
+def _dtype(pool: int) -> torch.dtype:
+    """For indices below `pool`. PyTorch draws the same numbers in either."""
+    return torch.int32 if pool < 2**31 else torch.int64
+
+
+def _permutation(length: int, generator: torch.Generator) -> Tensor:
+    return torch.randperm(length, generator=generator, dtype=_dtype(length), device="cpu")
+
+
 def order(seed: int, epoch: int, length: int) -> Tensor:
     """The shuffled order of one epoch: a permutation of 0 to `length` - 1."""
-    return torch.randperm(length, generator=_generator(seed, epoch), device="cpu")
+    return _permutation(length, _generator(seed, epoch)).long()
 
 
 class Order:
-    """The `length` dataset indices of each epoch: those that `draw(epoch)` gives, or else 0, 1, 2, ..."""
+    """The `length` dataset indices of each epoch: those that `draw(epoch)` gives, or else 0, 1, 2, ...
 
-    def __init__(self, length: int, draw: Callable[[int], Tensor] | None = None) -> None:
+    With `subset`, those are places in it.
+    """
+
+    def __init__(self, length: int, draw: Callable[[int], Tensor] | None = None, subset: Tensor | None = None) -> None:
         self.length = length
-        # Guesses reach into the next epoch while a returned span may belong to the last.
-        self._draw = draw and functools.lru_cache(maxsize=3)(draw)
+        self._draw, self._subset = draw, subset
+        self._kept: dict[int, Tensor] = {}
+        """By epoch: the whole order that was drawn last, and the ends of the two before."""
 
     def indices(self, epoch: int, start: int, stop: int) -> Tensor:
-        if self._draw is None:
-            return torch.arange(start, stop, device="cpu")
-        return self._draw(epoch)[start:stop]
+        places = self._drawn(epoch, start, stop) if self._draw else torch.arange(start, stop, device="cpu")
+        return (places if self._subset is None else self._subset[places]).to(torch.int64, copy=True)
+
+    def _drawn(self, epoch: int, start: int, stop: int) -> Tensor:
+        assert self._draw is not None
+        if epoch not in self._kept or start < self.length - len(self._kept[epoch]):
+            # Guesses reach into the next epoch while the last spans of this one are still to be loaded.
+            tail = max(self.length // 16, _SHORTEST_TAIL)
+            others = [other for other in self._kept if other != epoch][-2:]
+            self._kept = {other: self._kept[other][-tail:].clone() for other in others}
+            self._kept[epoch] = self._draw(epoch)
+        dropped = self.length - len(self._kept[epoch])
+        return self._kept[epoch][start - dropped : stop - dropped]
 
 
-def plain_order(length: int, shuffle: bool, seed: int) -> Order:
-    return Order(length, (lambda epoch: order(seed, epoch, length)) if shuffle else None)
+def plain_order(length: int, shuffle: bool, seed: int, subset: Tensor | None = None) -> Order:
+    return Order(length, (lambda epoch: _permutation(length, _generator(seed, epoch))) if shuffle else None, subset)
 
 
 def behaves_as(sampler: Any, stock: Any) -> bool:
@@ -90,14 +114,14 @@ def sampler_order(sampler: Any, shuffle: bool | None, seed: int, training: bool)
 
 def _subset_order(indices: Sequence[int] | Any, shuffle: bool, seed: int) -> Order:
     try:
-        chosen = torch.tensor([index.__index__() for index in indices], dtype=torch.int64, device="cpu")
-    except (AttributeError, TypeError):
+        chosen = torch.from_numpy(np.fromiter(map(operator.index, indices), np.int64, len(indices)))
+    except TypeError:
         raise UsageError(
             "The DataLoader's sampler holds indices that are not whole numbers. "
             f"Wrap the dataset in a torch.utils.data.Subset of those keys, or {AS_READY_BATCHES}."
         ) from None
-    length = len(chosen)
-    return Order(length, lambda epoch: chosen[order(seed, epoch, length)] if shuffle else chosen)
+    widest = max(int(chosen.max()), -int(chosen.min())) if len(chosen) else 0
+    return plain_order(len(chosen), shuffle, seed, chosen.to(_dtype(widest + 1)))
 
 
 def _sample(sampler: Any, pool: int, generator: torch.Generator) -> Tensor:
@@ -105,6 +129,5 @@ def _sample(sampler: Any, pool: int, generator: torch.Generator) -> Tensor:
     if isinstance(sampler, WeightedRandomSampler):
         return torch.multinomial(sampler.weights.cpu(), wanted, sampler.replacement, generator=generator)
     if sampler.replacement:
-        return torch.randint(pool, (wanted,), generator=generator, device="cpu")
-    passes = [torch.randperm(pool, generator=generator, device="cpu") for _ in range(0, wanted, pool)]
-    return torch.cat(passes)[:wanted]
+        return torch.randint(pool, (wanted,), generator=generator, dtype=_dtype(pool), device="cpu")
+    return torch.cat([_permutation(pool, generator)[: wanted - done] for done in range(0, wanted, pool)])

@@ -6,12 +6,16 @@ A request carries its own seed, so what it gives does not depend on where or whe
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
+from paceline.data.draws import Drew, no_draws, watch_numpy
+from paceline.data.processes import LoaderProcesses
 from paceline.data.randomness import (
     LOADING,
     PrivateRandom,
@@ -21,6 +25,7 @@ from paceline.data.randomness import (
 )
 
 Fetch = Callable[[list[int]], Any]
+_NEGLIGIBLE_SECONDS = 0.001
 
 
 class Request(NamedTuple):
@@ -38,33 +43,8 @@ class Prefetcher(Protocol):
     def close(self) -> None: ...
 
 
-class _Drew(BaseException):
-    """A guess needs a global generator. Not an Exception, which the dataset might catch."""
-
-
-_RANDOM_FUNCTIONS = frozenset(
-    name + suffix
-    for name in (
-        *("rand", "randn", "randint", "randperm", "random", "uniform", "normal", "log_normal", "bernoulli"),
-        *("binomial", "multinomial", "poisson", "cauchy", "exponential", "geometric", "gumbel_softmax"),
-        *("dropout", "dropout1d", "dropout2d", "dropout3d", "_standard_gamma", "_sample_dirichlet"),
-    )
-    for suffix in ("", "_", "_like")
-)
-
-
-class _NoDraws(TorchFunctionMode):
-    """Stops this thread before it draws from PyTorch's generator. Afterwards it would look like dropout."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in _RANDOM_FUNCTIONS and kwargs.get("generator") is None:
-            raise _Drew
-        return func(*args, **kwargs)
-
-
 class ThreadPrefetcher:
-    """Loads guesses on one thread, until loading turns out to be random or bound to the caller's thread."""
+    """Loads guesses on one thread, until loading turns out to be random, mostly Python, or bound to a thread."""
 
     def __init__(self, fetch: Fetch) -> None:
         self.depth = 4
@@ -81,9 +61,13 @@ class ThreadPrefetcher:
             if future:  # loading it again here raises the user's error, if it is one
                 self.close()
             batch = self._load_here(request)
-        for guess in guesses[: self.depth]:
-            if guess not in self._guesses:
-                self._guesses[guess] = self._thread.submit(self._load_ahead, guess)
+        try:
+            for guess in guesses[: self.depth]:
+                if guess not in self._guesses:
+                    watch_numpy()
+                    self._guesses[guess] = self._thread.submit(self._load_ahead, guess)
+        except RuntimeError:  # at exit, where a session may still evaluate, a pool takes no work
+            self.close()
         return batch
 
     def close(self) -> None:
@@ -105,11 +89,15 @@ class ThreadPrefetcher:
         return batch
 
     def _load_ahead(self, request: Request) -> Any:
-        with LOADING, _NoDraws():
+        with LOADING:
             before = python_and_numpy_state()
-            batch = self._fetch(list(request.indices))
-            if before != python_and_numpy_state():
-                raise _Drew
+            began = perf_counter()
+            with no_draws() as overhead:
+                batch = self._fetch(list(request.indices))
+            if overhead() > max(_NEGLIGIBLE_SECONDS, (perf_counter() - began) / 3):
+                self.depth = 0  # Python code holds the GIL, so on the thread it would only be slower.
+            if before != python_and_numpy_state():  # perhaps a draw by compiled code, which cannot be stopped
+                raise Drew
         return batch
 
 
@@ -162,11 +150,11 @@ class ProcessPrefetcher:
         self._waiting: deque[Request] = deque()
         self._sent: deque[Request | None] = deque()
         self._arrived: dict[Request, Any] = {}
-        self._results: Any = None
-        self._open = lambda: DataLoader(
+        self._results: LoaderProcesses | None = None
+        self._open = partial(
+            DataLoader,
             _Requests(recipe.dataset, collate),
             batch_size=None,
-            sampler=_feed(self._waiting, self._sent),
             collate_fn=_unchanged,
             generator=torch.Generator().manual_seed(seed),
             worker_init_fn=_StartProcess(recipe.worker_init_fn),
@@ -178,6 +166,8 @@ class ProcessPrefetcher:
         )
 
     def get(self, request: Request, guesses: Sequence[Request]) -> Any:
+        if self._results and not self._results.is_open:  # at exit, where a session may still evaluate
+            self.close()
         wanted = dict.fromkeys([request, *guesses])
         self._arrived = {key: batch for key, batch in self._arrived.items() if key in wanted}
         self._waiting.clear()
@@ -185,9 +175,9 @@ class ProcessPrefetcher:
         try:
             if self._results is None:
                 with LOADING:  # a fork must not catch another source's thread in the middle of a read
-                    self._results = iter(self._open())
+                    self._results = LoaderProcesses(self._open(sampler=_feed(self._waiting, self._sent)))
             while request not in self._arrived:
-                key, outcome = self._receive()
+                key, outcome = self._receive(self._results)
                 if key is not None and key in wanted:
                     self._arrived[key] = outcome
         except BaseException:
@@ -198,10 +188,10 @@ class ProcessPrefetcher:
             raise outcome
         return outcome
 
-    def _receive(self) -> tuple[Request | None, Any]:
+    def _receive(self, results: LoaderProcesses) -> tuple[Request | None, Any]:
         in_flight = len(self._sent)
         try:
-            outcome = next(self._results)
+            outcome = next(results)
         except Exception as error:
             # A dataset's error counts as a result, so a new key goes out. A death or a timeout does not.
             if len(self._sent) == in_flight or self._sent[0] is None:
@@ -214,4 +204,22 @@ class ProcessPrefetcher:
         self._sent.clear()
         self._arrived.clear()
         if results is not None:
-            results.__del__()  # it has no close(), and a traceback may keep it from being collected
+            results.close()
+
+
+class PersistentLoaders:
+    """The processes of loaders with `persistent_workers`, which a session keeps from one call to the next.
+
+    As in PyTorch, they also end when their loader is collected.
+    """
+
+    def __init__(self) -> None:
+        self._kept: WeakKeyDictionary[DataLoader[Any], ProcessPrefetcher] = WeakKeyDictionary()
+
+    def keep(self, loader: DataLoader[Any], unstarted: ProcessPrefetcher) -> ProcessPrefetcher:
+        """The loader's prefetcher: `unstarted`, if it has none yet. Sources may share it, even at once."""
+        return self._kept.setdefault(loader, unstarted)
+
+    def close(self) -> None:
+        while self._kept:
+            self._kept.popitem()[1].close()

@@ -1,7 +1,9 @@
 """Recognizes what the user passed as data, and opens the source that reads it."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,13 @@ from paceline.data.batch import from_tensorflow
 from paceline.data.indexed import ArraySource, DatasetSource, read_arrays
 from paceline.data.nesting import leaves, rows
 from paceline.data.order import AS_READY_BATCHES, behaves_as, plain_order, sampler_order
+from paceline.data.prefetch import PersistentLoaders
+from paceline.data.processes import LoaderProcesses
 from paceline.data.ready import ReadySource
 from paceline.data.shards import Shards, ShardSource
-from paceline.errors import UsageError
+from paceline.errors import PacelineWarning, UsageError
 
-__all__ = ["Exhausted", "Slice", "Source", "open_source"]
+__all__ = ["Exhausted", "PersistentLoaders", "Slice", "Source", "open_source"]
 
 _KINDS = "Pass a Dataset, a DataLoader, a tuple or dict of arrays, or a function that yields batches."
 
@@ -31,6 +35,7 @@ def open_source(
     seed: int,
     training: bool,
     float_dtype: torch.dtype = torch.float32,
+    persistent: PersistentLoaders | None = None,
 ) -> Source:
     """The source for `data`. Unless `training`, it gives each example once and in order."""
     if isinstance(data, Source):
@@ -68,7 +73,7 @@ def open_source(
     plain = recipe.collate_fn is default_collate and not recipe.num_workers and not recipe.pin_memory
     if plain and type(recipe.dataset) is TensorDataset:
         return ArraySource(list(recipe.dataset.tensors), order, batch_size, drop_last, float_dtype)
-    return DatasetSource(recipe, order, batch_size, drop_last, float_dtype, seed)
+    return DatasetSource(recipe, order, batch_size, drop_last, float_dtype, seed, persistent)
 
 
 def _checked(batch_size: Any) -> int | None:
@@ -145,6 +150,14 @@ def _loader_batches(
     if not iterable and loader.batch_sampler is not None:
         return None
     _refuse_conflict(loader.batch_size, batch_size)
+    if loader.persistent_workers:
+        warnings.warn(
+            "persistent_workers=True cannot be honoured for a DataLoader of ready batches: its processes start anew "
+            "each epoch, so that an epoch which is read again is the same. Leave it out, or use a map-style dataset "
+            "with a batch_size.",
+            PacelineWarning,
+            stacklevel=2,
+        )
     # A twin without the generator and the lasting processes, whose state would depend on earlier readings.
     twin = DataLoader(
         loader.dataset,
@@ -158,7 +171,12 @@ def _loader_batches(
         timeout=loader.timeout,
         multiprocessing_context=loader.multiprocessing_context,
     )
-    return lambda: twin
+    return lambda: _read_in_processes(twin) if twin.num_workers else twin
+
+
+def _read_in_processes(loader: DataLoader[Any]) -> Iterator[Any]:
+    with closing(LoaderProcesses(loader)) as batches:
+        yield from batches
 
 
 def _batching(loader: DataLoader[Any], batch_size: int | None) -> tuple[Any, int, bool]:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from paceline.data.base import Exhausted, Slice, Source
 from paceline.data.nesting import map_leaves
 from paceline.data.randomness import PrivateRandom, derive_seed
-from paceline.data.sources import open_source
+from paceline.data.sources import PersistentLoaders, open_source
 from paceline.errors import UsageError
 from paceline.keras.arrays import as_arrays, from_backend, is_arrays
 from paceline.protocol.messages import Portion, Span
@@ -28,7 +28,7 @@ class Reader:
     def __init__(
         self, x: Any, y: Any = None, sample_weight: Any = None, *, batch_size: int | None, steps: int | None,
         shuffle: bool = False, class_weight: Any = None, seed: int = 0, first_pass: int = 0,
-        training: bool = False, is_shared: bool = True,
+        training: bool = False, is_shared: bool = True, persistent: PersistentLoaders | None = None,
     ) -> None:  # fmt: skip
         if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
             raise UsageError(f"The number of steps is {steps!r}. Use an int, 1 or more, or None for all the data.")
@@ -53,7 +53,9 @@ class Reader:
                 "(inputs, targets) or (inputs, targets, sample_weight)."
             )
         else:
-            self._source = open_source(self._batches(x, shuffle, is_shared), None, shuffle=None, **options)
+            self._source = open_source(
+                self._batches(x, shuffle, is_shared), None, shuffle=None, persistent=persistent, **options
+            )
 
     @property
     def steps(self) -> int | None:

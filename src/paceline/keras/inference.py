@@ -41,7 +41,8 @@ def evaluate(session: KerasSession, reader: Reader, callbacks: Callbacks | None,
 
 def evaluate_for_hook(session: KerasSession, data: Any, batch_size: int | None, name: str) -> Logs:
     parts = keras.utils.unpack_x_y_sample_weight(data)
-    with closing(Reader(*parts, batch_size=batch_size, steps=None, seed=session.seed)) as reader:
+    reader = Reader(*parts, batch_size=batch_size, steps=None, seed=session.seed, persistent=session.persistent_loaders)
+    with closing(reader):
         return evaluate(session, reader, None, name)
 
 

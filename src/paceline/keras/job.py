@@ -174,7 +174,9 @@ class KerasJob:
         self.session.check_open()
         # Under one seed, workers that bring the same validation data find that they can share it.
         seed = self._seed if options.get("training") else self.session.seed
-        return Reader(*parts, seed=seed, is_shared=self._has_sharers, **options)
+        return Reader(
+            *parts, seed=seed, is_shared=self._has_sharers, persistent=self.session.persistent_loaders, **options
+        )
 
     def _begun(self, given: Any, kind: str, verbose: Any, reader: Reader) -> Callbacks:
         callbacks = Callbacks(self.session, given, kind, verbose=verbose, epochs=1, steps=reader.steps)

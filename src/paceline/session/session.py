@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -13,7 +13,7 @@ from paceline import strategies
 from paceline.checkpoint.warm_start import WarmStart
 from paceline.cluster import Cluster
 from paceline.coordinator.link import RetiredError
-from paceline.data.sources import Source, open_source
+from paceline.data.sources import PersistentLoaders, Source, open_source
 from paceline.errors import PacelineError, UsageError, public_name
 from paceline.protocol import messages as m
 from paceline.session import assembly, batch_norm, devices, losses
@@ -151,6 +151,7 @@ class Session:
         self._last_view: m.View | None = None
         self._undo = ExitStack()
         self._gate, self._stops = Gate(self._send_stops), list[int]()
+        self.persistent_loaders = self._undo.enter_context(closing(PersistentLoaders()))
         job.session = self
         try:
             with self._gate.entered():
@@ -481,7 +482,15 @@ class Session:
 
     def _source(self, data: Any, batch_size: int | None, shuffle: bool | None, training: bool) -> Source:
         dtype = self._stepper.float_dtype
-        return open_source(data, batch_size, shuffle=shuffle, seed=self._seed, training=training, float_dtype=dtype)
+        return open_source(
+            data,
+            batch_size,
+            shuffle=shuffle,
+            seed=self._seed,
+            training=training,
+            float_dtype=dtype,
+            persistent=self.persistent_loaders,
+        )
 
     def _fire(self, event: str, *arguments: object) -> None:
         if self._hooks:
