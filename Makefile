@@ -38,3 +38,25 @@ bench: setup
 soak: setup
 	PYTHONPATH=tests $(BIN)/python -m simulator --schedules 10000
 	PYTHONPATH=tests $(BIN)/python -m faults.soak --faults 100
+
+# On a machine with a GPU, with the PyTorch that it has and no network. Wheels for packages that it lacks go in .whl.
+# Each part takes under 9 minutes, and the most important comes first.
+GPU_PYTHON := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/.whl/site:$$PYTHONPATH $(PYTHON)
+GPU_TESTS := $(GPU_PYTHON) -m pytest -m "slow or not slow"
+
+.PHONY: gpu gpu-ready gpu-nccl gpu-training gpu-strategies
+
+gpu: gpu-nccl gpu-training gpu-strategies
+
+gpu-ready:
+	$(if $(wildcard .whl/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .whl/site .whl/*.whl)
+	$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This PyTorch sees no GPU. Set PYTHON.')"
+
+gpu-nccl: gpu-ready
+	$(GPU_TESTS) -n 4 --dist loadgroup tests/test_nccl.py
+
+gpu-training: gpu-ready
+	$(GPU_TESTS) tests/test_cuda.py
+
+gpu-strategies: gpu-ready
+	$(GPU_TESTS) tests/test_cuda_strategies.py

@@ -1,4 +1,7 @@
-"""Local updates, compression, tables, prediction and Keras on a GPU, against plain training."""
+"""Local updates, compression, tables, prediction and Keras on a GPU, against plain training.
+
+Without a GPU the same programs run on the CPU, in fewer layouts.
+"""
 
 import os
 import re
@@ -15,9 +18,9 @@ from torch.testing import assert_close
 import paceline
 from maths import local, tables
 from maths.jobs import Job, Layout
+from programs.on_gpu import GPU
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-LAYOUTS = pytest.mark.parametrize("layout", [Layout(2), Layout(2, 2)], ids=str)
+LAYOUTS = pytest.mark.parametrize("layout", [Layout(2, 2), *[Layout(2)] * (GPU == "cuda")], ids=str)
 COMPRESSIONS = {"zstd": 1e-3, "fp16": 2e-3, "int8": 5e-3, "topk=0.1": 0.25}
 close = partial(assert_close, check_device=False, rtol=1e-4, atol=1e-4)
 
@@ -47,7 +50,7 @@ def job(tmp_path_factory):
 @LAYOUTS
 def test_averaging_follows_its_algorithm(job, layout):
     for result in job(layout).results("average"):
-        assert all(tensor.is_cuda for tensor in result["weights"].values())
+        assert all(tensor.device.type == GPU for tensor in result["weights"].values())
         close(result["weights"], local.plain_diloco(2, 1.0, 0.0)[0])
 
 
@@ -75,8 +78,8 @@ def test_tables_on_servers_feed_a_model_on_the_gpu(job):
         close(result["closed"], tables.plain("adagrad", tables.initial())[0])
 
 
-@pytest.mark.parametrize("backend", ["torch", "jax", "tensorflow"])
-@pytest.mark.parametrize("servers", ["0", "1"])
+@pytest.mark.parametrize("backend", ["torch", "jax", "tensorflow"] if GPU == "cuda" else ["torch"])
+@pytest.mark.parametrize("servers", ["0", "1"] if GPU == "cuda" else ["0"])
 def test_keras_fits_on_the_gpu_as_it_does_alone(backend, servers):
     pytest.importorskip(backend)
     script = Path(__file__).parent / "keras_jobs" / "on_gpu.py"
@@ -92,4 +95,4 @@ def test_keras_fits_on_the_gpu_as_it_does_alone(backend, servers):
     assert len(found) == 2
     for error, *devices in found:
         assert float(error) < 1e-4
-        assert all(re.search("cuda|gpu", device, re.IGNORECASE) for device in devices)
+        assert all(re.search(f"{GPU}|gpu", device, re.IGNORECASE) for device in devices)

@@ -1,4 +1,4 @@
-"""Trains the tower under the launcher's strategy. Arguments: a folder, and faults as WORKER:STEP:SIGNAL."""
+"""Trains the tower under the launcher's strategy. Arguments: a folder, and faults as WORKER:STEP:SIGNAL or :abort."""
 
 import os
 import signal
@@ -11,10 +11,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import paceline
 from cutting.training import CLIP, prepared, state_of
+from faults import nccl
 from paceline.hooks import Checkpoint
 
 folder, index = Path(sys.argv[1]), paceline.Cluster.detect().index
 model, optimizer, loss, loader = prepared("tower", "adam")
+if os.environ.get("TEST_NCCL"):
+    nccl.prepare(index, cut=True)
+    if not torch.cuda.is_available():
+        nccl.wait_at_destruction()
 
 
 def strike(*_):
@@ -23,7 +28,7 @@ def strike(*_):
         worker, step, name = fault.split(":")
         if (int(worker), int(step)) == (index, session.global_step) and not (folder / fault).exists():
             (folder / fault).touch()
-            os.kill(os.getpid(), signal.Signals[name])
+            nccl.abort_next_sum() if name == "abort" else os.kill(os.getpid(), signal.Signals[name])
 
 
 model.blocks[0].register_forward_hook(strike)

@@ -57,7 +57,7 @@ class Job:
 
     @property
     def results(self):
-        return {int(path.name[7:]): torch.load(path) for path in sorted(self.folder.glob("result-*"))}
+        return {int(path.name[7:]): torch.load(path, "cpu") for path in sorted(self.folder.glob("result-*"))}
 
     def about(self, index):
         return self.results[index][1]

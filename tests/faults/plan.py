@@ -18,7 +18,7 @@ CUT_GROUP = 4242
 class At:
     """When `worker` (any, if None) comes to `point` at or after `step`, it does `action` to `target`.
 
-    A point is "body", "evaluate", "write", or "before"/"after" and the name of a request.
+    A point is "body", "evaluate", "write", "connect", or "before"/"after" and the name of a request.
     """
 
     step: int

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import paceline
+from faults import nccl
 from faults.plan import CUT_GROUP, At, Injector
 from faults.recipe import BATCH, Recipe
 from paceline.coordinator.link import Link
@@ -24,6 +25,8 @@ cluster = paceline.Cluster.detect()
 injector = Injector([At(**fault) for fault in job["plan"]], folder, cluster.index)
 if cluster.index == job.get("cuttable"):
     os.setgid(CUT_GROUP)
+if job.get("nccl"):
+    nccl.prepare(cluster.index, before_building=lambda: injector.reach("connect"))
 plain_call, plain_write = Link.call, saving.write
 
 

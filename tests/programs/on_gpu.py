@@ -1,4 +1,4 @@
-"""Small models trained on a GPU, each once in a Session and once in plain PyTorch."""
+"""Small models trained on a GPU, each once in a Session and once in plain PyTorch. Without one, the CPU stands in."""
 
 import os
 import signal
@@ -12,17 +12,22 @@ from torch import nn, optim
 from torchmetrics.classification import MulticlassAccuracy
 
 import paceline
-from paceline.collective.group import Collective
-from paceline.protocol.messages import Group
+from cutting.training import in_session
+from faults import nccl
 from programs.runner import weights_of
 
-GPU = "cuda"
+GPU = "cuda" if torch.cuda.is_available() else "cpu"
 EXAMPLES, BATCH, EPOCHS = 75, 32, 3  # The last batch has 11 examples, so its slices are uneven.
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def mlp(middle=nn.Identity):
     return nn.Sequential(nn.Linear(8, 16), middle(16), nn.Tanh(), nn.Linear(16, 3))
+
+
+def wide():
+    """Of several buckets, so that sums overlap the backward pass."""
+    return nn.Sequential(nn.Linear(8, 1024), nn.Tanh(), nn.Linear(1024, 1024), nn.Tanh(), nn.Linear(1024, 3))
 
 
 def table():
@@ -57,7 +62,9 @@ RECIPES = {
     "bf16": Recipe(precision="bf16"),
     "fp16": Recipe(precision="fp16"),
     "compiled": Recipe(compiled=True),
+    "wide": Recipe(wide, partial(optim.SGD, lr=0.01)),
 }
+ON_NCCL = ["wide", "fused_adam", "sync_batch_norm", "sparse", "clipped"]
 
 
 def train(name, epochs=EPOCHS, before_step=None, **options):
@@ -68,7 +75,7 @@ def train(name, epochs=EPOCHS, before_step=None, **options):
     if not recipe.compiled:
         model[-1].register_forward_hook(lambda _, __, out: seen.add((out.device.type, out.dtype)))
     with paceline.Session(
-        torch.compile(model) if recipe.compiled else model,
+        torch.compile(model, backend="inductor" if GPU == "cuda" else "eager") if recipe.compiled else model,
         optimizer,
         F.cross_entropy,
         clip_norm=recipe.clip_norm,
@@ -148,19 +155,18 @@ def train_through_a_death(marker):
     return train("fused_adam", before_step=die_once)
 
 
-def reduce_in_a_group_of_one():
-    """Twice, since a change of membership drops a group and builds another."""
-    results = []
-    with paceline.Session(mlp()) as session:
-        link = session._link
-        for number in (1000, 1001):
-            group = Group(number, link.name, 1, own_gpus=True)
-            collective = Collective(link, 0, group, session.cluster.host, session.device, 10.0)
-            try:
-                tensor = torch.arange(1000.0, device=session.device)
-                collective.start_sum(tensor, lambda: True)
-                collective.finish(lambda: True)
-                results.append((collective.backend, tensor.cpu(), collective.gather(b"rows", lambda: True)))
-            finally:
-                collective.close()
-    return results
+def on_nccl(name, worker):
+    nccl.prepare(worker.index)
+    nccl.built.clear()
+    return train(name), list(nccl.built)
+
+
+def cut_on_nccl(name, strategy, worker):
+    nccl.prepare(worker.index, cut=True)
+    backends = []
+
+    class Look(paceline.Hook):
+        def after_step(self, session, step):
+            backends.append(torch.distributed.get_backend_config())
+
+    return in_session(worker, name, strategy, hooks=[Look()]), backends[0]
