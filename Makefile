@@ -8,9 +8,15 @@ setup: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ .venv/demo-ready
+
+# scikit-learn has the digits.
+.venv/demo-ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable . scikit-learn
 	touch $@
 
-demo: setup
+demo: .venv/demo-ready
 	$(BIN)/paceline run --workers 2 --servers 1 examples/digits.py
 
 lint: setup

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import socket
 import sys
 
@@ -194,6 +195,15 @@ def test_the_flags_can_list_a_chief_and_an_evaluator():
 @pytest.mark.parametrize("own", ["--task_id=mnist", "--rank=8", "--epochs=1", "--es_hosts=d:1", "--psql_host=d:1"])
 def test_the_scripts_own_flags_may_stand_beside_the_lists(own):
     assert place(detect(flags=f"--worker_hosts=a:1,b:1 --job_name=worker {own}")) == ("worker", 0, 2, 0)
+
+
+def test_importing_keras_support_leaves_a_script_its_own_flags(monkeypatch):
+    """On a host with a GPU, it looks for the cluster before the script could pass its own."""
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr(sys, "argv", ["train.py", "--workers=a:1,b:1", "--job_name=worker"])
+    before = dict(os.environ)
+    assert "distribute" in runpy.run_module("paceline.keras.__init__")
+    assert os.environ == before
 
 
 def test_an_explicit_cluster_takes_lists_or_strings_and_is_a_source_like_the_others(monkeypatch):

@@ -3,6 +3,7 @@
 Names load on first use, so that the command line and the coordinator start without torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,12 @@ from paceline.errors import (
     RestartRequired,
     UsageError,
 )
+
+if sys.platform == "win32":
+    raise ImportError(
+        "Paceline does not run on Windows, since it needs POSIX file locks, signals and fork. "
+        "Run it in WSL 2: `wsl --install`, and then install Paceline there."
+    )
 
 if TYPE_CHECKING:
     from paceline import hooks, keras

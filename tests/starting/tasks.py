@@ -83,7 +83,7 @@ def free_addresses(count, host="127.0.0.1"):
 def assert_match_one_process(tasks, strategy, workers=2):
     """Every task ends well, servers in silence. Returns the workers' reports, by index."""
     lines = [line for task in tasks for line in task.finish().splitlines()]
-    reports = sorted(map(json.loads, lines), key=lambda report: report["index"])
+    reports = sorted((json.loads(line[line.index("{") :]) for line in lines), key=lambda report: report["index"])
     assert [(report["index"], report["strategy"]) for report in reports] == [(i, strategy) for i in range(workers)]
     for report in reports:
         assert report["weights"] == pytest.approx(train.plain_weights(), abs=1e-5)

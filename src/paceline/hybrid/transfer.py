@@ -3,10 +3,11 @@
 They go one tensor at a time, and whole tensors are kept in files, so no worker needs the memory for a model.
 """
 
+import errno
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -97,9 +98,24 @@ def _spooled(shape: tuple[int, ...], dtype: torch.dtype, pieces: list[tuple[Box,
         return filled(torch.empty(shape, dtype=dtype))
     remedy = "Free some space there, or set TMPDIR to a disk with room for one checkpoint."
     with attempt(f"gather the model in {tempfile.gettempdir()}", remedy), tempfile.NamedTemporaryFile() as file:
-        os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)  # A full disk would be SIGBUS later.
+        _reserve(file, count * dtype.itemsize)
         filled(torch.from_file(file.name, True, count, dtype=dtype).view(shape))
         return torch.from_file(file.name, True, count, dtype=dtype).view(shape)
+
+
+def _reserve(file: IO[bytes], size: int) -> None:
+    """A full disk is an error now. In a mapping it would be SIGBUS later."""
+    if hasattr(os, "posix_fallocate"):  # macOS lacks it
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # and so do some file systems
+                raise
+    zeros = bytes(1 << 20)
+    for start in range(0, size, len(zeros)):
+        file.write(zeros[: size - start])
+    file.flush()
 
 
 def _has_shape(value: Any, shape: Sequence[int]) -> bool:

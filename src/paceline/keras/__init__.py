@@ -3,10 +3,11 @@
 Importing this package imports neither Keras nor a backend, so that it can still choose the worker's GPU.
 """
 
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from paceline.errors import UsageError
+from paceline.errors import ClusterError, UsageError
 from paceline.keras.gpus import use_own_gpu
 
 if TYPE_CHECKING:
@@ -33,4 +34,5 @@ def distribute(
     return KerasJob(model, strategy, local_data, session_options)
 
 
-use_own_gpu()
+with suppress(ClusterError):  # `distribute` raises it, unless the script makes a Cluster from flags of its own.
+    use_own_gpu()

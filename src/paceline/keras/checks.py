@@ -22,7 +22,7 @@ _KERAS_WAYS = {
     "precision": 'Call keras.mixed_precision.set_global_policy("mixed_bfloat16") before building the model',
     "micro_batches": "Give the optimizer gradient_accumulation_steps",
     "accumulate": "Give the optimizer gradient_accumulation_steps",
-    "device": "The model stays where Keras has put it; choose with CUDA_VISIBLE_DEVICES",
+    "device": "The model stays where Keras has put it; choose with CUDA_VISIBLE_DEVICES or KERAS_TORCH_DEVICE",
 }
 
 
@@ -56,6 +56,11 @@ def check_model(model: Any, cluster: Cluster, backend: Backend) -> None:
             f"{stateful[0]} is stateful, so it needs the same rows of every batch, and workers take slices. "
             "Use stateful=False, and pass the state as initial_state."
         )
+    if isinstance(weight := model.weights[0].value, torch.Tensor) and not (weight.is_cpu or weight.is_cuda):
+        raise UsageError(
+            f"Keras has put the model on {weight.device.type}, and Paceline runs only on CPUs and CUDA. "
+            "Set KERAS_TORCH_DEVICE=cpu before Keras is imported."
+        )
     if cluster.coordinator and backend.gpus() > 1:
         raise UsageError(
             f"Keras sees {backend.gpus()} GPUs, so every worker would use the first. Put `import paceline.keras` "
@@ -64,7 +69,7 @@ def check_model(model: Any, cluster: Cluster, backend: Backend) -> None:
     if backend.gpus() and not torch.cuda.is_available():
         raise UsageError(
             "Keras is on a GPU that PyTorch, which carries the gradients, cannot use. Install a CUDA build of "
-            'PyTorch, or hide the GPU with CUDA_VISIBLE_DEVICES="".'
+            'PyTorch, or hide the GPU with CUDA_VISIBLE_DEVICES="". On a Mac, uninstall tensorflow-metal.'
         )
 
 

@@ -13,6 +13,9 @@ def use_own_gpu(cluster: Cluster | None = None) -> None:
     # The count comes from NVML, which leaves CUDA unstarted.
     if gpus := torch.cuda.device_count():
         narrow(os.environ, cluster or Cluster.detect(), gpus)
+    elif torch.backends.mps.is_available() or torch.xpu.is_available():
+        # Keras on torch would take Apple's or Intel's GPU, on which a Session does not run.
+        os.environ.setdefault("KERAS_TORCH_DEVICE", "cpu")
 
 
 def narrow(environ: MutableMapping[str, str], cluster: Cluster, gpus: int) -> None:
