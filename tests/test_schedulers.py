@@ -131,6 +131,17 @@ def test_srun_starting_torchrun(slurm):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("option", "exported"),
+    [("--mpi=pmi2", ""), ("--mpi=none", "RANK=$SLURM_PROCID WORLD_SIZE=2 MASTER_ADDR=node1")],
+)
+def test_srun_gives_each_task_its_local_rank_beside_other_variables(slurm, option, exported):
+    show = "import paceline; c = paceline.Cluster.detect(); print(c.index, c.num_workers, c.local_rank)"
+    task = slurm(["srun", "--ntasks=2", option, "sh", "-c", f"{exported} {sys.executable} -c '{show}'"], **SECRET)
+    assert sorted(task.finish().splitlines()) == ["0 2 0", "1 2 1"]
+
+
+@pytest.mark.slow
 def test_an_allocation_without_srun_is_a_lone_process(slurm, tmp_path):
     show = f"{sys.executable} -c 'import paceline; print(paceline.Cluster.detect())'"
     slurm(["sbatch", "--ntasks=3", "--wait", f"--output={tmp_path / 'out'}", "--wrap", show]).finish()
