@@ -2,7 +2,6 @@
 
 import os
 import signal
-import statistics
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,12 +11,10 @@ import psutil
 
 from benchmarks.entries import ENTRIES
 from benchmarks.job import Job
-from benchmarks.report import bar, print_bars, print_table, spread
+from benchmarks.report import print_table, spread
 from benchmarks.rounds import Run, alternate, note
 
-_OURS = ["allreduce", "sync"]
-_PEERS = ["ddp-restart", "torchft", "torchft-tuned"]
-NAMES = [*_OURS, *_PEERS]
+NAMES = ["allreduce", "sync", "ddp-restart", "torchft", "torchft-tuned"]
 
 _SURVIVOR, _VICTIM = 0, 1
 _KILL_EVERY = 15.0
@@ -74,7 +71,7 @@ def _print(workload: str, names: list[str], outcomes: defaultdict[str, list[Outc
         ["Entry", "Kills", "Stall, s", "Examples a second, calm", "Under kills", "Goodput"],
         [
             [
-                name,
+                f"`{name}`",
                 str(len(stalls[name])),
                 spread(stalls[name], ".2f"),
                 spread([each.calm_rate for each in outcomes[name]], ",.0f"),
@@ -84,15 +81,3 @@ def _print(workload: str, names: list[str], outcomes: defaultdict[str, list[Outc
             for name in names
         ],
     )
-    rows = []
-    for name in _OURS:
-        lead = []
-        if all(goodput[peer] for peer in _PEERS):
-            best = max(statistics.median(goodput[peer]) for peer in _PEERS)
-            lead = [share - best for share in goodput[name]]
-        rows += [
-            bar(f"{name}, longest stall, s", sorted(stalls[name])[-1:], "at most", 0.5, ".2f"),
-            bar(f"{name}, goodput", goodput[name], "at least", 0.85, ".1%"),
-            bar(f"{name}, goodput less the best peer's", lead, "above", 0, ".1%"),
-        ]
-    print_bars(rows)

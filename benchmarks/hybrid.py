@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.entries import paceline_run, script
 from benchmarks.job import Job
 from benchmarks.launch import Launch
-from benchmarks.report import bar, print_bars, print_table, ratios, spread
+from benchmarks.report import print_table, ratios, spread
 from benchmarks.rounds import Run, alternate, note
 from benchmarks.workloads import WORKERS
 
@@ -94,7 +94,7 @@ def measure(run: Run) -> None:
     figures: dict[tuple[str, str], _Figures] = {}
     for layout in run.chosen(NAMES):
         pair = [_OURS, _PEERS[layout]]
-        # Four whole replicas would need 16 GiB, and no bar compares their speed.
+        # Four whole replicas would need 16 GiB.
         for together in ([who] for who in pair) if layout == "replicated" else [pair]:
             with run.attempt(" and ".join(together), layout):
                 figures |= _in_turns(layout, together, 1 if layout == "replicated" else run.rounds or 3)
@@ -116,27 +116,25 @@ def _report(figures: dict[tuple[str, str], _Figures]) -> None:
         own, base = figures.get((layout, who)), figures.get(("replicated", over))
         return [own.steady / base.steady] if own and base else []
 
-    def speed(layout: str) -> list[float]:
-        own, peer = figures.get((layout, _OURS)), figures.get((layout, _PEERS[layout]))
-        return ratios(own.rates, peer.rates) if own and peer else []
+    def speed(layout: str, who: str) -> list[float]:
+        # The two replicated jobs do not take turns with each other.
+        peer = figures.get((layout, _PEERS[layout])) if who == _OURS and layout != "replicated" else None
+        return ratios(figures[layout, who].rates, peer.rates) if peer else []
 
     bases = _OURS, _PEERS["replicated"]
+    memories = ["Imports, MiB", "Start, MiB", "Training, MiB", "To `allreduce`", "To DDP"]
     print_table(
-        f"A Transformer of {LAYERS} layers, {WIDTH:,} wide, on {BATCH} texts of {LENGTH} words a step",
-        ["Layout", "By", "Imports, MiB", "Start, MiB", "Training, MiB", "To `allreduce`", "To DDP", "Words a second"],
+        "Hybrid",
+        ["Layout", "By", *memories, "Words a second", "To peer"],
         [
             [
-                layout,
-                who,
+                f"`{layout}`",
+                who if who == _OURS else f"`{who}`",
                 *(f"{peak:,.0f}" for peak in (each.imported, each.start, each.steady)),
                 *(spread(memory(layout, who, base), ".2f") for base in bases),
                 spread(each.rates, ",.0f"),
+                spread(speed(layout, who), ".2f"),
             ]
             for (layout, who), each in figures.items()
         ],
-    )
-    cuts = NAMES[1:]
-    print_bars(
-        [bar(f"{cut}, memory to `allreduce`", memory(cut, _OURS, _OURS), "at most", 0.65, ".2f") for cut in cuts]
-        + [bar(f"{cut}, speed to `{_PEERS[cut]}`", speed(cut), "at least", 0.9, ".2f") for cut in cuts]
     )

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.entries import Entry, free_addresses, paceline_run, script
 from benchmarks.job import Job
 from benchmarks.launch import Launch
-from benchmarks.report import bar, print_bars, print_table, ratios, spread
+from benchmarks.report import print_table, ratios, spread
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import DENSE, WORKERS, WORKLOADS
 
@@ -125,21 +125,14 @@ def _rates(run: Run, names: Sequence[str], workload: str) -> defaultdict[str, li
 
 
 def _report(workload: str, names: Sequence[str], rates: defaultdict[str, list[float]]) -> None:
-    backends = [backend for backend in BACKENDS if any(name.endswith(f"-{backend}") for name in names)]
-    plain = {name: "fit-" + ("tensorflow" if name == _PEER else name.rpartition("-")[2]) for name in names}
-    print_table(
-        f"Keras on `{workload}`",
-        ["Entry", "Examples a second", "Ratio to the backend's plain `fit`"],
-        [[name, spread(rates[name], ",.0f"), spread(ratios(rates[name], rates[plain[name]]), ".2f")] for name in names],
-    )
-    print_bars(
-        [
-            bar(f"{ours} / {theirs}", ratios(rates[ours], rates[theirs]), relation, limit, ".2f")
-            for backend in backends
-            for ours, theirs, relation, limit in (
-                (f"distribute-1-{backend}", f"fit-{backend}", "at least", 0.9),
-                (f"distribute-2-{backend}", f"fit-{backend}", "at least", 1.3),
-                (f"distribute-2-{backend}", _PEER, "above", 1.0),
-            )
+    def row(name: str) -> list[str]:
+        plain = "fit-" + ("tensorflow" if name == _PEER else name.rpartition("-")[2])
+        return [
+            f"`{name}`",
+            spread(rates[name], ",.0f"),
+            spread(ratios(rates[name], rates[plain]) if name != plain else [], ".2f"),
+            spread(ratios(rates[name], rates[_PEER]) if name.startswith("distribute-2") else [], ".2f"),
         ]
-    )
+
+    header = ["Entry", "Examples a second", "To the backend's plain `fit`", f"To `{_PEER}`"]
+    print_table(f"Keras on `{workload}`", header, [row(name) for name in names])

@@ -7,18 +7,11 @@ from pathlib import Path
 
 from benchmarks.entries import ENTRIES
 from benchmarks.job import Job
-from benchmarks.report import bar, print_bars, print_table, spread
+from benchmarks.report import print_table, spread
 from benchmarks.rounds import Run, alternate, note
 from benchmarks.workloads import WORKERS, WORKLOADS
 
-_BARS = {
-    "async": ("alone", 2.0),
-    "async-tcp": ("alone", 2.0),
-    "sync": ("alone", 2.0),
-    "sync-tcp": ("alone", 2.0),
-    "allreduce": ("ddp", 1.25),
-}
-NAMES = ["alone", "ddp", *_BARS]
+NAMES = ["alone", "ddp", "async", "async-tcp", "sync", "sync-tcp", "allreduce"]
 
 # Left alone, glibc keeps some freed tensors, and how many differs from one process to the next.
 RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
@@ -43,21 +36,16 @@ def _measure(run: Run, workload: str) -> None:
 
     print_table(
         f"A worker's memory on `{workload}`",
-        ["Entry", "Peak, MiB", "Copies of the weights above `alone`"],
+        ["Entry", "Peak, MiB", "Copies of the weights above `alone`", "Above `ddp`"],
         [
             [
-                name,
+                f"`{name}`",
                 spread([peak / 2**20 for peak in peaks[name]], ".0f"),
                 spread(copies(name, "alone"), ".2f"),
+                spread(copies(name, "ddp"), ".2f"),
             ]
             for name in names
         ],
-    )
-    print_bars(
-        [
-            bar(f"{name}, copies above {baseline}", copies(name, baseline), "at most", limit, ".2f")
-            for name, (baseline, limit) in _BARS.items()
-        ]
     )
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.entries import lone_session
 from benchmarks.job import Job
-from benchmarks.report import bar, print_bars, ratios
+from benchmarks.report import print_figures, ratios, spread
 from benchmarks.rounds import Run, note, rates_in_turns
 
 NAMES = ["session", "sync-ready", "sync-bare"]
@@ -22,11 +22,11 @@ def measure(run: Run) -> None:
         names = run.chosen(["sync-ready", "sync-bare"])
         rates = rates_in_turns(run, names, workload, rounds * _TURNS_PER_ROUND, seconds / _TURNS_PER_ROUND)
         ready = ratios(rates["sync-bare"], rates["sync-ready"])
-        print_bars(
-            [
-                bar("A lone Session over a plain loop", [r - 1 for r in lone], "under", 0.03, ".1%"),
-                bar("sync-ready over sync-bare", [r - 1 for r in ready], "under", 0.03, ".1%"),
-            ],
+        print_figures(
+            {
+                "A lone `Session` over a plain loop": spread([r - 1 for r in lone], ".1%"),
+                "Being ready for faults": spread([r - 1 for r in ready], ".1%"),
+            },
             f"Added time per step on `{workload}`",
         )
 

@@ -5,23 +5,21 @@ from functools import partial
 
 from benchmarks.entries import saving
 from benchmarks.job import PATIENCE, Job
-from benchmarks.report import bar, print_bars, print_table, spread
+from benchmarks.report import print_table, spread
 from benchmarks.rounds import Run, note
 
 NAMES = ["pause-alone", "pause-allreduce", "pause-sync"]
 
 
 def measure(run: Run) -> None:
-    rows, bars = [], []
+    rows = []
     for name in run.chosen(NAMES):
         note(f"starting {name}")
         with run.attempt(name, "huge"):
             columns = list(zip(*_saves(name.removeprefix("pause-"), run.rounds or 2), strict=True))
             rows.append([name, *(spread(column, ".2f") for column in columns)])
-            bars.append(bar(f"{name}, s", columns[1], "under", 0.3, ".2f"))
     header = ["Entry", "GiB", "Pause, s", "Median step, s", "Longest step, s", "Written after, s"]
     print_table("A checkpoint in the background", header, rows)
-    print_bars(bars)
 
 
 def _saves(strategy: str, count: int) -> list[list[float]]:

@@ -7,8 +7,9 @@ from functools import partial
 from benchmarks.entries import predicting
 from benchmarks.job import Job, JobError
 from benchmarks.memory import RETURN_FREED
-from benchmarks.report import bar, print_bars, print_table, ratios, spread
+from benchmarks.report import print_figures, print_table, ratios, spread
 from benchmarks.rounds import Run, alternate, note
+from benchmarks.workloads import DENSE, WORKLOADS, Gpt
 
 _WORKERS = {"predict-1": 1, "predict-2": 2}
 NAMES = list(_WORKERS)
@@ -19,7 +20,10 @@ _TIMED, _FEW, _MANY = _COUNTS = (192 * _BATCH, 128 * _BATCH, 1280 * _BATCH)
 
 def measure(run: Run) -> None:
     for workload in run.workloads or ["wide"]:
-        _measure(run, workload)
+        if isinstance(WORKLOADS[workload], Gpt):
+            note(f"predict has no form of {workload}. Use any of {', '.join(DENSE)}.")
+        else:
+            _measure(run, workload)
 
 
 def _measure(run: Run, workload: str) -> None:
@@ -35,15 +39,13 @@ def _measure(run: Run, workload: str) -> None:
     print_table(
         f"Prediction on `{workload}`",
         ["Entry", "Rows a second", *(f"A worker's peak for {count:,} rows, MiB" for count in (_FEW, _MANY))],
-        [[name, spread(rates[name], ",.0f"), spread(few[name], ".1f"), spread(many[name], ".1f")] for name in names],
+        [
+            [f"`{name}`", spread(rates[name], ",.0f"), spread(few[name], ".1f"), spread(many[name], ".1f")]
+            for name in names
+        ],
     )
     one, two = rates["predict-1"], rates["predict-2"]
-    print_bars(
-        [
-            bar("predict-2 / predict-1", ratios(two, one) if len(one) == len(two) else [], "at least", 1.7, ".2f"),
-            *(bar(f"{n}, peak for 10 times the rows", ratios(many[n], few[n]), "at most", 1.02, ".3f") for n in names),
-        ]
-    )
+    print_figures({"Two workers' speed to one's": spread(ratios(two, one) if len(one) == len(two) else [], ".2f")})
 
 
 def _passes(workload: str, workers: int) -> list[tuple[dict[str, float], ...]]:

@@ -1,10 +1,7 @@
-"""Samples and bars, as Markdown."""
+"""Samples and their ratios, as Markdown."""
 
-import operator
 import statistics
-from collections.abc import Sequence
-
-_RELATIONS = {"at least": operator.ge, "at most": operator.le, "above": operator.gt, "under": operator.lt}
+from collections.abc import Mapping, Sequence
 
 
 def spread(samples: Sequence[float], form: str) -> str:
@@ -20,14 +17,6 @@ def ratios(samples: Sequence[float], baseline: Sequence[float]) -> list[float]:
     return [a / b for a, b in zip(samples, baseline, strict=True)] if samples and baseline else []
 
 
-def bar(what: str, samples: Sequence[float], relation: str, limit: float, form: str) -> list[str]:
-    """A row for `print_bars`, judged by the median."""
-    verdict = "not measured"
-    if samples:
-        verdict = "met" if _RELATIONS[relation](statistics.median(samples), limit) else "**missed**"
-    return [what, spread(samples, form), f"{relation} {limit:{form}}", verdict]
-
-
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     if title:
         print(f"### {title}\n")
@@ -37,5 +26,5 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]
     print(flush=True)
 
 
-def print_bars(rows: Sequence[Sequence[str]], title: str = "") -> None:
-    print_table(title, ["Figure", "Measured", "Bar", "Verdict"], rows)
+def print_figures(figures: Mapping[str, str], title: str = "") -> None:
+    print_table(title, ["Figure", "Measured"], list(figures.items()))

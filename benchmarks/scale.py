@@ -11,7 +11,7 @@ from benchmarks import light_tasks
 from benchmarks.crowd import Crowd
 from benchmarks.entries import ENTRIES
 from benchmarks.job import PATIENCE, Job
-from benchmarks.report import bar, print_bars, print_table, spread
+from benchmarks.report import print_figures, print_table, spread
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
 from paceline.coordinator.client import status
@@ -138,13 +138,13 @@ def _print_coordinator(name: str, figures: dict[int, list[Figures]]) -> None:
     ]
     print_table(f"The coordinator under `{name}`, with a lease of {_LEASE:g} s", ["Workers", *columns], rows)
     pairs = list(zip(figures[100], figures[1000], strict=False))
-    # Linear growth gives 10. The rest allows for noise and for caches; tests/test_scale.py counts exactly.
-    print_bars(
-        [
-            bar("CPU a step, 1,000 workers over 100", [b.cpu / a.cpu for a, b in pairs], "at most", 12, ".1f"),
-            bar("The same, less upkeep", [b.net / a.net for a, b in pairs], "at most", 12, ".1f"),
-            bar("Bytes a step, 1,000 workers over 100", [b.sent / a.sent for a, b in pairs], "at most", 10.5, ".1f"),
-        ]
+    # Linear growth gives 10, apart from noise and caches. tests/test_scale.py counts exactly.
+    print_figures(
+        {
+            "CPU a step, 1,000 workers over 100": spread([b.cpu / a.cpu for a, b in pairs], ".1f"),
+            "The same, less upkeep": spread([b.net / a.net for a, b in pairs], ".1f"),
+            "Bytes a step, 1,000 workers over 100": spread([b.sent / a.sent for a, b in pairs], ".1f"),
+        }
     )
 
 

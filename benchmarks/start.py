@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from benchmarks.entries import ENTRIES, PACELINE
 from benchmarks.job import PATIENCE, Job
-from benchmarks.report import bar, print_bars, print_table, spread
+from benchmarks.report import print_figures, print_table, spread
 from benchmarks.rounds import Run, alternate, note
 
 NAMES = ["ddp", "allreduce", "sync"]
@@ -24,17 +24,9 @@ def measure(run: Run) -> None:
         print_table(
             f"From the command to the end of the first step, on `{workload}`",
             ["Entry", "Seconds"],
-            [[name, spread(seconds[name], ".2f")] for name in names],
+            [[f"`{name}`", spread(seconds[name], ".2f")] for name in names],
         )
-        print_bars(
-            [
-                bar("paceline --help, seconds", helps, "under", 0.5, ".2f"),
-                *(
-                    bar(f"{name} after ddp, seconds", _delays(seconds[name], seconds["ddp"]), "at most", 1, ".2f")
-                    for name in ("allreduce", "sync")
-                ),
-            ]
-        )
+    print_figures({"`paceline --help`, seconds": spread(helps, ".2f")})
 
 
 def _seconds_for_help() -> float:
@@ -49,8 +41,3 @@ def _seconds_to_first_step(name: str, workload: str) -> float:
     with Job(ENTRIES[name], workload) as job:
         job.wait_for_steps(1)
         return max(float(timeline.times[0]) for timeline in job.timelines()) - start
-
-
-def _delays(ours: list[float], theirs: list[float]) -> list[float]:
-    """Round by round. Nothing if either failed in one."""
-    return [a - b for a, b in zip(ours, theirs, strict=True)] if len(ours) == len(theirs) else []

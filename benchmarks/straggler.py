@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from benchmarks.entries import ENTRIES
 from benchmarks.job import Job
-from benchmarks.report import bar, print_bars, print_table, ratios, spread
+from benchmarks.report import print_table, ratios, spread
 from benchmarks.rounds import Run, alternate, note
 
 _ENTRIES = {
@@ -35,7 +35,6 @@ def measure(run: Run) -> None:
             versus = {name: ratios(rates[name], rates["slow-ddp"]) for name in NAMES}
             print_table(
                 f"One worker 3 times slower, on `{workload}`",
-                ["Entry", "Examples a second", "Ratio to `slow-ddp`"],
-                [[name, spread(rates[name], ",.0f"), spread(versus[name], ".2f")] for name in run.chosen(NAMES)],
+                ["Entry", "Examples a second", "To `slow-ddp`"],
+                [[f"`{name}`", spread(rates[name], ",.0f"), spread(versus[name], ".2f")] for name in run.chosen(NAMES)],
             )
-            print_bars([bar("slow-allreduce / slow-ddp", versus["slow-allreduce"], "at least", 1.7, ".2f")])

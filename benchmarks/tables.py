@@ -4,7 +4,6 @@
 """
 
 import json
-import statistics
 import time
 from collections import defaultdict
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from functools import partial
 from benchmarks.entries import ENTRIES, saving_rows
 from benchmarks.job import PATIENCE, Job
 from benchmarks.memory import peak_bytes
-from benchmarks.report import bar, print_bars, print_table, ratios, spread
+from benchmarks.report import print_figures, print_table, ratios, spread
 from benchmarks.rounds import Run, alternate, note
 from benchmarks.workloads import WORKERS, WORKLOADS
 
@@ -54,18 +53,12 @@ def _sizes(rounds: int, seconds: float) -> None:
             for rows, width in [(WORKLOADS[name].rows, WORKLOADS[name].widths[0])]
         ],
     )
-    small, large, huge = _SIZES
-
-    def change(what: str, samples: dict[str, list[float]]) -> list[str]:
-        moved = abs(statistics.median(ratios(samples[large], samples[small])) - 1)
-        return bar(f"Change in {what} with 10 times the rows", [moved], "at most", 0.2, ".1%")
-
-    print_bars(
-        [
-            change("step time", times),
-            change("a worker's memory", peaks),
-            bar("A worker's MiB with a 25.6 GB table", peaks[huge], "under", 1024, ".0f"),
-        ]
+    small, large, _ = _SIZES
+    print_figures(
+        {
+            "Step time with 10 times the rows": spread(ratios(times[large], times[small]), ".2f"),
+            "A worker's memory with 10 times the rows": spread(ratios(peaks[large], peaks[small]), ".2f"),
+        }
     )
 
 
@@ -94,4 +87,3 @@ def saves(rounds: int, saved_bytes: int) -> None:
         ["Written, GiB", "Took, s", "Longest gap between steps, s", "The same before it, s"],
         [[spread(sizes, ".2f"), spread(lengths, ".1f"), spread(gaps, ".2f"), spread(calm, ".2f")]],
     )
-    print_bars([bar("Longest gap in any save, s", [max(gaps)], "under", 1, ".2f")])

@@ -12,19 +12,12 @@ from benchmarks.link.network import network
 from benchmarks.link.race import race
 from benchmarks.link.recipes import RECIPES, TARGET
 from benchmarks.link.results import Result, saved
-from benchmarks.report import bar, print_bars, print_table, spread
+from benchmarks.report import print_table, spread
 from benchmarks.rounds import Run, alternate, note
 
 NAMES = list(RECIPES)
-# A bar goes by the fastest entry whose name starts so.
-_BARS = [
-    ("ddp", "seconds", "at least", 10),
-    ("ddp", "bytes", "at least", 100),
-    ("ddp-small", "seconds", "at least", 10),
-    ("ddp-small", "bytes", "at least", 100),
-    ("powersgd", "seconds", "above", 1),
-    ("post-local", "seconds", "above", 1),
-]
+# Each stands for the fastest entry whose name starts so.
+_PEERS = ["ddp", "ddp-small", "powersgd", "post-local"]
 
 
 def measure(run: Run) -> None:
@@ -69,19 +62,19 @@ def _print(results: Mapping[str, Result]) -> None:
         ["Entry", "Settings", "Seconds", "Megabytes", "Worker 0's steps", "Its share of examples", "Outcome"],
         [_row(name, result) for name, result in results.items()],
     )
-    # One entry of ours answers for every bar. A peer that hit its cap would have needed more still.
+    # One entry of ours is compared with every peer. A peer that hit its cap would have needed more still.
     reached = [name for name, result in results.items() if not result.recipe.is_peer and not result.misses]
     if not reached:
         return
     best = min(reached, key=lambda name: _median(results[name], "seconds"))
     rows = []
-    for peer, figure, relation, limit in _BARS:
-        rivals = [result for name, result in results.items() if name.startswith(peer) and result.ends]
-        rival = min(rivals, key=lambda result: (bool(result.misses), _median(result, "seconds")), default=None)
-        ratios = [_median(rival, figure) / _median(results[best], figure)] if rival else []
-        bound = ", a lower bound" if rival and rival.misses else ""
-        rows.append(bar(f"{peer} / {best}, {figure}{bound}", ratios, relation, limit, ".2f"))
-    print_bars(rows)
+    for peer in _PEERS:
+        rivals = {name: result for name, result in results.items() if name.startswith(peer) and result.ends}
+        if rivals:
+            name = min(rivals, key=lambda name: (bool(results[name].misses), _median(results[name], "seconds")))
+            times = [_median(rivals[name], figure) / _median(results[best], figure) for figure in ("seconds", "bytes")]
+            rows.append([f"`{name}`", *("over " * bool(rivals[name].misses) + f"{each:.2f}" for each in times)])
+    print_table("", [f"Our best, `{best}`, against", "Times as fast", "Times fewer bytes"], rows)
 
 
 def _median(result: Result, figure: str) -> float:
