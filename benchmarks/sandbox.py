@@ -19,6 +19,7 @@ _ENVIRON = {
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "TF_ENABLE_ONEDNN_OPTS": "1",  # Off by default on some processors, where it is still much faster.
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "TORCHFT_USE_OTEL": "false",
     "OTEL_SDK_DISABLED": "true",
