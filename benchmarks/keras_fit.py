@@ -48,7 +48,8 @@ def _keras(workload: str, folder: Path, *, kind: str, backend: str) -> Launch:
 def _mirrored(workload: str, folder: Path) -> Launch:
     addresses = free_addresses(WORKERS)
     programs = [script("train_tf_keras", workload, folder, index, *addresses) for index in range(WORKERS)]
-    return _confined([[sys.executable, *program] for program in programs], WORKERS)
+    # A second operation may run beside the first, so that its exchange can overlap computing.
+    return _confined([["env", "TF_NUM_INTEROP_THREADS=2", sys.executable, *program] for program in programs], WORKERS)
 
 
 _ENTRIES: dict[str, tuple[Entry, int]] = {

@@ -47,4 +47,5 @@ def _row(name: str, rates: defaultdict[str, list[float]]) -> list[str]:
     peer = _PEERS[name]
     baselines = ["alone" if name != "alone" else "", "ddp" if peer else "", peer if peer.startswith("tf-") else ""]
     versus = [spread(ratios(rates[name], rates[baseline]), ".2f") for baseline in baselines]
-    return [f"`{name}`", spread(rates[name], ",.0f"), *versus]
+    form = ".1f" if max(rates[name], default=0) < 100 else ",.0f"
+    return [f"`{name}`", spread(rates[name], form), *versus]
