@@ -283,6 +283,7 @@ def test_a_progress_line_is_redrawn_on_a_terminal(launcher):
         (["missing.py"], "missing.py"),
         (["--workers", "0", ACT], "--workers"),
         (["--max-restarts", "many", ACT], "--max-restarts"),
+        (["--min-workers", "2", ACT], "--min-workers"),
         (["--lease", "nan", ACT], "--lease"),
         (["--servers", "1", "--copies", "2", ACT], "--copies"),
         (["--strategy", "telepathy", ACT], "telepathy"),
@@ -307,6 +308,11 @@ def test_bad_options_are_named_before_anything_starts(launcher, arguments, named
         ([], ["DivergedError"], 1, [1], "a restart would not cure"),
         ([], ["exit143", "SIGTERM", "exit0"], 0, [1, 1, 1], "worker 1 left"),
         ([], ["exit143"], 143, [1], "stopped"),
+        (["--min-workers", "1"], ["exit7", "exit0"], 0, [4, 1], "going on with 1 worker\n"),
+        (["--min-workers", "1"], ["DataError", "exit0"], 0, [1, 1], "the job went on after worker 0 raised DataError"),
+        (["--min-workers", "2"], ["DataError", "DataError", "exit0"], 1, [1, 1, 1], "leaves fewer than 2 workers"),
+        (["--lease", "0.5"], ["SIGSTOP,exit0"], 0, [2], "worker 0 has been frozen for 3 s; killing it"),
+        ([], ["exit0", "exit0"], 0, [1, 1], "opened no Session. Without one, each worker runs an independent copy"),
     ],
 )
 def test_each_way_to_die_gets_its_answer(launcher, flags, acts, status, lives, said):
@@ -314,6 +320,16 @@ def test_each_way_to_die_gets_its_answer(launcher, flags, acts, status, lives, s
     assert launcher.lives() == lives
     assert said in launcher.err
     assert list(launcher.temporary.iterdir()) == []
+
+
+def test_the_others_are_told_to_save_when_a_restart_meets_a_syntax_error(launcher):
+    (script := launcher.folder / "edited.py").write_text(Path(ACT).read_text())
+    workers = launcher.start("--workers", "2", "edited.py", "wait", "wait").ready(2)
+    script.write_text("def (\n")
+    workers[0].kill()
+    assert launcher.finish() == 1
+    assert len(list(launcher.folder.glob("saved-*"))) == 1
+    assert launcher.err.splitlines()[-1].startswith("SyntaxError")
 
 
 def test_a_script_that_always_crashes_ends_with_its_first_traceback(launcher):
@@ -378,6 +394,7 @@ def test_a_training_job_outlives_chaos_and_its_status_is_recorded(launcher):
     (step,) = re.findall(r"\[paceline\] chaos: killed worker [01] at step (\d+)\n", launcher.err)
     assert int(step) >= 10
     assert launcher.out.count("final step 60") == 2
+    assert "no Session" not in launcher.err
     assert "1 kill in all" in launcher.err.splitlines()[-1]
     status = json.loads(subprocess.check_output([*PACELINE, "status", launcher.folder / "run", "--json"]))
     assert (status["state"], status["global_step"]) == ("finished", 60)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -91,6 +92,14 @@ class Injector:
             subprocess.run(["nft", "-f", "-"], input=table, text=True, check=True)
             if seconds:
                 self.healer = subprocess.Popen(["sh", "-c", f"sleep {seconds}; nft flush ruleset"])
+        elif fault.action == "fill":
+            with suppress(OSError), open(f"{fault.target}/filler", "wb") as filler:
+                while True:
+                    filler.write(bytes(4096))
+        elif fault.action == "spoil":
+            for folder in (self.folder / "run" / "checkpoints").iterdir():
+                if not (folder / "manifest.json").exists():
+                    shutil.rmtree(folder)
         elif fault.action == "heal":
             subprocess.run(["nft", "flush", "ruleset"], check=True)
         else:

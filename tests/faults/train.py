@@ -65,12 +65,13 @@ class Count(paceline.Hook):
 Link.call, saving.write = call, write
 recipe, count, reasons = Recipe(), Count(), []
 saves = job.get("directory", True)
+ballast = {"ballast": torch.nn.Linear(job["ballast"], 1)} if "ballast" in job else {}
 with paceline.Session(
     recipe.net,
     recipe.optimizers,
     F.cross_entropy,
     scheduler=recipe.decay,
-    state={"ema": recipe.ema, "plateau": recipe.plateau},
+    state={"ema": recipe.ema, "plateau": recipe.plateau, **ballast},
     hooks=[count, *([Checkpoint(every_steps=job.get("every_steps", 4))] if saves else [])],
     directory=folder / "run" if saves else None,
 ) as session:
