@@ -178,3 +178,37 @@ def test_the_worker_that_sat_out_a_tiny_batch_goes_on_when_the_other_dies(tmp_pa
     said = capsys.readouterr().err
     assert "has had no slice since step 5" in said
     assert "Going back" not in said
+
+
+def by_hand_until_sigterm(folder):
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with paceline.Session(model, optimizer, torch.nn.functional.mse_loss, directory=folder) as session:
+        while True:
+            if session.step(torch.rand(2, 4), torch.ones(2, 1)).global_step >= 20:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["async", "sync", "elastic:communication_period=3"])
+def test_workers_that_feed_by_hand_save_and_leave(tmp_path, strategy):
+    with pytest.raises(paceline.JobError, match="stopped by SIGTERM"):
+        paceline.launch(by_hand_until_sigterm, tmp_path, servers=1, strategy=strategy)
+    assert saved_steps(tmp_path)[0] >= 20
+
+
+def with_more_steps_on_the_chief(folder):
+    model = torch.nn.Linear(4, 1)
+    options = {"directory": folder, "state": {"other": torch.nn.Linear(1, 1)}}
+    with paceline.Session(model, torch.optim.SGD(model.parameters(), 0.01), **options) as session:
+        for _ in range(5 if session.cluster.index == 0 else 2):
+            session.update(model(torch.rand(2, 4)).mean())
+        if session.cluster.index == 0:
+            os._exit(143)
+    return session.global_step
+
+
+@slow
+def test_with_no_checkpoint_a_worker_that_followed_the_model_goes_on(tmp_path, capsys):
+    assert paceline.launch(with_more_steps_on_the_chief, tmp_path) == [None, 5]
+    assert "has had no slice since step 2" in capsys.readouterr().err

@@ -40,7 +40,9 @@ class Link(ABC):
     """Takes part in another worker's job."""
 
     def call(self, body: m.Body, idle: Callable[[], None] | None = None) -> m.Answer:
-        """Waits for the answer. `idle` is called about every 50 ms meanwhile, and may raise."""
+        """Waits for the answer. `idle` is called first, and about every 50 ms meanwhile. It may raise."""
+        if idle:
+            idle()
         reply = self._exchange(body, idle)
         while isinstance(reply.body, m.Assist) and not reply.body.is_own and self.assist:
             self.assist(reply.body)

@@ -315,7 +315,9 @@ def _count_update(run: Run, parts: dict[str, Ready]) -> None:
         if len(parts) < len(run.members):
             for worker in run.members:
                 if worker not in parts and worker not in run.behind:
-                    run.set_behind(worker, "script", sat_out=True)
+                    run.set_behind(
+                        worker, "script", sat_out=run.seats[worker].place == first.place and not first.place.after
+                    )
 
 
 def _deal_next(run: Run, parts: dict[str, Ready]) -> dict[str, Deal]:

@@ -139,7 +139,7 @@ def _catch_up(run: Run, worker: str, parcel: int | None, for_good: bool) -> None
 
 
 def _promote(run: Run, servers: Servers, receivers: list[str]) -> bool:
-    """No worker has the script's latest state. Go on with one that only sat out, or from the model alone.
+    """No worker has the script's latest state. Go on with one that sat a batch out, or from the model alone.
 
     A checkpoint does better than the model alone if the script has state.
     """

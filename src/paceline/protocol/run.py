@@ -48,7 +48,7 @@ class Seat(Struct):
     may_share: bool = False
     is_leaving: bool = False
     sat_out: bool = False
-    """It is behind only since it had no part in the latest updates."""
+    """It is behind only since it had no slice of the latest batch."""
 
 
 class Lease(Struct):

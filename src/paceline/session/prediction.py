@@ -42,8 +42,6 @@ class Prediction:
             request = self._request()
             request.made, request.cursor, made = made, self.cursor if receiving else None, None
             try:
-                if seat.idle:
-                    seat.idle()
                 match seat.link.call(request, seat.idle):
                     case m.Result():
                         self.cursor = None

@@ -53,6 +53,8 @@ class Seat:
         self._opening, self._origin = opening, origin
         self._in_step_with: int | None = None
         """The last step at which this worker had the session's state; None while it has only its own."""
+        self._sat_out: int | None = None
+        """The last step that it followed without a gradient, after which it had the model at least."""
         self._held: tuple[int, SharedState] | None = None
         self._holding, self._journal = Holding(), SavedJournal()
         self._has_final = False
@@ -192,6 +194,7 @@ class Seat:
         match duty:
             case m.Reduce():
                 self.engine.sit_out(duty)
+                self._sat_out = self.link.view.step
             case m.Restore():
                 self.link.call(m.Restored(duty.ticket, self._restore(duty.step)))
                 self.adoptions += 1
@@ -215,6 +218,9 @@ class Seat:
             return None
         if self.writer:
             self.writer.wait()
+            if step is not None and step == self._sat_out and not self.writer.newest():
+                self._warn_of_missed_steps()
+                return None
         shared, progress = self._newest_state(step)
         if self.terms.mode.anchored:
             self._held = (progress.step, shared or self.replica.export(with_optimizers=True))
@@ -281,13 +287,7 @@ class Seat:
         self._held = None
         if duty.parcel is None:
             if self.terms.stateful and self._in_step_with is not None:
-                warnings.warn(
-                    f"This worker has had no slice since step {self._in_step_with}, and those that had one are lost. "
-                    f"The model goes on from step {self.link.view.step}; `state` and hook states lack what the script "
-                    "did to them in between.",
-                    PacelineWarning,
-                    stacklevel=2,
-                )
+                self._warn_of_missed_steps()
             elif self.terms.stateful:
                 warnings.warn(
                     "No worker that had this job's `state` and hook states is left, so they start afresh. "
@@ -305,6 +305,15 @@ class Seat:
         else:
             return
         request.done = duty.ticket
+
+    def _warn_of_missed_steps(self) -> None:
+        warnings.warn(
+            f"This worker has had no slice since step {self._in_step_with or 0}, and those that had one are lost. The "
+            f"model goes on from step {self.link.view.step}; `state` and hook states lack what the script did to "
+            "them in between.",
+            PacelineWarning,
+            stacklevel=2,
+        )
 
     def _conclude(self) -> m.Answer:
         alone = self.engine.context.cluster.coordinator is None

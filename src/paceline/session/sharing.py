@@ -48,9 +48,7 @@ class Sharing:
         request, version = m.Work(key, seat.step, lasting), None
         while True:
             try:
-                if seat.idle and request.result is None:  # An evaluation may outlast the time to save after SIGTERM.
-                    seat.idle()
-                answer = seat.link.call(request, seat.idle)
+                answer = seat.link.call(request, seat.idle if request.result is None else None)
                 if isinstance(answer, m.Result):
                     return answer
                 if isinstance(answer, m.Piece) and answer.number is None:
