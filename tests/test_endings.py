@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import paceline
-from faults.job import LAYOUTS, Job, back
+from faults.job import LAYOUTS, Job, back, strategies
 from faults.plan import At
 from hosts import s3
 from launching.commands import SCRIPTS
@@ -23,12 +23,6 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, for a nam
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)
-
-
-def strategies(*quick):
-    return pytest.mark.parametrize(
-        "strategy", [name if name in quick else pytest.param(name, marks=slow) for name in LAYOUTS]
-    )
 
 
 def saved_steps(directory):

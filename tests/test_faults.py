@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from faults.job import LAYOUTS, PACELINE, Job, back, gone
+from faults.job import LAYOUTS, PACELINE, Job, back, gone, strategies
 from faults.plan import CUT_GROUP, At
 from paceline import Cluster
 from paceline.coordinator.detached import ensure_running
@@ -19,12 +19,6 @@ slow = pytest.mark.slow
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)
-
-
-def strategies(*quick):
-    return pytest.mark.parametrize(
-        "strategy", [name if name in quick else pytest.param(name, marks=slow) for name in LAYOUTS]
-    )
 
 
 @strategies("allreduce", "async")

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -77,6 +78,14 @@ def test_a_handler_is_refused_in_the_middle_of_a_step_which_then_goes_on(tmp_pat
         signalled_at(3, session)
         train(session)
     assert (len(refusals), session.global_step) == (1, 10)
+
+
+def test_an_exit_from_a_handler_in_the_middle_of_an_update_is_told(tmp_path, on_signal):
+    told = pytest.warns(paceline.PacelineWarning, match="middle of the update after step 3")
+    with told, pytest.raises(SystemExit), session_in(tmp_path) as session:
+        on_signal(sys.exit)
+        signalled_at(3, session)
+        train(session)
 
 
 def test_another_thread_may_ask_for_a_stop_but_not_evaluate_beside_the_loop():

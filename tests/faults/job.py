@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import pytest
 import torch
 
 from faults.plan import At
@@ -18,6 +19,12 @@ LAYOUTS = {
     "sync": ["--workers", "2", "--servers", "1"],
     "async": ["--workers", "2", "--servers", "1", "--strategy", "async"],
 }
+
+
+def strategies(*quick):
+    return pytest.mark.parametrize(
+        "strategy", [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
+    )
 
 
 def back(step, task):

@@ -10,6 +10,7 @@ from paceline.coordinator.client import report_failure
 from paceline.errors import RESTART_STATUS
 from paceline.launcher.chaos import Chaos
 from paceline.launcher.failures import INCIDENT_SECONDS, Failure, Incident
+from paceline.launcher.freezes import Freezes
 from paceline.launcher.guests import FAREWELL_SECONDS, Guests
 from paceline.launcher.plan import Plan
 from paceline.launcher.process import Process
@@ -26,7 +27,6 @@ _TICK = 0.05
 _REPORT_SECONDS = 5.0  # for the other tasks to report, after one has met bad input
 _SAVE_SECONDS = 60.0  # for the workers to save, however the job ends
 _OPENING_SECONDS = 120.0  # for a script to open its Session, before we remark on it
-_FROZEN_LEASES = 5
 _STUCK_SECONDS = 3.0  # for a worker to wake or find a machine, after the job has finished
 _BARE_SERVER = ("-m", "paceline.server")
 
@@ -57,10 +57,11 @@ class Supervisor:
         self._chaos = Chaos(plan.chaos) if plan.chaos else None
         self._watch = Watch(site.address, _TICK if plan.chaos else 0.5)
         self._guests = Guests(plan, self._say)
+        self._freezes = Freezes(plan, self._tasks.values())
         self._incident = Incident()
         self._termination = Termination()
         self._stopping = False  # the scripts have been sent SIGTERM
-        self._began = self._looked = time.monotonic()
+        self._began = time.monotonic()
         self._has_remarked = False
         self._last_death = -math.inf
         self._verdict = ""  # why the job failed
@@ -199,21 +200,10 @@ class Supervisor:
         self._wind_down(deadline)
 
     def _kill_frozen_tasks(self, now: float) -> None:
-        """They are then restarted like any other. Time in which this launcher was frozen too does not count."""
-        if now - self._looked < 1:
-            return
-        self._looked, plan = now, self._plan
-        for task in self._tasks.values():
-            is_frozen = task.process is not None and task.thaw_at is None and task.process.is_frozen()
-            task.frozen_for = task.frozen_for + 1 if is_frozen else 0.0
-        has_workers = any(not (worker.is_over or worker.frozen_for) for worker in self._workers)
-        spare = {"worker": has_workers, "ps": plan.settings.copies > 1}
-        for task in self._tasks.values():
-            is_due = task.frozen_for > _FROZEN_LEASES * plan.settings.lease
-            # Where a death ends the job, one that it can do without is left frozen.
-            if task.process and is_due and (plan.max_restarts or not spare.get(task.role)):
-                self._say(f"{task.name} has been frozen for {task.frozen_for:g} s; killing it")
-                task.process.kill()
+        for task in self._freezes.overdue(now):
+            assert task.process is not None
+            self._say(f"{task.name} has been frozen for {task.frozen_for:g} s; killing it")
+            task.process.kill()
 
     def _remark_if_no_session(self, how: str) -> None:
         if self._has_remarked or self._plan.joining or self._plan.workers + self._plan.servers == 1:

@@ -78,7 +78,7 @@ class Stepper:
         self._anchored = self._offered = False
         self._gradients = 0
         self._digest = ""
-        self._warned_of_rates = False
+        self._warned_of_rates = self._was_interrupted = False
 
     @property
     def is_accumulating(self) -> bool:
@@ -189,6 +189,14 @@ class Stepper:
 
     def flush(self) -> None:
         """Leaves no work that the shared model has not had."""
+        if self._was_interrupted:
+            self._was_interrupted = False
+            warnings.warn(
+                f"sys.exit or Ctrl-C came in the middle of the update after step {self._seat.step}, so this worker's "
+                "weights, and a checkpoint of them, may lack part of it. Have the signal handler call request_stop().",
+                PacelineWarning,
+                stacklevel=2,
+            )
         self.end_batch()
 
     def settle(self) -> None:
@@ -300,7 +308,8 @@ class Stepper:
         except RetiredError:
             seat.rejoin()
             decision = m.Decision("retry")
-        except BaseException:
+        except BaseException as error:
+            self._was_interrupted = not isinstance(error, Exception)
             seat.replica.buffers.restore()
             raise
         phases.enter("compute")
