@@ -62,7 +62,7 @@ gpu-nccl: gpu-ready
 	$(GPU_TESTS) -n 4 --dist loadgroup tests/test_nccl.py
 
 gpu-training: gpu-ready
-	$(GPU_TESTS) tests/test_cuda.py
+	$(GPU_TESTS) tests/test_cuda.py tests/test_tree.py::test_gpu_tensors_arrive_on_the_cpu
 
 gpu-strategies: gpu-ready
 	$(GPU_TESTS) tests/test_cuda_strategies.py

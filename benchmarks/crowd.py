@@ -100,7 +100,7 @@ class Crowd:
         del self._due[task]
         if task.socket.closed or not task.socket.get(_EVENTS) & _POLLIN:
             return
-        if data := task.socket.recv():  # An empty message is a probe.
+        if data := b"".join(task.socket.recv_multipart()):  # An empty message is a probe.
             self.received += len(data)
             self._resume(task, _decode(data))
         self._due[task] = None

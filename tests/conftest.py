@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 from contextlib import suppress
 
 import psutil
@@ -10,6 +11,9 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # On a busy machine some worker is always slower, and tests that count on equal slices would see them move.
 os.environ.setdefault("PACELINE_MAX_SLICE", "1")
+# Under nohup, the processes that tests hang up on would inherit that it is ignored.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def marked(token):

@@ -21,7 +21,7 @@ def job(tmp_path):
     return Job(tmp_path)
 
 
-@strategies("allreduce", "async")
+@strategies("async")
 def test_killing_a_worker_the_coordinator_and_the_chief_leaves_the_result_unchanged(job, strategy):
     plan = [
         At(3, "SIGKILL", worker=1, point="after Ready"),

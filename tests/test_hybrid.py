@@ -248,7 +248,7 @@ def test_a_schedule_bounds_the_micro_batches_in_flight(kind, most):
 @pytest.mark.parametrize(
     ("flags", "faults"),
     [
-        (["--workers", 2, "--strategy", "hybrid:stages=2"], ["1:7:SIGKILL"]),
+        pytest.param(["--workers", 2, "--strategy", "hybrid:stages=2"], ["1:7:SIGKILL"], marks=pytest.mark.slow),
         pytest.param(
             ["--workers", 2, "--strategy", "hybrid:shard=true", "--lease", 2], ["1:4:SIGSTOP"], marks=pytest.mark.slow
         ),

@@ -49,8 +49,9 @@ class Job:
             self.start(f"ps-{index}", light_tasks.server(self.plan, index))
 
     def send(self, peer, header, frames=()):
-        self.cost["bytes"] += len(header)
-        self._replies.append((peer.decode(), header))
+        data = b"".join([header, *frames])
+        self.cost["bytes"] += len(data)
+        self._replies.append((peer.decode(), data))
 
     def start(self, name, script):
         self._scripts[name] = script

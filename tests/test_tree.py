@@ -116,9 +116,9 @@ def test_copies_are_private(make):
     assert repr(value) == before
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_gpu_tensors_arrive_on_the_cpu(trip):
-    assert torch.equal(trip(torch.eye(2, device="cuda").T), torch.eye(2))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    assert torch.equal(trip(torch.eye(2, device=device).T), torch.eye(2))
 
 
 @pytest.mark.parametrize(

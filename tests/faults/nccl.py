@@ -112,6 +112,7 @@ def abort_next_sum():
         if not async_op:
             return all_reduce(tensor, *arguments, **options)
         dist.all_reduce, dist.ProcessGroupGloo.get_error = all_reduce, lambda _: Error.COMM_ERROR
+        dist.ProcessGroupNCCL = dist.ProcessGroupGloo
         return all_reduce(tensor.clone(), *arguments, async_op=True, **options)
 
     dist.all_reduce = aborted

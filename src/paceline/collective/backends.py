@@ -63,7 +63,8 @@ def nccl(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
 
 def check(backend: Any) -> None:
     """An operation that NCCL has aborted seems complete, and leaves partial sums. Gloo's operations raise."""
-    if hasattr(backend, "get_error") and (error := backend.get_error().name) != "SUCCESS":
+    is_nccl = isinstance(backend, getattr(dist, "ProcessGroupNCCL", ()))
+    if is_nccl and (error := backend.get_error().name) != "SUCCESS":
         raise dist.DistBackendError(f"NCCL has aborted an operation: {error}.")
 
 

@@ -66,6 +66,10 @@ class EventLog:
             self._give_up_file(error)
 
     def close(self) -> None:
+        self.flush()
+        self._close_file()
+
+    def _close_file(self) -> None:
         if self._file:
             self._file.close()
         self._file = None
@@ -74,7 +78,7 @@ class EventLog:
         """The room grows with the snapshot, so that writing those takes a fixed share however large the job."""
         self._data, self._usual = bytearray(_framed(self._encode(machine), False)), (b"", b"")
         self._limit = _COMPACT_AFTER + 2 * len(self._data)
-        self.close()
+        self._close_file()
         try:
             self._written = self._draft.write_bytes(self._data)
             self._draft.replace(self._path)
@@ -84,7 +88,7 @@ class EventLog:
 
     def _give_up_file(self, error: OSError) -> None:
         """Until the next snapshot. A file that lacks events would mislead a restarted coordinator."""
-        self.close()
+        self._close_file()
         for path in (self._path, self._draft):
             with suppress(FileNotFoundError):
                 path.unlink()
