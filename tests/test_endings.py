@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -48,6 +49,32 @@ def test_a_session_that_is_never_closed_ends_while_thread_pools_still_work(monke
         done = unclosed("s3://runs/net", "batches")
         assert (done.returncode, done.stdout) == (0, "pool 1\n")
         assert saved_steps("s3://runs/net") == [10]
+
+
+@slow
+def test_the_scripts_own_exit_function_finds_the_session_open(tmp_path):
+    assert unclosed(tmp_path, "atexit").stdout == "['loss']\n"
+    assert saved_steps(tmp_path) == [10]
+
+
+def stopped_with_its_server(folder):
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with paceline.Session(model, optimizer, torch.nn.functional.mse_loss, directory=folder) as session:
+        signal.signal(signal.SIGTERM, lambda *_: session.request_stop())
+        for x, y in session.batches((torch.ones(80, 4), torch.ones(80, 1)), 8):
+            if session.global_step == 3 and session.is_chief:
+                for task in session.link.status().tasks:
+                    os.kill(task.pid, signal.SIGTERM)
+                time.sleep(1)
+            session.step(x, y)
+    return session.global_step
+
+
+@slow
+def test_a_server_that_is_signalled_too_stays_for_a_stopped_session_to_close(tmp_path, capsys):
+    assert paceline.launch(stopped_with_its_server, tmp_path, servers=1) == [3, 3]
+    assert "Going back" not in capsys.readouterr().err
 
 
 @strategies("allreduce")

@@ -1,5 +1,6 @@
 """A session is called from signal handlers and other threads, and meets trouble beside its training."""
 
+import copy
 import os
 import signal
 import socket
@@ -43,16 +44,18 @@ def train(session):
 
 @pytest.fixture
 def on_signal():
-    yield lambda action: signal.signal(signal.SIGUSR1, lambda *_: action())
-    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    """By default a signal whose handler the session does not put off."""
+    yield lambda action, number=signal.SIGWINCH: signal.signal(number, lambda *_: action())
+    for number in (signal.SIGWINCH, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_DFL)
 
 
-def signalled_at(step, session):
+def signalled_at(step, session, number=signal.SIGWINCH):
     """The signal arrives inside the optimizer's step."""
 
     def hook(*_):
         if session.global_step == step:
-            signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(number)
 
     session.optimizers[0].register_step_pre_hook(hook)
 
@@ -86,6 +89,42 @@ def test_an_exit_from_a_handler_in_the_middle_of_an_update_is_told(tmp_path, on_
         on_signal(sys.exit)
         signalled_at(3, session)
         train(session)
+
+
+def test_a_schedulers_signal_waits_for_the_step_and_its_repeat_for_the_save(tmp_path, on_signal, monkeypatch):
+    repeats, publish = [signal.SIGUSR1], Archive.publish
+
+    def signalled_again(*arguments):
+        while repeats:
+            signal.raise_signal(repeats.pop())
+        return publish(*arguments)
+
+    monkeypatch.setattr(Archive, "publish", signalled_again)
+    with pytest.raises(SystemExit), session_in(tmp_path) as session:
+        plain = copy.deepcopy(session.model)
+        on_signal(lambda: (session.save(), sys.exit(1)), signal.SIGUSR1)
+        signalled_at(3, session, signal.SIGUSR1)
+        train(session)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for _ in range(4):
+        optimizer.zero_grad()
+        F.mse_loss(plain(DATA[0]), DATA[1]).backward()
+        optimizer.step()
+    torch.testing.assert_close(dict(paceline.load_weights(tmp_path)), dict(plain.state_dict()))
+
+
+def test_a_generator_of_batches_and_a_thread_for_each_epoch_may_call_the_session():
+    def data():
+        yield from [session.once("batch", lambda: DATA)] * 2
+
+    def one_epoch():
+        for x, y in session.batches(data):
+            session.step(x, y)
+
+    with session_in() as session, ThreadPoolExecutor(1) as pool:
+        for _ in session.epochs(2):
+            pool.submit(one_epoch).result()
+    assert session.global_step == 4
 
 
 def test_another_thread_may_ask_for_a_stop_but_not_evaluate_beside_the_loop():

@@ -300,7 +300,9 @@ class Machine(Struct):
             if not (server and server.draining):
                 continue
             server.drained_at = step if server.drained_at is None else min(server.drained_at, step)
-            if not needed or saved_step >= server.drained_at or self.servers.is_spare(index):
+            # A session that has been stopped is about to close, for which it needs its servers.
+            is_saved = saved_step >= server.drained_at and not (run and run.stopped)
+            if not needed or is_saved or self.servers.is_spare(index):
                 self._reply(server.name, m.Exit())
                 self._retire(server.name, "left")
 

@@ -111,7 +111,7 @@ class Viewer:
             chief=run.closed.chief == seat.index if run.closed else name == run.chief,
             lead=lead,
             attention=not current or seat.overtaken_at == seat.place or self._needs_boundary(seat.place),
-            save=lead and any(server and server.draining for server in servers.slots),
+            save=lead and not run.stopped and any(server and server.draining for server in servers.slots),
             index=servers.index,
             roster=servers.roster if run.terms.mode.servers else None,
             stop_at=run.stop_at,

@@ -15,6 +15,7 @@ from paceline.data.sources import Exhausted, Source
 from paceline.errors import PacelineWarning, UsageError
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Loop
+from paceline.session.gate import Gate
 from paceline.session.script import Phase
 from paceline.session.seat import Seat
 from paceline.session.stepper import Held, Stepper, Turn
@@ -31,7 +32,8 @@ class Position:
 
 
 class Feed:
-    def __init__(self, seat: Seat, stepper: Stepper, between: Callable[[], None], seed: int) -> None:
+    def __init__(self, seat: Seat, stepper: Stepper, between: Callable[[], None], seed: int, gate: Gate) -> None:
+        self._gate = gate
         self._seat, self._stepper, self._between, self._seed = seat, stepper, between, seed
         self.position: Position | None = None
         self._source: Source | None = None
@@ -166,7 +168,8 @@ class Feed:
             self._stepper.begin_batch(deal, (span.epoch, span.start, deal.part))
             phases.enter("data")
             upcoming = deal.upcoming or spans[number : number + source.lookahead]
-            loaded = source.load(span, deal.part, deal.parts, upcoming, deal.portion)
+            with self._gate.lent():  # The script's own generator may call the session.
+                loaded = source.load(span, deal.part, deal.parts, upcoming, deal.portion)
             is_last = number == len(spans)
             yield span, Turn(loaded or _NOTHING, is_last, number - 1, None if is_last else number)
 
@@ -175,7 +178,8 @@ class Feed:
         for number in range(1, steps + 1):
             self._stepper.begin_batch(deal, (deal.span.epoch, deal.span.start, deal.offset + used))
             phases.enter("data")
-            loaded, ended = source.read(deal.span, deal.offset + used, deal.size)
+            with self._gate.lent():
+                loaded, ended = source.read(deal.span, deal.offset + used, deal.size)
             before, used = used, used + (loaded.size if loaded else 0)
             yield deal.span, Turn(loaded or _NOTHING, ended or number == steps, before, None if ended else used)
 

@@ -6,6 +6,9 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from paceline.errors import UsageError
+from paceline.session.handlers import handlers_put_off
+
+_CALL_SECONDS, _SAVE_SECONDS = 2.0, 60.0
 
 
 class Gate:
@@ -15,7 +18,7 @@ class Gate:
         self._is_busy = False
         """Paceline's own code is running, as opposed to the script or one of its hooks."""
         self._readers: list[threading.Thread] = []
-        """The threads that are in a loop over the session's batches, epochs or predictions."""
+        """The threads that are in a loop over the session's batches or predictions."""
         self.caller: threading.Thread | None = None
         """Of the latest call since the session opened."""
 
@@ -25,14 +28,19 @@ class Gate:
         return not self._is_busy and (self.caller or self._opener) is threading.current_thread()
 
     @contextmanager
-    def entered(self, *, beside_a_loop: bool = False) -> Iterator[None]:
+    def entered(self, *, beside_a_loop: bool = False, saves: bool = False) -> Iterator[None]:
         """Only with `beside_a_loop` may it be called while another thread is in the body of a loop."""
+        with handlers_put_off(_SAVE_SECONDS if saves else _CALL_SECONDS), self._alone(beside_a_loop):
+            yield
+
+    @contextmanager
+    def _alone(self, beside_a_loop: bool) -> Iterator[None]:
         thread = threading.current_thread()
         if not self._lock.acquire(blocking=False):
             raise _refusal("another thread is in a call of it")
         try:
             if self._is_busy:
-                raise _refusal("it is in the middle of another call, as it may be when a signal arrives")
+                raise _refusal("it is in the middle of another call, such as the one that runs the model and the loss")
             if not beside_a_loop and self.caller is not thread and any(map(is_other, self._readers)):
                 raise _refusal("another thread is in a loop over it")
             try:
@@ -53,9 +61,10 @@ class Gate:
         finally:
             self._is_busy = was_busy
 
-    def each(self, items: Generator[Any, None, None]) -> Iterator[Any]:
+    def each(self, items: Generator[Any, None, None], *, of_data: bool = True) -> Iterator[Any]:
         """Makes a call of each turn of a loop."""
-        self._readers.append(reader := threading.current_thread())
+        if of_data:
+            self._readers.append(reader := threading.current_thread())
         try:
             with closing(items):
                 while True:
@@ -65,7 +74,8 @@ class Gate:
                         return
                     yield turn.pop()  # No reference stays here, so the script can free a batch.
         finally:
-            self._readers.remove(reader)
+            if of_data:
+                self._readers.remove(reader)
 
 
 def is_other(thread: threading.Thread) -> bool:
@@ -74,6 +84,6 @@ def is_other(thread: threading.Thread) -> bool:
 
 def _refusal(why: str) -> UsageError:
     return UsageError(
-        f"The Session cannot take this call: {why}. From a signal handler or another thread, call only "
+        f"The Session cannot take this call: {why}. From there, a signal handler or another thread, call only "
         "request_stop() and request_save(), which take effect at the next step."
     )

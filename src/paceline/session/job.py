@@ -145,7 +145,12 @@ class Job:
         self._link = None
 
     def _at_end_of_script(self) -> None:
-        if os.getpid() == self._pid and self.session and self.session.is_done_with:
+        if (
+            os.getpid() == self._pid
+            and self.session
+            and self.session.is_done_with
+            and not _is_wanted_at_exit(self.session)
+        ):
             self._end_session()
 
     def _at_exit(self) -> None:
@@ -171,6 +176,22 @@ class Job:
         self._leave()
         sys.stdout.flush()
         os._exit(status)
+
+
+def _is_wanted_at_exit(session: OpenSession) -> bool:
+    """Whether the script has an `atexit` function of its own, which may use the session."""
+    functions = []
+
+    class Nobody:  # `unregister` compares it with each function, which is the only way to list them.
+        def __eq__(self, function: object) -> bool:
+            functions.append(getattr(function, "func", function))
+            return False
+
+        def __call__(self) -> None: ...
+
+    atexit.unregister(Nobody())
+    uses = (f for f in functions if f != session.close)
+    return any(getattr(f, "__module__", "") == "__main__" or getattr(f, "__self__", None) is session for f in uses)
 
 
 def close_open_session() -> None:

@@ -145,12 +145,12 @@ class Session:
             if is_local
             else Stepper(*stepping)
         )
-        self._feed = Feed(self._seat, self._stepper, self._between_steps, seed)
+        self._gate, self._stops = Gate(self._send_stops), list[int]()
+        self._feed = Feed(self._seat, self._stepper, self._between_steps, seed, self._gate)
         self._inference = Inference(self._seat, self._sharing, self._stepper, model, self._half, self._fire)
         self._placement: Placement | None = None
         self._last_view: m.View | None = None
         self._undo = ExitStack()
-        self._gate, self._stops = Gate(self._send_stops), list[int]()
         self.persistent_loaders = self._undo.enter_context(closing(PersistentLoaders()))
         job.session = self
         try:
@@ -249,7 +249,7 @@ class Session:
         """Numbers up to `n`, from the first epoch whose body has not finished."""
         self._check_open()
         positive("The number of epochs", n, least=0)
-        return self._gate.each(self._feed.epochs(n))
+        return self._gate.each(self._feed.epochs(n), of_data=False)
 
     def step(self, inputs: Any, targets: Any = None) -> Step:
         """Forward pass, `loss` and `update`. A tuple of inputs goes by position and a mapping by keyword."""
@@ -331,7 +331,7 @@ class Session:
 
     def save(self) -> str:
         """Writes a checkpoint now, and gives its path. Workers that call it together make one."""
-        with self._call():
+        with self._call(saves=True):
             path = self._sharing.run(self._keeper.task(), self._stepper.hand_fed).value.decode()
             self._keeper.announce()
             return path
@@ -354,7 +354,7 @@ class Session:
         """Waits for the other workers, saves, and leaves the final state in the model and optimizers."""
         if self._job.session is not self:
             return
-        with self._gate.entered(beside_a_loop=True):
+        with self._gate.entered(beside_a_loop=True, saves=True):
             try:
                 self._inference.leave()
                 self._feed.leave()
@@ -469,9 +469,9 @@ class Session:
             raise UsageError("This Session is closed. Do this inside its `with` block, or open a new one.")
 
     @contextmanager
-    def _call(self, *, beside_a_loop: bool = False) -> Iterator[None]:
+    def _call(self, *, beside_a_loop: bool = False, saves: bool = False) -> Iterator[None]:
         self._check_open()
-        with self._gate.entered(beside_a_loop=beside_a_loop):
+        with self._gate.entered(beside_a_loop=beside_a_loop, saves=saves):
             self._inference.leave()
             self._stepper.settle()
             yield

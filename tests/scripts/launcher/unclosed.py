@@ -1,5 +1,6 @@
 """The README's form, with no `with` and no `close()`. Arguments: a directory, and how the data is read."""
 
+import atexit
 import os
 import signal
 import sys
@@ -28,10 +29,12 @@ class UsesAPool(paceline.Hook):
 
 directory, how = sys.argv[1:]
 model = torch.nn.Linear(4, 1)
-hooks = [Evaluate(Ones(), 8), UsesAPool()]
+hooks = [Evaluate(Ones(), 8), *[UsesAPool()] * (how != "atexit")]
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 session = paceline.Session(model, optimizer, torch.nn.functional.mse_loss, directory=directory, hooks=hooks)
-for x, y in session.batches(Ones(), 4) if how == "batches" else DataLoader(Ones(), 1, num_workers=1):
+if how == "atexit":
+    atexit.register(lambda: print(list(session.evaluate(Ones(), 8))))
+for x, y in session.batches(Ones(), 4) if not how.startswith("SIG") else DataLoader(Ones(), 1, num_workers=1):
     session.step(x, y)
     if how.startswith("SIG") and session.global_step == 7:
         os.killpg(0, signal.Signals[how])

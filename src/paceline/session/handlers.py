@@ -1,0 +1,57 @@
+"""Puts off the script's own signal handlers until a call of the session has returned, when they can save or exit."""
+
+import inspect
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from paceline.termination import ENDINGS, Termination
+
+_FROM_SCHEDULERS = (*ENDINGS, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@contextmanager
+def handlers_put_off(seconds: float) -> Iterator[None]:
+    """For at most `seconds`, since the call may be waiting for a worker that hangs. Repeats count as one signal."""
+    own = _scripts_handlers() if threading.current_thread() is threading.main_thread() else {}
+    timers: dict[int, threading.Timer] = {}
+    overdue: set[int] = set()
+
+    def remind(number: int) -> None:
+        overdue.add(number)
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    def put_off(number: int, frame: object) -> None:
+        if number in overdue:
+            timers.pop(number, None)
+            own[number](number, frame)
+        elif number not in timers:
+            timers[number] = timer = threading.Timer(seconds, remind, [number])
+            timer.daemon = True
+            timer.start()
+
+    for number in own:
+        signal.signal(number, put_off)
+    try:
+        yield
+    finally:
+        for timer in list(timers.values()):
+            timer.cancel()
+        for number, handler in own.items():
+            if signal.getsignal(number) is put_off:  # A hook may have set another.
+                signal.signal(number, handler)
+        for number in list(timers):
+            own[number](number, inspect.currentframe())
+
+
+def _scripts_handlers() -> dict[int, Any]:
+    handlers = ((number, signal.getsignal(number)) for number in _FROM_SCHEDULERS)
+    return {
+        number: handler
+        for number, handler in handlers
+        if callable(handler)
+        and not isinstance(getattr(handler, "__self__", None), Termination)
+        and getattr(handler, "__module__", None) != __name__  # An outer call has put it off already.
+    }
