@@ -353,7 +353,7 @@ def test_no_number_in_a_history_breaks_the_page(job, tmp_path):
 
 
 def test_a_released_run_without_a_history_has_a_page_and_the_command_needs_no_torch(tmp_path):
-    run = TESTS / "data" / "run-v1"
+    run = TESTS / "released" / "folders" / "run-v1"
     before = sorted(run.rglob("*"))
     command = [sys.executable, "-X", "importtime", "-m", "paceline", "report", f"{run}/"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True, timeout=60)
@@ -368,7 +368,7 @@ def test_a_folder_without_a_run_and_an_output_that_cannot_be_written_are_refused
         report(tmp_path / "missing", tmp_path)
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match=r"Cannot write .*page\.html.*--output"):
-        report(TESTS / "data" / "run-v1", tmp_path / "file")
+        report(TESTS / "released" / "folders" / "run-v1", tmp_path / "file")
 
 
 MEASURE = """<iframe src="page.html" width="{}" onload="const d = this.contentDocument, e = d.documentElement;

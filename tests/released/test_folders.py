@@ -1,0 +1,51 @@
+"""Each folder that a release wrote resumes to the result that the release reached, and the commands read it."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from released import scripts
+
+HERE = Path(__file__).parent
+# A table's rows are always float32, and Keras keeps its rate and metrics so. Other CPUs round those differently.
+TOLERANCES = {"tables": 1e-5, "run-v1": 1e-5, "keras": 1e-5}
+
+pytestmark = pytest.mark.timeout(120)
+
+
+@pytest.fixture(params=scripts.SCRIPTS)
+def folder(request, tmp_path):
+    return shutil.copytree(HERE / "folders" / request.param, tmp_path / request.param)
+
+
+def recorded(folder):
+    return load_file(HERE / "results" / f"{folder.name}.safetensors")
+
+
+def command(*arguments):
+    done = subprocess.run([sys.executable, "-m", "paceline", *arguments], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_released_folder_resumes_to_the_result_of_its_release(folder):
+    result, expected = scripts.start(folder.name, folder, is_first=False), recorded(folder)
+    assert result["steps"].tolist() == expected["steps"].tolist(), "the first and last steps differ"
+    assert_close(result, expected, rtol=0, atol=TOLERANCES.get(folder.name, 1e-9))
+
+
+def test_report_and_status_read_a_released_folder(folder, tmp_path):
+    step, page = int(recorded(folder)["steps"][0]), tmp_path / "page.html"
+    said = command("report", folder, "--output", page)
+    assert ("history.json" in said) == (folder.name == "run-v1"), said
+    text = " ".join(re.sub(r"<[^>]*>", " ", page.read_text()).split())
+    assert re.search(rf"Step Size Written {step} [\d.]+ kB", text), "the page does not list the checkpoint"
+    status = json.loads(command("status", folder, "--json"))
+    assert (status["state"], status["global_step"]) == ("finished", step)
