@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Progress
 
-Script = Generator[m.Body, m.Reply, None]
+Script = Generator[m.RequestBody, m.Reply, None]
 
 TENSORS = 300
 """Of the model that is pretended, about as many as GPT-2 medium has. Some messages grow with it."""
@@ -41,16 +41,16 @@ class Plan:
     """The workers of which a gradient has been applied."""
 
     @property
-    def reading(self) -> m.Reading:
+    def reading(self) -> m.DataSpec:
         batch = 1 if self.mode.quorum == 1 or self.mode.period else self.workers
         length = self.workers * (1 if self.by_files else self.steps_each * (self.mode.period or 1))
-        return m.Reading("data", "", length, batch, 1, self.lookahead, self.by_files)
+        return m.DataSpec("data", "", length, batch, 1, self.lookahead, self.by_files)
 
 
 def server(plan: Plan, index: int) -> Script:
     reply = yield m.Hello("ps", index, plan.workers, plan.servers, address=f"127.0.0.1:{index}")
     applied = reply.view.index
-    while isinstance(records := (yield m.Fetch(applied)).body, m.Records):
+    while isinstance(records := (yield m.FetchLog(applied)).body, m.Records):
         applied = records.first + len(records.records) - 1
 
 
@@ -73,52 +73,56 @@ class _Session:
 
     def run(self, session: int) -> Script:
         plan = self._plan
-        terms = m.Terms(plan.mode, _AGREED, directory=plan.directory)
-        opened = yield from self._call(m.Open(session, terms, home=plan.directory, remembers=True))
+        spec = m.SessionSpec(plan.mode, _AGREED, directory=plan.directory)
+        opened = yield from self._call(m.Open(session, spec, home=plan.directory, keeps_journal=True))
         _expect(opened, m.Opened)
         if not opened.replaying:
             yield from self._wait(m.START, "look")
         for call in range(1, plan.calls + 1):
-            yield from self._batches(m.Place(call, False))
+            yield from self._batches(m.ProgramPoint(call, False))
             if plan.evaluates:
                 yield from self._evaluate(f"{call} evaluation")
         yield from self._wait(m.END, "close")
 
-    def _batches(self, place: m.Place) -> Script:
-        plan, deal, details = self._plan, None, {}
-        while isinstance(deal := deal or (yield from self._wait(place, "batch", plan.reading, **details)), m.Deal):
-            if plan.by_files and deal.offset >= plan.steps_each:
-                deal, details = None, {"passed": deal.number}
+    def _batches(self, point: m.ProgramPoint) -> Script:
+        plan, assignment, details = self._plan, None, {}
+        while isinstance(
+            assignment := assignment or (yield from self._wait(point, "batch", plan.reading, **details)), m.Assignment
+        ):
+            if plan.by_files and assignment.offset >= plan.steps_each:
+                assignment, details = None, {"passed": assignment.number}
                 continue
             if plan.stopping and self._index == 0:
                 yield from self._call(m.Stop())
-            deal, details = (yield from self._step(place, deal)), {}
-        _expect(deal, m.End)
+            assignment, details = (yield from self._step(point, assignment)), {}
+        _expect(assignment, m.End)
 
-    def _step(self, place: m.Place, deal: m.Deal) -> Generator[m.Body, m.Reply, m.Deal | None]:
+    def _step(
+        self, point: m.ProgramPoint, assignment: m.Assignment
+    ) -> Generator[m.RequestBody, m.Reply, m.Assignment | None]:
         plan, view = self._plan, self._view
         self._gradients += 1
-        ready = m.Ready(self._gradients, place, deal.number, (0,), view.updates[0], 1.0, 0.5, 1, rates=_RATES)
+        ready = m.Ready(self._gradients, point, assignment.number, (0,), view.updates[0], 1.0, 0.5, 1, rates=_RATES)
         ready.used = 1 if plan.by_files else None
-        if view.roster:
-            ready.era, ready.roster, ready.squares = view.roster.era, view.roster.version, 1.0
+        if view.shard_map:
+            ready.generation, ready.shard_map, ready.squares = view.shard_map.generation, view.shard_map.version, 1.0
         else:
             ready.present = _PRESENT
-        answer = m.Again()
-        while isinstance(answer, m.Again):
+        answer = m.Resend()
+        while isinstance(answer, m.Resend):
             if isinstance(answer := (yield from self._call(ready)), m.Reduce):
                 answer = yield from self._call(m.Vote(answer.round, 1.0))
         _expect(answer, m.Decision)
         if answer.reason is None:
             plan.step = max(plan.step, self._view.step)
             plan.contributors.add(self._index)
-        return answer.deal
+        return answer.assignment
 
     def _evaluate(self, key: str) -> Script:
         step, pieces, details = self._view.step, _PIECES_EACH * self._plan.workers, {}
         while True:
             match (yield from self._call(m.Work(key, step, True, "weights", pieces, **details))):
-                case m.Piece(number=number):
+                case m.WorkItem(number=number):
                     details = {"finished": (number, b"state")}
                 case m.Merge():
                     details = {"result": b"scores"}
@@ -126,24 +130,24 @@ class _Session:
                     return _expect(answer, m.Result)
 
     def _wait(
-        self, place: m.Place, wants: str, reading: m.Reading | None = None, **details: int
-    ) -> Generator[m.Body, m.Reply, m.Answer]:
+        self, point: m.ProgramPoint, wants: str, reading: m.DataSpec | None = None, **details: int
+    ) -> Generator[m.RequestBody, m.Reply, m.Answer]:
         while True:
-            answer, details = (yield from self._call(m.Next(place, wants, reading, **details))), {}
+            answer, details = (yield from self._call(m.Next(point, wants, reading, **details))), {}
             match answer:
-                case m.Restore():
-                    yield from self._call(m.Restored(answer.ticket, Progress(updates=[0])))
-                case m.Share() | m.CatchUp() | m.Hold():
-                    details = {"done": answer.ticket}
+                case m.Initialize():
+                    yield from self._call(m.Initialized(answer.command_id, Progress(updates=[0])))
+                case m.SendState() | m.LoadState() | m.CopyServerState():
+                    details = {"done": answer.command_id}
                 case m.Reduce():
                     yield from self._call(m.Vote(answer.round, 1.0))
-                case m.Conclude():
+                case m.Finalize():
                     return (yield from self._call(m.Finish("")))
                 case _:
-                    _expect(answer, m.Deal | m.End | m.Ok | m.Closed)
+                    _expect(answer, m.Assignment | m.End | m.Ok | m.Closed)
                     return answer
 
-    def _call(self, body: m.Body) -> Generator[m.Body, m.Reply, m.Answer]:
+    def _call(self, body: m.RequestBody) -> Generator[m.RequestBody, m.Reply, m.Answer]:
         reply = yield body
         self._view = reply.view or self._view
         return reply.body

@@ -14,7 +14,7 @@ from benchmarks.job import PATIENCE, Job
 from benchmarks.report import print_figures, print_table, spread
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
-from paceline.coordinator.client import status
+from paceline.coordinator.remote import status
 from paceline.protocol.messages import Mode
 from paceline.settings import Settings
 

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from conftest import marked
 from hosts.machines import release
 from hosts.wire import DEADLINE, ask, environment
-from paceline.coordinator import client
-from paceline.coordinator import errands as e
+from paceline.coordinator import remote
+from paceline.coordinator import rpcs as e
 from paceline.coordinator.record import read_status
 from paceline.coordinator.relay import RelayFileSystem
 from paceline.errors import CheckpointError, ClusterError
@@ -46,7 +46,7 @@ UNREADABLE = {
     "four billion items": b"\xdd\xff\xff\xff\xff",
     "four gigabytes": b"\x92\xdb\xff\xff\xff\xff",
     "nested": b"\x91" * 1_000_000,
-    "nested in a field from the future": b"\x94" + encode(e.Errand(1, e.Clock()))[1:] + b"\x91" * 1_000_000,
+    "nested in a field from the future": b"\x94" + encode(e.RpcRequest(1, e.Clock()))[1:] + b"\x91" * 1_000_000,
 }
 
 
@@ -56,8 +56,8 @@ class Job:
         self.coordinator, self.server, self.spare = free_addresses(3)
         self.ps, self.chief = self.start("ps"), self.start("chief", PAUSE=7)
         self.chief.wait_for("paused")
-        self.worker_name, self.server_name, era = re.search(r"names (\w+) (\w+) (\d+)", self.chief.log).groups()
-        self.era = int(era)
+        self.worker_name, self.server_name, generation = re.search(r"names (\w+) (\w+) (\d+)", self.chief.log).groups()
+        self.generation = int(generation)
 
     def start(self, kind, *, jobs=(), **environ):
         cluster = tf_config({"chief": [self.coordinator], "ps": [self.server]} | dict(jobs), kind)
@@ -93,8 +93,8 @@ def coordinator(job):
     name, numbers = secrets.token_hex(6), iter(range(1, 1000))
 
     def answer(body):
-        if isinstance(body, e.ErrandBody):
-            return msgspec.msgpack.decode(ask(channel, encode(e.Errand(1, body))), type=e.Report).outcome
+        if isinstance(body, e.RpcBody):
+            return msgspec.msgpack.decode(ask(channel, encode(e.RpcRequest(1, body))), type=e.RpcReply).outcome
         return msgspec.msgpack.decode(ask(channel, encode(m.Request(name, next(numbers), body))), type=m.Reply).body
 
     with closing(Channel(job.coordinator, 10, name=name)) as channel:
@@ -111,7 +111,7 @@ def assert_refused(answer, text):
 )
 def test_strangers_are_turned_away_by_name(job, variables):
     with environment(**variables):
-        link = client.RemoteLink(job.coordinator, HELLO, Settings())
+        link = remote.RemoteClient(job.coordinator, HELLO, Settings())
         with pytest.raises(ClusterError, match="PACELINE_SECRET"):
             link.enter()
         link.close(finished=False)
@@ -180,16 +180,16 @@ def test_a_task_that_does_not_fit_is_refused(coordinator, fields, text):
 
 
 def test_absurd_requests_to_the_coordinator_are_refused(job, coordinator):
-    ready = m.Ready(1, m.Place(2, False), 1, (99,), 0, 1.0, 0.0)
-    assert coordinator(ready) == m.Retired()
+    ready = m.Ready(1, m.ProgramPoint(2, False), 1, (99,), 0, 1.0, 0.0)
+    assert coordinator(ready) == m.Evicted()
     assert coordinator(HELLO) == m.Ok()
-    terms = m.Terms(m.Mode(True), {})
+    terms = m.SessionSpec(m.Mode(True), {})
     for body, text in [
         (ready, "outside a session"),
         (m.Open(0, replace(terms, agreed={"tensor": "other"})), "differ"),
         (m.Open(1, replace(terms, optimizers=2**33)), "optimizers"),
-        (m.Next(m.Place(2**60, False), "batch", m.Reading("", "", 1, 1, 1)), "`batches` call"),
-        (m.Next(m.Place(2, False), "batch", m.Reading("", "", 1, 1, 1, 2**40)), "prefetch"),
+        (m.Next(m.ProgramPoint(2**60, False), "batch", m.DataSpec("", "", 1, 1, 1)), "`batches` call"),
+        (m.Next(m.ProgramPoint(2, False), "batch", m.DataSpec("", "", 1, 1, 1, 2**40)), "prefetch"),
         (e.Reserve(2**40), "at most"),
         (e.Reserve(-1), "at most"),
     ]:
@@ -206,13 +206,13 @@ def test_the_relay_serves_the_directory_and_nothing_else(job, coordinator):
     before = sorted(folder.iterdir())
     for path in (folder / "private", folder / "run/../private", folder / "run-2/new", "run/new", folder):
         for action in ("look", "list", "read", "finish", "delete"):
-            assert_refused(coordinator(e.File(action, str(path), length=9)), "not a file of this job")
+            assert_refused(coordinator(e.FileRequest(action, str(path), length=9)), "not a file of this job")
     for path in (job.directory, job.directory / "lock.json"):
-        assert_refused(coordinator(e.File("write", str(path))), "not a file of this job")
+        assert_refused(coordinator(e.FileRequest("write", str(path))), "not a file of this job")
     assert sorted(folder.iterdir()) == before and (folder / "private").read_text() == "private"
 
-    assert coordinator(e.File("write", f"{job.directory}/sparse", data=b"x")) == e.Stored()
-    assert_refused(coordinator(e.File("finish", f"{job.directory}/sparse", offset=2**42, data=b"x")), "offset")
+    assert coordinator(e.FileRequest("write", f"{job.directory}/sparse", data=b"x")) == e.Stored()
+    assert_refused(coordinator(e.FileRequest("finish", f"{job.directory}/sparse", offset=2**42, data=b"x")), "offset")
 
     relayed = Folder.at(f"{RelayFileSystem.protocol}://{job.coordinator}{job.directory}")
     try:
@@ -231,16 +231,16 @@ def test_absurd_requests_to_a_server_are_refused(job):
     structure, _ = tree.flatten(([torch.zeros(1)], []))
 
     def install(dtype, shape):
-        return s.Install(s.Layout([], [], False, []), Packed(structure, {"0": (dtype, shape)}), b"", [])
+        return s.Install(s.ShardLayout([], [], False, []), Packed(structure, {"0": (dtype, shape)}), b"", [])
 
-    def answer(body, server=job.server_name, era=job.era, shard=0):
-        request = s.Request(server, "stranger", next(numbers), era, 0, shard, body)
-        return msgspec.msgpack.decode(ask(channel, encode(request), [b"1234"]), type=s.Reply).body
+    def answer(body, server=job.server_name, generation=job.generation, shard=0):
+        request = s.ShardRequest(server, "stranger", next(numbers), generation, 0, shard, body)
+        return msgspec.msgpack.decode(ask(channel, encode(request), [b"1234"]), type=s.ShardReply).body
 
     numbers = iter(range(1, 1000))
     with closing(Channel(job.server, 10)) as channel:
         assert answer(install("float32", (1,)), server="of another job") == s.Gone()
-        assert answer(install("float32", (1,)), era=job.era - 1) == s.Gone()
+        assert answer(install("float32", (1,)), generation=job.generation - 1) == s.Gone()
         assert_refused(answer(install("float32", (2**20, 2**20))), "not of the size")
         assert_refused(answer(install("float32", (2**62, 2**62, 0))), "no tensor can have")
         assert_refused(answer(install("float32", (-1,))), "no tensor can have")
@@ -249,4 +249,4 @@ def test_absurd_requests_to_a_server_are_refused(job):
         assert answer(s.Pull([], False), shard=2**40) == s.Gone()
         assert answer(s.Attach(Handle(os.getpid(), 0, b""))) == s.Gone()
         # Nothing reads a gradient until the coordinator commits it, and it commits none of a stranger's.
-        assert answer(s.Stage(1, [2**40, -5], [(9, 2**40)], False)) == m.Ok()
+        assert answer(s.StageGradient(1, [2**40, -5], [(9, 2**40)], False)) == m.Ok()

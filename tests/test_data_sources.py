@@ -25,7 +25,7 @@ from paceline.data.order import order
 from paceline.data.slicing import bounds
 from paceline.data.sources import Exhausted, open_source
 from paceline.errors import DataError, PacelineWarning, UsageError
-from paceline.protocol.messages import Span
+from paceline.protocol.ledger import Span
 
 X, Y = torch.arange(46.0).view(23, 2), torch.arange(23)
 PAIRS = list(zip(X, Y, strict=True))
@@ -161,7 +161,7 @@ def test_a_long_order_is_pytorchs_permutation_whichever_epoch_came_before(source
 LONG_EPOCHS = """
 import numpy, psutil
 from paceline.data.sources import open_source
-from paceline.protocol.messages import Span
+from paceline.protocol.ledger import Span
 length = 20_000_000
 data = open_source(numpy.broadcast_to(1, length), 8, shuffle=True, seed=0, training=True)
 before = psutil.Process().memory_info().rss

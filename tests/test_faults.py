@@ -54,7 +54,7 @@ def test_killing_a_worker_the_coordinator_and_the_chief_leaves_the_result_unchan
         ("allreduce", 0, "before Ready"),
         ("allreduce", 1, "after Ready"),
         ("allreduce", 1, "after Next"),
-        ("sync", 0, "before Freeze"),
+        ("sync", 0, "before TakeSnapshot"),
         ("sync", 1, "before Work"),
         ("async", 0, "after Epochs"),
         ("async", 1, "before Next"),

@@ -20,16 +20,16 @@ from paceline.checkpoint.contents import Contents
 from paceline.checkpoint.read import read
 from paceline.checkpoint.write import write
 from paceline.cli.status_view import render
-from paceline.coordinator import errands as e
-from paceline.coordinator.desk import RunRecord
+from paceline.coordinator import rpcs as e
+from paceline.coordinator.core import RunRecord
 from paceline.coordinator.record import read_status
 from paceline.coordinator.service import Service
 from paceline.errors import CheckpointError, UsageError
 from paceline.protocol import messages as m
-from paceline.protocol.status import Fault, Status, TaskStatus
+from paceline.protocol.coordinator.status import Fault, Status, TaskStatus
 from paceline.server import messages as s
-from paceline.server.service import _Service
-from paceline.server.store import Store
+from paceline.server.service import ServerService
+from paceline.server.store import ShardStore
 from paceline.settings import Settings
 from paceline.storage import manifest
 from paceline.storage.archive import Archive
@@ -81,7 +81,7 @@ ERRANDS = [
     e.Put("store", "key", 0, b"data", False),
     e.Put("store", "key", 4, b"more", True),
     e.Get("store", "key", 2),
-    e.Probe("worker0.1"),
+    e.AskWaitStatus("worker0.1"),
     e.Describe(),
     e.Reserve(2),
     e.Locate(0),
@@ -109,11 +109,11 @@ def test_the_coordinator_outlives_any_message(seed, tmp_path, monkeypatch, caplo
                     event.sender.encode(), mutated(encode(event), rng) if is_harmed else encode(event), []
                 )
                 if is_harmed:
-                    service._on_message(b"caller", mutated(encode(e.Errand(1, rng.choice(ERRANDS))), rng), [])
+                    service._on_message(b"caller", mutated(encode(e.RpcRequest(1, rng.choice(ERRANDS))), rng), [])
                     assert b"cannot follow" not in outbox.sent[-1]
             service._tick(1.0)
-            service._on_message(b"caller", encode(e.Errand(1, e.Describe())), [])
-        assert isinstance(msgspec.msgpack.decode(outbox.sent[-1], type=e.Report).outcome, e.Described)
+            service._on_message(b"caller", encode(e.RpcRequest(1, e.Describe())), [])
+        assert isinstance(msgspec.msgpack.decode(outbox.sent[-1], type=e.RpcReply).outcome, e.Described)
         assert not any(b"MemoryError" in header for header in outbox.sent)
         service._events.recover()
         service._events.close()
@@ -123,19 +123,21 @@ def test_a_server_answers_any_message_and_keeps_its_weights():
     model = torch.nn.Linear(3, 2)
     optimizer = torch.optim.Adam(model.parameters())
     replica = Replica(model, [optimizer])
-    pieces = [placement.Piece(index, entry) for index, entry in enumerate(replica.inventory.entries)]
+    pieces = [placement.TensorPart(index, entry) for index, entry in enumerate(replica.inventory.entries)]
     values = [parameter.detach() for parameter in model.parameters()]
     packed, frames = codec.pack((values, [{}]))
-    install = s.Install(s.Layout(pieces, [optimizers.recipe_of(optimizer)], False, []), packed, replica.rates(), [])
-    service = _Service(outbox := Outbox(), None, outbox.address, Settings())
-    service._store = Store("server", 1, 0)
+    install = s.Install(
+        s.ShardLayout(pieces, [optimizers.recipe_of(optimizer)], False, []), packed, replica.rates(), []
+    )
+    service = ServerService(outbox := Outbox(), None, outbox.address, Settings())
+    service._store = ShardStore("server", 1, 0)
 
     def send(task, number, shard, body, harm=lambda data: data):
-        service._on_request(b"peer", harm(encode(s.Request("server", task, number, 1, 0, shard, body))), frames)
+        service._on_request(b"peer", harm(encode(s.ShardRequest("server", task, number, 1, 0, shard, body))), frames)
 
     for shard in (0, 7):
         send("worker", 1, shard, install)
-    bodies = [s.Stage(1, [0, 1], [(0, 12)], False), s.Pull([-1, -1], False), s.Read(), s.Release()]
+    bodies = [s.StageGradient(1, [0, 1], [(0, 12)], False), s.Pull([-1, -1], False), s.Read(), s.Release()]
     bodies += [s.Attach(Handle(os.getpid(), 0, b""))]
     rng = Random(0)
     with little_memory():
@@ -146,7 +148,7 @@ def test_a_server_answers_any_message_and_keeps_its_weights():
                 send(str(number), 1, 7, msgspec.Raw(mutated(encode(body), rng)))
             else:
                 send(str(number), 1, 0, body, lambda data: mutated(data, rng))
-    answers = [msgspec.msgpack.decode(header, type=s.Reply).body for header in outbox.sent]
+    answers = [msgspec.msgpack.decode(header, type=s.ShardReply).body for header in outbox.sent]
     assert {m.Ok, m.Refused, s.Gone, s.Pulled} <= set(map(type, answers))
     assert_did_not_run_out_of_memory(str([answer for answer in answers if isinstance(answer, m.Refused)]))
     assert all(map(torch.equal, service._store.shards[0].values, values))

@@ -17,12 +17,12 @@ import torch.nn.functional as F
 
 import paceline
 from paceline import addresses
-from paceline.coordinator import errands as e
-from paceline.coordinator.courier import Courier
+from paceline.coordinator import rpcs as e
+from paceline.coordinator.client import CoordinatorClient
 from paceline.coordinator.files import mark_of
-from paceline.coordinator.link import Link
 from paceline.coordinator.recorder import Recorder
-from paceline.coordinator.relay import find_store
+from paceline.coordinator.relay import find_directory
+from paceline.coordinator.rpc_client import RpcClient
 from paceline.protocol import messages as m
 from paceline.settings import Settings
 from paceline.storage.archive import Archive
@@ -166,10 +166,10 @@ def test_a_fault_in_the_history_never_touches_training(tmp_path, monkeypatch, ca
 
 
 def test_a_checkpoint_fetches_only_the_calls_that_are_new_and_still_holds_all(tmp_path, monkeypatch):
-    sizes, call = [], Link.call
+    sizes, call = [], CoordinatorClient.exchange
 
     def measured(link, body, idle=None):
-        if isinstance(answer := call(link, body, idle), m.Frozen):
+        if isinstance((answer := call(link, body, idle)).body, m.SnapshotTaken):
             sizes.append(len(msgspec.msgpack.encode(answer)))
         return answer
 
@@ -182,7 +182,7 @@ def test_a_checkpoint_fetches_only_the_calls_that_are_new_and_still_holds_all(tm
                 session.save()
         return steps
 
-    monkeypatch.setattr(Link, "call", measured)
+    monkeypatch.setattr(CoordinatorClient, "exchange", measured)
     assert run(12) == list(range(10, 130, 10))
     assert max(sizes[2:]) < 1.2 * sizes[2]
     assert run(13) == list(range(10, 140, 10))
@@ -201,8 +201,8 @@ def test_a_shared_directory_is_recognised_while_the_next_session_takes_its_lock(
             races.pop()()
         return located
 
-    assert find_store(locate, "localhost:1", str(tmp_path), 0).url == str(tmp_path)
-    elsewhere = find_store(lambda _: e.Located(str(tmp_path), "another host's"), "localhost:1", str(tmp_path), 0)
+    assert find_directory(locate, "localhost:1", str(tmp_path), 0).url == str(tmp_path)
+    elsewhere = find_directory(lambda _: e.Located(str(tmp_path), "another host's"), "localhost:1", str(tmp_path), 0)
     assert elsewhere.url.startswith("paceline://")
 
 
@@ -220,12 +220,12 @@ def test_a_message_that_takes_longer_than_a_lease_arrives():
             target.shutdown(socket.SHUT_RDWR)
 
     with closing(listener), socket.create_server(("127.0.0.1", 0)) as entrance, ThreadPoolExecutor(3) as pool:
-        courier = Courier(addresses.join(*entrance.getsockname()), Settings(lease=lease))
-        answer = pool.submit(courier.run_within, e.Put("parcel", "key", 0, data, True), 15)
+        rpc_client = RpcClient(addresses.join(*entrance.getsockname()), Settings(lease=lease))
+        answer = pool.submit(rpc_client.run_within, e.Put("state", "key", 0, data, True), 15)
         near, far = entrance.accept()[0], socket.create_connection(addresses.split(listener.address))
         pool.submit(carry, near, far.dup()), pool.submit(carry, far, near.dup())
         peer, header, frames = listener.receive()
-        errand = msgspec.msgpack.decode(joined(header, frames), type=e.Errand)
-        listener.send(peer, *split(msgspec.msgpack.encode(e.Report(errand.number, e.Stored()))))
-        assert (errand.body.data, answer.result()) == (data, e.Stored())
-        courier.close()
+        rpc = msgspec.msgpack.decode(joined(header, frames), type=e.RpcRequest)
+        listener.send(peer, *split(msgspec.msgpack.encode(e.RpcReply(rpc.number, e.Stored()))))
+        assert (rpc.body.data, answer.result()) == (data, e.Stored())
+        rpc_client.close()

@@ -31,7 +31,7 @@ from paceline.launcher.function import launch
 from paceline.launcher.output import Console, Lines
 from paceline.launcher.plan import make_plan
 from paceline.launcher.restarts import RestartBudget
-from paceline.protocol.status import Status
+from paceline.protocol.coordinator.status import Status
 
 SCRIPTS = Path(__file__).parent / "scripts" / "launcher"
 ACT = str(SCRIPTS / "act.py")

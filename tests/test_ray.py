@@ -13,7 +13,7 @@ import pytest
 from launching.commands import PACELINE, SCRIPTS, checked_results, lives
 from launching.ray_cluster import ADDRESS, RayCluster
 from paceline.errors import UsageError
-from paceline.launcher.on_ray import parcel, room
+from paceline.launcher.on_ray import bundle, room
 
 ON_RAY = [*PACELINE, "run", "--on", "ray"]
 SECRET = secrets.token_hex(16)
@@ -26,14 +26,14 @@ def test_modules_are_sent_but_not_data_or_environments(tmp_path, monkeypatch):
         (tmp_path / name).write_text(name)
     (tmp_path / "nets" / "loop").symlink_to(tmp_path)
     monkeypatch.chdir(tmp_path)
-    packed = parcel.pack(parcel.own_folders([".", os.path.dirname(os.__file__), pytest.__path__[0]]), ["settings"])
+    packed = bundle.pack(bundle.own_folders([".", os.path.dirname(os.__file__), pytest.__path__[0]]), ["settings"])
     assert packed.files == {str(tmp_path / name): name.encode() for name in sent}
     assert packed.is_here()
     (tmp_path / "train.py").write_text("another version")
     assert not packed.is_here()
     os.truncate("nets/weights.bin", 200 << 20)
     with pytest.raises(UsageError, match=r"100 MiB at .*weights\.bin"):
-        parcel.pack([], ["nets"])
+        bundle.pack([], ["nets"])
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,6 @@ from torchmetrics.classification import MulticlassAccuracy
 import paceline
 from faults.job import PACELINE, back
 from faults.plan import At
-from paceline.coordinator import link
 from paceline.coordinator.history import Event, History, Interval, Worker
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.hooks import Checkpoint
@@ -146,7 +145,7 @@ def test_a_metric_that_nobody_asked_for_neither_raises_nor_draws_the_scripts_ran
 
 
 def test_a_running_job_has_a_page_and_after_a_kill_its_abandoned_steps_do_not_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(link, "_RECORD_EVERY", 0.0)
+    monkeypatch.setattr("paceline.coordinator.client._RECORD_EVERY", 0.0)
     live, killed, offset = tmp_path / "live", tmp_path / "killed", 0
 
     def loss(outputs, targets):
@@ -225,7 +224,7 @@ class Stuck(MemoryFileSystem):
 
 def test_a_slow_store_holds_up_no_step(tmp_path, monkeypatch):
     fsspec.register_implementation("stuck", Stuck, clobber=True)
-    monkeypatch.setattr(link, "_RECORD_EVERY", 0.0)
+    monkeypatch.setattr("paceline.coordinator.client._RECORD_EVERY", 0.0)
     url = f"stuck://{tmp_path.name}/run"
     Stuck.flows.set()
     with open_session(url) as session:

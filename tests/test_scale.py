@@ -16,7 +16,7 @@ from paceline.coordinator.event_log import EventLog
 from paceline.coordinator.record import read_status
 from paceline.coordinator.service import Service
 from paceline.protocol import messages as m
-from paceline.protocol.machine import Machine
+from paceline.protocol.coordinator.machine import Machine
 from paceline.settings import Settings
 
 encode = msgspec.msgpack.encode
@@ -126,19 +126,19 @@ def test_one_more_worker_costs_a_large_job_no_more_than_a_small_one(name, tmp_pa
 def predictor(index, slots, taken):
     """`slots` stands for the mailbox, and `taken` gets what the receiver finds there."""
     yield m.Hello("worker", index, 12, 0)
-    yield m.Open(0, m.Terms(LOCKSTEP, {}))
+    yield m.Open(0, m.SessionSpec(LOCKSTEP, {}))
     made = cursor = result = None
     while True:
-        answer = yield m.Stream("0 predict", 0, False, "weights", 150, result=result, made=made, cursor=cursor)
+        answer = yield m.Predict("0 predict", 0, False, "weights", 150, result=result, made=made, cursor=cursor)
         made = None
         match answer:
-            case m.Piece():
+            case m.WorkItem():
                 slots[str(index), answer.slot], made = answer.number, answer.slot
-            case m.Receive():
+            case m.ReceiveOutputs():
                 cursor = 0
-            case m.Due(where=None):
+            case m.NextOutput(where=None):
                 result = b""
-            case m.Due():
+            case m.NextOutput():
                 taken.append(slots.pop(answer.where))
                 cursor += 1
             case m.Result():
@@ -159,7 +159,7 @@ def test_no_worker_of_a_prediction_is_forgotten_in_its_queue(seed):
         for flow in machine.run.flows.values() if machine.run else ():
             dealt = {*taken, *flow.made, *flow.taken.values(), *range(flow.cursor or 0)}
             full = Counter(maker for maker, _ in flow.made.values())
-            idle = [worker for worker in machine.run.working if full[worker] < 3]
+            idle = [worker for worker in machine.run.work.working if full[worker] < 3]
             assert flow.cursor is None or len(dealt) == 150 or not idle
     assert taken == list(range(150)) and not scripts
 
@@ -171,7 +171,7 @@ def test_the_log_does_not_repeat_what_grows_with_the_model_and_gives_the_same_ma
         job.run_until(lambda step=step: job.plan.step == step)
         sizes.append(log.stat().st_size)
     assert 0 < (sizes[1] - sizes[0]) / (10 * 10) < light_tasks.TENSORS
-    job.run_until(lambda: len(job.service.machine.run.ready) == 5)
+    job.run_until(lambda: len(job.service.machine.run.workers.ready) == 5)
     job.close()
     events = EventLog(log)
     assert encode(events.recover()) == encode(job.service.machine)

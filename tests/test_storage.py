@@ -20,9 +20,9 @@ from hosts.machines import kill_together, machines
 from hosts.wire import environment
 from paceline import addresses
 from paceline.checkpoint.export import export
-from paceline.coordinator import errands as e
-from paceline.coordinator.courier import Courier
+from paceline.coordinator import rpcs as e
 from paceline.coordinator.record import read_status
+from paceline.coordinator.rpc_client import RpcClient
 from paceline.errors import CheckpointError
 from paceline.hooks import Checkpoint
 from paceline.settings import Settings
@@ -201,9 +201,9 @@ def test_without_a_secret_the_coordinator_relays_no_file(tasks):
         command = [sys.executable, "-m", "paceline.coordinator", "--fd", str(door.fileno()), "--scratch", tasks.folder]
         coordinator = tasks.enter_context(subprocess.Popen(command, pass_fds=[door.fileno()]))
         tasks.callback(coordinator.kill)
-        courier = tasks.enter_context(closing(Courier(addresses.join(*door.getsockname()), Settings())))
+        rpc_client = tasks.enter_context(closing(RpcClient(addresses.join(*door.getsockname()), Settings())))
         with pytest.raises(CheckpointError, match="same directory as an absolute path, or set PACELINE_SECRET"):
-            courier.run(e.File("look", str(tasks.folder)))
+            rpc_client.run(e.FileRequest("look", str(tasks.folder)))
 
 
 @needs_namespaces

@@ -11,8 +11,8 @@ from maths import sums
 from maths.jobs import Job, Layout
 from paceline.data.slicing import bounds
 from paceline.protocol import messages as m
-from paceline.protocol import shares
-from paceline.protocol.run import Run
+from paceline.protocol.coordinator import balance
+from paceline.protocol.coordinator.run import Run
 from paceline.tensors.rules import squared_norm
 
 CASES = {
@@ -57,13 +57,13 @@ def test_a_slow_worker_gets_less_and_the_weights_stay_the_same(job):
 def slices_over_time(seconds_for, workers=4, steps=3000, max_slice=1.5, batch=256):
     """The distinct sizes of the slices, in turn. `seconds_for` takes a step, a worker and its examples."""
     names = [str(index) for index in range(workers)]
-    run, seen = Run(m.Terms(m.Mode(False, max_slice=max_slice), {}), {}, members=dict.fromkeys(names)), []
+    run, seen = Run(m.SessionSpec(m.Mode(False, max_slice=max_slice), {}), {}, members=dict.fromkeys(names)), []
     for step in range(steps):
-        rows = [bounds(batch, part, workers, portion) for part, portion in enumerate(shares.of(run, names))]
+        rows = [bounds(batch, part, workers, portion) for part, portion in enumerate(balance.of(run, names))]
         assert [start for start, _ in rows] + [batch] == [0] + [stop for _, stop in rows]
         seen.append([stop - start for start, stop in rows])
         spent = [(0, seconds_for(step, index, size), 0, 0) for index, size in enumerate(seen[-1])]
-        shares.observe(
+        balance.observe(
             run, {n: m.Ready(0, m.START, 1, (0,), 0, 1, 0, spent=s) for n, s in zip(names, spent, strict=True)}
         )
     return [sizes for sizes, _ in groupby(seen)]

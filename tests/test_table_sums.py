@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import paceline
+from paceline.tensors.row_sums import bags, sum_sparse
 from paceline.tensors.rules import sparse
-from paceline.tensors.tables.sums import bags, sum_sparse
 
 IDS = torch.tensor([3, 3, 0, 5, 1, 1, 1, 1, 6, 3, 0, 1])
 LAYOUTS = {

@@ -34,10 +34,11 @@ if TYPE_CHECKING:
     from paceline.data.shards import Shards
     from paceline.embedding import Embedding, EmbeddingBag
     from paceline.estimator import Estimator
+    from paceline.hooks.base import Hook
+    from paceline.inference.parts import read_predictions
     from paceline.launcher.function import launch
-    from paceline.session.hook import Hook, Step
-    from paceline.session.parts import read_predictions
     from paceline.session.session import Session
+    from paceline.step.result import Step
     from paceline.strategies import (
         AccumulatedGradients,
         AllReduce,
@@ -94,17 +95,17 @@ _HOMES = {
     "Embedding": "embedding",
     "EmbeddingBag": "embedding",
     "Estimator": "estimator",
-    "Hook": "session.hook",
+    "Hook": "hooks.base",
     "Hybrid": "strategies",
     "ModelAverage": "strategies",
     "Session": "session.session",
     "Shards": "data.shards",
-    "Step": "session.hook",
+    "Step": "step.result",
     "SyncReplicas": "strategies",
     "WarmStart": "checkpoint.warm_start",
     "launch": "launcher.function",
     "load_weights": "checkpoint.read",
-    "read_predictions": "session.parts",
+    "read_predictions": "inference.parts",
 }
 
 

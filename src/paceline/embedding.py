@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.session.timer import positive
+from paceline.tensors.row_sums import bags
 from paceline.tensors.tables.rows import Spec
-from paceline.tensors.tables.sums import bags
 from paceline.tensors.tables.table import Table
+from paceline.timer import positive
 
 
 class _Layer(Table):

@@ -16,6 +16,11 @@ class Phases:
         self._spans: deque[Span] | None = None
         self._totals: defaultdict[str, float] = defaultdict(float)
 
+    @property
+    def elapsed(self) -> float:
+        """Seconds in the present phase."""
+        return time.perf_counter() - self._since
+
     def enter(self, phase: str) -> str:
         """Gives the phase that it ends."""
         ended, now = self._phase, time.perf_counter()

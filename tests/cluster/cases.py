@@ -16,7 +16,7 @@ from torch import nn
 import paceline
 from paceline import Session
 from paceline.hooks import StopAtStep
-from paceline.server.messages import Install, Layout, Request
+from paceline.server.messages import Install, ShardLayout, ShardRequest
 from paceline.tensors import codec, tree
 
 DATA = (torch.linspace(-1, 1, 96).view(48, 2), torch.linspace(0, 1, 48).view(48, 1))
@@ -212,8 +212,11 @@ def strangers_at_the_ports(index, folder):
         ports = {c.laddr for task in tasks for c in task.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
         before = session.state_dict()
         zeros, frames = codec.pack(([], []))
-        forged = Install(Layout([], [], False, []), zeros, tree.dumps([]), [])
-        messages = [msgspec.msgpack.encode(Request("guess", "stranger", 1, era, 0, 0, forged)) for era in range(200)]
+        forged = Install(ShardLayout([], [], False, []), zeros, tree.dumps([]), [])
+        messages = [
+            msgspec.msgpack.encode(ShardRequest("guess", "stranger", 1, generation, 0, 0, forged))
+            for generation in range(200)
+        ]
         messages += [cloudpickle.dumps(Trap(str(folder / "unpickled"))), b"", b"\xc1" * 9, b"\x91" * 100_000]
         for address in ports:
             with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:

@@ -8,8 +8,12 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import psutil
+
+import paceline
+from paceline.worker.process import WorkerProcess
 
 CUT_GROUP = 4242
 """A worker that may be cut off takes this group id, by which nftables knows its packets."""
@@ -32,7 +36,10 @@ class At:
 class Injector:
     def __init__(self, plan, folder, index):
         self.plan, self.folder, self.index = plan, folder, index
-        self.link = None
+
+    @cached_property
+    def link(self):
+        return WorkerProcess.of(paceline.Cluster.detect()).client
 
     def reach(self, point):
         """Does this worker's faults in their order."""
@@ -68,7 +75,7 @@ class Injector:
         """Conditions are "worker 1 joining", "ps 0 serving", "worker 0 lost" and "copies 2"."""
         name, _, state = condition.rpartition(" ")
         if name == "copies":
-            return all(len(holders) == int(state) for holders in self.link.outlook().roster.holders)
+            return all(len(holders) == int(state) for holders in self.link.wait_status().shard_map.holders)
         return (task := self.tasks().get(name)) and task.state in state.split("|")
 
     def act(self, fault):

@@ -15,9 +15,8 @@ import paceline
 from faults import nccl
 from faults.plan import CUT_GROUP, At, Injector
 from faults.recipe import BATCH, Recipe
-from paceline.coordinator.link import Link
+from paceline import fault_points
 from paceline.hooks import Checkpoint
-from paceline.session import saving
 
 folder = Path(sys.argv[1])
 job = json.loads((folder / "job.json").read_text())
@@ -27,21 +26,7 @@ if cluster.index == job.get("cuttable"):
     os.setgid(CUT_GROUP)
 if job.get("nccl"):
     nccl.prepare(cluster.index, before_building=lambda: injector.reach("connect"))
-plain_call, plain_write = Link.call, saving.write
-
-
-def call(link, body, idle=None):
-    injector.link = link
-    injector.reach(f"before {type(body).__name__}")
-    answer = plain_call(link, body, idle)
-    injector.reach(f"after {type(body).__name__}")
-    return answer
-
-
-def write(*arguments, **options):
-    manifest = plain_write(*arguments, **options)
-    injector.reach("write")
-    return manifest
+fault_points.listeners.append(injector.reach)
 
 
 def forward(model, x):
@@ -62,7 +47,6 @@ class Count(paceline.Hook):
         self.applied = state["applied"]
 
 
-Link.call, saving.write = call, write
 recipe, count, reasons = Recipe(), Count(), []
 saves = job.get("directory", True)
 ballast = {"ballast": torch.nn.Linear(job["ballast"], 1)} if "ballast" in job else {}

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import paceline
-from paceline.coordinator.client import status
+from paceline.coordinator.remote import status
 
 
 class Session(paceline.Session):

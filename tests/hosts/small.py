@@ -15,15 +15,15 @@ import torch.nn.functional as F
 
 from hosts import pausing
 from paceline.hooks import Checkpoint
-from paceline.session.job import Job
+from paceline.worker.process import WorkerProcess
 from starting.train import BATCH, EPOCHS, INPUTS, TARGETS, build
 
 
 class Session(pausing.Session):
     def pause(self):
         self.save()
-        if (link := Job.of(self.cluster)._link) and (roster := link.view.roster):
-            print("names", link.name, roster.names[0], roster.era, file=sys.stderr)
+        if (link := WorkerProcess.of(self.cluster).client) and (shard_map := link.view.shard_map):
+            print("names", link.name, shard_map.names[0], shard_map.generation, file=sys.stderr)
         super().pause()
 
 
@@ -36,5 +36,5 @@ with Session(model, optimizer, F.mse_loss, hooks=hooks, directory=sys.argv[1]) a
         for inputs, targets in session.batches((INPUTS, TARGETS), BATCH, shuffle=False):
             session.step(inputs, targets)
             if os.environ.get("LEAVE") == str(session.global_step):
-                Job.of(session.cluster).session.abandon(None)
+                WorkerProcess.of(session.cluster).session.abandon(None)
                 sys.exit(sys.stdin.read())

@@ -60,7 +60,7 @@ def steady(worker, skipped=(), fails_at=None, **options):
     failures, left_early = [fails_at] * worker.index, []
 
     def at_the_end_of_backward(_):
-        reducer = session._seat.engine._reducer
+        reducer = session._runtime.backend._reducer
         left_early.append(reducer.collective.sent if reducer else 0)
         if session.global_step in failures:
             failures.clear()

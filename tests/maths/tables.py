@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import paceline
-from paceline.server.client import Client
+from paceline.server.client import ShardClient
 
 ROWS, BATCH = 300, 16
 GENERATOR = torch.Generator().manual_seed(0)
@@ -105,21 +105,21 @@ def two_sessions(worker):
 
 def round_trips(worker):
     """Per step. The first lookup, whose ids are a copy, brings the rows of the three that take columns."""
-    counts, real = [], Client.look_up
+    counts, real = [], ShardClient.look_up
 
     def counted(*arguments):
         counts[-1] += 1
         return real(*arguments)
 
     net, optimizers = build("sgd")
-    Client.look_up = counted
+    ShardClient.look_up = counted
     try:
         with paceline.Session(net, optimizers, F.mse_loss) as session:
             for x, y in session.batches(DATA, BATCH, shuffle=False):
                 counts.append(0)
                 session.step(x, y)
     finally:
-        Client.look_up = real
+        ShardClient.look_up = real
     return counts
 
 

@@ -9,7 +9,7 @@ import threading
 from torch.utils import data as td
 
 from paceline.data.sources import open_source
-from paceline.protocol.messages import Span
+from paceline.protocol.ledger import Span
 
 SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 

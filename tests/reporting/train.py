@@ -23,7 +23,6 @@ injector = Injector([At(**fault) for fault in job["plan"]], folder, index)
 net = network()
 optimizer, hooks = torch.optim.SGD(net.parameters(), RATE), [Checkpoint(every_steps=10)]
 with paceline.Session(net, optimizer, F.cross_entropy, directory=folder / "run", hooks=hooks) as session:
-    injector.link = session.link
     for x, y in session.batches(DATA, BATCH, epochs=EPOCHS, shuffle=False):
         while job.get("recorded") == session.global_step and not history(folder / "run")["intervals"]:
             time.sleep(0.05)

@@ -1,8 +1,7 @@
-"""A seeded simulator: model workers and servers speak the real messages to the real state machine.
+"""A seeded simulator: the real worker protocol and the real coordinator, with faults at any point between them.
 
     PYTHONPATH=tests python -m simulator --schedules 10000   # the soak
     PYTHONPATH=tests python -m simulator --seed 17           # one schedule, with its trace
 
-The models follow `paceline.session`, `paceline.strategies` and `paceline.server`. When those change what
-they send, change the model too.
+What is modelled is the world around the protocol: scripts, tensors, storage, servers and the network.
 """

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from simulator import scenario as s
 from simulator.process import require
-from simulator.worker import ROWS
+from simulator.script import ROWS
 
 
 @dataclass
 class SessionRecord:
-    finals: list = field(default_factory=list)
-    """The index, `is_chief` and weights of each worker that has closed the session."""
+    finals: dict = field(default_factory=dict)
+    """The index, `is_chief` and weights of each worker that has closed the session, by its coordinator's log."""
     skipped: set = field(default_factory=set)
     stop_requested: bool = False
 
@@ -31,16 +31,27 @@ def check_tables(machine):
         oldest = min((server.acknowledged for server in servers.slots if server), default=servers.index)
         require(len(servers.log) == servers.index - oldest, "the log keeps acknowledged records")
     if run:
-        seats = run.seats.keys()
-        for table in (run.members, run.behind, run.running, run.parked, run.ready, run.working, run.reserved):
+        seats = run.workers.members.keys()
+        for table in (
+            run.workers.admitted,
+            run.workers.behind,
+            run.workers.running,
+            run.workers.waiting,
+            run.workers.ready,
+            run.work.working,
+            run.data.reserved,
+        ):
             require(table.keys() <= seats, "a table keeps a worker that has gone")
-        require(all(run.reserved.values()), "an empty reservation is kept")
-        require(run.work_queues.kinds.keys() == run.working.keys(), "the queues for shared work are out of date")
-        require(run.lobby.kinds.keys() == run.parked.keys(), "the lobby is out of date")
-        for worker in run.parked:
-            standings = {(w in run.members, run.behind.get(w)) for w in (worker, run.lobby.head_of(worker))}
+        require(all(run.data.reserved.values()), "an empty reservation is kept")
+        require(run.work.queues.kinds.keys() == run.work.working.keys(), "the queues for shared work are out of date")
+        require(run.workers.wait_queues.kinds.keys() == run.workers.waiting.keys(), "the lobby is out of date")
+        for worker in run.workers.waiting:
+            standings = {
+                (w in run.workers.admitted, run.workers.behind.get(w))
+                for w in (worker, run.workers.wait_queues.head_of(worker))
+            }
             require(len(standings) == 1, "a parked worker is in the wrong queue")
-        require(len(run.leases) <= 5 and len(run.tasks) <= 5, "leases or shared tasks pile up")
+        require(len(run.data.leases) <= 5 and len(run.work.jobs) <= 5, "leases or shared tasks pile up")
         require(not run.progress.calls or len(run.ledger.owed) <= 40, "returned spans pile up")
 
 
@@ -49,7 +60,7 @@ def check_copies(servers):
     seen = {}
     for server in servers:
         for weights in server.shards.values():
-            require(seen.setdefault((server.era, server.applied), weights) == weights, "copies differ")
+            require(seen.setdefault((server.generation, server.applied), weights) == weights, "copies differ")
 
 
 def check_end(world):
@@ -60,17 +71,18 @@ def check_end(world):
         if not record.finals:
             require(world.record.lost_model, "no worker closed a session")
             return
-        weights = record.finals[0][2]
-        require(all(final[2] == weights for final in record.finals), "workers end with different weights")
-        chiefs = {index for index, is_chief, _ in record.finals if is_chief}
-        excused = world.faults.gone_for_good or world.record.lost_model
-        require(len(chiefs) == 1 or (excused and not chiefs), f"the chiefs after close are {chiefs}")
-        _check_updates(program, weights)
-        _check_examples(program, record, weights)
+        for finals in record.finals.values():  # A coordinator without its log does not know that a session closed.
+            weights = finals[0][2]
+            require(all(final[2] == weights for final in finals), "workers end with different weights")
+            chiefs = {index for index, is_chief, _ in finals if is_chief}
+            excused = world.faults.gone_for_good or world.record.lost_model or world.logs_lost
+            require(len(chiefs) == 1 or (excused and not chiefs), f"the chiefs after close are {chiefs}")
+            _check_updates(program, weights)
+            _check_examples(program, record, weights)
 
 
 def _check_updates(program, weights):
-    mode = program.terms.mode
+    mode = program.spec.mode
     gradients = [gradient for update in weights for gradient in update]
     require(len(set(gradients)) == len(gradients), "a gradient is applied twice")
     for step, update in enumerate(weights):
@@ -94,8 +106,8 @@ def _check_examples(program, record, weights):
     batches = [batch for update in weights if (batch := [e for g in update for e in g.examples])]
     used = Counter(example for batch in batches for example in batch)
     require(all(count == 1 for count in used.values()), "an example is used twice")
-    stopped, lockstep = record.stop_requested or len(weights) == program.last_step, not program.terms.mode.quorum
-    lockstep &= not program.terms.mode.period
+    stopped, lockstep = record.stop_requested or len(weights) == program.last_step, not program.spec.mode.quorum
+    lockstep &= not program.spec.mode.period
     first_epoch = 0
     for number, call in enumerate(_calls(program), 1):
         got = [batch for batch in batches if batch[0][0] == number]

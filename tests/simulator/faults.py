@@ -28,7 +28,7 @@ class Faults:
             self._world.after(self._rng.choice([0, 0, 6]), lambda: self._strike(fault, task))
 
     def breaks_collective(self, worker):
-        if not self._failing_collectives:
+        if not self._failing_collectives or worker.session.spec.mode.is_sharded:
             return False
         self._failing_collectives -= 1
         self._count("collective", worker)
@@ -67,6 +67,9 @@ class Faults:
         elif kind == "coordinator":
             self.struck["restart", "coordinator", world.last_event] += 1
             world.restart_coordinator()
+        elif kind == "lose log":
+            self.struck["lose log", "coordinator", world.last_event] += 1
+            world.lose_log()
         elif kind == "kill all":
             for task in tasks:
                 self._kill(task, kind)
@@ -89,6 +92,10 @@ class Faults:
             if task.session:
                 self._count(kind, task)
                 world.resume(task, Interrupted())
+        elif kind == "terminate":
+            if task.session and task.session.spec.directory and not task.has_sigterm:
+                self._count(kind, task)
+                task.terminate()
         elif kind == "drain ps":
             self._count("drain", task)
             task.draining = True
@@ -97,7 +104,7 @@ class Faults:
             self._kill(task, "kill")
             if kind == "kill for good" and len(self.gone_for_good) + 1 < world.scenario.workers:
                 self.gone_for_good.add(task.index)
-                world.after(self._delay(), lambda: world.handle(m.Absent(task.index)))
+                world.ended_for_good(task.index, within=self._delay())
             else:
                 self.restart(task)
 

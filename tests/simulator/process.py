@@ -1,20 +1,7 @@
 """A simulated process: a generator that yields wherever it could be delayed, frozen or killed."""
 
 from paceline.protocol import messages as m
-
-
-class Retired(Exception):
-    pass
-
-
-class Refusal(Exception):
-    def __init__(self, error, text):
-        super().__init__(f"{error}: {text}")
-        self.error, self.text = error, text
-
-
-class Unavailable(Exception):
-    """The shared state cannot be had just now."""
+from paceline.protocol.exceptions import EvictedError
 
 
 class Interrupted(Exception):
@@ -60,17 +47,12 @@ class Process:
     def take(self):
         reply, self.request = self.reply, None
         self.view = reply.view or self.view
-        if isinstance(reply.body, m.Refused):
-            raise Refusal(reply.body.error, reply.body.text)
-        if isinstance(reply.body, m.Retired):
-            raise Retired
-        return reply.body
+        return reply
 
     def call(self, body):
         self.send(body)
-        at = f"Next {body.wants}" if isinstance(body, m.Next) else type(body).__name__
-        yield from self.pause(at, lambda: self.reply)
-        return self.take()
+        yield from self.pause(type(body).__name__, lambda: self.reply)
+        return self.take().answer()
 
     def enter(self):
         world, scenario = self.world, self.world.scenario
@@ -80,8 +62,9 @@ class Process:
             self.view = m.View()
             try:
                 if isinstance((yield from self.call(hello)), m.Ok):
+                    self.log = world.log_of[self.name]
                     return
-            except Retired:
+            except EvictedError:
                 pass
             yield from self.sleep(30)
 

@@ -6,8 +6,9 @@ from random import Random
 from paceline.protocol import messages as m
 
 RARE_POINTS = (
-    "Restore", "Restored", "Share", "CatchUp", "Hold", "Conclude", "Finish", "Freeze", "Reduce", "Vote", "Pool",
-    "Work", "Merge", "Open", "Install", "Read", "Publish", "Refill", "Measure", "Next close", "Next step",
+    "Initialize", "Initialized", "SendState", "LoadState", "CopyServerState", "Finalize", "Finish", "TakeSnapshot",
+    "Reduce", "Vote", "AllReduceStats", "CollectiveRequest", "RunCollective", "Work", "Predict", "Merge", "Open",
+    "Install", "Read", "Publish", "CopyShard", "MeasureNorm", "Next close", "Next step",
 )  # fmt: skip
 
 
@@ -18,6 +19,7 @@ class Evaluate:
     """ "all", "chief" or "odd"."""
     chief_first: bool
     known_length: bool
+    predicts: bool
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Batches:
     """Ready batches of three rows each, whose number is learnt by reading."""
     lookahead: int
     gan: bool
-    pool: bool
+    reduces_stats: bool
     skip_batch: int | None
     """The whole batch with this position is skipped."""
     skip_slice: int | None
@@ -73,7 +75,7 @@ Statement = Batches | Files | Evaluate | Save | HandFed | Epochs
 
 @dataclass(frozen=True)
 class Program:
-    terms: m.Terms
+    spec: m.SessionSpec
     statements: tuple[Statement, ...]
     last_step: int | None
     save_every: int | None
@@ -104,7 +106,7 @@ def draw(rng: Random) -> Scenario:
     copies = rng.randint(1, min(2, max(servers, 1)))
     sessions = tuple(_program(rng, number, workers, servers, copies) for number in range(rng.choice([1, 1, 2])))
     kinds = ["kill", "kill", "kill chief", "kill for good", "freeze", "freeze", "kill all", "coordinator"]
-    kinds += ["interrupt"]
+    kinds += ["interrupt", "terminate", "lose log"]
     kinds += ["kill ps"] * 4 + ["freeze ps", "drain ps"] if servers else ["collective"] * 2
     faults = tuple(
         Fault(
@@ -125,9 +127,12 @@ def _program(rng: Random, number: int, workers: int, servers: int, copies: int) 
     on_servers = bool(servers) and rng.random() < 0.95
     quorum, staleness = rng.choice(kinds) if on_servers else (None, None)
     period = rng.choice([None, None, None, 1, 3]) if staleness is None else None
-    mode = m.Mode(on_servers, quorum, staleness, on_servers and copies == 1 and directory is not None, period)
+    ranks = workers if not (on_servers or period) and rng.random() < 0.35 else 0
+    mode = m.Mode(on_servers, quorum, staleness, on_servers and copies == 1 and directory is not None, period, ranks)
     gan = rng.random() < 0.2 and not period
-    terms = m.Terms(mode, {}, "", 1 + gan, rng.choice([None, 1.0]), directory=directory, stateful=rng.random() < 0.3)
+    spec = m.SessionSpec(
+        mode, {}, "", 1 + gan, rng.choice([None, 1.0]), directory=directory, stateful=rng.random() < 0.3
+    )
 
     def maybe(chance, value):
         return value if rng.random() < chance else None
@@ -136,17 +141,25 @@ def _program(rng: Random, number: int, workers: int, servers: int, copies: int) 
         callers = rng.choice(["all", "all", "chief", "odd"])
         if directory and rng.random() < 0.3:
             return Save(callers)
-        return Evaluate(rng.randint(0, 4), callers, rng.random() < 0.3, rng.random() < 0.7)
+        return Evaluate(rng.randint(0, 4), callers, rng.random() < 0.3, rng.random() < 0.7, rng.random() < 0.25)
 
     def batches():
         ready = rng.random() < 0.25
         length = rng.randint(1, 4) if ready else rng.randint(1, 10)
         spots = [maybe(chance, rng.randrange(length)) for chance in (0.15, 0.15, 0.1, 0.15, 0.04)]
-        size, pool = 1 if ready else rng.randint(2, 6), quorum is None and rng.random() < 0.2
+        size, reduces_stats = 1 if ready else rng.randint(2, 6), quorum is None and not ranks and rng.random() < 0.2
         if not ready and not gan and rng.random() < 0.2:
             return Files(tuple(rng.choice([0, 1, 3, 7]) for _ in range(rng.randint(1, 4))), size, rng.choice([1, 2]))
         return Batches(
-            length, size, rng.choice([1, 1, 2]), ready, rng.choice([0, 2]), gan, pool, *spots, maybe(0.2, shared())
+            length,
+            size,
+            rng.choice([1, 1, 2]),
+            ready,
+            rng.choice([0, 2]),
+            gan,
+            reduces_stats,
+            *spots,
+            maybe(0.2, shared()),
         )
 
     def hand_fed():
@@ -158,4 +171,4 @@ def _program(rng: Random, number: int, workers: int, servers: int, copies: int) 
 
     makers = [batches, batches, batches, shared, shared, hand_fed, epochs]
     statements = tuple(rng.choice(makers)() for _ in range(rng.randint(1, 3)))
-    return Program(terms, statements, maybe(0.15, rng.randint(0, 8)), maybe(0.5, rng.randint(1, 4)))
+    return Program(spec, statements, maybe(0.15, rng.randint(0, 8)), maybe(0.5, rng.randint(1, 4)))

@@ -1,7 +1,8 @@
 """A model of a server. A shard is the tuple of the updates applied to it, and an update a tuple of gradients."""
 
 from paceline.protocol import messages as m
-from simulator.process import Process, Retired, require
+from paceline.protocol.exceptions import EvictedError
+from simulator.process import Process, require
 
 
 class Server(Process):
@@ -15,24 +16,26 @@ class Server(Process):
             yield from self.enter()
             try:
                 yield from self._serve()
-            except Retired:
+            except EvictedError:
                 continue
             if self.draining:
                 self.world.faults.restart(self)
             return
 
-    def is_due(self, era, index):
-        return not self.frozen and (era < self.era or (era == self.era and index <= self.applied))
+    def is_due(self, generation, index):
+        return not self.frozen and (
+            generation < self.generation or (generation == self.generation and index <= self.applied)
+        )
 
-    def refuses(self, era, task):
-        return era < self.era or task in self.retired
+    def refuses(self, generation, task):
+        return generation < self.generation or task in self.retired
 
     def _serve(self):
         self.serving, self.applied, self.retired = self.name, self.view.index, set()
-        self._reset(self.view.roster.era)
+        self._reset(self.view.shard_map.generation)
         while True:
             told = self.draining
-            self.send(m.Fetch(self.applied, self.measured, self.filled, told))
+            self.send(m.FetchLog(self.applied, self.measured, self.filled, told))
             yield from self.pause("Fetch", lambda told=told: self.reply or self.draining != told or self._copied())
             for shard, weights in self._copied():
                 record, _, backlog = self.filling.pop(shard)
@@ -40,14 +43,14 @@ class Server(Process):
                 self.filled = [*self.filled[-len(self.shards) :], record]
             if not self.reply:
                 continue
-            answer = self.take()
+            answer = self.take().answer()
             if isinstance(answer, m.Exit):
                 return
             require(answer.first <= self.applied + 1, "the log has a gap")
             for record in answer.records[self.applied + 1 - answer.first :]:
                 self._apply(record)
                 yield from self.pause(type(record).__name__)
-            if self.applied == self.world.machine.servers.index:
+            if self.log == self.world.logs_lost and self.applied == self.world.machine.servers.index:
                 require(all(len(some) <= 1 for some in self.staged.values()), "staged gradients pile up")
 
     def _copied(self):
@@ -55,12 +58,12 @@ class Server(Process):
             (shard, source.snapshots[self.name, shard])
             for shard, (record, name, _) in self.filling.items()
             if (source := self.world.server(name))
-            and source.is_due(self.era, record)
+            and source.is_due(self.generation, record)
             and (self.name, shard) in source.snapshots
         ]
 
-    def _reset(self, era):
-        self.era, self.measured, self.filled = era, None, []
+    def _reset(self, generation):
+        self.generation, self.measured, self.filled = generation, None, []
         self.shards, self.filling, self.staged, self.snapshots = {}, {}, {}, {}
 
     def _apply(self, record):
@@ -71,7 +74,7 @@ class Server(Process):
                     self.shards[shard] += (self._gradients(record.parts, shard, dict.pop),)
                 for shard, (_, _, backlog) in self.filling.items():
                     backlog.append(self._gradients(record.parts, shard, dict.pop))
-            case m.Measure():
+            case m.MeasureNorm():
                 for shard in self.shards:
                     self._gradients(record.parts, shard, dict.get)
                 self.measured = (record.round, dict.fromkeys(self.shards, 1.0))
@@ -86,13 +89,13 @@ class Server(Process):
                 for shard, source in enumerate(record.sources):
                     if source == self.name:
                         self._snapshot(record.reader, shard)
-            case m.Refill() if record.source == self.name:
+            case m.CopyShard() if record.source == self.name:
                 self._snapshot(record.target, record.shard)
-            case m.Refill() if record.target == self.name:
+            case m.CopyShard() if record.target == self.name:
                 self.shards.pop(record.shard, None)
                 self.filling[record.shard] = (self.applied, record.source, [])
             case m.Reset():
-                self._reset(record.era)
+                self._reset(record.generation)
 
     def _snapshot(self, reader, shard):
         require(shard in self.shards, f"{self.name} is to copy shard {shard}, which it lacks")

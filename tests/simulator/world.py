@@ -7,8 +7,8 @@ from random import Random
 import msgspec
 
 from paceline.protocol import messages as m
-from paceline.protocol.machine import Machine
-from paceline.protocol.status import describe
+from paceline.protocol.coordinator.machine import Machine
+from paceline.protocol.coordinator.status import describe
 from simulator import checks, scenario
 from simulator.faults import Faults
 from simulator.network import Network
@@ -28,7 +28,8 @@ class World:
         self.machine, self.network = Machine(), Network(self)
         self.record = checks.Record([checks.SessionRecord() for _ in self.scenario.sessions])
         self.tasks, self.named, self.workers = [], {}, self.scenario.workers
-        self.mailbox, self.checkpoints, self.collectives = {}, {}, {}
+        self.blobs, self.checkpoints, self.collectives = {}, {}, {}
+        self.logs_lost, self.log_of, self._gone = 0, {}, set()
         self.offers, self.last_event = {}, "start"
         self._now, self._timers, self._numbers = 0, [], count()
         self._snapshot, self._events, self._results = _encode(self.machine), [], {}
@@ -42,7 +43,7 @@ class World:
         self._run_until_still()
         waiting = [f"{task.name} at {task.at}" for task in self.tasks if task.role == "worker"]
         require(not waiting, f"hang: {', '.join(waiting)}")
-        self.handle(m.Over())
+        self.handle(m.JobOver())
         self._run_until_still()
         checks.check_end(self)
 
@@ -73,14 +74,14 @@ class World:
         return server if server and server.serving == name else None
 
     def live_run(self, name):
-        run = self.machine.seat_of(name)
+        run = self.machine.run_of(name)
         return run if run and run.live else None
 
     def publish(self, name, history, checkpoint):
         run = self.live_run(name)
-        if run is None or run.history != history:
+        if run is None or run.recovery.history != history:
             return ""
-        saved = self.checkpoints.setdefault(run.terms.directory, [])
+        saved = self.checkpoints.setdefault(run.spec.directory, [])
         saved.append(checkpoint)
         self.note(f"{name} publishes step {len(checkpoint.weights)}")
         self.handle(m.Published(len(checkpoint.weights)))
@@ -91,9 +92,11 @@ class World:
         self._events.append(_encode(event))
         body = event.body if isinstance(event, m.Request) else event
         self.last_event = type(body).__name__
+        if isinstance(body, m.Hello):
+            self.log_of[event.sender] = self.logs_lost
         if isinstance(body, m.Hello) and event.sender not in self.named:
             self._forget(event.sender)
-        if isinstance(body, m.Restored) and body.progress:
+        if isinstance(body, m.Initialized) and body.progress:
             self._results.clear()
         run = self.machine.run
         step = run.progress.step if run else 0
@@ -120,6 +123,20 @@ class World:
         self.machine, self.network.flying = machine, []
         for name in self.named:
             self.network.retry(name)
+
+    def lose_log(self):
+        """A new coordinator starts from nothing, as when its host has died."""
+        self.machine, self.network.flying, self.blobs = Machine(), [], {}
+        self._snapshot, self._events, self._results = _encode(self.machine), [], {}
+        self.logs_lost += 1
+        for name in self.named:
+            self.network.retry(name)
+        for index in self._gone:
+            self.ended_for_good(index, within=200)
+
+    def ended_for_good(self, index, within):
+        self._gone.add(index)
+        self.after(within, lambda: self.handle(m.Absent(index)))
 
     def _check_result(self, name, reply):
         task = self.named.get(name)

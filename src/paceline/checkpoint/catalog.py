@@ -10,7 +10,7 @@ from paceline.storage.manifest import BEST, MANIFEST, Damaged, Manifest, read_ma
 from paceline.storage.retention import best_first
 
 
-class Entry(Struct):
+class CatalogEntry(Struct):
     """Where the manifest itself is damaged, only the path and the damage are known."""
 
     path: str
@@ -31,7 +31,7 @@ class Entry(Struct):
 class Catalog(Struct):
     directory: str
     verified: bool
-    checkpoints: list[Entry]
+    checkpoints: list[CatalogEntry]
 
 
 def catalog(directory: Location, *, verify: bool = False) -> Catalog:
@@ -54,7 +54,7 @@ def catalog(directory: Location, *, verify: bool = False) -> Catalog:
     return Catalog(folder.url, verify, entries)
 
 
-def _entries(archive: Archive, evaluation: str | None, verify: bool) -> list[Entry]:
+def _entries(archive: Archive, evaluation: str | None, verify: bool) -> list[CatalogEntry]:
     survey = archive.survey()
     manifests = survey.published if evaluation is None else best_first(survey.published)
     entries = [entry for m in manifests for entry in _entry(Folder.at(archive.path(m.name)), m, verify)]
@@ -66,7 +66,7 @@ def _entries(archive: Archive, evaluation: str | None, verify: bool) -> list[Ent
     return entries + [_unreadable(damage, evaluation) for damage in survey.damaged]
 
 
-def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[Entry]:
+def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[CatalogEntry]:
     """One entry, or none if a running job pruned the checkpoint meanwhile."""
     findings = []
     for name in manifest.files if verify else ():
@@ -76,12 +76,12 @@ def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[Entry]:
             findings.append(damage.finding)
     if findings and read_manifest(folder) is None:
         return []
-    entry = Entry(folder.url, manifest.step, manifest.time, sum(file.size for file in manifest.files.values()))
+    entry = CatalogEntry(folder.url, manifest.step, manifest.time, sum(file.size for file in manifest.files.values()))
     entry.anchor, entry.ranked_by, entry.scores = manifest.anchor, manifest.ranked_by, manifest.scores
     entry.damage = findings
     return [entry]
 
 
-def _unreadable(damage: Damaged, evaluation: str | None = None) -> Entry:
+def _unreadable(damage: Damaged, evaluation: str | None = None) -> CatalogEntry:
     file, _ = damage.args
-    return Entry(file.removesuffix(f"/{MANIFEST}"), evaluation=evaluation, damage=[damage.finding])
+    return CatalogEntry(file.removesuffix(f"/{MANIFEST}"), evaluation=evaluation, damage=[damage.finding])

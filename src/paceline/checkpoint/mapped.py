@@ -7,7 +7,7 @@ from safetensors import safe_open
 
 from paceline.checkpoint.checksum import verified
 from paceline.checkpoint.tables import revive
-from paceline.checkpoint.weights import Layout, restore
+from paceline.checkpoint.weights import FileLayout, restore
 from paceline.errors import CheckpointError
 from paceline.storage.folder import Folder
 from paceline.storage.manifest import WEIGHTS, read_manifest
@@ -24,5 +24,7 @@ def mapped_weights(folder: Folder, stack: ExitStack) -> dict[str, Any]:
     with verified(folder, WEIGHTS, manifest.files[WEIGHTS]) as path:
         file = stack.enter_context(safe_open(path, "pt"))
         names = file.keys()
-        weights = restore(Layout({name: file.get_tensor(name) for name in names}, file.metadata(), manifest.aliases))
+        weights = restore(
+            FileLayout({name: file.get_tensor(name) for name in names}, file.metadata(), manifest.aliases)
+        )
         return {name: revive(value, folder, manifest.files) for name, value in weights.items()}

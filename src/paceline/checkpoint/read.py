@@ -12,7 +12,7 @@ from torch import Tensor
 from paceline.checkpoint.checksum import verified
 from paceline.checkpoint.contents import Contents
 from paceline.checkpoint.tables import FileRows, revive
-from paceline.checkpoint.weights import Layout, restore
+from paceline.checkpoint.weights import FileLayout, restore
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location
@@ -107,7 +107,7 @@ def _contents(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
 
 def _weights(folder: Folder, manifest: Manifest, maps: bool = False) -> dict[str, Any]:
     with verified(folder, WEIGHTS, manifest.files[WEIGHTS]) as path:
-        weights = restore(Layout(*_load(path, maps), manifest.aliases))
+        weights = restore(FileLayout(*_load(path, maps), manifest.aliases))
         return {name: revive(value, folder, manifest.files) for name, value in weights.items()}
 
 

@@ -15,7 +15,7 @@ from paceline.checkpoint.checksum import check, verified
 from paceline.storage.folder import Folder
 from paceline.storage.manifest import File
 from paceline.tensors.inventory import own_name
-from paceline.tensors.tables.rows import Piece, Rows, Spec
+from paceline.tensors.tables.rows import RowBlock, Rows, Spec
 from paceline.tensors.tables.table import Table
 
 _TAG = "paceline.table"
@@ -34,11 +34,11 @@ class FileRows(Storable):
         super().__init__(spec, steps, touched)
         self.folder, self.files = folder, files
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[RowBlock]:
         for name, file in self.files.items():
             with verified(self.folder, name, file) as path:
                 tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
-            yield Piece(tensors.pop("ids"), tensors.pop("values"), tensors)
+            yield RowBlock(tensors.pop("ids"), tensors.pop("values"), tensors)
 
     def verify(self) -> None:
         for name, file in self.files.items():
@@ -59,7 +59,7 @@ class FileRows(Storable):
         return files
 
 
-def write_pieces(pieces: Iterable[Piece], folder: Folder, prefix: str) -> Files:
+def write_pieces(pieces: Iterable[RowBlock], folder: Folder, prefix: str) -> Files:
     files = {}
     for number, piece in enumerate(pieces):
         data = save({"ids": piece.ids, "values": piece.values.contiguous()} | piece.state)

@@ -14,13 +14,13 @@ _PART = "paceline.part."
 
 
 @dataclass
-class Layout:
+class FileLayout:
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
     aliases: dict[str, str]
 
 
-def lay_out(weights: Mapping[str, Any]) -> Layout:
+def lay_out(weights: Mapping[str, Any]) -> FileLayout:
     """Stores each tensor once, under its first name.
 
     The header keeps the order of the names, and describes what safetensors has no form for: sparse
@@ -40,10 +40,10 @@ def lay_out(weights: Mapping[str, Any]) -> Layout:
     structure, parts = tree.flatten(others)
     tensors |= {_PART + key: part for key, part in parts.items()}
     metadata = {"format": "pt", _LAYOUT: base64.b64encode(structure).decode()}
-    return Layout(tree.disjoint(tensors), metadata, aliases)
+    return FileLayout(tree.disjoint(tensors), metadata, aliases)
 
 
-def restore(layout: Layout) -> dict[str, Tensor]:
+def restore(layout: FileLayout) -> dict[str, Tensor]:
     tensors = layout.tensors
     parts = {key.removeprefix(_PART): part for key, part in tensors.items() if key.startswith(_PART)}
     others = tree.unflatten(base64.b64decode(layout.metadata[_LAYOUT]), parts)

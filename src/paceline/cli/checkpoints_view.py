@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.filesize import decimal
 from rich.text import Text
 
-from paceline.checkpoint.catalog import Catalog, Entry
+from paceline.checkpoint.catalog import Catalog, CatalogEntry
 from paceline.cli.terminal import plain, table
 
 
@@ -21,7 +21,7 @@ def render(catalog: Catalog) -> Group:
     return Group(*parts)
 
 
-def _row(entry: Entry, directory: str) -> list[Text]:
+def _row(entry: CatalogEntry, directory: str) -> list[Text]:
     cells = (
         "?" if entry.step is None else str(entry.step),
         "?" if entry.time is None else f"{datetime.fromtimestamp(entry.time):%Y-%m-%d %H:%M:%S}",
@@ -32,7 +32,7 @@ def _row(entry: Entry, directory: str) -> list[Text]:
     return [plain(cell, "red" if entry.damage else "") for cell in cells]
 
 
-def _note(entry: Entry) -> str:
+def _note(entry: CatalogEntry) -> str:
     notes = ["DAMAGED"] * bool(entry.damage) + ["latest"] * entry.latest + ["recovery point"] * entry.anchor
     if entry.place is not None:
         scores = " ".join(f"{name}={score:.6g}" for name, score in entry.scores.items())

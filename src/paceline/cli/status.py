@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from paceline.protocol.status import Status
+    from paceline.protocol.coordinator.status import Status
 
 
 def status(

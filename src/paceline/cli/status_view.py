@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from paceline.cli.terminal import plain, table
-from paceline.protocol.status import Status
+from paceline.protocol.coordinator.status import Status
 
 _FAULTS_SHOWN = 10
 _COLOURS = {"finished": "green", "failed": "red", "stopped": "yellow"}

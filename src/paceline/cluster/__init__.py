@@ -11,7 +11,7 @@ from typing import NoReturn
 from paceline import addresses
 from paceline.cluster import detection, network
 from paceline.cluster.cores import share_cores, usable_cores
-from paceline.cluster.layout import CHIEFS, ROLES, Layout, listed
+from paceline.cluster.layout import CHIEFS, ROLES, ClusterSpec, listed
 from paceline.cluster.words import Environ, address_list, number, one_of
 from paceline.settings import Settings, read_secret, require_secret
 
@@ -43,7 +43,7 @@ class Cluster:
         cluster._adopt(detection.detect(environ, sys.argv[1:] if argv is None else argv), environ)
         return cluster
 
-    def _adopt(self, layout: Layout, environ: Environ) -> None:
+    def _adopt(self, layout: ClusterSpec, environ: Environ) -> None:
         self.role, self.index = layout.role, layout.index
         self.workers, self.servers = layout.workers, layout.servers
         """Empty unless the source lists addresses. The chief is the first worker."""
@@ -136,9 +136,9 @@ class Cluster:
     @contextmanager
     def chief_first(self) -> Iterator[None]:
         """The chief runs the body first, and the other workers after it: for downloads and caches."""
-        from paceline.session.job import Job
+        from paceline.worker.process import WorkerProcess
 
-        with Job.of(self).chief_first():
+        with WorkerProcess.of(self).chief_first():
             yield
 
     def __repr__(self) -> str:

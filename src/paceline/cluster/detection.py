@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paceline.cluster import flags, ranked, tensorflow
-from paceline.cluster.layout import Layout
+from paceline.cluster.layout import ClusterSpec
 from paceline.cluster.words import Environ
 from paceline.errors import ClusterError
 
 
-def detect(environ: Environ, argv: Sequence[str], explicit: Layout | None = None) -> Layout:
+def detect(environ: Environ, argv: Sequence[str], explicit: ClusterSpec | None = None) -> ClusterSpec:
     own = ranked.from_paceline_run(environ)
     starter = None if own else ranked.from_starter(environ)  # What started our launcher did not start this process.
     torchrun = ranked.from_torchrun(environ, starter)
@@ -17,7 +17,7 @@ def detect(environ: Environ, argv: Sequence[str], explicit: Layout | None = None
     if not (layouts := [layout for layout in sources if layout]):
         flags.refuse_flags_without_hosts(argv)
         ranked.refuse_rank_without_size(environ)
-        return Layout("nothing", workers=("127.0.0.1:0",))
+        return ClusterSpec("nothing", workers=("127.0.0.1:0",))
     chosen, *others = layouts
     if chosen is starter and not chosen.coordinator:
         raise ClusterError(ranked.no_first_host(chosen))
@@ -31,7 +31,7 @@ def detect(environ: Environ, argv: Sequence[str], explicit: Layout | None = None
     )
 
 
-def _agree(chosen: Layout, other: Layout) -> bool:
+def _agree(chosen: ClusterSpec, other: ClusterSpec) -> bool:
     if chosen.role == other.role == "evaluator" and not (chosen.coordinator and other.coordinator):
         return True
     if chosen.workers and not other.workers:
@@ -46,11 +46,11 @@ def _agree(chosen: Layout, other: Layout) -> bool:
     return (_place(chosen), chosen.workers, chosen.servers) == (_place(other), other.workers, other.servers)
 
 
-def _place(layout: Layout) -> tuple[str, int, int, int]:
+def _place(layout: ClusterSpec) -> tuple[str, int, int, int]:
     return layout.role, layout.index, layout.num_workers, layout.num_servers
 
 
-def _disagreement(chosen: Layout, other: Layout) -> str:
+def _disagreement(chosen: ClusterSpec, other: ClusterSpec) -> str:
     if _place(chosen) != _place(other):
         found = f"{chosen}, but {other}"
     else:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from paceline.cluster.layout import CHIEFS, ROLES, Layout, by_job, listed
+from paceline.cluster.layout import CHIEFS, ROLES, ClusterSpec, by_job, listed
 from paceline.cluster.words import address_list, number, one_of
 from paceline.errors import ClusterError
 
@@ -65,7 +65,7 @@ class _Flag:
         return bool(is_typo or re.fullmatch(_LOOKALIKES[ours], self.letters))
 
 
-def from_flags(argv: Sequence[str]) -> Layout | None:
+def from_flags(argv: Sequence[str]) -> ClusterSpec | None:
     flags = _parse(argv)
     if not _describe_a_cluster(flags):
         return None

@@ -12,7 +12,7 @@ CHIEFS = ("chief", "master")
 
 
 @dataclass(frozen=True)
-class Layout:
+class ClusterSpec:
     source: str
     """As errors name it."""
     role: str = "worker"
@@ -45,7 +45,7 @@ class Layout:
         )
 
 
-def listed(source: str, workers: tuple[str, ...], servers: tuple[str, ...], role: str, index: int) -> Layout:
+def listed(source: str, workers: tuple[str, ...], servers: tuple[str, ...], role: str, index: int) -> ClusterSpec:
     """From every task's address. Workers need no port, so the coordinator takes the first worker's."""
     if role in CHIEFS:
         check_index(source, role, index, 1)
@@ -61,7 +61,7 @@ def listed(source: str, workers: tuple[str, ...], servers: tuple[str, ...], role
     machines = ["" if addresses.is_loopback(host) else host for host in hosts]
     first = 0 if role == "worker" else len(workers)
     own = machines[first + index] if peers else None
-    return Layout(
+    return ClusterSpec(
         source, role, index, len(workers), len(servers),
         coordinator=workers[0], workers=workers, servers=servers, hosts=tuple(dict.fromkeys(hosts)),
         local_rank=machines[first : first + index].count(own or ""),
@@ -69,7 +69,7 @@ def listed(source: str, workers: tuple[str, ...], servers: tuple[str, ...], role
     )  # fmt: skip
 
 
-def by_job(source: str, jobs: Mapping[str, tuple[str, ...]], kind: str, index: int) -> Layout:
+def by_job(source: str, jobs: Mapping[str, tuple[str, ...]], kind: str, index: int) -> ClusterSpec:
     """From TensorFlow's lists, in which the chief is not among the workers. Here it is the first of them."""
     chief = jobs.get("chief", ()) + jobs.get("master", ())
     if kind in CHIEFS:

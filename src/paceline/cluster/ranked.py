@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import product
 
 from paceline import addresses
-from paceline.cluster.layout import ROLES, Layout, counted
+from paceline.cluster.layout import ROLES, ClusterSpec, counted
 from paceline.cluster.words import Environ, address, number, one_of, variable
 from paceline.errors import ClusterError
 
@@ -22,13 +22,13 @@ _RANGES = r"\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\]"
 _NODES = re.compile(rf"(?:[\w.-]|{_RANGES})+")
 
 
-def from_paceline_run(environ: Environ) -> Layout | None:
+def from_paceline_run(environ: Environ) -> ClusterSpec | None:
     if not (text := environ.get("PACELINE_COORDINATOR", "").strip()):
         return None
     coordinator = address("PACELINE_COORDINATOR", text)
     workers, servers = variable(environ, "PACELINE_WORKERS"), variable(environ, "PACELINE_SERVERS")
     host = addresses.split(coordinator)[0]
-    return Layout(
+    return ClusterSpec(
         "paceline run (PACELINE_COORDINATOR)",
         one_of("PACELINE_ROLE is", environ.get("PACELINE_ROLE") or "worker", ROLES),
         variable(environ, "PACELINE_INDEX"), workers, servers,
@@ -38,7 +38,7 @@ def from_paceline_run(environ: Environ) -> Layout | None:
     )  # fmt: skip
 
 
-def from_torchrun(environ: Environ, starter: Layout | None = None) -> Layout | None:
+def from_torchrun(environ: Environ, starter: ClusterSpec | None = None) -> ClusterSpec | None:
     """Also for whatever else sets PyTorch's variables: Kubeflow's PyTorchJob, an indexed Job, a shell script.
 
     Where a script copied them from srun or mpirun, that `starter` knows which tasks share a host.
@@ -72,7 +72,7 @@ def from_torchrun(environ: Environ, starter: Layout | None = None) -> Layout | N
     )
 
 
-def from_starter(environ: Environ) -> Layout | None:
+def from_starter(environ: Environ) -> ClusterSpec | None:
     """mpirun or srun, if one of them started this very process, and not one torchrun for each of its tasks."""
     in_step = variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     family = next((name for name in _MPI_FAMILIES if variable(environ, f"{name}_SIZE") > 1), None)
@@ -85,7 +85,7 @@ def from_starter(environ: Environ) -> Layout | None:
     return srun or (from_mpirun(environ, family) if family else None)
 
 
-def from_mpirun(environ: Environ, family: str) -> Layout:
+def from_mpirun(environ: Environ, family: str) -> ClusterSpec:
     """MPI names no host, so the coordinator is empty if the job has several and nothing else names the first."""
     source, size = f"mpirun ({family}_RANK, {family}_SIZE)", variable(environ, f"{family}_SIZE")
     rank = number(f"{family}_RANK", environ.get(f"{family}_RANK", ""))
@@ -106,7 +106,7 @@ def from_mpirun(environ: Environ, family: str) -> Layout:
     )
 
 
-def no_first_host(mpirun: Layout) -> str:
+def no_first_host(mpirun: ClusterSpec) -> str:
     return (
         f"{mpirun.source} started {mpirun.tasks} tasks, but does not say on which host rank 0 runs. Give every task "
         "that host's name, not localhost, as MASTER_ADDR: `-x MASTER_ADDR=node1` with Open MPI, "
@@ -124,7 +124,7 @@ def refuse_rank_without_size(environ: Environ) -> None:
             )
 
 
-def from_srun(environ: Environ) -> Layout | None:
+def from_srun(environ: Environ) -> ClusterSpec | None:
     """sbatch and salloc set SLURM_NTASKS too, but only a step has really started that many tasks."""
     is_step = any(environ.get(name) for name in ("SLURM_STEP_ID", "SLURM_STEP_NODELIST"))
     if not is_step or not environ.get("SLURM_PROCID") or ("SLURM_PTY_PORT" in environ and os.isatty(0)):
@@ -180,7 +180,7 @@ def _port(environ: Environ, seed: int) -> int:
     return port
 
 
-def _by_rank(source: str, environ: Environ, rank: int, size: int, coordinator: str) -> Layout:
+def _by_rank(source: str, environ: Environ, rank: int, size: int, coordinator: str) -> ClusterSpec:
     servers = variable(environ, "PACELINE_SERVERS")
     if rank >= size:
         raise ClusterError(f"{source} gives this task rank {rank} of {size}. Use a rank from 0 to {size - 1}.")
@@ -192,4 +192,4 @@ def _by_rank(source: str, environ: Environ, rank: int, size: int, coordinator: s
     workers = size - servers
     role, index = ("worker", rank) if rank < workers else ("ps", rank - workers)
     hosts = (addresses.split(coordinator)[0],) if coordinator else ()
-    return Layout(source, role, index, workers, servers, coordinator=coordinator, hosts=hosts)
+    return ClusterSpec(source, role, index, workers, servers, coordinator=coordinator, hosts=hosts)

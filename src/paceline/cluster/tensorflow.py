@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from paceline.cluster.layout import CHIEFS, ROLES, Layout, by_job
+from paceline.cluster.layout import CHIEFS, ROLES, ClusterSpec, by_job
 from paceline.cluster.words import Environ, address_list, number, one_of
 from paceline.errors import ClusterError, PacelineWarning
 
@@ -14,7 +14,7 @@ _JOBS = (*CHIEFS, *ROLES)
 _EXAMPLE = '{"cluster": {"worker": ["node-a:2222", "node-b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
-def from_tf_config(environ: Environ) -> Layout | None:
+def from_tf_config(environ: Environ) -> ClusterSpec | None:
     if not (text := environ.get("TF_CONFIG", "").removeprefix("\ufeff").strip()):
         return None
     parsed = _parse(text)
@@ -37,7 +37,7 @@ def from_tf_config(environ: Environ) -> Layout | None:
     if not jobs:
         if index or kind == "ps":
             raise ClusterError(f"TF_CONFIG makes this task {kind} {index}, but has no cluster. Add it: {_EXAMPLE}")
-        return Layout("TF_CONFIG", "evaluator", has_evaluator=True) if kind == "evaluator" else None
+        return ClusterSpec("TF_CONFIG", "evaluator", has_evaluator=True) if kind == "evaluator" else None
     return by_job("TF_CONFIG", jobs, kind, index)
 
 

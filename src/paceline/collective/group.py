@@ -18,8 +18,8 @@ from torch import Tensor
 
 from paceline.collective import backends
 from paceline.collective.store import CoordinatorStore
-from paceline.coordinator.link import Link
-from paceline.protocol.messages import Group
+from paceline.protocol.step import Group
+from paceline.protocol.view import JobAccess
 
 _POLL = 0.05
 _CONNECT_SECONDS = 300
@@ -33,7 +33,9 @@ class CollectiveFailed(Exception):
 
 
 class Collective:
-    def __init__(self, link: Link, session: int, group: Group, host: str, device: torch.device, lease: float) -> None:
+    def __init__(
+        self, job: JobAccess, session: int, group: Group, host: str, device: torch.device, lease: float
+    ) -> None:
         self.group = group
         self.sent = 0
         self.backend = "nccl" if group.own_gpus else "gloo"
@@ -44,7 +46,7 @@ class Collective:
         self._dropped = threading.Event()
         dropped = self._dropped
         self._store = CoordinatorStore(
-            link,
+            job,
             f"{session}/{group.first}/{group.number}",
             lambda: not dropped.is_set(),
             6 * self.timeout,

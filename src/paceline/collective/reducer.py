@@ -12,7 +12,7 @@ from paceline.collective.buckets import BucketSum
 from paceline.collective.flats import bytes_for
 from paceline.collective.group import Collective, CollectiveFailed
 from paceline.collective.ring import Ring, RingSum
-from paceline.protocol.messages import Reduce
+from paceline.protocol.step import Reduce
 from paceline.tensors import rules, tree
 from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
 from paceline.tensors.inventory import Inventory

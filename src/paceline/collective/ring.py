@@ -26,7 +26,7 @@ _SPIN_SECONDS = 0.002
 """An idle core takes longer to wake than most of these waits last."""
 
 
-class _Offer(msgspec.Struct, array_like=True):
+class _RingOffer(msgspec.Struct, array_like=True):
     pid: int
     descriptor: int
     inode: int
@@ -53,9 +53,9 @@ class Ring:
         created = shared_memory.create(size) if collective.rank == 0 else None
         opened = [*os.pipe(), *([created[0].descriptor] if created else [])]
         try:
-            own = _Offer(os.getpid(), opened[0], os.fstat(opened[0]).st_ino, created[0] if created else None)
+            own = _RingOffer(os.getpid(), opened[0], os.fstat(opened[0]).st_ino, created[0] if created else None)
             gathered = collective.gather(msgspec.msgpack.encode(own), is_wanted)
-            offers = [msgspec.msgpack.decode(data, type=_Offer) for data in gathered]
+            offers = [msgspec.msgpack.decode(data, type=_RingOffer) for data in gathered]
             memory = shared_memory.attach(offers[0].memory, size) if offers[0].memory else None
             outboxes = [pipe for offer in offers if memory and (pipe := _open(offer)) is not None]
             opened += outboxes
@@ -177,7 +177,7 @@ def _header(ranks: int) -> int:
     return -(-ranks // 8) * 64
 
 
-def _open(offer: _Offer) -> int | None:
+def _open(offer: _RingOffer) -> int | None:
     """For reading too, so that a write never fails after its reader has died."""
     path = f"/proc/{offer.pid}/fd/{offer.descriptor}"
     try:

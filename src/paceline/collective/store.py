@@ -6,21 +6,21 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from paceline.coordinator.link import Link
+from paceline.protocol.view import JobAccess
 
 
 class CoordinatorStore(dist.Store):
-    def __init__(self, link: Link, prefix: str, is_wanted: Callable[[], bool], timeout: float) -> None:
+    def __init__(self, job: JobAccess, prefix: str, is_wanted: Callable[[], bool], timeout: float) -> None:
         super().__init__()
-        self._link, self._prefix, self._is_wanted, self._timeout = link, prefix, is_wanted, timeout
+        self._job, self._prefix, self._is_wanted, self._timeout = job, prefix, is_wanted, timeout
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._link.put("store", f"{self._prefix}/{key}", value.encode() if isinstance(value, str) else value)
+        self._job.put("store", f"{self._prefix}/{key}", value.encode() if isinstance(value, str) else value)
 
     def get(self, key: str) -> bytes:
         """Raising here cancels the group's construction."""
         deadline, pause = time.monotonic() + self._timeout, 0.001
-        while (value := self._link.get("store", f"{self._prefix}/{key}")) is None:
+        while (value := self._job.get("store", f"{self._prefix}/{key}")) is None:
             if not self._is_wanted() or time.monotonic() > deadline:
                 raise RuntimeError(f"No worker has set {key}.")
             time.sleep(pause)
@@ -32,4 +32,4 @@ class CoordinatorStore(dist.Store):
             self.get(key)
 
     def check(self, keys: list[str]) -> bool:
-        return all(self._link.get("store", f"{self._prefix}/{key}") is not None for key in keys)
+        return all(self._job.get("store", f"{self._prefix}/{key}") is not None for key in keys)

@@ -1,153 +1,153 @@
-"""Reaches a coordinator in another process. Every wait has a deadline or says whom it waits for."""
+"""How a task reaches its coordinator, whether that is another process or an object in this one."""
 
-import logging
-import secrets
+import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import closing, suppress
 
-import msgspec
-import zmq
-
-from paceline.coordinator import errands as e
-from paceline.coordinator.courier import Courier, foreign, lost
-from paceline.coordinator.link import Link, RetiredError
-from paceline.errors import ClusterError, PacelineError
+from paceline.coordinator import rpcs as e
+from paceline.coordinator.core import CoordinatorCore
+from paceline.errors import CheckpointError
 from paceline.protocol import messages as m
-from paceline.protocol.status import Status
-from paceline.settings import Settings
-from paceline.transport.channel import TICK, Channel
-from paceline.transport.sockets import joined, split
+from paceline.protocol.coordinator.machine import Machine
+from paceline.protocol.coordinator.status import Status
+from paceline.storage.archive import Archive
 
-_log = logging.getLogger("paceline")
-_encode = msgspec.msgpack.Encoder().encode
-_decode_reply = msgspec.msgpack.Decoder(m.Reply).decode
+_RECORD_EVERY = 10.0
 
 
-class RemoteLink(Link):
-    def __init__(self, address: str, hello: m.Hello, settings: Settings) -> None:
-        self.name, self.view = "", m.View()
-        self.hello = hello
-        self._address, self._settings = address, settings
-        self.channel: Channel
-        self._number = 0
-        self._courier = Courier(address, settings)
+class CoordinatorClient(ABC):
+    """One task's connection. It carries requests and RPCs, and acts on no answer."""
 
-    def enter(self, idle: Callable[[], None] | None = None) -> None:
-        deadline = None
-        while True:
-            if self.name:
-                self.channel.close()
-            self.name, self.view, self.journal = secrets.token_hex(6), m.View(), None
-            self.channel = Channel(self._address, self._settings.lease, name=self.name, heartbeats=True)
-            with suppress(RetiredError):
-                answer = self.call(self.hello, idle)
-                if isinstance(answer, m.Ok):
-                    return
-                # Whoever had the index before may be dead and not yet missed.
-                if isinstance(answer, m.Taken):
-                    deadline = deadline or time.monotonic() + 1.5 * self._settings.lease
-                if isinstance(answer, m.Taken) and deadline and time.monotonic() > deadline:
-                    raise ClusterError(
-                        f"{self.hello.role} {self.hello.index} is taken: it runs on {answer.host} as process "
-                        f"{answer.pid}. End that process, or give this one another index."
-                    )
-                time.sleep(2 * TICK)
+    name: str
+    """This incarnation."""
+    view: m.View
+    """From the latest answer that had one."""
 
-    def send(self, body: m.Body) -> None:
-        """With `take`, for a caller that polls `channel` itself."""
-        self._number += 1
-        self.channel.send(*split(_encode(m.Request(self.name, self._number, body))))
-
-    def take(self) -> m.Reply | None:
-        """The answer to the latest request, if that is what comes next. An empty message is a probe."""
-        if not (header := self.channel.receive()):
-            return None
-        try:
-            reply = _decode_reply(joined(header, self.channel.receive_rest()))
-        except msgspec.DecodeError:
-            raise foreign(self._address) from None
-        if reply.number not in (self._number, m.UNNUMBERED):
-            return None
-        self.channel.answered()
+    def exchange(self, body: m.RequestBody, idle: Callable[[], None] | None = None) -> m.Reply:
+        """Waits for the reply. `idle` is called first, and about every 50 ms meanwhile, and may raise to give up."""
+        if idle:
+            idle()
+        reply = self._exchange(body, idle)
+        self.view = reply.view or self.view
         return reply
 
-    def check(self) -> None:
-        if self.channel.down_for > self._settings.patience:
-            raise lost(self._address, self._settings.patience)
+    def call(self, body: m.RequestBody, idle: Callable[[], None] | None = None) -> m.Answer:
+        """As `exchange`, but it raises if the request is refused or this incarnation evicted."""
+        return self.exchange(body, idle).answer()
 
-    def tell(self, note: m.Left) -> None:
-        if not self.channel.socket.closed:
-            with suppress(zmq.Again):
-                self.channel.socket.send(_encode(note))
+    def put(self, kind: m.BlobKind, key: str, data: bytes) -> None:
+        e.put(self.rpc, kind, key, data)
+
+    def get(self, kind: m.BlobKind, key: str) -> bytes | None:
+        return e.get(self.rpc, kind, key)
+
+    def wait_status(self) -> m.WaitStatus:
+        wait_status = self.rpc(e.AskWaitStatus(self.name))
+        assert isinstance(wait_status, m.WaitStatus)
+        return wait_status
+
+    def status(self) -> Status:
+        described = self.rpc(e.Describe())
+        assert isinstance(described, e.Described)
+        return described.status
 
     def leave(self, error: str) -> None:
-        self._say_briefly(m.Leave(error))
+        """Gives up the open session."""
+        self.call(m.Leave(error))
+
+    def tell(self, note: m.LeftLoop) -> None:  # noqa: B027
+        """Sends a hint without waiting. It may be lost."""
+
+    @abstractmethod
+    def enter(self) -> None:
+        """Becomes a new incarnation of this task."""
+
+    @abstractmethod
+    def close(self, finished: bool) -> None: ...
+
+    @abstractmethod
+    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None) -> m.Reply: ...
+
+    @abstractmethod
+    def rpc(self, body: e.RpcBody) -> e.RpcResult:
+        """Safe to call from any thread."""
+
+
+class LocalClient(CoordinatorClient):
+    """For a lone process: the same machine, by direct calls. It opens no port."""
+
+    def __init__(self, hello: m.Hello) -> None:
+        self.name, self.view = "alone", m.View()
+        self._hello = hello
+        self._core = _LocalCore()
+        self._number = 0
+
+    def enter(self) -> None:
+        self.call(self._hello)
 
     def close(self, finished: bool) -> None:
-        self._say_briefly(m.Bye(finished))
-        self.channel.close()
-        self._courier.close()
+        self.call(m.Bye(finished))
 
-    def _say_briefly(self, body: m.Body) -> None:
-        """A task on its way out does not wait for a coordinator that is gone. Its lease will run out instead."""
-        deadline = time.monotonic() + 2
+    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None) -> m.Reply:
+        if time.monotonic() >= self._core.due:
+            self._core.attend()
+        self._number += 1
+        return self._core.handle(m.Request(self.name, self._number, body))[-1][1]
 
-        def hurry() -> None:
-            if time.monotonic() > deadline:
-                raise lost(self._address, 2)
-
-        with suppress(PacelineError, RetiredError):
-            self.call(body, hurry)
-
-    def _exchange(self, body: m.Body, idle: Callable[[], None] | None) -> m.Reply:
-        self.send(body)
-        began, notice, self.waited = time.monotonic() - self.waited, 3 * self._settings.lease, 0.0
-        while not (reply := self.take()):
-            self.check()
-            if idle:
-                idle()
-            if time.monotonic() - began > notice:
-                whom = f"the coordinator at {self._address}" if self.channel.down_for else self.status().waiting
-                _log.warning("step %d has waited %.0f s for %s", self.view.step + 1, notice, whom or "the coordinator")
-                notice += min(notice, 600)
-        return reply
-
-    def errand(self, body: e.ErrandBody) -> e.Outcome:
-        return self._courier.run(body)
+    def rpc(self, body: e.RpcBody) -> e.RpcResult:
+        if isinstance(body, e.Publish):
+            return e.Stored(self._core.publish(body))
+        if isinstance(body, e.Scored | e.Placed):
+            self._core.note(body)
+            return e.Stored()
+        return e.Described(self._core.status())
 
 
-def _ask_once(address: str, body: e.ErrandBody, timeout: float) -> e.Outcome | None:
-    with closing(Courier(address, Settings())) as courier:
-        return courier.run_within(body, timeout)
+class _LocalCore(CoordinatorCore):
+    """Keeps the directory up to date from a short-lived thread, so that a slow store holds up no step."""
 
+    def __init__(self) -> None:
+        super().__init__(Machine())
+        self.due = 0.0
+        """When `attend` has something to do."""
+        self._kept: float | None = None
+        self._keeper: threading.Thread | None = None
+        self._lost: CheckpointError | None = None
+        self._archiving = threading.Lock()  # The archive, between the keeper and a checkpoint's writer.
 
-def status(address: str, timeout: float) -> Status | None:
-    """None if the coordinator does not answer in time."""
-    outcome = _ask_once(address, e.Describe(), timeout)
-    return outcome.status if isinstance(outcome, e.Described) else None
+    def attend(self) -> None:
+        """Raises if the lock on the directory was lost."""
+        if self._lost:
+            lost, self._lost, self.due = self._lost, None, time.monotonic() + _RECORD_EVERY
+            raise lost
+        if self.archive is None or (self._keeper and self._keeper.is_alive()):
+            return
+        self.flush()
+        is_first, self._kept = self._kept is None, time.monotonic()
+        self.due = self._kept + _RECORD_EVERY
+        if is_first:  # No step waits yet, and whoever has seen the session open finds its record.
+            self.keep(self.archive, self.sample())
+        elif threading.main_thread().is_alive():  # At exit no thread may start, and the last record is near.
+            arguments = (self.archive, self.sample())
+            self._keeper = threading.Thread(target=self._keep_aside, args=arguments, name="paceline-archive")
+            self._keeper.start()
 
+    def publish(self, request: e.Publish) -> str:
+        with self._archiving:
+            archive = self.archive_for(request)
+            path = archive.publish(request.manifest, request.retention) if archive else ""
+        self.due = min(self.due, (self._kept or 0.0) + 1)  # A job that resumes there should find the steps before.
+        return path
 
-def report_absent(address: str, index: int) -> None:
-    """Tells the job not to wait for a worker that has exited for good."""
-    _ask_once(address, m.Absent(index), timeout=5)
+    def flush(self) -> None:
+        if self._keeper:
+            self._keeper.join()
+            self._keeper = None
 
-
-def report_failure(address: str, text: str) -> None:
-    """Has the run's record say why the launcher gave up."""
-    _ask_once(address, e.GiveUp(text), timeout=3)
-
-
-def reserve(address: str, count: int, timeout: float) -> e.Reservation:
-    """Fresh indices for `count` workers that will join the job, and the settings that they must share with it."""
-    deadline = time.monotonic() + timeout
-    while outcome := _ask_once(address, e.Reserve(count), deadline - time.monotonic()):
-        if isinstance(outcome, e.Reservation):
-            return outcome
-        if isinstance(outcome, m.Refused):
-            raise e.error_of(outcome)
-        time.sleep(2 * TICK)  # No task has described the job yet.
-    raise ClusterError(
-        f"No job has answered at {address} in {timeout:g} s. Give the address that its launcher printed, "
-        "or its chief's, and check that it is still running."
-    )
+    def _keep_aside(self, archive: Archive, status: Status) -> None:
+        try:
+            with self._archiving:
+                self.keep(archive, status)
+        except CheckpointError as error:
+            self._lost, self.due = error, 0.0

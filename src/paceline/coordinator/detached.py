@@ -15,8 +15,8 @@ from pathlib import Path
 
 from paceline import addresses
 from paceline.cluster import Cluster
-from paceline.coordinator.client import status
 from paceline.coordinator.event_log import EventLog
+from paceline.coordinator.remote import status
 from paceline.errors import ClusterError
 from paceline.transport.listener import Listener
 from paceline.transport.liveness import boot_id

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from paceline.protocol.machine import Machine
+from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.messages import Event, Ready, Request
 
 _log = logging.getLogger("paceline")

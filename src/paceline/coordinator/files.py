@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from paceline.coordinator import errands as e
+from paceline.coordinator import rpcs as e
 from paceline.errors import UsageError
 from paceline.protocol.messages import Refused
 from paceline.storage.folder import sync
@@ -31,7 +31,7 @@ def mark_of(directory: str) -> str:
     return ""
 
 
-def serve_file(request: e.File, homes: Iterable[str]) -> e.Outcome:
+def serve_file(request: e.FileRequest, homes: Iterable[str]) -> e.RpcResult:
     if len(request.path) > _MAX_PATH:
         return Refused("CheckpointError", f"A path has more than {_MAX_PATH} characters. Use a shorter one.")
     path = Path(os.path.normpath(request.path))
@@ -58,7 +58,7 @@ def seek_within(file: BinaryIO, offset: int) -> None:
     file.seek(offset)
 
 
-def _serve(request: e.File, path: Path) -> e.Outcome:
+def _serve(request: e.FileRequest, path: Path) -> e.RpcResult:
     match request.action:
         case "look":
             return e.Listing([_entry(path)])
@@ -84,7 +84,7 @@ def _entry(path: Path) -> e.FileEntry:
     return e.FileEntry(str(path), status.st_size, path.is_dir(), status.st_mtime)
 
 
-def _write(request: e.File, path: Path) -> None:
+def _write(request: e.FileRequest, path: Path) -> None:
     """A file appears whole, as in an object store."""
     draft = path.with_name(f".{path.name}.{request.upload:x}")
     if request.offset and request.action == "finish" and path.exists() and not draft.exists():

@@ -101,7 +101,7 @@ class History(Struct):
     """With `time`, when it was written."""
     state: str = "open"
     """Then "finished", or "left" if the session was given up."""
-    era: Count = 0
+    generation: Count = 0
     """How often the session had been given a state. A restarted coordinator tells a rollback that it missed by it."""
     strategy: str = ""
     lockstep: bool = True
@@ -197,7 +197,7 @@ class DamagedHistory(CheckpointError):
     """As against one that cannot be reached, or is of a later format: it may be replaced."""
 
 
-class _Versioned(Struct):
+class _HistoryVersion(Struct):
     version: int
 
 
@@ -206,7 +206,7 @@ def read_history(archive: Archive) -> History | None:
         return None
     path = f"{archive.directory}/{HISTORY}"
     try:
-        if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
+        if (version := msgspec.json.decode(data, type=_HistoryVersion).version) > VERSION:
             raise CheckpointError(f"{path} has format {version}, and this Paceline reads {VERSION}. Upgrade Paceline.")
         history = msgspec.json.decode(data, type=History)
         steps = [step for interval in history.intervals for step in (interval.start, interval.stop)]

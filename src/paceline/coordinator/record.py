@@ -4,10 +4,10 @@ import time
 
 import msgspec
 
-from paceline.coordinator import client
-from paceline.coordinator.desk import RunRecord
+from paceline.coordinator import remote
+from paceline.coordinator.core import RunRecord
 from paceline.errors import CheckpointError, ClusterError
-from paceline.protocol.status import Status
+from paceline.protocol.coordinator.status import Status
 from paceline.storage.archive import RECORD, Archive
 from paceline.storage.folder import Location
 
@@ -48,7 +48,7 @@ def read_status(directory: Location) -> Status:
         fresh = time.time() - record.time < _FRESH_SECONDS
         is_shut_out = False
         try:
-            if fresh and record.address and (live := client.status(record.address, timeout=1)):
+            if fresh and record.address and (live := remote.status(record.address, timeout=1)):
                 return live
         except ClusterError:
             is_shut_out = True  # Without the job's secret, the record is all there is.

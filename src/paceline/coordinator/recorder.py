@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from paceline.coordinator import errands as e
+from paceline.coordinator import rpcs as e
 from paceline.coordinator.history import (
     MAX_LAYOUT,
     MAX_PARAMETERS,
@@ -19,9 +19,9 @@ from paceline.coordinator.history import (
     Worker,
 )
 from paceline.protocol import messages as m
-from paceline.protocol.machine import Machine
-from paceline.protocol.run import Run
-from paceline.protocol.status import Fault
+from paceline.protocol.coordinator.machine import Machine
+from paceline.protocol.coordinator.run import Run
+from paceline.protocol.coordinator.status import Fault
 
 _LONGEST_RESTART = 300.0
 """A longer pause between two jobs is taken as meant, and is not on the run's clock."""
@@ -59,7 +59,7 @@ class Recorder:
         self._stride, self._examples = 1, 0
         self._loss = self._weight = 0.0
         self._open = Interval(history.step, history.step, history.at, history.at)
-        if history.state == "open" and history.time and not self._run.history:
+        if history.state == "open" and history.time and not self._run.recovery.history:
             text = "it was stopped without closing its session"
             history.add_event(Event("fault", history.at, history.time, history.step, "the job", text))
         if is_restart:
@@ -67,13 +67,13 @@ class Recorder:
         for fault in faults:
             if fault.time > history.time:
                 self.note_fault(fault)
-        history.state, history.era = "open", history.era if self._run.history else 0
+        history.state, history.generation = "open", history.generation if self._run.recovery.history else 0
 
     def observe(self, machine: Machine, event: m.Event, replies: list[tuple[str, m.Reply]]) -> None:
         """`machine` has handled `event`."""
         now = time.monotonic() - self._origin
         run = self._run = machine.runs[self._session]
-        if run.history != self._era:
+        if run.recovery.history != self._era:
             self._begin(machine, now)
         if not self._era:
             return
@@ -137,26 +137,29 @@ class Recorder:
         run, history, step = self._run, self._history, self._run.progress.step
         self._cut()
         reached = history.step
-        kept, history.era = step if history.era == run.history else run.founded_at, run.history
+        kept, history.generation = (
+            step if history.generation == run.recovery.history else run.recovery.initialized_at,
+            run.recovery.history,
+        )
         seconds = history.rewind(kept)
         if reached > kept:
             history.add_event(Event("rollback", now, time.time(), kept, steps=reached - kept, seconds=seconds))
         if not self._era:
             assert machine.first is not None
-            shape = (run.terms.strategy[:MAX_TEXT], machine.first.workers, machine.first.servers)
+            shape = (run.spec.strategy[:MAX_TEXT], machine.first.workers, machine.first.servers)
             if shape != (history.strategy, history.listed, history.servers):
                 history.strategy, history.listed, history.servers = shape
                 history.lockstep, history.timed_since, self._workers = run.lockstep, step, {}
-            self._note("resume" if step or reached else "start", text=run.terms.strategy)
+            self._note("resume" if step or reached else "start", text=run.spec.strategy)
         if not self._era and (self._calm_since != math.inf or step > reached):
             self._moved = now  # Nothing was amiss, or unrecorded steps were taken meanwhile.
-        self._era, self._examples = run.history, run.progress.examples
+        self._era, self._examples = run.recovery.history, run.progress.examples
         self._open = Interval(step, step, self._moved, self._moved)
 
-    def _on_request(self, machine: Machine, name: str, body: m.Body, now: float) -> None:
+    def _on_request(self, machine: Machine, name: str, body: m.RequestBody, now: float) -> None:
         if isinstance(body, m.Work):
             self._on_progress(now)
-        elif isinstance(body, m.Freeze) and body.optimizer:
+        elif isinstance(body, m.TakeSnapshot) and body.optimizer:
             self._cut()  # A checkpoint, so a rollback may come to just this step.
         elif isinstance(body, m.Leave | m.Bye):
             self._senders.pop(name, None)
@@ -168,7 +171,7 @@ class Recorder:
     def _on_ready(self, machine: Machine, name: str, ready: m.Ready, now: float) -> None:
         sender = self._senders.get(name)
         if sender is None:
-            if name in self._run.seats:  # The times in a first gradient are those of starting up.
+            if name in self._run.workers.members:  # The times in a first gradient are those of starting up.
                 self._senders[name] = _Sender(self._totals_of(machine.tasks[name].hello), ready.gradient, now, ready)
             return
         if ready.gradient == sender.gradient:
@@ -202,7 +205,7 @@ class Recorder:
             if ready.weight:
                 self._loss += ready.loss * ready.weight
                 self._weight += ready.weight
-            if run.terms.mode.quorum is not None:
+            if run.spec.mode.quorum is not None:
                 staleness = -ready.basis
                 for optimizer in ready.optimizers:
                     staleness += run.progress.updates[optimizer] - 1  # Less this update itself.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from paceline.coordinator import errands as e
-from paceline.coordinator.courier import Courier
+from paceline.coordinator import rpcs as e
 from paceline.coordinator.files import MAX_READ, mark_of
+from paceline.coordinator.rpc_client import RpcClient
 from paceline.settings import Settings
 
 
-class Store(NamedTuple):
+class RunDirectory(NamedTuple):
     """One directory, as the coordinator names it and as this task reaches it."""
 
     home: str
@@ -23,29 +23,29 @@ class Store(NamedTuple):
     def reach(self, path: str) -> str:
         return self.url + path.removeprefix(self.home) if path.startswith(self.home) else path
 
-    def at_home(self, path: str) -> str:
+    def on_coordinator(self, path: str) -> str:
         return self.home + path.removeprefix(self.url) if path.startswith(self.url) else path
 
 
-def find_store(
-    errand: Callable[[e.ErrandBody], e.Outcome], address: str, directory: str | None, session: int | None
-) -> Store | None:
+def find_directory(
+    rpc: Callable[[e.RpcBody], e.RpcResult], address: str, directory: str | None, session: int | None
+) -> RunDirectory | None:
     """None while the job has not settled on a directory. Without `session`, that of its latest one.
 
     `directory` is this task's own name for it, which is tried before the coordinator's. A server has none.
     """
     before = None
     # The mark changes when a session takes the lock. So a mismatch counts only if the coordinator's stood still.
-    while (home := errand(e.Locate(session))) != before:
+    while (home := rpc(e.Locate(session))) != before:
         assert isinstance(home, e.Located)
         if home.directory is None:
             return None
         if "://" in home.directory:
-            return Store(home.directory, home.directory)
+            return RunDirectory(home.directory, home.directory)
         for path in (directory, home.directory):
             if path and "://" not in path and mark_of(path) == home.mark:
-                return Store(home.directory, path)
-        before, relayed = home, Store(home.directory, f"paceline://{address}{home.directory}")
+                return RunDirectory(home.directory, path)
+        before, relayed = home, RunDirectory(home.directory, f"paceline://{address}{home.directory}")
     return relayed
 
 
@@ -55,7 +55,7 @@ class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def __init__(self, address: str, **options: Any) -> None:
         super().__init__(**options)
-        self._courier = Courier(address, Settings.read())
+        self._rpc_client = RpcClient(address, Settings.read())
 
     @classmethod
     def _strip_protocol(cls, path: str) -> str:
@@ -69,10 +69,10 @@ class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def close(self) -> None:
         """Ends the idle connections. The next call makes a new one."""
-        self._courier.close()
+        self._rpc_client.close()
 
     def ask(self, action: e.FileAction, path: str, **details: Any) -> Any:
-        outcome = self._courier.run(e.File(action, self._strip_protocol(path), **details))
+        outcome = self._rpc_client.run(e.FileRequest(action, self._strip_protocol(path), **details))
         if isinstance(outcome, e.Chunk) and outcome.data is None:
             raise FileNotFoundError(path)
         return outcome
@@ -98,11 +98,11 @@ class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def rmdir(self, path: str) -> None:
         self.ask("delete", path)
 
-    def _open(self, path: str, mode: str = "rb", **_: Any) -> "_File":
-        return _File(self, path, mode)
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> "_RelayFile":
+        return _RelayFile(self, path, mode)
 
 
-class _File(AbstractBufferedFile):  # type: ignore[misc]
+class _RelayFile(AbstractBufferedFile):  # type: ignore[misc]
     def _fetch_range(self, start: int, end: int) -> bytes:
         starts = range(start, end, MAX_READ)
         return b"".join(self.fs.ask("read", self.path, offset=at, length=end - at).data for at in starts)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import msgspec
 
 from paceline.protocol import messages as m
-from paceline.protocol.machine import Machine
-from paceline.protocol.tasks import MAX_TASKS
+from paceline.protocol.coordinator.machine import Machine
+from paceline.protocol.coordinator.tasks import MAX_TASKS
 
 MAX_COUNT = 2**56
 """Of steps, examples and bytes. MessagePack has room for the sum of many such."""
@@ -54,13 +54,13 @@ def _lack_of_files(hello: m.Hello, machine: Machine) -> m.Refused | None:
     )
 
 
-def _ranges(body: m.Body, machine: Machine) -> Iterator[_Range]:
+def _ranges(body: m.RequestBody, machine: Machine) -> Iterator[_Range]:
     match body:
         case m.Ready():
             yield "the number of examples in a step", body.examples, 0, MAX_COUNT
         case m.Next():
             yield from _ranges_of_next(body, machine)
-        case m.Fetch() if machine.servers:
+        case m.FetchLog() if machine.servers:
             # Not the log's end: a server may be ahead of a coordinator that has lost its log, and must hear so.
             yield "a place in the servers' log", body.after, 0, MAX_COUNT
         case m.Hello():
@@ -68,29 +68,31 @@ def _ranges(body: m.Body, machine: Machine) -> Iterator[_Range]:
             yield "a process id", body.pid, 0, 2**31 - 1
             yield "the length of a name", max(map(len, (body.host, body.address, body.local_to, body.job))), 0, MAX_TEXT
         case m.Open():
-            mode = body.terms.mode
-            yield "the number of optimizers", body.terms.optimizers, 0, MAX_RUN
+            mode = body.spec.mode
+            yield "the number of optimizers", body.spec.optimizers, 0, MAX_RUN
             yield "the number of gradients in an update", 1 if mode.quorum is None else mode.quorum, 1, MAX_COUNT
             yield "the number of workers that share a model", mode.ranks, 0, MAX_TASKS
             yield "the number of local steps", 1 if mode.period is None else mode.period, 1, MAX_RUN
-            yield from _counts(msgspec.to_builtins(body.memory and body.memory.progress, builtin_types=[bytes]))
-        case m.Restored():
+            yield from _counts(
+                msgspec.to_builtins(body.journal_copy and body.journal_copy.progress, builtin_types=[bytes])
+            )
+        case m.Initialized():
             yield from _counts(msgspec.to_builtins(body.progress, builtin_types=[bytes]))
-        case m.Stream() if body.cursor is not None:
+        case m.Predict() if body.cursor is not None:
             yield "the number of a piece", body.cursor, 0, MAX_COUNT
 
 
 def _ranges_of_next(body: m.Next, machine: Machine) -> Iterator[_Range]:
     run = machine.run
-    if reading := body.reading:
+    if reading := body.data:
         yield "the batch size", reading.batch_size, 1, MAX_COUNT
         yield "the number of batches to prefetch", reading.lookahead, 0, MAX_AHEAD
         yield "the length of the data", reading.length or 0, 0, MAX_COUNT
         yield "the number of epochs", reading.epochs or 0, 0, 2**63 - 1
         if run and not run.stopped:
             # A coordinator that has lost its log does not know yet how far the scripts have come.
-            ahead = MAX_RUN if run.history else 16 * MAX_RUN
-            yield "the number of a `batches` call", body.place.call, 1, len(run.progress.calls) + ahead
+            ahead = MAX_RUN if run.recovery.history else 16 * MAX_RUN
+            yield "the number of a `batches` call", body.point.call, 1, len(run.progress.calls) + ahead
     if body.exhausted and run and run.progress.calls and run.ledger.epoch == body.exhausted[0]:
         yield "the length of an epoch", body.exhausted[1], 0, run.ledger.position + 16 * MAX_RUN
 

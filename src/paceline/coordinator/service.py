@@ -10,18 +10,18 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from paceline.coordinator import errands as e
-from paceline.coordinator.desk import Desk
+from paceline.coordinator import rpcs as e
+from paceline.coordinator.blobs import BlobStore
+from paceline.coordinator.core import CoordinatorCore
 from paceline.coordinator.event_log import EventLog
 from paceline.coordinator.files import WITHOUT_SECRET, serve_file
-from paceline.coordinator.mailbox import Mailbox
 from paceline.coordinator.screening import refusal_of
 from paceline.coordinator.traces import hand_in
 from paceline.errors import CheckpointError, UsageError
 from paceline.protocol import messages as m
-from paceline.protocol import musters
-from paceline.protocol.status import Fault, Status
-from paceline.protocol.tasks import MAX_TASKS
+from paceline.protocol.coordinator import collectives
+from paceline.protocol.coordinator.status import Fault, Status
+from paceline.protocol.coordinator.tasks import MAX_TASKS
 from paceline.settings import Settings, read_secret
 from paceline.storage.archive import Archive
 from paceline.tracing import phases
@@ -34,13 +34,13 @@ _TICK = 0.025
 _RECORD_EVERY = 10.0
 
 
-class Service(Desk):
+class Service(CoordinatorCore):
     def __init__(self, listener: Listener, scratch: Path, settings: Settings, address: str = "", job: str = "") -> None:
         self._job = job
         self._events = EventLog(scratch / "events")
         super().__init__(self._events.recover(), address or listener.address, self._events.append)
         self._listener, self._settings = listener, settings
-        self._mailbox = Mailbox(scratch)
+        self._mailbox = BlobStore(scratch)
         self._liveness = Liveness(settings.lease, lambda name: listener.send(name.encode(), b""), self._local_pid)
         self._space = process_space()
         self._decoder: msgspec.msgpack.Decoder[e.Incoming] = msgspec.msgpack.Decoder(e.Incoming)
@@ -48,7 +48,7 @@ class Service(Desk):
         # The archive may be a slow store, which must not hold up commits. Only this thread uses it meanwhile.
         self._archivist = ThreadPoolExecutor(1, "paceline-archive")
         self._filer = ThreadPoolExecutor(2, "paceline-files")
-        self._pending: dict[Future[e.Outcome], tuple[bytes, e.Errand]] = {}
+        self._pending: dict[Future[e.RpcResult], tuple[bytes, e.RpcRequest]] = {}
         self._reserved = self._joiners = 0
         self._keeping: Future[None] | None = None
         self._sampled = self._recorded = -_RECORD_EVERY
@@ -83,7 +83,7 @@ class Service(Desk):
                 self._tick(now - ticked)
                 ticked = now
                 if until_over and self._is_over():
-                    self._feed(m.Over())
+                    self._feed(m.JobOver())
                     if not self.machine.tasks:
                         break
         self._archivist.shutdown()
@@ -109,15 +109,15 @@ class Service(Desk):
                 raise msgspec.DecodeError(f"it is longer than {MAX_REQUEST} bytes")
             message = self._decoder.decode(joined(header, frames))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            self._listener.send(peer, self._encode(e.Report(m.UNNUMBERED, e.unreadable("The coordinator", error))))
+            self._listener.send(peer, self._encode(e.RpcReply(m.UNNUMBERED, e.unreadable("The coordinator", error))))
             return
-        if isinstance(message, e.Errand):
+        if isinstance(message, e.RpcRequest):
             try:
                 outcome = self._run_errand(peer, message)
             except Exception as error:
                 outcome = self._step_back(error)
             if outcome:
-                self._listener.send(peer, *split(self._encode(e.Report(message.number, outcome))))
+                self._listener.send(peer, *split(self._encode(e.RpcReply(message.number, outcome))))
         elif (name := message.sender if isinstance(message, m.Request) else message.task).encode() == peer:
             self._liveness.heard(name)
             if isinstance(message, m.Request) and (refusal := refusal_of(message, self.machine, self._job)):
@@ -129,7 +129,7 @@ class Service(Desk):
         try:
             replies = self.handle(event)
         except Exception as error:
-            if not isinstance(event, m.Request | m.Left):
+            if not isinstance(event, m.Request | m.LeftLoop):
                 raise
             refusal = self._step_back(error)
             replies = [(event.sender, m.Reply(event.number, refusal))] if isinstance(event, m.Request) else []
@@ -144,23 +144,23 @@ class Service(Desk):
         self.machine = self._events.recover()
         return m.Refused("JobError", f"The coordinator cannot follow this task: {error!r:.200}.")
 
-    def _run_errand(self, peer: bytes, errand: e.Errand) -> e.Outcome | None:
-        match body := errand.body:
-            case e.Probe():
-                return self.outlook(body.task)
+    def _run_errand(self, peer: bytes, rpc: e.RpcRequest) -> e.RpcResult | None:
+        match body := rpc.body:
+            case e.AskWaitStatus():
+                return self.wait_status(body.task)
             case e.Describe():
                 return e.Described(self.status())
             case m.Absent() | m.Withdraw():
                 self._feed(body)
             case e.Publish():
                 if archive := self.archive_for(body):
-                    self._pending[self._archivist.submit(_publish, archive, body)] = (peer, errand)
+                    self._pending[self._archivist.submit(_publish, archive, body)] = (peer, rpc)
                     return None
-            case e.File() if not read_secret():
+            case e.FileRequest() if not read_secret():
                 return WITHOUT_SECRET
-            case e.File():
-                homes = [run.home for run in self.machine.runs.values() if run.home]
-                self._pending[self._filer.submit(serve_file, body, homes)] = (peer, errand)
+            case e.FileRequest():
+                homes = [run.directory for run in self.machine.runs.values() if run.directory]
+                self._pending[self._filer.submit(serve_file, body, homes)] = (peer, rpc)
                 return None
             case e.GiveUp():
                 self._give_up(body.text)
@@ -177,7 +177,9 @@ class Service(Desk):
                 if body.on:
                     phases.record()
                 else:
-                    hand_in(lambda own: self._run_errand(b"", e.Errand(0, own)) or e.Stored(), body.name, "coordinator")
+                    hand_in(
+                        lambda own: self._run_errand(b"", e.RpcRequest(0, own)) or e.Stored(), body.name, "coordinator"
+                    )
             case e.Get() | e.Put():
                 try:
                     if isinstance(body, e.Get):
@@ -200,7 +202,12 @@ class Service(Desk):
         now, run = self._liveness.now, self.machine.run
         if any(task.hello.role == "worker" for task in self.machine.tasks.values()):
             self._attended = now
-        if not (run and run.seats and (run.expected or not run.founded) and run.founder is None):
+        if not (
+            run
+            and run.workers.members
+            and (run.workers.expected or not run.recovery.initialized)
+            and run.recovery.initializer is None
+        ):
             self._expecting_since = now
         elif now - self._expecting_since > self._settings.patience:
             self._expecting_since = now
@@ -210,7 +217,7 @@ class Service(Desk):
             if self._keeping and self._keeping.done():
                 keeping, self._keeping = self._keeping, None
                 if error := keeping.exception():
-                    self._feed(m.Broken("CheckpointError", str(error)))
+                    self._feed(m.SessionFailed("CheckpointError", str(error)))
             outline = (status.state, [task.pid for task in status.tasks], len(status.faults), self._published)
             if (
                 self.archive
@@ -227,14 +234,14 @@ class Service(Desk):
 
     def _report_finished(self) -> None:
         for future in [future for future in self._pending if future.done()]:
-            peer, errand = self._pending.pop(future)
+            peer, rpc = self._pending.pop(future)
             outcome = future.result()
-            self._listener.send(peer, *split(self._encode(e.Report(errand.number, outcome))))
-            if isinstance(errand.body, e.Publish) and isinstance(outcome, e.Stored):
-                self._feed(m.Published(errand.body.manifest.step))
+            self._listener.send(peer, *split(self._encode(e.RpcReply(rpc.number, outcome))))
+            if isinstance(rpc.body, e.Publish) and isinstance(outcome, e.Stored):
+                self._feed(m.Published(rpc.body.manifest.step))
         self._listener.socket.rcvtimeo = 1 if self._pending else int(_TICK * 1000)
 
-    def _reserve(self, first: m.Hello, count: int) -> e.Outcome:
+    def _reserve(self, first: m.Hello, count: int) -> e.RpcResult:
         known = (*self.machine.tasks.values(), *(departure.task for departure in self.machine.departed.values()))
         start = max(first.workers, self._reserved, *(t.hello.index + 1 for t in known if t.hello.role == "worker"))
         if not 0 < count <= MAX_TASKS - start:
@@ -248,23 +255,23 @@ class Service(Desk):
     def _give_up(self, text: str) -> None:
         run = self.machine.latest
         if run and run.live:
-            self._feed(m.Broken("JobError", text))
-            if run.terms.directory and run.home:
+            self._feed(m.SessionFailed("JobError", text))
+            if run.spec.directory and run.directory:
                 with suppress(CheckpointError):  # Another job may have the directory by now.
-                    self._move_to(run.home)
+                    self._move_to(run.directory)
                     self._move_to(None)
 
     def _on_overdue(self) -> None:
         run, servers, waited = self.machine.run, self.machine.servers, f"{self._settings.patience:g} s"
         assert run is not None and servers is not None
-        if run.terms.mode.servers and servers.missing:
+        if run.spec.mode.servers and servers.missing:
             text = f"ps {servers.missing[0]} has not come within {waited}. Start it, or raise PACELINE_PATIENCE."
-            self._feed(m.Broken("ClusterError", text))
-        elif absent := musters.absentees(run):
+            self._feed(m.SessionFailed("ClusterError", text))
+        elif absent := collectives.missing_workers(run):
             text = f"Worker {absent[0]} has not come within {waited}, and this layout needs every worker."
-            self._feed(m.Broken("ClusterError", f"{text} Start it, or raise PACELINE_PATIENCE."))
-        elif run.expected:
-            for index in run.expected:
+            self._feed(m.SessionFailed("ClusterError", f"{text} Start it, or raise PACELINE_PATIENCE."))
+        elif run.workers.expected:
+            for index in run.workers.expected:
                 _log.warning(
                     "Going on without worker %d, which has not come within %s. It may join later.",
                     index,
@@ -288,7 +295,7 @@ class Service(Desk):
         return idle > self._settings.patience
 
 
-def _publish(archive: Archive, request: e.Publish) -> e.Outcome:
+def _publish(archive: Archive, request: e.Publish) -> e.RpcResult:
     try:
         return e.Stored(archive.publish(request.manifest, request.retention))
     except CheckpointError as error:

@@ -5,31 +5,31 @@ from collections.abc import Callable
 
 import msgspec
 
-from paceline.coordinator import errands as e
+from paceline.coordinator import rpcs as e
 from paceline.tracing import Span, phases
 
-Errands = Callable[[e.ErrandBody], e.Outcome]
+Errands = Callable[[e.RpcBody], e.RpcResult]
 
 
-def clock_offset(errand: Errands) -> float:
+def clock_offset(rpc: Errands) -> float:
     """What to add to this task's clock, from the quickest of a few round trips."""
     trips = []
     for _ in range(5):
-        sent, told = time.perf_counter(), errand(e.Clock())
+        sent, told = time.perf_counter(), rpc(e.Clock())
         assert isinstance(told, e.Time)
         trip = time.perf_counter() - sent
         trips.append((trip, told.seconds - sent - trip / 2))
     return min(trips)[1]
 
 
-def hand_in(errand: Errands, trace: str, task: str, extra: list[Span] | None = None) -> None:
+def hand_in(rpc: Errands, trace: str, task: str, extra: list[Span] | None = None) -> None:
     """Ends this task's recording, if there is one. `extra` are spans inside its phases."""
     if (spans := phases.take()) is not None:
-        offset = clock_offset(errand)
+        offset = clock_offset(rpc)
         moved = [(name, began + offset, ended + offset) for name, began, ended in spans + (extra or [])]
-        e.put(errand, "final", f"trace/{trace}/{task}", msgspec.msgpack.encode(moved))
+        e.put(rpc, "final", f"trace/{trace}/{task}", msgspec.msgpack.encode(moved))
 
 
-def collect(errand: Errands, trace: str, task: str) -> list[Span] | None:
-    data = e.get(errand, "final", f"trace/{trace}/{task}")
+def collect(rpc: Errands, trace: str, task: str) -> list[Span] | None:
+    data = e.get(rpc, "final", f"trace/{trace}/{task}")
     return None if data is None else msgspec.msgpack.decode(data, type=list[Span])

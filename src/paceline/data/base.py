@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.protocol.messages import Portion, Span
+from paceline.protocol.ledger import Span
+from paceline.protocol.step import SliceShare
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Source(ABC):
 
     @abstractmethod
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
     ) -> Slice | None:
         """Slice `part` of `parts` of a span, or None if it is empty. `upcoming` guesses the next spans."""
 
@@ -62,6 +63,6 @@ class FileSource(Source):
         """Up to `size` examples from `offset` on, or None if there are none; and whether they are the file's last."""
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
     ) -> Slice | None:
         raise TypeError("Files are read with `read`.")

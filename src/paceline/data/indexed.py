@@ -14,11 +14,12 @@ from paceline.data.base import Slice, Source
 from paceline.data.batch import digest, from_tensorflow, to_tensors
 from paceline.data.nesting import is_column, leaves, map_leaves, rows
 from paceline.data.order import Order
-from paceline.data.prefetch import PersistentLoaders, Prefetcher, ProcessPrefetcher, Request, ThreadPrefetcher
+from paceline.data.prefetch import LoadRequest, PersistentLoaders, Prefetcher, ProcessPrefetcher, ThreadPrefetcher
 from paceline.data.randomness import derive_seed
 from paceline.data.slicing import bounds, filled_parts
 from paceline.errors import DataError
-from paceline.protocol.messages import Portion, Span
+from paceline.protocol.ledger import Span
+from paceline.protocol.step import SliceShare
 
 _PROBED_EXAMPLES = 4
 _PROBES = 4  # with two, a dataset that flips its own coin for each example would look steady 1 time in 16
@@ -51,7 +52,7 @@ class _Indexed(Source):
     def _hash(self, indices: Tensor) -> str | None:
         """A hash of these examples, or None if they change from one reading to the next."""
 
-    def _select(self, span: Span, part: int, parts: int, portion: Portion | None) -> tuple[Tensor, int] | None:
+    def _select(self, span: Span, part: int, parts: int, portion: SliceShare | None) -> tuple[Tensor, int] | None:
         """The indices of a slice and the number of slices that have any; None for an empty slice."""
         size = max(0, min(span.stop, self.length) - span.start)
         start, stop = bounds(size, part, parts, portion)
@@ -96,7 +97,7 @@ class ArraySource(_Indexed):
         self._float_dtype = float_dtype
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
     ) -> Slice | None:
         if (selected := self._select(span, part, parts, portion)) is None:
             return None
@@ -171,7 +172,7 @@ class DatasetSource(_Indexed):
         self.lookahead = self._prefetcher.depth
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
     ) -> Slice | None:
         if (selected := self._select(span, part, parts, portion)) is None:
             return None
@@ -188,13 +189,13 @@ class DatasetSource(_Indexed):
         if self._owns_prefetcher:
             self._prefetcher.close()
 
-    def _request(self, span: Span, part: int, indices: Tensor) -> Request:
+    def _request(self, span: Span, part: int, indices: Tensor) -> LoadRequest:
         seed = derive_seed("slice", self._seed, span.epoch, span.start, span.stop, part)
-        return Request(tuple(indices.tolist()), seed)
+        return LoadRequest(tuple(indices.tolist()), seed)
 
     def _hash(self, indices: Tensor) -> str | None:
         # Through the prefetcher, since a dataset may open its files only inside a loader process.
-        probe = Request(tuple(indices.tolist()), seed=0)
+        probe = LoadRequest(tuple(indices.tolist()), seed=0)
         hashes = (digest(self._prefetcher.get(probe, ())) for _ in range(_PROBES))
         first = next(hashes)
         return first if all(again == first for again in hashes) else None

@@ -28,7 +28,7 @@ Fetch = Callable[[list[int]], Any]
 _NEGLIGIBLE_SECONDS = 0.001
 
 
-class Request(NamedTuple):
+class LoadRequest(NamedTuple):
     indices: tuple[int, ...]
     seed: int
 
@@ -37,7 +37,7 @@ class Prefetcher(Protocol):
     depth: int
     """How many guesses it has use for."""
 
-    def get(self, request: Request, guesses: Sequence[Request]) -> Any:
+    def get(self, request: LoadRequest, guesses: Sequence[LoadRequest]) -> Any:
         """The batch of `request`. Earlier guesses that are not among `guesses` are thrown away."""
 
     def close(self) -> None: ...
@@ -50,9 +50,9 @@ class ThreadPrefetcher:
         self.depth = 4
         self._fetch = fetch
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="paceline-prefetch")
-        self._guesses: dict[Request, Future[Any]] = {}
+        self._guesses: dict[LoadRequest, Future[Any]] = {}
 
-    def get(self, request: Request, guesses: Sequence[Request]) -> Any:
+    def get(self, request: LoadRequest, guesses: Sequence[LoadRequest]) -> Any:
         future = self._guesses.pop(request, None)
         self._keep(guesses if future else ())
         if future and future.exception() is None:
@@ -75,11 +75,11 @@ class ThreadPrefetcher:
         self._guesses.clear()
         self._thread.shutdown(cancel_futures=True)
 
-    def _keep(self, wanted: Sequence[Request]) -> None:
+    def _keep(self, wanted: Sequence[LoadRequest]) -> None:
         for guess in self._guesses.keys() - wanted:
             self._guesses.pop(guess).cancel()
 
-    def _load_here(self, request: Request) -> Any:
+    def _load_here(self, request: LoadRequest) -> Any:
         with PrivateRandom(request.seed).active():
             before = global_state() if self.depth else None
             batch = self._fetch(list(request.indices))
@@ -88,7 +88,7 @@ class ThreadPrefetcher:
             self.close()
         return batch
 
-    def _load_ahead(self, request: Request) -> Any:
+    def _load_ahead(self, request: LoadRequest) -> Any:
         with LOADING:
             before = python_and_numpy_state()
             began = perf_counter()
@@ -108,7 +108,7 @@ class _Requests(Dataset[Any]):
         self.dataset = dataset
         self.collate = collate
 
-    def __getitem__(self, request: Request | None) -> Any:
+    def __getitem__(self, request: LoadRequest | None) -> Any:
         if request is None:
             return None
         seed_globals(request.seed)
@@ -132,7 +132,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _feed(waiting: deque[Request], sent: deque[Request | None]) -> Iterator[Request | None]:
+def _feed(waiting: deque[LoadRequest], sent: deque[LoadRequest | None]) -> Iterator[LoadRequest | None]:
     while True:
         sent.append(waiting.popleft() if waiting else None)
         yield sent[-1]
@@ -147,9 +147,9 @@ class ProcessPrefetcher:
 
     def __init__(self, recipe: DataLoader[Any], collate: Callable[[Any, list[int]], Any], seed: int) -> None:
         self.depth = recipe.num_workers * (recipe.prefetch_factor or 2)
-        self._waiting: deque[Request] = deque()
-        self._sent: deque[Request | None] = deque()
-        self._arrived: dict[Request, Any] = {}
+        self._waiting: deque[LoadRequest] = deque()
+        self._sent: deque[LoadRequest | None] = deque()
+        self._arrived: dict[LoadRequest, Any] = {}
         self._results: LoaderProcesses | None = None
         self._open = partial(
             DataLoader,
@@ -165,7 +165,7 @@ class ProcessPrefetcher:
             multiprocessing_context=recipe.multiprocessing_context,
         )
 
-    def get(self, request: Request, guesses: Sequence[Request]) -> Any:
+    def get(self, request: LoadRequest, guesses: Sequence[LoadRequest]) -> Any:
         if self._results and not self._results.is_open:  # at exit, where a session may still evaluate
             self.close()
         wanted = dict.fromkeys([request, *guesses])
@@ -188,7 +188,7 @@ class ProcessPrefetcher:
             raise outcome
         return outcome
 
-    def _receive(self, results: LoaderProcesses) -> tuple[Request | None, Any]:
+    def _receive(self, results: LoaderProcesses) -> tuple[LoadRequest | None, Any]:
         in_flight = len(self._sent)
         try:
             outcome = next(results)

@@ -15,7 +15,8 @@ from paceline.data.nesting import map_leaves
 from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.data.slicing import bounds, filled_parts
 from paceline.errors import DataError, PacelineWarning, UsageError
-from paceline.protocol.messages import Portion, Span
+from paceline.protocol.ledger import Span
+from paceline.protocol.step import SliceShare
 
 _KEPT = 4
 """How many batches, and how many epochs' hashes and counts, are remembered."""
@@ -24,7 +25,7 @@ _END = object()
 
 
 @dataclass
-class _Pass:
+class _EpochReader:
     """One reading of the iterable."""
 
     epoch: int
@@ -60,7 +61,7 @@ class ReadySource(Source):
         self._start = start
         self._seed = seed
         self._float_dtype = float_dtype
-        self._pass: _Pass | None = None
+        self._pass: _EpochReader | None = None
         self._batches: dict[tuple[int, int], Any] = {}
         self._hashes: dict[int, str] = {}
         self._counts: dict[int, int] = {}
@@ -71,7 +72,7 @@ class ReadySource(Source):
         return self._hashes[epoch]
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
     ) -> Slice | None:
         if span.stop != span.start + 1:
             raise ValueError(f"{span} must be exactly one ready batch.")
@@ -111,7 +112,7 @@ class ReadySource(Source):
             raise Exhausted(self._counts[epoch])
         if self._pass is None or self._pass.epoch != epoch or self._pass.position > position:
             self._end_pass()
-            self._pass = _Pass(epoch, self._iterate(), PrivateRandom(derive_seed("ready", self._seed, epoch)))
+            self._pass = _EpochReader(epoch, self._iterate(), PrivateRandom(derive_seed("ready", self._seed, epoch)))
         try:
             with self._pass.random.active():
                 self._advance(self._pass, position)
@@ -119,7 +120,7 @@ class ReadySource(Source):
             self._end_pass()  # a generator that has raised would look like the end of the epoch
             raise
 
-    def _advance(self, reading: _Pass, position: int) -> None:
+    def _advance(self, reading: _EpochReader, position: int) -> None:
         while reading.position <= position:
             batch = next(reading.batches, _END)
             if batch is _END:

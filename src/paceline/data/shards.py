@@ -19,7 +19,7 @@ from paceline.data.base import FileSource, Slice
 from paceline.data.nesting import leaves, map_leaves, rows
 from paceline.data.randomness import derive_seed
 from paceline.errors import DataError, UsageError
-from paceline.protocol.messages import Span
+from paceline.protocol.ledger import Span
 from paceline.settings import Settings
 
 _EXAMPLES_IN_A_BLOCK = 64
@@ -65,7 +65,7 @@ class ShardSource(FileSource):
         self._shards, self._shuffled, self._seed, self._float_dtype = shards, shuffled, seed, float_dtype
         self._training, self._empty = training, set[str]()
         self._order = (-1, np.arange(self.length))
-        self._reader: _Reader | None = None
+        self._reader: _FileReader | None = None
         self._blocks: deque[_Block] = deque()
         self._start = 0
         """The offset of the first of `_blocks`. They are kept until the job is past them."""
@@ -78,7 +78,7 @@ class ShardSource(FileSource):
     def read(self, file: Span, offset: int, size: int) -> tuple[Slice | None, bool]:
         if self._reader is None or self._reader.span != file or offset < self._start:
             self.close()
-            self._reader = _Reader(file, self._file_at(file), self._read_blocks(file))
+            self._reader = _FileReader(file, self._file_at(file), self._read_blocks(file))
         held = self._start + sum(count for _, count in self._blocks)
         while True:
             while self._blocks and self._start + self._blocks[0][1] <= offset:
@@ -205,7 +205,7 @@ def _reordered(data: Any, order: Any) -> Any:
     return map_leaves(change, data)
 
 
-class _Reader:
+class _FileReader:
     def __init__(self, span: Span, file: Any, blocks: Generator[_Block, None, None]) -> None:
         self.span, self.file = span, file
         self._queue: queue.Queue[_Block | Exception | None] = queue.Queue(_BLOCKS_AHEAD)

@@ -1,6 +1,6 @@
 """Divides the rows of one batch among workers or micro-batches."""
 
-from paceline.protocol.messages import Portion
+from paceline.protocol.messages import SliceShare
 
 
 def filled_parts(size: int, parts: int) -> int:
@@ -8,7 +8,7 @@ def filled_parts(size: int, parts: int) -> int:
     return min(parts, max(1, size // 2))
 
 
-def bounds(size: int, part: int, parts: int, portion: Portion | None = None) -> tuple[int, int]:
+def bounds(size: int, part: int, parts: int, portion: SliceShare | None = None) -> tuple[int, int]:
     """The rows of one slice: contiguous, near-equal, earlier parts larger. A spare part gets none.
 
     With portions, each gets two rows, and its portion of the rest.

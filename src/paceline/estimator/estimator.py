@@ -11,16 +11,16 @@ from torch.utils.data import DataLoader
 from paceline.checkpoint.export import export
 from paceline.checkpoint.select import Which, locate
 from paceline.cluster import Cluster
-from paceline.coordinator.board import Board
+from paceline.coordinator.job_notes import JobNotes
 from paceline.errors import UsageError
 from paceline.estimator.goal import Goal
-from paceline.estimator.recipe import ModelFunction, Recipe, listed, listening, with_defaults
+from paceline.estimator.session_factory import ModelFunction, SessionFactory, listed, listening, with_defaults
 from paceline.estimator.training import TrainingCall, Validation
 from paceline.hooks import Log, Summaries
+from paceline.hooks.base import Hook
 from paceline.hooks.ranking import Judge
-from paceline.session.assembly import directory_url
-from paceline.session.hook import Hook
 from paceline.session.session import Session
+from paceline.session.setup import directory_url
 from paceline.settings import Settings
 from paceline.storage.folder import Folder, Location
 from paceline.storage.manifest import CHECKPOINTS
@@ -45,7 +45,7 @@ class Estimator:
         self.directory, self.params = _resolved(directory), {} if params is None else params
         self._directory = self.directory
         """As this task reaches it, which differs on an evaluator that shares no disk with the workers."""
-        self._recipe = Recipe(model_fn, self.params, options, self.cluster)
+        self._recipe = SessionFactory(model_fn, self.params, options, self.cluster)
         self.is_chief = self.cluster.is_chief
         """Holds on exactly one worker after each call."""
         if self.cluster.role == "ps":
@@ -154,7 +154,7 @@ class Estimator:
         self._end_prediction()
         if self.cluster.coordinator is None:
             return export(locate(self._directory, checkpoint), target.url, tables=tables)
-        with self.cluster.chief_first(), closing(Board(self.cluster)) as board:
+        with self.cluster.chief_first(), closing(JobNotes(self.cluster)) as board:
             is_shared = (Folder.at(self.directory) / CHECKPOINTS).entries()
             store = self.directory if is_shared else board.store(self._directory) or self.directory
             source = locate(store, checkpoint)

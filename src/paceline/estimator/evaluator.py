@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.errors import CheckpointError, ClusterError, PacelineWarning
-from paceline.estimator.follower import Follower
 from paceline.estimator.notes import Notes, Topic, read_verdict, write_verdict
+from paceline.estimator.training_watcher import TrainingWatcher
 from paceline.hooks import EarlyStopping
-from paceline.session.hook import Hook
+from paceline.hooks.base import Hook
 from paceline.session.session import Session
-from paceline.session.timer import Timer
 from paceline.settings import Settings
 from paceline.storage.archive import Archive
 from paceline.storage.manifest import Manifest
 from paceline.tensors import tree
+from paceline.timer import Timer
 
 _BACKLOG = 4
 """An evaluator that is slower than the training skips checkpoints, to stay within this many of the newest."""
@@ -34,7 +34,7 @@ class Scoring:
 
 
 class Evaluator:
-    def __init__(self, follower: Follower, notes: Notes, scoring: Scoring) -> None:
+    def __init__(self, follower: TrainingWatcher, notes: Notes, scoring: Scoring) -> None:
         self._follower, self._notes, self._scoring = follower, notes, scoring
         self._scores: dict[str, Any] = {}
         self._step: int | None = None

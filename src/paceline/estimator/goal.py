@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from paceline.errors import UsageError
-from paceline.session.hook import Hook
+from paceline.hooks.base import Hook
 from paceline.session.session import Session
-from paceline.session.timer import positive
+from paceline.timer import positive
 
 _log = logging.getLogger("paceline")
 

@@ -9,10 +9,10 @@ from typing import Any, Literal
 import msgspec
 
 from paceline.cluster import Cluster
-from paceline.coordinator.board import Board
+from paceline.coordinator.job_notes import JobNotes
 from paceline.errors import CheckpointError, UsageError
 from paceline.estimator.goal import Goal
-from paceline.session.hook import Hook, Hooks
+from paceline.hooks.base import Hook, Hooks
 from paceline.storage.folder import Folder, attempt
 from paceline.tensors import tree
 
@@ -52,7 +52,7 @@ class Notes:
     """The board, for the `number`th training call of the script. A lone process has none, and reads nothing."""
 
     def __init__(self, cluster: Cluster, number: int) -> None:
-        self.board, self._number = Board(cluster) if cluster.coordinator else None, number
+        self.board, self._number = JobNotes(cluster) if cluster.coordinator else None, number
 
     def post(self, topic: Topic, note: bytes = b"yes") -> None:
         if self.board:

@@ -11,16 +11,16 @@ from paceline.checkpoint.select import Which
 from paceline.data.batch import unpack
 from paceline.errors import DivergedError, PacelineError, PacelineWarning, UsageError
 from paceline.estimator.evaluator import Evaluator, Scoring
-from paceline.estimator.follower import Follower
+from paceline.estimator.evaluator_client import EvaluatorClient, await_scores
 from paceline.estimator.goal import Goal, StopAtGoal
-from paceline.estimator.liaison import Liaison, await_scores
 from paceline.estimator.notes import Notes, Training, read_verdict
-from paceline.estimator.recipe import Recipe, listening, with_defaults
+from paceline.estimator.session_factory import SessionFactory, listening, with_defaults
+from paceline.estimator.training_watcher import TrainingWatcher
 from paceline.hooks import EarlyStopping, Evaluate, StopAtStep
+from paceline.hooks.base import Hook, HookSession
 from paceline.hooks.ranking import Judge
-from paceline.session.hook import Hook
 from paceline.session.session import Session
-from paceline.session.timer import Timer
+from paceline.timer import Timer
 
 _log = logging.getLogger("paceline")
 
@@ -36,7 +36,7 @@ class Validation:
 class _Validate(Evaluate):
     """Its last evaluation comes before the session closes, so that every worker can return the scores."""
 
-    def end(self, session: Session) -> None: ...
+    def end(self, session: HookSession) -> None: ...
 
     def final_scores(self, session: Session) -> dict[str, Any]:
         scores = session.once("final scores", lambda: self.scores if self.is_current(session) else None)
@@ -48,7 +48,7 @@ class TrainingCall:
     """By directory. Every task runs the same script, so these counts name a call across the job."""
 
     def __init__(
-        self, recipe: Recipe, directory: str, goal: Goal, hooks: list[Hook], validation: Validation | None
+        self, recipe: SessionFactory, directory: str, goal: Goal, hooks: list[Hook], validation: Validation | None
     ) -> None:
         self._recipe, self._goal, self._validation = recipe, goal, validation
         self.directory, self.is_chief = directory, False
@@ -80,7 +80,7 @@ class TrainingCall:
     def _train(self, data: Any, batch_size: int | None, shuffle: bool | None, awaits_evaluator: bool) -> dict[str, Any]:
         valid, validate = self._validation, None if awaits_evaluator else self._validate
         saves = Timer(valid.every_steps, valid.every_seconds) if valid else Timer(None, None)
-        liaison = Liaison(Training(self._call, self._goal, awaits_evaluator), self._notes, saves)
+        liaison = EvaluatorClient(Training(self._call, self._goal, awaits_evaluator), self._notes, saves)
         hooks = [StopAtGoal(self._goal, self._call), liaison, *self._hooks, *([validate] if validate else [])]
         epochs = self._goal.epochs
         if self._goal.is_open and not any(isinstance(hook, StopAtStep | EarlyStopping) for hook in hooks):
@@ -92,7 +92,7 @@ class TrainingCall:
                 first_step = session.global_step
                 for batch in session.batches(data, batch_size, epochs=epochs, shuffle=shuffle, resume=True):
                     session.step(*unpack(batch))
-                if session.global_step == first_step and session.link.view.lead:
+                if session.global_step == first_step and session.is_leader:
                     _log.info("The run is at step %d already, so this call has trained no further.", first_step)
                 scores = validate.final_scores(session) if validate else {}
                 liaison.announce_end(session)
@@ -122,7 +122,7 @@ class TrainingCall:
         return dict(scores)
 
     def _follow(self) -> dict[str, Any]:
-        follower, valid = Follower(self.directory, self._call, self._goal, self._notes), self._validation
+        follower, valid = TrainingWatcher(self.directory, self._call, self._goal, self._notes), self._validation
         scores: dict[str, Any] = {}
         if valid is None:
             follower.wait_for_end()

@@ -1,5 +1,7 @@
 """Hooks for `Session(hooks=[...])`. See docs/hooks.md."""
 
+from paceline.hooks.base import Hook
+from paceline.hooks.checkpoint import Checkpoint
 from paceline.hooks.early_stopping import EarlyStopping
 from paceline.hooks.evaluate import Evaluate
 from paceline.hooks.keep_best import KeepBest
@@ -8,8 +10,6 @@ from paceline.hooks.profile import Profile
 from paceline.hooks.stop_at_step import StopAtStep
 from paceline.hooks.stop_on_nan import StopOnNan
 from paceline.hooks.summaries import Summaries
-from paceline.session.checkpoint import Checkpoint
-from paceline.session.hook import Hook
 
 __all__ = [
     "Checkpoint",

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from paceline.errors import UsageError
+from paceline.hooks.base import HookSession
 from paceline.hooks.ranking import By, Judge
-from paceline.session.session import Session
-from paceline.session.timer import positive
+from paceline.timer import positive
 
 _log = logging.getLogger("paceline")
 
@@ -43,7 +43,7 @@ class EarlyStopping(Judge):
     def has_stopped(self) -> bool:
         return self._record.waited >= self._patience
 
-    def begin(self, session: Session) -> None:
+    def begin(self, session: HookSession) -> None:
         if session.optimizers and not session.global_step:
             self._record = _Record(self._record.by)  # The hook may have served another run.
         if self.has_stopped:
@@ -51,7 +51,7 @@ class EarlyStopping(Judge):
                 _log.info("EarlyStopping has ended this run: %s. Raise `patience` to go on.", self._finding())
             session.request_stop()
 
-    def after_evaluate(self, session: Session, name: str, scores: dict[str, Any]) -> None:
+    def after_evaluate(self, session: HookSession, name: str, scores: dict[str, Any]) -> None:
         super().after_evaluate(session, name, scores)
         if name != self.name or self.has_stopped:
             return

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from paceline.checkpoint.best import folder_name
-from paceline.session.hook import Hook, Step
-from paceline.session.session import Session
-from paceline.session.timer import Timer, positive
+from paceline.hooks.base import Hook, HookSession
+from paceline.step.result import Step
+from paceline.timer import Timer, positive
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -44,13 +44,13 @@ class Evaluate(Hook):
         self.scores: dict[str, Any] | None = None
         """Of the latest evaluation of this name in which this worker took part."""
 
-    def begin(self, session: Session) -> None:
+    def begin(self, session: HookSession) -> None:
         self._in_lockstep = session.strategy.mode(session.cluster.num_workers).quorum is None
         self._steps.start(session.global_step)
         self._clock.start(0)
         self._due, self._stepped_to, self._scored, self.scores = False, None, None, None
 
-    def after_step(self, session: Session, step: Step) -> None:
+    def after_step(self, session: HookSession, step: Step) -> None:
         if not step.applied:
             return
         self._stepped_to = step.global_step
@@ -61,26 +61,26 @@ class Evaluate(Hook):
             self._due |= self._steps.is_due(step.global_step) and session.is_chief
         self._due |= self._clock.is_due(0) and session.is_chief
 
-    def between_steps(self, session: Session) -> None:
+    def between_steps(self, session: HookSession) -> None:
         due, self._due = self._due, False
         if due and not self.is_current(session):
             self.run(session)
 
-    def after_evaluate(self, session: Session, name: str, scores: dict[str, Any]) -> None:
+    def after_evaluate(self, session: HookSession, name: str, scores: dict[str, Any]) -> None:
         if name == self.name:
             self._scored, self.scores = (session.history, session.scored_step), scores
 
-    def end(self, session: Session) -> None:
+    def end(self, session: HookSession) -> None:
         shares = self._in_lockstep and self._stepped_to == session.global_step
-        leads = session.is_chief and session.link.view.current  # Not a restarted script that passes a closed session.
+        leads = session.is_chief and session.is_active  # Not a restarted script that passes a closed session.
         if (shares or leads) and not self.is_current(session):
             self.run(session)
 
-    def is_current(self, session: Session) -> bool:
+    def is_current(self, session: HookSession) -> bool:
         """Whether `scores` are of the present step."""
         return self._scored == (session.history, session.global_step)
 
-    def run(self, session: Session) -> dict[str, Any]:
+    def run(self, session: HookSession) -> dict[str, Any]:
         scores = session.evaluate(
             self._data, self._batch_size, self.metrics, model=self._model, fn=self._fn, name=self.name
         )

@@ -15,7 +15,7 @@ _UPLOAD_BYTES = 2**20
 """A store cannot append, so a file there is uploaded whole each time, until it is this large."""
 
 
-class EventLog:
+class EventWriter:
     """Has no thread and keeps no file open.
 
     It uses TensorBoard's record writer, since its `EventFileWriter` imports TensorFlow where that is installed,

@@ -10,9 +10,9 @@ from paceline.checkpoint import best
 from paceline.checkpoint.contents import Contents
 from paceline.checkpoint.tables import weights_of
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
+from paceline.hooks.base import HookSession
 from paceline.hooks.ranking import By, Judge
 from paceline.hooks.values import scalars
-from paceline.session.session import Session
 from paceline.storage.retention import Retention
 
 
@@ -27,12 +27,12 @@ class KeepBest(Judge):
         super().__init__(by, name)
         self._keep = Retention(keep).keep
 
-    def begin(self, session: Session) -> None:
+    def begin(self, session: HookSession) -> None:
         if session.store is None:
             raise UsageError('KeepBest has nowhere to save. Give the Session a directory="runs/name".')
         best.rivals(session.store, self.name, str(self.ranking))  # Refuses now, and not at the first evaluation.
 
-    def with_scores(self, session: Session, name: str, scores: dict[str, Any], model: nn.Module, step: int) -> None:
+    def with_scores(self, session: HookSession, name: str, scores: dict[str, Any], model: nn.Module, step: int) -> None:
         if name != self.name or (rank := self.ranking.rank(scores)) is None:
             return
         if isinstance(model, AveragedModel) and model is not session.model:

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from paceline.hooks.base import Hook, HookSession
 from paceline.hooks.values import OwnValues, Values
 from paceline.hooks.window import Window
-from paceline.session.hook import Hook, Step
-from paceline.session.session import Session
-from paceline.session.timer import Timer
+from paceline.step.result import Step
+from paceline.timer import Timer
 
 _BAR = 20
 _LABEL = 12
@@ -34,7 +34,7 @@ class Log(Hook):
         self._columns = self._drawn = 0
         self._unreported = ""
 
-    def begin(self, session: Session) -> None:
+    def begin(self, session: HookSession) -> None:
         if columns := os.environ.get("PACELINE_TERMINAL"):
             self._columns = int(columns) - _LABEL
         elif sys.stderr.isatty():
@@ -43,7 +43,7 @@ class Log(Hook):
         self._rows.start(0)
         self._window.start(session)
 
-    def after_step(self, session: Session, step: Step) -> None:
+    def after_step(self, session: HookSession, step: Step) -> None:
         self._window.add(step)
         if not step.applied:
             return
@@ -53,10 +53,10 @@ class Log(Hook):
             loss = _listed({"loss": self._window.loss})
             self._draw(f"{_position(session)}step {session.global_step}  {loss}  {self._speed(session)}")
 
-    def after_evaluate(self, session: Session, name: str, scores: dict[str, Any]) -> None:
+    def after_evaluate(self, session: HookSession, name: str, scores: dict[str, Any]) -> None:
         self._print(f"step {session.scored_step}  {name}: {_listed(scores)}")
 
-    def after_predict(self, session: Session, rows: int, total: int | None) -> None:
+    def after_predict(self, session: HookSession, rows: int, total: int | None) -> None:
         self._unreported = f"predicted {rows} rows" if total is None else f"predicted {rows} of {total} rows"
         if rows == total or self._rows.is_due(0):
             self._print(self._unreported)
@@ -64,19 +64,19 @@ class Log(Hook):
         elif self._columns and self._redraw.is_due(0):
             self._draw(f"{_bar(rows, total) if total else ''}{self._unreported}")
 
-    def end(self, session: Session) -> None:
+    def end(self, session: HookSession) -> None:
         if self._window.count:
             self._report(session)
         if self._unreported:
             self._print(self._unreported)
             self._unreported = ""
 
-    def _report(self, session: Session) -> None:
+    def _report(self, session: HookSession) -> None:
         loss, speed = self._window.loss, self._speed(session)
         values = {"loss": loss} | self._window.start(session) | self._values.read(session)
         self._print(f"step {session.global_step}  {_listed(values)}  {speed}")
 
-    def _speed(self, session: Session) -> str:
+    def _speed(self, session: HookSession) -> str:
         steps, examples = self._window.speeds(session)
         parts = [f"{steps:.1f} steps/s"]
         if examples:
@@ -97,7 +97,7 @@ class Log(Hook):
         print(line, flush=True)
 
 
-def _position(session: Session) -> str:
+def _position(session: HookSession) -> str:
     position = session.position
     if position is None:
         return ""

@@ -7,13 +7,11 @@ from typing import Any
 import msgspec
 import torch
 
-from paceline.coordinator import traces
 from paceline.errors import UsageError
-from paceline.protocol.messages import Trace
-from paceline.session.hook import Hook, Step
-from paceline.session.session import Session
-from paceline.session.timer import positive
+from paceline.hooks.base import Hook, HookSession
+from paceline.step.result import Step
 from paceline.storage.folder import Folder, Location, attempt
+from paceline.timer import positive
 from paceline.tracing import MAX_SPANS, Span, phases
 
 _log = logging.getLogger("paceline")
@@ -40,12 +38,12 @@ class Profile(Hook):
         self._spans: dict[str, list[Span]] = {}
         self._deadline = 0.0
 
-    def begin(self, session: Session) -> None:
+    def begin(self, session: HookSession) -> None:
         if self._path is None and session.store is None:
             raise UsageError('Profile has nowhere to write. Give it path="trace.json", or the Session a `directory`.')
         self._first, self._state, self._spans = session.global_step + self._skip, "waiting", {}
 
-    def before_step(self, session: Session) -> None:
+    def before_step(self, session: HookSession) -> None:
         assert self._first is not None
         if self._state == "waiting" and session.global_step >= self._first:
             self._state = "recording"
@@ -57,14 +55,14 @@ class Profile(Hook):
                 with torch.profiler.record_function(_MARK):
                     self._profiler = (self._profiler[0], time.perf_counter())
 
-    def after_step(self, session: Session, step: Step) -> None:
+    def after_step(self, session: HookSession, step: Step) -> None:
         assert self._first is not None
         if self._state == "recording" and step.global_step >= self._first + self._steps:
             self._stop(session)
         if self._state == "collecting" and session.is_chief:
             self._collect(session)
 
-    def end(self, session: Session) -> None:
+    def end(self, session: HookSession) -> None:
         if self._state == "recording":
             self._stop(session)
         elif self._state == "waiting" and session.is_chief:
@@ -73,16 +71,16 @@ class Profile(Hook):
             time.sleep(0.05)
             self._collect(session)
 
-    def _tell(self, session: Session, on: bool) -> None:
+    def _tell(self, session: HookSession, on: bool) -> None:
         if session.is_chief and session.cluster.coordinator:
-            session.link.errand(Trace(str(session.number), on))
+            session.telemetry.set_tracing(on)
 
-    def _stop(self, session: Session) -> None:
+    def _stop(self, session: HookSession) -> None:
         self._state, self._deadline = "collecting", time.monotonic() + _WAIT_SECONDS
         self._tell(session, on=False)
         own = f"worker {session.cluster.index}"
         if session.cluster.coordinator:
-            traces.hand_in(session.link.errand, str(session.number), own, self._operator_spans())
+            session.telemetry.hand_in_trace(own, self._operator_spans())
         else:
             self._spans[own] = (phases.take() or []) + self._operator_spans()
 
@@ -99,16 +97,15 @@ class Profile(Hook):
             if event.name != _MARK and (times := event.time_range)
         ]
 
-    def _collect(self, session: Session) -> None:
+    def _collect(self, session: HookSession) -> None:
         """Writes the file once every task has handed its part in, or has had its time to."""
         if session.cluster.coordinator:
-            if session.link.get("final", f"trace/{session.number}/written") is not None:  # by an earlier chief
+            if session.telemetry.is_trace_written():  # by an earlier chief
                 self._state = "written"
                 return
-            present = [task for task in session.link.status().tasks if task.connected]
-            tasks = ["coordinator", *(f"{task.role} {task.index}" for task in present)]
+            tasks = session.telemetry.traced_tasks()
             for task in set(tasks) - set(self._spans):
-                if (spans := traces.collect(session.link.errand, str(session.number), task)) is not None:
+                if (spans := session.telemetry.trace_of(task)) is not None:
                     self._spans[task] = spans
             if missing := sorted(set(tasks) - set(self._spans)):
                 if time.monotonic() < self._deadline:
@@ -121,7 +118,7 @@ class Profile(Hook):
             Folder.at(folder).create()
             Folder.at(folder).replace(name, msgspec.json.encode({"traceEvents": _events(self._spans)}))
         if session.cluster.coordinator:
-            session.link.put("final", f"trace/{session.number}/written", b"")
+            session.telemetry.mark_trace_written()
         _log.info("Wrote the profile %s. Open it in Perfetto.", url)
         self._spans = {}
 

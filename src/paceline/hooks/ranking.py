@@ -7,9 +7,8 @@ from typing import Any
 
 from paceline.checkpoint.best import folder_name
 from paceline.errors import PacelineWarning, UsageError
+from paceline.hooks.base import Hook, HookSession
 from paceline.hooks.values import scalars
-from paceline.session.hook import Hook
-from paceline.session.session import Session
 
 By = str | Sequence[str] | Callable[[dict[str, Any]], Any]
 
@@ -60,10 +59,10 @@ class Judge(Hook):
         self.ranking, self.name = Ranking(by), folder_name(name)
         self._seen: set[str] = set()
 
-    def after_evaluate(self, session: Session, name: str, scores: dict[str, Any]) -> None:
+    def after_evaluate(self, session: HookSession, name: str, scores: dict[str, Any]) -> None:
         self._seen.add(name)
 
-    def end(self, session: Session) -> None:
+    def end(self, session: HookSession) -> None:
         if self._seen and self.name not in self._seen and not session.cluster.has_evaluator:
             warnings.warn(
                 f"{type(self).__name__} watches the evaluation {self.name!r}, but there were only "

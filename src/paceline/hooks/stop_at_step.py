@@ -3,9 +3,8 @@
 from typing import Any
 
 from paceline.errors import UsageError
-from paceline.session.hook import Hook
-from paceline.session.session import Session
-from paceline.session.timer import positive
+from paceline.hooks.base import Hook, HookSession
+from paceline.timer import positive
 
 
 class StopAtStep(Hook):
@@ -22,14 +21,14 @@ class StopAtStep(Hook):
         self._last_step, self._num_steps = last_step, num_steps
         self._counted_from: int | None = None
 
-    def begin(self, session: Session) -> None:
+    def begin(self, session: HookSession) -> None:
         if self._num_steps is not None:
             self._counted_from = session.global_step if self._counted_from is None else self._counted_from
             self._last_step = self._counted_from + self._num_steps
         assert self._last_step is not None
         session.request_stop(at_step=self._last_step)
 
-    def end(self, session: Session) -> None:
+    def end(self, session: HookSession) -> None:
         self._counted_from = None
 
     def state_dict(self) -> dict[str, Any]:

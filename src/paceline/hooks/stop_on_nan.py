@@ -6,10 +6,10 @@ import warnings
 import torch
 
 from paceline.errors import DivergedError, PacelineWarning
-from paceline.hybrid.birth import is_blank
+from paceline.hooks.base import Hook, HookSession
 from paceline.hybrid.guards import piece
-from paceline.session.hook import Hook, Step
-from paceline.session.session import Session
+from paceline.hybrid.meta_init import is_blank
+from paceline.step.result import Step
 
 _REMEDY = "Lower the learning rate, set `clip_norm`, or check the data."
 
@@ -25,10 +25,10 @@ class StopOnNan(Hook):
         self._fail = fail
         self._exempt: set[str] = set()
 
-    def begin(self, session: Session) -> None:
+    def begin(self, session: HookSession) -> None:
         self._exempt = set(_not_finite(session))  # Some models keep -inf in a parameter on purpose.
 
-    def after_step(self, session: Session, step: Step) -> None:
+    def after_step(self, session: HookSession, step: Step) -> None:
         if step.reason != "nonfinite" or math.isfinite(step.loss) or not step.weight:
             return
         finding = f"The loss is {step.loss} after step {step.global_step}"
@@ -37,26 +37,26 @@ class StopOnNan(Hook):
         warnings.warn(f"{finding}, so training stops there. {_REMEDY}", PacelineWarning, stacklevel=2)
         session.request_stop()
 
-    def between_steps(self, session: Session) -> None:
+    def between_steps(self, session: HookSession) -> None:
         if session.is_save_due:
             self._check_parameters(session)
 
-    def end(self, session: Session) -> None:
+    def end(self, session: HookSession) -> None:
         if session.local_step:
             self._check_parameters(session)
 
-    def _check_parameters(self, session: Session) -> None:
+    def _check_parameters(self, session: HookSession) -> None:
         if names := [name for name in _not_finite(session) if name not in self._exempt]:
             _diverge(session, f"The parameter {names[0]} is not finite at step {session.global_step}")
 
 
-def _not_finite(session: Session) -> list[str]:
+def _not_finite(session: HookSession) -> list[str]:
     here = [(name, piece(value)) for name, value in session.model.named_parameters() if not value.is_meta]  # No tables.
     here = [(name, value) for name, value in here if not is_blank(value)]
     return [name for name, value in here if not torch.isfinite(value).all()]
 
 
-def _diverge(session: Session, finding: str) -> None:
+def _diverge(session: HookSession, finding: str) -> None:
     kept = f" The checkpoints in {session.directory} are untouched." if session.directory else ""
     error = DivergedError(f"{finding}: training has diverged. {_REMEDY}{kept}")
     session.abandon(error, everywhere=True)

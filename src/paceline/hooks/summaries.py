@@ -7,13 +7,13 @@ from typing import Any
 
 from paceline.checkpoint.best import folder_name
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
-from paceline.hooks.events import EventLog
+from paceline.hooks.base import Hook, HookSession
+from paceline.hooks.events import EventWriter
 from paceline.hooks.values import OwnValues, Values, scalars
 from paceline.hooks.window import Window
-from paceline.session.hook import Hook, Step
-from paceline.session.session import Session
-from paceline.session.timer import Timer
+from paceline.step.result import Step
 from paceline.storage.folder import Folder
+from paceline.timer import Timer
 
 SUMMARIES = "summaries"
 _UPLOAD_SECONDS = 10.0
@@ -32,10 +32,10 @@ class Summaries(Hook):
     ) -> None:
         self._timer = Timer(100 if every_steps is None and every_seconds is None else every_steps, every_seconds)
         self._values, self._window, self._uploads = OwnValues(values), Window(), Timer(None, _UPLOAD_SECONDS)
-        self._logs: dict[str, EventLog] = {}
+        self._logs: dict[str, EventWriter] = {}
         self._history = self._resumed_at = 0
 
-    def begin(self, session: Session) -> None:
+    def begin(self, session: HookSession) -> None:
         if session.store is None:
             raise UsageError('Summaries has nowhere to write. Give the Session a directory="runs/name".')
         self._folder = Folder.at(session.store) / SUMMARIES
@@ -43,34 +43,34 @@ class Summaries(Hook):
         self._timer.start(session.global_step)
         self._window.start(session)
 
-    def before_step(self, session: Session) -> None:
+    def before_step(self, session: HookSession) -> None:
         if session.history != self._history:
             self._flush()
             self.begin(session)
 
-    def after_step(self, session: Session, step: Step) -> None:
+    def after_step(self, session: HookSession, step: Step) -> None:
         self._window.add(step)
         if step.applied and self._timer.is_due(step.global_step):
             self._report(session)
             if self._folder.is_local or self._uploads.is_due(0):
                 self._flush()
 
-    def after_evaluate(self, session: Session, name: str, scores: dict[str, Any]) -> None:
+    def after_evaluate(self, session: HookSession, name: str, scores: dict[str, Any]) -> None:
         run, step = "eval" if name == "eval" else f"eval_{folder_name(name)}", session.scored_step
         if not session.optimizers:
             # Scoring an old checkpoint must not drop the later points of a run.
             with _or_warn():
-                if step < (EventLog(self._folder / run).last_step() or 0):
+                if step < (EventWriter(self._folder / run).last_step() or 0):
                     return
         self._log(session, run).add(step, scalars(scores))
         self._flush()
 
-    def end(self, session: Session) -> None:
+    def end(self, session: HookSession) -> None:
         if self._window.count:
             self._report(session)
         self._flush()
 
-    def _report(self, session: Session) -> None:
+    def _report(self, session: HookSession) -> None:
         loss, (steps, examples) = self._window.loss, self._window.speeds(session)
         rates = [group["lr"] for optimizer in session.optimizers for group in optimizer.param_groups if "lr" in group]
         points = {"loss": loss} | self._window.start(session)
@@ -82,9 +82,9 @@ class Summaries(Hook):
                 raise UsageError(f"Summaries cannot plot values[{name!r}], which is {value!r}. Return a number.")
         self._log(session, "train").add(session.global_step, scalars(points | own))
 
-    def _log(self, session: Session, run: str) -> EventLog:
+    def _log(self, session: HookSession, run: str) -> EventWriter:
         if run not in self._logs:
-            self._logs[run] = EventLog(self._folder / run)
+            self._logs[run] = EventWriter(self._folder / run)
             if session.optimizers:
                 self._logs[run].drop_from(self._resumed_at + 1)
         return self._logs[run]

@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.session.session import Session
+from paceline.hooks.base import HookSession
 
-Values = Mapping[str, Callable[[Session], Any]] | Callable[[Session], Mapping[str, Any]]
+Values = Mapping[str, Callable[[HookSession], Any]] | Callable[[HookSession], Mapping[str, Any]]
 
 _LONGEST_VECTOR = 100
 """A longer one is a curve, and not a score for each class."""
@@ -28,7 +28,7 @@ class OwnValues:
         else:
             _check_function("values", self._values)
 
-    def read(self, session: Session) -> dict[str, Any]:
+    def read(self, session: HookSession) -> dict[str, Any]:
         if isinstance(self._values, Mapping):
             return {name: _plain(function(session)) for name, function in self._values.items()}
         found: object = self._values(session)

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from paceline.session.hook import Step
-from paceline.session.session import Session
+from paceline.hooks.base import HookSession
+from paceline.step.result import Step
 
 
 class Window:
@@ -13,7 +13,7 @@ class Window:
         self._total = 0.0
         self._began = (time.monotonic(), 0, 0)
 
-    def start(self, session: Session) -> dict[str, Any]:
+    def start(self, session: HookSession) -> dict[str, Any]:
         """Begins a new window, and gives the metrics of the one that ends."""
         self._began = (time.monotonic(), session.global_step, session.examples)
         self._total, self.count, self.skipped = 0.0, 0, 0
@@ -28,7 +28,7 @@ class Window:
     def loss(self) -> float:
         return self._total / self.count
 
-    def speeds(self, session: Session) -> tuple[float, float]:
+    def speeds(self, session: HookSession) -> tuple[float, float]:
         """Steps and examples a second, of all workers."""
         then, step, examples = self._began
         seconds = max(time.monotonic() - then, 1e-9)

@@ -53,7 +53,7 @@ class Spread:
     """No row was left out, so `rows` only gives a shape. All peers agree on it."""
 
 
-class Columns(logits.StandIn):
+class Columns(logits.SplitTensor):
     spread: Spread
     gathered: Tensor | None
 
@@ -71,12 +71,12 @@ class Columns(logits.StandIn):
                 self.gathered = own.view(self.shape) if spread.is_whole else own[spread.rows]
         return self.gathered
 
-    def verdict(self, targets: Any = None) -> logits.Verdict:
+    def verdict(self, targets: Any = None) -> logits.LogitSummary:
         """All peers give targets, or none does."""
         known = None
         if isinstance(targets, Tensor) and logits.is_plain_cross_entropy(self, targets):
             known = targets, self._sums(targets)
-        return logits.Verdict.of(self.shape, self.dtype, self._top()[1], known)
+        return logits.LogitSummary.of(self.shape, self.dtype, self._top()[1], known)
 
     def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, spread = function.__name__, self.spread

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.hybrid.modules import Named, parents
-from paceline.hybrid.probe import Origin, Trace
+from paceline.hybrid.probe import ModelTrace, Origin
 
 _PRICE_OF_A_TENSOR = 0.03
 """In shares of the whole model's cost, for each of the largest outputs that a cut has to send."""
@@ -31,7 +31,7 @@ class Cuts:
         return range(*[*self.starts, len(self.calls)][stage : stage + 2])
 
 
-def cut(trace: Trace, blocks: Named, parameters: Sequence[Tensor], stages: int | Sequence[str]) -> Cuts:
+def cut(trace: ModelTrace, blocks: Named, parameters: Sequence[Tensor], stages: int | Sequence[str]) -> Cuts:
     if sum(weight.numel() for weight in trace.loose) > 0.9 * sum(parameter.numel() for parameter in parameters):
         raise UsageError(
             "Most weights are used outside their blocks, by the loss or by hooks, so every stage would hold them. "
@@ -63,7 +63,7 @@ def cut(trace: Trace, blocks: Named, parameters: Sequence[Tensor], stages: int |
     return Cuts([call.name for call in trace.calls], starts, needed, homes, runners)
 
 
-def _crossing(trace: Trace) -> list[set[Origin]]:
+def _crossing(trace: ModelTrace) -> list[set[Origin]]:
     """For each call, what it or anything after it reads of the calls before it."""
     crossing, wanted = [], set(trace.result)
     for number in reversed(range(len(trace.calls))):
@@ -72,7 +72,7 @@ def _crossing(trace: Trace) -> list[set[Origin]]:
     return crossing[::-1] or [set()]
 
 
-def _balanced(trace: Trace, crossing: list[set[Origin]], possible: list[int], stages: int) -> list[int]:
+def _balanced(trace: ModelTrace, crossing: list[set[Origin]], possible: list[int], stages: int) -> list[int]:
     """Makes the dearest stage as cheap as can be. A stage costs its share of the arithmetic or of the weights."""
     operations = [0, *accumulate(call.operations for call in trace.calls)]
     weights = [0, *accumulate(sum(weight.numel() for weight in call.weights) for call in trace.calls)]
@@ -107,7 +107,7 @@ def _balanced(trace: Trace, crossing: list[set[Origin]], possible: list[int], st
     return best[len(trace.calls)][1]
 
 
-def _named(trace: Trace, possible: list[int], names: Sequence[str]) -> list[int]:
+def _named(trace: ModelTrace, possible: list[int], names: Sequence[str]) -> list[int]:
     starts = []
     for name in names:
         inside = [number for number, call in enumerate(trace.calls) if name in (call.name, *parents(call.name))]
@@ -127,7 +127,7 @@ def _named(trace: Trace, possible: list[int], names: Sequence[str]) -> list[int]
     return [0, *sorted(starts)]
 
 
-def _advice(trace: Trace, possible: list[int]) -> str:
+def _advice(trace: ModelTrace, possible: list[int]) -> str:
     names = list(dict.fromkeys(trace.calls[number].name for number in possible if trace.calls[number].weights))
     if not names:
         return "No stage can start at any of its blocks."

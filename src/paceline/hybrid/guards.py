@@ -54,7 +54,7 @@ _PLACE = "_paceline_place"
 
 
 @dataclass(frozen=True)
-class Place:
+class ParameterSite:
     name: str
     shape: tuple[int, ...]
     box: tuple[slice, ...] | None
@@ -63,7 +63,7 @@ class Place:
 
 
 class Guards:
-    def __init__(self, places: dict[Tensor, Place]) -> None:
+    def __init__(self, places: dict[Tensor, ParameterSite]) -> None:
         self._places, self._classes = places, {parameter: type(parameter) for parameter in places}
 
     def put_up(self) -> None:
@@ -124,8 +124,8 @@ class Guarded(nn.Parameter):
         return f"<{_place(self).name}, cut across workers>"
 
 
-def _place(guarded: Guarded) -> Place:
-    place: Place = vars(guarded)[_PLACE]
+def _place(guarded: Guarded) -> ParameterSite:
+    place: ParameterSite = vars(guarded)[_PLACE]
     return place
 
 
@@ -148,7 +148,7 @@ def _write(function: Callable[..., Any], target: Guarded, args: Any, kwargs: Any
             function(piece(target), *map_leaves(cut, args), **map_leaves(cut, kwargs))
 
 
-def _refuse(place: Place, consequence: str) -> NoReturn:
+def _refuse(place: ParameterSite, consequence: str) -> NoReturn:
     raise UsageError(
         f"{place.name} is cut across workers while the Session is open, so {consequence}. For the weights, use the "
         "whole model's state_dict() and load_state_dict(); for a penalty on them, the optimizer's weight_decay."

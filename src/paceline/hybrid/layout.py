@@ -38,7 +38,7 @@ class Options(Protocol):
 
 
 @dataclass(frozen=True)
-class Holding:
+class Ownership:
     """Where one parameter is."""
 
     grid: Grid
@@ -121,10 +121,10 @@ class Layout:
             warnings.warn(text, PacelineWarning, stacklevel=5)
         self._check_optimizers(optimizers)
 
-    def holding(self, parameter: Tensor, shape: tuple[int, ...], cuts: Cuts | None) -> Holding:
+    def holding(self, parameter: Tensor, shape: tuple[int, ...], cuts: Cuts | None) -> Ownership:
         stages = cuts.homes[parameter] if cuts else frozenset([0])
         axis, owner = self.splits.axes.get(parameter), self.splits.owners.get(parameter)
-        return Holding(self.grid, shape, stages, axis, owner, parameter in self.in_shards)
+        return Ownership(self.grid, shape, stages, axis, owner, parameter in self.in_shards)
 
     def draw(self, cuts: Cuts | None) -> str:
         grid, rows = self.grid, [["", *(f"replica {replica}" for replica in range(self.grid.replicas)), ""]]

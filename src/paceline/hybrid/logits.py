@@ -25,7 +25,7 @@ class Sums:
     mean: Tensor
 
 
-class StandIn(Tensor):
+class SplitTensor(Tensor):
     """Has a tensor's shape and none of its values. Every function that is called on it goes to `handle`."""
 
     outline: Tensor
@@ -46,7 +46,7 @@ class StandIn(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) in (list, tuple) else [arg])]
-        first = next(item for item in given if isinstance(item, StandIn))
+        first = next(item for item in given if isinstance(item, SplitTensor))
         if function.__name__ in _ABOUT_SHAPE or function.__name__ == "__get__":
             answer = function(first.outline, *args[1:], **kwargs)
             if not isinstance(answer, Tensor):
@@ -54,7 +54,7 @@ class StandIn(Tensor):
         return first.handle(function, args, kwargs)
 
 
-class Verdict(StandIn):
+class LogitSummary(SplitTensor):
     """What is left of split logits after their pass: the arg-max, and the cross-entropy for known targets."""
 
     top: Tensor
@@ -63,7 +63,7 @@ class Verdict(StandIn):
     @classmethod
     def of(
         cls, shape: tuple[int, ...], dtype: torch.dtype, top: Tensor, known: tuple[Tensor, Sums] | None = None
-    ) -> "Verdict":
+    ) -> "LogitSummary":
         verdict = cls.like(top.new_zeros((), dtype=dtype).expand(shape))
         verdict.top, verdict.known = top, known
         return verdict
@@ -73,12 +73,12 @@ class Verdict(StandIn):
         if name in ("detach", "float", "contiguous", "clone"):
             return self
         if name in ("cpu", "cuda"):
-            return Verdict.of(self.shape, self.dtype, function(self.top))
+            return LogitSummary.of(self.shape, self.dtype, function(self.top))
         if name == "argmax" and (keep := over_classes(self, *args[1:], **kwargs)) is not None:
             return self.top.unsqueeze(-1) if keep else self.top
-        if name == "cat" and all(isinstance(part, Verdict) for part in args[0]) and len(args) == 1 and not kwargs:
+        if name == "cat" and all(isinstance(part, LogitSummary) for part in args[0]) and len(args) == 1 and not kwargs:
             top = torch.cat([part.top for part in args[0]])
-            return Verdict.of((*top.shape, self.shape[-1]), self.dtype, top)
+            return LogitSummary.of((*top.shape, self.shape[-1]), self.dtype, top)
         if name == "cross_entropy" and self.known and is_plain_cross_entropy(*args, **kwargs):
             targets, sums = self.known
             if torch.equal(targets, args[1]):

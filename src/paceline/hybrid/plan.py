@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn, optim
 
-from paceline.hybrid.birth import Birth
 from paceline.hybrid.layout import Layout, Options
+from paceline.hybrid.meta_init import MetaInit
 from paceline.hybrid.modules import Overrides
 from paceline.hybrid.recompute import recompute
 
 
-class Plan:
+class HybridPlan:
     def __init__(
         self, options: Options, model: nn.Module, optimizers: Sequence[optim.Optimizer], workers: int, seed: int
     ) -> None:
         self.layout = Layout(options, model, optimizers, workers)  # First, as it may refuse and changes nothing.
-        self.birth = Birth(model, optimizers, seed)
+        self.meta_init = MetaInit(model, optimizers, seed)
         self.cuts = options.cuts(workers)
         if not self.cuts:
-            self.birth.complete_all()
+            self.meta_init.complete_all()
 
     def move_buffers(self, device: torch.device) -> None:
         """Every worker has all of those. Parameters come to the device as pieces."""

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from paceline.data import batch
 from paceline.data.nesting import map_leaves
-from paceline.hybrid.birth import blank
+from paceline.hybrid.meta_init import blank
 from paceline.hybrid.modules import Named, Overrides
 from paceline.tensors.modes import keeping_buffers
 
@@ -26,7 +26,7 @@ _FIRST_ONLY = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
 
 
 @dataclass
-class Call:
+class BlockCall:
     name: str
     operations: int = 0
     output_bytes: int = 0
@@ -36,8 +36,8 @@ class Call:
 
 
 @dataclass
-class Trace:
-    calls: list[Call] = field(default_factory=list)
+class ModelTrace:
+    calls: list[BlockCall] = field(default_factory=list)
     result: set[Origin] = field(default_factory=set)
     loose: set[Tensor] = field(default_factory=set)
     """Weights that are used outside any block."""
@@ -45,7 +45,7 @@ class Trace:
 
 def probe(
     model: nn.Module, blocks: Named, device: torch.device, run: Callable[[], Any], see: Callable[[Any], Any]
-) -> Trace:
+) -> ModelTrace:
     """`see` is shown every output."""
     parameters, overrides = list(model.parameters()), Overrides()
     values = [parameter.data for parameter in parameters]
@@ -75,16 +75,16 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self, parameters: set[nn.Parameter], operations: Callable[[], int], see: Callable[[Any], Any]) -> None:
         super().__init__()
-        self.trace, self.decisive = Trace(), set[Origin]()
+        self.trace, self.decisive = ModelTrace(), set[Origin]()
         self._parameters, self._operations, self._see = parameters, operations, see
         self._origins: dict[int, tuple[Tensor, set[Origin]]] = {}
         """It keeps each tensor, so that no address is used twice."""
-        self._inside: Call | None = None
+        self._inside: BlockCall | None = None
 
     def call(self, name: str, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return forward(*args, **kwargs)
-        call, before = Call(name, reads=self.decisive.copy(), weights=set(module.parameters())), self._operations()
+        call, before = BlockCall(name, reads=self.decisive.copy(), weights=set(module.parameters())), self._operations()
         self.trace.calls.append(call)
         self._inside = call
         outputs = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, forward(*args, **kwargs))

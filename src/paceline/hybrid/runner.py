@@ -18,15 +18,15 @@ from paceline.data import batch
 from paceline.data.nesting import map_leaves
 from paceline.errors import UsageError
 from paceline.hybrid import wire
-from paceline.hybrid.body import Body
+from paceline.hybrid.calls import CallSpec, Forward, ForwardAndLoss, MicroBatch
 from paceline.hybrid.columns import Columns, gathered
-from paceline.hybrid.crew import Callers, Crew
-from paceline.hybrid.custody import Custody
 from paceline.hybrid.layout import Layout
+from paceline.hybrid.local_shards import LocalShards
 from paceline.hybrid.modules import Uncopyable
-from paceline.hybrid.orders import Forward, Micro, Plea, Recipe
+from paceline.hybrid.replica_group import Callers, Handlers, ReplicaGroup
+from paceline.hybrid.sharded_state import ShardedState
 from paceline.hybrid.stage import schedule
-from paceline.protocol import messages as m
+from paceline.protocol.step import RunCollective
 from paceline.tensors.modes import evaluating, keeping_buffers
 from paceline.tensors.replica import Replica
 
@@ -35,9 +35,11 @@ HUGE = 4096
 
 
 class Runner(Uncopyable):
-    def __init__(self, crew: Crew, custody: Custody, layout: Layout, replica: Replica) -> None:
-        self._crew, self._custody, self._layout, self._replica = crew, custody, layout, replica
-        self.recipe: Recipe
+    def __init__(
+        self, group: ReplicaGroup, state: ShardedState, layout: Layout, replica: Replica, recipe: ForwardAndLoss
+    ) -> None:
+        self._group, self._state, self._layout, self._replica = group, state, layout, replica
+        self.recipe = recipe
         self.forwards: dict[str, Forward] = {}
         """The ways to run the model without training that this worker knows, by name."""
         self.unit = 1.0
@@ -46,24 +48,41 @@ class Runner(Uncopyable):
         self.is_undecided = False
         self._kept: deque[Tensor] = deque(maxlen=256)
         """Outputs of the script's own passes, if some worker only helped. All take zeros back through them."""
-        crew.jobs |= {"train": self._on_train, "infer": self._on_infer, "call": self._on_call, "back": self._on_back}
+        self.handlers: Handlers = {
+            "train": self._on_train,
+            "infer": self._on_infer,
+            "call": self._on_call,
+            "back": self._on_back,
+        }
 
     @property
-    def _body(self) -> Body:
-        assert self._custody.body is not None
-        return self._custody.body
+    def _shards(self) -> LocalShards:
+        assert self._state.shards is not None
+        return self._state.shards
 
-    def train(self, micros: list[Micro], plea: Plea) -> list[tuple[float, float, Any]]:
+    def register_forward(self, name: str, forward: Forward) -> None:
+        """Other workers may need this one to run the model for them in this way."""
+        self.forwards[name] = forward
+
+    def note_reduced(self, weight: float) -> None:
+        """The gradient, of this total weight, has been summed."""
+        self.is_undecided, self.last_weight = False, weight
+
+    def train(self, micros: list[MicroBatch], spec: CallSpec) -> list[tuple[float, float, Any]]:
         """Each micro-batch's loss, weight and outputs."""
-        return list(self._crew.call("train", plea, [self._seeded(micro) for micro in micros], trains=True))
+        return list(
+            self._group.call("train", self.handlers, spec, [self._seeded(micro) for micro in micros], trains=True)
+        )
 
     def infer(self, way: str, inputs: Any, targets: Any, size: int, gathers: bool) -> Any:
         known = targets if isinstance(targets, Tensor) else None
-        return self._crew.call(f"infer {way}", Plea(gathers=gathers), [self._seeded(Micro(inputs, known, size))])
+        return self._group.call(
+            f"infer {way}", self.handlers, CallSpec(gathers=gathers), [self._seeded(MicroBatch(inputs, known, size))]
+        )
 
     def call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The model's `forward`, so that a script can call it as ever."""
-        if self._custody.is_whole:
+        if self._state.is_whole:
             return forward(*args, **kwargs)
         has_stages, learns = self._layout.grid.stages > 1, torch.is_grad_enabled()
         if has_stages and not wire.is_data((args, kwargs)):
@@ -71,24 +90,26 @@ class Runner(Uncopyable):
                 "A pipeline takes only tensors and plain values, and this call has another object, such as a cache "
                 "of keys. Leave it out; for `generate`, pass use_cache=False."
             )
-        if self._crew.is_together:
+        if self._group.is_together:
             return forward(*args, **kwargs)
         if has_stages and learns:
             raise UsageError(
                 "A pipeline runs the forward pass itself. Use session.step(inputs, targets) with the Session's "
                 "`loss` in place of update(loss); or call the model under torch.no_grad()."
             )
-        micro = self._seeded(Micro((args, kwargs), None, batch.count((args, kwargs))))
-        return self._crew.call(f"call {learns:d} {self._layout.model.training:d}", Plea(), [micro], trains=learns)
+        micro = self._seeded(MicroBatch((args, kwargs), None, batch.count((args, kwargs))))
+        return self._group.call(
+            f"call {learns:d} {self._layout.model.training:d}", self.handlers, CallSpec(), [micro], trains=learns
+        )
 
-    def back(self, loss: Tensor, weight: float, plea: Plea) -> None:
-        self._crew.call("back", plea, (loss, weight), trains=True)
+    def back(self, loss: Tensor, weight: float, spec: CallSpec) -> None:
+        self._group.call("back", self.handlers, spec, (loss, weight), trains=True)
 
-    def _on_train(self, order: m.Assist, callers: Callers, own: list[Micro] | None) -> Any:
-        pleas, recipe, world = _pleas(callers), self.recipe, self._crew.world
-        turns = self._turns(pleas, own, self._with_loss, trains=True)
-        self._begin_gradient(order, pleas)
-        stage, gathers = self._body.stage, any(plea.gathers for plea in pleas.values())
+    def _on_train(self, order: RunCollective, callers: Callers, own: list[MicroBatch] | None) -> Any:
+        specs, recipe, world = _specs(callers), self.recipe, self._group.world
+        turns = self._turns(specs, own, self._with_loss, trains=True)
+        self._begin_gradient(order, specs)
+        stage, gathers = self._shards.stage, any(spec.gathers for spec in specs.values())
         passes: dict[int, tuple[Any, Tensor | None, float]] = {}
         results: dict[int | None, list[tuple[float, float, Any]]] = {}
         kind, later = (self._layout.schedule, len(stage.ranks) - 1 - stage.number) if stage else ("1f1b", 0)
@@ -99,7 +120,7 @@ class Runner(Uncopyable):
                 self._backward(loss, weight)
                 if stage:
                     stage.backward(work)
-                self._body.rest()
+                self._shards.rest()
                 continue
             with keeping_buffers(self._layout.model) if owner is None else nullcontext():
                 run = partial(recipe.forward, micro.inputs)
@@ -121,24 +142,24 @@ class Runner(Uncopyable):
                 world.send(tuple(results[rank]), rank)
         return results.get(world.rank)
 
-    def _on_infer(self, order: m.Assist, callers: Callers, own: list[Micro] | None) -> Any:
+    def _on_infer(self, order: RunCollective, callers: Callers, own: list[MicroBatch] | None) -> Any:
         if (forward := self.forwards.get(order.job.partition(" ")[2])) is None:
             raise UsageError(
-                f"Worker {min(callers)} runs the model through an `fn` that worker {self._crew.world.rank} has not "
+                f"Worker {min(callers)} runs the model through an `fn` that worker {self._group.world.rank} has not "
                 "been given. Under Hybrid, make that call of `evaluate` or `predict` on every worker."
             )
-        gathers = any(plea.gathers for plea in _pleas(callers).values())
+        gathers = any(spec.gathers for spec in _specs(callers).values())
         return self._run_each(callers, own, forward, lambda outputs, micro: _settled(outputs, micro.targets, gathers))
 
-    def _on_call(self, order: m.Assist, callers: Callers, own: list[Micro] | None) -> Any:
+    def _on_call(self, order: RunCollective, callers: Callers, own: list[MicroBatch] | None) -> Any:
         learns, training = (word == "1" for word in order.job.split()[1:])
-        model, is_everyone = self._layout.model, len(callers) == self._crew.world.size
+        model, is_everyone = self._layout.model, len(callers) == self._group.world.size
 
         def forward(arguments: tuple[Any, Any]) -> Any:
             # A caller is inside the model's hooks already.
             return (model.forward if own else model)(*arguments[0], **arguments[1])
 
-        def finish(outputs: Any, micro: Micro) -> Any:
+        def finish(outputs: Any, micro: MicroBatch) -> Any:
             if is_everyone and learns:
                 return outputs
             outputs = gathered(outputs)
@@ -148,71 +169,71 @@ class Runner(Uncopyable):
         with torch.set_grad_enabled(learns), nullcontext() if training else evaluating(model):
             return self._run_each(callers, own, forward, finish)
 
-    def _on_back(self, order: m.Assist, callers: Callers, own: tuple[Tensor, float] | None) -> None:
-        self._begin_gradient(order, _pleas(callers))
+    def _on_back(self, order: RunCollective, callers: Callers, own: tuple[Tensor, float] | None) -> None:
+        self._begin_gradient(order, _specs(callers))
         loss, weight = own or (None, 0.0)
         self._backward(loss, weight, list(self._kept))
         self._end_gradient()
 
     def _run_each(
-        self, callers: Callers, own: list[Micro] | None, forward: Forward, finish: Callable[[Any, Micro], Any]
+        self, callers: Callers, own: list[MicroBatch] | None, forward: Forward, finish: Callable[[Any, MicroBatch], Any]
     ) -> Any:
         result, notes = None, {}
-        for owner, micro in self._turns(_pleas(callers), own, lambda micro: forward(micro.inputs), trains=False):
-            run, stage = partial(forward, micro.inputs), self._body.stage
+        for owner, micro in self._turns(_specs(callers), own, lambda micro: forward(micro.inputs), trains=False):
+            run, stage = partial(forward, micro.inputs), self._shards.stage
             with keeping_buffers(self._layout.model) if owner is None else nullcontext():
                 outputs = finish(stage.infer(run, micro.seed) if stage else run(), micro)
-            if owner == self._crew.world.rank:
+            if owner == self._group.world.rank:
                 result, notes = outputs, _notes(self._layout.model) if stage else {}
         for module, attributes in notes.items():
             vars(module).update(attributes)
         return result
 
     def _turns(
-        self, pleas: dict[int, Plea], own: list[Micro] | None, run: Callable[[Micro], Any], trains: bool
-    ) -> list[tuple[int | None, Micro]]:
+        self, specs: dict[int, CallSpec], own: list[MicroBatch] | None, run: Callable[[MicroBatch], Any], trains: bool
+    ) -> list[tuple[int | None, MicroBatch]]:
         """This pipeline's micro-batches, each with the worker that brought it."""
-        world, grid = self._crew.world, self._layout.grid
-        counts = [sum(pleas[rank].batches for rank in line if rank in pleas) for line in grid.lines("stage")]
+        world, grid = self._group.world, self._layout.grid
+        counts = [sum(specs[rank].batches for rank in line if rank in specs) for line in grid.lines("stage")]
         pads = (grid.parts > 1 or bool(self._layout.sharded)) and min(counts) < max(counts)
-        is_uncut = self._custody.needs_sample(trains)
+        is_uncut = self._state.needs_sample(trains)
         if (pads or is_uncut or grid.stages > 1) and not wire.is_data(own):
             raise UsageError(
                 "Under this layout workers pass batches on, so a batch may hold only tensors and plain values."
             )
         if pads or is_uncut:
             first = own and (*batch.cut(own[0][:2], 0, 2, own[0].size), min(own[0].size, 2))
-            sample = self._received(world.share(first, min(pleas), range(world.size)))
+            sample = self._received(world.share(first, min(specs), range(world.size)))
         if is_uncut:
-            self._custody.deal_stages(lambda: run(sample), trains)
+            self._state.deal_stages(lambda: run(sample), trains)
         line = grid.line("stage", world.rank)
-        turns: list[tuple[int | None, Micro]] = [
-            (rank, self._received(micro)) for rank in line if rank in pleas for micro in world.share(own, rank, line)
+        turns: list[tuple[int | None, MicroBatch]] = [
+            (rank, self._received(micro)) for rank in line if rank in specs for micro in world.share(own, rank, line)
         ]
         return turns + [(None, sample)] * (max(counts) - len(turns)) if pads else turns
 
-    def _with_loss(self, micro: Micro) -> Any:
+    def _with_loss(self, micro: MicroBatch) -> Any:
         outputs = self.recipe.forward(micro.inputs)
         return outputs, self.recipe.loss(outputs, micro.inputs, micro.targets, micro.size)[0]
 
-    def _received(self, micro: tuple[Any, ...]) -> Micro:
-        return Micro(*self.recipe.to_device(tuple(micro)))
+    def _received(self, micro: tuple[Any, ...]) -> MicroBatch:
+        return MicroBatch(*self.recipe.to_device(tuple(micro)))
 
-    def _seeded(self, micro: Micro) -> Micro:
+    def _seeded(self, micro: MicroBatch) -> MicroBatch:
         return micro._replace(seed=int(torch.randint(2**31, ()))) if self._layout.grid.stages > 1 else micro
 
-    def _begin_gradient(self, order: m.Assist, pleas: dict[int, Plea]) -> None:
-        if all(plea.is_first for plea in pleas.values()) and not order.gradient_waits:
+    def _begin_gradient(self, order: RunCollective, specs: dict[int, CallSpec]) -> None:
+        if all(spec.is_first for spec in specs.values()) and not order.gradient_waits:
             if self.is_undecided and order.job == "train":  # This worker only helped, and the update was skipped.
                 self._replica.buffers.restore()
-            self._body.clear_gradients()
-            weight = self.last_weight or sum(plea.examples for plea in pleas.values()) or 1
-            self.unit = 2.0 ** round(math.log2(weight)) / pleas[min(pleas)].loss_scale
+            self._shards.clear_gradients()
+            weight = self.last_weight or sum(spec.examples for spec in specs.values()) or 1
+            self.unit = 2.0 ** round(math.log2(weight)) / specs[min(specs)].loss_scale
         self.is_undecided = True
 
     def _end_gradient(self) -> None:
         self._kept.clear()
-        self._body.rest()
+        self._shards.rest()
 
     def _backward(self, loss: Tensor | None, weight: float, others: list[Tensor] | None = None) -> None:
         """A loss of weight 0 goes backward too, as the peers' gradients pass through this worker."""
@@ -225,8 +246,8 @@ class Runner(Uncopyable):
             torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
 
 
-def _pleas(callers: Callers) -> dict[int, Plea]:
-    return {rank: Plea(*about) for rank, about in callers.items()}
+def _specs(callers: Callers) -> dict[int, CallSpec]:
+    return {rank: CallSpec(*about) for rank, about in callers.items()}
 
 
 def _notes(model: nn.Module) -> dict[nn.Module, dict[str, Tensor]]:

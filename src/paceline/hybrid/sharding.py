@@ -15,12 +15,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard,
 
 from paceline.data.nesting import leaves
 from paceline.errors import UsageError
-from paceline.hybrid.birth import assign
+from paceline.hybrid.meta_init import assign
 from paceline.hybrid.modules import Overrides, Uncopyable
 from paceline.hybrid.wrapping import through
 
 
-class _Holder(nn.Module):
+class _WeightHolder(nn.Module):
     def __init__(self, weights: list[nn.Parameter]) -> None:
         super().__init__()
         self.weights = nn.ParameterList(weights)
@@ -29,7 +29,7 @@ class _Holder(nn.Module):
         return run(list(self.weights), *tensors)
 
 
-class Shard(Uncopyable):
+class ShardedModule(Uncopyable):
     """One module's part. It is made before the weights arrive, from their shapes before sharding."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Shard(Uncopyable):
             nn.Parameter(torch.empty(shape, dtype=own.dtype, device="meta"), own.requires_grad)
             for own, shape in shapes.items()
         ]
-        self._holder: Any = _Holder(weights)
+        self._holder: Any = _WeightHolder(weights)
         on_cpu = offload or mesh.device_type == "cpu"
         policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
         fully_shard(self._holder, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
@@ -65,7 +65,7 @@ class Shard(Uncopyable):
         new.wrap(module, self._call)
 
     @staticmethod
-    def share_buffers(shards: list["Shard"]) -> None:
+    def share_buffers(shards: list["ShardedModule"]) -> None:
         """Otherwise each keeps its whole gradient until the backward pass ends: a copy of the model in all."""
         share_comm_ctx([shard._holder for shard in shards])
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from paceline.data import batch
 from paceline.data.nesting import map_leaves
 from paceline.errors import UsageError
-from paceline.hybrid.birth import blank
 from paceline.hybrid.columns import gathered
 from paceline.hybrid.cuts import Cuts
+from paceline.hybrid.meta_init import blank
 from paceline.hybrid.modules import Named, Overrides, Uncopyable, has_weights
 from paceline.hybrid.wire import Hollow
 from paceline.hybrid.world import Sending, World, finish
@@ -38,7 +38,7 @@ def schedule(kind: str, later_stages: int, count: int) -> Iterator[tuple[bool, i
 
 
 @dataclass
-class Pass:
+class StagePass:
     seed: int
     outputs: list[Any] = field(default_factory=list)
     """Of each call so far, with hollow tensors where no later stage needs the values."""
@@ -59,15 +59,15 @@ class Stage(Uncopyable):
         self._world, self._cuts, self._own = world, cuts, cuts.calls_of(self.number)
         # On NCCL a send holds up a later receive in the same group.
         self._onward, self._back = world.group(ranks), world.group(ranks, "back")
-        self._pass: Pass | None = None
+        self._pass: StagePass | None = None
         self._is_training = self._is_inside = False
         self._returning: Sending = []
         for name, module in blocks.items():
             overrides.wrap(module, partial(self._call, name, has_weights(module)))
 
-    def forward(self, run: Callable[[], Any], seed: int) -> tuple[Pass, Any]:
+    def forward(self, run: Callable[[], Any], seed: int) -> tuple[StagePass, Any]:
         """The model's outputs on the last stage; None on the others."""
-        work, result = Pass(seed), None
+        work, result = StagePass(seed), None
         if self.number:
             work.outputs = list(self._world.receive(self.ranks[self.number - 1], self._onward))
             work.received = [tensor for tensor in batch.tensors(tuple(work.outputs)) if tensor.requires_grad]
@@ -83,7 +83,7 @@ class Stage(Uncopyable):
         work.outputs = []
         return work, result
 
-    def backward(self, work: Pass) -> None:
+    def backward(self, work: StagePass) -> None:
         """On the last stage, call it after the loss's own backward pass."""
         if not self.is_last:
             gradients = self._world.receive(self.ranks[self.number + 1], self._back)
@@ -101,9 +101,9 @@ class Stage(Uncopyable):
 
     def infer(self, run: Callable[[], Any], seed: int) -> Any:
         """All stages get every block's output, so this suits any code that calls the blocks."""
-        return self._run(run, Pass(seed), training=False)
+        return self._run(run, StagePass(seed), training=False)
 
-    def _run(self, run: Callable[[], Any], work: Pass, training: bool) -> Any:
+    def _run(self, run: Callable[[], Any], work: StagePass, training: bool) -> Any:
         device = self._world.device
         self._pass, self._is_training = work, training
         try:
@@ -141,7 +141,7 @@ class Stage(Uncopyable):
         self._reseed(work)
         return outputs
 
-    def _in_training(self, name: str, work: Pass, compute: Callable[[], Any]) -> Any:
+    def _in_training(self, name: str, work: StagePass, compute: Callable[[], Any]) -> Any:
         number = work.calls
         if self._cuts.calls[number : number + 1] != [name]:
             raise self._off_course(f"called {name}", number)
@@ -163,7 +163,7 @@ class Stage(Uncopyable):
             return blank(leaf.shape, leaf.dtype, self._world.device).clone()
         return leaf.to(self._world.device, copy=True) if isinstance(leaf, Tensor) else leaf
 
-    def _reseed(self, work: Pass) -> None:
+    def _reseed(self, work: StagePass) -> None:
         """So that the code between the blocks draws the same numbers on every stage."""
         torch.default_generator.manual_seed(work.seed + work.calls)
         if self._world.device.type == "cuda":

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from paceline.data.nesting import children, leaves
-from paceline.hybrid.logits import Verdict
+from paceline.hybrid.logits import LogitSummary
 from paceline.tensors import tree
 
 _PLAIN = (str, bytes, int, float, type(None), list, tuple, torch.dtype, torch.device)
@@ -46,7 +46,7 @@ class Wire:
     def _node(self, value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
         if isinstance(value, Hollow):
             return "hollow", value.shape, value.dtype
-        if isinstance(value, Verdict):
+        if isinstance(value, LogitSummary):
             return "verdict", tuple(value.shape), value.dtype, value.top
         if isinstance(value, PackedSequence):
             return "packed", (
@@ -77,7 +77,7 @@ class Wire:
             case ("hollow", shape, dtype):
                 return Hollow(shape, dtype)
             case ("verdict", shape, dtype, top):
-                return Verdict.of(shape, dtype, top.to(device))
+                return LogitSummary.of(shape, dtype, top.to(device))
             case ("packed", parts):
                 return PackedSequence(*self._value(parts, device, tensors))
             case ("tensor", shape, dtype, requires_grad):

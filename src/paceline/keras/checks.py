@@ -9,7 +9,7 @@ import torch
 
 from paceline.cluster import Cluster
 from paceline.errors import UsageError
-from paceline.keras.backends.base import Backend
+from paceline.keras.backends.base import KerasBackend
 from paceline.keras.capture import ONE_UPDATE
 from paceline.keras.recipe import is_built_in
 from paceline.session.session import Session
@@ -35,7 +35,7 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise UsageError(f"distribute has no option `{name}`. It has strategy, local_data, {', '.join(known)}.")
 
 
-def check_model(model: Any, cluster: Cluster, backend: Backend) -> None:
+def check_model(model: Any, cluster: Cluster, backend: KerasBackend) -> None:
     if not isinstance(model, keras.Model):
         raise UsageError(f"model is a {type(model).__name__}. Pass a Keras 3 model; for PyTorch, use paceline.Session.")
     layers = model._flatten_layers(include_self=False)

@@ -17,7 +17,8 @@ from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.data.sources import PersistentLoaders, open_source
 from paceline.errors import UsageError
 from paceline.keras.arrays import as_arrays, from_backend, is_arrays
-from paceline.protocol.messages import Portion, Span
+from paceline.protocol.ledger import Span
+from paceline.protocol.step import SliceShare
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -142,7 +143,7 @@ class Epoch(Source):
         return self._source.fingerprint(self._number)
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: Portion | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
     ) -> Slice | None:
         if self._limit and span.start >= self._limit:
             raise Exhausted(self._limit)

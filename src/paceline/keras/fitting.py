@@ -20,11 +20,11 @@ from paceline.keras.data import Epoch, Reader
 from paceline.keras.session import KerasSession
 from paceline.keras.steps import Steps
 from paceline.keras.tally import Logs, added
-from paceline.session.hook import Step
+from paceline.step.result import Step
 
 
 @dataclass
-class Validation:
+class FitValidation:
     open: Callable[[], Reader]
     is_due: Callable[[int], bool]
 
@@ -34,7 +34,7 @@ class Fitting:
     session: KerasSession
     reader: Reader
     callbacks: Callbacks
-    validation: Validation | None
+    validation: FitValidation | None
     number: int
     """Among the job's calls of fit."""
     is_shared: bool
@@ -70,7 +70,7 @@ class Fitting:
         self.reader.end_epoch()
         if not sums and session.should_stop:
             return None
-        is_live = session.link.view.current and not session.is_past
+        is_live = session.is_active and not session.is_past
         logs = steps.logs("train", sums)
         if session.compiled and session.compiled.has_averages:
             session.fetch_slots()
@@ -125,7 +125,7 @@ class Fitting:
                 assert self.session.position is not None
                 yield math.ceil(self.session.position.done / source.batch_size) - 1, data
 
-    def _validate(self, validation: Validation) -> Logs:
+    def _validate(self, validation: FitValidation) -> Logs:
         self.callbacks.fire_all("on_test_begin", {})
         with closing(validation.open()) as reader:
             logs = inference.evaluate(self.session, reader, self.callbacks, "validation")

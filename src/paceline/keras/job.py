@@ -14,13 +14,13 @@ from paceline.errors import UsageError
 from paceline.keras import arrays, inference
 from paceline.keras.callbacks import Callbacks
 from paceline.keras.data import Reader
-from paceline.keras.fitting import Fitting, Validation
+from paceline.keras.fitting import Fitting, FitValidation
 from paceline.keras.session import KerasSession
 from paceline.keras.steps import predictor
 from paceline.keras.tally import Logs
-from paceline.session.placement import Placement
-from paceline.session.timer import positive
+from paceline.placement import Placement
 from paceline.strategies import Strategy
+from paceline.timer import positive
 
 
 class KerasJob:
@@ -30,7 +30,7 @@ class KerasJob:
         if local_data not in (True, False):
             raise UsageError(f"local_data is {local_data!r}. Use True or False.")
         self.model, self._is_shared = model, not local_data
-        self.session = KerasSession(model, strategy, options)
+        self.session = KerasSession(model, strategy, options, inference.evaluate_for_hook)
         """For the members of a Session that are not repeated here."""
         self._fits = self._passes = 0
         self._seed = self.session.seed
@@ -52,7 +52,7 @@ class KerasJob:
         validation = None
         if validation_data is not None:
             parts, size = keras.utils.unpack_x_y_sample_weight(validation_data), validation_batch_size or batch_size
-            validation = Validation(
+            validation = FitValidation(
                 lambda: self._reader(*parts, batch_size=size, steps=validation_steps), _is_due(validation_freq)
             )
             validation.open().close()  # A mistake in it must not wait for the end of an epoch.
@@ -111,23 +111,23 @@ class KerasJob:
 
     @property
     def global_step(self) -> int:
-        return self.session.global_step
+        return self.session.inner.global_step
 
     @property
     def local_step(self) -> int:
-        return self.session.local_step
+        return self.session.inner.local_step
 
     @property
     def should_stop(self) -> bool:
-        return self.session.should_stop
+        return self.session.inner.should_stop
 
     @property
     def is_chief(self) -> bool:
-        return self.session.is_chief
+        return self.session.inner.is_chief
 
     @property
     def cluster(self) -> Cluster:
-        return self.session.cluster
+        return self.session.inner.cluster
 
     @property
     def device(self) -> Any:
@@ -135,14 +135,14 @@ class KerasJob:
 
     @property
     def strategy(self) -> Strategy:
-        return self.session.strategy
+        return self.session.inner.strategy
 
     def request_stop(self, at_step: int = 0) -> None:
         """Ends this and every later `fit`, on all workers. `model.stop_training` ends only the present one."""
         self.session.request_stop(at_step)
 
     def placement(self) -> Placement:
-        return self.session.placement()
+        return self.session.inner.placement()
 
     def state_dict(self) -> dict[str, Any]:
         """The weights as PyTorch tensors, under the keys that checkpoints have."""

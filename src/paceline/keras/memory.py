@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paceline.session.hook import Hook
+from paceline.hooks.base import Hook
 
 
 class FitMemory(Hook):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.keras.backends.base import Backend, Variable
+from paceline.keras.backends.base import KerasBackend, Variable
 
 _AUTOMATIC = re.compile(r"variable(_\d+)?")
 
@@ -15,7 +15,7 @@ _AUTOMATIC = re.compile(r"variable(_\d+)?")
 class Mirror:
     """`tensors` are the truth while Paceline runs. The variables get copies whenever the script's code does."""
 
-    def __init__(self, model: Any, backend: Backend, custom_step: bool) -> None:
+    def __init__(self, model: Any, backend: KerasBackend, custom_step: bool) -> None:
         self._backend = backend
         self.module = nn.Module()
         self.variables: list[Variable] = []

@@ -13,7 +13,7 @@ from torch import Tensor, optim
 from paceline.errors import UsageError
 from paceline.keras import backends
 from paceline.keras import recipe as recipes
-from paceline.keras.backends.base import Mode, Plan, Variable, Views
+from paceline.keras.backends.base import Mode, Variable, VariableRoles, Views
 from paceline.keras.slots import Slots
 from paceline.tensors import tree
 
@@ -51,7 +51,7 @@ class KerasOptimizer(optim.Optimizer):
         self._slots = Slots(self.keras, self._variables, recipe["name"], backend)
         self._rate: float | None = None
         """What the learning rate's variable is known to hold."""
-        plan = Plan(self._variables, range(len(self._variables)), self.keras.variables)
+        plan = VariableRoles(self._variables, range(len(self._variables)), self.keras.variables)
         # XLA fuses an update into one pass over the weights. Others' optimizers may use what it cannot compile.
         fuses = mode == "graph" and not recipe["module"] and (recipe["schedule"] or self._has_settable_rate)
         self._apply = backend.function(self._apply_gradients, plan, "xla" if fuses else mode)

@@ -10,37 +10,49 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
 from paceline.cluster import Cluster
 from paceline.data import batch
 from paceline.errors import MismatchError, UsageError
+from paceline.hooks.base import Hook
 from paceline.keras import backends, checks, noise
 from paceline.keras.compiled import ANEW, Compiled
-from paceline.keras.install import install
+from paceline.keras.executor import KerasExecutor, KerasMeter
 from paceline.keras.memory import FitMemory
 from paceline.keras.mirror import Mirror, same
 from paceline.keras.optimizer import KerasOptimizer
-from paceline.keras.seam import KerasLearner, KerasMeter
 from paceline.keras.steps import Learned, Steps, overrides
 from paceline.keras.tally import added
-from paceline.session.hook import Hook, Step
-from paceline.session.session import Session
+from paceline.protocol.exceptions import Unavailable
+from paceline.session.framework import Framework
+from paceline.session.options import Options
+from paceline.session.runtime import Runtime
+from paceline.session.session import Session, is_clean_exit
+from paceline.step.result import Step
 from paceline.strategies import Strategy
-from paceline.strategies.base import Unavailable
+from paceline.worker.driver import run
+from paceline.worker.weights import set_weights
 
 
-class KerasSession(Session):
-    """Hooks get this object. Its `model` is the mirror, and `keras_model` the user's."""
+class KerasSession:
+    """Hooks get this object. Its `model` is the mirror, and `keras_model` the user's.
 
-    learner_type = KerasLearner
-    meter_type = KerasMeter
+    It holds a Session, `inner`, which answers for every member that is not defined here.
+    """
 
-    def __init__(self, model: Any, strategy: Strategy | str | None, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        strategy: Strategy | str | None,
+        options: Mapping[str, Any],
+        evaluate_for_hook: Callable[..., dict[str, Any]],
+    ) -> None:
         checks.check_options(options)
+        self._evaluate_for_hook = evaluate_for_hook
         cluster = options.get("cluster") or Cluster.detect()
         if cluster.role == "ps":
             cluster.serve()
@@ -63,13 +75,29 @@ class KerasSession(Session):
         hooks = [given] if isinstance(given := options.get("hooks", ()), Hook) else list(given)
         self._has_own_hooks = any(not type(hook).__module__.startswith("paceline.") for hook in hooks)
         options = {**options, "cluster": cluster, "hooks": [self.memory, *hooks], **self._from_optimizer(options)}
-        device = self.mirror.tensors[0].device
-        super().__init__(self.mirror.module, self._wrapped, strategy=strategy, device=device, **options)
+        self._runtime = Runtime(
+            self.mirror.module,
+            Options(self._wrapped, strategy=strategy, device=self.mirror.tensors[0].device, **options),
+            Framework(partial(KerasExecutor, self._learn), KerasMeter, self._around_hooks),
+            owner=self,
+        )
+        self._protocol = self._runtime.protocol
+        self.inner = Session.of(self._runtime)
+        self._runtime.open()
         try:
             self._attach()
         except BaseException as error:
-            self.abandon(error)
+            self.inner.abandon(error)
             raise
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "inner"), name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self.close() if is_clean_exit(error) else self.inner.abandon(error)
 
     @property
     def weights(self) -> list[Tensor]:
@@ -79,10 +107,10 @@ class KerasSession(Session):
     @property
     def is_past(self) -> bool:
         """The job has trained on from this point of the script, which is being replayed."""
-        return self.link.view.step > self.reached
+        return self._protocol.view.step > self.reached
 
     def check_open(self) -> None:
-        if self._job.session is not self:
+        if not self._runtime.is_open:
             raise UsageError("This job is closed. Do this inside its `with` block, or call the model's own method.")
 
     def enter(self) -> None:
@@ -97,7 +125,7 @@ class KerasSession(Session):
         if not self._is_outside:
             self.mirror.show(self.weights)
             if self.compiled:
-                self.compiled.count(self.link.view.step, self._optimizes_on_servers)
+                self.compiled.count(self._protocol.view.step, self._optimizes_on_servers)
             self._is_outside = True
 
     @contextmanager
@@ -114,10 +142,10 @@ class KerasSession(Session):
         """As the model is compiled now, ready for "train" or "test"."""
         compilation = self.keras_model._loss_tracker
         if self._steps is None or self._steps[0] is not compilation:
-            first = self._stepper.to_device(sample())
+            first = self._runtime.trainer.to_device(sample())
             self._steps = (compilation, Steps(self.keras_model, self.mirror, self.backend, first))
         if self._steps[1].needs_rehearsal(kind):
-            self._steps[1].rehearse(kind, self._stepper.to_device(sample()))
+            self._steps[1].rehearse(kind, self._runtime.trainer.to_device(sample()))
         if len(self.keras_model.weights) != len(self.mirror.variables):
             raise UsageError(f"The model has gained weights since the job opened. Call it on a batch first. {ANEW}")
         return self._steps[1]
@@ -127,11 +155,11 @@ class KerasSession(Session):
         if self.compiled is None:
             raise UsageError("A job with `checkpoint` only reads. To train from one, pass it as warm_start.")
         self.compiled.check_unchanged()
-        if together and self.cluster.coordinator:
+        if together and self.inner.cluster.coordinator:
             own = batch.digest(self.edits)
-            if self.once("weights", lambda: own) != own and self.link.view.current and not self.is_past:
+            if self.inner.once("weights", lambda: own) != own and self._protocol.is_active and not self.is_past:
                 raise MismatchError(
-                    f"The script has set other weights on worker {self.cluster.index} than on the chief. "
+                    f"The script has set other weights on worker {self.inner.cluster.index} than on the chief. "
                     "Set the same ones on every worker, or set them before `distribute`."
                 )
         if self.edits and not self.is_past:
@@ -140,52 +168,50 @@ class KerasSession(Session):
 
     def share_edits(self, together: bool = False) -> None:
         assert self.edits
-        if self.strategy.name == "allreduce":
+        if self.inner.strategy.name == "allreduce":
             self.mirror.load(self.edits)
-            self._seat.replica.buffers.remember()
-        elif not together and self.cluster.num_workers > 1:
+            self._runtime.setup.replica.buffers.remember()
+        elif not together and self.inner.cluster.num_workers > 1:
             raise UsageError(
-                f"The model's weights were set while other workers may be in a step, which {self.strategy.name} "
+                f"The model's weights were set while other workers may be in a step, which {self.inner.strategy.name} "
                 "cannot honour. Set them between epochs, without local_data; or use AllReduce."
             )
-        elif self.link.view.current:
+        elif self._protocol.is_active:
             weights = {name: edit.cpu() for name, edit in zip(self.mirror.names, self.edits, strict=True)}
-            install(self._seat, self._sharing, weights, self._stepper.hand_fed)
+            set_weights(self._protocol, self._runtime.model_state, weights)
         self.edits = None
 
     def feed(self, data: Any) -> Step:
         """A step on a batch of this worker's own."""
-        step = self.step(data)
+        step = self.inner.step(data)
         self.reached = math.inf
         return step
 
     def anyone(self, flag: bool) -> bool:
         """Among the workers that have just taken a synchronous step together."""
-        return bool(self._pool("stop", [float(flag)])[0]) if self._slices_batches else flag
+        return bool(self._all_reduce("stop", [float(flag)])[0]) if self._slices_batches else flag
 
     def catch_up(self) -> None:
         """Gives a restarted worker the job's state, if the job is at this point too."""
-        if not self.link.view.current and not self.is_past:
-            self._seat.wait("look")
+        if not self._protocol.is_active and not self.is_past:
+            run(self._protocol.look())
 
     def fetch_slots(self) -> None:
         """Brings the optimizer's variables from the servers, for `model.save` and for moving averages."""
-        if self._optimizes_on_servers and self.link.view.current and not self.is_past:
+        if self._optimizes_on_servers and self._protocol.is_active and not self.is_past:
             with suppress(Unavailable):
-                self._seat.engine.overwrite(self._seat.freeze(with_optimizers=True)[0])
+                self._runtime.model_state.load(run(self._protocol.saving.snapshot(with_optimizers=True))[0])
 
     def evaluate(self, data: Any, batch_size: int | None = None, metrics: Any = None, **options: Any) -> dict[str, Any]:
         """For hooks. `data` is what `validation_data` may be, and the scores are those of Keras's `evaluate`."""
-        from paceline.keras.inference import evaluate_for_hook
-
         if metrics is not None or options.get("model") is not None or options.get("fn") is not None:
             raise UsageError("A Keras model is evaluated as it was compiled. Leave out metrics, model and fn.")
         with self.inside():
-            return evaluate_for_hook(self, data, batch_size, options.get("name", "eval"))
+            return self._evaluate_for_hook(self, data, batch_size, options.get("name", "eval"))
 
     def add_up(self, source: Any, test: Callable[[nn.Module, Any], Any], logs: Any, name: str) -> dict[str, Any]:
         """Shares an evaluation whose `test` gives a batch's tally."""
-        return super().evaluate(source, None, logs, model=self._edited_module(), fn=test, name=name)
+        return self.inner.evaluate(source, None, logs, model=self._edited_module(), fn=test, name=name)
 
     def training_metrics(self, reader: object = None) -> dict[str, Any]:
         sums, self._unread[reader] = self._unread.get(reader), []
@@ -194,27 +220,27 @@ class KerasSession(Session):
 
     def state_dict(self) -> dict[str, Any]:
         with self.inside():
-            shared = super().state_dict()
+            shared = self.inner.state_dict()
             return shared | {
                 n: t.to("cpu", copy=True) for n, t in zip(self.mirror.names, self.edits or (), strict=False)
             }
 
     def save(self) -> str:
         with self.inside():
-            return super().save()
+            return self.inner.save()
 
     def close(self) -> None:
-        if self._job.session is not self:
+        if not self._runtime.is_open:
             return
         self.enter()
         try:
-            is_at_rest = self.strategy.name == "allreduce" or not self._stepper.hand_fed
+            is_at_rest = self.inner.strategy.name == "allreduce" or not self._protocol.loops.hand_fed
             if (edits := self.edits) and self.compiled and is_at_rest and not self.is_past:
                 self.share_edits(together=True)  # So that the last checkpoint has them.
-                self.edits = edits if not self.link.view.current else None
-            super().close()
+                self.edits = edits if not self._protocol.is_active else None
+            self.inner.close()
         except BaseException as error:
-            self.abandon(error)
+            self.inner.abandon(error)
             raise
         finally:
             self.leave()
@@ -231,31 +257,31 @@ class KerasSession(Session):
 
     @property
     def _optimizes_on_servers(self) -> bool:
-        return self.strategy.name in ("sync", "async")
+        return self.inner.strategy.name in ("sync", "async")
 
     def _attach(self) -> None:
-        learner, terms = self._stepper.learner, self._seat.terms
-        assert isinstance(learner, KerasLearner)
-        learner.source = self._learn
-        index_of = self._seat.replica.inventory.index_of
+        mode = self._protocol.mode
+        index_of = self._runtime.setup.replica.inventory.index_of
         self._indices = [index_of.get(id(tensor), -1) for tensor in self.mirror.tensors]
-        has_peers = self.cluster.coordinator is not None
-        self._slices_batches = has_peers and self.strategy.name in ("allreduce", "sync") and not terms.mode.quorum
-        self._changes_gradients = terms.clip_norm is not None or bool(getattr(self.strategy, "compression", None))
-        if self.compiled and self.strategy.name != "allreduce":
+        has_peers = self.inner.cluster.coordinator is not None
+        self._slices_batches = has_peers and self.inner.strategy.name in ("allreduce", "sync") and mode.is_lockstep
+        self._changes_gradients = self._runtime.options.clip_norm is not None or bool(
+            getattr(self.inner.strategy, "compression", None)
+        )
+        if self.compiled and self.inner.strategy.name != "allreduce":
             self.compiled.check_can_leave_workers()
-        noise.reseed(self.keras_model, self.cluster.index, self.link.view.step)
+        noise.reseed(self.keras_model, self.inner.cluster.index, self._protocol.view.step)
         self.leave()
 
     def _learn(self, data: Any, size: int, loss_scale: float) -> Learned:
         assert self._steps and self.compiled
-        if self.strategy.name != "allreduce":
-            self.compiled.count(self.link.view.step, self._optimizes_on_servers)
+        if self.inner.strategy.name != "allreduce":
+            self.compiled.count(self._protocol.view.step, self._optimizes_on_servers)
             for optimizer in self._wrapped:
                 if optimizer.has_own_schedule:
                     optimizer.take_rate(of_schedule=True)
         ratio = self.compiled.scale_ratio
-        pool = partial(self._pool, "the loss's divisors") if self._slices_batches else None
+        pool = partial(self._all_reduce, "the loss's divisors") if self._slices_batches else None
         learned = self._steps[1].learn(data, size, ratio and ratio * loss_scale, pool)
         learned.gradients = {
             self._indices[at]: gradient.clone() if self._changes_gradients else gradient
@@ -263,8 +289,8 @@ class KerasSession(Session):
         }
         return learned
 
-    def _pool(self, key: str, numbers: list[float]) -> list[float]:
-        return self._stepper.pool(key, torch.tensor(numbers, dtype=torch.float64)).tolist()
+    def _all_reduce(self, key: str, numbers: list[float]) -> list[float]:
+        return run(self._protocol.commits.all_reduce_stats(key, [float(number) for number in numbers]))
 
     def _edited_module(self) -> nn.Module | None:
         if self.edits is None:
@@ -273,16 +299,17 @@ class KerasSession(Session):
         module.load_state_dict(dict(zip(self.mirror.names, self.edits, strict=True)))
         return module
 
-    def _fire(self, event: str, *arguments: object) -> None:
+    @contextmanager
+    def _around_hooks(self, event: str, arguments: tuple[object, ...]) -> Iterator[None]:
         if event == "after_step" and isinstance(step := arguments[0], Step) and step.applied and step.tally:
             self._unread = {reader: added(sums, step.tally) for reader, sums in self._unread.items()}
         if not self._has_own_hooks or self._is_outside or event == "with_scores":
-            super()._fire(event, *arguments)
+            yield
             return
         had_edits = self.edits is not None
         self.leave()  # A user's hook may use the Keras model.
         try:
-            super()._fire(event, *arguments)
+            yield
         finally:
             self.enter()
         if self.edits and not had_edits and event in ("before_step", "after_step", "between_steps"):

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from paceline.errors import MismatchError
-from paceline.keras.backends.base import Backend, Variable
+from paceline.keras.backends.base import KerasBackend, Variable
 from paceline.keras.recipe import rate_of
 
 
 class Slots:
     """A slot is named after the list that holds it, such as "momentums". Every weight gets a copy of the counters."""
 
-    def __init__(self, optimizer: Any, weights: Sequence[Variable], name: str, backend: Backend) -> None:
+    def __init__(self, optimizer: Any, weights: Sequence[Variable], name: str, backend: KerasBackend) -> None:
         self._backend, self._name = backend, name
         self._of_weights: list[dict[str, Variable]] = [{} for _ in weights]
         left = {id(variable): variable for variable in optimizer.variables if variable is not rate_of(optimizer)}

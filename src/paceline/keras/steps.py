@@ -14,7 +14,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.keras import terms
-from paceline.keras.backends.base import Backend, Native, Plan, Variable
+from paceline.keras.backends.base import KerasBackend, Native, Variable, VariableRoles
 from paceline.keras.capture import ONE_UPDATE, Capture
 from paceline.keras.mirror import Mirror
 from paceline.keras.tally import Logs, Tally, flattened
@@ -43,7 +43,7 @@ class Learned:
 class Steps:
     """The first batch builds the model's loss and metrics, whose variables all that follows must know."""
 
-    def __init__(self, model: Any, mirror: Mirror, backend: Backend, sample: Any) -> None:
+    def __init__(self, model: Any, mirror: Mirror, backend: KerasBackend, sample: Any) -> None:
         self._model, self._mirror, self._backend = model, mirror, backend
         if any(part is not None and not part.built for part in (model._compile_loss, model._compile_metrics)):
             model._symbolic_build(data_batch=backend.inputs(sample))
@@ -58,13 +58,13 @@ class Steps:
         mode, weights = backend.mode(model), mirror.variables
         counters = model.optimizer.variables if "train" in self._custom else model.optimizer.variables[:1]
         state = [*self._seeds, *(variable for variable in counters if not variable.ndim)]
-        self._train = backend.function(self._train_step, Plan(weights, mirror.buffers, state), mode)
-        self._rehearse = backend.function(self._weights_after_step, Plan(weights, (), state), mode)
-        self._test = backend.function(self._test_step, Plan(weights, (), self._seeds), mode)
-        self._divisors = backend.function(self._measure, Plan(weights), mode)
+        self._train = backend.function(self._train_step, VariableRoles(weights, mirror.buffers, state), mode)
+        self._rehearse = backend.function(self._weights_after_step, VariableRoles(weights, (), state), mode)
+        self._test = backend.function(self._test_step, VariableRoles(weights, (), self._seeds), mode)
+        self._divisors = backend.function(self._measure, VariableRoles(weights), mode)
         if self._tally.has_own_metrics:
             with torch.no_grad():
-                twice = backend.function(self._score_twice, Plan(weights), mode)
+                twice = backend.function(self._score_twice, VariableRoles(weights), mode)
                 self._tally.check_doubled(*twice(mirror.tensors, backend.inputs(sample)))
 
     def learn(self, batch: Any, examples: int, loss_scale: float | None, pool: Pool | None) -> Learned:
@@ -169,9 +169,9 @@ class Steps:
             warnings.warn(f"Gradients do not exist for variables {missing}, so they stay as they are.", stacklevel=2)
 
 
-def predictor(model: Any, mirror: Mirror, backend: Backend) -> Callable[[Sequence[Tensor], Any], Any]:
+def predictor(model: Any, mirror: Mirror, backend: KerasBackend) -> Callable[[Sequence[Tensor], Any], Any]:
     """A function from weights and a batch to the outputs, as tensors of their own on the CPU."""
-    plan = Plan(mirror.variables, (), seeds_of(model))
+    plan = VariableRoles(mirror.variables, (), seeds_of(model))
     compiled = backend.function(lambda data: backend.step(model, "predict", data), plan, backend.mode(model))
 
     def predict(tensors: Sequence[Tensor], batch: Any) -> Any:

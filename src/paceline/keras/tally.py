@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from paceline.errors import UsageError
-from paceline.keras.backends.base import Backend, Native, Plan
+from paceline.keras.backends.base import KerasBackend, Native, VariableRoles
 
 Logs = dict[str, Any]
 
@@ -17,12 +17,12 @@ Logs = dict[str, Any]
 class Tally:
     """The metrics' variables; then each log that is not a metric's, times the examples; then the examples."""
 
-    def __init__(self, model: Any, backend: Backend) -> None:
+    def __init__(self, model: Any, backend: KerasBackend) -> None:
         self._model, self._backend = model, backend
         self.variables = list({id(variable): variable for variable in model.metrics_variables}.values())
         self._sizes = [math.prod(variable.shape) for variable in self.variables]
         self._names: list[str] = []
-        self._compute = backend.function(self._results, Plan(state=self.variables), backend.mode(model))
+        self._compute = backend.function(self._results, VariableRoles(state=self.variables), backend.mode(model))
         model.reset_metrics()
         for variable in self.variables:
             if variable.aggregation != "sum" or backend.read(variable).any():

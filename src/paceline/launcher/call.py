@@ -22,7 +22,7 @@ def result_path(scratch: Path, index: int) -> Path:
 def call(scratch: Path, index: int) -> None:
     fn, args = cloudpickle.loads(call_paths(scratch)[0].read_bytes())
     result = fn(*args)
-    if (job := sys.modules.get("paceline.session.job")) is not None:
+    if (job := sys.modules.get("paceline.worker.process")) is not None:
         job.close_open_session()  # only then does a returned model hold the final weights
     if os.environ["PACELINE_ROLE"] != "worker":
         return

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
 
-from paceline.launcher.process import Order
+from paceline.launcher.process import ProcessSpec
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 # glibc would hand each step's gradients and frames back to the kernel, and fault them in again page by page.
@@ -19,7 +19,7 @@ _NOT_INHERITED = {
 }
 
 
-def task_environ(order: Order, scratch: Path) -> dict[str, str]:
+def task_environ(order: ProcessSpec, scratch: Path) -> dict[str, str]:
     environ = {
         **_KEEP_FREED_MEMORY,
         **{name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},

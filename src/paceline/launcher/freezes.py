@@ -3,18 +3,18 @@
 import time
 from collections.abc import Collection
 
-from paceline.launcher.plan import Plan
-from paceline.launcher.task import Task
+from paceline.launcher.plan import JobPlan
+from paceline.launcher.task import SupervisedTask
 
 _LEASES = 5
 
 
 class Freezes:
-    def __init__(self, plan: Plan, tasks: Collection[Task]) -> None:
+    def __init__(self, plan: JobPlan, tasks: Collection[SupervisedTask]) -> None:
         self._plan, self._tasks = plan, tasks
         self._looked = time.monotonic()
 
-    def overdue(self, now: float) -> list[Task]:
+    def overdue(self, now: float) -> list[SupervisedTask]:
         """It counts its own looks, so time in which the launcher was frozen too does not count."""
         if now - self._looked < 1:
             return []

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from paceline.launcher.plan import Plan
-from paceline.protocol.status import Status, TaskStatus
+from paceline.launcher.plan import JobPlan
+from paceline.protocol.coordinator.status import Status, TaskStatus
 
 FAREWELL_SECONDS = 2.0
 """For a launcher whose workers are still starting to see how the job ended."""
 
 
 class Guests:
-    def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
+    def __init__(self, plan: JobPlan, say: Callable[[str], None]) -> None:
         self._plan, self._say = plan, say
         self._farewell_at: float | None = None
         self._has_said = False

@@ -6,11 +6,11 @@ from dataclasses import replace
 import msgspec
 
 from paceline import addresses
-from paceline.coordinator import client
-from paceline.coordinator.desk import RunRecord
+from paceline.coordinator import remote
+from paceline.coordinator.core import RunRecord
 from paceline.errors import ClusterError, UsageError
 from paceline.launcher.asked import Asked
-from paceline.launcher.plan import Plan
+from paceline.launcher.plan import JobPlan
 from paceline.protocol.options import parse_strategy
 from paceline.settings import require_secret
 from paceline.storage.archive import RECORD, Archive
@@ -19,7 +19,7 @@ _ANSWER_SECONDS = 15.0
 _OF_THE_LAUNCHER = ("listen", "imports")
 
 
-def join(asked: Asked, plan: Plan) -> tuple[Plan, str]:
+def join(asked: Asked, plan: JobPlan) -> tuple[JobPlan, str]:
     """The plan for `plan.workers` more workers, on the job's terms, and its coordinator's address."""
     for key in _OF_THE_LAUNCHER:
         if key in asked.values:
@@ -30,7 +30,7 @@ def join(asked: Asked, plan: Plan) -> tuple[Plan, str]:
         raise UsageError("--join runs only workers, so --chaos can strike no other role. Take roles= out.")
     address = _locate(str(asked.values["join"]).strip())
     require_secret(address)
-    job = client.reserve(address, plan.workers, min(_ANSWER_SECONDS, plan.settings.patience))
+    job = remote.reserve(address, plan.workers, min(_ANSWER_SECONDS, plan.settings.patience))
     settings = msgspec.structs.replace(plan.settings, strategy=job.strategy, copies=job.copies, lease=job.lease)
     joined = replace(
         plan,
@@ -51,7 +51,7 @@ def join(asked: Asked, plan: Plan) -> tuple[Plan, str]:
     return joined, address
 
 
-def _terms(plan: Plan) -> dict[str, object]:
+def _terms(plan: JobPlan) -> dict[str, object]:
     strategy = plan.settings.strategy or ("sync" if plan.servers else "allreduce")
     return {
         "servers": plan.servers,
@@ -62,7 +62,7 @@ def _terms(plan: Plan) -> dict[str, object]:
     }
 
 
-def _shown(plan: Plan, key: str) -> object:
+def _shown(plan: JobPlan, key: str) -> object:
     return (plan.settings.strategy or "its default") if key == "strategy" else _terms(plan)[key]
 
 
@@ -85,6 +85,6 @@ def _locate(target: str) -> str:
         ) from None
     if not record.address:
         raise ClusterError(f"The job in {target} is a lone process, which nobody can join. Start it with paceline run.")
-    if record.status.state in ("finished", "failed") and client.status(record.address, 2) is None:
+    if record.status.state in ("finished", "failed") and remote.status(record.address, 2) is None:
         raise ClusterError(f"The job in {target} has {record.status.state}. Start it again without --join.")
     return record.address

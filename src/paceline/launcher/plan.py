@@ -9,7 +9,7 @@ from paceline.cluster import usable_cores
 from paceline.errors import UsageError
 from paceline.launcher.asked import Asked
 from paceline.launcher.chaos import ChaosSpec, parse_chaos
-from paceline.launcher.process import Order
+from paceline.launcher.process import ProcessSpec
 from paceline.protocol.options import needs_servers, parse_strategy
 from paceline.settings import Settings
 
@@ -27,7 +27,7 @@ class RayPlan:
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobPlan:
     workers: int
     servers: int
     evaluator: bool
@@ -51,7 +51,7 @@ class Plan:
         counts = {"coordinator": 1, "ps": self.servers, "worker": self.workers, "evaluator": self.evaluator}
         return [(role, index) for role, count in counts.items() for index in range(count)]
 
-    def order(self, role: str, index: int, arguments: Sequence[str], coordinator: str, columns: int) -> Order:
+    def order(self, role: str, index: int, arguments: Sequence[str], coordinator: str, columns: int) -> ProcessSpec:
         local_rank = self.joining.index(index) if self.joining else self.workers if role == "evaluator" else index
         variables = {
             **self.settings.environ(),
@@ -69,12 +69,14 @@ class Plan:
             variables["PACELINE_TERMINAL"] = str(columns)
         cores, busy = usable_cores(), len(self.joining) or self.workers + self.servers + self.evaluator
         paths = self.import_paths.get(role, ())
-        return Order(role, index, arguments, variables, paths, max(1, cores // busy), busy >= cores and not self.ray)
+        return ProcessSpec(
+            role, index, arguments, variables, paths, max(1, cores // busy), busy >= cores and not self.ray
+        )
 
 
-def make_plan(asked: Asked, import_paths: Mapping[str, Sequence[str]], default_workers: int) -> Plan:
+def make_plan(asked: Asked, import_paths: Mapping[str, Sequence[str]], default_workers: int) -> JobPlan:
     name, settings, chaos = asked.name, asked.settings(), asked.values.get("chaos")
-    plan = Plan(
+    plan = JobPlan(
         asked.whole("workers", default_workers, 1),
         asked.whole("servers", 0, 0),
         asked.switch("evaluator"),

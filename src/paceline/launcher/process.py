@@ -13,7 +13,7 @@ _FRESH_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Order:
+class ProcessSpec:
     """All that a site needs to start a task. The secret is never part of it."""
 
     role: str
@@ -31,7 +31,7 @@ def task_name(role: str, index: int) -> str:
 
 
 class Process(ABC):
-    def __init__(self, order: Order, console: Console) -> None:
+    def __init__(self, order: ProcessSpec, console: Console) -> None:
         self.name = task_name(order.role, order.index)
         self.pid: int | None = None
         """On its own host. None until it runs."""

@@ -20,7 +20,7 @@ from paceline.launcher import guardian
 from paceline.launcher.environment import task_environ
 from paceline.launcher.listening import listen
 from paceline.launcher.output import Console
-from paceline.launcher.process import Order, Process
+from paceline.launcher.process import Process, ProcessSpec
 
 _READ_BYTES = 1 << 16
 _LAST_READS = 32  # more than a pipe holds; a bound, since a daemon that left the group may write for ever
@@ -31,7 +31,7 @@ class LocalProcess(Process):
 
     pid: int
 
-    def __init__(self, order: Order, console: Console, popen: "subprocess.Popen[bytes]") -> None:
+    def __init__(self, order: ProcessSpec, console: Console, popen: "subprocess.Popen[bytes]") -> None:
         super().__init__(order, console)
         assert popen.stdout is not None and popen.stderr is not None
         self.popen, self.pid = popen, popen.pid
@@ -101,7 +101,7 @@ class Site:
         self._listener = self._stack.enter_context(listen(address, option))
         self.address = addresses.join(*self._listener.getsockname()[:2])
 
-    def start(self, order: Order) -> Process:
+    def start(self, order: ProcessSpec) -> Process:
         command = [sys.executable, *order.arguments]
         descriptors: Sequence[int] = ()
         if order.role == "coordinator":

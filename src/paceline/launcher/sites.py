@@ -7,12 +7,12 @@ from importlib.util import find_spec
 from paceline.errors import UsageError
 from paceline.launcher.asked import Asked
 from paceline.launcher.output import Console
-from paceline.launcher.plan import Plan
+from paceline.launcher.plan import JobPlan
 from paceline.launcher.site import Site
 
 
 @contextmanager
-def open_site(asked: Asked, plan: Plan, console: Console, scripts: Sequence[str] = ()) -> Iterator[Site]:
+def open_site(asked: Asked, plan: JobPlan, console: Console, scripts: Sequence[str] = ()) -> Iterator[Site]:
     """For a new job. `scripts` are the files that tasks are told to run."""
     listen = None if "listen" not in asked.values else str(asked.values["listen"])
     if plan.ray is None:

@@ -6,17 +6,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.coordinator.client import report_failure
+from paceline.coordinator.remote import report_failure
 from paceline.errors import RESTART_STATUS
 from paceline.launcher.chaos import Chaos
 from paceline.launcher.failures import INCIDENT_SECONDS, Failure, Incident
 from paceline.launcher.freezes import Freezes
 from paceline.launcher.guests import FAREWELL_SECONDS, Guests
-from paceline.launcher.plan import Plan
+from paceline.launcher.plan import JobPlan
 from paceline.launcher.process import Process
 from paceline.launcher.restarts import RestartBudget
 from paceline.launcher.site import Site
-from paceline.launcher.task import Task
+from paceline.launcher.task import SupervisedTask
 from paceline.launcher.watch import Watch
 from paceline.termination import Termination
 
@@ -44,14 +44,14 @@ class Outcome:
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, site: Site, script: Sequence[str], server: Sequence[str] = _BARE_SERVER) -> None:
+    def __init__(self, plan: JobPlan, site: Site, script: Sequence[str], server: Sequence[str] = _BARE_SERVER) -> None:
         """`script` and `server` are Python's arguments for the workers and the evaluator, and for the servers."""
         self._plan = plan
         self._site = site
         self._say = site.console.say
         self._arguments = {"coordinator": ["-m", "paceline.coordinator"], "ps": server}
         self._arguments |= dict.fromkeys(("worker", "evaluator"), script)
-        self._tasks = {key: Task(*key, RestartBudget(plan.max_restarts)) for key in plan.tasks}
+        self._tasks = {key: SupervisedTask(*key, RestartBudget(plan.max_restarts)) for key in plan.tasks}
         self._workers = [task for task in self._tasks.values() if task.role == "worker"]
         self._scripts = [task for task in self._tasks.values() if task.runs_script]
         self._chaos = Chaos(plan.chaos) if plan.chaos else None
@@ -125,7 +125,7 @@ class Supervisor:
             if self._plan.joining:
                 self._follow_the_joined_job(now)
 
-    def _start(self, task: Task) -> None:
+    def _start(self, task: SupervisedTask) -> None:
         site = self._site
         order = self._plan.order(task.role, task.index, self._arguments[task.role], site.address, site.console.columns)
         task.process = site.start(order)
@@ -134,7 +134,7 @@ class Supervisor:
         if task.role == "coordinator":
             self._watch.coordinator_restarted()
 
-    def _exited(self, task: Task, process: Process, code: int, now: float) -> None:
+    def _exited(self, task: SupervisedTask, process: Process, code: int, now: float) -> None:
         self._site.end(process)
         task.process = None
         if code == 0:
@@ -153,7 +153,7 @@ class Supervisor:
         if task.role == "worker" and task.is_over:
             self._watch.absent(task.index)
 
-    def _died(self, task: Task, failure: Failure, now: float) -> None:
+    def _died(self, task: SupervisedTask, failure: Failure, now: float) -> None:
         traceback = failure.traceback
         if traceback is not None:
             self._incident.add(failure)
@@ -186,7 +186,7 @@ class Supervisor:
             self._say(f"{failure}; restarting it" + (f" in {delay:g} s" if delay else ""))
             self._restart(task, now + delay)
 
-    def _give_up(self, task: Task, why: str, deadline: float) -> None:
+    def _give_up(self, task: SupervisedTask, why: str, deadline: float) -> None:
         """Goes on without a task if it may. If not, the others are told at `deadline` to save and leave."""
         least, own = self._plan.min_workers, sum(worker.finished or not worker.is_over for worker in self._workers)
         left = own + len(self._guests.present(self._watch.last))
@@ -222,7 +222,7 @@ class Supervisor:
             if task.process is not None and task.process.is_frozen():
                 task.process.kill()
 
-    def _restart(self, task: Task, when: float) -> None:
+    def _restart(self, task: SupervisedTask, when: float) -> None:
         if self._deadline == math.inf:
             task.start_at = when
             task.restarts += 1
@@ -298,7 +298,7 @@ class Supervisor:
                 state = "without a machine" if process.is_stranded() else "frozen"
                 self._drop(task, f"was still {state} after the job had finished")
 
-    def _drop(self, task: Task, why: str) -> None:
+    def _drop(self, task: SupervisedTask, why: str) -> None:
         if task.process is not None:
             self._site.end(task.process)
         task.process = task.start_at = None

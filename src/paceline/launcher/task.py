@@ -7,7 +7,7 @@ from paceline.launcher.restarts import RestartBudget
 
 
 @dataclass(eq=False)
-class Task:
+class SupervisedTask:
     role: str
     index: int
     budget: RestartBudget

@@ -5,9 +5,9 @@ import time
 from contextlib import suppress
 from typing import Self
 
-from paceline.coordinator.client import report_absent, status
+from paceline.coordinator.remote import report_absent, status
 from paceline.errors import ClusterError
-from paceline.protocol.status import Status
+from paceline.protocol.coordinator.status import Status
 
 _ANSWER_SECONDS = 1.0
 

@@ -1,1 +1,1 @@
-"""The coordinator as a pure state machine, and its messages. No torch, no I/O, no clock."""
+"""Both halves of the protocol between tasks and their coordinator. Nothing here uses torch, I/O or a clock."""

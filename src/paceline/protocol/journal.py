@@ -5,7 +5,7 @@ These structs are part of the checkpoint format: add fields with defaults, and r
 
 from itertools import zip_longest
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from paceline.protocol.ledger import Ledger
 
@@ -68,3 +68,21 @@ class Progress(Struct):
         """Makes a finished script evaluate afresh when it is run again."""
         begun = len(self.calls)
         self.results = {key: value for key, value in self.results.items() if int(key.split()[0]) < begun}
+
+
+class JournalDelta(Struct, array_like=True):
+    """The progress, without so many calls and results at its start, which the worker has. It is never stored."""
+
+    calls: int
+    results: int
+    progress: Progress
+
+    def applied_to(self, copy: Progress | None) -> Progress | None:
+        """The whole progress, which reuses the lists of `copy`; None if an earlier delta was missed."""
+        if not (self.calls or self.results):
+            return self.progress
+        if copy is None or len(copy.calls) < self.calls or len(copy.results) != self.results:
+            return None
+        copy.calls[self.calls :] = self.progress.calls
+        copy.results |= self.progress.results
+        return structs.replace(self.progress, calls=copy.calls, results=copy.results)

@@ -50,6 +50,11 @@ _TAKE_MODULES = ("stages", "split", "shard", "recompute")
 _ON_SERVERS = {"sync", "async", "elastic", "agn"}
 
 
+def has_option(strategy: str, key: str) -> bool:
+    """False for any option of a strategy that a script defines itself."""
+    return key in _OPTIONS.get(strategy, ())
+
+
 def check_option(strategy: str, key: str, value: object) -> Any:
     """The option's value in its own type, from that or from text."""
     options = _OPTIONS[strategy]

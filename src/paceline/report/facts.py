@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from paceline.coordinator.history import History, read_history
 from paceline.coordinator.record import read_status
 from paceline.errors import CheckpointError
-from paceline.protocol.status import Status
+from paceline.protocol.coordinator.status import Status
 from paceline.report.summaries import add_summaries
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location

@@ -4,7 +4,7 @@ from collections import Counter
 from xml.etree.ElementTree import Element
 
 from paceline.coordinator.history import History, Worker
-from paceline.protocol.status import TaskStatus
+from paceline.protocol.coordinator.status import TaskStatus
 from paceline.report.facts import Facts
 from paceline.report.markup import folded, legend, section, table, tag
 from paceline.report.verdict import PHASES

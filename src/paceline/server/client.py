@@ -7,10 +7,10 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from paceline.coordinator.link import Link
-from paceline.protocol.messages import Ok, Roster
+from paceline.protocol.messages import Ok, ShardMap
+from paceline.protocol.view import JobAccess
 from paceline.server import messages as s
-from paceline.server.connection import Connection
+from paceline.server.connection import ShardConnection
 from paceline.server.rows import Source
 from paceline.server.staging import Staging
 from paceline.settings import Settings
@@ -18,7 +18,7 @@ from paceline.tensors import codec, optimizers, placement, rules, tree
 from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
 from paceline.tensors.inventory import Entry
 from paceline.tensors.replica import Replica, SharedState
-from paceline.tensors.tables.rows import DenseRows, Piece, Rows, shard_of
+from paceline.tensors.tables.rows import DenseRows, RowBlock, Rows, shard_of
 from paceline.tensors.tables.table import Table
 from paceline.transport import shared_memory
 
@@ -31,37 +31,37 @@ class ShardLost(Exception):
     """A server is gone, or the era is over. The coordinator knows what comes next."""
 
 
-class Client:
+class ShardClient:
     """Valid for one incarnation of this worker and one era."""
 
     def __init__(
         self,
         replica: Replica,
-        link: Link,
+        job: JobAccess,
         settings: Settings,
-        shards: list[list[placement.Piece]],
+        shards: list[list[placement.TensorPart]],
         compression: str | None,
         traffic: Traffic,
     ) -> None:
-        assert link.view.roster is not None
-        self.roster: Roster = link.view.roster
-        self.task = link.name
+        assert job.view.shard_map is not None
+        self.shard_map: ShardMap = job.view.shard_map
+        self.task = job.name
         self.compressor, self._traffic = Compressor(compression) if compression else None, traffic
-        self._replica, self._link, self._settings, self._shards = replica, link, settings, shards
+        self._replica, self._job, self._settings, self._shards = replica, job, settings, shards
         self._have = [[-1] * len(pieces) for pieces in shards]
-        self._connections: dict[_Key, Connection] = {}
+        self._connections: dict[_Key, ShardConnection] = {}
         self._staging: dict[_Key, Staging] = {}
         self._table_entries = [
             Entry(t.name, "table", "float32", tuple(t.weight.shape)) for t in replica.inventory.tables
         ]
         self._on_gpu = any(parameter.is_cuda for parameter in replica.inventory.parameters)
 
-    def follow(self, roster: Roster) -> None:
-        if roster.era != self.roster.era or not all(roster.holders) or not roster.holders:
+    def follow(self, shard_map: ShardMap) -> None:
+        if shard_map.generation != self.shard_map.generation or not all(shard_map.holders) or not shard_map.holders:
             raise ShardLost
-        if roster.version > self.roster.version:
-            self.roster = roster
-            self._drop([key for key in self._connections if key[1] not in roster.names])
+        if shard_map.version > self.shard_map.version:
+            self.shard_map = shard_map
+            self._drop([key for key in self._connections if key[1] not in shard_map.names])
 
     def close(self) -> None:
         self._drop(list(self._connections))
@@ -73,35 +73,35 @@ class Client:
 
     def stage(self, number: int, tensors: dict[int, Tensor]) -> int:
         """Leaves gradients and changed buffers on every server that has their shard. Gives the roster's version."""
-        roster, sent = self.roster, []
-        stagings = [self._staging_of(shard, roster) for shard in range(len(self._shards))]
+        shard_map, sent = self.shard_map, []
+        stagings = [self._staging_of(shard, shard_map) for shard in range(len(self._shards))]
         for shard, staging in enumerate(stagings):
             stage, dense, packed, uncompressed = self._pack(shard, staging, number, tensors)
-            for server in (*roster.holders[shard], *roster.filling[shard]):
-                shared = staging.shared and server == roster.holders[shard][0]
+            for server in (*shard_map.holders[shard], *shard_map.filling[shard]):
+                shared = staging.shared and server == shard_map.holders[shard][0]
                 self._traffic.add(sum(chunk.nbytes for chunk in dense + packed), uncompressed)
                 if shared and not stage.packed:
                     staging.post(stage)
                     continue
-                key, connection = self._connect(shard, server, roster)
+                key, connection = self._connect(shard, server, shard_map)
                 connection.send(
-                    s.Stage(number, stage.dense, stage.packed, shared), packed if shared else dense + packed
+                    s.StageGradient(number, stage.dense, stage.packed, shared), packed if shared else dense + packed
                 )
                 sent.append((key, connection))
         for key, connection in sent:
             self._wait(key, connection)  # One that died meanwhile no longer needs it.
-        return roster.version
+        return shard_map.version
 
     def pull(self, index: int, skip: Callable[[int], bool] | None = None) -> float:
         """Brings the tensors that changed, as of log `index` or later. Gives the last sum's squared norm."""
         squares, pending = 0.0, list(range(len(self._shards)))
         while pending:
-            roster, asked = self.roster, []
-            for shard, staging in [(shard, self._staging_of(shard, roster)) for shard in pending]:
+            shard_map, asked = self.shard_map, []
+            for shard, staging in [(shard, self._staging_of(shard, shard_map)) for shard in pending]:
                 have = self._have[shard]
                 if skip:
                     have = [s.SKIP if skip(p.index) else had for p, had in zip(self._shards[shard], have, strict=True)]
-                key, connection = self._connect(shard, roster.holders[shard][0], roster)
+                key, connection = self._connect(shard, shard_map.holders[shard][0], shard_map)
                 connection.send(
                     s.Pull(have, staging.shared, self.compressor is not None and self.compressor.method == "zstd"),
                     index=index,
@@ -117,7 +117,7 @@ class Client:
         return squares
 
     def install(self, state: SharedState, by_row: bool, index: int) -> None:
-        entries, roster, sent = self._replica.inventory.entries, self.roster, []
+        entries, shard_map, sent = self._replica.inventory.entries, self.shard_map, []
         tables = [
             _rows_of(table, state.weights.get(table.name, table.rows)) for table in self._replica.inventory.tables
         ]
@@ -133,11 +133,11 @@ class Client:
                 for of in state.optimizers
             ]
             packed, frames = codec.pack(tree.detach((values, states)))
-            for server in roster.holders[shard]:
-                key, connection = self._connect(shard, server, roster)
+            for server in shard_map.holders[shard]:
+                key, connection = self._connect(shard, server, shard_map)
                 connection.send(
                     s.Install(
-                        s.Layout(pieces, recipes, by_row, self._table_entries),
+                        s.ShardLayout(pieces, recipes, by_row, self._table_entries),
                         packed,
                         self._replica.rates(),
                         [(rows.spec, rows.steps, 0) for rows in tables],
@@ -159,7 +159,7 @@ class Client:
         picks = [self._by_shard(ids) for _, ids in wanted]
         pending = list(range(len(self._shards)))
         while pending:
-            asked = [self._connect(shard, self.roster.holders[shard][0], self.roster) for shard in pending]
+            asked = [self._connect(shard, self.shard_map.holders[shard][0], self.shard_map) for shard in pending]
             for (shard, _), connection in asked:
                 own = [(number, ids[pick[shard]]) for (number, ids), pick in zip(wanted, picks, strict=True)]
                 frames = [chunk for _, ids in own for chunk in codec.chunks(ids)]
@@ -179,7 +179,7 @@ class Client:
         """For each shard, the server that takes this worker's snapshots."""
         return [
             self._source(shard, holders[0], f"{self.task}/{thread}")
-            for shard, holders in enumerate(self.roster.holders)
+            for shard, holders in enumerate(self.shard_map.holders)
         ]
 
     def _by_shard(self, ids: Tensor) -> list[Tensor | slice]:
@@ -188,33 +188,35 @@ class Client:
         homes = shard_of(ids, len(self._shards))
         return [(homes == shard).nonzero()[:, 0] for shard in range(len(self._shards))]
 
-    def _add_rows(self, table: int, piece: Piece) -> None:
+    def _add_rows(self, table: int, piece: RowBlock) -> None:
         sent = []
         for shard, pick in enumerate(self._by_shard(piece.ids)):
             state = {name: values[pick] for name, values in piece.state.items()}
             packed, frames = codec.pack((piece.ids[pick], piece.values[pick], state))
-            for server in self.roster.holders[shard]:
-                sent.append(self._connect(shard, server, self.roster))
+            for server in self.shard_map.holders[shard]:
+                sent.append(self._connect(shard, server, self.shard_map))
                 sent[-1][1].send(s.AddRows(table, packed), frames)
         for key, connection in sent:
             self._wait(key, connection)
 
     def _source(self, shard: int, server: int, task: str) -> Source:
         """It touches nothing of this client's, as it is for another thread."""
-        roster = self.roster
-        name, address = roster.names[server] or "", roster.addresses[server] or ""
+        shard_map = self.shard_map
+        name, address = shard_map.names[server] or "", shard_map.addresses[server] or ""
 
         def is_there() -> bool:
-            now = self._link.outlook().roster
-            return now is not None and now.era == roster.era and name in now.names
+            now = self._job.wait_status().shard_map
+            return now is not None and now.generation == shard_map.generation and name in now.names
 
-        return lambda: Connection(address, name, task, roster.era, shard, _numbers, self._settings), is_there
+        return lambda: ShardConnection(
+            address, name, task, shard_map.generation, shard, _numbers, self._settings
+        ), is_there
 
     def _pack(
         self, shard: int, staging: Staging, number: int, tensors: dict[int, Tensor]
-    ) -> tuple[s.Stage, list[memoryview], list[memoryview], int | None]:
+    ) -> tuple[s.StageGradient, list[memoryview], list[memoryview], int | None]:
         """The header, the dense chunks, the packed ones, and with compression the size that all would have had."""
-        stage, uncompressed = s.Stage(number, [], [], staging.shared), 0
+        stage, uncompressed = s.StageGradient(number, [], [], staging.shared), 0
         dense: list[memoryview] = []
         packed: list[memoryview] = []
         pieces = list(self._pieces_of(shard, tensors))
@@ -252,7 +254,7 @@ class Client:
                     False,
                 )
 
-    def _unpack(self, shard: int, pulled: s.Pulled, connection: Connection, staging: Staging) -> None:
+    def _unpack(self, shard: int, pulled: s.Pulled, connection: ShardConnection, staging: Staging) -> None:
         for position in pulled.positions:
             piece = self._shards[shard][position]
             # Through `data`, so that a graph which saved the tensor, as a GAN's does, stays usable.
@@ -275,9 +277,9 @@ class Client:
                 target.copy_(value)
             self._have[shard][position] = pulled.index
 
-    def _staging_of(self, shard: int, roster: Roster) -> Staging:
+    def _staging_of(self, shard: int, shard_map: ShardMap) -> Staging:
         """Shared with the shard's first holder if that is on this host. Untouched pages cost nothing."""
-        key, connection = self._connect(shard, roster.holders[shard][0], roster)
+        key, connection = self._connect(shard, shard_map.holders[shard][0], shard_map)
         if key not in self._staging:
             entries, memory = [piece.entry for piece in self._shards[shard]], None
             may_share = self._settings.transport == "auto" and not self.compressor
@@ -288,22 +290,22 @@ class Client:
                         memory = created[1]
                 finally:
                     os.close(created[0].descriptor)
-            self._connect(shard, roster.holders[shard][0], roster)
+            self._connect(shard, shard_map.holders[shard][0], shard_map)
             self._staging[key] = Staging(entries, memory, pin=self._on_gpu)
         return self._staging[key]
 
-    def _connect(self, shard: int, server: int, roster: Roster) -> tuple[_Key, Connection]:
-        name, address = roster.names[server], roster.addresses[server]
+    def _connect(self, shard: int, server: int, shard_map: ShardMap) -> tuple[_Key, ShardConnection]:
+        name, address = shard_map.names[server], shard_map.addresses[server]
         assert name is not None and address is not None
         if (shard, name) not in self._connections:
-            self._connections[shard, name] = Connection(
-                address, name, self.task, roster.era, shard, _numbers, self._settings
+            self._connections[shard, name] = ShardConnection(
+                address, name, self.task, shard_map.generation, shard, _numbers, self._settings
             )
         return (shard, name), self._connections[shard, name]
 
-    def _wait(self, key: _Key, connection: Connection) -> s.Answer | None:
+    def _wait(self, key: _Key, connection: ShardConnection) -> s.Answer | None:
         """None if the server has died and its shards have copies."""
-        answer = connection.wait(lambda: self._is_there(key)) if key[1] in self.roster.names else s.Gone()
+        answer = connection.wait(lambda: self._is_there(key)) if key[1] in self.shard_map.names else s.Gone()
         if not isinstance(answer, s.Gone):
             return answer
         if self._is_there(key):
@@ -311,11 +313,11 @@ class Client:
         return None
 
     def _is_there(self, key: _Key) -> bool:
-        outlook = self._link.outlook()
-        if not outlook.wanted or outlook.roster is None:
+        wait_status = self._job.wait_status()
+        if not wait_status.wanted or wait_status.shard_map is None:
             raise ShardLost
-        self.follow(outlook.roster)
-        return key[1] in self.roster.names
+        self.follow(wait_status.shard_map)
+        return key[1] in self.shard_map.names
 
     def _drop(self, keys: list[_Key]) -> None:
         for key in keys:

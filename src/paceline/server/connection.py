@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from paceline.coordinator.errands import error_of
 from paceline.errors import ClusterError
 from paceline.protocol.messages import UNNUMBERED, Refused
 from paceline.server import messages as s
@@ -13,22 +12,29 @@ from paceline.transport.channel import Channel
 from paceline.transport.sockets import Buffer
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(s.Reply).decode
+_decode = msgspec.msgpack.Decoder(s.ShardReply).decode
 
 
-class Connection:
+class ShardConnection:
     def __init__(
-        self, address: str, server: str, task: str, era: int, shard: int, numbers: Iterator[int], settings: Settings
+        self,
+        address: str,
+        server: str,
+        task: str,
+        generation: int,
+        shard: int,
+        numbers: Iterator[int],
+        settings: Settings,
     ) -> None:
         self.channel = Channel(address, settings.lease)
-        self._server, self._task, self._era, self._shard = server, task, era, shard
+        self._server, self._task, self._era, self._shard = server, task, generation, shard
         self._numbers, self._number = numbers, 0
         self._patience = settings.patience
 
     def send(self, body: s.Body, frames: Sequence[Buffer] = (), index: int = 0) -> None:
         self._number = next(self._numbers)
         self.channel.send(
-            _encode(s.Request(self._server, self._task, self._number, self._era, index, self._shard, body)), frames
+            _encode(s.ShardRequest(self._server, self._task, self._number, self._era, index, self._shard, body)), frames
         )
 
     def wait(self, is_worthwhile: Callable[[], bool]) -> s.Answer:
@@ -48,7 +54,7 @@ class Connection:
             else:
                 self.channel.answered()
                 if isinstance(reply.body, Refused):
-                    raise error_of(reply.body)
+                    raise reply.body.exception()
                 return reply.body
 
     def close(self) -> None:

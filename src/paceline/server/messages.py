@@ -6,8 +6,8 @@ from paceline.protocol.messages import Message, Ok, Refused
 from paceline.storage.manifest import File
 from paceline.tensors.codec import Packed
 from paceline.tensors.inventory import Entry
-from paceline.tensors.optimizers import Recipe
-from paceline.tensors.placement import Piece
+from paceline.tensors.optimizers import OptimizerSpec
+from paceline.tensors.placement import TensorPart
 from paceline.tensors.tables.rows import Spec
 from paceline.transport.shared_memory import Handle
 
@@ -15,9 +15,9 @@ SKIP = 2**62
 """In `Pull.have`: newer than anything, so the piece is not sent."""
 
 
-class Layout(Struct, array_like=True):
-    pieces: list[Piece]
-    recipes: list[Recipe]
+class ShardLayout(Struct, array_like=True):
+    pieces: list[TensorPart]
+    recipes: list[OptimizerSpec]
     by_row: bool
     tables: list[Entry]
     """Each shard has some rows of every table. Their positions follow those of the pieces."""
@@ -26,7 +26,7 @@ class Layout(Struct, array_like=True):
 class Install(Message):
     """A whole shard. It is also the answer to Read."""
 
-    layout: Layout
+    layout: ShardLayout
     state: Packed
     """The pieces' values; and for each optimizer, its state by position among the pieces."""
     rates: bytes
@@ -76,7 +76,7 @@ class Attach(Message):
     memory: Handle
 
 
-class Stage(Message):
+class StageGradient(Message):
     """Pieces are named by their position in the shard."""
 
     gradient: int
@@ -114,22 +114,22 @@ class Gone(Message):
     """The era is over, or this server does not have what was asked for."""
 
 
-Body = Install | Attach | Stage | Pull | Read | Release | AddRows | NextRows | SaveRows | LookUp
+Body = Install | Attach | StageGradient | Pull | Read | Release | AddRows | NextRows | SaveRows | LookUp
 Answer = Ok | Refused | Gone | Pulled | Install | AddRows | Saved
 
 
-class Request(Struct, array_like=True):
+class ShardRequest(Struct, array_like=True):
     server: str
     """Its incarnation's random name, which only the job's tasks are told."""
     task: str
     number: int
-    era: int
+    generation: int
     index: int
     """The server answers once it has applied its log this far."""
     shard: int
     body: Body
 
 
-class Reply(Struct, array_like=True):
+class ShardReply(Struct, array_like=True):
     number: int
     body: Answer

@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing
 
 from paceline.checkpoint.tables import Files, Storable
 from paceline.server import messages as s
-from paceline.server.connection import Connection
+from paceline.server.connection import ShardConnection
 from paceline.storage.folder import Folder
 from paceline.tensors import codec
-from paceline.tensors.tables.rows import Piece, RowsLost, Spec
+from paceline.tensors.tables.rows import RowBlock, RowsLost, Spec
 
-Source = tuple[Callable[[], Connection], Callable[[], bool]]
+Source = tuple[Callable[[], ShardConnection], Callable[[], bool]]
 """For one shard: how to connect to the server that has its snapshot, and whether that is still worth waiting for."""
 
 
@@ -22,12 +22,12 @@ class ServerRows(Storable):
         touched: int,
         which: s.Snapshotted,
         sources: list[Source],
-        at_home: Callable[[str], str],
+        on_coordinator: Callable[[str], str],
     ) -> None:
         super().__init__(spec, steps, touched)
-        self._which, self._sources, self._at_home = which, sources, at_home
+        self._which, self._sources, self._at_home = which, sources, on_coordinator
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[RowBlock]:
         for connect, is_there in self._sources:
             with closing(connect()) as connection:
                 yield from read_pieces(connection, self._which, is_there)
@@ -46,7 +46,7 @@ class ServerRows(Storable):
         return files
 
 
-def read_pieces(connection: Connection, which: s.Snapshotted, is_there: Callable[[], bool]) -> Iterator[Piece]:
+def read_pieces(connection: ShardConnection, which: s.Snapshotted, is_there: Callable[[], bool]) -> Iterator[RowBlock]:
     while True:
         connection.send(s.NextRows(which))
         answer = connection.wait(is_there)
@@ -54,7 +54,7 @@ def read_pieces(connection: Connection, which: s.Snapshotted, is_there: Callable
             raise _lost()
         if not isinstance(answer, s.AddRows):
             return
-        yield Piece(*codec.unpack(answer.piece, connection.channel.receive_rest()))
+        yield RowBlock(*codec.unpack(answer.piece, connection.channel.receive_rest()))
 
 
 def _lost() -> RowsLost:

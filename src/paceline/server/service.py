@@ -16,17 +16,17 @@ import torch
 import zmq
 
 from paceline.cluster import Cluster, share_cores
-from paceline.coordinator.client import RemoteLink
-from paceline.coordinator.errands import unreadable
-from paceline.coordinator.link import RetiredError
+from paceline.coordinator.remote import RemoteClient
+from paceline.coordinator.rpcs import unreadable
 from paceline.coordinator.traces import hand_in
 from paceline.errors import PacelineError, UsageError
 from paceline.protocol import messages as m
+from paceline.protocol.exceptions import EvictedError
 from paceline.server import messages as s
-from paceline.server.connection import Connection
+from paceline.server.connection import ShardConnection
 from paceline.server.rows import read_pieces
 from paceline.server.shard import Shard
-from paceline.server.store import Store
+from paceline.server.store import ShardStore
 from paceline.server.table_saver import TableSaver
 from paceline.settings import Settings
 from paceline.tensors.tables.rows import RowsLost
@@ -62,7 +62,7 @@ def serve(cluster: Cluster, settings: Settings) -> None:
         job=cluster.job, evaluator=cluster.has_evaluator,
     )  # fmt: skip
     cluster.await_coordinator_name()
-    service = _Service(listener, RemoteLink(cluster.coordinator, hello, settings), cluster.coordinator, settings)
+    service = ServerService(listener, RemoteClient(cluster.coordinator, hello, settings), cluster.coordinator, settings)
     try:
         service.run()
     finally:
@@ -71,13 +71,13 @@ def serve(cluster: Cluster, settings: Settings) -> None:
         raise SystemExit(128 + signal.SIGTERM)
 
 
-class _Service:
-    def __init__(self, listener: Listener, link: RemoteLink, coordinator: str, settings: Settings) -> None:
+class ServerService:
+    def __init__(self, listener: Listener, link: RemoteClient, coordinator: str, settings: Settings) -> None:
         self._listener, self._link, self._settings = listener, link, settings
-        self._store = Store("", 0, 0)
-        self._decode = msgspec.msgpack.Decoder(s.Request).decode
+        self._store = ShardStore("", 0, 0)
+        self._decode = msgspec.msgpack.Decoder(s.ShardRequest).decode
         self._encode = msgspec.msgpack.Encoder().encode
-        self._parked: dict[tuple[str, int], tuple[bytes, s.Request, list[zmq.Frame]]] = {}
+        self._parked: dict[tuple[str, int], tuple[bytes, s.ShardRequest, list[zmq.Frame]]] = {}
         self._copier = ThreadPoolExecutor(thread_name_prefix="paceline-refill")
         self._copies: dict[Future[Shard | None], tuple[int, int]] = {}
         self._saver = TableSaver(link, coordinator)
@@ -94,7 +94,7 @@ class _Service:
         while True:
             try:
                 return self._serve()
-            except RetiredError:
+            except EvictedError:
                 _log.warning("The job went on without this server. It joins again, empty.")
                 self._link.enter()
 
@@ -107,8 +107,8 @@ class _Service:
 
     def _serve(self) -> None:
         view = self._link.view
-        assert view.roster is not None
-        self._store = Store(self._link.name, view.roster.era, view.index)
+        assert view.shard_map is not None
+        self._store = ShardStore(self._link.name, view.shard_map.generation, view.index)
         poller = zmq.Poller()
         poller.register(self._link.channel.socket, zmq.POLLIN)
         poller.register(self._listener.socket, zmq.POLLIN)
@@ -129,7 +129,7 @@ class _Service:
                 self._link.check()
                 for peer, request, saved in self._saver.finished():
                     self._store.remember(request, (saved, ()))
-                    self._listener.send(peer, self._encode(s.Reply(request.number, saved)))
+                    self._listener.send(peer, self._encode(s.ShardReply(request.number, saved)))
                 if self._finish_copies() or (self.draining_since and not told_draining):
                     told_draining = bool(self.draining_since)
                     self._fetch()
@@ -138,18 +138,16 @@ class _Service:
 
     def _fetch(self) -> None:
         store = self._store
-        self._link.send(m.Fetch(store.index, store.measured, store.filled, bool(self.draining_since)))
+        self._link.send(m.FetchLog(store.index, store.measured, store.filled, bool(self.draining_since)))
 
     def _on_records(self, answer: m.Answer) -> None:
         if not isinstance(answer, m.Records):
-            raise RetiredError
+            raise EvictedError
         store = self._store
         for record in answer.records[store.index + 1 - answer.first :]:
             phases.enter("apply")
             if isinstance(record, m.Trace):
-                phases.record() if record.on else hand_in(
-                    self._link.errand, record.name, f"ps {self._link.hello.index}"
-                )
+                phases.record() if record.on else hand_in(self._link.rpc, record.name, f"ps {self._link.hello.index}")
             self._broken &= not isinstance(record, m.Reset)
             if self._broken:
                 store.index += 1
@@ -158,8 +156,8 @@ class _Service:
                 store.apply(record)
             except Exception:
                 self._fail()
-            if isinstance(record, m.Refill) and record.target == store.name:
-                future = self._copier.submit(self._copy, store, record, store.era, store.index)
+            if isinstance(record, m.CopyShard) and record.target == store.name:
+                future = self._copier.submit(self._copy, store, record, store.generation, store.index)
                 self._copies[future] = (record.shard, store.index)
         for key in [key for key, (_, request, _) in self._parked.items() if store.is_due(request)]:
             self._answer(*self._parked.pop(key))
@@ -175,14 +173,14 @@ class _Service:
         try:
             request = self._decode(header)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            self._listener.send(peer, self._encode(s.Reply(m.UNNUMBERED, unreadable("A server", error))))
+            self._listener.send(peer, self._encode(s.ShardReply(m.UNNUMBERED, unreadable("A server", error))))
             return
         if self._store.is_due(request):
             self._answer(peer, request, frames)
         elif len(self._parked) < _MAX_PARKED:
             self._parked[request.task, request.shard] = (peer, request, frames)
 
-    def _answer(self, peer: bytes, request: s.Request, frames: list[zmq.Frame]) -> None:
+    def _answer(self, peer: bytes, request: s.ShardRequest, frames: list[zmq.Frame]) -> None:
         phases.enter("answer")
         try:
             if pieces := self._store.to_save(request):
@@ -194,17 +192,19 @@ class _Service:
         if outgoing:
             # Live weights are copied as they are queued, since the next commit may come before they are sent.
             is_live = isinstance(outgoing[0], s.Pulled)
-            self._listener.send(peer, self._encode(s.Reply(request.number, outgoing[0])), outgoing[1], copy=is_live)
+            self._listener.send(
+                peer, self._encode(s.ShardReply(request.number, outgoing[0])), outgoing[1], copy=is_live
+            )
 
-    def _copy(self, store: Store, refill: m.Refill, era: int, record: int) -> Shard | None:
+    def _copy(self, store: ShardStore, refill: m.CopyShard, generation: int, record: int) -> Shard | None:
         """On another thread, so that training goes on. It only reads `store`."""
 
         def is_wanted() -> bool:
             filling = store.filling.get(refill.shard)
             return store is self._store and filling is not None and filling.record == record
 
-        connection = Connection(
-            refill.address, refill.source, store.name, era, refill.shard, self._numbers, self._settings
+        connection = ShardConnection(
+            refill.address, refill.source, store.name, generation, refill.shard, self._numbers, self._settings
         )
         try:
             connection.send(s.Read(), index=record)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, optim
 
 from paceline.errors import DataError
-from paceline.protocol.messages import Commit, Part
-from paceline.server.messages import Install, Layout, Stage
+from paceline.protocol.messages import Commit, CommitPart
+from paceline.server.messages import Install, ShardLayout, StageGradient
 from paceline.tensors import codec, compression, optimizers, rules, tree
 from paceline.tensors.replica import decode_rates
 from paceline.tensors.spare import Spare
@@ -21,14 +21,14 @@ from paceline.tensors.tables.store import RowStore
 class Staged:
     """A gradient as it arrived. It is read only if it is committed."""
 
-    stage: Stage
+    stage: StageGradient
     frames: Sequence[Any]
     memory: list[Tensor] | None
 
 
 class Shard:
     def __init__(self, install: Install, frames: Iterable[Any], index: int) -> None:
-        self.layout: Layout = install.layout
+        self.layout: ShardLayout = install.layout
         self.entries = [piece.entry for piece in self.layout.pieces]
         self.tables = [RowStore(spec, steps) for spec, steps, _ in install.tables]
         self._all_entries = self.entries + self.layout.tables
@@ -47,7 +47,7 @@ class Shard:
         self._scopes: list[list[list[int]]] = [[] for _ in self._kinds]
         self._rates, self._spare = b"", Spare()
         self._moved_by_rows: set[int] = set()
-        self._measured: tuple[list[Part], dict[int, Tensor]] | None = None
+        self._measured: tuple[list[CommitPart], dict[int, Tensor]] | None = None
         self._inboxes: list[tuple[list[Tensor], list[list[memoryview]]]] = []
         self._set_rates(install.rates)
 
@@ -74,7 +74,7 @@ class Shard:
             raise DataError(f"A server was given an id that the table {self.layout.tables[table].name} does not have.")
         return ids
 
-    def measure(self, parts: list[Part], staged: list[Staged]) -> float:
+    def measure(self, parts: list[CommitPart], staged: list[Staged]) -> float:
         gradients = self._combine(parts, staged)
         self._measured = (parts, gradients)
         return self._squares_of(gradients)
@@ -137,7 +137,7 @@ class Shard:
     def _is_trained(self, position: int) -> bool:
         return self._all_entries[position].kind in ("parameter", "table")
 
-    def _combine(self, parts: list[Part], staged: list[Staged]) -> dict[int, Tensor]:
+    def _combine(self, parts: list[CommitPart], staged: list[Staged]) -> dict[int, Tensor]:
         """The update's gradient for each parameter, and the new value of each buffer. `staged` stays as it is."""
         self._measured = None
         total = sum(part.weight for part in parts)

@@ -13,11 +13,11 @@ from paceline.tensors.replica import SharedState
 
 
 def read_snapshot(
-    sources: list[Source], rows: list[Source] | None, reader: str, index: int, at_home: Callable[[str], str]
+    sources: list[Source], rows: list[Source] | None, reader: str, index: int, on_coordinator: Callable[[str], str]
 ) -> SharedState | None:
     """None if a server was lost meanwhile. Tables stay on the servers, to be read through `rows`."""
-    values: dict[str, list[tuple[placement.Piece, Tensor]]] = {}
-    states: dict[int, dict[str, list[tuple[placement.Piece, Any]]]] = {}
+    values: dict[str, list[tuple[placement.TensorPart, Tensor]]] = {}
+    states: dict[int, dict[str, list[tuple[placement.TensorPart, Any]]]] = {}
     shards: list[s.Install] = []
     with ExitStack() as stack:
         connections = [stack.enter_context(closing(connect())) for connect, _ in sources]
@@ -40,6 +40,8 @@ def read_snapshot(
     weights: dict[str, Any] = {name: placement.join(parts) for name, parts in values.items()}
     for number, (spec, steps, _) in enumerate(shards[0].tables if rows else ()):
         which, touched = s.Snapshotted(reader, index, number), sum(shard.tables[number][2] for shard in shards)
-        weights[shards[0].layout.tables[number].name] = ServerRows(spec, steps, touched, which, rows or [], at_home)
+        weights[shards[0].layout.tables[number].name] = ServerRows(
+            spec, steps, touched, which, rows or [], on_coordinator
+        )
     optimizers = [{name: placement.join_state(parts) for name, parts in named.items()} for named in states.values()]
     return SharedState(weights, optimizers)

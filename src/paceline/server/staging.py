@@ -6,11 +6,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from paceline.server.messages import Stage
+from paceline.server.messages import StageGradient
 from paceline.tensors import codec
 from paceline.tensors.inventory import Entry
 
-_decode = msgspec.msgpack.Decoder(Stage).decode
+_decode = msgspec.msgpack.Decoder(StageGradient).decode
 
 
 class Staging:
@@ -37,11 +37,11 @@ class Staging:
     def shared_size(entries: Sequence[Entry]) -> int:
         return codec.block_size(entries) + 64 + 5 * len(entries)  # MessagePack's most for a position
 
-    def post(self, stage: Stage) -> None:
+    def post(self, stage: StageGradient) -> None:
         data = msgspec.msgpack.encode(stage)
         self._note[: 4 + len(data)] = len(data).to_bytes(4) + data
 
-    def posted(self) -> Stage:
+    def posted(self) -> StageGradient:
         return _decode(self._note[4 : 4 + int.from_bytes(self._note[:4])])
 
     def close(self) -> None:

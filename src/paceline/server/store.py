@@ -11,7 +11,7 @@ from paceline.server import messages as s
 from paceline.server.shard import Shard, Staged
 from paceline.server.staging import Staging
 from paceline.tensors import codec, compression
-from paceline.tensors.tables.rows import Piece
+from paceline.tensors.tables.rows import RowBlock
 from paceline.transport import shared_memory
 
 _REMEMBERED = 4096
@@ -19,13 +19,13 @@ Outgoing = tuple[s.Answer, Sequence[memoryview]]
 
 
 @dataclass
-class Client:
+class Requester:
     """What is kept for one task about one shard, until the log says that the task is retired."""
 
     staged: dict[int, Staged] = field(default_factory=dict)
     memory: Staging | None = None
     snapshot: tuple[s.Install, list[memoryview]] | None = None
-    table_snapshots: tuple[int, list[Iterator[Piece]]] = (0, [])
+    table_snapshots: tuple[int, list[Iterator[RowBlock]]] = (0, [])
     """The log index at which they were taken, and what is left to read of each."""
     saving: int = 0
     answered: tuple[int, Outgoing | None] = (0, None)
@@ -40,14 +40,14 @@ class Filling:
     backlog: list[tuple[m.Commit, list[Staged], int]] = field(default_factory=list)
 
 
-class Store:
-    def __init__(self, name: str, era: int, index: int) -> None:
-        self.name, self.era, self.index = name, era, index
+class ShardStore:
+    def __init__(self, name: str, generation: int, index: int) -> None:
+        self.name, self.generation, self.index = name, generation, index
         self.shards: dict[int, Shard] = {}
         self.filling: dict[int, Filling] = {}
         self.filled: list[int] = []
         self.measured: tuple[int, dict[int, float]] | None = None
-        self._clients: dict[tuple[str, int], Client] = {}
+        self._clients: dict[tuple[str, int], Requester] = {}
         self._retired: dict[str, None] = {}
 
     def apply(self, record: m.Record) -> None:
@@ -58,7 +58,7 @@ class Store:
                     shard.commit(record, self._take(record.parts, number), self.index)
                 for number, filling in self.filling.items():
                     filling.backlog.append((record, self._take(record.parts, number), self.index))
-            case m.Measure():
+            case m.MeasureNorm():
                 squares = {
                     number: shard.measure(record.parts, [self._find(part, number) for part in record.parts])
                     for number, shard in self.shards.items()
@@ -74,13 +74,19 @@ class Store:
                 for number, source in enumerate(record.sources):
                     if source == self.name:
                         self.shards[number].expect_export()
-            case m.Refill() if record.source == self.name:
+            case m.CopyShard() if record.source == self.name:
                 self._snapshot(record.target, record.shard, with_optimizers=True)
-            case m.Refill() if record.target == self.name:
+            case m.CopyShard() if record.target == self.name:
                 self.shards.pop(record.shard, None)
                 self.filling[record.shard] = Filling(self.index)
             case m.Reset():
-                self.era, self.shards, self.filling, self.filled, self._clients = record.era, {}, {}, [], {}
+                self.generation, self.shards, self.filling, self.filled, self._clients = (
+                    record.generation,
+                    {},
+                    {},
+                    [],
+                    {},
+                )
                 self.measured = None
 
     def finish_filling(self, number: int, record: int, shard: Shard) -> None:
@@ -90,10 +96,10 @@ class Store:
                 shard.commit(*update)
             self.filled = [*self.filled[-len(self.shards) :], record]
 
-    def is_due(self, request: s.Request) -> bool:
-        return self._is_foreign(request) or (request.era == self.era and request.index <= self.index)
+    def is_due(self, request: s.ShardRequest) -> bool:
+        return self._is_foreign(request) or (request.generation == self.generation and request.index <= self.index)
 
-    def answer(self, request: s.Request, frames: Sequence[Any]) -> Outgoing | None:
+    def answer(self, request: s.ShardRequest, frames: Sequence[Any]) -> Outgoing | None:
         """None for a late repeat of an old request, and for one that is being worked on."""
         if self._is_foreign(request):
             return s.Gone(), ()
@@ -110,7 +116,7 @@ class Store:
         client.answered = (request.number, None if is_repeatable else answer)
         return answer
 
-    def to_save(self, request: s.Request) -> Iterator[Piece] | None:
+    def to_save(self, request: s.ShardRequest) -> Iterator[RowBlock] | None:
         """The rows that a new SaveRows asks for. It then has no answer until `remember` is told one."""
         if not isinstance(request.body, s.SaveRows) or self._is_foreign(request):
             return None
@@ -120,11 +126,11 @@ class Store:
         client.saving = request.number
         return pieces
 
-    def remember(self, request: s.Request, answer: Outgoing) -> None:
+    def remember(self, request: s.ShardRequest, answer: Outgoing) -> None:
         if client := self._clients.get((request.task, request.shard)):
             client.answered = (request.number, answer)
 
-    def rows_of(self, which: s.Snapshotted, shard: int) -> Iterator[Piece] | None:
+    def rows_of(self, which: s.Snapshotted, shard: int) -> Iterator[RowBlock] | None:
         client = self._clients.get((which.reader, shard))
         return client.table_snapshots[1][which.table] if client and client.table_snapshots[0] == which.index else None
 
@@ -134,13 +140,15 @@ class Store:
         if with_optimizers:
             client.table_snapshots = (self.index, [table.frozen().pieces() for table in shard.tables])
 
-    def _is_foreign(self, request: s.Request) -> bool:
-        return request.server != self.name or request.era < self.era or _owner(request.task) in self._retired
+    def _is_foreign(self, request: s.ShardRequest) -> bool:
+        return (
+            request.server != self.name or request.generation < self.generation or _owner(request.task) in self._retired
+        )
 
-    def _answer(self, client: Client, request: s.Request, frames: Sequence[Any]) -> Outgoing:
+    def _answer(self, client: Requester, request: s.ShardRequest, frames: Sequence[Any]) -> Outgoing:
         shard = self.shards.get(request.shard)
         match body := request.body:
-            case s.Stage() if client.memory is not None or not body.shared:
+            case s.StageGradient() if client.memory is not None or not body.shared:
                 client.staged[body.gradient] = Staged(
                     body, frames, client.memory.tensors if client.memory and body.shared else None
                 )
@@ -158,7 +166,7 @@ class Store:
             case s.LookUp() if shard:
                 return m.Ok(), _look_up(shard, body, iter(frames))
             case s.AddRows() if shard:
-                piece = Piece(*codec.unpack(body.piece, frames))
+                piece = RowBlock(*codec.unpack(body.piece, frames))
                 shard.tables[body.table].write(piece._replace(ids=shard.checked_ids(body.table, piece.ids)))
             case s.NextRows() if pieces := self.rows_of(body.which, request.shard):
                 if following := next(pieces, None):
@@ -170,7 +178,7 @@ class Store:
                 return s.Gone(), ()
         return m.Ok(), ()
 
-    def _pull(self, shard: Shard, client: Client, task: str, pull: s.Pull) -> Outgoing:
+    def _pull(self, shard: Shard, client: Requester, task: str, pull: s.Pull) -> Outgoing:
         positions = [
             p for p, (have, changed) in enumerate(zip(pull.have, shard.changed, strict=True)) if have < changed
         ]
@@ -190,19 +198,19 @@ class Store:
             client.memory.tensors[position].copy_(shard.values[position])
         return pulled, packed
 
-    def _client(self, task: str, shard: int) -> Client:
+    def _client(self, task: str, shard: int) -> Requester:
         client = self._clients.get((task, shard))
         if client is None:
-            client = self._clients[task, shard] = Client()
+            client = self._clients[task, shard] = Requester()
         return client
 
-    def _take(self, parts: list[m.Part], shard: int) -> list[Staged]:
+    def _take(self, parts: list[m.CommitPart], shard: int) -> list[Staged]:
         found = [self._find(part, shard) for part in parts]
         for part in parts:
             self._clients[part.worker, shard].staged.pop(part.gradient, None)
         return found
 
-    def _find(self, part: m.Part, shard: int) -> Staged:
+    def _find(self, part: m.CommitPart, shard: int) -> Staged:
         client = self._clients[part.worker, shard]
         if part.gradient in client.staged:
             return client.staged[part.gradient]

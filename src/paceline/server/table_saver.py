@@ -5,28 +5,28 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from paceline.checkpoint.tables import write_pieces
-from paceline.coordinator.link import Link
-from paceline.coordinator.relay import find_store
+from paceline.coordinator.client import CoordinatorClient
+from paceline.coordinator.relay import find_directory
 from paceline.errors import CheckpointError, PacelineError
 from paceline.protocol.messages import Refused
 from paceline.server import messages as s
 from paceline.storage.folder import Folder, attempt
-from paceline.tensors.tables.rows import Piece
+from paceline.tensors.tables.rows import RowBlock
 
 
 class TableSaver:
-    def __init__(self, link: Link, coordinator: str) -> None:
+    def __init__(self, link: CoordinatorClient, coordinator: str) -> None:
         self._link, self._coordinator = link, coordinator
         self._threads = ThreadPoolExecutor(2, "paceline-save-rows")
-        self._saving: dict[tuple[str, int], tuple[bytes, s.Request, Future[s.Answer]]] = {}
+        self._saving: dict[tuple[str, int], tuple[bytes, s.ShardRequest, Future[s.Answer]]] = {}
         self._closing = False
 
-    def start(self, peer: bytes, request: s.Request, pieces: Iterator[Piece]) -> None:
+    def start(self, peer: bytes, request: s.ShardRequest, pieces: Iterator[RowBlock]) -> None:
         assert isinstance(request.body, s.SaveRows)
         future = self._threads.submit(self._save, request.body, pieces)
         self._saving[request.task, request.number] = (peer, request, future)
 
-    def finished(self) -> list[tuple[bytes, s.Request, s.Answer]]:
+    def finished(self) -> list[tuple[bytes, s.ShardRequest, s.Answer]]:
         done = [self._saving.pop(key) for key, (*_, future) in list(self._saving.items()) if future.done()]
         return [(peer, request, future.result()) for peer, request, future in done]
 
@@ -34,9 +34,9 @@ class TableSaver:
         self._closing = True
         self._threads.shutdown()
 
-    def _save(self, save: s.SaveRows, pieces: Iterator[Piece]) -> s.Answer:
+    def _save(self, save: s.SaveRows, pieces: Iterator[RowBlock]) -> s.Answer:
         try:
-            store = find_store(self._link.errand, self._coordinator, None, None)
+            store = find_directory(self._link.rpc, self._coordinator, None, None)
             inside = os.path.normpath(save.folder.removeprefix(f"{store.home}/")) if store else ".."
             if store is None or inside.startswith(("/", "..")) or ":" in inside or "/" in save.prefix:
                 raise CheckpointError(f"{save.folder} is not in this job's directory, where its servers may write.")

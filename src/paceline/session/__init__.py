@@ -1,1 +1,1 @@
-"""What a script talks to: the session, and the parts that it is made of."""
+"""`Session`, the object that a script talks to, and the runtime that it assembles from the layers below."""

@@ -27,6 +27,10 @@ class Gate:
         """Whether a call from here would neither be refused nor get in the way of the script's next one."""
         return not self._is_busy and (self.caller or self._opener) is threading.current_thread()
 
+    def forget_caller(self) -> None:
+        """Opening the session does not count as a use of it."""
+        self.caller = None
+
     @contextmanager
     def entered(self, *, beside_a_loop: bool = False, saves: bool = False) -> Iterator[None]:
         """Only with `beside_a_loop` may it be called while another thread is in the body of a loop."""

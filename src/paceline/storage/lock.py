@@ -21,7 +21,7 @@ LAPSE_SECONDS = 60.0
 RENEW_SECONDS = 10.0
 
 
-class Holder(msgspec.Struct, frozen=True):
+class LockOwner(msgspec.Struct, frozen=True):
     host: str
     pid: int
     time: float
@@ -30,8 +30,8 @@ class Holder(msgspec.Struct, frozen=True):
     """Of its coordinator, if that names one host among many."""
 
 
-def _this_process(time: float, token: str = "", address: str = "") -> Holder:
-    return Holder(socket.gethostname(), os.getpid(), time, token, address)
+def _this_process(time: float, token: str = "", address: str = "") -> LockOwner:
+    return LockOwner(socket.gethostname(), os.getpid(), time, token, address)
 
 
 def _is_unique(address: str) -> bool:
@@ -39,21 +39,21 @@ def _is_unique(address: str) -> bool:
     return not addresses.is_loopback(host) and host not in ("0.0.0.0", "::")
 
 
-def _read_holder(data: bytes | None) -> Holder | None:
+def _read_holder(data: bytes | None) -> LockOwner | None:
     try:
-        return msgspec.json.decode(data or b"", type=Holder)
+        return msgspec.json.decode(data or b"", type=LockOwner)
     except (ValueError, RecursionError):
         return None
 
 
-def _in_use(folder: Folder, holder: Holder | None, advice: str = "") -> CheckpointError:
+def _in_use(folder: Folder, holder: LockOwner | None, advice: str = "") -> CheckpointError:
     who = f" (host {holder.host}, pid {holder.pid})" if holder else ""
     return CheckpointError(
         f"{folder.url} is in use by another job{who}. Stop that job, or use another directory.{advice}"
     )
 
 
-def _lost(folder: Folder, holder: Holder | None = None) -> CheckpointError:
+def _lost(folder: Folder, holder: LockOwner | None = None) -> CheckpointError:
     cause = f"another job has it (host {holder.host}, pid {holder.pid})" if holder else f"{LOCK} was deleted"
     return CheckpointError(
         f"This job has lost its lock on {folder.url}, as {cause}, so it saves nothing more there. "
@@ -157,13 +157,13 @@ class LeaseLock:
         if holder and holder.token == self._token:
             self._folder.delete(LOCK)
 
-    def _has_outlived(self, holder: Holder) -> bool:
+    def _has_outlived(self, holder: LockOwner) -> bool:
         """Only one coordinator can be at an address, so one that held the lock from ours has been replaced."""
         if self._address and holder.address == self._address:
             return True
         return holder.host == socket.gethostname() and not psutil.pid_exists(holder.pid)
 
-    def _holder(self) -> Holder | None:
+    def _holder(self) -> LockOwner | None:
         return _read_holder(self._folder.read(LOCK, 4096))
 
     def _write(self) -> None:

@@ -1,4 +1,4 @@
-"""The ways to share training. A strategy is the user's choice; its engine carries it out on a worker."""
+"""The ways to share training. A strategy is the user's choice; its backend carries it out on a worker."""
 
 from paceline.errors import UsageError
 from paceline.protocol.options import parse_strategy

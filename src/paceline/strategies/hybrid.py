@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn, optim
 
+from paceline.backends.allreduce import AllReduceBackend
+from paceline.backends.base import Backend, Context
 from paceline.errors import UsageError
 from paceline.hybrid.modules import label
-from paceline.hybrid.plan import Plan
-from paceline.protocol import messages as m
-from paceline.strategies.allreduce import Replicas
-from paceline.strategies.base import Context, Engine, Strategy
+from paceline.hybrid.plan import HybridPlan
+from paceline.protocol.spec import Mode
+from paceline.strategies.base import Strategy
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,13 @@ class Hybrid(Strategy):
         is_cut = self.stages not in (1, ()) or self.shard or (self.split and self.split_size != 1)
         return self.offload or bool(is_cut and workers > 1)
 
-    def plan(self, model: nn.Module, optimizers: Sequence[optim.Optimizer], workers: int, seed: int) -> Plan:
-        return Plan(self, model, optimizers, workers, seed)
+    def plan(self, model: nn.Module, optimizers: Sequence[optim.Optimizer], workers: int, seed: int) -> HybridPlan:
+        return HybridPlan(self, model, optimizers, workers, seed)
 
-    def mode(self, workers: int, servers: int = 0) -> m.Mode:
-        return m.Mode(servers=False, ranks=workers * self.cuts(workers))
+    def mode(self, workers: int, servers: int = 0) -> Mode:
+        return Mode(servers=False, ranks=workers * self.cuts(workers))
 
-    def engine(self, context: Context) -> Engine:
-        from paceline.strategies.pieces import Pieces  # FSDP2 takes a second to import.
+    def backend(self, context: Context) -> Backend:
+        from paceline.backends.sharded import ShardedBackend  # FSDP2 takes a second to import.
 
-        return Pieces(context) if self.cuts(context.cluster.num_workers) else Replicas(context, None)
+        return ShardedBackend(context) if self.cuts(context.cluster.num_workers) else AllReduceBackend(context, None)

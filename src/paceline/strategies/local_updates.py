@@ -3,14 +3,43 @@
 Each is a rule: what a worker sends, which the center's optimizer takes as a gradient.
 """
 
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, optim
 
-from paceline.protocol import messages as m
-from paceline.strategies.center import LocalUpdates, Period
+from paceline.backends.base import Backend, Context
+from paceline.backends.local.backend import LocalUpdateBackend
+from paceline.backends.local.rule import Period
+from paceline.protocol.spec import Mode
+from paceline.strategies.base import Exchanging
 from paceline.tensors import optimizers
+
+
+@dataclass(frozen=True)
+class LocalUpdates(Exchanging):
+    """A subclass gives its `mode`, with the `period`, and its `message`."""
+
+    keeps_local_weights: ClassVar[bool] = False
+    """The worker moves by the opposite of what it moves the center by. Otherwise it takes the center over."""
+    sums_gradients: ClassVar[bool] = False
+    """A Period has the sum of its gradients, and the center's optimizer follows the script's rates."""
+
+    @abstractmethod
+    def message(self, local: Tensor, center: Tensor, period: Period) -> Tensor:
+        """What the center's optimizer takes as this worker's gradient."""
+
+    def center_optimizer(self, own: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer:
+        """The counterpart of the script's optimizer `own`, on `groups` of the center's parameters."""
+        return optim.SGD([{"params": group["params"]} for group in groups], lr=1.0)
+
+    def local_gradient(self, gradient: Tensor, local: Tensor, center: Tensor) -> Tensor:
+        """What a local step applies in place of `gradient`."""
+        return gradient
+
+    def backend(self, context: Context) -> Backend:
+        return LocalUpdateBackend(context, self)
 
 
 @dataclass(frozen=True)
@@ -23,8 +52,8 @@ class ModelAverage(LocalUpdates):
     name = "average"
     interval_steps: int = 100
 
-    def mode(self, workers: int, servers: int = 0) -> m.Mode:
-        return m.Mode(servers=servers > 0, period=self.interval_steps)
+    def mode(self, workers: int, servers: int = 0) -> Mode:
+        return Mode(servers=servers > 0, period=self.interval_steps)
 
     def message(self, local: Tensor, center: Tensor, period: Period) -> Tensor:
         return center - local
@@ -60,8 +89,8 @@ class ElasticAverage(LocalUpdates):
     moving_rate: float | None = None
     rho: float = 0.0
 
-    def mode(self, workers: int, servers: int = 0) -> m.Mode:
-        return m.Mode(servers=True, quorum=1, period=self.communication_period)
+    def mode(self, workers: int, servers: int = 0) -> Mode:
+        return Mode(servers=True, quorum=1, period=self.communication_period)
 
     def local_gradient(self, gradient: Tensor, local: Tensor, center: Tensor) -> Tensor:
         return (local - center).mul_(self.rho).add_(gradient) if self.rho else gradient
@@ -81,8 +110,8 @@ class AccumulatedGradients(LocalUpdates):
     sums_gradients = True
     communication_period: int = 10
 
-    def mode(self, workers: int, servers: int = 0) -> m.Mode:
-        return m.Mode(servers=True, quorum=1, period=self.communication_period)
+    def mode(self, workers: int, servers: int = 0) -> Mode:
+        return Mode(servers=True, quorum=1, period=self.communication_period)
 
     def center_optimizer(self, own: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer:
         optimizers.check_runs_on_servers(own)

@@ -19,7 +19,7 @@ _ELEMENTWISE = {
 }  # fmt: skip
 
 
-class Recipe(Struct, frozen=True, array_like=True):
+class OptimizerSpec(Struct, frozen=True, array_like=True):
     module: str
     name: str
     defaults: bytes
@@ -41,12 +41,12 @@ def options_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: _plain(value) for key, value in group.items() if key not in ("params", "param_names", "tables")}
 
 
-def recipe_of(optimizer: optim.Optimizer) -> Recipe:
+def recipe_of(optimizer: optim.Optimizer) -> OptimizerSpec:
     kind = type(optimizer)
-    return Recipe(kind.__module__, kind.__qualname__, tree.dumps(options_of(optimizer.defaults)))
+    return OptimizerSpec(kind.__module__, kind.__qualname__, tree.dumps(options_of(optimizer.defaults)))
 
 
-def find(recipe: Recipe) -> type[optim.Optimizer]:
+def find(recipe: OptimizerSpec) -> type[optim.Optimizer]:
     """Looks only among our own and loaded modules, and only for optimizers: a message picks no other code."""
     if recipe.module.startswith("paceline.keras."):
         importlib.import_module(recipe.module)
@@ -64,7 +64,7 @@ def find(recipe: Recipe) -> type[optim.Optimizer]:
     )
 
 
-def build(kind: type[optim.Optimizer], recipe: Recipe, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
+def build(kind: type[optim.Optimizer], recipe: OptimizerSpec, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
     """On the CPU, whatever device the original was made for."""
     accepted = inspect.signature(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())

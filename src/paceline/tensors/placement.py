@@ -11,7 +11,7 @@ from paceline.tensors import rules
 from paceline.tensors.inventory import Entry
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class TensorPart(Struct, frozen=True, array_like=True):
     """A tensor, or some of its rows. `entry` has the piece's own shape."""
 
     index: int
@@ -36,19 +36,21 @@ class Piece(Struct, frozen=True, array_like=True):
         return {key: self.of(value) if _has_shape(value, whole) else value for key, value in state.items()}
 
 
-def place(entries: Sequence[Entry], shards: int, cuttable: Container[int]) -> list[list[Piece]]:
+def place(entries: Sequence[Entry], shards: int, cuttable: Container[int]) -> list[list[TensorPart]]:
     """Cuts what exceeds half a fair share, then gives the largest piece left to the lightest shard."""
     limit = sum(entry.nbytes for entry in entries) / shards / 2
     pieces = []
     for index, entry in enumerate(entries):
         parts = min(shards, entry.shape[0]) if entry.shape and index in cuttable and entry.nbytes > limit else 1
         if parts <= 1:
-            pieces.append(Piece(index, entry))
+            pieces.append(TensorPart(index, entry))
             continue
         for part in range(parts):
             start, stop = entry.shape[0] * part // parts, entry.shape[0] * (part + 1) // parts
-            pieces.append(Piece(index, structs.replace(entry, shape=(stop - start, *entry.shape[1:])), (start, stop)))
-    placed: list[list[Piece]] = [[] for _ in range(shards)]
+            pieces.append(
+                TensorPart(index, structs.replace(entry, shape=(stop - start, *entry.shape[1:])), (start, stop))
+            )
+    placed: list[list[TensorPart]] = [[] for _ in range(shards)]
     loads = [0] * shards
     for piece in sorted(pieces, key=lambda piece: -piece.entry.nbytes):
         free = [
@@ -60,13 +62,13 @@ def place(entries: Sequence[Entry], shards: int, cuttable: Container[int]) -> li
     return [sorted(shard, key=lambda piece: piece.index) for shard in placed]
 
 
-def join(parts: list[tuple[Piece, Tensor]]) -> Tensor:
+def join(parts: list[tuple[TensorPart, Tensor]]) -> Tensor:
     if len(parts) == 1:
         return parts[0][1]
     return torch.cat([tensor for _, tensor in sorted(parts, key=lambda part: part[0].rows or (0, 0))])
 
 
-def join_state(parts: list[tuple[Piece, dict[str, Any]]]) -> dict[str, Any]:
+def join_state(parts: list[tuple[TensorPart, dict[str, Any]]]) -> dict[str, Any]:
     piece, first = parts[0]
     return {
         key: join([(piece, state[key]) for piece, state in parts]) if _has_shape(value, piece.entry) else value

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from paceline.tensors.tables.sums import sum_sparse
+from paceline.tensors.row_sums import sum_sparse
 
 Term = tuple[Tensor, float]
 NEGLIGIBLE = 2.0**-40

@@ -124,7 +124,7 @@ def disjoint(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return result
 
 
-class _Refused(Exception):
+class _Unsupported(Exception):
     """Gathers the path to a value on the way out, so that values which pass pay nothing for it."""
 
     def __init__(self, reason: str) -> None:
@@ -142,7 +142,7 @@ class _Encoder:
     def run(self, value: Any) -> Any:
         try:
             return self.node(value, 0)
-        except _Refused as refused:
+        except _Unsupported as refused:
             path = "".join(f"[{key!r}]" for key in reversed(refused.path[-12:]))
             where = f"the value at {path}" if path else "the value"
             raise UsageError(f"Paceline cannot save or send {where}: {refused.reason}") from None
@@ -158,7 +158,7 @@ class _Encoder:
                 return value
             return ["int", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
         if depth >= MAX_DEPTH:
-            raise _Refused(f"it nests more than {MAX_DEPTH} deep, or contains itself. Make it flatter.")
+            raise _Unsupported(f"it nests more than {MAX_DEPTH} deep, or contains itself. Make it flatter.")
         if kind is dict or kind is defaultdict:
             if all(type(key) is str and key.isascii() for key in value):
                 return dict(zip(value, self.nodes(value.items(), depth), strict=True))
@@ -200,14 +200,14 @@ class _Encoder:
                 return ["scalar", dtype, array.tobytes()]
             raw = np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
             return ["array", dtype, list(array.shape), self.dense(torch.from_numpy(raw))]
-        raise _Refused(_why_not(value))
+        raise _Unsupported(_why_not(value))
 
     def nodes(self, items: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
         nodes = []
         for key, item in items:
             try:
                 nodes.append(self.node(item, depth + 1))
-            except _Refused as refused:
+            except _Unsupported as refused:
                 refused.path.append(key)
                 raise
         return nodes

@@ -14,7 +14,7 @@ from paceline.checkpoint.mapped import mapped_weights
 from paceline.checkpoint.select import locate
 from paceline.checkpoint.warm_start import tensorflow
 from paceline.checkpoint.warm_start.report import listing
-from paceline.checkpoint.warm_start.source import Source, by_own_name, in_memory
+from paceline.checkpoint.warm_start.source import WeightSource, by_own_name, in_memory
 from paceline.errors import CheckpointError, UsageError
 from paceline.storage.folder import Folder, Location, attempt
 from paceline.storage.manifest import BEST, CHECKPOINTS, MANIFEST
@@ -24,7 +24,7 @@ _KINDS = "a Paceline run or checkpoint, a safetensors file, a PyTorch state dict
 
 
 @contextmanager
-def opened(path: Location, checkpoint: str | int, for_tables: bool = False) -> Iterator[Source]:
+def opened(path: Location, checkpoint: str | int, for_tables: bool = False) -> Iterator[WeightSource]:
     """The source at `path`. Its tensors may be mappings of its files, so use them before leaving."""
     place = Folder.at(path)
     with ExitStack() as stack:
@@ -33,7 +33,7 @@ def opened(path: Location, checkpoint: str | int, for_tables: bool = False) -> I
         yield source
 
 
-def _open(place: Folder, checkpoint: str | int, for_tables: bool, stack: ExitStack) -> Source:
+def _open(place: Folder, checkpoint: str | int, for_tables: bool, stack: ExitStack) -> WeightSource:
     place.fs.invalidate_cache()
     is_file = place.fs.isfile(place.root)
     entries = {} if is_file else place.entries()
@@ -69,12 +69,12 @@ def _local(folder: Folder, names: list[str], stack: ExitStack) -> Path:
     return scratch
 
 
-def _paceline(folder: Folder, stack: ExitStack) -> Source:
+def _paceline(folder: Folder, stack: ExitStack) -> WeightSource:
     weights = mapped_weights(folder, stack)
     return in_memory(folder.url, {name: v for name, v in weights.items() if isinstance(v, torch.Tensor | Rows)})
 
 
-def _safetensors(url: str, path: Path, for_tables: bool, stack: ExitStack) -> Source:
+def _safetensors(url: str, path: Path, for_tables: bool, stack: ExitStack) -> WeightSource:
     # The system refuses to map a file that is larger than its memory.
     file = stack.enter_context(safe_open(path, "pt", backend="pread" if for_tables else "mmap"))
 
@@ -85,10 +85,10 @@ def _safetensors(url: str, path: Path, for_tables: bool, stack: ExitStack) -> So
         tensor: torch.Tensor = file.get_tensor(key)
         return tensor
 
-    return Source(url, by_own_name(file.keys()), file.get_tensor, get_in_pieces=in_pieces)
+    return WeightSource(url, by_own_name(file.keys()), file.get_tensor, get_in_pieces=in_pieces)
 
 
-def _file(url: str, path: Path, for_tables: bool, stack: ExitStack) -> Source:
+def _file(url: str, path: Path, for_tables: bool, stack: ExitStack) -> WeightSource:
     with path.open("rb") as head:
         is_safetensors = head.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
     if is_safetensors:

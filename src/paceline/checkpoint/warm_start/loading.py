@@ -13,7 +13,7 @@ from paceline.checkpoint.warm_start.fitting import KERNEL_LAYERS, fitted, from_k
 from paceline.checkpoint.warm_start.formats import opened
 from paceline.checkpoint.warm_start.options import Pattern, Patterns, matches
 from paceline.checkpoint.warm_start.report import Report, listing
-from paceline.checkpoint.warm_start.source import Source
+from paceline.checkpoint.warm_start.source import WeightSource
 from paceline.checkpoint.warm_start.tables import are_equal, for_table, for_tensor
 from paceline.errors import MismatchError, UsageError
 from paceline.storage.folder import Folder, Location, attempt
@@ -132,7 +132,7 @@ class WarmStart:
         return wanted
 
     def _check_all_is_used(
-        self, report: Report, source: Source, renames: Mapping[str, str], sought: Mapping[str, str]
+        self, report: Report, source: WeightSource, renames: Mapping[str, str], sought: Mapping[str, str]
     ) -> None:
         """An argument that has no effect is a mistake, which would leave weights fresh or wrongly laid out."""
         loaded = report.loaded
@@ -160,7 +160,13 @@ class WarmStart:
             )
 
     def _value(
-        self, source: Source, name: str, tied: list[str], fresh: Tensor | Table, layer: nn.Module | None, report: Report
+        self,
+        source: WeightSource,
+        name: str,
+        tied: list[str],
+        fresh: Tensor | Table,
+        layer: nn.Module | None,
+        report: Report,
     ) -> Tensor | Rows:
         old_name = report.loaded[name]
         what = name if old_name == name else f"{name} from {old_name}"
@@ -234,7 +240,7 @@ def _any_name(pattern: re.Pattern[str], names: Sequence[str] | Mapping[str, str]
     return any(matches(pattern, name) for name in names)
 
 
-def _advice(lacking: list[str], source: Source) -> str:
+def _advice(lacking: list[str], source: WeightSource) -> str:
     """Names the prefix that a wrapper or a training script's dict put before the source's names."""
     prefixes = Counter(key.removesuffix(name) for name in lacking for key in source.keys if key.endswith(f".{name}"))
     if prefixes:

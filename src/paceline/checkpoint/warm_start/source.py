@@ -11,7 +11,7 @@ from paceline.tensors.tables.rows import Rows
 
 
 @dataclass
-class Source:
+class WeightSource:
     url: str
     keys: Mapping[str, str]
     """For each tensor's name, the key that `get` takes. Tied names may share a key."""
@@ -33,7 +33,7 @@ def by_own_name(keys: Collection[str]) -> dict[str, str]:
     return {own_name(key): key for key in keys}
 
 
-def in_memory(url: str, state: Mapping[Any, Any]) -> Source:
+def in_memory(url: str, state: Mapping[Any, Any]) -> WeightSource:
     """Nested mappings become dotted names, so that `{"model": weights, "epoch": 3}` can be reached by a rename."""
     tensors: dict[str, Tensor | Rows] = {}
 
@@ -47,4 +47,4 @@ def in_memory(url: str, state: Mapping[Any, Any]) -> Source:
                 collect(f"{prefix}{key}.", value)
 
     collect("", state)
-    return Source(url, by_own_name(tensors), tensors.__getitem__)
+    return WeightSource(url, by_own_name(tensors), tensors.__getitem__)

@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.checkpoint.tables import FileRows
 from paceline.checkpoint.warm_start.fitting import check_rows, fitted
 from paceline.errors import MismatchError
-from paceline.tensors.tables.rows import DenseRows, Piece, Rows, Spec, initial_rows
+from paceline.tensors.tables.rows import DenseRows, RowBlock, Rows, Spec, initial_rows
 from paceline.tensors.tables.table import Table
 
 
@@ -69,10 +69,10 @@ class _Resized(Rows):
         super().__init__(spec, touched=min(old.touched, spec.rows))
         self._old = old
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[RowBlock]:
         for piece in self._old.pieces():
             if (kept := piece.ids < len(self)).any():
-                yield Piece(piece.ids[kept], piece.values[kept], {})
+                yield RowBlock(piece.ids[kept], piece.values[kept], {})
 
 
 class _Rearranged(Rows):
@@ -85,7 +85,7 @@ class _Rearranged(Rows):
         super().__init__(fresh.spec, touched=min(int((rows >= 0).sum()) + fresh.touched, len(rows)))
         self._old, self._rows, self._fresh = old, rows, fresh
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[RowBlock]:
         (wanted, takers), is_owed, step = self._rows.sort(), self._rows >= 0, self.spec.piece_rows
         for piece in self._old.pieces():
             # Several rows may take one: those from `first` on, in the sorted order.
@@ -95,10 +95,10 @@ class _Rearranged(Rows):
             ids = takers[torch.arange(len(sources)) + (first - counts.cumsum(0) + counts)[sources]]
             is_owed[ids] = False
             for start in range(0, len(ids), step):
-                yield Piece(ids[start : start + step], piece.values[sources[start : start + step]], {})
+                yield RowBlock(ids[start : start + step], piece.values[sources[start : start + step]], {})
         for start in range(0, len(self), step):
             if len(ids := is_owed[start : start + step].nonzero()[:, 0] + start):
-                yield Piece(ids, initial_rows(self._old.spec, self._rows[ids]), {})
+                yield RowBlock(ids, initial_rows(self._old.spec, self._rows[ids]), {})
         for piece in self._fresh.pieces():
             if (kept := self._rows[piece.ids] < 0).any():
-                yield Piece(piece.ids[kept], piece.values[kept], {})
+                yield RowBlock(piece.ids[kept], piece.values[kept], {})

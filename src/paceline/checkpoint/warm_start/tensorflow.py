@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint.warm_start.report import listing
-from paceline.checkpoint.warm_start.source import Source
+from paceline.checkpoint.warm_start.source import WeightSource
 from paceline.errors import CheckpointError, UsageError
 from paceline.storage.folder import Folder
 
@@ -22,7 +22,7 @@ _LEAVES = {
 }
 
 
-class _Checkpoint(Source):
+class _TensorFlowCheckpoint(WeightSource):
     def find(self, name: str) -> str | None:
         """`block.dense.weight` also finds `block/dense/kernel`, and `table.weight` a bare variable `table`."""
         name = name.removesuffix(_VALUE).removesuffix(":0")
@@ -72,7 +72,7 @@ def _newest(folder: Folder, found: list[str]) -> str:
     )
 
 
-def open_checkpoint(url: str, prefix: Path) -> Source:
+def open_checkpoint(url: str, prefix: Path) -> WeightSource:
     """TensorFlow's reader joins the parts of a partitioned variable, and checks each one's checksum."""
     try:
         import tensorflow as tf
@@ -91,4 +91,4 @@ def open_checkpoint(url: str, prefix: Path) -> Source:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
-    return _Checkpoint(url, keys, get, has_kernels=True)
+    return _TensorFlowCheckpoint(url, keys, get, has_kernels=True)

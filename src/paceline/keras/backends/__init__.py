@@ -3,11 +3,11 @@
 from functools import cache
 
 from paceline.errors import UsageError
-from paceline.keras.backends.base import Backend
+from paceline.keras.backends.base import KerasBackend
 
 
 @cache
-def current() -> Backend:
+def current() -> KerasBackend:
     import keras
 
     match keras.config.backend():

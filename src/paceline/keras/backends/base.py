@@ -22,7 +22,7 @@ _ORIGIN = "_paceline_native"
 
 
 @dataclass(frozen=True)
-class Plan:
+class VariableRoles:
     """The variables that a function touches."""
 
     weights: Sequence[Variable] = ()
@@ -33,9 +33,9 @@ class Plan:
     """They keep their values themselves."""
 
 
-class Backend(ABC):
+class KerasBackend(ABC):
     @abstractmethod
-    def function(self, body: Function, plan: Plan, mode: Mode) -> Function:
+    def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
         """`body(*arguments)` as a function of `(tensors, *arguments)`."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Backend(ABC):
         """For layers that have a mode of their own."""
         return
 
-    def _keep_changes(self, plan: Plan, values: Sequence[Native], tensors: Sequence[Tensor]) -> None:
+    def _keep_changes(self, plan: VariableRoles, values: Sequence[Native], tensors: Sequence[Tensor]) -> None:
         for position, value in zip(plan.changed, values, strict=True):
             tensors[position].data.copy_(self.tensor(value))
 
@@ -100,7 +100,7 @@ class Backend(ABC):
 class Views:
     """The backend's views of some tensors. Making one is slow, so each is kept while calls name the same memory."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: KerasBackend) -> None:
         self._backend = backend
         self._kept: dict[int, tuple[int, Native]] = {}
 

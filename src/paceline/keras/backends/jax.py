@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from paceline.keras.backends.base import Backend, Function, Mode, Native, Plan, Views, shareable
+from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, VariableRoles, Views, shareable
 
 
-class JaxBackend(Backend):
+class JaxBackend(KerasBackend):
     def __init__(self) -> None:
         self._on_cpu = jax.default_backend() == "cpu"
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns once of read-only arrays, as JAX's are.
             torch.from_numpy(np.frombuffer(b"0", np.uint8))
 
-    def function(self, body: Function, plan: Plan, mode: Mode) -> Function:
+    def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
         views = Views(self)
 
         def run(values: list[Native], state: list[Native], *arguments: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from paceline.keras.backends.base import Backend, Function, Mode, Native, Plan, Variable, Views, shareable
+from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, Variable, VariableRoles, Views, shareable
 
 _REMEMBERED_SHAPES = 256
 
@@ -40,8 +40,8 @@ def _signature(node: Any) -> Hashable:
     return None if node is None else (node.dtype.name, *node.shape)
 
 
-class TensorFlowBackend(Backend):
-    def function(self, body: Function, plan: Plan, mode: Mode) -> Function:
+class TensorFlowBackend(KerasBackend):
+    def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
         variables, views = [variable.value for variable in plan.weights], Views(self)
 
         def run(values: list[Native], *arguments: Any) -> Any:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.keras.backends.base import Backend, Function, Mode, Native, Plan, Variable
+from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, Variable, VariableRoles
 
 
-class TorchBackend(Backend):
-    def function(self, body: Function, plan: Plan, mode: Mode) -> Function:
+class TorchBackend(KerasBackend):
+    def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
         parameters = [variable.value for variable in plan.weights]
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from paceline.launcher.plan import Plan
+from paceline.launcher.plan import JobPlan
 
 Resources = Mapping[str, float]
 
 
-def shares(plan: Plan, nodes: Sequence[Resources]) -> dict[tuple[str, int], dict[str, float]]:
+def shares(plan: JobPlan, nodes: Sequence[Resources]) -> dict[tuple[str, int], dict[str, float]]:
     """By role and index. The evaluator takes a worker's share."""
     assert plan.ray is not None
     gpus = plan.ray.gpus_per_worker

@@ -18,12 +18,12 @@ from paceline import addresses
 from paceline.errors import ClusterError
 from paceline.launcher.asked import Asked
 from paceline.launcher.call import call_paths, result_path
-from paceline.launcher.on_ray import parcel, room
+from paceline.launcher.on_ray import bundle, room
+from paceline.launcher.on_ray.actor import ActorReport, TaskActor
 from paceline.launcher.on_ray.connection import connected
-from paceline.launcher.on_ray.keeper import Keeper, Report
 from paceline.launcher.output import Console
-from paceline.launcher.plan import Plan
-from paceline.launcher.process import Order, Process
+from paceline.launcher.plan import JobPlan
+from paceline.launcher.process import Process, ProcessSpec
 from paceline.launcher.site import Site
 from paceline.settings import read_secret, require_secret
 
@@ -37,7 +37,9 @@ _FORWARDED = ("KERAS_BACKEND", "PYTHONHASHSEED")
 class RayProcess(Process):
     """It always has one question out to its keeper, whose answer is the next report."""
 
-    def __init__(self, order: Order, console: Console, place: Callable[[], tuple[Any, Any]], result: Path) -> None:
+    def __init__(
+        self, order: ProcessSpec, console: Console, place: Callable[[], tuple[Any, Any]], result: Path
+    ) -> None:
         """`place` makes an actor and asks it to start the task."""
         super().__init__(order, console)
         self._place, self._attempts = place, 1
@@ -65,7 +67,7 @@ class RayProcess(Process):
 
     def take_report(self) -> None:
         try:
-            report: Report = ray.get(self.answer)
+            report: ActorReport = ray.get(self.answer)
         except RayError as error:
             self._returncode = -signal.SIGKILL
             if isinstance(error, RayTaskError) or (isinstance(error, RayActorError) and error.actor_init_failed):
@@ -99,11 +101,11 @@ class RaySite(Site):
         super().__init__(console)
         self._group, self._shares, self._files = group, shares, files
         self._bundles = {task: bundle for bundle, task in enumerate(shares)}
-        self._keeper: Any = ray.remote(Keeper)
+        self._keeper: Any = ray.remote(TaskActor)
         self._calls: Any = None
         self._looked = 0.0
 
-    def start(self, order: Order) -> Process:
+    def start(self, order: ProcessSpec) -> Process:
         if order.role == "coordinator":
             return super().start(order)
         share = self._shares[order.role, order.index]
@@ -116,7 +118,7 @@ class RaySite(Site):
         variables = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
         # Ray shows each task only its own GPUs.
         variables |= {**order.variables, "PACELINE_LOCAL_RANK": "0", "PACELINE_FOLDER": os.getcwd()}
-        paths = parcel.own_folders([*order.import_paths, *_python_path()])
+        paths = bundle.own_folders([*order.import_paths, *_python_path()])
         order = replace(order, variables=variables, import_paths=paths, threads=max(1, int(share["CPU"])))
         if self._calls is None:
             self._calls = ray.put({path.name: path.read_bytes() for path in call_paths(self.scratch) if path.exists()})
@@ -158,12 +160,12 @@ class RaySite(Site):
 
 @contextmanager
 def open_ray_site(
-    asked: Asked, plan: Plan, console: Console, listen: str | None, scripts: Sequence[str]
+    asked: Asked, plan: JobPlan, console: Console, listen: str | None, scripts: Sequence[str]
 ) -> Iterator[RaySite]:
     assert plan.ray is not None
     paths = [*(os.path.dirname(os.path.abspath(script)) for script in scripts), *_python_path()]
     paths += [path for paths in plan.import_paths.values() for path in paths]
-    files = parcel.pack(parcel.own_folders(paths), [*scripts, *plan.ray.send])
+    files = bundle.pack(bundle.own_folders(paths), [*scripts, *plan.ray.send])
     with connected():
         host = ray.util.get_node_ip_address()
         nodes = [node for node in ray.nodes() if node["Alive"]]

@@ -33,7 +33,7 @@ class Spec(Struct, frozen=True):
         return max(_PIECE_BYTES // (4 * self.width), 1)
 
 
-class Piece(NamedTuple):
+class RowBlock(NamedTuple):
     ids: Tensor
     values: Tensor
     state: dict[str, Tensor]
@@ -57,7 +57,7 @@ class Rows(ABC):
         return torch.Size((self.spec.rows, self.spec.width))
 
     @abstractmethod
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[RowBlock]:
         """Each touched row once, in no order."""
 
     def frozen(self) -> "Rows":
@@ -97,10 +97,10 @@ class DenseRows(Rows):
         super().__init__(spec, touched=spec.rows)
         self._source = source
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[RowBlock]:
         for start in range(0, len(self), self.spec.piece_rows):
             stop = min(start + self.spec.piece_rows, len(self))
-            yield Piece(torch.arange(start, stop), self._source[start:stop].detach().to("cpu", torch.float32), {})
+            yield RowBlock(torch.arange(start, stop), self._source[start:stop].detach().to("cpu", torch.float32), {})
 
 
 def initial_rows(spec: Spec, ids: Tensor) -> Tensor:

@@ -15,11 +15,11 @@ _HARMLESS = {
 _VIEWS = {"data", "T", "mT", "H", "mH", "real"}
 
 
-class StandIn(nn.Parameter):
+class TableParameter(nn.Parameter):
     """On the meta device, so an optimizer's state for it takes no memory. A plain one would ignore writes."""
 
     @classmethod
-    def of_shape(cls, rows: int, width: int, requires_grad: bool = True) -> "StandIn":
+    def of_shape(cls, rows: int, width: int, requires_grad: bool = True) -> "TableParameter":
         return cls(torch.empty(rows, width, dtype=torch.float32, device="meta"), requires_grad)
 
     @classmethod
@@ -37,10 +37,10 @@ class StandIn(nn.Parameter):
         return super().__torch_function__(func, types, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return StandIn.of_shape, (*self.shape, self.requires_grad)
+        return TableParameter.of_shape, (*self.shape, self.requires_grad)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
-        return StandIn.of_shape(self.shape[0], self.shape[1], self.requires_grad)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TableParameter":
+        return TableParameter.of_shape(self.shape[0], self.shape[1], self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"the weight of a table of {self.shape[0]} x {self.shape[1]}"

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
+from paceline.tensors.row_sums import gather
 from paceline.tensors.tables.index import Index
-from paceline.tensors.tables.rows import Piece, Rows, Spec, initial_rows
-from paceline.tensors.tables.sums import gather
+from paceline.tensors.tables.rows import RowBlock, Rows, Spec, initial_rows
 from paceline.tensors.tables.updates import RULES, Options
 
 _lock = threading.Lock()
@@ -24,7 +24,7 @@ class RowStore(Rows):
         self._index = Index()
         self._ids, self._values = torch.empty(0, dtype=torch.int64), torch.empty(0, spec.width, dtype=self.dtype)
         self._state: dict[str, Tensor] = {}
-        self._snapshots: WeakSet[_Snapshot] = WeakSet()
+        self._snapshots: WeakSet[_RowSnapshot] = WeakSet()
 
     @classmethod
     def of(cls, rows: Rows) -> "RowStore":
@@ -43,7 +43,7 @@ class RowStore(Rows):
         values[found], values[~found] = self._values[slots[found]], initial_rows(self.spec, ids[~found])
         return values
 
-    def write(self, piece: Piece) -> None:
+    def write(self, piece: RowBlock) -> None:
         slots = self._slots(piece.ids, fill=False)
         with _lock:
             self._set_aside(slots)
@@ -66,17 +66,17 @@ class RowStore(Rows):
                 _put_rows(self._state[name], slots, some)
 
     def frozen(self) -> Rows:
-        snapshot = _Snapshot(self)
+        snapshot = _RowSnapshot(self)
         with _lock:
             self._snapshots.add(snapshot)
         return snapshot
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[RowBlock]:
         return self.frozen().pieces()
 
-    def piece(self, slots: Tensor) -> Piece:
+    def piece(self, slots: Tensor) -> RowBlock:
         state = {name: column.index_select(0, slots) for name, column in self._state.items()}
-        return Piece(self._ids[slots], self._values.index_select(0, slots), state)
+        return RowBlock(self._ids[slots], self._values.index_select(0, slots), state)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_snapshots": WeakSet()}
@@ -117,14 +117,14 @@ class RowStore(Rows):
         return grown
 
 
-class _Snapshot(Rows):
+class _RowSnapshot(Rows):
     """Copy on write: a row is set aside just before it changes, unless it has been read. So taking one is free."""
 
     def __init__(self, store: RowStore) -> None:
         super().__init__(store.spec, store.steps, store.touched)
         self._store = store
         self._is_out = torch.zeros(self.touched, dtype=torch.bool)
-        self._aside: list[Piece] = []
+        self._aside: list[RowBlock] = []
 
     def set_aside(self, slots: Tensor) -> None:
         slots = slots[slots < self.touched]
@@ -132,7 +132,7 @@ class _Snapshot(Rows):
             self._is_out[slots] = True
             self._aside.append(self._store.piece(slots))
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[RowBlock]:
         for start in range(0, self.touched, self.spec.piece_rows):
             with _lock:
                 self.set_aside(torch.arange(start, min(start + self.spec.piece_rows, self.touched)))
@@ -141,14 +141,14 @@ class _Snapshot(Rows):
                 yield _joined(aside)
 
 
-def _joined(pieces: list[Piece]) -> Piece:
+def _joined(pieces: list[RowBlock]) -> RowBlock:
     if len(pieces) == 1:
         return pieces[0]
     state = {  # The optimizer's first step may have come between two of them.
         name: torch.cat([p.state[name] if name in p.state else torch.zeros_like(p.values) for p in pieces])
         for name in pieces[-1].state
     }
-    return Piece(torch.cat([p.ids for p in pieces]), torch.cat([p.values for p in pieces]), state)
+    return RowBlock(torch.cat([p.ids for p in pieces]), torch.cat([p.values for p in pieces]), state)
 
 
 def _put_rows(column: Tensor, slots: Tensor, rows: Tensor) -> None:

@@ -11,10 +11,9 @@ from msgspec import structs
 from torch import Tensor, nn
 
 from paceline.errors import DataError, UsageError
-from paceline.tensors import rules
-from paceline.tensors.tables import sums
+from paceline.tensors import row_sums, rules
 from paceline.tensors.tables.rows import SMALL, DenseRows, Rows, Spec
-from paceline.tensors.tables.stand_in import StandIn
+from paceline.tensors.tables.stand_in import TableParameter
 from paceline.tensors.tables.store import RowStore
 
 _unnamed = count()
@@ -38,7 +37,7 @@ class Remote(Protocol):
 class Table(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.weight = StandIn.of_shape(spec.rows, spec.width)
+        self.weight = TableParameter.of_shape(spec.rows, spec.width)
         self.spec, self.name = spec, "weight"
         self.remote: Remote | None = None
         self.gradients: list[Tensor] | None = None
@@ -60,6 +59,10 @@ class Table(nn.Module):
             self._rows = RowStore.of(self.rows)
         assert isinstance(self._rows, RowStore)
         return self._rows
+
+    def connect(self, remote: Remote | None) -> None:
+        """Looks rows up on the servers from now on, or with None in its own."""
+        self.remote = remote
 
     def present_rows(self) -> Rows:
         return self.remote.rows(self) if self.remote else self.rows
@@ -91,8 +94,8 @@ class Table(nn.Module):
                 f"The table {self.name} got the id {lowest if lowest < 0 else flat.max()}, but its ids go from 0 to "
                 f"{self.spec.rows - 1}. Raise num_embeddings, or take the ids modulo that."
             )
-        rising, order = sums.sort(flat)
-        is_first, inverse = sums.firsts(rising), np.empty_like(flat)
+        rising, order = row_sums.sort(flat)
+        is_first, inverse = row_sums.firsts(rising), np.empty_like(flat)
         inverse[order] = is_first.cumsum() - 1
         return torch.from_numpy(rising[np.flatnonzero(is_first)]), torch.from_numpy(inverse).view(ids.shape)
 
@@ -116,7 +119,7 @@ class Table(nn.Module):
         return self.gradients[0] if self.gradients else None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and not isinstance(value, StandIn):
+        if name == "weight" and not isinstance(value, TableParameter):
             raise UsageError("A table's weight cannot be replaced. Use its load_state_dict({'weight': rows}).")
         super().__setattr__(name, value)
 

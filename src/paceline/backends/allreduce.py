@@ -1,0 +1,142 @@
+"""Every worker holds the whole model and runs the optimizer on the sum of all gradients."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+from msgspec import structs
+
+from paceline.backends.base import Backend, Context, ModelState
+from paceline.collective.group import Collective, CollectiveFailed
+from paceline.collective.reducer import DENSE, GATHERED, Reducer, Tensors, Total
+from paceline.protocol.step import FAILED, Decision, Group, Ready, Reduce, Vote
+from paceline.tensors import rules
+from paceline.tensors.compression import Compressor
+from paceline.tensors.replica import decode_rates
+
+_log = logging.getLogger("paceline")
+
+
+class AllReduceBackend(Backend):
+    """Sums into scratch memory, so that the worker's own gradients stay whole if the sum has to be made again."""
+
+    def __init__(self, context: Context, compression: str | None) -> None:
+        super().__init__(context, ModelState(context))
+        self._compressor = Compressor(compression) if compression else None
+        self._reducer: Reducer | None = None
+        self._last_order: Reduce | None = None
+        """A speculative all-reduce repeats it."""
+        self._cause = ""
+        """Why the latest ordered sum failed, if it did."""
+        # Of the update that is being decided:
+        self._offered: Ready | None = None
+        self._gradients: Tensors = {}
+        self._buffers: Tensors = {}
+        self._total: Total | None = None
+        self._optimizers: tuple[int, ...] = ()
+        self._sat_out = False
+
+    def overlap(self, optimizers: tuple[int, ...], weight: float) -> AbstractContextManager[None]:
+        if self._reducer and (order := self._expected_order(optimizers, weight)):
+            return self._reducer.overlapping(order, self._may_succeed(order))
+        return nullcontext()
+
+    def stage(self, ready: Ready) -> Ready:
+        if self._offered and self._offered.gradient == ready.gradient:
+            return self._offered
+        self._gradients = self.replica.gradients(ready.optimizers) if ready.weight else {}
+        self._optimizers, self._sat_out, self._total = ready.optimizers, False, None
+        if self.context.cluster.coordinator is None:
+            self._total = Total(rules.squared_norm(self._gradients.values()), self._gradients)
+            return structs.replace(ready, alone=True, squares=self._total.squares)
+        self._buffers = self.replica.buffers.changed() if ready.weight else {}
+        flags = bytearray(len(self.replica.inventory.entries) + len(self.replica.inventory.tables))
+        for index, tensor in (self._gradients | self._buffers).items():
+            flags[index] = GATHERED if tensor.is_sparse or index in self._buffers else DENSE
+        self._offered = self._with_traffic(ready, present=bytes(flags))
+        return self._speculate(self._offered)
+
+    def sit_out(self) -> None:
+        self.replica.clear_gradients()
+
+    def reduce(self, order: Reduce) -> Vote:
+        self._total = None
+        self._optimizers, self._sat_out = order.optimizers, not order.share
+        if self._compressor:
+            self._compressor.settle(applied=False)  # Of an earlier try.
+        try:
+            if order.group.size == 1:
+                self._total = Total(rules.squared_norm(self._gradients.values()), self._gradients)
+            else:
+                job = self.context.job
+                self._total = self._join(order.group).sum(
+                    order, self._gradients, self._buffers, lambda: job.wait_status().round == order.round
+                )
+                self._last_order = order
+            self._cause = ""
+        except CollectiveFailed as failure:
+            # A death explains one failure.
+            _log.log(logging.WARNING if self._cause else logging.DEBUG, "An all-reduce failed: %s", failure)
+            self._cause = str(failure)[:2000]
+            self.close()
+        squares = self._total.squares if self._total else None
+        return Vote(order.round, squares, self.traffic.sent, self.traffic.uncompressed, self._cause)
+
+    def apply(self, decision: Decision) -> Decision:
+        if decision.reason is None and (total := self._total):
+            if self._compressor:
+                self._compressor.settle(applied=True)
+            if decision.rates is not None:
+                self.replica.set_groups(decode_rates(decision.rates), add_missing=self._sat_out)
+            self.replica.apply(self._optimizers, total.gradients(self._gradients, decision.scale))
+            if total.buffers:
+                self.replica.merge_buffers(total.buffers)
+            self.replica.buffers.remember()
+        self.abort()
+        return decision
+
+    def abort(self) -> None:
+        self._offered = self._total = None
+        self._gradients, self._buffers = {}, {}
+        if self._compressor:
+            self._compressor.settle(applied=False)
+
+    def close(self) -> None:
+        if self._reducer:
+            self._reducer.close()
+        self._reducer = self._last_order = None
+
+    def _expected_order(self, optimizers: tuple[int, ...], weight: float) -> Reduce | None:
+        """The order that the coordinator will give if this step is like the last."""
+        total, last = self.context.job.view.assumed_weight, self._last_order
+        if not total or last is None or last.optimizers != optimizers or self._compressor:
+            return None
+        return structs.replace(last, share=weight / total, weight=total)
+
+    def _may_succeed(self, order: Reduce) -> Callable[[], bool]:
+        return lambda: self.context.job.wait_status().speculative_group == order.group.number
+
+    def _speculate(self, ready: Ready) -> Ready:
+        """Sums before it is told to, which saves a round trip. The coordinator checks that all assumed the same."""
+        reducer, order = self._reducer, self._expected_order(ready.optimizers, ready.weight)
+        if reducer is None or not (order or reducer.has_begun):
+            return ready
+        try:
+            if order is None:
+                raise CollectiveFailed("A sum was begun for a step that was given up.")
+            total = self._total = reducer.sum(order, self._gradients, self._buffers, self._may_succeed(order))
+        except CollectiveFailed as failure:
+            _log.debug("A speculative all-reduce failed: %s", failure)
+            self.close()
+            return structs.replace(ready, assumed_weight=FAILED)
+        return self._with_traffic(ready, assumed_weight=order.weight, group=order.group.number, squares=total.squares)
+
+    def _join(self, group: Group) -> Reducer:
+        if self._reducer is None or self._reducer.collective.group != group:
+            self.close()
+            context = self.context
+            collective = Collective(
+                context.job, context.session, group, context.cluster.host, context.device, context.settings.lease
+            )
+            self._reducer = Reducer(collective, self.replica.inventory, self._compressor, self.traffic, group.may_share)
+        return self._reducer

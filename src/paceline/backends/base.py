@@ -1,0 +1,170 @@
+"""What a session asks of a backend. Only the worker protocol talks to the coordinator, and it calls these."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from msgspec import structs
+
+from paceline.cluster import Cluster
+from paceline.hybrid.calls import Collectives, ForwardAndLoss
+from paceline.hybrid.plan import HybridPlan
+from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Vote
+from paceline.protocol.view import JobAccess
+from paceline.settings import Settings
+from paceline.tensors.compression import Traffic
+from paceline.tensors.replica import Replica, SharedState
+
+if TYPE_CHECKING:
+    from paceline.hybrid.runner import Runner
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a backend is built from."""
+
+    replica: Replica
+    job: JobAccess
+    cluster: Cluster
+    settings: Settings
+    device: torch.device
+    session: int
+    on_coordinator: Callable[[str], str]
+    """Gives a path in the run's directory as the coordinator names it."""
+    plan: HybridPlan | None
+    collectives: Collectives
+    forward_and_loss: ForwardAndLoss
+    """With `plan` and `collectives`, for a model that is cut across workers."""
+
+
+class ModelState:
+    """Where the shared model's weights live. Here, whole in each worker's replica; subclasses have them elsewhere."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.replica = context.replica
+        self.shared = context.replica
+        """This worker's copy of the shared model: its own model, unless that has weights of its own."""
+
+    @property
+    def is_final(self) -> bool:
+        """The chief's `finalize` has put the final state into this replica."""
+        return False
+
+    def initialize(self, state: SharedState | None) -> None:
+        """Sets the job's weights and optimizer state; with None, to the replica's own.
+
+        It runs on one worker, at start-up and after a rollback.
+        """
+        if state is not None:
+            self.replica.load(state)
+
+    def pull(self) -> None:
+        """Brings the replica up to date with the shared model."""
+
+    def load(self, state: SharedState) -> None:
+        """Puts a peer's or a checkpoint's state into the replica."""
+        self.replica.load(state)
+
+    def expect_snapshot(self) -> None:
+        """A snapshot with the optimizers' state will be wanted in a few seconds."""
+        self.replica.expect_export()
+
+    def snapshot(self, with_optimizers: bool) -> Callable[[], SharedState]:
+        """Fixes the shared state at the step of the latest answer. Any thread may call the result to fetch it."""
+        state = self.export(with_optimizers)
+        return lambda: state
+
+    def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
+        """The shared state as this worker has it."""
+        return self.replica.export(with_optimizers, copy)
+
+    def weights(self) -> SharedState:
+        """A copy of the shared model's weights, in lockstep."""
+        return self.shared.export(with_optimizers=False)
+
+    def digest(self) -> str | None:
+        """Of the shared model's weights, if the replica does not have them all."""
+        return None
+
+    def begin_inference(self, snapshot: SharedState | None) -> None:
+        """Puts the shared model into the replica, to be evaluated. In lockstep that takes no snapshot."""
+        if snapshot is not None:
+            self.load(snapshot)
+
+    def end_inference(self) -> None:
+        """Gives the replica back the weights of its own that `begin_inference` replaced."""
+
+    def finalize(self, state: SharedState) -> None:
+        """On the chief, with the session's final state."""
+
+    def locations(self) -> dict[str, list[str]]:
+        """Where each parameter lives, in words."""
+        inventory = self.replica.inventory
+        holder = "every worker" if self.context.cluster.coordinator else "worker 0"
+        pairs = zip(inventory.entries, inventory.parameters, strict=False)
+        tables = {table.name: [f"{holder} (cpu)"] for table in inventory.tables}
+        return tables | {entry.name: [f"{holder} ({parameter.device.type})"] for entry, parameter in pairs}
+
+    def drawing(self) -> str:
+        """Of which worker has which part, if the model is cut."""
+        return ""
+
+
+class Backend(ABC):
+    """Moves one worker's gradients. An update is `stage`, perhaps `reduce`, and then `apply` or `abort`.
+
+    `stage` and `apply` raise Unavailable if a server is lost, and the batch is then trained again.
+    """
+
+    runner: "Runner | None" = None
+    """Runs the model, if this worker cannot do that alone."""
+
+    def __init__(self, context: Context, state: ModelState) -> None:
+        self.context = context
+        self.replica = context.replica
+        self.state = state
+        self.traffic = Traffic()
+
+    def overlap(self, optimizers: tuple[int, ...], weight: float) -> AbstractContextManager[None]:
+        """Around an update's last backward pass, after which the gradients are a mean over `weight`."""
+        return nullcontext()
+
+    def stage(self, ready: Ready) -> Ready:
+        """Gets the replica's gradients ready, and gives `ready` with what the coordinator must know of that.
+
+        It is called again with the same `ready` if the gradient has to be offered once more.
+        """
+        return self._with_traffic(ready)
+
+    def sit_out(self) -> None:  # noqa: B027
+        """In place of `stage`, for an update that this worker has no gradient for."""
+
+    def reduce(self, order: Reduce) -> Vote:
+        """Sums the gradients over the group, and changes no weight. It is never called where there are servers."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def apply(self, decision: Decision) -> Decision:
+        """Leaves the replica with the new weights, or if the decision has a reason, with the shared ones.
+
+        Gives the decision, with the gradient's norm if that is known only now.
+        """
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Forgets the gradient, which does not count. There may be none."""
+
+    def run_collective(self, order: RunCollective) -> None:
+        """Takes part in an operation that another worker of a cut model has asked for."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drops its connections, at the session's end or before the worker joins again."""
+
+    def _with_traffic(self, ready: Ready, **fields: Any) -> Ready:
+        return structs.replace(ready, sent=self.traffic.sent, unpacked=self.traffic.uncompressed, **fields)

@@ -1,0 +1,1 @@
+"""Parameter servers hold the weights and run the optimizer."""

@@ -1,0 +1,68 @@
+"""A step with servers: the gradient is staged on them, the coordinator commits it, and the worker pulls."""
+
+import math
+
+from msgspec import structs
+from torch import Tensor
+
+from paceline.backends.base import Backend, Context
+from paceline.backends.servers.state import ServerState
+from paceline.protocol.exceptions import Unavailable
+from paceline.protocol.step import Decision, Ready
+from paceline.tensors import rules
+from paceline.tensors.compression import Traffic
+
+
+class ServerBackend(Backend):
+    """Unless it `pulls_after`, a step brings back only the buffers."""
+
+    state: ServerState
+
+    def __init__(
+        self, context: Context, compression: str | None, by_row: bool = False, pulls_after: bool = True
+    ) -> None:
+        traffic = Traffic()
+        super().__init__(context, ServerState(context, compression, by_row, traffic))
+        self.traffic = traffic
+        self._pulls_after = pulls_after
+        self._offered: Ready | None = None
+        self._tensors: dict[int, Tensor] = {}
+
+    def stage(self, ready: Ready) -> Ready:
+        is_new = self._offered is None or self._offered.gradient != ready.gradient
+        if is_new and self.state.take_missed_rows():
+            raise Unavailable
+        with self.state.connected(may_reconnect=is_new) as client:
+            if is_new:
+                gradients = self.replica.gradients(ready.optimizers) if ready.weight else {}
+                squares, buffers = rules.squared_norm(gradients.values()), self.replica.buffers.changed()
+                self._tensors = gradients | buffers if ready.weight and math.isfinite(squares) else {}
+                self._offered = structs.replace(ready, squares=squares, basis=self.state.basis(ready.optimizers))
+                self.state.forget_overwritten(client, buffers)
+            assert self._offered is not None
+            generation, version = client.shard_map.generation, client.stage(ready.gradient, self._tensors)
+        return self._with_traffic(self._offered, generation=generation, shard_map=version)
+
+    def apply(self, decision: Decision) -> Decision:
+        ready, replica = self._offered, self.replica
+        assert ready is not None
+        # Another optimizer's parameters may be in a graph that is still needed.
+        others = replica.scope([number for number in range(len(replica.optimizers)) if number not in ready.optimizers])
+        skipped = set(others if self._pulls_after else range(len(replica.inventory.parameters)))
+        with self.state.connected(may_reconnect=False) as client:
+            self._forget(applied=decision.reason is None)
+            squares = self.state.pull_with(client, ready.optimizers, skipped)
+        if decision.norm is None and not decision.reason:
+            return structs.replace(decision, norm=math.sqrt(squares))
+        return decision
+
+    def abort(self) -> None:
+        self._forget(applied=False)
+
+    def close(self) -> None:
+        self.state.disconnect()
+
+    def _forget(self, applied: bool) -> None:
+        self._offered, self._tensors = None, {}
+        if self.state.client and self.state.client.compressor:
+            self.state.client.compressor.settle(applied)

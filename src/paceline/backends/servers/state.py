@@ -1,0 +1,142 @@
+"""A model whose weights are on the servers, and this worker's connection to them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from paceline.backends.base import Context, ModelState
+from paceline.backends.servers.edits import EditDetector
+from paceline.protocol.exceptions import Unavailable
+from paceline.protocol.view import ShardMap
+from paceline.server.client import ShardClient, ShardLost
+from paceline.server.snapshots import read_snapshot
+from paceline.tensors import optimizers, placement
+from paceline.tensors.compression import Traffic
+from paceline.tensors.replica import SharedState
+
+
+class ServerState(ModelState):
+    """The replica holds what was last pulled. Whatever needs a server raises Unavailable if one is lost."""
+
+    def __init__(self, context: Context, compression: str | None, by_row: bool, traffic: Traffic) -> None:
+        super().__init__(context)
+        replica = self.replica
+        for optimizer in replica.optimizers:
+            optimizers.check_runs_on_servers(optimizer)
+        elementwise = [n for n, optimizer in enumerate(replica.optimizers) if optimizers.is_elementwise(optimizer)]
+        # A parameter that has no optimizer yet may be given to any.
+        all_cut = len(elementwise) == len(replica.optimizers)
+        cuttable = range(len(replica.inventory.parameters)) if all_cut else set(replica.scope(elementwise))
+        self._shards = placement.place(replica.inventory.entries, context.cluster.num_servers, cuttable)
+        self._job = context.job
+        self._compression = compression
+        self._by_row = by_row
+        self._traffic = traffic
+        self.client: ShardClient | None = None
+        self._basis = [0] * len(replica.optimizers)
+        self._edits = EditDetector(replica.inventory)
+        self._has_missed_rows = False
+
+    def initialize(self, state: SharedState | None) -> None:
+        with self.connected() as client:
+            client.install(state or self.replica.export(True, copy=False), self._by_row, self._job.view.index)
+
+    def pull(self) -> None:
+        with self.connected() as client:
+            self.forget_overwritten(client, self.replica.buffers.changed())
+            self.pull_with(client, range(len(self._basis)), set())
+
+    def load(self, state: SharedState) -> None:
+        super().load(state)
+        self._edits.forget()
+
+    def expect_snapshot(self) -> None:
+        """The servers hear of it through their log."""
+
+    def snapshot(self, with_optimizers: bool) -> Callable[[], SharedState]:
+        with self.connected() as client:
+            sources = client.sources("snapshot")
+            rows = client.sources("rows") if with_optimizers else None
+            reader, index = client.task, self._job.view.index
+
+        def read() -> SharedState:
+            if (state := read_snapshot(sources, rows, reader, index, self.context.on_coordinator)) is None:
+                raise Unavailable
+            return state
+
+        return read
+
+    def locations(self) -> dict[str, list[str]]:
+        holders = self._shard_map.holders or [[shard] for shard in range(len(self._shards))]
+        found: dict[str, list[str]] = {}
+        pieces = [(piece, shard) for shard, pieces in enumerate(self._shards) for piece in pieces]
+        for piece, shard in sorted(pieces, key=lambda item: (item[0].index, item[0].rows or ())):
+            rows = f" (rows {piece.rows[0]}:{piece.rows[1]})" if piece.rows else ""
+            if piece.entry.kind == "parameter":
+                found.setdefault(piece.entry.name, []).extend(f"ps {server}{rows}" for server in holders[shard])
+        for table in self.replica.inventory.tables:
+            found[table.name] = [f"ps {server} (rows by hash)" for servers in holders for server in servers]
+        return found
+
+    def look_up(self, wanted: list[tuple[int, Tensor]], training: bool) -> list[Tensor]:
+        """For each table's number and distinct ids, their rows. If that fails in training, the step will too."""
+        try:
+            with self.connected() as client:
+                return client.look_up(wanted, training, self._job.view.index)
+        except Unavailable:
+            self._has_missed_rows |= training
+            raise
+
+    def take_missed_rows(self) -> bool:
+        """Whether the gradient in the making is of rows that could not be had. It says so once."""
+        missed, self._has_missed_rows = self._has_missed_rows, False
+        return missed
+
+    def basis(self, numbers: Iterable[int]) -> int:
+        """How many updates of these optimizers the pulled weights have seen."""
+        return sum(self._basis[number] for number in numbers)
+
+    def forget_overwritten(self, client: ShardClient, buffers: Iterable[int]) -> None:
+        """Has the next pull bring back these buffers, and the weights that the script has changed."""
+        if overwritten := [*self._edits.find(), *buffers]:
+            client.forget(set(overwritten))
+
+    def pull_with(self, client: ShardClient, numbers: Iterable[int], skipped: set[int]) -> float:
+        """Pulls all but `skipped`, for these optimizers. Gives the squared norm of the last update's gradient."""
+        view = self._job.view
+        squares = client.pull(view.index, skipped.__contains__ if skipped else None)
+        for number in numbers:  # The servers may be further on than the view, so staleness is never counted too low.
+            self._basis[number] = view.updates[number]
+        self.replica.buffers.remember()
+        self._edits.remember()
+        return squares
+
+    @contextmanager
+    def connected(self, may_reconnect: bool = True) -> Iterator[ShardClient]:
+        """A client lasts for one incarnation and one generation of the servers. A step must end on its first."""
+        client, job = self.client, self._job
+        is_old = client and (client.task, client.shard_map.generation) != (job.name, self._shard_map.generation)
+        if is_old and may_reconnect:
+            self.disconnect()
+        self.client = self.client or ShardClient(
+            self.replica, job, self.context.settings, self._shards, self._compression, self._traffic
+        )
+        try:
+            self.client.follow(self._shard_map)
+            yield self.client
+        except ShardLost:
+            self.disconnect()  # Some of its requests are still in flight.
+            raise Unavailable from None
+
+    def disconnect(self) -> None:
+        """The next use connects again."""
+        if self.client:
+            self.client.close()
+        self.client = None
+        self._edits.forget()
+
+    @property
+    def _shard_map(self) -> ShardMap:
+        assert self._job.view.shard_map is not None
+        return self._job.view.shard_map

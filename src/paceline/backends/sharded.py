@@ -1,0 +1,160 @@
+"""The backend of a model that is cut across workers, each of which updates its own pieces."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import structs
+from torch import Tensor, nn
+
+from paceline.backends.base import Backend, Context, ModelState
+from paceline.errors import UsageError
+from paceline.hybrid.modules import Overrides, is_called
+from paceline.hybrid.replica_group import ReplicaGroup
+from paceline.hybrid.runner import Runner
+from paceline.hybrid.sharded_state import ShardedState
+from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Vote
+from paceline.tensors import rules
+from paceline.tensors.inventory import own_name
+from paceline.tensors.replica import SharedState, decode_rates
+
+
+class CutModelState(ModelState):
+    """No worker has the whole model, so reading it is a collective operation."""
+
+    def __init__(self, context: Context, pieces: ShardedState) -> None:
+        super().__init__(context)
+        self._pieces = pieces
+
+    @property
+    def is_final(self) -> bool:
+        return self._pieces.is_whole
+
+    def initialize(self, state: SharedState | None) -> None:
+        self._pieces.initialize(state or self.replica.export(with_optimizers=True, copy=False))
+
+    def load(self, state: SharedState) -> None:
+        self._pieces.become(state)
+
+    def expect_snapshot(self) -> None:
+        """It goes to files."""
+
+    def snapshot(self, with_optimizers: bool) -> Callable[[], SharedState]:
+        state = self._pieces.gather(with_optimizers)
+        return lambda: state
+
+    def weights(self) -> SharedState:
+        return self._pieces.gather(with_optimizers=False)
+
+    def digest(self) -> str | None:
+        return None if self.is_final else self._pieces.digest()
+
+    def finalize(self, state: SharedState) -> None:
+        self._pieces.join(state)
+
+    def locations(self) -> dict[str, list[str]]:
+        inventory, shards = self.replica.inventory, self._pieces.shards
+        names = [entry.name for entry in inventory.entries[: len(inventory.parameters)]]
+        if shards is None:
+            return {name: ["worker 0, until the first batch"] for name in names}
+        return {name: ownership.homes() for name, ownership in zip(names, shards.holdings, strict=True)}
+
+    def drawing(self) -> str:
+        assert self.context.plan is not None
+        return self.context.plan.layout.draw(self._pieces.shards.cuts if self._pieces.shards else None)
+
+
+class ShardedBackend(Backend):
+    """An update is an ordinary all-reduce round, in which each piece is summed over the workers that have it."""
+
+    runner: Runner
+
+    def __init__(self, context: Context) -> None:
+        plan, replica = context.plan, context.replica
+        assert plan is not None
+        self._layout = plan.layout
+        self._group = ReplicaGroup(
+            context.job, context.collectives, context.cluster, context.settings, context.device, context.session
+        )
+        self._pieces = ShardedState(self._group, plan.layout, replica, plan.meta_init, context.device)
+        super().__init__(context, CutModelState(context, self._pieces))
+        self.runner = Runner(self._group, self._pieces, plan.layout, replica, context.forward_and_loss)
+        self._overrides = Overrides()
+        if is_called(model := plan.layout.model):
+            self._overrides.wrap(model, self.runner.call)
+        self._hooks = [model.register_state_dict_post_hook(lambda *given: self._whole_state_dict(*given))]
+        self._hooks += [optimizer.register_state_dict_pre_hook(_refuse_pieces) for optimizer in replica.optimizers]
+        self._reduced: tuple[Reduce, dict[int, Tensor], dict[int, list[rules.Term]]] | None = None
+        """The order, the summed gradients and the changed buffers, until the decision."""
+
+    def stage(self, ready: Ready) -> Ready:
+        self.abort()
+        return structs.replace(ready, sent=self._group.sent, unpacked=self._group.sent)
+
+    def reduce(self, order: Reduce) -> Vote:
+        shards = self._pieces.shards
+        assert shards is not None
+        with shards.guards.down(), self._group.together():
+            gradients, squares = shards.sum_gradients(order.optimizers, self.runner.unit / order.weight)
+            self._reduced = order, gradients, self._changed_buffers(order.share)
+        self.runner.note_reduced(order.weight)
+        return Vote(order.round, squares, self._group.sent, self._group.sent)
+
+    def apply(self, decision: Decision) -> Decision:
+        replica, shards = self.replica, self._pieces.shards
+        if self._reduced and shards and not decision.reason:
+            (order, gradients, buffers), self._reduced = self._reduced, None
+            with shards.guards.down():
+                if decision.rates is not None:
+                    replica.set_groups(decode_rates(decision.rates), add_missing=not order.share)
+                replica.apply(order.optimizers, gradients, decision.scale)
+                replica.clear_gradients()
+                shards.after_update()
+                if buffers:
+                    replica.merge_buffers(buffers)
+                replica.buffers.remember()
+        self.abort()
+        return decision
+
+    def abort(self) -> None:
+        if self._reduced:
+            self._reduced = None
+            self.replica.buffers.restore()
+
+    def run_collective(self, order: RunCollective) -> None:
+        self._group.run(order, {**self._pieces.handlers, **self.runner.handlers}, None)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        finished = self.state.is_final
+        self._pieces.close()
+        self._overrides.undo()
+        self._group.close(finished)
+
+    def _changed_buffers(self, share: float) -> dict[int, list[rules.Term]]:
+        """A stage's changes count for all the examples of its pipeline."""
+        if not self.replica.inventory.buffers:
+            return {}
+        everyones = self._group.world.everyones((share, self.replica.buffers.changed()))
+        terms: dict[int, list[rules.Term]] = {}
+        for rank, (_, theirs) in enumerate(everyones):
+            if weight := sum(everyones[other][0] for other in self._layout.grid.line("stage", rank)):
+                for index, value in theirs.items():
+                    terms.setdefault(index, []).append((value, weight))
+        return terms
+
+    def _whole_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+        """So that whatever saves the model gets its weights, and not this worker's pieces."""
+        is_cut = self.context.job.view.history > 0 and not self.state.is_final
+        if module is self._layout.model and is_cut and not self._group.is_together:
+            inventory, whole = self.replica.inventory, self.state.weights().weights
+            for key, value in state.items():
+                if isinstance(value, Tensor) and (name := own_name(key.removeprefix(prefix))) in inventory.names:
+                    state[key] = whole[inventory.entries[inventory.names[name]].name]
+
+
+def _refuse_pieces(optimizer: object) -> None:
+    raise UsageError(
+        "The optimizer has only this worker's pieces of its state while the Session is open. Use session.save(), "
+        "or call state_dict() after the Session has closed."
+    )

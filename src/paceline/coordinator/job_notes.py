@@ -1,0 +1,36 @@
+"""Notes that last as long as a job, for tasks that share no session, such as an evaluator and the chief."""
+
+from paceline.cluster import Cluster
+from paceline.coordinator import rpcs as e
+from paceline.coordinator.relay import find_directory
+from paceline.coordinator.rpc_client import RpcClient
+from paceline.errors import UsageError
+from paceline.settings import Settings
+from paceline.storage.folder import Folder, Location
+
+_GLANCE_SECONDS = 1.0
+
+
+class JobNotes:
+    def __init__(self, cluster: Cluster) -> None:
+        if cluster.coordinator is None:
+            raise UsageError("This process is alone, so there is nobody to leave a note for.")
+        self._address = cluster.coordinator
+        self._rpc_client = RpcClient(self._address, Settings.read())
+
+    def post(self, key: str, note: bytes) -> None:
+        e.put(self._rpc_client.run, "final", f"board/{key}", note)
+
+    def read(self, key: str) -> bytes | None:
+        return e.get(self._rpc_client.run, "final", f"board/{key}")
+
+    def store(self, directory: Location) -> str | None:
+        """A URL by which this task reaches the job's directory; None until the job has opened one."""
+        store = find_directory(self._rpc_client.run, self._address, Folder.at(directory).url, None)
+        return store.url if store else None
+
+    def is_reachable(self) -> bool:
+        return self._rpc_client.run_within(e.Clock(), _GLANCE_SECONDS) is not None
+
+    def close(self) -> None:
+        self._rpc_client.close()

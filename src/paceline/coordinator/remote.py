@@ -1,0 +1,157 @@
+"""Reaches a coordinator in another process. Every wait has a deadline or says whom it waits for."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+import msgspec
+import zmq
+
+from paceline.coordinator import rpcs as e
+from paceline.coordinator.client import CoordinatorClient
+from paceline.coordinator.rpc_client import RpcClient, foreign, lost
+from paceline.errors import ClusterError, PacelineError
+from paceline.protocol import messages as m
+from paceline.protocol.coordinator.status import Status
+from paceline.protocol.exceptions import EvictedError
+from paceline.settings import Settings
+from paceline.tracing import phases
+from paceline.transport.channel import TICK, Channel
+from paceline.transport.sockets import joined, split
+
+_log = logging.getLogger("paceline")
+_encode = msgspec.msgpack.Encoder().encode
+_decode_reply = msgspec.msgpack.Decoder(m.Reply).decode
+
+
+class RemoteClient(CoordinatorClient):
+    def __init__(self, address: str, hello: m.Hello, settings: Settings) -> None:
+        self.name, self.view = "", m.View()
+        self.hello = hello
+        self._address, self._settings = address, settings
+        self.channel: Channel
+        self._number = 0
+        self._rpc_client = RpcClient(address, settings)
+
+    def enter(self, idle: Callable[[], None] | None = None) -> None:
+        deadline = None
+        while True:
+            if self.name:
+                self.channel.close()
+            self.name, self.view = secrets.token_hex(6), m.View()
+            self.channel = Channel(self._address, self._settings.lease, name=self.name, heartbeats=True)
+            with suppress(EvictedError):
+                answer = self.call(self.hello, idle)
+                if isinstance(answer, m.Ok):
+                    return
+                # Whoever had the index before may be dead and not yet missed.
+                if isinstance(answer, m.IndexTaken):
+                    deadline = deadline or time.monotonic() + 1.5 * self._settings.lease
+                if isinstance(answer, m.IndexTaken) and deadline and time.monotonic() > deadline:
+                    raise ClusterError(
+                        f"{self.hello.role} {self.hello.index} is taken: it runs on {answer.host} as process "
+                        f"{answer.pid}. End that process, or give this one another index."
+                    )
+                time.sleep(2 * TICK)
+
+    def send(self, body: m.RequestBody) -> None:
+        """With `take`, for a caller that polls `channel` itself."""
+        self._number += 1
+        self.channel.send(*split(_encode(m.Request(self.name, self._number, body))))
+
+    def take(self) -> m.Reply | None:
+        """The answer to the latest request, if that is what comes next. An empty message is a probe."""
+        if not (header := self.channel.receive()):
+            return None
+        try:
+            reply = _decode_reply(joined(header, self.channel.receive_rest()))
+        except msgspec.DecodeError:
+            raise foreign(self._address) from None
+        if reply.number not in (self._number, m.UNNUMBERED):
+            return None
+        self.channel.answered()
+        return reply
+
+    def check(self) -> None:
+        if self.channel.down_for > self._settings.patience:
+            raise lost(self._address, self._settings.patience)
+
+    def tell(self, note: m.LeftLoop) -> None:
+        if not self.channel.socket.closed:
+            with suppress(zmq.Again):
+                self.channel.socket.send(_encode(note))
+
+    def leave(self, error: str) -> None:
+        self._say_briefly(m.Leave(error))
+
+    def close(self, finished: bool) -> None:
+        self._say_briefly(m.Bye(finished))
+        self.channel.close()
+        self._rpc_client.close()
+
+    def _say_briefly(self, body: m.RequestBody) -> None:
+        """A task on its way out does not wait for a coordinator that is gone. Its lease will run out instead."""
+        deadline = time.monotonic() + 2
+
+        def hurry() -> None:
+            if time.monotonic() > deadline:
+                raise lost(self._address, 2)
+
+        with suppress(PacelineError, EvictedError):
+            self.call(body, hurry)
+
+    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None) -> m.Reply:
+        self.send(body)
+        # A speculative all-reduce may have waited for the same workers before the request was made.
+        began = time.monotonic() - (phases.elapsed if isinstance(body, m.Ready) else 0.0)
+        notice = 3 * self._settings.lease
+        while not (reply := self.take()):
+            self.check()
+            if idle:
+                idle()
+            if time.monotonic() - began > notice:
+                whom = f"the coordinator at {self._address}" if self.channel.down_for else self.status().waiting
+                _log.warning("step %d has waited %.0f s for %s", self.view.step + 1, notice, whom or "the coordinator")
+                notice += min(notice, 600)
+        return reply
+
+    def rpc(self, body: e.RpcBody) -> e.RpcResult:
+        return self._rpc_client.run(body)
+
+
+def _ask_once(address: str, body: e.RpcBody, timeout: float) -> e.RpcResult | None:
+    with closing(RpcClient(address, Settings())) as rpc_client:
+        return rpc_client.run_within(body, timeout)
+
+
+def status(address: str, timeout: float) -> Status | None:
+    """None if the coordinator does not answer in time."""
+    outcome = _ask_once(address, e.Describe(), timeout)
+    return outcome.status if isinstance(outcome, e.Described) else None
+
+
+def report_absent(address: str, index: int) -> None:
+    """Tells the job not to wait for a worker that has exited for good."""
+    _ask_once(address, m.Absent(index), timeout=5)
+
+
+def report_failure(address: str, text: str) -> None:
+    """Has the run's record say why the launcher gave up."""
+    _ask_once(address, e.GiveUp(text), timeout=3)
+
+
+def reserve(address: str, count: int, timeout: float) -> e.Reservation:
+    """Fresh indices for `count` workers that will join the job, and the settings that they must share with it."""
+    deadline = time.monotonic() + timeout
+    while outcome := _ask_once(address, e.Reserve(count), deadline - time.monotonic()):
+        if isinstance(outcome, e.Reservation):
+            return outcome
+        if isinstance(outcome, m.Refused):
+            raise outcome.exception()
+        time.sleep(2 * TICK)  # No task has described the job yet.
+    raise ClusterError(
+        f"No job has answered at {address} in {timeout:g} s. Give the address that its launcher printed, "
+        "or its chief's, and check that it is still running."
+    )

@@ -1,0 +1,49 @@
+"""What a session hands to the runner of a cut model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from paceline.errors import PacelineError
+from paceline.protocol.step import RunCollective
+
+Forward = Callable[[Any], Any]
+
+
+class MicroBatch(NamedTuple):
+    inputs: Any
+    targets: Any
+    size: int
+    seed: int = 0
+
+
+class CallSpec(NamedTuple):
+    """What a caller says of its part in a job."""
+
+    batches: int = 1
+    gathers: bool = False
+    examples: int = 0
+    is_first: bool = False
+    """Of the calls that make up one update."""
+    loss_scale: float = 1.0
+
+
+@dataclass
+class ForwardAndLoss:
+    """The session's way from a batch to a loss."""
+
+    forward: Forward
+    loss: Callable[[Any, Any, Any, int], tuple[Tensor, float]]
+    to_device: Callable[[Any], Any]
+
+
+@dataclass
+class Collectives:
+    """The two requests that the worker protocol makes for a cut model."""
+
+    request: Callable[[str, bytes, bool, bool], RunCollective]
+    """See `WorkerProtocol.request_collective`."""
+    fail: Callable[[PacelineError], PacelineError | None]
+    """See `Membership.fail`."""

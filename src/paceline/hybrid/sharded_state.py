@@ -1,0 +1,219 @@
+"""Knows where a cut model's state is at any time: with the chief, in pieces, or whole again on every worker."""
+
+import socket
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from paceline.data import batch
+from paceline.errors import PacelineError, PacelineWarning, UsageError
+from paceline.hybrid import transfer
+from paceline.hybrid.cuts import Cuts, cut
+from paceline.hybrid.layout import Layout
+from paceline.hybrid.local_shards import LocalShards
+from paceline.hybrid.meta_init import MetaInit, assign, blank, is_blank
+from paceline.hybrid.probe import probe
+from paceline.hybrid.replica_group import Callers, Handlers, ReplicaGroup
+from paceline.protocol.step import RunCollective
+from paceline.tensors.replica import Replica, SharedState
+
+_CHIEF = 0
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+class ShardedState:
+    def __init__(
+        self, group: ReplicaGroup, layout: Layout, replica: Replica, meta_init: MetaInit, device: torch.device
+    ) -> None:
+        self._group, self._layout, self._replica, self._meta_init, self._device = (
+            group,
+            layout,
+            replica,
+            meta_init,
+            device,
+        )
+        self.shards: LocalShards | None = None
+        self.is_whole = False
+        """The session has ended, and the model is as the user built it."""
+        self._start: SharedState | None = None
+        """On the chief, until the pieces are dealt for good."""
+        self._is_for_good = False
+        self.handlers: Handlers = {
+            "deal": self._on_deal,
+            "gather": self._on_gather,
+            "digest": self._on_digest,
+            "join": self._on_join,
+        }
+
+    def initialize(self, state: SharedState) -> None:
+        """A pipeline is dealt at its first batch, since only a forward pass shows where to cut."""
+        self._start = state
+        self._load_buffers(state)
+        if self._layout.grid.stages == 1:
+            self._group.call("deal", self.handlers)
+
+    def needs_sample(self, trains: bool) -> bool:
+        """An evaluation may call other blocks than training does, so a cut for it holds only until then."""
+        return self.shards is None or (trains and not self._is_for_good)
+
+    def deal_stages(self, run: Callable[[], Any], trains: bool) -> None:
+        layout, inventory = self._layout, self._replica.inventory
+        self._let_go()
+        try:
+            trace = probe(layout.model, layout.blocks, self._device, run, self._group.world.wire.describe)
+        except PacelineError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"The model failed on two examples and made-up weights, which is how its stages are found: {error!r}. "
+                "Check the batch; if it is sound, use `shard` or `split` for this model."
+            ) from error
+        self._deal(
+            cut(trace, layout.blocks, inventory.parameters, layout.stages), trains or not self._replica.optimizers
+        )
+
+    def gather(self, with_optimizers: bool) -> SharedState:
+        state: SharedState = self._group.call("gather", self.handlers, with_optimizers, alone=True)
+        return state
+
+    def digest(self) -> str:
+        return str(self._group.call("digest", self.handlers))
+
+    def join(self, state: SharedState) -> None:
+        """Gives every worker the whole of `state`."""
+        self._group.call("join", self.handlers, own=state, alone=True)
+
+    def become(self, state: SharedState) -> None:
+        """Makes the model whole without the others: on its device, else where `state` is, which may be a file."""
+        self._take_whole(self._room_for(_size_of(state), 1) or torch.device("cpu"), state)
+
+    def close(self) -> None:
+        if self.shards:
+            self.shards.remove()
+        self._start = None
+
+    def _let_go(self) -> None:
+        if self.shards:
+            self.shards.remove()
+        inventory = self._replica.inventory
+        for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False):
+            assign(parameter, blank(entry.shape, entry.torch_dtype, self._device))
+        for optimizer in self._replica.optimizers:
+            optimizer.state.clear()
+
+    def _on_deal(self, order: RunCollective, callers: Callers, own: None) -> None:
+        self._let_go()
+        self._deal(None, for_good=True)
+
+    def _deal(self, cuts: Cuts | None, for_good: bool) -> None:
+        world, inventory = self._group.world, self._replica.inventory
+        shards = LocalShards(world, self._layout, self._replica, cuts)
+        boxes = shards.boxes(once=False) + self._whole_boxes(range(world.size))[len(inventory.parameters) :]
+        pieces = transfer.scatter(world, _CHIEF, inventory.entries, boxes, self._at_start)
+        self.shards, self._is_for_good = shards, for_good
+        self._start = None if for_good else self._start
+        shards.install(pieces.weights, self._group.gate)
+        self._load_buffers(pieces)
+        self._replica.load_optimizers(pieces.optimizers)
+        shards.guards.put_up()
+
+    def _load_buffers(self, state: SharedState) -> None:
+        inventory = self._replica.inventory
+        for index in inventory.buffers:
+            inventory.tensor(index).data.copy_(state.weights[inventory.entries[index].name])
+        self._replica.buffers.remember()
+
+    def _at_start(self, name: str) -> transfer.Item:
+        assert self._start is not None
+        weight, states = transfer.item_of(self._start, name)
+        return self._meta_init.completed(name, weight), states
+
+    def _pieces(self, with_optimizers: bool) -> SharedState:
+        with self.shards.guards.down() if self.shards else nullcontext():
+            return self._replica.export(with_optimizers, copy=False)
+
+    def _whole_boxes(self, ranks: range) -> list[transfer.Boxes]:
+        return [dict.fromkeys(ranks, ()) for _ in self._replica.inventory.entries]
+
+    def _on_gather(self, order: RunCollective, callers: Callers, own: None) -> SharedState:
+        ((target, with_optimizers),) = callers.items()
+        inventory, boxes = self._replica.inventory, self._whole_boxes(range(_CHIEF + 1))
+        pieces = self._pieces(with_optimizers)
+        if self.shards:
+            boxes[: len(inventory.parameters)] = self.shards.boxes(once=True)
+
+        def piece(name: str) -> transfer.Item:
+            weight, states = transfer.item_of(pieces, name) if self.shards else self._at_start(name)
+            dtype = inventory.entries[inventory.names[name]].torch_dtype
+            return weight.to(dtype), states if with_optimizers else ()
+
+        state = transfer.gather(self._group.world, target, inventory.entries, boxes, piece)
+        state.optimizers += [{} for _ in self._replica.optimizers[len(state.optimizers) :] if with_optimizers]
+        return state
+
+    def _on_digest(self, order: RunCollective, callers: Callers, own: None) -> str:
+        held = self._pieces(with_optimizers=False) if self.shards else self._start
+        tensors = [
+            tensor
+            for tensor in (held.weights.values() if held else ())
+            if isinstance(tensor, Tensor) and not is_blank(tensor)
+        ]
+        return batch.digest(self._group.world.everyones(batch.digest(tensors)))
+
+    def _on_join(self, order: RunCollective, callers: Callers, state: SharedState | None) -> None:
+        world, entries, source = self._group.world, self._replica.inventory.entries, min(callers)
+        self._let_go()
+        size, hosts = (
+            world.share(state and _size_of(state), source, range(world.size)),
+            world.everyones(socket.gethostname()),
+        )
+        room = self._room_for(size, hosts.count(socket.gethostname()))
+        takers = [rank for rank, has_room in enumerate(world.everyones(room is not None)) if has_room]
+        boxes: list[transfer.Boxes] = [dict.fromkeys(takers, ()) for _ in entries]
+        whole = transfer.scatter(world, source, entries, boxes, lambda name: transfer.item_of(state, name))  # type: ignore[arg-type]
+        if room is None and state:
+            self.become(state)  # So the weights are not lost, even without a directory.
+        else:
+            self._take_whole(room, whole)
+
+    def _take_whole(self, device: torch.device | None, state: SharedState) -> None:
+        self._let_go()
+        inventory, self.is_whole = self._replica.inventory, True
+        for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False):
+            value = state.weights[entry.name] if device else torch.empty_like(parameter)
+            assign(parameter, value.to(device or "meta"))
+        if device is None:
+            warnings.warn(
+                "The whole model does not fit in this worker's memory, so its parameters are left on the meta "
+                "device. Use the chief's model, which is mapped from files, or the Session's last checkpoint.",
+                PacelineWarning,
+                stacklevel=2,
+            )
+            return
+        self._load_buffers(state)
+        self._layout.model.to(device)
+        self._replica.load_optimizers(state.optimizers)
+
+    def _room_for(self, size: int, sharers: int) -> torch.device | None:
+        free = psutil.virtual_memory().available
+        limit = _CGROUP / "memory.max"  # A container's is below the machine's.
+        if limit.exists() and (text := limit.read_text().strip()).isdecimal():
+            free = min(free, int(text) - sharers * psutil.Process().memory_info().rss)
+        if size * sharers > 0.8 * free:
+            return None
+        if self._device.type == "cuda" and not self._layout.offload:
+            torch.cuda.empty_cache()
+            if size < 0.8 * torch.cuda.mem_get_info(self._device)[0]:
+                return self._device
+        return torch.device("cpu")
+
+
+def _size_of(state: SharedState) -> int:
+    tensors = {id(tensor): tensor for tensor in batch.tensors((state.weights, tuple(state.optimizers)))}
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors.values())

@@ -1,0 +1,1 @@
+"""Evaluation and prediction, which the workers that call them share."""

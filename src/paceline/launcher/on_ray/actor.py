@@ -1,0 +1,90 @@
+"""The actor that runs one life of a task on a node, and reports on it to the driver."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import ray
+
+from paceline.launcher.call import result_path
+from paceline.launcher.on_ray.bundle import CodeBundle
+from paceline.launcher.output import Console
+from paceline.launcher.process import ProcessSpec
+from paceline.launcher.site import Site
+
+_REPORT_SECONDS = 0.1
+_MOST_PIECES = 256  # of at most 128 KiB; beyond them the task waits for the driver, as it would for a pipe
+
+
+@dataclass
+class ActorReport:
+    pid: int
+    output: list[tuple[bool, bytes]] = field(default_factory=list)
+    """Each with whether it is from stderr."""
+    is_frozen: bool = False
+    returncode: int | None = None
+    result: bytes | None = None
+    """Of a launched function."""
+
+
+class _BufferedConsole(Console):
+    """Keeps the output unlabelled, for the driver to read as it would a local task's."""
+
+    def __init__(self) -> None:
+        super().__init__(len, len)
+        self.output: list[tuple[bool, bytes]] = []
+
+    def show(self, task: str, pieces: list[bytes], *, error: bool) -> None:
+        if pieces:
+            self.output.append((error, b"".join(pieces)))
+
+
+class _NodeSite(Site):
+    def _guardian_command(self) -> list[str]:
+        return [*super()._guardian_command(), "--as-grandchild"]
+
+
+class TaskActor:
+    """However it dies, its site's guardian ends the task and removes the folder."""
+
+    def start(self, order: ProcessSpec, parcel: CodeBundle, calls: Mapping[str, bytes], secret: str) -> ActorReport:
+        """The secret comes here, since Ray stores an actor's constructor arguments and environment."""
+        self._recorder, self._index = _BufferedConsole(), order.index
+        self._site = site = _NodeSite(self._recorder).__enter__()
+        root = "" if parcel.is_here() else str(site.scratch / "files")
+        if root:
+            parcel.unpack(root)
+        site.cwd = root + parcel.cwd
+        for name, data in calls.items():
+            (site.scratch / name).write_bytes(data)
+        os.environ["PACELINE_SECRET"] = secret
+        if not ray.get_gpu_ids():
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs are other tasks'
+        arguments = [root + argument if argument in parcel.files else argument for argument in order.arguments]
+        paths = [root + path for path in order.import_paths]
+        self._process = site.start(replace(order, arguments=arguments, import_paths=paths))
+        assert self._process.pid is not None
+        self._pid = self._process.pid
+        return ActorReport(self._pid)
+
+    def report(self) -> ActorReport:
+        process, deadline = self._process, time.monotonic() + _REPORT_SECONDS
+        while (left := deadline - time.monotonic()) > 0 and len(self._recorder.output) < _MOST_PIECES:
+            self._site.relay(left)
+            if process.poll() is not None:
+                break
+        report = ActorReport(self._pid, is_frozen=process.is_frozen(), returncode=process.poll())
+        if report.returncode is not None:
+            if (path := result_path(self._site.scratch, self._index)).exists():
+                report.result = path.read_bytes()
+            self._site.__exit__()
+        report.output, self._recorder.output = self._recorder.output, []
+        return report
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            self._process.kill()

@@ -1,0 +1,72 @@
+"""Where a job's work and weights really are."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from paceline.protocol.coordinator.status import Status
+
+
+@dataclass(frozen=True)
+class WorkerPlacement:
+    index: int
+    host: str
+    device: str
+    state: str
+    steps: int
+    examples: int
+    """In applied updates. Those of hand-fed `update` calls are not known, and not counted."""
+    bytes_sent: int
+    bytes_uncompressed: int
+    """What `bytes_sent` would have been without compression."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Counts are for this session, since each worker last joined it."""
+
+    strategy: str
+    workers: list[WorkerPlacement]
+    parameters: dict[str, list[str]]
+    """Each parameter's homes."""
+    layout: str = ""
+    """Under Hybrid, a drawing of which worker has which part."""
+
+    @classmethod
+    def of(cls, status: Status, parameters: dict[str, list[str]], layout: str = "") -> "Placement":
+        workers = [
+            WorkerPlacement(
+                task.index,
+                task.host,
+                task.device,
+                task.state,
+                task.steps,
+                task.examples,
+                task.bytes_sent,
+                task.bytes_uncompressed,
+            )
+            for task in status.tasks
+            if task.role == "worker"
+        ]
+        return cls(status.strategy, workers, parameters, layout)
+
+    def summary(self) -> str:
+        devices = Counter(
+            f"{worker.host} {worker.device}" for worker in self.workers if worker.state not in ("lost", "left")
+        )
+        homes = Counter(home.partition(" (rows")[0] for homes in self.parameters.values() for home in homes)
+        workers = ", ".join(f"{count} on {device}" for device, count in devices.most_common(8))
+        more = f" and {len(devices) - 8} more devices" if len(devices) > 8 else ""
+        tensors = ", ".join(f"{count} on {home}" for home, count in sorted(homes.items()))
+        return f"strategy {self.strategy}; workers: {workers}{more}; parameters: {tensors or 'none'}"
+
+    def __str__(self) -> str:
+        lines = [f"strategy {self.strategy}", *self.layout.splitlines()]
+        lines += [
+            f"worker {w.index}  {w.host} {w.device}  {w.state}  {w.steps:,} steps  "
+            f"{w.examples:,} examples  {w.bytes_sent:,} bytes sent"
+            + f" ({w.bytes_uncompressed:,} before compression)"
+            * (w.bytes_uncompressed != w.bytes_sent)
+            for w in self.workers
+        ]
+        width = max(map(len, self.parameters), default=0)
+        return "\n".join(lines + [f"{name:<{width}}  {', '.join(homes)}" for name, homes in self.parameters.items()])

@@ -1,0 +1,1 @@
+"""The coordinator's half of the protocol: a state machine, which starts at `machine.Machine.handle`."""

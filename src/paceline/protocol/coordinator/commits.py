@@ -1,0 +1,342 @@
+"""Turns gradients that are ready into numbered updates: the one place where a step is decided."""
+
+import math
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+
+from msgspec import structs
+
+from paceline.protocol.coordinator import balance, leases, speculation
+from paceline.protocol.coordinator.run import Run
+from paceline.protocol.coordinator.servers import Servers
+from paceline.protocol.coordinator.state import Round
+from paceline.protocol.journal import tallied
+from paceline.protocol.messages import (
+    AllReduceStats,
+    Assignment,
+    Commit,
+    CommitPart,
+    Decision,
+    Drop,
+    Group,
+    MeasureNorm,
+    Ready,
+    Reason,
+    Reduce,
+    ReducedStats,
+    Resend,
+    Vote,
+)
+
+MAX_SKIPPED_IN_A_ROW = 100
+MAX_FAILED_ROUNDS = 8
+_MAX_SCORES = 4096
+
+
+def clipping_scale(norm: float, clip_norm: float | None) -> float:
+    """As torch.nn.utils.clip_grad_norm_."""
+    return 1.0 if clip_norm is None else min(1.0, clip_norm / (norm + 1e-6))
+
+
+def on_ready(run: Run, servers: Servers, worker: str, ready: Ready) -> None:
+    run.workers.ready[worker] = ready
+    run.workers.running.pop(worker, None)
+    speculation.on_ready(run, ready)
+    _screen(run, servers, worker)
+
+
+def on_pool(run: Run, worker: str, pool: AllReduceStats) -> None:
+    if not run.is_current(worker) or run.workers.members[worker].is_leaving:
+        run.answer(worker, ReducedStats(pool.values))
+        return
+    run.workers.reducing_stats[worker] = pool
+    del run.workers.running[worker]
+
+
+def on_withdraw(run: Run, servers: Servers, worker: str) -> None:
+    """Ends each wait of its step for the other workers, of which one may hang."""
+    run.workers.members[worker].is_leaving = True
+    run.commit.speculation.weight = 0.0
+    if worker in run.workers.reducing_stats:
+        run.answer(worker, ReducedStats(run.workers.reducing_stats[worker].values))
+    screen_all(run, servers)
+
+
+def _close_pool(run: Run) -> None:
+    """Nobody is left to add to it. Whoever is ready or parked has nothing for this key."""
+    pools = {
+        worker: run.workers.reducing_stats[worker]
+        for worker in run.workers.admitted
+        if worker in run.workers.reducing_stats
+    }
+    key = next(iter(pools.values())).key
+    pools = {worker: pool for worker, pool in pools.items() if pool.key == key}
+    total = ReducedStats([sum(column) for column in zip(*(pool.values for pool in pools.values()), strict=True)])
+    for worker in pools:
+        run.answer(worker, total)
+
+
+def on_vote(run: Run, worker: str, vote: Vote) -> None:
+    round_ = run.commit.round
+    if round_ is None or round_.number != vote.round:
+        run.answer(worker, Resend())
+        return
+    del round_.awaited[worker]
+    round_.voted[worker] = None
+    if vote.squares is not None:
+        round_.squares[""] = vote.squares  # Every rank measured the same sum.
+        return
+    abort_round(run)
+    run.commit.failed_rounds += 1
+    if run.commit.failed_rounds >= MAX_FAILED_ROUNDS:
+        run.fail(
+            "ClusterError",
+            f"{MAX_FAILED_ROUNDS} all-reduces in a row failed, last on {run.name(worker)}, though every worker is "
+            f"alive. The cause: {vote.cause or 'unknown'}\nWorkers must reach each other on any port, and NCCL needs "
+            "room in /dev/shm. `--transport tcp` uses Gloo in place of NCCL, and servers need neither.",
+        )
+
+
+def on_measured(run: Run, number: int, squares: dict[int, float]) -> None:
+    if run.commit.round and run.commit.round.number == number:
+        for shard, value in squares.items():
+            run.commit.round.awaited.pop(str(shard), None)
+            run.commit.round.squares[str(shard)] = value
+
+
+def abort_round(run: Run) -> None:
+    """Gradients on servers stay ready. Those in a collective are offered again, in a new group."""
+    round_, run.commit.round, run.commit.group = run.commit.round, None, None
+    for worker in round_.voted if round_ else ():
+        if worker in run.workers.members:
+            run.answer(worker, Resend())
+
+
+def screen_all(run: Run, servers: Servers) -> None:
+    """Turns away the waiting gradients that can no longer count."""
+    if run.commit.round is None:
+        for worker in list(run.workers.ready):
+            _screen(run, servers, worker)
+
+
+def advance(run: Run, servers: Servers) -> bool:
+    """Opens or decides a round if it can, and says whether it did."""
+    if run.commit.round is not None:
+        if run.commit.round.awaited:
+            return False
+        _decide(run, servers, run.commit.round)
+        return True
+    if run.workers.reducing_stats and not run.workers.running:
+        _close_pool(run)
+        return True
+    if not run.workers.ready or (run.workers.running and len(run.workers.ready) < (run.spec.mode.quorum or math.inf)):
+        return False
+    waiting = len(run.workers.ready)
+    screen_all(run, servers)
+    if len(run.workers.ready) < waiting:
+        return True
+    parts = _lockstep_parts(run) if run.lockstep else _quorum_parts(run)
+    if parts:
+        _open_round(run, servers, parts)
+        return True
+    screen_all(run, servers)
+    return len(run.workers.ready) < waiting
+
+
+def _screen(run: Run, servers: Servers, worker: str) -> None:
+    ready, mode = run.workers.ready[worker], run.spec.mode
+    lease = leases.lease_of(run, worker)
+    staleness = sum(run.progress.updates[optimizer] for optimizer in ready.optimizers) - ready.basis
+    reason: Reason
+    if not run.takes_updates:
+        reason = "stale"
+    elif (
+        not (run.recovery.initialized and run.is_current(worker))
+        or run.workers.members[worker].is_leaving
+        or (mode.servers and ready.generation != servers.generation)
+        or (ready.assignment and (lease is None or lease.number != ready.assignment))
+    ):
+        reason = "retry"
+    elif mode.max_staleness is not None and staleness > mode.max_staleness:
+        reason = "stale"
+        if ready.assignment:
+            leases.cancel(run, worker)
+    else:
+        if mode.servers and ready.shard_map < servers.widened:
+            run.answer(worker, Resend())
+        return
+    if mode.servers:
+        servers.append(Drop(worker, ready.gradient))
+    run.answer(worker, Decision(reason))
+
+
+def _lockstep_parts(run: Run) -> dict[str, Ready]:
+    """Every member is ready or parked. Gradients are summed in order of seniority, so that runs repeat."""
+    parts = {worker: run.workers.ready[worker] for worker in run.workers.admitted if worker in run.workers.ready}
+    leased = [worker for worker, ready in parts.items() if ready.assignment]
+    if leased and run.shares_batches:
+        lease = run.data.leases[leases.SHARED]
+        if len(leased) < len(parts) or len(leased) + len(lease.passed) < len(lease.holders):
+            leases.cancel(run, leases.SHARED)
+            return {}
+    first = next(iter(parts))
+    for worker, ready in parts.items():
+        if ready.optimizers != parts[first].optimizers:
+            run.fail(
+                "MismatchError",
+                f"At step {run.progress.step}, {run.name(first)} updates optimizers {list(parts[first].optimizers)} "
+                f"and {run.name(worker)} updates {list(ready.optimizers)}. Under a synchronous strategy, make "
+                "the same updates in the same order on every worker.",
+            )
+            return {}
+    return parts
+
+
+def _quorum_parts(run: Run) -> dict[str, Ready]:
+    """A full quorum for one set of optimizers, or whatever there is if nobody is left to fill it."""
+    groups: dict[tuple[int, ...], dict[str, Ready]] = {}
+    for worker, ready in run.workers.ready.items():
+        group = groups.setdefault(ready.optimizers, {})
+        group[worker] = ready
+        if len(group) == run.spec.mode.quorum:
+            return group
+    return {} if run.workers.running else next(iter(groups.values()))
+
+
+def _open_round(run: Run, servers: Servers, parts: dict[str, Ready]) -> None:
+    round_ = run.commit.round = Round(run.number(), parts)
+    counted = [ready for ready in parts.values() if ready.weight]
+    # A sum that was made ahead may lack terms, so its norm says nothing until that is ruled out.
+    if not counted or not all(
+        math.isfinite(ready.loss + (0 if ready.assumed_weight else ready.squares)) for ready in counted
+    ):
+        round_.squares[""] = math.nan
+    elif not (run.spec.mode.servers or counted[0].alone):
+        present = _union(ready.present for ready in parts.values())
+        round_.assumed_weight = speculation.guessed_weight(run, parts, present)
+        if round_.assumed_weight:
+            round_.squares[""] = counted[0].squares
+        else:
+            _start_collective(run, round_, present)
+    elif len(counted) == 1:
+        round_.squares[""] = counted[0].squares
+    elif run.spec.clip_norm is not None:
+        # The norm of a sum cannot be had from the norms of its terms.
+        round_.awaited = {str(shard): None for shard in range(len(servers.holders))}
+        servers.append(MeasureNorm(round_.number, _log_parts(parts)))
+
+
+def _union(flags: Iterable[bytes]) -> bytes:
+    distinct = set(flags)
+    return reduce(or_, map(int.from_bytes, distinct)).to_bytes(max(map(len, distinct)))
+
+
+def _start_collective(run: Run, round_: Round, present: bytes) -> None:
+    """Those who sit out take part with nothing, so that one group serves for a whole membership."""
+    workers = [worker for worker in run.workers.admitted if run.workers.behind.get(worker) != "model"]
+    if run.commit.group is None or run.commit.ranks != workers:
+        gpus = {run.workers.members[worker].gpu for worker in workers}
+        run.commit.ranks = workers
+        run.commit.group = Group(
+            run.number(),
+            workers[0],
+            len(workers),
+            own_gpus=len(gpus - {""}) == len(workers),
+            may_share=all(run.workers.members[worker].may_share for worker in workers),
+        )
+    total = sum(ready.weight for ready in round_.parts.values())
+    first = next(iter(round_.parts.values()))
+    speculation.on_ordered(run, first.optimizers, present)
+    for rank, worker in enumerate(workers):
+        group = structs.replace(run.commit.group, rank=rank)
+        share = round_.parts[worker].weight / total if worker in round_.parts else 0.0
+        round_.awaited[worker] = None
+        run.answer(worker, Reduce(round_.number, group, share, first.optimizers, present, total))
+
+
+def _log_parts(parts: dict[str, Ready]) -> list[CommitPart]:
+    return [CommitPart(worker, ready.gradient, ready.weight) for worker, ready in parts.items()]
+
+
+def _decide(run: Run, servers: Servers, round_: Round) -> None:
+    run.commit.round, run.commit.failed_rounds = None, 0
+    parts, spec = round_.parts, run.spec
+    first = next(iter(parts.values()))
+    weight = sum(ready.weight for ready in parts.values())
+    loss = sum(ready.loss * (ready.weight / weight) for ready in parts.values() if ready.weight) if weight else math.nan
+    scale = round_.assumed_weight / weight if round_.assumed_weight else 1.0
+    norm = scale * math.sqrt(math.fsum(round_.squares.values())) if round_.squares else None
+    finite = norm is None or math.isfinite(norm)
+    if norm is not None and finite:
+        scale *= clipping_scale(norm, spec.clip_norm)
+    if round_.assumed_weight or round_.voted:
+        speculation.on_summed(run, len(parts), weight, bool(round_.assumed_weight))
+    if first.assignment and run.shares_batches:
+        balance.observe(run, parts)
+    if spec.scales_loss and weight:
+        run.progress.rescale(finite)
+
+    if finite:
+        _count_update(run, parts)
+        if spec.mode.servers:
+            servers.append(Commit(_log_parts(parts), first.optimizers, first.rates, scale))
+    elif spec.mode.servers:
+        for worker, ready in parts.items():
+            servers.append(Drop(worker, ready.gradient))
+    run.commit.skipped_in_a_row = 0 if finite else run.commit.skipped_in_a_row + 1
+
+    assignments = _deal_next(run, parts)
+    same_batches = len(parts) > 1 and all(ready.digest and ready.digest == first.digest for ready in parts.values())
+    leader, tally = run.leader, tallied(*(ready.tally for ready in parts.values()))
+    for worker in parts | round_.voted:
+        decision = Decision(None if finite else "nonfinite", loss, norm, scale, assignments.get(worker))
+        decision.same_batches, decision.weight, decision.tally = same_batches, weight, tally
+        if run.lockstep and (worker not in parts or parts[worker].rates != first.rates):
+            decision.rates = first.rates
+        if worker == leader:
+            decision.scores, run.commit.scores = run.commit.scores, []
+        run.answer(worker, decision)
+    if run.commit.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+        run.fail(
+            "DataError",
+            f"{MAX_SKIPPED_IN_A_ROW} updates in a row after step {run.progress.step} were skipped, as their loss or "
+            "gradient was not finite or had no weight. Lower the learning rate, or check the data.",
+        )
+
+
+def _count_update(run: Run, parts: dict[str, Ready]) -> None:
+    progress, first = run.progress, next(iter(parts.values()))
+    progress.step += 1
+    progress.updates = [count + (number in first.optimizers) for number, count in enumerate(progress.updates)]
+    run.recovery.has_copy, run.recovery.copying = False, None
+    for ready in parts.values():
+        progress.examples += ready.examples
+        if ready.scores and len(run.commit.scores) < _MAX_SCORES:
+            run.commit.scores.append(ready.scores)
+    if not first.point.after and first.point.call == len(progress.calls):
+        call = progress.calls[-1]
+        call.last_step, call.tally = progress.step, tallied(call.tally, *(ready.tally for ready in parts.values()))
+    if run.lockstep:
+        run.recovery.transfer = None
+        if len(parts) < len(run.workers.admitted):
+            for worker in run.workers.admitted:
+                if worker not in parts and worker not in run.workers.behind:
+                    run.set_behind(
+                        worker,
+                        "script",
+                        sat_out=run.workers.members[worker].point == first.point and not first.point.after,
+                    )
+
+
+def _deal_next(run: Run, parts: dict[str, Ready]) -> dict[str, Assignment]:
+    """Uses up the round's leases. The next ones ride on the decision, which saves a round trip."""
+    leased = [worker for worker, ready in parts.items() if ready.assignment and leases.lease_of(run, worker)]
+    if not leased:
+        return {}
+    go_on = not run.stopped and not run.needs_boundary(parts[leased[0]].point)
+    if run.shares_batches:
+        go_on &= not run.data.leases[leases.SHARED].passed
+    for worker in leased[:1] if run.shares_batches else leased:
+        leases.use_up(run, worker, parts[worker].used)
+    return leases.assign(run, leased) if go_on else {}

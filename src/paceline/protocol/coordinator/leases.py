@@ -1,0 +1,178 @@
+"""Deals the spans of the live `batches` call, and takes back those that were not used."""
+
+from itertools import cycle, islice
+
+from msgspec import structs
+
+from paceline.protocol.coordinator import balance
+from paceline.protocol.coordinator.run import Run
+from paceline.protocol.coordinator.state import Lease
+from paceline.protocol.journal import Call
+from paceline.protocol.ledger import Span
+from paceline.protocol.messages import Assignment
+
+SHARED = ""
+
+
+def lease_of(run: Run, worker: str) -> Lease | None:
+    return run.data.leases.get(SHARED if run.shares_batches else worker)
+
+
+def assign(run: Run, workers: list[str]) -> dict[str, Assignment]:
+    """Something for each of `workers`, as far as the data goes."""
+    if run.shares_batches:
+        return _deal_slices(run, workers)
+    if run.by_files:
+        return _deal_files(run, workers)
+    if run.spec.mode.period:
+        return _deal_periods(run, workers, run.spec.mode.period)
+    return {worker: whole for worker in workers if (whole := _deal_whole(run, worker))}
+
+
+def _deal_files(run: Run, workers: list[str]) -> dict[str, Assignment]:
+    """Each goes on in the file that it has. In lockstep, those that have one make up the batch between them."""
+    assert run.data.spec is not None
+    mode, ledger = run.spec.mode, run.ledger
+    for worker in workers:
+        if spans := run.data.reserved.pop(worker, None) or list(filter(None, [ledger.take(1)])):
+            run.data.leases[worker] = Lease(run.number(), spans, {worker: None})
+    leases = {worker: run.data.leases[worker] for worker in workers if worker in run.data.leases}
+    parts = 1 if mode.period else mode.quorum or len(leases)
+    return {
+        worker: Assignment(
+            lease.number,
+            lease.spans[0],
+            offset=ledger.within.get(ledger.serial(lease.spans[0]), 0),
+            size=max((run.data.spec.batch_size + parts - 1 - part % parts) // parts, 1),
+        )
+        for part, (worker, lease) in enumerate(leases.items())
+    }
+
+
+def _deal_periods(run: Run, workers: list[str], period: int) -> dict[str, Assignment]:
+    """A batch for each local step, dealt in turns so that the end of the data is shared evenly."""
+    assert run.data.spec is not None
+    hands: dict[str, list[Span]] = {}
+    for worker in islice(cycle(workers), period * len(workers)):
+        if (span := run.ledger.take(run.data.spec.batch_size)) is None:
+            break
+        hands.setdefault(worker, []).append(span)
+    for worker, spans in hands.items():
+        run.data.leases[worker] = Lease(run.number(), spans, {worker: None})
+    return {
+        worker: Assignment(run.data.leases[worker].number, spans[0], more=spans[1:]) for worker, spans in hands.items()
+    }
+
+
+def _deal_slices(run: Run, workers: list[str]) -> dict[str, Assignment]:
+    """One global batch, as a slice for each of `workers`."""
+    assert run.data.spec is not None
+    span = run.ledger.take(run.data.spec.batch_size)
+    if span is None:
+        return {}
+    lease = run.data.leases[SHARED] = Lease(run.number(), [span], dict.fromkeys(workers))
+    upcoming = run.ledger.peek(run.data.spec.batch_size, run.data.spec.lookahead)
+    return {
+        worker: Assignment(lease.number, span, part, len(workers), upcoming, portion=portion)
+        for part, (worker, portion) in enumerate(zip(workers, balance.of(run, workers), strict=True))
+    }
+
+
+def _deal_whole(run: Run, worker: str) -> Assignment | None:
+    """A span for `worker` alone, and more that it may prefetch."""
+    assert run.data.spec is not None and run.spec.mode.quorum is not None
+    size = -(-run.data.spec.batch_size // run.spec.mode.quorum)
+    queue = run.data.reserved.pop(worker, [])
+    while len(queue) <= run.data.spec.lookahead and (span := run.ledger.take(size)):
+        queue.append(span)
+    if not queue:
+        if not run.data.reserved:
+            return None
+        slowest, spans = next(iter(run.data.reserved.items()))  # They are in the order of their last deals.
+        queue.append(spans.pop())
+        if not spans:
+            del run.data.reserved[slowest]
+    lease = run.data.leases[worker] = Lease(run.number(), [queue.pop(0)], {worker: None})
+    if queue:
+        run.data.reserved[worker] = queue
+    return Assignment(lease.number, lease.spans[0], upcoming=queue.copy())
+
+
+def use_up(run: Run, worker: str, used: int | None = None) -> None:
+    """With `used`, only so many of its batches or examples; the others stay to be done."""
+    lease = run.data.leases.pop(SHARED if run.shares_batches else worker)
+    if run.by_files:
+        serial = run.ledger.serial(lease.spans[0])
+        offset = run.ledger.within.pop(serial, 0)
+        if used is not None:
+            run.ledger.within[serial], run.data.reserved[worker] = offset + used, lease.spans
+        return
+    for span in [] if used is None else lease.spans[used:]:
+        run.ledger.give_back(span)
+
+
+def let_pass(run: Run, worker: str, number: int, used: int | None) -> None:
+    """A worker skipped its batch. The span is used up once all its holders have."""
+    lease = lease_of(run, worker)
+    if lease and lease.number == number:
+        lease.passed[worker] = None
+        if len(lease.passed) == len(lease.holders):
+            use_up(run, worker, used)
+
+
+def cancel(run: Run, holder: str) -> None:
+    if lease := run.data.leases.pop(holder, None):
+        for span in reversed(lease.spans):
+            run.ledger.give_back(span)
+
+
+def pause(run: Run, worker: str) -> None:
+    """`worker` asks for a batch. It keeps its file, which it has open, and what it may have prefetched."""
+    if run.by_files:
+        if lease := run.data.leases.pop(worker, None):
+            run.data.reserved[worker] = lease.spans
+    elif run.lockstep:
+        release(run, worker)
+    else:
+        cancel(run, worker)
+
+
+def release(run: Run, worker: str) -> None:
+    """Takes back all that `worker` holds. A batch that it shared will be dealt again."""
+    shared = run.data.leases.get(SHARED)
+    if shared and worker in shared.holders and worker not in shared.passed:
+        cancel(run, SHARED)
+    cancel(run, worker)
+    for span in run.data.reserved.pop(worker, []):
+        run.ledger.give_back(span)
+
+
+def release_all(run: Run) -> None:
+    cancel(run, SHARED)
+    for worker in [*run.data.leases, *run.data.reserved]:
+        release(run, worker)
+
+
+def end_epoch(run: Run, epoch: int, length: int) -> None:
+    def exists(span: Span) -> bool:
+        return span.epoch != epoch or span.start < length
+
+    if run.data.exhausted == (epoch, length):
+        return
+    run.data.exhausted = (epoch, length)
+    for lease in run.data.leases.values():
+        lease.spans = list(filter(exists, lease.spans))
+    run.data.leases = {holder: lease for holder, lease in run.data.leases.items() if lease.spans}
+    run.data.reserved = {
+        worker: kept for worker, spans in run.data.reserved.items() if (kept := list(filter(exists, spans)))
+    }
+    run.ledger.end_epoch(epoch, length)
+
+
+def settled_call(run: Run) -> Call:
+    """A copy of the latest call, in which whatever is not committed counts as still to be done."""
+    ledger = run.ledger.copy()
+    for spans in (*(lease.spans for lease in run.data.leases.values()), *run.data.reserved.values()):
+        for span in spans:
+            ledger.give_back(span)
+    return structs.replace(run.progress.calls[-1], ledger=ledger)

@@ -1,0 +1,348 @@
+"""The coordinator: one function from an event to the replies that it causes.
+
+The state is plain data and no clock is read, so replaying the events rebuilds it exactly.
+"""
+
+from msgspec import Struct, structs
+
+from paceline.protocol import messages as m
+from paceline.protocol.coordinator import boundaries, collectives, commits, leases, recovery, requests, work
+from paceline.protocol.coordinator.run import Run
+from paceline.protocol.coordinator.servers import Servers
+from paceline.protocol.coordinator.state import Member, Workers
+from paceline.protocol.coordinator.tasks import Departure, TaskRecord, objection
+
+_REMEMBERED = 200
+
+
+class Machine(Struct):
+    tasks: dict[str, TaskRecord] = {}
+    names: dict[tuple[m.Role, int], str] = {}
+    """Of `tasks`, by role and index."""
+    departed: dict[str, Departure] = {}
+    """The latest, up to a few more than the job lists: for `status`, and so that a late Hello is not let in."""
+    first: m.Hello | None = None
+    servers: Servers | None = None
+    expected: dict[int, None] = {}
+    """Listed workers that the next session waits for."""
+    runs: dict[int, Run] = {}
+    """By the order in which a script opens its sessions."""
+    opening: dict[int, dict[str, m.Open]] = {}
+    """By session, the workers that want it while others are still in an earlier one."""
+    absent: list[int] = []
+    replies: list[tuple[str, m.Reply]] = []
+
+    @property
+    def latest(self) -> Run | None:
+        return next(reversed(self.runs.values()), None)
+
+    @property
+    def run(self) -> Run | None:
+        """The session in progress."""
+        run = self.latest
+        return run if run and run.live else None
+
+    def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
+        touched = self._apply(event)
+        self._settle(touched)
+        replies, self.replies = self.replies, []
+        return replies
+
+    def run_of(self, name: str) -> Run | None:
+        task = self.tasks.get(name)
+        return None if task is None or task.session is None else self.runs[task.session]
+
+    def _apply(self, event: m.Event) -> Run | None:
+        run = self.run
+        match event:
+            case m.Request():
+                return self._on_request(event.sender, event.number, event.body)
+            case m.Lost() if event.task in self.tasks:
+                run = self.run_of(event.task)
+                self._remove_task(event.task, event.why)
+            case m.LeftLoop() if (
+                run and event.task in run.workers.members and run.workers.members[event.task].point == event.point
+            ):
+                requests.move(run, event.task, m.ProgramPoint(event.point.call, True))
+            case m.Withdraw() if run and self.servers and event.task in run.workers.members:
+                commits.on_withdraw(run, self.servers, event.task)
+            case m.Absent(index=None):
+                self.expected = {}
+                if run:
+                    run.workers.expected = {}
+            case m.Absent(index=int(index)):
+                self.absent = [*self.absent[-_REMEMBERED:], index]
+                self._stop_expecting(index)
+            case m.Published() if self.servers:
+                self._dismiss_draining(saved_step=event.step)
+            case m.SessionFailed() if run:
+                run.fail(event.error, event.text)
+            case m.Trace() if self.servers:
+                self.servers.append(event)
+            case m.JobOver():
+                for server in self.servers.slots if self.servers else ():
+                    if server and server.fetching:  # An answer to a request that it has moved on from would be ignored.
+                        self._reply(server.name, m.Exit())
+                        self._remove_task(server.name, "finished")
+        return run
+
+    def _on_request(self, name: str, number: int, body: m.RequestBody) -> Run | None:
+        task = self.tasks.get(name)
+        if task is None:
+            if isinstance(body, m.Hello) and name not in self.departed:
+                self._on_hello(name, number, body)
+            else:
+                self.replies.append((name, m.Reply(number, m.Evicted())))
+            return None
+        if number <= task.number:
+            if number == task.number and task.reply:
+                self.replies.append((name, task.reply))
+            return None
+        task.number, task.reply = number, None
+        run = self.run_of(name)
+        match body:
+            case m.Bye():
+                self._reply(name, m.Ok())
+                self._remove_task(name, "finished" if body.finished else "left")
+            case m.FetchLog() if task.hello.role == "ps":
+                assert self.servers is not None
+                self.servers.fetch(task.hello.index, body)
+                if body.measured and self.run:
+                    commits.on_measured(self.run, *body.measured)
+            case m.Fail() if task.hello.role == "ps":
+                if self.run:
+                    self.run.fail(body.error, body.text)
+                self._reply(name, m.Ok())
+            case m.Open() if task.hello.role == "worker":
+                self._remove_member(name)
+                self.opening.setdefault(body.session, {})[name] = body
+            case m.Leave():
+                self._remove_member(name)
+                self._reply(name, m.Ok())
+            case _ if run is not None:
+                self._in_session(run, name, body)
+            case _:
+                self._reply(name, m.Refused("UsageError", f"{type(body).__name__} was sent outside a session."))
+        return run
+
+    def _on_hello(self, name: str, number: int, hello: m.Hello) -> None:
+        if hello.role == "ps" and not hello.servers:
+            if self.first is None:
+                self.replies.append((name, m.Reply(number, m.Resend())))
+                return
+            hello = structs.replace(hello, servers=self.first.servers, copies=self.first.copies)
+        if problem := objection(hello, self.first or hello):
+            self.replies.append((name, m.Reply(number, m.Refused("ClusterError", problem))))
+            return
+        if (other := self.names.get((hello.role, hello.index))) is not None:
+            theirs = self.tasks[other].hello
+            self.replies.append((name, m.Reply(number, m.IndexTaken(theirs.host, theirs.pid))))
+            return
+        if self.servers is None:
+            self.first, self.servers = hello, Servers([None] * hello.servers, hello.copies)
+            self.expected = {index: None for index in range(hello.workers) if index not in self.absent}
+        self.tasks[name], self.names[hello.role, hello.index] = TaskRecord(hello, number), name
+        if hello.role == "ps":
+            self.servers.join(hello.index, name, hello.address)
+        self._reply(name, m.Ok())
+
+    def _in_session(self, run: Run, name: str, body: m.RequestBody) -> None:
+        assert self.servers is not None
+        if isinstance(body, m.Ready):
+            self.tasks[name].offered = body.examples
+        if isinstance(body, m.Ready | m.Vote):
+            self.tasks[name].sent, self.tasks[name].unpacked = body.sent, body.unpacked
+        requests.on_request(run, self.servers, name, body)
+        if isinstance(body, m.Finish) and run.closed:
+            self.expected = {run.workers.members[member].index: None for member in run.workers.admitted}
+
+    def _must_wait(self, request: m.Open) -> bool:
+        """Whether the session has yet to begin, and cannot before some workers have left the one they are in."""
+        run = self.runs.get(request.session)
+        if run is None and request.session < max(self.runs, default=0):
+            return False
+        if run is not None and not run.must_restart:
+            return False
+        if request.journal_copy and self.run and not self.run.recovery.history:
+            text = "The other workers are in a later Session, and the coordinator has lost its record of this one."
+            self.run.fail("JobError", f"{text} They go on without this worker.")
+            self._flush(self.runs[max(self.runs)])
+        previous = run or self.run
+        return previous is not None and bool(previous.workers.members)
+
+    def _open(self, name: str, request: m.Open) -> None:
+        task = self.tasks[name]
+        index, run = task.hello.index, self.runs.get(request.session)
+        if run is None and request.session < max(self.runs, default=0):
+            text = "The coordinator has lost its record of this session. Start the whole job again."
+            self._reply(name, m.Refused("JobError", text))
+            return
+        if run is None or run.must_restart:
+            if self.run:
+                self.run.fail("JobError", "The other workers gave this session up. See their errors.")
+            run = self.runs[request.session] = Run(request.spec, Workers({} if run else self.expected))
+            run.progress.updates = [0] * request.spec.optimizers
+            self.expected = {}
+        run.workers.expected.pop(index, None)
+        if 0 < run.spec.mode.ranks <= index:
+            text = f"Worker {index} cannot join, as the model is cut across {run.spec.mode.ranks} workers."
+            self._reply(name, m.Refused("ClusterError", f"{text} Start the job again with more; it resumes."))
+        elif refusal := run.failure or recovery.refusal_of_spec(run, index, request.spec.agreed):
+            if not run.recovery.history:
+                run.fail(refusal.error, refusal.text)
+            if run.failure:
+                self.expected[index] = None
+            self._reply(name, refusal)
+        else:
+            task.session, task.device = request.session, request.device
+            task.steps = task.examples = task.sent = task.unpacked = 0
+            memory = None if run.recovery.history else request.journal_copy
+            run.workers.members[name] = Member(
+                index,
+                request.gpu,
+                keeps_journal=request.keeps_journal,
+                journal_copy=memory,
+                may_share=request.may_share,
+            )
+            if memory and memory.stop_at is not None:
+                run.stop_at = memory.stop_at
+            if run.directory is None or (index == 0 and not run.recovery.history):
+                run.directory = request.directory
+            run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.data.spec is not None))
+        self._flush(run)
+
+    def _remove_member(self, name: str) -> None:
+        run, task = self.run_of(name), self.tasks[name]
+        for waiting in self.opening.values():
+            waiting.pop(name, None)
+        task.session = None
+        if run is None:
+            return
+        assert self.servers is not None
+        collectives.on_loss(run, task.hello.index)
+        if run.failure or not run.recovery.history:
+            self.expected[task.hello.index] = None
+        underway = (run.commit.round is not None, leases.SHARED in run.data.leases)
+        if run.commit.round and (
+            name in run.commit.round.parts or name in run.commit.round.awaited or name in run.commit.round.voted
+        ):
+            run.commit.round.voted.pop(name, None)
+            commits.abort_round(run)
+        if run.live:
+            recovery.on_done(run, name, m.Next(m.END, "close"))
+            leases.release(run, name)
+        work.release(run, name)
+        run.stop_waiting(name)
+        for table in (
+            run.workers.members,
+            run.workers.admitted,
+            run.workers.behind,
+            run.workers.running,
+            run.workers.ready,
+            run.workers.reducing_stats,
+        ):
+            table.pop(name, None)
+        run.workers.collective_requests.pop(name, None)
+        # The others' gradients are affected only through those two, so many deaths at once cost one screening.
+        if run.live and underway != (run.commit.round is not None, leases.SHARED in run.data.leases):
+            commits.screen_all(run, self.servers)
+
+    def _remove_task(self, name: str, why: str) -> None:
+        assert self.servers is not None and self.first is not None
+        self._remove_member(name)
+        task = self.tasks.pop(name)
+        del self.names[task.hello.role, task.hello.index]
+        if task.reply is None:
+            self.replies.append((name, m.Reply(task.number, m.Evicted())))
+        task.reply = None
+        self.departed[name] = Departure(task, why, self.latest.progress.step if self.latest else 0)
+        if len(self.departed) > _REMEMBERED + self.first.workers + self.first.servers:
+            del self.departed[next(iter(self.departed))]
+        if task.hello.role == "worker":
+            self._stop_expecting(task.hello.index)
+            self.servers.append(m.Drop(name, None))
+            return
+        self.servers.lose(task.hello.index)
+        run = self.run
+        if run and run.spec.mode.servers:
+            commits.abort_round(run)
+            if not (self.servers.whole and run.recovery.initialized):
+                recovery.forget_state(run, self.servers)
+                commits.screen_all(run, self.servers)
+
+    def _stop_expecting(self, index: int) -> None:
+        self.expected.pop(index, None)
+        if self.run:
+            self.run.workers.expected.pop(index, None)
+
+    def _settle(self, touched: Run | None) -> None:
+        servers = self.servers
+        if servers is None:
+            return
+        if touched is not None and touched is not self.run:
+            while work.advance(touched):
+                pass
+            self._flush(touched)
+        for session, waiting in list(self.opening.items()):
+            # They all wait for the same thing, so ask only for the newest.
+            if not (waiting and self._must_wait(waiting[next(reversed(waiting))])):
+                for name, request in self.opening.pop(session).items():
+                    self._open(name, request)
+        if run := self.latest:
+            if run.workers.members and self.absent:
+                collectives.on_absent(run, self.absent)
+            while run.live and (
+                recovery.copy_missing_shards(run, servers)
+                or commits.advance(run, servers)
+                or boundaries.advance(run, servers)
+                or work.advance(run)
+                or collectives.advance(run)
+            ):
+                pass
+            self._flush(run)
+        if servers.slots:
+            if self.run is None:
+                servers.end_generation()
+            self._dismiss_draining(saved_step=-1)
+            for name, records in servers.deliveries():
+                self._reply(name, records)
+
+    def _dismiss_draining(self, saved_step: int) -> None:
+        """A server that was told to stop goes once its shards are safe, or cannot be made so."""
+        assert self.servers is not None
+        run = self.run
+        needed, step = (
+            run and run.spec.directory and run.recovery.initialized and run.donor,
+            run.progress.step if run else 0,
+        )
+        for index, server in enumerate(self.servers.slots):
+            if not (server and server.draining):
+                continue
+            server.drained_at = step if server.drained_at is None else min(server.drained_at, step)
+            # A session that has been stopped is about to close, for which it needs its servers.
+            is_saved = saved_step >= server.drained_at and not (run and run.stopped)
+            if not needed or is_saved or self.servers.is_spare(index):
+                self._reply(server.name, m.Exit())
+                self._remove_task(server.name, "left")
+
+    def _flush(self, run: Run) -> None:
+        assert self.servers is not None
+        if not run.answers:
+            return
+        answers, run.answers, viewer = run.answers, [], requests.ViewBuilder(run, self.servers)
+        for name, answer in answers:
+            if name not in run.workers.members:
+                continue
+            if isinstance(answer, m.Decision) and answer.reason is None:
+                task = self.tasks[name]
+                task.steps, task.examples, task.offered = task.steps + 1, task.examples + task.offered, 0
+            run.workers.members[name].step = answer.step if isinstance(answer, m.End) else run.progress.step
+            run.workers.members[name].told_to_stop |= run.stopped
+            self._reply(name, answer, viewer.view(name))
+
+    def _reply(self, name: str, answer: m.Answer, view: m.View | None = None) -> None:
+        task = self.tasks[name]
+        if view is None and task.hello.role == "ps" and isinstance(answer, m.Ok) and self.servers:
+            view = m.View(index=self.servers.index, shard_map=self.servers.shard_map)
+        task.reply = m.Reply(task.number, answer, view)
+        self.replies.append((name, task.reply))

@@ -1,0 +1,127 @@
+"""A seated worker's dealings with its session: where each request goes, and the view that comes back."""
+
+from paceline.protocol import messages as m
+from paceline.protocol.coordinator import boundaries, commits, journal_copies, leases, recovery, speculation, work
+from paceline.protocol.coordinator.run import Run
+from paceline.protocol.coordinator.servers import Servers
+from paceline.protocol.journal import JournalDelta
+
+_BESIDE_WORK = (m.Work, m.TakeSnapshot, m.Stop, m.HookState, m.Epochs, m.CollectiveRequest)
+
+
+def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> None:
+    # A new request replaces one that its sender has stopped waiting for.
+    if run.stop_waiting(name) and name in run.workers.admitted:
+        run.workers.running[name] = None
+    if (run.work.jobs or run.work.predictions or run.work.working) and not isinstance(body, _BESIDE_WORK):
+        work.release(run, name)
+    if run.failure:
+        run.answer(name, run.failure)
+        return
+    match body:
+        case m.Ready() if run.closed:
+            run.answer(name, m.Decision("stale"))
+        case m.Ready():
+            move(run, name, body.point)
+            commits.on_ready(run, servers, name, body)
+        case m.AllReduceStats():
+            commits.on_pool(run, name, body)
+        case m.CollectiveRequest() if run.closed:
+            run.answer(name, run.closed)
+        case m.CollectiveRequest():
+            run.workers.collective_requests[name] = body
+        case m.Vote():
+            commits.on_vote(run, name, body)
+        case m.Next():
+            move(run, name, body.point)
+            boundaries.on_next(run, name, body)
+        case m.Initialized():
+            recovery.on_initialized(run, name, body)
+        case m.Work():
+            work.on_work(run, name, body)
+        case m.TakeSnapshot():
+            available = run.live and run.recovery.initialized and run.workers.behind.get(name) != "model"
+            if available and run.spec.mode.servers and body.unless_step != run.progress.step:
+                servers.snapshot(name, body.optimizer)
+            run.answer(name, m.SnapshotTaken(journal_copies.delta_since(run, body.told) if available else None))
+        case m.PrepareSnapshot():
+            if run.live and run.recovery.initialized and run.spec.mode.servers:
+                servers.append(m.SnapshotSoon(servers.sources))
+            run.answer(name, m.Ok())
+        case m.Resume():
+            calls = run.progress.calls
+            run.answer(name, m.ResumeAt(len(calls) - bool(calls and calls[-1].signature == body.signature)))
+        case m.HookState():
+            run.hook_state = run.hook_state if body.state is None else body.state
+            run.answer(name, m.HookState(run.hook_state if body.state is None else None))
+        case m.Epochs():
+            loops = run.progress.loops
+            loops[body.number] = max(body.loop, loops.get(body.number, body.loop))
+            run.answer(name, m.LoopState(loops[body.number]))
+        case m.Stop():
+            run.stop_at = body.at_step if run.stop_at is None else min(run.stop_at, body.at_step)
+            commits.screen_all(run, servers)
+            run.answer(name, m.Ok())
+        case m.Withdraw():
+            commits.on_withdraw(run, servers, name)
+            run.answer(name, m.Ok())
+        case m.Finish():
+            run.closed = m.Closed(body.where, run.workers.members[name].index)
+            for worker in [name, *run.workers.waiting]:
+                request = run.workers.waiting.get(worker)
+                if request is None:
+                    run.answer(worker, run.closed)
+                else:
+                    boundaries.on_next(run, worker, request)
+        case m.Fail():
+            run.fail(body.error, body.text)
+            run.answer(name, m.Ok())
+        case _:
+            run.answer(name, m.Refused("UsageError", f"A worker cannot send {type(body).__name__}."))
+
+
+def move(run: Run, name: str, point: m.ProgramPoint) -> None:
+    member = run.workers.members[name]
+    if point != member.point:
+        member.point = point
+        if run.commit.round is None or name not in run.commit.round.parts:
+            leases.release(run, name)
+
+
+class ViewBuilder:
+    """Makes the views for one event's answers. What they have in common is worked out once."""
+
+    def __init__(self, run: Run, servers: Servers) -> None:
+        self._run, self._servers = run, servers
+        self._leader = run.leader if run.live else None
+        self._guess = speculation.guess(run)
+        self._boundaries: dict[m.ProgramPoint, bool] = {}
+        self._deltas: dict[tuple[int, int, int], JournalDelta] = {}
+
+    def view(self, name: str) -> m.View:
+        run, servers, leader = self._run, self._servers, name == self._leader
+        progress, member, current = run.progress, run.workers.members[name], run.is_current(name)
+        return m.View(
+            progress.step,
+            progress.updates,
+            progress.examples,
+            progress.loss_scale if run.spec.scales_loss else 1.0,
+            run.recovery.history,
+            stop=run.stopped or run.closed is not None,
+            current=current,
+            chief=run.closed.chief == member.index if run.closed else name == run.chief,
+            leader=leader,
+            needs_boundary=not current or member.overtaken_at == member.point or self._needs_boundary(member.point),
+            save=leader and not run.stopped and any(server and server.draining for server in servers.slots),
+            index=servers.index,
+            shard_map=servers.shard_map if run.spec.mode.servers else None,
+            stop_at=run.stop_at,
+            tally=progress.calls[member.point.call - 1].tally if 0 < member.point.call <= len(progress.calls) else [],
+            delta=journal_copies.delta_for(run, member, self._deltas),
+            assumed_weight=self._guess,
+        )
+
+    def _needs_boundary(self, point: m.ProgramPoint) -> bool:
+        if point not in self._boundaries:
+            self._boundaries[point] = self._run.needs_boundary(point)
+        return self._boundaries[point]

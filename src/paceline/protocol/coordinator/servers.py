@@ -1,0 +1,140 @@
+"""The servers as the coordinator sees them: who holds which shard, and the log that all apply in order."""
+
+from msgspec import Struct
+
+from paceline.protocol.messages import CopyShard, Drop, FetchLog, Record, Records, Reset, ShardMap, Snapshot
+
+
+class Server(Struct):
+    name: str
+    address: str
+    acknowledged: int
+    fetching: bool = False
+    draining: bool = False
+    drained_at: int | None = None
+    """The step at which it asked to go. A checkpoint from before that does not make it safe to."""
+
+
+class Servers(Struct):
+    """Shard `s` belongs on servers `s` to `s + copies - 1`, counted round."""
+
+    slots: list[Server | None]
+    copies: int
+    generation: int = 0
+    holders: list[list[int]] = []
+    refills: dict[int, tuple[int, int]] = {}
+    """Shard and target, by the index of their Refill record."""
+    log: list[Record] = []
+    """The records that some server has yet to acknowledge."""
+    index: int = 0
+    """Of the last record."""
+    widened: int = 0
+    """The last roster version that added a target. A gradient staged before it has missed that target."""
+    shard_map: ShardMap = ShardMap(0, 0, [], [], [], [])
+
+    @property
+    def missing(self) -> list[int]:
+        return [index for index, server in enumerate(self.slots) if server is None]
+
+    @property
+    def whole(self) -> bool:
+        return bool(self.holders) and all(self.holders)
+
+    def append(self, record: Record) -> None:
+        self.index += 1
+        if any(self.slots):
+            self.log.append(record)
+
+    def snapshot(self, reader: str, optimizer: bool) -> None:
+        self.append(Snapshot(reader, optimizer, self.sources))
+
+    @property
+    def sources(self) -> list[str | None]:
+        """For each shard, the server that takes its snapshots."""
+        return [self.shard_map.names[holders[0]] for holders in self.holders]
+
+    def begin_generation(self) -> None:
+        """Empties every server, for a founder to fill."""
+        self.generation += 1
+        self.append(Reset(self.generation))
+        self.holders = [self._homes(shard) for shard in range(len(self.slots))]
+        self.refills = {}
+        self._publish()
+
+    def end_generation(self) -> None:
+        if self.holders:
+            self.generation += 1
+            self.append(Reset(self.generation))
+            self.holders, self.refills = [], {}
+            self._publish()
+
+    def join(self, index: int, name: str, address: str) -> None:
+        self.slots[index] = Server(name, address, self.index)
+        self._publish()
+
+    def lose(self, index: int) -> None:
+        server, self.slots[index] = self.slots[index], None
+        assert server is not None
+        self.holders = [[holder for holder in holders if holder != index] for holders in self.holders]
+        self.refills = {}  # It may have been a source, so they all start again.
+        self.append(Drop(server.name, None))
+        self._trim()
+        self._publish()
+
+    def refill(self) -> None:
+        """Starts a copy of each shard that a live server should hold and does not."""
+        for shard, holders in enumerate(self.holders):
+            for target in self._homes(shard):
+                server, source = self.slots[target], self.slots[holders[0]]
+                if server and source and target not in holders and (shard, target) not in self.refills.values():
+                    self.append(CopyShard(shard, source.name, source.address, server.name))
+                    self.refills[self.index] = (shard, target)
+                    self._publish()
+                    self.widened = self.shard_map.version
+
+    def fetch(self, index: int, request: FetchLog) -> None:
+        server = self.slots[index]
+        assert server is not None
+        server.acknowledged = max(server.acknowledged, request.after)
+        server.fetching, server.draining = True, request.draining
+        for record in request.filled:
+            if record in self.refills:
+                shard, target = self.refills.pop(record)
+                self.holders[shard].append(target)
+                self._publish()
+        self._trim()
+
+    def is_spare(self, index: int) -> bool:
+        """Whether every shard would outlive this server and all others that are draining."""
+        staying = {i for i, server in enumerate(self.slots) if server and not server.draining and i != index}
+        return all(staying.intersection(holders) for holders in self.holders)
+
+    def deliveries(self) -> list[tuple[str, Records]]:
+        due = []
+        for server in self.slots:
+            if server and server.fetching and server.acknowledged < self.index:
+                server.fetching = False
+                due.append(
+                    (
+                        server.name,
+                        Records(server.acknowledged + 1, self.log[server.acknowledged - self.index :]),
+                    )
+                )
+        return due
+
+    def _homes(self, shard: int) -> list[int]:
+        return [(shard + offset) % len(self.slots) for offset in range(self.copies)]
+
+    def _trim(self) -> None:
+        oldest = min((server.acknowledged for server in self.slots if server), default=self.index)
+        del self.log[: len(self.log) - (self.index - oldest)]
+
+    def _publish(self) -> None:
+        self.shard_map = ShardMap(
+            self.shard_map.version + 1,
+            self.generation,
+            [server.address if server else None for server in self.slots],
+            [server.name if server else None for server in self.slots],
+            [holders.copy() for holders in self.holders],
+            [[target for of, target in self.refills.values() if of == shard] for shard in range(len(self.holders))],
+        )

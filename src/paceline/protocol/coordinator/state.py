@@ -1,0 +1,193 @@
+"""The parts of the coordinator's state for one session, by topic. `Run` holds one of each.
+
+Dicts stand in for sets throughout: their order is the same when events are replayed.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from paceline.protocol import messages as m
+from paceline.protocol.coordinator.queues import Queues
+from paceline.protocol.ledger import Span
+
+Lag = Literal["script", "model"]
+"""What a worker lacks: only its script's latest state, or the shared model too."""
+
+
+class Member(Struct):
+    """A worker that has opened the session."""
+
+    index: int
+    gpu: str = ""
+    point: m.ProgramPoint = m.START
+    step: int = 0
+    """The global step that it was last told."""
+    command: int = 0
+    """The id of the LoadState that it is carrying out."""
+    load_makes_current: bool = False
+    told_to_stop: bool = False
+    overtaken_at: m.ProgramPoint | None = None
+    """Where it was told that the job is further on. It has not pulled there, so it must ask before each step."""
+    keeps_journal: bool = False
+    told: tuple[int, int, int] = (0, 0, 0)
+    """The history, and how many calls and results, that its copy of the journal has."""
+    journal_copy: m.JournalCopy | None = None
+    may_share: bool = False
+    is_leaving: bool = False
+    sat_out: bool = False
+    """It is behind only since it had no slice of the latest batch."""
+
+
+class Workers(Struct):
+    """Who is in the session, and what each is doing."""
+
+    expected: dict[int, None]
+    """Listed workers that the first step waits for."""
+    members: dict[str, Member] = {}
+    admitted: dict[str, None] = {}
+    """The members that take part in steps, by seniority. The first is the chief."""
+    behind: dict[str, Lag] = {}
+    running: dict[str, None] = {}
+    """Admitted workers that are in none of the tables below, such as those in the script's own code."""
+    waiting: dict[str, m.Next] = {}
+    wait_queues: Queues = field(default_factory=Queues)
+    """Those who are waiting. `Run.start_waiting`, `stop_waiting` and `set_behind` keep it true."""
+    ready: dict[str, m.Ready] = {}
+    reducing_stats: dict[str, m.AllReduceStats] = {}
+    collective_requests: dict[str, m.CollectiveRequest] = {}
+
+
+class Round(Struct):
+    """Gradients that will make one update, once `awaited` have reported the norm of their sum."""
+
+    number: int
+    parts: dict[str, m.Ready]
+    awaited: dict[str, None] = {}
+    """Workers in the all-reduce, or the numbers of shards."""
+    voted: dict[str, None] = {}
+    squares: dict[str, float] = {}
+    assumed_weight: float = 0.0
+    """The weight that the workers' sum is a mean over, if it was speculative."""
+
+
+class Speculation(Struct):
+    """Whether steps are alike enough for workers to all-reduce before they are told to."""
+
+    pattern: tuple[tuple[int, ...], bytes] | None = None
+    """The optimizers and the flags of the last sum that was ordered."""
+    is_steady: bool = False
+    weight: float = 0.0
+    pause: float = 0.0
+    """Rounds to go until workers may speculate again."""
+    next_pause: float = 0.0
+
+
+class CommitState(Struct):
+    """The update that is being decided, and the group that all-reduces."""
+
+    round: Round | None = None
+    group: m.Group | None = None
+    ranks: list[str] = []
+    """The group's workers."""
+    speculation: Speculation = field(default_factory=Speculation)
+    skipped_in_a_row: int = 0
+    failed_rounds: int = 0
+    scores: list[bytes] = []
+    """Metric states that the leader has yet to get."""
+
+
+class Lease(Struct):
+    """What is being worked on: one batch by all `holders` together, or by one worker all up to its exchange."""
+
+    number: int
+    spans: list[Span]
+    holders: dict[str, None]
+    passed: dict[str, None] = {}
+
+
+class LoadBalance(Struct):
+    """The workers' shares of a batch, and the timings that they follow."""
+
+    shares: dict[str, int] = {}
+    """Empty while they are equal."""
+    times: dict[str, list[float]] = {}
+    """Each worker's latest seconds of work for a step, since the shares were last looked at."""
+    seconds: float = 0.0
+    moves: int = 0
+    has_seen_gain: bool = False
+
+
+class DataState(Struct):
+    """The live `batches` call, and who has which of its spans."""
+
+    spec: m.DataSpec | None = None
+    exhausted: tuple[int, int] | None = None
+    """The latest end of an epoch that a worker has found. The others find it too."""
+    leases: dict[str, Lease] = {}
+    """By holder; a lease that all share is under ""."""
+    reserved: dict[str, list[Span]] = {}
+    """Spans that a worker may prefetch. An idle worker takes them over. No list is empty."""
+    balance: LoadBalance = field(default_factory=LoadBalance)
+
+
+class StateTransfer(Struct):
+    """One worker's state on its way to those that are behind."""
+
+    command_id: int
+    donor: str
+    point: m.ProgramPoint
+    model: bool
+    left: bool = False
+    """The donor has left it in the blob store."""
+
+
+class RecoveryState(Struct):
+    """Whether the session has its state, and the commands under way. A pair is a worker and its command's id."""
+
+    initialized: bool = False
+    initialized_at: int = 0
+    initializer: tuple[str, int] | None = None
+    history: int = 0
+    """Counts the times that the session was initialized, at its start or from a checkpoint."""
+    transfer: StateTransfer | None = None
+    copying: tuple[str, int] | None = None
+    has_copy: bool = False
+    """A worker has a copy of the servers' present state."""
+    finalizing: str | None = None
+
+
+class SharedJob(Struct):
+    """An evaluation or a save in progress."""
+
+    version: str
+    pieces: int | None
+    own_copy: bool
+    states: dict[int, bytes] = {}
+    taken: dict[str, int] = {}
+    """The piece that each worker has; -1 stands for the merge."""
+    issued: int = 0
+    returned: list[int] = []
+    """The pieces below `issued` that came back unfinished, in order."""
+
+
+class SharedPrediction(Struct):
+    """A prediction in progress."""
+
+    receiver: str
+    version: str
+    pieces: int | None
+    cursor: int | None = None
+    taken: dict[str, int] = {}
+    made: dict[int, tuple[str, int]] = {}
+    """The pieces from `cursor` on that are ready, each with its worker and slot."""
+
+
+class WorkState(Struct):
+    """The shared work in progress, by key, and the workers that wait for a piece of it."""
+
+    jobs: dict[str, SharedJob] = {}
+    predictions: dict[str, SharedPrediction] = {}
+    working: dict[str, m.Work | m.Predict] = {}
+    queues: Queues = field(default_factory=Queues)
+    recent_results: dict[str, tuple[bytes, bool]] = {}

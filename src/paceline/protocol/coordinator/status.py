@@ -1,0 +1,134 @@
+"""Describes a job to people: its tasks, who waits for whom, and its past faults."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from paceline.protocol.coordinator import collectives
+from paceline.protocol.coordinator.machine import Machine
+from paceline.protocol.coordinator.run import Run
+from paceline.protocol.coordinator.tasks import TaskRecord
+
+_NAMED = 4
+
+
+class TaskStatus(Struct):
+    role: str
+    index: int
+    host: str
+    pid: int
+    state: str
+    steps: int = 0
+    examples: int = 0
+    steps_per_second: float = 0.0
+    device: str = "cpu"
+    bytes_sent: int = 0
+    bytes_uncompressed: int = 0
+    connected: bool = False
+
+
+class Fault(Struct):
+    time: float
+    step: int
+    role: str
+    index: int
+    what: str
+
+
+class Status(Struct):
+    state: Literal["starting", "training", "finished", "failed", "stopped"]
+    strategy: str = ""
+    global_step: int = 0
+    steps_per_second: float = 0.0
+    waiting: str = ""
+    failure: str = ""
+    tasks: list[TaskStatus] = []
+    faults: list[Fault] = []
+    reserved: int = 0
+    """How many indices were given out to workers that join."""
+
+
+def describe(machine: Machine) -> Status:
+    """All but what needs a clock: speeds, and the list of faults."""
+    latest: dict[tuple[str, int], TaskStatus] = {}
+    for departure in machine.departed.values():
+        state = departure.why if departure.why in ("finished", "left") else "lost"
+        latest[departure.task.hello.role, departure.task.hello.index] = _task_status(departure.task, state)
+    for name, task in machine.tasks.items():
+        latest[task.hello.role, task.hello.index] = _task_status(task, _state(machine, name))
+        latest[task.hello.role, task.hello.index].connected = True
+    status = Status("starting", tasks=sorted(latest.values(), key=lambda task: (task.role != "worker", task.index)))
+    if run := machine.latest:
+        status.strategy, status.global_step = run.spec.strategy, run.progress.step
+        if run.failure:
+            status.state, status.failure = "failed", run.failure.text
+        elif run.closed:
+            status.state = "finished"
+        elif run.recovery.history:
+            status.state = "training" if run.workers.members else "stopped"
+        status.waiting = awaited(machine)
+    return status
+
+
+def awaited(machine: Machine) -> str:
+    """Whom the waiting workers wait for, as the end of a sentence; empty if nobody waits."""
+    run = machine.run
+    if run is None or machine.servers is None:
+        return ""
+    if absent := run.workers.expected or collectives.missing_workers(run):
+        return _few([f"worker {index} (not started)" for index in absent])
+    if run.spec.mode.servers and not run.recovery.initialized and machine.servers.missing:
+        return _few([f"ps {index} (not running)" for index in machine.servers.missing])
+    if not (
+        run.workers.waiting
+        or run.workers.ready
+        or run.work.working
+        or run.workers.reducing_stats
+        or run.workers.collective_requests
+        or run.commit.round
+    ):
+        return ""
+    if run.commit.round and run.spec.mode.servers:
+        return "the servers (measuring a gradient)"
+    names = (
+        run.commit.round.awaited
+        if run.commit.round
+        else [n for n in run.workers.running if n not in run.work.working and n not in run.workers.collective_requests]
+    )
+    return _few([_alive(machine, run, name) for name in names])
+
+
+def _alive(machine: Machine, run: Run, name: str) -> str:
+    return f"{run.name(name)} ({machine.tasks[name].hello.host}, alive, last saw step {run.workers.members[name].step})"
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+
+
+def _task_status(task: TaskRecord, state: str) -> TaskStatus:
+    hello = task.hello
+    return TaskStatus(
+        hello.role,
+        hello.index,
+        hello.host,
+        hello.pid,
+        state,
+        task.steps,
+        task.examples,
+        0.0,
+        task.device,
+        task.sent,
+        task.unpacked,
+    )
+
+
+def _state(machine: Machine, name: str) -> str:
+    run = machine.run_of(name)
+    if machine.tasks[name].hello.role == "ps":
+        return "serving" if machine.run else "finished" if machine.runs else "idle"
+    if run is None or not run.live:
+        return "finished" if machine.runs and not machine.run else "starting"
+    if not run.is_current(name) and run.workers.behind.get(name) != "script":
+        return "joining"
+    return "training" if name in run.workers.running or name in run.workers.ready else "waiting"

@@ -1,0 +1,165 @@
+"""The parts of a step that pass between the worker protocol and the layers above it.
+
+In order: an Assignment of data, the worker's Ready, under all-reduce a Reduce and a Vote, and the Decision.
+Backends and the transaction fill them in and read them. Only the worker protocol sends and receives them.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from paceline.protocol.ledger import Span
+from paceline.protocol.spec import ProgramPoint
+
+Reason = Literal["retry", "stale", "nonfinite"]
+"""Why an update was not applied."""
+
+FAILED = -1.0
+"""As the `assumed_weight` of a worker whose speculative all-reduce did not finish."""
+
+
+class Message(Struct, tag=True, array_like=True):
+    """Its class name is its tag on the wire, so renaming one needs a new protocol version."""
+
+
+class SliceShare(Struct, frozen=True, array_like=True):
+    """A worker's part of a batch that is not cut evenly: `own` of `total`, after `before`."""
+
+    before: int
+    own: int
+    total: int
+
+
+class Assignment(Message):
+    """The data that a worker is to train on next: slice `part` of `parts` of a span."""
+
+    number: int
+    """Of the lease, which the coordinator takes back if the worker dies."""
+    span: Span
+    part: int = 0
+    parts: int = 1
+    upcoming: list[Span] = []
+    """What it may prefetch."""
+    more: list[Span] = []
+    """The batches of the further local steps before the exchange."""
+    offset: int = 0
+    size: int = 0
+    """In a file: the example to go on from, and how many make a batch."""
+    portion: SliceShare | None = None
+
+
+class Ready(Message):
+    """A gradient is complete and, with servers, staged. It is a mean; `weight` says over how much."""
+
+    gradient: int
+    """Counts this worker's gradients."""
+    point: ProgramPoint
+    assignment: int
+    """0 for a step without one."""
+    optimizers: tuple[int, ...]
+    basis: int
+    """How many updates of these optimizers the weights behind the gradient had seen."""
+    weight: float
+    loss: float
+    examples: int = 0
+    squares: float = 0.0
+    """The squared norm. With an all-reduce it is known only afterwards, in the Vote."""
+    rates: bytes = b""
+    generation: int = 0
+    shard_map: int = 0
+    """The version under which it was staged."""
+    scores: bytes = b""
+    """Metric states, passed on to the leader."""
+    digest: str = ""
+    """Of a first hand-fed batch."""
+    present: bytes = b""
+    """For an all-reduce: a byte of flags for each tensor, saying what this worker has for it."""
+    sent: int = 0
+    """Bytes of tensors that this worker has sent in the session."""
+    alone: bool = False
+    """From a lone process, which has no all-reduce to wait for and so gives `squares` now."""
+    tally: list[float] = []
+    """Added to those of the other gradients that are applied."""
+    used: int | None = None
+    """How many of the assignment's batches, or of its file's further examples, are behind it; None for all."""
+    unpacked: int = 0
+    """What `sent` would have been without compression."""
+    spent: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
+    """Seconds on data, computing, exchanging and waiting, since its last gradient."""
+    assumed_weight: float = 0.0
+    """After a speculative all-reduce: the total weight that it assumed. `squares` are then the sum's."""
+    group: int = 0
+
+
+class Group(Struct, frozen=True, array_like=True):
+    """One worker's view of those that reduce together. A number is never used again after a failure."""
+
+    number: int
+    first: str
+    """The worker of rank 0. With it, the group is unique even if a coordinator has lost its log."""
+    size: int
+    rank: int = 0
+    own_gpus: bool = False
+    """Each has a GPU to itself."""
+    may_share: bool = False
+    """All are willing to sum in shared memory, which they can if they turn out to be on one host."""
+
+
+class Reduce(Message):
+    """The order to all-reduce, once every worker is ready or sits the step out."""
+
+    round: int
+    group: Group
+    share: float
+    """This worker's weight over the round's; 0 if it sits out."""
+    optimizers: tuple[int, ...]
+    present: bytes
+    """The union of the workers' flags."""
+    weight: float = 0.0
+    """The round's."""
+
+
+class Vote(Message):
+    """How the all-reduce went on one worker. It can finish on one and fail on another."""
+
+    round: int
+    squares: float | None
+    """The sum's squared norm; None if it failed."""
+    sent: int = 0
+    unpacked: int = 0
+    cause: str = ""
+    """Why it failed, in the library's words."""
+
+
+class Decision(Message):
+    """Whether an update counts. Once the coordinator has said so, every survivor applies it."""
+
+    reason: Reason | None
+    """None if the update is applied."""
+    loss: float | None = None
+    norm: float | None = None
+    scale: float = 1.0
+    """What to multiply the summed gradient by, as for clipping."""
+    assignment: Assignment | None = None
+    """The next one, which saves a round trip."""
+    scores: list[bytes] = []
+    rates: bytes | None = None
+    """The update's, where they were not this worker's."""
+    same_batches: bool = False
+    weight: float = 0.0
+    tally: list[float] = []
+
+
+class RunCollective(Message):
+    """Under Hybrid: run an operation now, together with all workers. It may answer any request that waits."""
+
+    job: str
+    callers: dict[int, bytes]
+    """By rank, what those who asked for it said of their part."""
+    is_own: bool
+    """This worker asked for it. Otherwise its request is to be made again afterwards."""
+    gradient_waits: bool
+    """Some worker has offered its gradient already."""
+    group: str
+    """Names these incarnations of the workers."""
+    own_gpus: bool

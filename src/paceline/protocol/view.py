@@ -1,0 +1,87 @@
+"""What a worker knows of its job, and the read-only access to it that the layers above the protocol get."""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from paceline.protocol.journal import JournalDelta
+
+BlobKind = Literal["state", "final", "store", "output"]
+"""State for a worker that joins, a session's final state, a process group's rendezvous, or a prediction's outputs."""
+
+
+class ShardMap(Struct, frozen=True, array_like=True):
+    """Which servers have which shards."""
+
+    version: int
+    generation: int
+    """Rises each time that the servers are emptied and filled again."""
+    addresses: list[str | None]
+    names: list[str | None]
+    holders: list[list[int]]
+    """For each shard, the servers that hold it whole. Workers read from the first."""
+    filling: list[list[int]]
+    """For each shard, the servers that are getting a copy."""
+
+
+class View(Struct, frozen=True, array_like=True):
+    """The session as one worker should see it, sent with every answer."""
+
+    step: int = 0
+    updates: list[int] = []
+    """Applied updates, for each optimizer."""
+    examples: int = 0
+    loss_scale: float = 1.0
+    history: int = 0
+    """Rises when the session goes back to a checkpoint."""
+    stop: bool = False
+    current: bool = False
+    """This worker takes part in steps, and has the session's state."""
+    chief: bool = False
+    leader: bool = False
+    """Runs the chief's hooks: the chief, unless it sits out or is closing."""
+    needs_boundary: bool = False
+    """Ask with Next before another step."""
+    save: bool = False
+    """A server waits for a checkpoint before it stops."""
+    index: int = 0
+    """The end of the servers' log."""
+    shard_map: ShardMap | None = None
+    stop_at: int | None = None
+    tally: list[float] = []
+    """Of the `batches` call that this worker is in, or last left."""
+    delta: JournalDelta | None = None
+    assumed_weight: float = 0.0
+    """The total weight for a speculative all-reduce of the next gradient; 0 to wait for Reduce."""
+
+
+class WaitStatus(Struct, tag=True, array_like=True):
+    """Tells a worker that waits for a peer or a server whether that still makes sense."""
+
+    wanted: bool
+    """The worker has not been evicted, and its session is live."""
+    round: int | None = None
+    shard_map: ShardMap | None = None
+    speculative_group: int | None = None
+    """The group in which a speculative all-reduce may still succeed."""
+
+
+class JobAccess(Protocol):
+    """What backends may see of the job. None of it changes the coordinator's state machine."""
+
+    @property
+    def name(self) -> str:
+        """This incarnation of the task."""
+
+    @property
+    def view(self) -> View:
+        """From the coordinator's latest answer."""
+
+    def wait_status(self) -> WaitStatus:
+        """Asks the coordinator. Any thread may."""
+
+    def put(self, kind: BlobKind, key: str, data: bytes) -> None:
+        """Leaves bytes for other tasks."""
+
+    def get(self, kind: BlobKind, key: str) -> bytes | None:
+        """The bytes that a task has left, if one has."""

@@ -1,0 +1,134 @@
+"""Follows a script through its `batches` and `epochs` loops, and to its steps on batches of its own."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from paceline.protocol import messages as m
+from paceline.protocol.exceptions import Unavailable
+from paceline.protocol.journal import Loop
+from paceline.protocol.worker.commits import Commits
+from paceline.protocol.worker.membership import Membership
+from paceline.protocol.worker.ports import Operation, Ports, do
+from paceline.protocol.worker.saving import Saving
+
+
+class Loops:
+    """The loader and the transaction call this. `wait` is `WorkerProtocol.next`."""
+
+    def __init__(
+        self, membership: Membership, commits: Commits, saving: Saving, ports: Ports,
+        wait: Callable[..., Operation[m.Answer]],
+    ) -> None:  # fmt: skip
+        self._membership = membership
+        self._commits = commits
+        self._saving = saving
+        self._ports = ports
+        self._wait = wait
+        self.hand_fed = False
+        """Steps were taken since the last `batches` call."""
+        self.was_cut = False
+        """A stop has ended a call before its data. A later call in the journal would mark that one as done."""
+        self._has_trained = False
+        """In this call."""
+        self._is_out_of_date = False
+        self._epoch_loops = 0
+
+    def enter_batches(self, signature: str, resume: bool) -> Operation[None]:
+        """With `resume`, the call goes on with the journal's last one if that read the same data."""
+        before = self._membership.point.call
+        if resume and isinstance(at := (yield from self._membership.call(m.Resume(signature))), m.ResumeAt):
+            before = max(before, at.calls)
+        self._membership.move_to(m.ProgramPoint(before + 1, False))
+        self.hand_fed = self._has_trained = False
+
+    def next_batch(self, data: m.DataSpec, **report: Any) -> Operation[m.Assignment | None]:
+        """None at the call's end. `report` are the fields of Next that say how the last assignment went."""
+        membership, spec = self._membership, self._membership.spec
+        if (assignment := self._commits.take_assignment()) and not membership.view.stop:
+            # With several optimizers, each update pulled only its own parameters.
+            if (self._is_out_of_date or spec.optimizers > 1) and not spec.mode.is_lockstep:
+                with suppress(Unavailable):
+                    yield from do(self._ports.model.pull)
+            self._is_out_of_date = False
+            return assignment
+        answer = yield from self._wait("batch", data=data, **report)
+        if isinstance(answer, m.Assignment):
+            return answer
+        assert isinstance(answer, m.End)
+        self.was_cut |= answer.cut
+        membership.show_step(answer.step)
+        self._end_batches(m.Phase.INSIDE if answer.cut else m.Phase.ENDED, answer.live)
+        return None
+
+    def break_out(self, has_unsent_steps: bool) -> None:
+        """The script has left the call early. It never waits, since a generator's finalizer may call it."""
+        point, view = self._membership.point, self._membership.view
+        self._commits.take_assignment()
+        self.was_cut |= view.stop
+        self._end_batches(m.Phase.INSIDE, live=view.current)
+        if not has_unsent_steps:  # Their lease has to stand until they are sent.
+            self._ports.host.tell(m.LeftLoop(self._ports.host.name, point))
+
+    def begin_batch(self) -> Operation[None]:
+        """Before each batch of an assignment."""
+        self._membership.show_step()
+        yield from self._begin_training()
+
+    def begin_hand_fed_step(self, can_redo: bool) -> Operation[bool]:
+        """Waits for the coordinator if it has to. False if the job is past this step, or has stopped.
+
+        Unless the step `can_redo` its forward pass, weights are pulled only if they were replaced.
+        """
+        membership = self._membership
+        if not self.hand_fed or membership.view.needs_boundary:
+            answer = yield from self._wait("step", pull=can_redo)
+            membership.show_step(answer.step if isinstance(answer, m.End) else None)
+            if isinstance(answer, m.End):
+                return False
+        if membership.view.stop:
+            return False
+        yield from self._begin_training()
+        self.hand_fed = True
+        return True
+
+    def note_evaluation(self) -> None:
+        """Other workers may go far while this one evaluates."""
+        self._is_out_of_date = True
+
+    def enter_epochs(self) -> Operation[tuple[int, Loop]]:
+        """The loop's number, and how far it has come already."""
+        number, self._epoch_loops = self._epoch_loops, self._epoch_loops + 1
+        answer = yield from self._membership.call(m.Epochs(number, Loop()))
+        assert isinstance(answer, m.LoopState)
+        # An active worker goes by its own record: a faster one may have finished an epoch that it has yet to begin.
+        return number, self._ports.script.loops.get(number, Loop()) if self._membership.view.current else answer.loop
+
+    def skip_finished_epochs(self, number: int, loop: Loop) -> None:
+        """Goes on after the `batches` calls that those made."""
+        self._membership.move_to(m.ProgramPoint(loop.calls, True))
+        self._ports.script.loops[number] = loop
+        self._ports.script.reach(loop.calls, m.Phase.EPOCH_ENDED)
+
+    def finish_epoch(self, number: int, epoch: int) -> Operation[None]:
+        """The body of an `epochs` loop has run to its end."""
+        script, call = self._ports.script, self._membership.point.call
+        script.loops[number] = Loop(epoch + 1, call)
+        yield from self._membership.call(m.Epochs(number, script.loops[number]))
+        if self._membership.spec.directory:
+            script.settle(call, m.Phase.EPOCH_ENDED)
+
+    def _begin_training(self) -> Operation[None]:
+        self._ports.script.train()
+        if not self._has_trained:
+            self._has_trained = True
+            if self._membership.spec.mode.anchored and self._membership.view.leader:
+                yield from self._saving.start(anchor=True)
+        self._saving.keep(None)
+
+    def _end_batches(self, phase: m.Phase, live: bool) -> None:
+        call = self._membership.point.call
+        self._ports.script.reach(call, phase)
+        if live and self._membership.spec.directory:
+            self._ports.script.settle(call, phase)
+        self._membership.move_to(m.ProgramPoint(call, True))

@@ -1,0 +1,125 @@
+"""A worker's standing in a session: its state, its view, its point in the script, and its way back after eviction."""
+
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+
+from msgspec import structs
+
+from paceline.errors import PacelineError, RestartRequired, public_name
+from paceline.protocol import messages as m
+from paceline.protocol.exceptions import EvictedError
+from paceline.protocol.journal import Progress
+from paceline.protocol.worker.ports import Operation, Ports, do
+
+LEFT_BEHIND = (
+    "The job has lost touch with this worker, and with its part of the model. Start every worker again, "
+    "as `paceline run` does; the job resumes."
+)
+
+
+class WorkerState(Enum):
+    """Eviction leads from any state to JOINING. Every other change follows from an answer, in `_state_after`."""
+
+    JOINING = "It has asked to open the session."
+    REPLAYING = "It is a member without the job's state, and its calls are answered from the journal."
+    SYNCING = "It is getting the job's state, or has fallen behind and is about to."
+    ACTIVE = "It has the job's state, and its gradients count."
+    CLOSED = "The session has ended."
+
+
+def _state_after(state: WorkerState, answer: m.Answer, view: m.View) -> WorkerState:
+    if state is WorkerState.CLOSED or isinstance(answer, m.Closed):
+        return WorkerState.CLOSED
+    if view.current:
+        return WorkerState.ACTIVE
+    if state in (WorkerState.ACTIVE, WorkerState.SYNCING) or isinstance(answer, m.Initialize | m.LoadState):
+        return WorkerState.SYNCING
+    return WorkerState.REPLAYING
+
+
+class Membership:
+    """Every request of the other parts of the protocol goes through this."""
+
+    def __init__(self, opening: m.Open, ports: Ports) -> None:
+        self._opening = opening
+        self._ports = ports
+        self.spec = opening.spec
+        self.state = WorkerState.JOINING
+        self.view = m.View()
+        self.point = m.START
+        self.step = 0
+        """The global step as the script should see it; during a replay, as it was then."""
+        self.synced_step: int | None = None
+        """The last step at which this worker had the session's state; None while it has only its own."""
+        self.loads = 0
+        """How often its state was replaced, which makes a gradient in the making worthless."""
+        self._journal: Progress | None = None
+
+    def request(self, body: m.RequestBody, interruptible: bool = False) -> Operation[m.Answer]:
+        """Raises EvictedError, or the error with which the coordinator refused."""
+        while True:
+            reply: m.Reply = yield partial(self._ports.host.exchange, body, interruptible)
+            if view := reply.view:
+                self.view = view
+                self.state = _state_after(self.state, reply.body, view)
+                if view.delta:
+                    self._journal = view.delta.applied_to(self._journal)
+            if not isinstance(reply.body, m.RunCollective) or reply.body.is_own:
+                return reply.answer()
+            yield from do(self._ports.backend.run_collective, reply.body)
+
+    def call(self, body: m.RequestBody) -> Operation[m.Answer]:
+        """For a request that means the same from a new incarnation: it joins again if it has to."""
+        while True:
+            try:
+                return (yield from self.request(body))
+            except EvictedError:
+                yield from self.rejoin()
+
+    def rejoin(self) -> Operation[None]:
+        """Opens the session under a new name. It brings its copy of the journal, in case the coordinator has none."""
+        if self.spec.mode.is_sharded:
+            raise RestartRequired(LEFT_BEHIND)
+        yield from do(self._ports.backend.close)
+        view, journal = self.view, self._journal
+        is_synced = journal is not None and view.current and journal.step == self.synced_step
+        copy = m.JournalCopy(view.history, view.stop_at, journal if is_synced else None)
+        while True:
+            self.state, self.view, self._journal = WorkerState.JOINING, m.View(), None
+            with suppress(EvictedError):
+                yield from do(self._ports.host.enter)
+                yield from self.request(structs.replace(self._opening, journal_copy=copy))
+                return
+
+    def fail(self, error: PacelineError) -> Operation[PacelineError | None]:
+        """Ends the session for all workers. Gives the error that had ended it already, if one had."""
+        try:
+            yield from self.request(m.Fail(public_name(error), str(error)))
+        except PacelineError as earlier:
+            return earlier
+        except EvictedError:
+            pass
+        return None
+
+    def mark_synced(self) -> None:
+        """The model is at the view's step, so the script's schedulers follow."""
+        if self.view.current:
+            self._ports.script.advance(self.view.updates)
+            self.synced_step = self.view.step
+
+    def count_load(self) -> None:
+        """The model or the script's state has been replaced."""
+        self.loads += 1
+
+    def require_boundary(self) -> None:
+        """Makes the next step begin with Next."""
+        self.view = structs.replace(self.view, needs_boundary=True)
+
+    def move_to(self, point: m.ProgramPoint) -> None:
+        """The script has entered or left a `batches` call."""
+        self.point = point
+
+    def show_step(self, step: int | None = None) -> None:
+        """Sets the step that the script sees; by default the view's."""
+        self.step = self.view.step if step is None else step

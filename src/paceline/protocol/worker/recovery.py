@@ -1,0 +1,127 @@
+"""Carries out the commands that a worker gets between steps.
+
+Starting, resuming, joining, joining again, going back to a checkpoint and closing all come down to these.
+"""
+
+from paceline.errors import JobError
+from paceline.protocol import messages as m
+from paceline.protocol.journal import Progress
+from paceline.protocol.worker.commits import Commits
+from paceline.protocol.worker.membership import Membership
+from paceline.protocol.worker.ports import Operation, Ports, Shared, do
+from paceline.protocol.worker.saving import KeptCopy, Saving
+
+
+class Recovery:
+    """`WorkerProtocol.next` hands each command to this."""
+
+    def __init__(self, membership: Membership, commits: Commits, saving: Saving, ports: Ports) -> None:
+        self._membership = membership
+        self._commits = commits
+        self._saving = saving
+        self._ports = ports
+        self._spec = membership.spec
+        self._sat_out: int | None = None
+        """The last step that it followed without a gradient, after which it had the model at least."""
+        self._has_final = False
+
+    def carry_out(self, command: m.Answer, report: m.Next) -> Operation[None]:
+        """Writes into `report`, the next request, what the coordinator must hear of it."""
+        membership, storage = self._membership, self._ports.storage
+        match command:
+            case m.Reduce():
+                yield from self._commits.sit_out(command)
+                self._sat_out = membership.view.step
+            case m.Initialize():
+                progress = yield from self._initialize(command.step)
+                yield from membership.request(m.Initialized(command.command_id, progress))
+                membership.count_load()
+            case m.CopyServerState():
+                shared, progress = yield from self._saving.snapshot(with_optimizers=True)
+                yield from do(storage.keep_tables, shared, progress.step)
+                self._saving.keep(KeptCopy(progress.step, shared))
+                report.done = command.command_id
+            case m.SendState():
+                membership.mark_synced()
+                script = self._ports.script.capture(membership.point, with_resume_point=False)
+                yield from do(storage.send_state, command.command_id, script, command.model)
+                report.done = command.command_id
+            case m.LoadState():
+                yield from self._load_state(command, report)
+                membership.count_load()
+
+    def finalize(self) -> Operation[m.Answer]:
+        """On the chief, once all workers are closing: saves the final state where the others can get it."""
+        ports, where = self._ports, ""
+        if not ports.is_alone or self._spec.directory or self._spec.mode.is_sharded:
+            ports.script.finish()
+            state = yield from do((yield from self._saving.gather()))
+            state.progress.forget_last_results()
+            where = yield from do(ports.storage.leave_final, state)
+        closed = yield from self._membership.request(m.Finish(where))
+        self._has_final = not ports.has_remote_tables
+        return closed
+
+    def load_final(self, closed: m.Closed, is_closing: bool) -> Operation[None]:
+        """Ends with the chief's state, unless this worker has that already."""
+        mode = self._spec.mode
+        is_synced = mode.slices_batches and self._membership.view.current
+        if not (self._has_final or (is_synced and not mode.servers)):
+            yield from do(self._ports.storage.load_final, closed.where, not is_synced, is_closing)
+            self._has_final = True
+
+    def _initialize(self, step: int | None) -> Operation[Progress | None]:
+        """From the best source that there is. Gives None if that loses no step."""
+        ports, kept = self._ports, self._saving.kept
+        if kept and kept.step == step:
+            yield from do(ports.model.initialize, kept.shared)
+            return None
+        if step is not None and step == self._membership.synced_step and not self._spec.mode.servers:
+            return None
+        if self._spec.directory:
+            yield from do(ports.storage.wait_for_writer)
+            if step is not None and step == self._sat_out and not (yield from do(ports.storage.newest)):
+                self._warn_of_missed_steps()
+                return None
+        shared, progress = (yield from do(ports.storage.load_newest, step)) or (yield from self._start_afresh(step))
+        if self._spec.mode.anchored:
+            self._saving.keep(KeptCopy(progress.step, ports.storage.own_state() if shared is None else shared))
+        yield from do(ports.model.initialize, shared)
+        return progress
+
+    def _start_afresh(self, step: int | None) -> Operation[tuple[Shared | None, Progress]]:
+        """Only a worker whose model is still the script's own can."""
+        synced_step = self._membership.synced_step
+        if synced_step or (step and self._membership.loads):
+            lost = "A server" if self._spec.mode.servers else "Every worker that had the model"
+            raise JobError(
+                f"{lost} was lost after step {step or synced_step}, and there is no checkpoint to go back "
+                "to. Give the Session a `directory`; with servers, `--copies 2` also avoids the loss."
+            )
+        if step:
+            self._ports.host.warn(f"Every worker was lost at step {step} with no checkpoint, so training starts again.")
+        yield from do(self._ports.storage.start_afresh)
+        return None, Progress(updates=[0] * self._spec.optimizers)
+
+    def _load_state(self, command: m.LoadState, report: m.Next) -> Operation[None]:
+        self._saving.keep(None)
+        if command.transfer is not None:
+            needs_model = yield from do(self._ports.storage.load_state, command.transfer)
+            if needs_model is None:
+                return
+            report.needs_model = needs_model
+        elif self._spec.stateful and self._membership.synced_step is not None:
+            self._warn_of_missed_steps()
+        elif self._spec.stateful:
+            self._ports.host.warn(
+                "No worker that had this job's `state` and hook states is left, so they start afresh. "
+                "Give the Session a `directory`."
+            )
+        report.done = command.command_id
+
+    def _warn_of_missed_steps(self) -> None:
+        self._ports.host.warn(
+            f"This worker has had no slice since step {self._membership.synced_step or 0}, and those that had one "
+            f"are lost. The model goes on from step {self._membership.view.step}; `state` and hook states lack what "
+            "the script did to them in between."
+        )

@@ -1,0 +1,19 @@
+"""How a framework other than plain PyTorch plugs into a session."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from paceline.step.executor import Executor
+from paceline.step.metrics import Meter
+
+
+@dataclass(frozen=True)
+class Framework:
+    """By default, PyTorch."""
+
+    executor: Callable[..., Executor] = Executor
+    """Takes the arguments of `Executor`."""
+    meter: type[Meter] = Meter
+    around_hooks: Callable[[str, tuple[object, ...]], AbstractContextManager[None]] = lambda *_: nullcontext()
+    """Takes a hook method's name and its arguments."""

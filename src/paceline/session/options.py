@@ -1,0 +1,79 @@
+"""A Session's arguments, and the checks that need nothing but them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn, optim
+
+from paceline.checkpoint.warm_start import WarmStart
+from paceline.cluster import Cluster
+from paceline.errors import UsageError
+from paceline.hooks.base import Hook
+from paceline.step.losses import LossFunction
+from paceline.storage.folder import Location
+from paceline.strategies import Strategy
+from paceline.timer import positive
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+
+@dataclass(frozen=True)
+class Options:
+    """All but the model, as the script gave them. docs/session.md says what each means."""
+
+    optimizer: Any = None
+    loss: LossFunction | None = None
+    strategy: Strategy | str | None = None
+    directory: Location | None = None
+    hooks: Iterable[Hook] = ()
+    metrics: "Mapping[str, Metric] | None" = None
+    scheduler: Any = None
+    state: Mapping[str, Any] | None = None
+    warm_start: WarmStart | Location | None = None
+    checkpoint: str | int | Location | None = None
+    clip_norm: float | None = None
+    micro_batches: int = 1
+    accumulate: int = 1
+    precision: str = "fp32"
+    seed: int = 0
+    device: torch.device | str | None = None
+    cluster: Cluster | None = None
+
+    def check_numbers(self) -> None:
+        """Refuses by name a number that cannot be meant."""
+        positive("clip_norm", self.clip_norm, whole=False)
+        positive("micro_batches", self.micro_batches)
+        positive("accumulate", self.accumulate)
+        positive("seed", self.seed, least=0)
+
+    def listed_hooks(self) -> list[Hook]:
+        """One hook may be given without a list."""
+        return [self.hooks] if isinstance(self.hooks, Hook) else list(self.hooks)
+
+
+def listed(value: Any) -> list[Any]:
+    """For an argument that may be None, one thing or several."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def check_model(model: object, optimizers: Iterable[object]) -> None:
+    """Refuses what a Session would train wrongly, or not at all."""
+    if any(kind.__module__.startswith("keras.") for kind in type(model).__mro__):
+        raise UsageError(
+            "Session takes a PyTorch model. A Keras model would train wrongly in it (dropout off, `add_loss` terms "
+            "lost, the loss's arguments reversed), so use `paceline.keras.distribute(model)`."
+        )
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"model is a {type(model).__name__}. Pass a torch.nn.Module; for several, an nn.ModuleDict.")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
+        raise UsageError(
+            "The model is wrapped for data parallelism, which the Session does itself. Pass the plain model."
+        )
+    for optimizer in optimizers:
+        if not isinstance(optimizer, optim.Optimizer):
+            raise UsageError(
+                f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer, or a list of them."
+            )

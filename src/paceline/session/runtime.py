@@ -1,0 +1,271 @@
+"""Builds the parts of one session on one worker, opens them, and closes them."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.backends.base import Context
+from paceline.backends.servers.lookups import Lookups
+from paceline.coordinator.relay import RunDirectory, find_directory
+from paceline.data import batch
+from paceline.data.sources import PersistentLoaders
+from paceline.errors import JobError, PacelineError, UsageError
+from paceline.hooks.base import Hooks
+from paceline.hooks.checkpoint import with_checkpoint
+from paceline.hooks.report import ReportHook
+from paceline.hybrid.calls import Collectives, ForwardAndLoss
+from paceline.inference.inference import Inference
+from paceline.placement import Placement
+from paceline.protocol.worker.ports import Ports
+from paceline.protocol.worker.protocol import WorkerProtocol
+from paceline.session import setup
+from paceline.session.framework import Framework
+from paceline.session.gate import Gate
+from paceline.session.hook_runner import HookRunner
+from paceline.session.options import Options, listed
+from paceline.step import batch_norm, devices, losses
+from paceline.step.executor import Executor
+from paceline.step.loader import Loader
+from paceline.step.local_transaction import LocalTransaction
+from paceline.step.sharded_executor import ShardedExecutor
+from paceline.step.trainer import Trainer
+from paceline.step.transaction import Transaction
+from paceline.worker.checkpoint_writer import CheckpointWriter
+from paceline.worker.checkpointer import Checkpointer
+from paceline.worker.driver import Host, run
+from paceline.worker.shutdown import Shutdown
+from paceline.worker.state_store import StateStore
+from paceline.worker.telemetry import Telemetry
+from paceline.worker.user_state import UserState
+
+_log = logging.getLogger("paceline")
+
+
+class Runtime:
+    """What `Session` and other frameworks' sessions delegate to.
+
+    `owner` is the object that the script has: hooks get it, and it is closed at exit.
+    """
+
+    def __init__(self, model: nn.Module, options: Options, framework: Framework, owner: Any) -> None:
+        self.options = options
+        self.framework = framework
+        self._owner = owner
+        self.setup = prepared = setup.prepare(model, options, is_pytorch=framework.executor is Executor)
+        writes = bool(prepared.directory and prepared.replica.optimizers)
+        hooks, retention = with_checkpoint(options.listed_hooks(), writes)
+        self._hooks = Hooks(hooks + [ReportHook(bool(options.metrics))] * writes)
+        self._script = UserState(
+            prepared.replica, listed(options.scheduler), options.state or {}, self._hooks, prepared.device,
+            prepared.mode.is_local,
+        )  # fmt: skip
+        meter = framework.meter(options.metrics, prepared.device)
+        self.training_meter = framework.meter(options.metrics, prepared.device)
+
+        self.client, self.number = prepared.process.begin_session(prepared.directory)
+        self.run_directory = cache(self._find_directory)
+        self.telemetry = Telemetry(self.client, self.number)
+        self.backend = prepared.strategy.backend(self._context())
+        self.model_state = self.backend.state
+        self._writer = CheckpointWriter(self.client, self.run_directory, retention) if writes else None
+        self._shutdown = Shutdown(self.client, prepared.mode, is_alone=prepared.cluster.coordinator is None)
+        self.protocol = self._worker_protocol()
+
+        self.gate = Gate(self._send_stops)
+        self._hook_runner = HookRunner(self._hooks, owner, self.protocol, self.gate, framework)
+        self.checkpointer = Checkpointer(self.protocol, self._writer, self._shutdown, self._hook_runner.after_save)
+        executor = partial(ShardedExecutor, self.backend.runner) if self.backend.runner else framework.executor
+        self.transaction = self._transaction(executor(model, self.backend, options.loss, meter, options.micro_batches))
+        self.trainer = Trainer(self.protocol, self.transaction)
+        self.loader = Loader(
+            self.protocol, self.transaction, options.seed, self.trainer.to_device, self.between_steps, self.gate.lent
+        )
+        self.inference = Inference(
+            self.protocol, self.backend, model, prepared.half, self.trainer.to_device, self._hook_runner.fire,
+            self.checkpointer.leave_if_overdue,
+        )  # fmt: skip
+        self._undo = ExitStack()
+        self.persistent_loaders = self._undo.enter_context(closing(PersistentLoaders()))
+        self.is_open = False
+        self.posted_stops: list[int] = []
+        """Any thread or signal handler may add to it. They are sent at the start of the next call."""
+        self._final_placement: Placement | None = None
+
+    def open(self) -> None:
+        """Joins the other workers, gets the first weights, and begins the hooks."""
+        self.is_open = True
+        self.setup.process.open_session(self._owner)
+        try:
+            with self.gate.entered():
+                self._attach_to_model()
+                run(self.protocol.open())
+                if self._writer:
+                    self._shutdown.install()
+                    self._undo.callback(self._shutdown.remove)
+                if self.setup.replica.optimizers and (notice := self.setup.notice_if_alone()):
+                    _log.info("%s", notice)
+                elif self.setup.replica.optimizers and self.protocol.view.chief:
+                    _log.info("%s", self.placement().summary())
+                self._hook_runner.fire("begin")
+        except BaseException:
+            self._give_up()
+            raise
+        self.gate.forget_caller()
+
+    def check_open(self) -> None:
+        """Raises after `close` or `abandon`."""
+        if not self.is_open:
+            raise UsageError("This Session is closed. Do this inside its `with` block, or open a new one.")
+
+    @contextmanager
+    def call(self, *, beside_a_loop: bool = False, saves: bool = False) -> Iterator[None]:
+        """Around each call of the script's. It ends what earlier ones have left open."""
+        self.check_open()
+        with self.gate.entered(beside_a_loop=beside_a_loop, saves=saves):
+            self.inference.leave()
+            self.transaction.send_leftovers()
+            yield
+
+    def between_steps(self) -> None:
+        """Runs the hooks and the checkpoints that wait for the script to have done all that follows a step."""
+        if self.transaction.gradient is None:
+            self._hook_runner.fire("between_steps")
+            self.checkpointer.between_steps()
+
+    def placement(self) -> Placement:
+        """After `close`, as it was then."""
+        state = self.model_state
+        return self._final_placement or Placement.of(self.client.status(), state.locations(), state.drawing())
+
+    def close(self) -> None:
+        """Waits for the other workers, saves, and leaves the final state in the model and optimizers."""
+        if not self.is_open:
+            return
+        with self.gate.entered(beside_a_loop=True, saves=True):
+            try:
+                self.inference.leave()
+                self.loader.leave()
+                self.transaction.flush()
+                self._hook_runner.fire("end")
+                run(self.protocol.close())
+                self.checkpointer.announce()
+                self._final_placement = self.placement()
+            except BaseException:
+                self._give_up()
+                raise
+            self.is_open = False
+            self.setup.process.close_session(finished=True)
+            self._undo.close()
+        self._shutdown.exit_if_received()
+
+    def abandon(self, error: BaseException | None, everywhere: bool) -> None:
+        """Leaves without waiting. It saves only if SIGTERM has caused the error."""
+        if self.is_open:
+            self.posted_stops.clear()
+            with self.gate.entered(beside_a_loop=True):
+                if self._shutdown.explains(error):
+                    run(self.protocol.work.leave())
+                self._give_up(error, everywhere)
+
+    def _context(self) -> Context:
+        prepared = self.setup
+        to_device = partial(batch.to_device, device=prepared.device, float_dtype=torch.get_default_dtype())
+        return Context(
+            prepared.replica, self.client, prepared.cluster, prepared.process.settings, prepared.device, self.number,
+            lambda path: self.run_directory().on_coordinator(path),
+            prepared.plan,
+            Collectives(
+                request=lambda *call: run(self.protocol.request_collective(*call)),
+                fail=lambda error: run(self.protocol.membership.fail(error)),
+            ),
+            ForwardAndLoss(
+                partial(losses.call_model, prepared.model), partial(losses.weighted_loss, self.options.loss), to_device
+            ),
+        )  # fmt: skip
+
+    def _worker_protocol(self) -> WorkerProtocol:
+        prepared = self.setup
+        opening = prepared.opening(self.number, self._script.is_stateful)
+        self._store = StateStore(
+            opening, self.model_state, self._script, prepared.initial_state, self.run_directory, self._writer
+        )
+        ports = Ports(
+            Host(self.client, self._shutdown, self._exit), self.backend, self.model_state, self._script, self._store,
+            is_alone=prepared.cluster.coordinator is None,
+            has_remote_tables=prepared.has_remote_tables,
+            chief_hooks_keep_state=self._hooks.chief_keeps_state,
+        )  # fmt: skip
+        return WorkerProtocol(opening, ports)
+
+    def _transaction(self, executor: Executor) -> Transaction:
+        options = self.options
+        common = (self.protocol, executor, options.accumulate, options.seed, self._hook_runner.fire)
+        if not self.setup.mode.is_local:
+            return Transaction(*common)
+        scales_loss = self.setup.half == torch.float16
+        return LocalTransaction(*common, script=self._script, clip_norm=options.clip_norm, scales_loss=scales_loss)
+
+    def _find_directory(self) -> RunDirectory:
+        """Only for a session with a directory, once it is being initialized."""
+        own, coordinator = self.setup.directory, self.setup.cluster.coordinator
+        assert own is not None
+        found = coordinator and find_directory(self.client.rpc, coordinator, own, self.number)
+        return found or RunDirectory(own, own)
+
+    def _attach_to_model(self) -> None:
+        """Whatever this does to the user's objects is undone at the end."""
+        prepared, undo = self.setup, self._undo
+        model, replica, cluster = prepared.model, prepared.replica, prepared.cluster
+        undo.callback(self.backend.close)
+        undo.callback(self._store.close)
+        undo.callback(self.protocol.saving.keep, None)
+        undo.callback(replica.release)
+        replica.guard()
+        if prepared.has_remote_tables:
+            look, snapshot = self.protocol.look, self.protocol.saving.snapshot
+            lookups = Lookups(self.model_state, lambda: run(look()), lambda: run(snapshot(with_optimizers=True))[0])
+            for table in replica.inventory.tables:
+                table.connect(lookups)
+        if prepared.plan and not prepared.plan.cuts:
+            undo.callback(prepared.plan.recompute_whole_model())
+        handles = devices.autocast_forward(model, prepared.device, prepared.half) if prepared.half else []
+        if cluster.coordinator and prepared.mode.slices_batches and not prepared.mode.is_sharded:
+            handles += batch_norm.synchronize(model, self.trainer.all_reduce_stats, self.trainer.unit)
+        elif cluster.coordinator and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+            raise UsageError(
+                f"SyncBatchNorm needs every worker to run the model at once, unlike {prepared.strategy}. Use BatchNorm."
+            )
+        if replica.optimizers and not cluster.is_chief:
+            handles += devices.before_first_training_pass(model, self.trainer.before_first_pass)
+        for handle in handles:
+            undo.callback(handle.remove)
+
+    def _send_stops(self) -> None:
+        while self.posted_stops and self.is_open:
+            run(self.protocol.stop(self.posted_stops.pop()))
+
+    def _exit(self, checkpoint: str) -> None:
+        received = self._shutdown.received
+        assert received is not None
+        self._give_up()
+        saved = f"; saved {checkpoint}" if checkpoint else "."
+        _log.info("Leaving at step %d after %s%s", self.protocol.view.step, received.name, saved)
+        self._shutdown.exit_if_received()
+
+    def _give_up(self, error: BaseException | None = None, everywhere: bool = False) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        self.setup.process.close_session(finished=False)
+        with self._undo, suppress(PacelineError):
+            self.loader.leave()
+            self._store.wait_for_writer()
+            if everywhere:
+                text = str(error or f"Worker {self.setup.cluster.index} gave the session up.")
+                run(self.protocol.membership.fail(error if isinstance(error, PacelineError) else JobError(text)))
+            self.client.leave(type(error).__name__ if error else "")

@@ -1,0 +1,95 @@
+"""Hands a finished gradient to the worker protocol, and takes in what comes back with the decision."""
+
+import warnings
+from collections import deque
+from typing import Any
+
+from paceline.errors import PacelineWarning
+from paceline.protocol.spec import ProgramPoint
+from paceline.protocol.step import Decision, Ready
+from paceline.protocol.worker.ports import Operation
+from paceline.protocol.worker.protocol import WorkerProtocol
+from paceline.step.executor import Executor
+from paceline.step.gradient import Gradient
+from paceline.tensors import tree
+from paceline.tracing import phases
+from paceline.worker.driver import run
+
+_SCORED_SLICES = 4096
+
+
+class Exchange:
+    """The part of a transaction that involves other workers."""
+
+    def __init__(self, protocol: WorkerProtocol, executor: Executor) -> None:
+        self._protocol = protocol
+        self._executor = executor
+        self._replica = executor.replica
+        self._scores: dict[object, deque[bytes]] = {None: deque(maxlen=_SCORED_SLICES)}
+        self._gradients = 0
+        self._warned_of_rates = False
+        self._was_interrupted = False
+
+    def reduce(
+        self, gradient: Gradient, loss: float, point: ProgramPoint, assignment: int, used: int | None
+    ) -> Decision:
+        """Offers the gradient that is in the parameters, and waits for the coordinator's decision."""
+        self._gradients += 1
+        ready = Ready(
+            self._gradients, point, assignment, gradient.optimizers, 0, gradient.weight, loss, gradient.examples,
+            rates=self._replica.rates(), tally=gradient.tally, digest=gradient.digest, used=used,
+            scores=tree.dumps(self._executor.meter.take()) if gradient.scored else b"", spent=phases.spent(),
+        )  # fmt: skip
+        phases.enter("exchange")
+        return self._run(self._protocol.commits.reduce(ready))
+
+    def commit(self, decision: Decision) -> Decision:
+        """Applies the update, or if it does not count, takes back what its passes did to the buffers."""
+        decision = self._run(self._protocol.commits.commit(decision))
+        phases.enter("compute")
+        if decision.reason:
+            self._replica.buffers.restore()
+        for unread in self._scores.values():
+            unread += decision.scores
+        if decision.same_batches:
+            _warn(
+                "Every worker fed the same first batch, so all but one of them work for nothing. Draw other "
+                "examples on each, with session.cluster.index as a seed; or let session.batches share the data."
+            )
+        if decision.rates is not None and not self._warned_of_rates:
+            self._warned_of_rates = True
+            _warn(
+                "This worker's optimizer has other rates or groups than the chief's, which are the ones used. "
+                "Pass a scheduler that steps with each update as `scheduler=`, and any other in `state=`."
+            )
+        return decision
+
+    def take_scores(self, reader: object) -> list[Any]:
+        """All workers' metric states since `reader` last asked. Only the leader gets any."""
+        unread = self._scores.setdefault(reader, deque(maxlen=_SCORED_SLICES))
+        states = [tree.loads(state) for state in unread]
+        unread.clear()
+        return states
+
+    def warn_if_interrupted(self) -> None:
+        """Before the weights are trained further or saved."""
+        if self._was_interrupted:
+            self._was_interrupted = False
+            _warn(
+                f"sys.exit or Ctrl-C came in the middle of the update after step {self._protocol.membership.step}, so "
+                "this worker's weights, and a checkpoint of them, may lack part of it. Have the signal handler call "
+                "request_stop()."
+            )
+
+    def _run(self, operation: Operation[Decision]) -> Decision:
+        try:
+            return run(operation)
+        except BaseException as error:
+            self._was_interrupted = not isinstance(error, Exception)
+            self._executor.backend.abort()
+            self._replica.buffers.restore()
+            raise
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, PacelineWarning, stacklevel=2)

@@ -1,0 +1,97 @@
+"""Runs the forward and backward passes of a PyTorch model. Other executors override how."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.backends.base import Backend
+from paceline.data import batch
+from paceline.data.slicing import bounds, filled_parts
+from paceline.step import batch_norm, losses
+from paceline.step.gradient import Gradient
+from paceline.step.metrics import Meter
+from paceline.tensors.rules import NEGLIGIBLE
+
+
+class Executor:
+    """Leaves in `grad` the mean over whatever it is given for one update, and that mean's weight in a Gradient."""
+
+    def __init__(
+        self, model: nn.Module, backend: Backend, loss: losses.LossFunction | None, meter: Meter, micro_batches: int
+    ) -> None:
+        self.model = model
+        self.backend = backend
+        self.replica = backend.replica
+        self.meter = meter
+        self._loss = loss
+        self._micro_batches = micro_batches
+        self._steps = 0
+        self._warned = False
+
+    def clear(self) -> None:
+        """Before an update's first pass. A generator's backward pass leaves gradients in the discriminator."""
+        self.replica.clear_gradients()
+
+    def train(self, gradient: Gradient, inputs: Any, targets: Any, size: int) -> Any:
+        """Forward and backward, in micro-batches. Gives the outputs."""
+        parts, outputs = self._micro_batches_of(inputs, targets, size), list[Any]()
+        for some, their_targets, rows in parts:
+            self.replica.expect(some)
+            output = losses.call_model(self.model, some)
+            loss, weight = losses.weighted_loss(self._loss, output, some, their_targets, rows)
+            self.backward(gradient, loss, weight, len(parts), is_last=len(outputs) == len(parts) - 1)
+            outputs.append(batch.detach(output))
+            self._score(gradient, outputs[-1], their_targets)
+            if len(outputs) == 1:
+                self._check_loss(outputs[0], their_targets, rows)
+        return batch.join(outputs)
+
+    def backward(self, gradient: Gradient, loss: Tensor, weight: float, terms: int = 1, is_last: bool = True) -> None:
+        """Adds one of this call's `terms`. One of weight 0 has no mean, and adds nothing to the loss."""
+        is_for_all = len(gradient.optimizers) == len(self.replica.optimizers)
+        parameters = None if is_for_all else self.replica.trained_by(gradient.optimizers)
+        if not weight:
+            # Through SyncBatchNorm, other workers' losses depend on these examples all the same.
+            sums, zeros = batch_norm.sums_behind(loss)
+            if sums:
+                gradient.unit = gradient.unit or max(gradient.examples, 1)
+                torch.autograd.backward(sums, zeros, inputs=parameters)
+            return
+        factor = gradient.count(loss.detach(), weight, terms)
+        is_last &= gradient.is_last_call
+        unit = gradient.unit / gradient.loss_scale
+        with self.backend.overlap(gradient.optimizers, unit) if is_last else nullcontext():
+            (loss if factor == 1 else loss * factor).backward(inputs=parameters)
+
+    def finish(self, gradient: Gradient) -> None:
+        """After an update's last pass: leaves the true mean in `grad`."""
+        if not gradient.weight:
+            grads = (parameter.grad for parameter in self.replica.inventory.parameters)
+            if not gradient.unit or not any(grad is not None and grad.any() for grad in grads):
+                return
+            gradient.weight = NEGLIGIBLE
+        factor = gradient.unit / gradient.weight / gradient.loss_scale
+        if factor != 1:
+            self.replica.scale_gradients(factor)
+
+    def _micro_batches_of(self, inputs: Any, targets: Any, size: int) -> list[tuple[Any, Any, int]]:
+        parts = filled_parts(size, self._micro_batches)
+        if parts == 1:
+            return [(inputs, targets, size)]
+        spans = [bounds(size, part, parts) for part in range(parts)]
+        cuts = [batch.cut((inputs, targets), start, stop, size) for start, stop in spans]
+        return [(cut[0], cut[1], stop - start) for cut, (start, stop) in zip(cuts, spans, strict=True)]
+
+    def _score(self, gradient: Gradient, outputs: Any, targets: Any) -> None:
+        if self.meter.metrics:
+            self.meter.update(outputs, targets)
+            gradient.scored = True
+
+    def _check_loss(self, outputs: Any, targets: Any, size: int) -> None:
+        """On early steps, and a few later ones: at first all examples have much the same loss."""
+        self._steps += 1
+        is_due = self._steps <= 4 or (self._steps <= 1024 and self._steps.bit_count() == 1)
+        if is_due and self._loss and size >= 3 and not self._warned:
+            self._warned = losses.warn_unless_additive(self._loss, outputs, targets, size, self.backend.context.device)

@@ -1,0 +1,150 @@
+"""Steps under a local-update strategy: each is applied to this worker alone, and a period ends in one exchange."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.backends.local.backend import LocalUpdateBackend
+from paceline.errors import DataError
+from paceline.protocol.coordinator.commits import MAX_SKIPPED_IN_A_ROW
+from paceline.protocol.journal import Progress, tallied
+from paceline.protocol.spec import ProgramPoint
+from paceline.protocol.step import Assignment, Reason
+from paceline.step.gradient import Gradient
+from paceline.step.result import Step
+from paceline.step.transaction import Transaction
+from paceline.worker.user_state import UserState
+
+
+@dataclass
+class _Unsent:
+    """The local steps since the last exchange."""
+
+    point: ProgramPoint
+    total: Gradient
+    """As one gradient, whose weight is the number of steps."""
+    loss: float = 0.0
+
+
+class LocalTransaction(Transaction):
+    """Clipping, the loss scale and the schedule are each worker's own."""
+
+    def __init__(self, *arguments: Any, script: UserState, clip_norm: float | None, scales_loss: bool) -> None:
+        super().__init__(*arguments)
+        assert isinstance(self.executor.backend, LocalUpdateBackend)
+        self._backend = self.executor.backend
+        self._script = script
+        self._clip_norm = clip_norm
+        self._scales_loss = scales_loss
+        self._own = Progress()
+        """For the loss scale."""
+        self._finished: tuple[Gradient, float] | None = None
+        self._unsent: _Unsent | None = None
+        self._assignment = 0
+        self._used: int | None = None
+        self._skipped = 0
+        self._on_this_batch = 0
+        self._on_a_batch = len(self._all_optimizers)
+        """The optimizer steps that the loop body takes, as far as is known. The exchange follows the last."""
+
+    @property
+    def has_unsent_steps(self) -> bool:
+        return self._unsent is not None
+
+    @property
+    def tally(self) -> list[float]:
+        return tallied(super().tally, self._unsent.total.tally if self._unsent else [])
+
+    def reduce(self) -> None:
+        """No other worker has a part in this gradient."""
+        self._finished = self._finish_gradient()
+
+    def commit(self, outputs: Any = None) -> Step:
+        """Steps locally, and exchanges if that ends a period."""
+        assert self._finished is not None
+        (gradient, loss), self._finished = self._finished, None
+        norm = self._backend.step_locally(gradient.optimizers, self._clip_norm) if math.isfinite(loss) else math.nan
+        reason: Reason | None = None if math.isfinite(norm) else "nonfinite"
+        self._count(gradient, loss, applied=reason is None)
+        part, unsent = self.part, self._unsent
+        if part:
+            self._used = part.batch.used_after
+        if part and unsent and part.batch.is_last and self._on_this_batch == self._on_a_batch:
+            had_assignment, refusal = self._assignment, self._send()
+            part.returned = refusal if had_assignment and refusal != "nonfinite" else None
+            reason = refusal or reason
+        elif (
+            not part and unsent and unsent.total.weight >= (self._protocol.mode.period or 1) * len(self._all_optimizers)
+        ):
+            reason = self._send() or reason
+        step = Step(loss, outputs, self._membership.step, norm, not reason, reason, gradient.weight, gradient.tally)
+        self._fire("after_step", step)
+        return step
+
+    def flush(self) -> None:
+        super().flush()
+        if self._unsent:
+            self._send()
+
+    def send_leftovers(self) -> None:
+        if self._unsent and self._unsent.point != self._membership.point:
+            self._send()
+            self._protocol.commits.take_assignment()
+
+    def begin_batch(self, assignment: Assignment, *position: int) -> None:
+        super().begin_batch(assignment, *position)
+        self._assignment = assignment.number
+        self._on_a_batch, self._on_this_batch = self._on_this_batch or self._on_a_batch, 0
+
+    def drop_batch(self) -> None:
+        if self.part:
+            self._used = self.part.batch.used_after if self.part.stepped else self.part.batch.used_before
+        self._assignment = self._assignment if self._unsent else 0
+        super().drop_batch()
+
+    def end_assignment(self, used: int | None) -> bool:
+        self._used = used
+        if self._unsent:
+            self._send()
+        has_offered, self._assignment = not self._assignment, 0
+        return has_offered
+
+    @property
+    def _loss_scale(self) -> float:
+        return self._own.loss_scale if self._scales_loss else 1.0
+
+    def _begin_hand_fed(self, can_redo: bool) -> bool:
+        return not self._membership.view.stop if self._unsent else super()._begin_hand_fed(can_redo)
+
+    def _count(self, gradient: Gradient, loss: float, applied: bool) -> None:
+        self.local_step += 1
+        self._on_this_batch += len(gradient.optimizers) if self.part else 0
+        self._skipped = 0 if applied else self._skipped + 1
+        if gradient.weight:
+            self._own.rescale(applied)
+        if not applied:
+            self.executor.replica.buffers.restore()
+            if self._skipped >= MAX_SKIPPED_IN_A_ROW:
+                raise DataError(
+                    f"{self._skipped} local steps in a row were skipped, as their loss or gradient was not finite "
+                    "or had no weight. Lower the learning rate, or check the data."
+                )
+            return
+        self._script.advance_locally(gradient.optimizers)
+        unsent = self._unsent = self._unsent or _Unsent(self._membership.point, Gradient(self._all_optimizers, 1.0))
+        total = unsent.total
+        total.weight += 1
+        total.examples += gradient.examples
+        total.scored |= gradient.scored
+        total.tally = tallied(total.tally, gradient.tally)
+        total.digest = total.digest or gradient.digest
+        unsent.loss += loss
+
+    def _send(self) -> Reason | None:
+        unsent, self._unsent = self._unsent, None
+        assignment, self._assignment = self._assignment, 0
+        assert unsent is not None
+        loss = unsent.loss / unsent.total.weight
+        return self.exchange.commit(
+            self.exchange.reduce(unsent.total, loss, unsent.point, assignment, self._used)
+        ).reason

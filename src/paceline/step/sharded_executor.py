@@ -1,0 +1,55 @@
+"""Runs the passes of a model that is cut across workers, through its backend's runner."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from paceline.data import batch
+from paceline.hybrid.calls import CallSpec, MicroBatch
+from paceline.hybrid.logits import LogitsAreSplit
+from paceline.step.executor import Executor
+from paceline.step.gradient import Gradient
+
+if TYPE_CHECKING:
+    from paceline.hybrid.runner import Runner
+
+
+class ShardedExecutor(Executor):
+    """The gradients' scale is common to the workers, so the runner sets it and the backend takes it out."""
+
+    def __init__(self, runner: "Runner", *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._runner = runner
+        self._gathers = False
+
+    def clear(self) -> None:
+        """Clears nothing: this worker's pieces may hold the gradient of its peers' examples already."""
+
+    def train(self, gradient: Gradient, inputs: Any, targets: Any, size: int) -> Any:
+        micros = [MicroBatch(*micro) for micro in self._micro_batches_of(inputs, targets, size)]
+        results = self._runner.train(micros, self._call(gradient, len(micros)))
+        for micro, (loss, weight, outputs) in zip(micros, results, strict=True):
+            _count(gradient, loss, weight)
+            try:
+                self._score(gradient, outputs, micro.targets)
+            except LogitsAreSplit:  # The metrics miss this one step.
+                self._gathers = True
+                self.meter.reset()
+        self._check_loss(results[0][2], micros[0].targets, micros[0].size)
+        return batch.join([outputs for _, _, outputs in results])
+
+    def backward(self, gradient: Gradient, loss: Tensor, weight: float, terms: int = 1, is_last: bool = True) -> None:
+        self._runner.back(loss, weight, self._call(gradient, 1))
+        _count(gradient, loss.item(), weight)
+
+    def finish(self, gradient: Gradient) -> None:
+        """Scales nothing."""
+
+    def _call(self, gradient: Gradient, batches: int) -> CallSpec:
+        return CallSpec(batches, self._gathers, gradient.examples, gradient.calls == 1, gradient.loss_scale)
+
+
+def _count(gradient: Gradient, loss: float, weight: float) -> None:
+    if weight:
+        gradient.count(torch.tensor(loss, dtype=torch.float64), weight)

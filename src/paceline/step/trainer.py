@@ -1,0 +1,80 @@
+"""`Session.step` and `Session.update`, as drivers of the transaction."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.data import batch
+from paceline.protocol.worker.protocol import WorkerProtocol
+from paceline.step.gradient import Gradient
+from paceline.step.result import Step
+from paceline.step.transaction import Transaction
+from paceline.worker.driver import run
+
+
+class Trainer:
+    """Also gives the model's layers what they need of a step in progress."""
+
+    def __init__(self, protocol: WorkerProtocol, transaction: Transaction) -> None:
+        self._protocol = protocol
+        self._transaction = transaction
+        self._executor = transaction.executor
+        self._context = self._executor.backend.context
+        parameters = self._executor.replica.inventory.parameters
+        self.float_dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.get_default_dtype())
+
+    def step(self, inputs: Any, targets: Any) -> Step:
+        """Runs the forward and backward passes, and ends the transaction if they were its last."""
+        transaction = self._transaction
+        inputs, targets = self.to_device((inputs, targets))
+        size = batch.count(inputs, targets)
+        while True:
+            if left_out := transaction.begin(size):
+                return left_out
+            step = self._end(transaction.add(self._train, inputs, targets, size))
+            # Inside `batches` the batch is assigned again. A batch fed by hand is ours to try again.
+            if step.reason != "retry" or transaction.part is not None:
+                return step
+
+    def update(self, loss: Tensor, weight: float | None, optimizers: tuple[int, ...] | None) -> Step:
+        """As `step`, for a script that has run the forward pass itself."""
+        transaction = self._transaction
+        size = transaction.part.size if transaction.part else 0
+        if left_out := transaction.begin(size, optimizers, can_redo=False):
+            return left_out
+        transaction.add(self._executor.backward, loss, (size or 1) if weight is None else weight)
+        return self._end(None, loss)
+
+    def to_device(self, data: Any) -> Any:
+        """With floats in the model's own type."""
+        return batch.to_device(data, self._context.device, self.float_dtype)
+
+    def before_first_pass(self) -> None:
+        """Gives a first hand-fed `update` masks of its own. Its forward pass is over when the session is called."""
+        if self._transaction.part is None and not self._protocol.loops.hand_fed:
+            self._transaction.reseed("first pass", self._context.cluster.index, self._protocol.membership.step)
+
+    def all_reduce_stats(self, key: str, values: Tensor) -> Tensor:
+        """Their sum over the workers in this step."""
+        return values.new_tensor(run(self._protocol.commits.all_reduce_stats(key, values.tolist())))
+
+    def unit(self) -> float:
+        """The weight that the backward pass in progress is a mean over."""
+        gradient = self._transaction.gradient
+        return gradient.unit / gradient.loss_scale if gradient and gradient.unit else 1.0
+
+    def _train(self, gradient: Gradient, inputs: Any, targets: Any, size: int) -> Any:
+        is_first = self._transaction.part is None and not self._transaction.local_step
+        if is_first and self._context.cluster.num_workers > 1:
+            gradient.digest = batch.digest((inputs, targets))
+        return self._executor.train(gradient, inputs, targets, size)
+
+    def _end(self, outputs: Any, loss: Tensor | None = None) -> Step:
+        gradient = self._transaction.gradient
+        assert gradient is not None
+        if gradient.is_last_call:
+            self._transaction.reduce()
+            return self._transaction.commit(outputs)
+        own = loss if loss is not None else gradient.losses[-1][0] if gradient.losses else torch.tensor(torch.nan)
+        return Step(own.item(), outputs, self._protocol.membership.step, None, False, "accumulating")

@@ -1,0 +1,234 @@
+"""The state that lives in a worker's script: rates, schedulers, `state`, hooks and random generators.
+
+A restarted script runs its own code again, so its state is restored or replayed but never both: a
+mark holds the state as of one point in the script, and is loaded when the replay reaches that point.
+"""
+
+import random
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from paceline.errors import MismatchError, PacelineWarning, UsageError
+from paceline.protocol.journal import Loop
+from paceline.protocol.spec import Phase, ProgramPoint
+from paceline.tensors import tree
+from paceline.tensors.replica import Replica
+
+
+class ResumePoint(NamedTuple):
+    call: int
+    phase: int
+    state: dict[str, Any]
+
+
+class HookStates(Protocol):
+    """The state of a session's hooks."""
+
+    def have_state(self) -> bool: ...
+    def state_dict(self, chief_only: bool = False) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class UserState:
+    def __init__(
+        self,
+        replica: Replica,
+        schedulers: Sequence[Any],
+        objects: Mapping[str, Any],
+        hooks: HookStates,
+        device: torch.device,
+        is_local: bool,
+    ) -> None:
+        self._is_local = is_local
+        """The schedule counts this worker's own steps."""
+        self._replica, self._objects, self._hooks, self._device = replica, objects, hooks, device
+        self._schedulers = [(scheduler, _optimizer_of(scheduler, replica)) for scheduler in schedulers]
+        self._updates = [0] * len(replica.optimizers)
+        """What the schedulers have been advanced to."""
+        self.loops: dict[int, Loop] = {}
+        self._due: ResumePoint | None = None
+        self._settled: ResumePoint | None = None
+        """The last point at which the script left Paceline's loops, if it has not trained since."""
+        self._loaded: dict[str, Any] | None = None
+        for name, value in objects.items():
+            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+                raise UsageError(
+                    f"state[{name!r}] has no state_dict and load_state_dict. Wrap it in an object that has."
+                )
+            if any(value is scheduler for scheduler in schedulers):
+                raise UsageError(f"state[{name!r}] is the `scheduler` too. Keep it in `state` only if you step it.")
+        # This worker's optimizer never steps if there are servers, and has not yet during a replay.
+        warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
+        tree.flatten(self._state() | {"hooks": hooks.state_dict()})  # Fail now, and not at the first save.
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self._objects) or self._hooks.have_state() or bool(self._replica.inventory.extra_state())
+
+    def advance(self, updates: Sequence[int]) -> None:
+        """Steps each scheduler once for each update of its optimizer, on whichever worker that was made."""
+        for scheduler, number in () if self._is_local else self._schedulers:
+            for _ in range(self._updates[number], updates[number]):
+                scheduler.step()
+        self._updates = [max(pair) for pair in zip(self._updates, updates, strict=True)]
+
+    def advance_locally(self, optimizers: Sequence[int]) -> None:
+        for scheduler, number in self._schedulers:
+            if number in optimizers:
+                scheduler.step()
+
+    def settle(self, call: int, phase: Phase) -> None:
+        if self._due is None:
+            self._settled = ResumePoint(call, phase, tree.detach(self._state()))
+
+    def train(self) -> None:
+        """Training goes on from here, so any replay is over: a finished call may have been given more epochs."""
+        if self._due:
+            self.reach(self._due.call, Phase(self._due.phase))
+        self._settled = None
+
+    def reach(self, call: int, phase: Phase) -> None:
+        mark = self._due
+        if mark is None or (call, phase) < (mark.call, mark.phase):
+            return
+        self._due = self._loaded = None
+        before = [[group.get("lr") for group in groups] for groups in self._replica.groups()]
+        self._load(tree.detach(mark.state), whole=True)
+        after = [[group.get("lr") for group in groups] for groups in self._replica.groups()]
+        differ = any(a != b for pair in zip(before, after, strict=True) for a, b in zip(*pair, strict=False))
+        unowned = any("initial_lr" in group for groups in self._replica.groups() for group in groups)
+        if not (self._schedulers or self._objects) and (unowned if mark.phase == Phase.EPOCH_ENDED else differ):
+            warnings.warn(
+                f"The checkpoint has learning rates {after} and this script has {before}; the checkpoint's are used. "
+                "Pass a scheduler that steps with each update as `scheduler=`, and any other in `state=`, "
+                "so that it resumes too.",
+                PacelineWarning,
+                stacklevel=2,
+            )
+
+    def finish(self) -> None:
+        """A script that closes before it reaches its mark keeps all that it was opened with."""
+        if self._loaded:
+            self._load(self._loaded, whole=True, generators=False)
+
+    def capture(self, point: ProgramPoint, with_resume_point: bool = True) -> dict[str, Any]:
+        """A private copy. Of a mark it keeps what differs from the present."""
+        now = tree.detach(self._state())
+        here = ResumePoint(point.call, Phase.HAND_FED if point.after else Phase.INSIDE, now)
+        mark = self._due or ((self._settled or here) if with_resume_point else None)
+        return {
+            "now": now,
+            "hooks": tree.detach(self._hooks.state_dict()),
+            "optimizers": [type(optimizer).__name__ for optimizer in self._replica.optimizers],
+            "mark": mark
+            and (
+                mark.call,
+                int(mark.phase),
+                {k: v for k, v in mark.state.items() if v is not now[k] and not tree.same(v, now[k])},
+            ),
+        }
+
+    def check(self, captured: dict[str, Any], source: str) -> None:
+        ours = {
+            "optimizers": [type(o).__name__ for o in self._replica.optimizers],
+            "schedulers": len(self._schedulers),
+        }
+        theirs = {"optimizers": captured["optimizers"], "schedulers": len(captured["now"]["schedulers"])}
+        for what in ours:
+            if ours[what] != theirs[what]:
+                raise MismatchError(
+                    f"{source} has {what}: {theirs[what]}, and this Session has {ours[what]}. Use the same ones to "
+                    "resume, or use a new directory and start from paceline.load_weights(...)."
+                )
+
+    def load(self, captured: dict[str, Any], generators: bool) -> None:
+        """`generators` only for the chief: on another worker they would repeat the chief's draws."""
+        now, mark = captured["now"], captured["mark"]
+        for state in (now, mark[2] if mark else {}):
+            if not generators:
+                state.pop("random", None)
+        self._due = self._settled = self._loaded = None
+        if mark and (mark[:2] != (0, Phase.HAND_FED) or now["loops"]):
+            self._due = self._settled = ResumePoint(mark[0], mark[1], now | mark[2])
+            self._loaded = now
+        self._load(tree.detach(now) if self._due else now, whole=self._due is None, generators=self._due is None)
+        self._hooks.load_state_dict(captured["hooks"])
+
+    def load_objects(self, captured: dict[str, Any]) -> None:
+        """For a session that only reads."""
+        self._replica.inventory.set_extra_state(captured["now"]["extra"])
+        for name, value in self._objects.items():
+            if name in captured["now"]["objects"]:
+                value.load_state_dict(captured["now"]["objects"][name])
+            else:
+                saved = list(captured["now"]["objects"])
+                warnings.warn(
+                    f"There is no saved state[{name!r}], so it starts afresh. Saved: {saved}.",
+                    PacelineWarning,
+                    stacklevel=2,
+                )
+
+    def chief_hook_state(self) -> bytes:
+        """Of the hooks that run on the chief alone."""
+        return tree.dumps(self._hooks.state_dict(chief_only=True))
+
+    def load_hook_state(self, state: bytes) -> None:
+        """From another chief's `chief_hook_state`."""
+        self._hooks.load_state_dict(tree.loads(state))
+
+    def _state(self) -> dict[str, Any]:
+        inventory = self._replica.inventory
+        return {
+            "groups": self._replica.groups(),
+            "trainable": {
+                e.name: p.requires_grad for e, p in zip(inventory.entries, inventory.parameters, strict=False)
+            },
+            "schedulers": [scheduler.state_dict() for scheduler, _ in self._schedulers],
+            "updates": self._updates,
+            "objects": {name: value.state_dict() for name, value in self._objects.items()},
+            "extra": inventory.extra_state(),
+            "loops": {number: (loop.finished, loop.calls) for number, loop in self.loops.items()},
+            "random": {
+                "python": random.getstate(),
+                "numpy": np.random.get_state(),
+                "torch": torch.get_rng_state(),
+                "cuda": torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None,
+            },
+        }
+
+    def _load(self, state: dict[str, Any], whole: bool, generators: bool = True) -> None:
+        """Unless `whole`, it leaves to the replay what the script itself may be about to do."""
+        inventory = self._replica.inventory
+        if whole or self._schedulers or self._objects:
+            self._replica.set_groups(state["groups"], add_missing=whole)
+        if whole:
+            for name, trainable in state["trainable"].items():
+                inventory.parameters[inventory.names[name]].requires_grad_(trainable)
+        for (scheduler, _), saved in zip(self._schedulers, state["schedulers"], strict=True):
+            scheduler.load_state_dict(saved)
+        self._updates = state["updates"]
+        self.loops |= {number: Loop(*loop) for number, loop in state["loops"].items()}
+        self.load_objects({"now": state})
+        if generators and (saved := state.get("random")):
+            random.setstate(saved["python"])
+            np.random.set_state(saved["numpy"])
+            torch.set_rng_state(saved["torch"])
+            if saved["cuda"] is not None and self._device.type == "cuda":
+                torch.cuda.set_rng_state(saved["cuda"], self._device)
+
+
+def _optimizer_of(scheduler: Any, replica: Replica) -> int:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise UsageError(
+            "ReduceLROnPlateau needs a score, so it cannot be the `scheduler`, which steps with each update. "
+            'Pass it as state={"plateau": plateau}, and call its step yourself.'
+        )
+    for number, optimizer in enumerate(replica.optimizers):
+        if getattr(scheduler, "optimizer", None) is optimizer:
+            return number
+    raise UsageError(f"The scheduler {type(scheduler).__name__} is not on this Session's optimizer. Build it on that.")

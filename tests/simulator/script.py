@@ -1,0 +1,235 @@
+"""A script, and the calls of the worker protocol that a Session would make for it."""
+
+import msgspec
+
+from paceline.protocol import messages as m
+from paceline.protocol.worker.ports import Ports
+from paceline.protocol.worker.protocol import WorkerProtocol
+from paceline.protocol.worker.work import SharedTask
+from simulator import scenario as s
+from simulator.backends import Gradient, OnServers, Replicated, Sharded
+from simulator.ports import Predictor, Script, Storage, drive
+from simulator.process import require
+
+ROWS = 3
+"""In a ready batch."""
+
+
+class Session:
+    def __init__(self, worker, number, program):
+        self.worker, self.program, self.spec = worker, program, program.spec
+        self.record, self.script, mode = worker.world.record.sessions[number], Script(), program.spec.mode
+        if mode.is_sharded:
+            self.model = Sharded(worker, number, lambda *call: drive(self.protocol.request_collective(*call)))
+        else:
+            self.model = (OnServers if mode.servers else Replicated)(worker, number)
+        storage = Storage(worker, number, self.spec, self.model, self.script)
+        ports = Ports(worker, self.model, self.model, self.script, storage, chief_hooks_keep_state=self.spec.stateful)
+        self.protocol = WorkerProtocol(m.Open(number, self.spec, keeps_journal=True), ports)
+        self.loops, self.membership = self.protocol.loops, self.protocol.membership
+        self._gradients = 0
+
+    def run(self):
+        worker = self.worker
+        yield from drive(self.protocol.open())
+        if self.program.last_step is not None:
+            yield from drive(self.protocol.stop(self.program.last_step))
+        for statement in self.program.statements:
+            yield from self._execute(statement)
+        yield from drive(self.protocol.close())
+        finals = self.record.finals.setdefault(worker.log, [])
+        finals.append((worker.index, self.protocol.view.chief, self.model.weights))
+
+    def _execute(self, statement):
+        match statement:
+            case s.Batches() | s.Files():
+                yield from self._batches(statement)
+            case s.Epochs():
+                yield from self._epochs(statement)
+            case s.HandFed():
+                for _ in range(statement.counts[self.worker.index]):
+                    yield from self._hand_fed_step(statement.can_redo)
+            case _ if not {"all": True, "chief": self.protocol.view.chief, "odd": self.worker.index % 2}[
+                statement.callers
+            ]:
+                pass
+            case s.Save():
+                yield from drive(self.protocol.save())
+            case s.Evaluate():
+                yield from self._predict(statement) if statement.predicts else self._evaluate(statement)
+
+    def _epochs(self, epochs):
+        number, loop = yield from drive(self.loops.enter_epochs())
+        if loop.finished:
+            self.loops.skip_finished_epochs(number, loop)
+        for epoch in range(loop.finished, epochs.count):
+            if self.protocol.view.stop:
+                return
+            for statement in epochs.body:
+                yield from self._execute(statement)
+            if self.loops.was_cut:
+                return
+            yield from drive(self.loops.finish_epoch(number, epoch))
+
+    def _batches(self, call):
+        if self.loops.was_cut:
+            return
+        yield from self._between_steps()
+        report, body = {}, self._period if self.spec.mode.is_local else self._slice
+        if isinstance(call, s.Files):
+            data, body = m.DataSpec("files", "", len(call.sizes), call.batch_size, call.epochs, 0, True), self._file
+        else:
+            length = None if call.ready else call.length
+            data = m.DataSpec(str(length), "", length, call.batch_size, call.epochs, call.lookahead)
+        yield from drive(self.loops.enter_batches(data.signature, resume=False))
+        while assignment := (yield from drive(self.loops.next_batch(data, **report))):
+            yield from drive(self.loops.begin_batch())
+            if (report := (yield from body(call, assignment))) is None:
+                self.loops.break_out(has_unsent_steps=False)
+                return
+            yield from self._between_steps()
+
+    def _slice(self, call, assignment):
+        """The loop's body. Gives what the coordinator must hear, or None for `break`."""
+        span, part, parts = assignment.span, assignment.part, assignment.parts
+        if span.start >= call.length:
+            return {"exhausted": (span.epoch, call.length)}
+        rows, batch = ROWS if call.ready else 1, range(span.start, span.stop)
+        whole = range(span.start * rows, span.stop * rows)
+        own = whole[len(whole) * part // parts : len(whole) * (part + 1) // parts]
+        examples = tuple((self.membership.point.call, span.epoch, row) for row in own)
+        if not own:
+            return {"passed": assignment.number}
+        if call.break_at in batch:
+            return None
+        if call.skip_batch in batch or (call.skip_slice is not None and call.skip_slice * rows in own):
+            self.record.skipped.update(examples)
+            return {"passed": assignment.number}
+        for optimizer in range(self.spec.optimizers):
+            if call.reduces_stats:
+                yield from drive(self.protocol.commits.all_reduce_stats("norm", [1.0]))
+            number, used = (0, ()) if optimizer else (assignment.number, examples)
+            yield from self._update(number, used, (optimizer,), finite=call.nonfinite not in batch)
+        if call.every_third_step and self.membership.step % 3 == 0:
+            yield from self._execute(call.every_third_step)
+        if call.stop_at in batch:
+            self.record.stop_requested = True
+            yield from drive(self.protocol.stop(0))
+        return {}
+
+    def _period(self, call, assignment):
+        """Local steps on each batch of the assignment, as far as the data or a `break`, and then one exchange."""
+        rows, examples, used, report = ROWS if call.ready else 1, (), None, {}
+        for number, span in enumerate([assignment.span, *assignment.more]):
+            if span.start >= call.length or call.break_at in range(span.start, span.stop):
+                used, report = number, {"exhausted": (span.epoch, call.length)} if span.start >= call.length else None
+                break
+            own = range(span.start * rows, span.stop * rows)
+            examples += tuple((self.membership.point.call, span.epoch, row) for row in own)
+        if examples:
+            yield from self._update(assignment.number, examples, (0,), used=used)
+        if report is not None and call.every_third_step and self.membership.step % 3 == 0:
+            yield from self._execute(call.every_third_step)
+        return report
+
+    def _file(self, call, assignment):
+        file, start = assignment.span.start, assignment.offset
+        stop = min(start + assignment.size * (self.spec.mode.period or 1), call.sizes[file])
+        examples = tuple((self.membership.point.call, assignment.span.epoch, (file, row)) for row in range(start, stop))
+        if not examples:
+            return {"passed": assignment.number}
+        used = None if stop == call.sizes[file] else len(examples)
+        yield from self._update(assignment.number, examples, (0,), used=used)
+        return {}
+
+    def _hand_fed_step(self, can_redo):
+        yield from self._between_steps()
+        while True:
+            loads = self.membership.loads
+            if not (yield from drive(self.loops.begin_hand_fed_step(can_redo))):
+                return
+            if not can_redo and self.membership.loads != loads:
+                return
+            if (yield from self._update(0, (), tuple(range(self.spec.optimizers)))) != "retry" or not can_redo:
+                return
+
+    def _update(self, assignment, examples, optimizers, finite=True, used=None):
+        protocol, worker = self.protocol, self.worker
+        yield from self.model.forward()
+        self._gradients += 1
+        self.model.gradient = Gradient(examples, optimizers, self.model.weights)
+        worker.offer, was_active = (self.record.skipped, examples), protocol.is_active
+        loss = 1.0 if finite else float("nan")
+        ready = m.Ready(
+            self._gradients, self.membership.point, assignment, optimizers, 0, len(examples) or 1, loss, len(examples)
+        )
+        ready.used = used
+        decision = yield from drive(protocol.commits.reduce(ready))
+        worker.offer = None
+        decision = yield from drive(protocol.commits.commit(decision))
+        require(decision.reason or was_active, f"a gradient counted from a worker that was {self.membership.state}")
+        if decision.reason is None:
+            yield from self._after_step()
+        return decision.reason
+
+    def _after_step(self):
+        """The hooks: one that counts steps on the chief, and Checkpoint."""
+        handover, leading = self.protocol.hook_handover, self.protocol.view.leader
+        if handover.is_needed:
+            yield from drive(handover.before_hooks(leading))
+            self.script.hook_steps += leading
+            yield from drive(handover.after_hooks(leading))
+        if (every := self.program.save_every) and leading and self.spec.directory:
+            if self.membership.step % every == 0:
+                self.protocol.saving.request()
+            else:
+                yield from drive(self.protocol.saving.expect_snapshot())
+
+    def _between_steps(self):
+        if self.spec.directory:
+            if self.worker.has_sigterm and (self.protocol.is_active or self.worker.is_overdue):
+                yield from drive(self.protocol.work.leave())
+            yield from drive(self.protocol.saving.save_if_due())
+
+    def _weights_for(self, statement):
+        """Gets them, and gives their version."""
+        is_live = yield from drive(self.protocol.look())
+        if is_live and not statement.chief_first and not self.spec.mode.is_lockstep:
+            self.model.weights = (yield from drive(self.protocol.saving.snapshot(with_optimizers=False)))[0]
+        yield from self._infer("digest")
+        return str(len(self.model.weights))
+
+    def _infer(self, job="infer"):
+        yield from self.model.forward(job) if self.spec.mode.is_sharded else self.model.forward()
+
+    def _evaluate(self, statement):
+        version = None
+
+        def prepare():
+            nonlocal version
+            version = yield from self._weights_for(statement)
+            return version
+
+        def work(piece):
+            yield from self._infer()
+            return msgspec.json.encode((piece, version)), statement.pieces if piece >= statement.pieces else None
+
+        def merge(states):
+            yield from self.worker.pause("Merge")
+            wanted = [msgspec.json.encode((piece, version)) for piece in range(statement.pieces)]
+            require(states == wanted, "an evaluation does not have each piece once")
+            return self.worker.name.encode()
+
+        pieces = statement.pieces if statement.known_length else None
+        self.loops.note_evaluation()
+        task = SharedTask.of(str(statement), merge, prepare, work, pieces, statement.chief_first)
+        yield from drive(self.protocol.share_work(task))
+
+    def _predict(self, statement):
+        predictor = Predictor(self.worker, statement, lambda: self._weights_for(statement), self._infer)
+        prediction, received = self.protocol.predict(str(statement), predictor), []
+        while piece := (yield from drive(prediction.next_output())):
+            received.append(piece[1])
+        wanted = range(len(received) if prediction.cursor is None else statement.pieces)
+        require(received == list(wanted), f"a prediction gave the pieces {received}")
+        yield from drive(prediction.finish())
