@@ -42,8 +42,8 @@ bench: setup
 	$(BIN)/python -m benchmarks
 
 soak: setup
-	PYTHONPATH=tests $(BIN)/python -m simulator --schedules 10000
-	PYTHONPATH=tests $(BIN)/python -m faults.soak --faults 100
+	PYTHONPATH=tests/support $(BIN)/python -m simulator --schedules 10000
+	PYTHONPATH=tests/support $(BIN)/python -m faults.soak --faults 100
 
 # On a machine with a GPU, with the PyTorch that it has and no network. Wheels for packages that it lacks go in .whl.
 # Each part takes under 9 minutes, and the most important comes first.
@@ -59,10 +59,10 @@ gpu-ready:
 	$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This PyTorch sees no GPU. Set PYTHON.')"
 
 gpu-nccl: gpu-ready
-	$(GPU_TESTS) -n 4 --dist loadgroup tests/test_nccl.py
+	$(GPU_TESTS) -n 4 --dist loadgroup tests/collective/test_nccl.py
 
 gpu-training: gpu-ready
-	$(GPU_TESTS) tests/test_cuda.py tests/test_tree.py::test_gpu_tensors_arrive_on_the_cpu
+	$(GPU_TESTS) tests/step/test_cuda.py tests/tensors/test_tree.py::test_gpu_tensors_arrive_on_the_cpu
 
 gpu-strategies: gpu-ready
-	$(GPU_TESTS) tests/test_cuda_strategies.py
+	$(GPU_TESTS) tests/backends/test_cuda_strategies.py

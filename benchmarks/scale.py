@@ -138,7 +138,7 @@ def _print_coordinator(name: str, figures: dict[int, list[Figures]]) -> None:
     ]
     print_table(f"The coordinator under `{name}`, with a lease of {_LEASE:g} s", ["Workers", *columns], rows)
     pairs = list(zip(figures[100], figures[1000], strict=False))
-    # Linear growth gives 10, apart from noise and caches. tests/test_scale.py counts exactly.
+    # Linear growth gives 10, apart from noise and caches. tests/coordinator/test_scale.py counts exactly.
     print_figures(
         {
             "CPU a step, 1,000 workers over 100": spread([b.cpu / a.cpu for a, b in pairs], ".1f"),

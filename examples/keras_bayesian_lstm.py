@@ -9,10 +9,11 @@ import paceline.keras  # Before Keras, so that each worker can take its own GPU.
 # isort: split
 import argparse
 
-import keras
 import numpy as np
-from keras import layers, ops
 from sklearn.datasets import load_digits
+
+import keras
+from keras import layers, ops
 
 
 class Flipout(layers.Layer):

@@ -13,9 +13,9 @@ import paceline.keras  # Before Keras, so that each worker can take its own GPU.
 # isort: split
 import argparse
 
-import keras
 import numpy as np
 
+import keras
 from paceline.hooks import StopAtStep
 
 

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import keras
-
 from benchmarks.scripts.keras_parts import EPOCHS, build, turns
 from benchmarks.workloads import WORKLOADS, Workload
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-import keras
 import numpy as np
 
+import keras
 from paceline.data.batch import from_tensorflow
 from paceline.data.indexed import read_arrays
 from paceline.data.nesting import map_leaves

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
-from keras import callbacks as kinds
 
+import keras
+from keras import callbacks as kinds
 from paceline.errors import UsageError
 from paceline.keras.session import KerasSession
 from paceline.keras.tally import Logs

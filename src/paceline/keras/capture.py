@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from keras import ops
-
 from paceline.errors import UsageError
 from paceline.keras.backends.base import Native, Variable
 

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import keras
 import torch
 
+import keras
 from paceline.cluster import Cluster
 from paceline.errors import UsageError
 from paceline.keras.backends.base import KerasBackend

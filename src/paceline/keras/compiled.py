@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-
 from paceline.errors import UsageError
 from paceline.keras import recipe
 from paceline.keras.backends.base import Mode

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+import keras
 from paceline.data.base import Exhausted, Slice, Source
 from paceline.data.nesting import map_leaves
 from paceline.data.randomness import PrivateRandom, derive_seed

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-
 from paceline.errors import MismatchError, PacelineWarning
 from paceline.keras import inference
 from paceline.keras.callbacks import Callbacks, plain

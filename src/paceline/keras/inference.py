@@ -5,11 +5,11 @@ from contextlib import closing
 from itertools import count
 from typing import Any
 
-import keras
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+import keras
 from paceline.data import batch
 from paceline.keras.callbacks import Callbacks
 from paceline.keras.data import Reader

@@ -7,7 +7,6 @@ from types import TracebackType
 from typing import Any, Self
 
 import keras
-
 from paceline.cluster import Cluster
 from paceline.data.randomness import derive_seed
 from paceline.errors import UsageError

@@ -6,12 +6,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 import torch
-from keras import ops
 from torch import Tensor
 
+import keras
+from keras import ops
 from paceline.errors import UsageError
 from paceline.keras import terms
 from paceline.keras.backends.base import KerasBackend, Native, Variable, VariableRoles

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops
 
+import keras
+from keras import ops
 from paceline.errors import UsageError
 from paceline.keras.backends.base import KerasBackend, Native, VariableRoles
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import keras
-from keras import ops
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.losses.loss import reduce_weighted_values
 
+import keras
+from keras import ops
 from paceline.keras.backends.base import Native
 
 _SUMS = ("sum", "none", None)

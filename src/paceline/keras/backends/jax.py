@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
-import keras
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+import keras
 from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, VariableRoles, Views, shareable
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import torch
 from torch import Tensor
 
+import keras
 from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, Variable, VariableRoles
 
 

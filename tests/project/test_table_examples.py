@@ -1,0 +1,50 @@
+"""The examples with embedding tables, run as a user would run them."""
+
+import re
+import runpy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_examples import EXAMPLES, run  # noqa: F401
+from torch import nn
+
+import paceline
+from paceline.data.order import order
+
+
+def errors_of_plain_pytorch():
+    """From the same initial rows and in the same order; and that of predicting the mean."""
+    example = runpy.run_path(str(EXAMPLES / "ratings.py"))
+    (pairs, stars), test = example["load"]()
+    assert len(stars) + len(test[1]) == 100_004
+    with paceline.Session(model := example["Factors"](stars.mean())) as session:
+        first = session.state_dict()
+    for name in ("users", "movies"):
+        setattr(model, name, nn.Embedding.from_pretrained(first[f"{name}.weight"], freeze=False, sparse=True))
+    optimizer = example["optimizer_for"](model)
+    for epoch in range(2):
+        for rows in torch.as_tensor(order(0, epoch, len(stars))).split(example["BATCH_SIZE"]):
+            optimizer.zero_grad()
+            with torch.sparse.check_sparse_tensor_invariants():
+                F.mse_loss(model(pairs[rows]), stars[rows]).backward()
+                optimizer.step()
+    return [(guess - test[1]).square().mean().sqrt().item() for guess in (model(test[0]), stars.mean())]
+
+
+@pytest.mark.slow
+def test_ratings_on_a_server_are_as_good_as_in_one_process_and_beat_the_mean(run):  # noqa: F811
+    printed = run("--workers 2 --servers 1 --strategy sync", "ratings.py")
+    (found,) = re.findall(r"held-out RMSE (\S+) stars; predicting the mean gives (\S+)", printed)
+    plain, of_mean = errors_of_plain_pytorch()
+    assert list(map(float, found)) == pytest.approx([plain, of_mean], abs=2e-5)
+    assert plain < of_mean - 0.1
+
+
+@pytest.mark.slow
+def test_clicks_are_learnt_from_parquet_files_that_are_read_once(run, tmp_path):  # noqa: F811
+    printed = run("--workers 2 --servers 2", "clicks.py")
+    (auc,) = re.findall(r"test AUC (\S+) after 280000 examples of synthetic clicks", printed)
+    assert float(auc) > 0.7
+    table = paceline.load_weights(tmp_path / "runs/clicks")["table.weight"]
+    assert table.shape == (2_000_000_000, 32) and 0 < table.touched < 800_000

@@ -1,0 +1,109 @@
+"""Both halves of the protocol keep their promises under seeded faults, and the simulator notices when one does not."""
+
+import pytest
+from msgspec import structs
+
+from paceline.protocol import messages as m
+from paceline.protocol.coordinator import commits, leases
+from paceline.protocol.coordinator.machine import Machine
+from paceline.protocol.worker.commits import Commits
+from paceline.protocol.worker.membership import Membership
+from paceline.protocol.worker.protocol import WorkerProtocol
+from paceline.protocol.worker.saving import Saving
+from simulator.process import Violation
+from simulator.soak import soak
+from simulator.world import World
+
+
+@pytest.mark.parametrize("first", range(0, 600, 200))
+def test_every_example_is_used_once_and_nothing_hangs(first):
+    outcome = soak(range(first, first + 200))
+    assert not outcome.failures, "Trace one with: PYTHONPATH=tests/support python -m simulator --seed SEED"
+    assert {role for _, role, _ in outcome.faults} == {"worker", "chief", "ps", "coordinator"}
+    assert {"lose log", "terminate"} <= {kind for kind, _, _ in outcome.faults}
+    assert {"CollectiveRequest", "RunCollective"} & {point for _, _, point in outcome.faults}
+    assert outcome.lost_models < 20  # Those schedules end early, and check little.
+
+
+def test_a_seed_gives_the_same_schedule_again():
+    traces = [], []
+    for trace in traces:
+        World(7, trace=lambda what, trace=trace: trace.append(str(what))).run()
+    assert len(traces[0]) > 20
+    assert traces[0] == traces[1]
+
+
+def before_each_event(monkeypatch, meddle):
+    real = Machine.handle
+    monkeypatch.setattr(Machine, "handle", lambda machine, event: meddle(machine, event) or real(machine, event))
+
+
+def without_deduplication(monkeypatch):
+    def forget(machine, event):
+        is_ready = isinstance(event, m.Request) and isinstance(event.body, m.Ready)
+        if is_ready and (task := machine.tasks.get(event.sender)) and task.number == event.number:
+            task.number -= 1
+
+    before_each_event(monkeypatch, forget)
+
+
+def losing_a_dead_workers_lease(monkeypatch):
+    def lose(machine, event):
+        if isinstance(event, m.Lost) and (run := machine.run_of(event.task)):
+            run.data.leases.pop(event.task, None)
+            run.data.leases.pop(leases.SHARED, None)
+
+    before_each_event(monkeypatch, lose)
+
+
+def without_checking_the_generation(monkeypatch):
+    real = commits.on_ready
+
+    def on_ready(run, servers, worker, ready):
+        real(run, servers, worker, structs.replace(ready, generation=servers.generation, shard_map=servers.widened))
+
+    monkeypatch.setattr(commits, "on_ready", on_ready)
+
+
+def forgetting_a_failed_round(monkeypatch):
+    monkeypatch.setattr(commits, "abort_round", lambda run: None)
+
+
+def a_worker_that_never_pulls_between_steps(monkeypatch):
+    real = WorkerProtocol.next
+    monkeypatch.setattr(WorkerProtocol, "next", lambda self, wants, pull=True, **more: real(self, wants, False, **more))
+
+
+def a_worker_that_does_not_notice_replaced_weights(monkeypatch):
+    monkeypatch.setattr(Membership, "count_load", lambda self: None)
+    monkeypatch.setattr(Membership, "mark_synced", lambda self: None)
+
+
+def a_worker_that_takes_a_retry_for_a_commit(monkeypatch):
+    real = Commits.commit
+    monkeypatch.setattr(Commits, "commit", lambda self, decision: real(self, structs.replace(decision, reason=None)))
+
+
+def a_worker_whose_copy_of_the_servers_is_empty(monkeypatch):
+    real = Saving.keep
+    monkeypatch.setattr(Saving, "keep", lambda self, copy: real(self, copy and copy._replace(shared=())))
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (without_deduplication, "lacks|twice|hang"),
+        (losing_a_dead_workers_lease, "never used"),
+        (without_checking_the_generation, "lacks"),
+        (forgetting_a_failed_round, "hang|failed on one rank"),
+        (a_worker_that_never_pulls_between_steps, "older weights"),
+        (a_worker_that_does_not_notice_replaced_weights, "history|never used|differ|without cause|updates"),
+        (a_worker_that_takes_a_retry_for_a_commit, "failed on one rank|counted from"),
+        (a_worker_whose_copy_of_the_servers_is_empty, "updates|never used"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=symptom):
+        for seed in range(3000):
+            World(seed).run()
