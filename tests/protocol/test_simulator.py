@@ -7,8 +7,8 @@ from paceline.protocol import messages as m
 from paceline.protocol.coordinator import commits, leases
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.worker.commits import Commits
+from paceline.protocol.worker.loops import Loops
 from paceline.protocol.worker.membership import Membership
-from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.protocol.worker.saving import Saving
 from simulator.process import Violation
 from simulator.soak import soak
@@ -23,6 +23,14 @@ def test_every_example_is_used_once_and_nothing_hangs(first):
     assert {"lose log", "terminate"} <= {kind for kind, _, _ in outcome.faults}
     assert {"CollectiveRequest", "RunCollective"} & {point for _, _, point in outcome.faults}
     assert outcome.lost_models < 20  # Those schedules end early, and check little.
+
+
+@pytest.mark.parametrize("seed", [1601, 2692])
+def test_a_worker_that_wakes_in_an_epochs_loop_of_a_closed_session_finds_the_calls_after_it(monkeypatch, seed):
+    World(seed).run()
+    monkeypatch.setattr(Loops, "stop_epochs", lambda self, number: (effect for effect in ()))
+    with pytest.raises(Violation, match="MismatchError"):
+        World(seed).run()
 
 
 def test_a_seed_gives_the_same_schedule_again():
@@ -69,9 +77,8 @@ def forgetting_a_failed_round(monkeypatch):
     monkeypatch.setattr(commits, "abort_round", lambda run: None)
 
 
-def a_worker_that_never_pulls_between_steps(monkeypatch):
-    real = WorkerProtocol.next
-    monkeypatch.setattr(WorkerProtocol, "next", lambda self, wants, pull=True, **more: real(self, wants, False, **more))
+def a_worker_that_goes_on_after_a_retry_without_asking(monkeypatch):
+    monkeypatch.setattr(Membership, "require_boundary", lambda self: None)
 
 
 def a_worker_that_does_not_notice_replaced_weights(monkeypatch):
@@ -96,7 +103,7 @@ def a_worker_whose_copy_of_the_servers_is_empty(monkeypatch):
         (losing_a_dead_workers_lease, "never used"),
         (without_checking_the_generation, "lacks"),
         (forgetting_a_failed_round, "hang|failed on one rank"),
-        (a_worker_that_never_pulls_between_steps, "older weights"),
+        (a_worker_that_goes_on_after_a_retry_without_asking, "livelock"),
         (a_worker_that_does_not_notice_replaced_weights, "history|never used|differ|without cause|updates"),
         (a_worker_that_takes_a_retry_for_a_commit, "failed on one rank|counted from"),
         (a_worker_whose_copy_of_the_servers_is_empty, "updates|never used"),

@@ -120,6 +120,7 @@ class Loader:
         try:
             for epoch in range(loop.finished, count):
                 if self._protocol.view.stop:
+                    run(self._loops.stop_epochs(number))
                     return
                 yield epoch
                 self.leave()

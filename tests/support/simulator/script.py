@@ -64,6 +64,7 @@ class Session:
             self.loops.skip_finished_epochs(number, loop)
         for epoch in range(loop.finished, epochs.count):
             if self.protocol.view.stop:
+                yield from drive(self.loops.stop_epochs(number))
                 return
             for statement in epochs.body:
                 yield from self._execute(statement)

@@ -110,6 +110,13 @@ class Loops:
         self._ports.script.loops[number] = loop
         self._ports.script.reach(loop.calls, m.Phase.EPOCH_ENDED)
 
+    def stop_epochs(self, number: int) -> Operation[None]:
+        """The view says stop. If the session has closed without this worker, the others made more calls in the loop."""
+        if not self._membership.view.current:
+            answer = yield from self._membership.call(m.Epochs(number, Loop()))
+            if isinstance(answer, m.LoopState) and answer.loop.calls > self._membership.point.call:
+                self.skip_finished_epochs(number, answer.loop)
+
     def finish_epoch(self, number: int, epoch: int) -> Operation[None]:
         """The body of an `epochs` loop has run to its end."""
         script, call = self._ports.script, self._membership.point.call
