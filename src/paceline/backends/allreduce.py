@@ -45,7 +45,9 @@ class AllReduceBackend(Backend):
         if self._offered and self._offered.gradient == ready.gradient:
             return self._offered
         self._gradients = self.replica.gradients(ready.optimizers) if ready.weight else {}
-        self._optimizers, self._sat_out, self._total = ready.optimizers, False, None
+        self._optimizers = ready.optimizers
+        self._sat_out = False
+        self._total = None
         if self.context.cluster.coordinator is None:
             self._total = Total(rules.squared_norm(self._gradients.values()), self._gradients)
             return structs.replace(ready, alone=True, squares=self._total.squares)
@@ -61,7 +63,8 @@ class AllReduceBackend(Backend):
 
     def reduce(self, order: Reduce) -> Vote:
         self._total = None
-        self._optimizers, self._sat_out = order.optimizers, not order.share
+        self._optimizers = order.optimizers
+        self._sat_out = not order.share
         if self._compressor:
             self._compressor.settle(applied=False)  # Of an earlier try.
         try:

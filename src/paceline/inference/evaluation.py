@@ -23,6 +23,8 @@ _READY_BATCHES_IN_A_PIECE = 4
 
 @dataclass
 class Evaluation:
+    """One call of `evaluate`. `with_scores` runs on the worker that merges."""
+
     passes: Passes
     loss: losses.LossFunction | None
     meter: Meter

@@ -61,6 +61,7 @@ class Inference:
         fn: Forward | None,
         name: str,
     ) -> dict[str, Any]:
+        """See `Session.evaluate`."""
         with self._passes(source, self._model if model is None else model, fn) as passes:
             evaluation = Evaluation(
                 passes, loss, meter, lambda scores: self._fire("with_scores", name, scores, passes.model, passes.step)
@@ -90,6 +91,7 @@ class Inference:
     def stream(
         self, source: Source, fn: Forward | None, keys: Sequence[str] | None, single: bool
     ) -> Generator[Any, None, None]:
+        """`Session.predict` without a folder: it works as the outputs are read."""
         with self._passes(source, self._model, fn) as passes:
             prediction = self._begin(
                 passes, f" {self._about(passes, fn, keys)}", Predictor(passes, keys, lambda version: 0)
@@ -111,6 +113,7 @@ class Inference:
     def write(
         self, source: Source, fn: Forward | None, keys: Sequence[str] | None, single: bool, to: Location
     ) -> Iterator[Any]:
+        """`Session.predict` into a folder. It goes on after the parts that an earlier run has left."""
         parts, rows, made_from = Parts(to), 0, ""
 
         def start(version: str) -> int:

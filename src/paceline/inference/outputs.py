@@ -70,6 +70,7 @@ def to_part(batches: Batches) -> dict[str, Any]:
 
 
 def from_part(part: dict[str, Any]) -> Batches:
+    """The batches in a part's file."""
     joined, about = part.pop(_ABOUT)
     stops = list(accumulate(size for size, _ in about))
     batches = []

@@ -19,6 +19,8 @@ INDEX = "predictions.json"
 
 
 class PartsIndex(msgspec.Struct):
+    """The file that says what the parts were made from, and whether all are there."""
+
     made_from: str
     """A digest of the data, the weights and the options."""
     parts: int | None = None
@@ -27,6 +29,8 @@ class PartsIndex(msgspec.Struct):
 
 
 class Parts:
+    """The folder of a prediction, with a file for each piece."""
+
     def __init__(self, location: Location) -> None:
         self._folder = Folder.at(location)
         self.url = self._folder.url
@@ -48,15 +52,18 @@ class Parts:
             return next(number for number in range(len(names) + 1) if _name(number) not in names)
 
     def write(self, number: int, batches: outputs.Batches) -> None:
+        """One piece's outputs."""
         layout = lay_out(_untied(outputs.to_part(batches)))
         with attempt(f"write predictions to {self.url}"):
             self._folder.replace(_name(number), save(layout.tensors, layout.metadata))
 
     def finish(self, made_from: str, parts: int) -> None:
+        """Records that the prediction is complete, with so many parts."""
         with attempt(f"write predictions to {self.url}"):
             self._folder.replace(INDEX, msgspec.json.encode(PartsIndex(made_from, parts)))
 
     def read(self) -> Iterator[tuple[Any, int]]:
+        """The outputs, in order."""
         with attempt(f"read {self.url}/{INDEX}"):
             index = self._index()
         if index is None or index.parts is None:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Passes:
+    """Runs `model` over `source`, for one call of `evaluate` or `predict`."""
+
     protocol: WorkerProtocol
     state: ModelState
     leave_if_overdue: Callable[[], None]
@@ -52,6 +54,7 @@ class Passes:
 
     @property
     def examples(self) -> int | None:
+        """None where only reading tells."""
         return None if isinstance(self.source, FileSource) else self.source.length
 
     def prepare(self) -> str:
@@ -112,5 +115,6 @@ class Passes:
 
 
 def without_training(forward: Callable[[nn.Module, Any], Any], model: nn.Module, inputs: Any) -> Any:
+    """In evaluation mode, and without gradients."""
     with torch.no_grad(), evaluating(model):
         return forward(model, inputs)

@@ -29,7 +29,7 @@ from paceline.keras.steps import Learned, Steps, overrides
 from paceline.keras.tally import added
 from paceline.protocol.exceptions import Unavailable
 from paceline.session.framework import Framework
-from paceline.session.options import Options
+from paceline.session.options import SessionOptions
 from paceline.session.runtime import Runtime
 from paceline.session.session import Session, is_clean_exit
 from paceline.step.result import Step
@@ -77,7 +77,7 @@ class KerasSession:
         options = {**options, "cluster": cluster, "hooks": [self.memory, *hooks], **self._from_optimizer(options)}
         self._runtime = Runtime(
             self.mirror.module,
-            Options(self._wrapped, strategy=strategy, device=self.mirror.tensors[0].device, **options),
+            SessionOptions(self._wrapped, strategy=strategy, device=self.mirror.tensors[0].device, **options),
             Framework(partial(KerasExecutor, self._learn), KerasMeter, self._around_hooks),
             owner=self,
         )

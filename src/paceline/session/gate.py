@@ -12,9 +12,12 @@ _CALL_SECONDS, _SAVE_SECONDS = 2.0, 60.0
 
 
 class Gate:
+    """A lock that refuses in place of waiting. `on_entry` runs at the start of each call."""
+
     def __init__(self, on_entry: Callable[[], None]) -> None:
         self._on_entry = on_entry
-        self._lock, self._opener = threading.RLock(), threading.current_thread()
+        self._lock = threading.RLock()
+        self._opener = threading.current_thread()
         self._is_busy = False
         """Paceline's own code is running, as opposed to the script or one of its hooks."""
         self._readers: list[threading.Thread] = []
@@ -83,6 +86,7 @@ class Gate:
 
 
 def is_other(thread: threading.Thread) -> bool:
+    """Whether it is not the calling thread, and still runs."""
     return thread is not threading.current_thread() and thread.is_alive()
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Options:
+class SessionOptions:
     """All but the model, as the script gave them. docs/session.md says what each means."""
 
     optimizer: Any = None

@@ -27,7 +27,7 @@ from paceline.session import setup
 from paceline.session.framework import Framework
 from paceline.session.gate import Gate
 from paceline.session.hook_runner import HookRunner
-from paceline.session.options import Options, listed
+from paceline.session.options import SessionOptions, listed
 from paceline.step import batch_norm, devices, losses
 from paceline.step.executor import Executor
 from paceline.step.loader import Loader
@@ -52,7 +52,7 @@ class Runtime:
     `owner` is the object that the script has: hooks get it, and it is closed at exit.
     """
 
-    def __init__(self, model: nn.Module, options: Options, framework: Framework, owner: Any) -> None:
+    def __init__(self, model: nn.Module, options: SessionOptions, framework: Framework, owner: Any) -> None:
         self.options = options
         self.framework = framework
         self._owner = owner

@@ -18,7 +18,7 @@ from paceline.placement import Placement
 from paceline.protocol.worker.work import SharedTask
 from paceline.session.framework import Framework
 from paceline.session.gate import is_other
-from paceline.session.options import Options
+from paceline.session.options import SessionOptions
 from paceline.session.runtime import Runtime
 from paceline.session.setup import directory_url
 from paceline.step import losses
@@ -72,7 +72,7 @@ class Session:
         device: torch.device | str | None = None,
         cluster: Cluster | None = None,
     ) -> None:
-        options = Options(
+        options = SessionOptions(
             optimizer, loss, strategy, directory, hooks, metrics, scheduler, state, warm_start, checkpoint, clip_norm,
             micro_batches, accumulate, precision, seed, device, cluster,
         )  # fmt: skip

@@ -13,7 +13,7 @@ from paceline.collective import backends
 from paceline.errors import UsageError
 from paceline.hybrid.plan import HybridPlan
 from paceline.protocol import messages as m
-from paceline.session.options import Options, check_model, listed
+from paceline.session.options import SessionOptions, check_model, listed
 from paceline.step import devices
 from paceline.storage.folder import Folder, Location
 from paceline.strategies import AllReduce, Async, Hybrid, Strategy, SyncReplicas
@@ -30,7 +30,7 @@ class Setup:
 
     model: nn.Module
     optimizers: list[optim.Optimizer]
-    options: Options
+    options: SessionOptions
     cluster: Cluster
     process: WorkerProcess
     chosen: Strategy
@@ -91,7 +91,7 @@ class Setup:
         return "+".join(names) or str(self.device)
 
 
-def prepare(model: nn.Module, options: Options, is_pytorch: bool) -> Setup:
+def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setup:
     """Checks the arguments against each other and the cluster. A server never returns from this."""
     optimizers = listed(options.optimizer)
     trains = bool(optimizers)

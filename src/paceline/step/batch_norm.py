@@ -12,13 +12,17 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
-Pool = Callable[[str, Tensor], Tensor]
+SumOverWorkers = Callable[[str, Tensor], Tensor]
 """Adds a vector to those that other workers give for the same key."""
 
 
 class _SyncedLayer:
-    def __init__(self, name: str, pool: Pool, unit: Callable[[], float]) -> None:
-        self.name, self.pool, self.unit = name, pool, unit
+    """What the hooks need to know of one SyncBatchNorm."""
+
+    def __init__(self, name: str, all_reduce: SumOverWorkers, unit: Callable[[], float]) -> None:
+        self.name = name
+        self.all_reduce = all_reduce
+        self.unit = unit
         self.was_training = False
 
 
@@ -26,12 +30,12 @@ class _SyncedLayer:
 _layers: WeakKeyDictionary[nn.Module, _SyncedLayer] = WeakKeyDictionary()
 
 
-def synchronize(model: nn.Module, pool: Pool, unit: Callable[[], float]) -> list[RemovableHandle]:
+def synchronize(model: nn.Module, all_reduce: SumOverWorkers, unit: Callable[[], float]) -> list[RemovableHandle]:
     """`unit` gives the weight that this worker's backward pass is a mean over."""
     handles = []
     for name, module in model.named_modules():
         if isinstance(module, nn.SyncBatchNorm):
-            _layers[module] = _SyncedLayer(name, pool, unit)
+            _layers[module] = _SyncedLayer(name, all_reduce, unit)
             handles += [
                 module.register_forward_pre_hook(_before),
                 module.register_forward_hook(_after, always_call=True),
@@ -40,7 +44,7 @@ def synchronize(model: nn.Module, pool: Pool, unit: Callable[[], float]) -> list
 
 
 def sums_behind(loss: Tensor) -> tuple[list[GradientEdge], list[Tensor]]:
-    """The pooled sums in a loss's graph, and zeros for them: a backward pass for the others' losses alone."""
+    """The sums over workers in a loss's graph, and zeros for them: a backward pass for the others' losses alone."""
     edges, zeros = [], []
     pending: list[Any] = [loss.grad_fn] if _layers and loss.grad_fn else []
     seen = set(pending)
@@ -98,9 +102,9 @@ class _SumOverWorkers(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor, layer: _SyncedLayer) -> Tensor:
         context.layer, context.zeros = layer, torch.zeros_like(values)
-        return layer.pool(layer.name, values)
+        return layer.all_reduce(layer.name, values)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         layer, unit = context.layer, context.layer.unit()
-        return layer.pool(f"{layer.name} backward", gradient * unit) / unit, None
+        return layer.all_reduce(f"{layer.name} backward", gradient * unit) / unit, None

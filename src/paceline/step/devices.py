@@ -40,6 +40,7 @@ def choose_device(asked: torch.device | str | None, model: nn.Module, cluster: C
 
 
 def half_dtype(precision: str) -> torch.dtype | None:
+    """The type that autocast computes in; None for full precision."""
     if (name := str(precision).strip().lower()) not in _PRECISIONS:
         raise UsageError(f"precision is {precision!r}. Use one of {', '.join(_PRECISIONS)}.")
     return _PRECISIONS[name]

@@ -186,7 +186,7 @@ class Loader:
             start, stop = bounds(loaded.size, number, count)
             some = whole if count == 1 else batch.cut(whole, start, stop, loaded.size)
             part = BatchPart(assignment.number, stop - start, count, number == count - 1, assigned)
-            transaction.hold(part)
+            transaction.set_part(part)
             if self._skipped:  # Ready batches that are kept in a list come again.
                 for tensor in batch.tensors(some):
                     self._skipped.pop(id(tensor), None)
@@ -197,7 +197,7 @@ class Loader:
             if not part.stepped:
                 self._note_skipped(some)
         transaction.end_batch()
-        transaction.hold(None)
+        transaction.set_part(None)
 
     def _note_skipped(self, skipped: Any) -> None:
         self._skipped.update({id(tensor): tensor for tensor in batch.tensors(skipped)})

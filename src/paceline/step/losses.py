@@ -19,6 +19,7 @@ _BY_TOKENS = """
 
 
 def call_model(model: Callable[..., Any], inputs: Any) -> Any:
+    """A tuple of inputs goes by position, and a mapping by keyword."""
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if type(inputs) in (tuple, list) and not _is_one_input(inputs) else model(inputs)
@@ -32,6 +33,7 @@ def _is_one_input(inputs: Any) -> bool:
 def weighted_loss(
     loss: LossFunction | None, outputs: Any, inputs: Any, targets: Any, size: int
 ) -> tuple[Tensor, float]:
+    """A batch's mean loss, and what it is a mean over."""
     result = loss(outputs, targets) if loss else _own_loss(outputs)
     if result is None:
         raise UsageError(
@@ -50,6 +52,7 @@ def weighted_loss(
 
 
 def has_own_loss(outputs: Any) -> bool:
+    """Whether the model gives its loss among its outputs, as Hugging Face models do."""
     return _own_loss(outputs) is not None
 
 
@@ -63,6 +66,7 @@ def _own_loss(outputs: Any) -> Any:
 
 
 def scalar(loss: object) -> Tensor:
+    """Refuses anything but a tensor of one number."""
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         what = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
         raise UsageError(f"The loss {what}. It must be a tensor with one value: the mean over the batch.")
@@ -70,6 +74,7 @@ def scalar(loss: object) -> Tensor:
 
 
 def checked_weight(weight: Any) -> float:
+    """Refuses a weight that is negative or not a finite number."""
     try:
         value = float(weight)
     except (TypeError, ValueError, RuntimeError):

@@ -42,10 +42,12 @@ class Meter:
         self.reset()
 
     def reset(self) -> None:
+        """Forgets all batches."""
         for metric in self.metrics.values():
             metric.reset()
 
     def update(self, outputs: Any, targets: Any) -> None:
+        """Adds one batch."""
         for metric in self.metrics.values():
             metric.update(outputs) if targets is None else metric.update(outputs, targets)
 
@@ -58,6 +60,7 @@ class Meter:
         return state
 
     def compute(self, states: Sequence[State]) -> dict[str, Any]:
+        """The metrics' values over all that is behind these states from `take`."""
         if not states:
             return {}
         states = map_leaves(lambda leaf: leaf.to(self._device) if isinstance(leaf, Tensor) else leaf, list(states))

@@ -140,7 +140,7 @@ class Transaction:
         if assignment.parts > 1 or self._context.cluster.num_workers > 1:
             self.reseed(*position)
 
-    def hold(self, part: BatchPart | None) -> None:
+    def set_part(self, part: BatchPart | None) -> None:
         """The body of the loop has this now."""
         self.part = part
 

@@ -56,6 +56,7 @@ class Hybrid(Strategy):
         return self.offload or bool(is_cut and workers > 1)
 
     def plan(self, model: nn.Module, optimizers: Sequence[optim.Optimizer], workers: int, seed: int) -> HybridPlan:
+        """Decides which worker gets which piece, or refuses the layout."""
         return HybridPlan(self, model, optimizers, workers, seed)
 
     def mode(self, workers: int, servers: int = 0) -> Mode:

@@ -15,7 +15,7 @@ class SyncReplicas(Exchanging):
 
     By default every worker takes a slice of each batch, and the update equals that of one process.
     With `replicas_to_aggregate` below the number of workers, the rest are backups: an update is made
-    from the first so many gradients, and the examples of late ones are dealt again.
+    from the first so many gradients, and the examples of late ones are assigned again.
 
     `sparse_average="row"` divides a sparse row by the weight of the gradients that have it, as
     TensorFlow does, and not by that of the whole batch.
@@ -38,7 +38,7 @@ class SyncReplicas(Exchanging):
 class Async(Exchanging):
     """Each worker's gradient is applied as it arrives.
 
-    One that is more than `max_staleness` updates old is dropped, and its examples are dealt again.
+    One that is more than `max_staleness` updates old is dropped, and its examples are assigned again.
     """
 
     name = "async"

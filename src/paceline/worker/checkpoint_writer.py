@@ -54,7 +54,9 @@ class CheckpointWriter:
     """One checkpoint at a time, which bounds the memory that copies take."""
 
     def __init__(self, client: CoordinatorClient, directory: Callable[[], RunDirectory], retention: Retention) -> None:
-        self._client, self._directory, self._retention = client, directory, retention
+        self._client = client
+        self._directory = directory
+        self._retention = retention
         self._thread: threading.Thread | None = None
         self._fetching = threading.Lock()  # The thread holds it until it has the state.
         # Set by the thread, and read only after it is joined.
@@ -69,6 +71,7 @@ class CheckpointWriter:
         return path
 
     def start(self, fetch: Callable[[], Contents], anchor: bool) -> None:
+        """Fetches and writes on a thread."""
         self.wait()
         task, history, fetching = self._client.name, self._client.view.history, threading.Event()
 
@@ -84,15 +87,18 @@ class CheckpointWriter:
             except PacelineError as error:
                 self._outcome = error
 
-        self._outcome, self._thread = "", threading.Thread(target=run, name="paceline-checkpoint")
+        self._outcome = ""
+        self._thread = threading.Thread(target=run, name="paceline-checkpoint")
         self._thread.start()
         fetching.wait()
 
     def wait_until_fetched(self) -> None:
+        """The thread may go on writing."""
         with self._fetching:
             pass
 
     def wait(self) -> None:
+        """Until the thread has ended. It warns if the checkpoint was not saved."""
         if self._thread is None:
             return
         self._thread.join()
@@ -111,6 +117,7 @@ class CheckpointWriter:
         return paths
 
     def newest(self) -> str:
+        """The path of the directory's newest checkpoint; empty if there is none."""
         archive = Archive(self._directory().url)
         return next((archive.path(manifest.name) for manifest in archive.manifests()), "")
 

@@ -17,6 +17,8 @@ from paceline.tensors.replica import Replica
 
 @dataclass
 class InitialState:
+    """A Session's `warm_start` and `checkpoint`, for the worker that initializes the job."""
+
     model: nn.Module
     warm_start: WarmStart | Location | None
     checkpoint: str | int | Location | None
@@ -48,6 +50,7 @@ class InitialState:
         return newest
 
     def start_afresh(self, replica: Replica) -> None:
+        """Where there is no checkpoint: applies the warm start, if there is one."""
         if self.warm_start is not None:
             (self.warm_start if isinstance(self.warm_start, WarmStart) else WarmStart(self.warm_start)).apply(
                 self.model

@@ -1,4 +1,4 @@
-"""This process's part in a job: one link to the coordinator, which outlasts the sessions that use it."""
+"""This process's part in a job: one client of the coordinator, which outlasts the sessions that use it."""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  (its exit hook must be older than ours, to run after it)
@@ -30,6 +30,8 @@ _log = logging.getLogger("paceline")
 
 
 class OpenSession(Protocol):
+    """What a process needs of a session, to end it at exit."""
+
     @property
     def is_done_with(self) -> bool: ...
     def close(self) -> None: ...
@@ -39,15 +41,16 @@ class OpenSession(Protocol):
 class WorkerProcess:
     """One for each process, since a job ends when its workers' processes have left and not when a session does."""
 
-    _current: ClassVar["WorkerProcess | None"] = None
+    current: ClassVar["WorkerProcess | None"] = None
 
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster, self.settings = cluster, Settings.read()
+        self.cluster = cluster
+        self.settings = Settings.read()
         self.session: OpenSession | None = None
         self.finished = True
         self._sessions = self._turns = 0
         self.client: CoordinatorClient | None = None
-        self._pid = os.getpid()
+        self.pid = os.getpid()
         self._old_error = getattr(sys, "last_value", None)
         _show_log()
         if threads := share_cores(cluster):
@@ -55,25 +58,27 @@ class WorkerProcess:
         atexit.register(self._at_exit)
         # By `atexit`, thread pools refuse work, which hooks and stores need. Python has no public hook before that.
         with suppress(RuntimeError):  # The main thread has ended already.
-            threading._register_atexit(self._at_end_of_script)  # type: ignore[attr-defined]
+            threading._register_atexit(self._at_end_of_script)  # type: ignore[attr-defined]  # noqa: SLF001
 
     @classmethod
     def of(cls, cluster: Cluster) -> "WorkerProcess":
-        job = cls._current
-        if job and job._pid == os.getpid():
-            if (job.cluster.coordinator, job.cluster.index) == (cluster.coordinator, cluster.index):
-                return job
-            job.refuse_second_session()
-            job._leave()
-        cls._current = cls(cluster)
-        return cls._current
+        """This process's one, which is replaced if the script has moved on to another cluster."""
+        process = cls.current
+        if process and process.pid == os.getpid():
+            if (process.cluster.coordinator, process.cluster.index) == (cluster.coordinator, cluster.index):
+                return process
+            process.refuse_second_session()
+            process.leave()
+        cls.current = cls(cluster)
+        return cls.current
 
     def refuse_second_session(self) -> None:
+        """A worker is in one session at a time."""
         if self.session is not None:
             raise UsageError("A Session is open already. Close it first: use `with`, or call its close().")
 
     def begin_session(self, directory: str | None) -> tuple[CoordinatorClient, int]:
-        """The link for a new session, and its number. A lone process starts each from nothing."""
+        """The client for a new session, and its number. A lone process starts each from nothing."""
         if self.cluster.coordinator is None:
             client = LocalClient(self._hello())
             client.enter()
@@ -91,6 +96,7 @@ class WorkerProcess:
 
     @contextmanager
     def chief_first(self) -> Iterator[None]:
+        """See `Cluster.chief_first`."""
         if self.cluster.coordinator is None or self.cluster.role != "worker":
             yield
             return
@@ -144,7 +150,8 @@ class WorkerProcess:
             _log.info("The job in %s has finished without this worker, and its coordinator has left.", directory)
             raise SystemExit(0)
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
+        """Leaves the job. A chief that started the coordinator waits for it to end."""
         atexit.unregister(self._at_exit)
         if self.client:
             self.client.close(self.finished)
@@ -154,7 +161,7 @@ class WorkerProcess:
 
     def _at_end_of_script(self) -> None:
         if (
-            os.getpid() == self._pid
+            os.getpid() == self.pid
             and self.session
             and self.session.is_done_with
             and not _is_wanted_at_exit(self.session)
@@ -162,9 +169,9 @@ class WorkerProcess:
             self._end_session()
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
+        if os.getpid() == self.pid:
             self._end_session()
-            self._leave()
+            self.leave()
 
     def _end_session(self) -> None:
         crashed = getattr(sys, "last_value", None) is not self._old_error and not hasattr(sys, "ps1")
@@ -181,7 +188,7 @@ class WorkerProcess:
 
     def _exit_with(self, status: int) -> None:
         """Python would ignore an exception here and exit with 0, though the last checkpoint may be missing."""
-        self._leave()
+        self.leave()
         sys.stdout.flush()
         os._exit(status)
 
@@ -203,8 +210,9 @@ def _is_wanted_at_exit(session: OpenSession) -> bool:
 
 
 def close_open_session() -> None:
-    if WorkerProcess._current and WorkerProcess._current.session:
-        WorkerProcess._current.session.close()
+    """As the end of the script would."""
+    if WorkerProcess.current and WorkerProcess.current.session:
+        WorkerProcess.current.session.close()
 
 
 class _UnlessConfigured(logging.Handler):

@@ -106,7 +106,7 @@ class StateStore:
 
     def keep_tables(self, shared: SharedState, step: int) -> None:
         """Moves the tables in a copy of the servers' state to files, since a worker has no room for them."""
-        self._tables.hold(shared, self._directory().url, step)
+        self._tables.keep(shared, self._directory().url, step)
 
     def send_state(self, transfer: int, script: Any, with_model: bool) -> None:
         """Leaves it in the coordinator's blob store."""

@@ -22,7 +22,7 @@ class TableFiles:
     def __init__(self) -> None:
         self._folder: Folder | None = None
 
-    def hold(self, shared: SharedState, directory: str, step: int) -> None:
+    def keep(self, shared: SharedState, directory: str, step: int) -> None:
         """Puts files in the place of the snapshots in `shared`."""
         if not any(isinstance(value, Rows) for value in shared.weights.values()):
             return
@@ -38,6 +38,7 @@ class TableFiles:
         self._folder = folder
 
     def release(self) -> None:
+        """Deletes the files."""
         if self._folder:
             _remove(self._folder)
         self._folder = None
@@ -64,6 +65,7 @@ def as_data(weights: dict[str, Any], warn: bool) -> tuple[dict[str, Any], dict[s
 
 
 def from_data(tables: dict[str, Any]) -> dict[str, Any]:
+    """The tables that `as_data` gave, as rows in memory."""
     stores = {}
     for name, (spec, steps, pieces) in tables.items():
         stores[name] = RowStore(msgspec.convert(spec, Spec), steps)

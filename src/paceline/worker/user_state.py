@@ -1,7 +1,7 @@
 """The state that lives in a worker's script: rates, schedulers, `state`, hooks and random generators.
 
 A restarted script runs its own code again, so its state is restored or replayed but never both: a
-mark holds the state as of one point in the script, and is loaded when the replay reaches that point.
+resume point holds the state as of one moment of the script, and is loaded when the replay gets there.
 """
 
 import random
@@ -21,6 +21,8 @@ from paceline.tensors.replica import Replica
 
 
 class ResumePoint(NamedTuple):
+    """The script's state at one moment of its run."""
+
     call: int
     phase: int
     state: dict[str, Any]
@@ -35,6 +37,8 @@ class HookStates(Protocol):
 
 
 class UserState:
+    """The worker protocol's `ScriptPort`. It captures this state for a checkpoint or a peer, and loads it."""
+
     def __init__(
         self,
         replica: Replica,
@@ -46,7 +50,10 @@ class UserState:
     ) -> None:
         self._is_local = is_local
         """The schedule counts this worker's own steps."""
-        self._replica, self._objects, self._hooks, self._device = replica, objects, hooks, device
+        self._replica = replica
+        self._objects = objects
+        self._hooks = hooks
+        self._device = device
         self._schedulers = [(scheduler, _optimizer_of(scheduler, replica)) for scheduler in schedulers]
         self._updates = [0] * len(replica.optimizers)
         """What the schedulers have been advanced to."""
@@ -68,6 +75,7 @@ class UserState:
 
     @property
     def is_stateful(self) -> bool:
+        """Whether some of it cannot be rebuilt from the model and the step."""
         return bool(self._objects) or self._hooks.have_state() or bool(self._replica.inventory.extra_state())
 
     def advance(self, updates: Sequence[int]) -> None:
@@ -78,11 +86,13 @@ class UserState:
         self._updates = [max(pair) for pair in zip(self._updates, updates, strict=True)]
 
     def advance_locally(self, optimizers: Sequence[int]) -> None:
+        """Steps the schedulers of these optimizers, after a local step."""
         for scheduler, number in self._schedulers:
             if number in optimizers:
                 scheduler.step()
 
     def settle(self, call: int, phase: Phase) -> None:
+        """The script leaves one of Paceline's loops, so a checkpoint before its next step resumes from here."""
         if self._due is None:
             self._settled = ResumePoint(call, phase, tree.detach(self._state()))
 
@@ -93,16 +103,17 @@ class UserState:
         self._settled = None
 
     def reach(self, call: int, phase: Phase) -> None:
-        mark = self._due
-        if mark is None or (call, phase) < (mark.call, mark.phase):
+        """Loads the resume point, if the replay has come as far."""
+        resume = self._due
+        if resume is None or (call, phase) < (resume.call, resume.phase):
             return
         self._due = self._loaded = None
         before = [[group.get("lr") for group in groups] for groups in self._replica.groups()]
-        self._load(tree.detach(mark.state), whole=True)
+        self._load(tree.detach(resume.state), whole=True)
         after = [[group.get("lr") for group in groups] for groups in self._replica.groups()]
         differ = any(a != b for pair in zip(before, after, strict=True) for a, b in zip(*pair, strict=False))
         unowned = any("initial_lr" in group for groups in self._replica.groups() for group in groups)
-        if not (self._schedulers or self._objects) and (unowned if mark.phase == Phase.EPOCH_ENDED else differ):
+        if not (self._schedulers or self._objects) and (unowned if resume.phase == Phase.EPOCH_ENDED else differ):
             warnings.warn(
                 f"The checkpoint has learning rates {after} and this script has {before}; the checkpoint's are used. "
                 "Pass a scheduler that steps with each update as `scheduler=`, and any other in `state=`, "
@@ -112,28 +123,29 @@ class UserState:
             )
 
     def finish(self) -> None:
-        """A script that closes before it reaches its mark keeps all that it was opened with."""
+        """A script that closes before it reaches its resume point keeps all that it was opened with."""
         if self._loaded:
             self._load(self._loaded, whole=True, generators=False)
 
     def capture(self, point: ProgramPoint, with_resume_point: bool = True) -> dict[str, Any]:
-        """A private copy. Of a mark it keeps what differs from the present."""
+        """A private copy. Of the resume point it keeps what differs from the present."""
         now = tree.detach(self._state())
         here = ResumePoint(point.call, Phase.HAND_FED if point.after else Phase.INSIDE, now)
-        mark = self._due or ((self._settled or here) if with_resume_point else None)
+        resume = self._due or ((self._settled or here) if with_resume_point else None)
         return {
             "now": now,
             "hooks": tree.detach(self._hooks.state_dict()),
             "optimizers": [type(optimizer).__name__ for optimizer in self._replica.optimizers],
-            "mark": mark
+            "mark": resume
             and (
-                mark.call,
-                int(mark.phase),
-                {k: v for k, v in mark.state.items() if v is not now[k] and not tree.same(v, now[k])},
+                resume.call,
+                int(resume.phase),
+                {k: v for k, v in resume.state.items() if v is not now[k] and not tree.same(v, now[k])},
             ),
         }
 
     def check(self, captured: dict[str, Any], source: str) -> None:
+        """Refuses what was captured with other optimizers or schedulers. `source` names it in the error."""
         ours = {
             "optimizers": [type(o).__name__ for o in self._replica.optimizers],
             "schedulers": len(self._schedulers),
@@ -148,13 +160,13 @@ class UserState:
 
     def load(self, captured: dict[str, Any], generators: bool) -> None:
         """`generators` only for the chief: on another worker they would repeat the chief's draws."""
-        now, mark = captured["now"], captured["mark"]
-        for state in (now, mark[2] if mark else {}):
+        now, resume = captured["now"], captured["mark"]
+        for state in (now, resume[2] if resume else {}):
             if not generators:
                 state.pop("random", None)
         self._due = self._settled = self._loaded = None
-        if mark and (mark[:2] != (0, Phase.HAND_FED) or now["loops"]):
-            self._due = self._settled = ResumePoint(mark[0], mark[1], now | mark[2])
+        if resume and (resume[:2] != (0, Phase.HAND_FED) or now["loops"]):
+            self._due = self._settled = ResumePoint(resume[0], resume[1], now | resume[2])
             self._loaded = now
         self._load(tree.detach(now) if self._due else now, whole=self._due is None, generators=self._due is None)
         self._hooks.load_state_dict(captured["hooks"])

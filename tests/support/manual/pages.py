@@ -70,7 +70,15 @@ class Page:
         return anchors
 
 
-PAGES = [Page(path) for path in (ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md")))]
+PAGES = [
+    Page(path)
+    for path in (
+        ROOT / "README.md",
+        ROOT / "CONTRIBUTING.md",
+        ROOT / "examples/README.md",
+        *sorted(ROOT.glob("docs/*.md")),
+    )
+]
 
 
 def find(page, fragment):

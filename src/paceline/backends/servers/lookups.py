@@ -48,10 +48,13 @@ class Lookups:
         self._fetched_at = (0, 0)
 
     def expect(self, data: Any) -> None:
+        """This batch is about to go through the model."""
         self._tensors = [tensor for tensor in batch.tensors(data) if tensor.dtype in (torch.int64, torch.int32)]
-        self._guesses, self._uses, self._fetched = list(self._uses) or self._guesses, {}, {}
+        self._guesses = list(self._uses) or self._guesses
+        self._uses, self._fetched = {}, {}
 
     def find(self, table: Table, ids: Tensor, training: bool) -> Found:
+        """The rows of these ids, for a forward pass."""
         use, now = self._use_of(table, ids), (self._job.view.history, self._job.view.step)
         if use:
             self._uses[use] = None
@@ -72,6 +75,7 @@ class Lookups:
         return self._fetched[use][1] if use else self._fetched.pop(use)[1]
 
     def read(self, wanted: list[tuple[Table, Tensor]], training: bool) -> list[Tensor]:
+        """The rows of each table's distinct ids, in one round trip."""
         while True:
             try:
                 return self._state.look_up([(self._numbers[table], ids) for table, ids in wanted], training)
@@ -82,6 +86,7 @@ class Lookups:
                     return [table.store.read(ids) for table, ids in wanted]
 
     def rows(self, table: Table) -> Rows:
+        """The whole table, which is read from the servers on demand."""
         return _LiveRows(self, table)
 
     def frozen(self, table: Table) -> Rows:
@@ -111,6 +116,8 @@ class Lookups:
 
 
 class _LiveRows(Rows):
+    """A table's rows as the servers have them now."""
+
     def __init__(self, lookups: Lookups, table: Table) -> None:
         super().__init__(table.spec)
         self._lookups = lookups
