@@ -159,9 +159,12 @@ def test_workers_go_from_two_to_none_to_three(job, strategy):
 def test_sigterm_takes_one_worker_out_or_saves_the_whole_job(job, strategy):
     plan = [At(5, "SIGTERM", worker=1), gone(8, "worker 1"), At(17, "SIGTERM", "launcher,self", worker=0)]
     job.run(LAYOUTS[strategy], plan, every_steps=1000, status=143)
-    assert job.status["state"] == "stopped"
+    stopped = job.status
+    assert stopped["state"] == "stopped"
+    # An asynchronous worker withdraws at once, so the step that it is in may be turned back.
+    assert stopped["global_step"] in ((17, 18) if strategy == "async" else (18,))
     job.run(["--workers", "1"]).assert_unharmed(workers=(0,), exact=strategy != "async")
-    assert job.about(0)["first_step"] == 18
+    assert job.about(0)["first_step"] == stopped["global_step"]
 
 
 @slow
