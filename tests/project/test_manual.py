@@ -118,9 +118,15 @@ def test_links_lead_to_files_and_headings(page):
     assert broken == []
 
 
-def test_the_readme_leads_to_every_page():
-    readme, *others = PAGES
-    assert {page.path for page in others} <= {ROOT / urlsplit(link).path for link in readme.links}
+def test_the_readme_leads_to_the_index_and_the_index_to_every_page():
+    pages = {page.path: page for page in PAGES}
+    readme, index = ROOT / "README.md", ROOT / "docs/README.md"
+
+    def linked_from(path):
+        return {(path.parent / urlsplit(link).path).resolve() for link in pages[path].links}
+
+    assert index in linked_from(readme)
+    assert set(pages) - {index} - linked_from(index) == set()
 
 
 def code_of(page):
