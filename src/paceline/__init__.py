@@ -85,7 +85,7 @@ __all__ = [
     "read_predictions",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "AccumulatedGradients": "strategies",
     "AllReduce": "strategies",
     "Async": "strategies",
@@ -112,9 +112,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("hooks", "keras"):
         return import_module(f"paceline.{name}")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
-    return getattr(import_module(f"paceline.{_HOMES[name]}"), name)
+    return getattr(import_module(f"paceline.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

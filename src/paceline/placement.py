@@ -53,10 +53,10 @@ class Placement:
         devices = Counter(
             f"{worker.host} {worker.device}" for worker in self.workers if worker.state not in ("lost", "left")
         )
-        homes = Counter(home.partition(" (rows")[0] for homes in self.parameters.values() for home in homes)
+        locations = Counter(one.partition(" (rows")[0] for some in self.parameters.values() for one in some)
         workers = ", ".join(f"{count} on {device}" for device, count in devices.most_common(8))
         more = f" and {len(devices) - 8} more devices" if len(devices) > 8 else ""
-        tensors = ", ".join(f"{count} on {home}" for home, count in sorted(homes.items()))
+        tensors = ", ".join(f"{count} on {location}" for location, count in sorted(locations.items()))
         return f"strategy {self.strategy}; workers: {workers}{more}; parameters: {tensors or 'none'}"
 
     def __str__(self) -> str:
@@ -69,4 +69,4 @@ class Placement:
             for w in self.workers
         ]
         width = max(map(len, self.parameters), default=0)
-        return "\n".join(lines + [f"{name:<{width}}  {', '.join(homes)}" for name, homes in self.parameters.items()])
+        return "\n".join(lines + [f"{name:<{width}}  {', '.join(where)}" for name, where in self.parameters.items()])

@@ -162,7 +162,7 @@ def test_low_and_evenly_spaced_ids_are_spread_over_the_servers(ids):
 
 
 def test_a_snapshot_keeps_the_rows_of_its_moment_while_the_store_grows_and_changes(monkeypatch):
-    monkeypatch.setattr("paceline.tensors.tables.rows._PIECE_BYTES", 800)
+    monkeypatch.setattr("paceline.tensors.tables.rows.PIECE_BYTES", 800)
     random, store, oracle = np.random.default_rng(0), RowStore(Spec(10**12, 2, std=0.0)), {}
     pool = random.integers(10**12, size=3000)
 

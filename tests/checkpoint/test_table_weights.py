@@ -30,7 +30,7 @@ MAP = torch.tensor([17, -1, 5, 17, 49, -1, 0, 5, 30])
 
 @pytest.fixture(autouse=True)
 def many_pieces(monkeypatch):
-    monkeypatch.setattr("paceline.tensors.tables.rows._PIECE_BYTES", 36)
+    monkeypatch.setattr("paceline.tensors.tables.rows.PIECE_BYTES", 36)
 
 
 @pytest.fixture(params=["small", "large"])

@@ -55,10 +55,10 @@ def spans(source, epoch=0):
     return [Span(epoch, start, min(start + source.batch_size, source.length)) for start in starts]
 
 
-def read(source, epoch=0, parts=1, guess=True):
+def read(source, epoch=0, parts=1, prefetch=True):
     todo = spans(source, epoch)
     slices = [
-        source.load(span, part, parts, todo[at + 1 : at + 9] if guess else ())
+        source.load(span, part, parts, todo[at + 1 : at + 9] if prefetch else ())
         for at, span in enumerate(todo)
         for part in range(parts)
     ]
@@ -269,7 +269,7 @@ def test_augmentation_repeats_for_a_slice_and_spares_the_global_generators(sourc
     batches = read(inline, 0, parts=2) + read(inline, 1, parts=2)
     assert not prefetch_threads()
     assert torch.cat(batches).unique().numel() == 2 * 23 * 3
-    assert_close(read(processes, 0, parts=2) + read(processes, 1, parts=2, guess=False), batches)
+    assert_close(read(processes, 0, parts=2) + read(processes, 1, parts=2, prefetch=False), batches)
     source(lambda: [noise()]).load(Span(0, 0, 1), 0, 1)
     assert_close(noise(), expected)
 
@@ -300,7 +300,7 @@ def test_a_draw_in_one_late_example_repeats_and_spares_the_global_generators(sou
     seed_all()
     first = np.random.randn()  # NumPy keeps the second of each pair.
     data = Made(lambda index: draw() if index == 12 else 0.0)
-    assert_close(read(source(data, 5, shuffle=False)), read(source(data, 5, shuffle=False), guess=False))
+    assert_close(read(source(data, 5, shuffle=False)), read(source(data, 5, shuffle=False), prefetch=False))
     assert [first, np.random.randn(), *noise().tolist()] == expected
 
 
@@ -326,7 +326,7 @@ def test_the_script_may_draw_while_the_thread_loads(source):
     assert_close([during, noise()], expected)
 
 
-def test_a_guess_is_loaded_once_on_the_named_thread(source):
+def test_a_prefetched_span_is_loaded_once_on_the_named_thread(source):
     readers = []
     data = Made(lambda index: readers.append(threading.current_thread().name) or index)
     assert torch.cat(read(source(data, 5, shuffle=False))).tolist() == Y.tolist()
@@ -359,7 +359,7 @@ def corrupt_at_seven(index):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_error_in_a_guess_waits_until_the_span_is_asked_for(source, workers):
+def test_an_error_in_prefetching_waits_until_the_span_is_asked_for(source, workers):
     data = source(td.DataLoader(Made(corrupt_at_seven), 5, num_workers=workers))
     good, bad, later, *_ = spans(data)
     assert data.load(good, 0, 1, [bad, later]).batch.tolist() == [0, 1, 2, 3, 4]
@@ -370,7 +370,7 @@ def test_an_error_in_a_guess_waits_until_the_span_is_asked_for(source, workers):
     assert data.load(good, 0, 1).batch.tolist() == [0, 1, 2, 3, 4]
 
 
-def test_loader_processes_outlive_wrong_guesses_and_epochs(source):
+def test_loader_processes_outlive_unused_prefetches_and_epochs(source):
     def start(_):
         td.get_worker_info().dataset.make = lambda index: (os.getpid(), index)
 

@@ -47,13 +47,13 @@ def archive_of(directory: Location, name: str) -> Archive:
 
 def rivals(directory: Location, name: str, ranked_by: str) -> list[Manifest]:
     """The best so far. Raises if another rule ranked them, since the two kinds of rank do not compare."""
-    held = [manifest for _, manifest in ranked(directory, name)]
-    if other := next((manifest.ranked_by for manifest in held if manifest.ranked_by != ranked_by), None):
+    existing = [manifest for _, manifest in ranked(directory, name)]
+    if other := next((manifest.ranked_by for manifest in existing if manifest.ranked_by != ranked_by), None):
         raise UsageError(
             f"The checkpoints in {archive_of(directory, name).directory} are the best by {other}, and this KeepBest "
             f"goes by {ranked_by}. Use the same `by`, or give the evaluation another `name`, or move that folder away."
         )
-    return held
+    return existing
 
 
 def offer(
@@ -69,13 +69,13 @@ def offer(
     from paceline.checkpoint.write import write  # It imports torch, which a listing must not.
 
     limit = sys.float_info.max  # JSON has no infinity.
-    places = tuple(min(max(float(place), -limit), limit) for place in rank)
-    held = rivals(directory, name, ranked_by)
-    if any((manifest.step, manifest.rank) == (contents.step, places) for manifest in held):
+    finite_rank = tuple(min(max(float(value), -limit), limit) for value in rank)
+    existing = rivals(directory, name, ranked_by)
+    if any((manifest.step, manifest.rank) == (contents.step, finite_rank) for manifest in existing):
         return None
-    if keep is not None and sum((m.rank, -m.step) > (places, -contents.step) for m in held) >= keep:
+    if keep is not None and sum((m.rank, -m.step) > (finite_rank, -contents.step) for m in existing) >= keep:
         return None
     archive = archive_of(directory, name)
     numbers = {k: float(v) for k, v in scores.items() if isinstance(v, int | float) and math.isfinite(v)}
-    manifest = replace(write(archive.directory, contents), scores=numbers, ranked_by=ranked_by, rank=places)
+    manifest = replace(write(archive.directory, contents), scores=numbers, ranked_by=ranked_by, rank=finite_rank)
     return archive.publish(manifest, Retention(keep))

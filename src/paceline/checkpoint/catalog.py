@@ -55,15 +55,15 @@ def catalog(directory: Location, *, verify: bool = False) -> Catalog:
 
 
 def _entries(archive: Archive, evaluation: str | None, verify: bool) -> list[CatalogEntry]:
-    survey = archive.survey()
-    manifests = survey.published if evaluation is None else best_first(survey.published)
+    listing = archive.listing()
+    manifests = listing.published if evaluation is None else best_first(listing.published)
     entries = [entry for m in manifests for entry in _entry(Folder.at(archive.path(m.name)), m, verify)]
     for place, entry in enumerate(entries, 1):
         if evaluation is None:
             entry.latest = place == 1
         else:
             entry.evaluation, entry.place = evaluation, place
-    return entries + [_unreadable(damage, evaluation) for damage in survey.damaged]
+    return entries + [_unreadable(damage, evaluation) for damage in listing.damaged]
 
 
 def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[CatalogEntry]:

@@ -6,7 +6,7 @@ from typing import Any
 from safetensors import safe_open
 
 from paceline.checkpoint.checksum import verified
-from paceline.checkpoint.tables import revive
+from paceline.checkpoint.tables import rows_from_description
 from paceline.checkpoint.weights import FileLayout, restore
 from paceline.errors import CheckpointError
 from paceline.storage.folder import Folder
@@ -27,4 +27,4 @@ def mapped_weights(folder: Folder, stack: ExitStack) -> dict[str, Any]:
         weights = restore(
             FileLayout({name: file.get_tensor(name) for name in names}, file.metadata(), manifest.aliases)
         )
-        return {name: revive(value, folder, manifest.files) for name, value in weights.items()}
+        return {name: rows_from_description(value, folder, manifest.files) for name, value in weights.items()}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paceline.checkpoint.checksum import verified
 from paceline.checkpoint.contents import Contents
-from paceline.checkpoint.tables import FileRows, revive
+from paceline.checkpoint.tables import FileRows, rows_from_description
 from paceline.checkpoint.weights import FileLayout, restore
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.storage.archive import Archive
@@ -29,7 +29,7 @@ from paceline.tensors import tree
 
 T = TypeVar("T")
 
-_LOOKS = 5
+_ATTEMPTS = 5
 _SMALL = 1 << 16
 
 
@@ -67,10 +67,10 @@ def load_weights(path: Location) -> dict[str, Any]:
 
 
 def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[str, T] | None:
-    for _ in range(_LOOKS):
-        survey = archive.survey()
-        damaged = survey.damaged
-        for manifest in survey.published:
+    for _ in range(_ATTEMPTS):
+        listing = archive.listing()
+        damaged = listing.damaged
+        for manifest in listing.published:
             folder = Folder.at(archive.path(manifest.name))
             try:
                 loaded = load(folder, manifest)
@@ -108,7 +108,7 @@ def _contents(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
 def _weights(folder: Folder, manifest: Manifest, maps: bool = False) -> dict[str, Any]:
     with verified(folder, WEIGHTS, manifest.files[WEIGHTS]) as path:
         weights = restore(FileLayout(*_load(path, maps), manifest.aliases))
-        return {name: revive(value, folder, manifest.files) for name, value in weights.items()}
+        return {name: rows_from_description(value, folder, manifest.files) for name, value in weights.items()}
 
 
 def _resumable(folder: Folder, manifest: Manifest, maps: bool) -> Contents:

@@ -79,13 +79,13 @@ def _all(directory: Location) -> list[tuple[str, Manifest]]:
 
 
 def _missing(what: str, directory: Location, remedy: str) -> CheckpointError:
-    survey = Archive(directory).survey()
-    held = [_steps(survey.published)] if survey.published else []
+    listing = Archive(directory).listing()
+    held = [_steps(listing.published)] if listing.published else []
     for name in best.names(directory):
         held.append(f"the best of {name!r} at {_steps([manifest for _, manifest in best.ranked(directory, name)])}")
-    listing = f" It has {'; '.join(held)}." if held else ""
-    damage = "".join(f"\n  {damage.finding}" for damage in survey.damaged)
-    return CheckpointError(f"There is no {what} in {Folder.at(directory).url}.{listing} {remedy}{damage}")
+    summary = f" It has {'; '.join(held)}." if held else ""
+    damage = "".join(f"\n  {damage.finding}" for damage in listing.damaged)
+    return CheckpointError(f"There is no {what} in {Folder.at(directory).url}.{summary} {remedy}{damage}")
 
 
 def _steps(manifests: list[Manifest]) -> str:

@@ -100,7 +100,7 @@ def describe(rows: FileRows) -> dict[str, Any]:
     }
 
 
-def revive(value: Any, folder: Folder, files: Files) -> Any:
+def rows_from_description(value: Any, folder: Folder, files: Files) -> Any:
     """Only files that the manifest lists can be named."""
     if not (isinstance(value, dict) and _TAG in value):
         return value

@@ -86,16 +86,16 @@ def to_tensors(batch: Any, float_dtype: torch.dtype) -> Any:
 
 def to_device(batch: Any, device: torch.device | str, float_dtype: torch.dtype) -> Any:
     """`to_tensors`, on `device`. A tensor that is there already comes back as the same object."""
-    place = torch.device(device)
+    target = torch.device(device)
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             leaf = _from_numpy(from_tensorflow(leaf), float_dtype)
         if not isinstance(leaf, Tensor):  # packed sequences and graphs move themselves
-            return leaf.to(place) if callable(getattr(leaf, "to", None)) else leaf
-        if leaf.device == place:
+            return leaf.to(target) if callable(getattr(leaf, "to", None)) else leaf
+        if leaf.device == target:
             return leaf
-        return leaf.to(place, non_blocking=leaf.is_cpu and leaf.is_pinned())
+        return leaf.to(target, non_blocking=leaf.is_cpu and leaf.is_pinned())
 
     return map_leaves(move, batch)
 
@@ -147,11 +147,11 @@ def _join_arrays(parts: list[Any]) -> Any:
 def digest(batch: Any) -> str:
     """A hash of shapes, dtypes and values that is the same in every process."""
     hasher = xxhash.xxh3_64()
-    _absorb(hasher, batch)
+    _hash_into(hasher, batch)
     return hasher.hexdigest()
 
 
-def _absorb(hasher: xxhash.xxh3_64, node: Any) -> None:
+def _hash_into(hasher: xxhash.xxh3_64, node: Any) -> None:
     node = from_tensorflow(node)
     if isinstance(node, Tensor):
         hasher.update(f"{node.dtype}{tuple(node.shape)}".encode())
@@ -160,19 +160,19 @@ def _absorb(hasher: xxhash.xxh3_64, node: Any) -> None:
     elif isinstance(node, _NUMPY):
         hasher.update(f"{node.dtype}{node.shape}".encode())
         if node.dtype.kind in "OT":  # their bytes are pointers
-            _absorb(hasher, node.tolist())
+            _hash_into(hasher, node.tolist())
         else:
             hasher.update(node.tobytes())
     elif isinstance(node, Mapping):
         for key in sorted(node, key=repr):  # keys that came from a set have no fixed order
-            _absorb(hasher, (key, node[key]))
+            _hash_into(hasher, (key, node[key]))
     elif (inside := node if isinstance(node, (tuple, list)) else children(node)) is not None:
         hasher.update(f"[{len(inside)}".encode())
         for child in inside:
-            _absorb(hasher, child)
+            _hash_into(hasher, child)
     elif node is None or isinstance(node, (str, bytes, int, float)):
         hasher.update(f"{node!r},".encode())
     elif hasattr(node, "__array__") or hasattr(node, "__array_interface__"):
-        _absorb(hasher, np.asarray(node))
+        _hash_into(hasher, np.asarray(node))
     else:  # its repr may hold an address
         hasher.update(type(node).__name__.encode())

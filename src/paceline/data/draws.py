@@ -22,13 +22,13 @@ _RANDOM_FUNCTIONS = frozenset(
     )
     for suffix in ("", "_", "_like")
 )
-_PYTHONS: Any = getattr(random.random, "__self__", random)
+_PYTHON_GENERATOR: Any = getattr(random.random, "__self__", random)
 _SECONDS_FOR_AN_EVENT = 0.15e-6
 _MAX_REFUSALS = 100
 """Then draws are let through, since a dataset that catches everything and tries again would never return."""
 
 
-class Drew(BaseException):
+class GlobalDraw(BaseException):
     """The thread needs a global generator. Not an Exception, which the dataset might catch."""
 
 
@@ -51,7 +51,7 @@ def no_draws() -> Iterator[Callable[[], float]]:
     def watch_python(frame: Any, event: str, function: Any) -> None:
         nonlocal events
         events += 1
-        if event == "c_call" and getattr(function, "__self__", None) is _PYTHONS:
+        if event == "c_call" and getattr(function, "__self__", None) is _PYTHON_GENERATOR:
             _refuse()
 
     profiler = sys.getprofile()
@@ -61,7 +61,7 @@ def no_draws() -> Iterator[Callable[[], float]]:
             sys.setprofile(watch_python)
             yield lambda: events * _SECONDS_FOR_AN_EVENT
         if _thread.refusals:  # The dataset caught it, and gave something else.
-            raise Drew
+            raise GlobalDraw
     finally:
         sys.setprofile(profiler)
         _thread.refusals = None
@@ -80,7 +80,7 @@ def _refuse() -> None:
     if _thread.refusals is not None:
         _thread.refusals += 1
         if _thread.refusals <= _MAX_REFUSALS:
-            raise Drew
+            raise GlobalDraw
 
 
 class _WatchTorch(TorchFunctionMode):

@@ -147,7 +147,7 @@ class DatasetSource(_Indexed):
 
     def __init__(
         self,
-        recipe: DataLoader[Any],
+        loader: DataLoader[Any],
         order: Order,
         batch_size: int,
         drop_last: bool,
@@ -159,15 +159,15 @@ class DatasetSource(_Indexed):
         self._seed = seed
         self._prefetcher: Prefetcher
         self._owns_prefetcher = True
-        collate = functools.partial(_collate, collate_fn=recipe.collate_fn, float_dtype=float_dtype)
-        if recipe.num_workers:
-            self._prefetcher = ProcessPrefetcher(recipe, collate, derive_seed("processes", seed))
-            if persistent and recipe.persistent_workers:
-                self._prefetcher = persistent.keep(recipe, self._prefetcher)
+        collate = functools.partial(_collate, collate_fn=loader.collate_fn, float_dtype=float_dtype)
+        if loader.num_workers:
+            self._prefetcher = ProcessPrefetcher(loader, collate, derive_seed("processes", seed))
+            if persistent and loader.persistent_workers:
+                self._prefetcher = persistent.keep(loader, self._prefetcher)
                 self._owns_prefetcher = False
         else:
-            fetch = functools.partial(collate, recipe.dataset)
-            pin = recipe.pin_memory and torch.cuda.is_available()
+            fetch = functools.partial(collate, loader.dataset)
+            pin = loader.pin_memory and torch.cuda.is_available()
             self._prefetcher = ThreadPrefetcher(functools.partial(_pinned, fetch) if pin else fetch)
         self.lookahead = self._prefetcher.depth
 
@@ -177,12 +177,12 @@ class DatasetSource(_Indexed):
         if (selected := self._select(span, part, parts, portion)) is None:
             return None
         indices, filled = selected
-        guesses = [
-            self._request(guess, part, ahead[0])
-            for guess in upcoming[: self._prefetcher.depth]
-            if (ahead := self._select(guess, part, parts, portion)) is not None
+        requests = [
+            self._request(later, part, later_slice[0])
+            for later in upcoming[: self._prefetcher.depth]
+            if (later_slice := self._select(later, part, parts, portion)) is not None
         ]
-        batch = self._prefetcher.get(self._request(span, part, indices), guesses)
+        batch = self._prefetcher.get(self._request(span, part, indices), requests)
         return Slice(batch, indices.shape[0], filled)
 
     def close(self) -> None:

@@ -47,10 +47,10 @@ def rebuild(node: Any, values: list[Any]) -> Any:
         return kind(*values) if hasattr(node, "_fields") else kind(values)
     if isinstance(node, Mapping):
         return _rebuild_mapping(node, dict(zip(node, values, strict=True)))
-    twin = copy.copy(node)
+    rebuilt = copy.copy(node)
     for field, value in zip(dataclasses.fields(node), values, strict=True):
-        object.__setattr__(twin, field.name, value)  # the dataclass may be frozen
-    return twin
+        object.__setattr__(rebuilt, field.name, value)  # the dataclass may be frozen
+    return rebuilt
 
 
 def _rebuild_mapping(node: Any, items: dict[Any, Any]) -> Any:
@@ -58,10 +58,10 @@ def _rebuild_mapping(node: Any, items: dict[Any, Any]) -> Any:
         return items
     # A shallow copy of any other mapping might share its storage with the original.
     if isinstance(node, (dict, UserDict)):
-        twin = copy.copy(node)
+        rebuilt = copy.copy(node)
         for key, value in items.items():
-            twin[key] = value
-        return twin
+            rebuilt[key] = value
+        return rebuilt
     try:
         return type(node)(items)
     except TypeError:

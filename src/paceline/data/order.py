@@ -26,9 +26,9 @@ def _generator(seed: int, epoch: int) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed("order", seed, epoch))
 
 
-def _dtype(pool: int) -> torch.dtype:
+def _dtype(population: int) -> torch.dtype:
     """For indices below `pool`. PyTorch draws the same numbers in either."""
-    return torch.int32 if pool < 2**31 else torch.int64
+    return torch.int32 if population < 2**31 else torch.int64
 
 
 def _permutation(length: int, generator: torch.Generator) -> Tensor:
@@ -53,8 +53,8 @@ class Order:
         """By epoch: the whole order that was drawn last, and the ends of the two before."""
 
     def indices(self, epoch: int, start: int, stop: int) -> Tensor:
-        places = self._drawn(epoch, start, stop) if self._draw else torch.arange(start, stop, device="cpu")
-        return (places if self._subset is None else self._subset[places]).to(torch.int64, copy=True)
+        positions = self._drawn(epoch, start, stop) if self._draw else torch.arange(start, stop, device="cpu")
+        return (positions if self._subset is None else self._subset[positions]).to(torch.int64, copy=True)
 
     def _drawn(self, epoch: int, start: int, stop: int) -> Tensor:
         assert self._draw is not None
@@ -92,24 +92,24 @@ def sampler_order(sampler: Any, shuffle: bool | None, seed: int, training: bool)
     if isinstance(sampler, (list, tuple, range, np.ndarray, Tensor)):
         return _subset_order(sampler, shuffles(False), seed)
     if behaves_as(sampler, RandomSampler):
-        pool = len(sampler.data_source)
-        if pool == 0 or (not sampler.replacement and sampler.num_samples == pool):
-            return plain_order(pool, shuffles(True), seed)
+        population = len(sampler.data_source)
+        if population == 0 or (not sampler.replacement and sampler.num_samples == population):
+            return plain_order(population, shuffles(True), seed)
     elif behaves_as(sampler, WeightedRandomSampler):
-        pool = len(sampler.weights)
+        population = len(sampler.weights)
     else:
         raise UsageError(
             f"The DataLoader's sampler, a {type(sampler).__name__}, may give each worker another order. "
             f"Use shuffle=True or a sampler of torch.utils.data, or {AS_READY_BATCHES}."
         )
     if not training:
-        return Order(pool)
+        return Order(population)
     if not shuffles(True):
         raise UsageError(
             f"shuffle=False contradicts the DataLoader's {type(sampler).__name__}, which draws examples at "
             "random. Leave out one of them."
         )
-    return Order(sampler.num_samples, lambda epoch: _sample(sampler, pool, _generator(seed, epoch)))
+    return Order(sampler.num_samples, lambda epoch: _sample(sampler, population, _generator(seed, epoch)))
 
 
 def _subset_order(indices: Sequence[int] | Any, shuffle: bool, seed: int) -> Order:
@@ -124,10 +124,10 @@ def _subset_order(indices: Sequence[int] | Any, shuffle: bool, seed: int) -> Ord
     return plain_order(len(chosen), shuffle, seed, chosen.to(_dtype(widest + 1)))
 
 
-def _sample(sampler: Any, pool: int, generator: torch.Generator) -> Tensor:
+def _sample(sampler: Any, population: int, generator: torch.Generator) -> Tensor:
     wanted = sampler.num_samples
     if isinstance(sampler, WeightedRandomSampler):
         return torch.multinomial(sampler.weights.cpu(), wanted, sampler.replacement, generator=generator)
     if sampler.replacement:
-        return torch.randint(pool, (wanted,), generator=generator, dtype=_dtype(pool), device="cpu")
-    return torch.cat([_permutation(pool, generator)[: wanted - done] for done in range(0, wanted, pool)])
+        return torch.randint(population, (wanted,), generator=generator, dtype=_dtype(population), device="cpu")
+    return torch.cat([_permutation(population, generator)[: wanted - done] for done in range(0, wanted, population)])

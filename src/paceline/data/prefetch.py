@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from paceline.data.draws import Drew, no_draws, watch_numpy
+from paceline.data.draws import GlobalDraw, no_draws, watch_numpy
 from paceline.data.processes import LoaderProcesses
 from paceline.data.randomness import (
     LOADING,
@@ -37,7 +37,7 @@ class Prefetcher(Protocol):
     depth: int
     """How many guesses it has use for."""
 
-    def get(self, request: LoadRequest, guesses: Sequence[LoadRequest]) -> Any:
+    def get(self, request: LoadRequest, upcoming: Sequence[LoadRequest]) -> Any:
         """The batch of `request`. Earlier guesses that are not among `guesses` are thrown away."""
 
     def close(self) -> None: ...
@@ -50,11 +50,11 @@ class ThreadPrefetcher:
         self.depth = 4
         self._fetch = fetch
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="paceline-prefetch")
-        self._guesses: dict[LoadRequest, Future[Any]] = {}
+        self._futures: dict[LoadRequest, Future[Any]] = {}
 
-    def get(self, request: LoadRequest, guesses: Sequence[LoadRequest]) -> Any:
-        future = self._guesses.pop(request, None)
-        self._keep(guesses if future else ())
+    def get(self, request: LoadRequest, upcoming: Sequence[LoadRequest]) -> Any:
+        future = self._futures.pop(request, None)
+        self._keep(upcoming if future else ())
         if future and future.exception() is None:
             batch = future.result()
         else:
@@ -62,22 +62,22 @@ class ThreadPrefetcher:
                 self.close()
             batch = self._load_here(request)
         try:
-            for guess in guesses[: self.depth]:
-                if guess not in self._guesses:
+            for later in upcoming[: self.depth]:
+                if later not in self._futures:
                     watch_numpy()
-                    self._guesses[guess] = self._thread.submit(self._load_ahead, guess)
+                    self._futures[later] = self._thread.submit(self._load_on_thread, later)
         except RuntimeError:  # at exit, where a session may still evaluate, a pool takes no work
             self.close()
         return batch
 
     def close(self) -> None:
         self.depth = 0
-        self._guesses.clear()
+        self._futures.clear()
         self._thread.shutdown(cancel_futures=True)
 
     def _keep(self, wanted: Sequence[LoadRequest]) -> None:
-        for guess in self._guesses.keys() - wanted:
-            self._guesses.pop(guess).cancel()
+        for later in self._futures.keys() - wanted:
+            self._futures.pop(later).cancel()
 
     def _load_here(self, request: LoadRequest) -> Any:
         with PrivateRandom(request.seed).active():
@@ -88,7 +88,7 @@ class ThreadPrefetcher:
             self.close()
         return batch
 
-    def _load_ahead(self, request: LoadRequest) -> Any:
+    def _load_on_thread(self, request: LoadRequest) -> Any:
         with LOADING:
             before = python_and_numpy_state()
             began = perf_counter()
@@ -97,7 +97,7 @@ class ThreadPrefetcher:
             if overhead() > max(_NEGLIGIBLE_SECONDS, (perf_counter() - began) / 3):
                 self.depth = 0  # Python code holds the GIL, so on the thread it would only be slower.
             if before != python_and_numpy_state():  # perhaps a draw by compiled code, which cannot be stopped
-                raise Drew
+                raise GlobalDraw
         return batch
 
 
@@ -145,30 +145,30 @@ class ProcessPrefetcher:
     over. When there is nothing to guess it is fed None, which costs a round trip and never blocks.
     """
 
-    def __init__(self, recipe: DataLoader[Any], collate: Callable[[Any, list[int]], Any], seed: int) -> None:
-        self.depth = recipe.num_workers * (recipe.prefetch_factor or 2)
+    def __init__(self, loader: DataLoader[Any], collate: Callable[[Any, list[int]], Any], seed: int) -> None:
+        self.depth = loader.num_workers * (loader.prefetch_factor or 2)
         self._waiting: deque[LoadRequest] = deque()
         self._sent: deque[LoadRequest | None] = deque()
         self._arrived: dict[LoadRequest, Any] = {}
         self._results: LoaderProcesses | None = None
         self._open = partial(
             DataLoader,
-            _Requests(recipe.dataset, collate),
+            _Requests(loader.dataset, collate),
             batch_size=None,
             collate_fn=_unchanged,
             generator=torch.Generator().manual_seed(seed),
-            worker_init_fn=_StartProcess(recipe.worker_init_fn),
-            num_workers=recipe.num_workers,
-            prefetch_factor=recipe.prefetch_factor,
-            pin_memory=recipe.pin_memory,
-            timeout=recipe.timeout,
-            multiprocessing_context=recipe.multiprocessing_context,
+            worker_init_fn=_StartProcess(loader.worker_init_fn),
+            num_workers=loader.num_workers,
+            prefetch_factor=loader.prefetch_factor,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            multiprocessing_context=loader.multiprocessing_context,
         )
 
-    def get(self, request: LoadRequest, guesses: Sequence[LoadRequest]) -> Any:
+    def get(self, request: LoadRequest, upcoming: Sequence[LoadRequest]) -> Any:
         if self._results and not self._results.is_open:  # at exit, where a session may still evaluate
             self.close()
-        wanted = dict.fromkeys([request, *guesses])
+        wanted = dict.fromkeys([request, *upcoming])
         self._arrived = {key: batch for key, batch in self._arrived.items() if key in wanted}
         self._waiting.clear()
         self._waiting.extend(key for key in wanted if key not in self._arrived and key not in self._sent)

@@ -27,13 +27,13 @@ class LoaderProcesses:
     """One reading of a DataLoader that has `num_workers`. It ends when it is closed or collected, or at exit."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        started = self._started = _Started()
+        iteration = self._iteration = _Iteration()
         # At exit multiprocessing sends its daemons SIGTERM and waits, so they must have ended before. Finalize
         # does that in any process; atexit does it earlier where it can, while PyTorch still ends them cleanly.
-        self._end = Finalize(None, started.end, exitpriority=_BEFORE_QUEUES_CLOSE)
+        self._end = Finalize(None, iteration.end, exitpriority=_BEFORE_QUEUES_CLOSE)
         atexit.register(self._end)
         try:
-            started.start(loader)
+            iteration.start(loader)
         except BaseException:
             self.close()
             raise
@@ -46,7 +46,7 @@ class LoaderProcesses:
         return self
 
     def __next__(self) -> Any:
-        return next(self._started.batches)
+        return next(self._iteration.batches)
 
     def close(self) -> None:
         self._end()
@@ -55,7 +55,7 @@ class LoaderProcesses:
     __del__ = close
 
 
-class _Started:
+class _Iteration:
     """PyTorch's iterator and its processes. Apart from their owner, which the exit handlers must not keep alive."""
 
     def __init__(self) -> None:

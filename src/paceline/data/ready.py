@@ -61,7 +61,7 @@ class ReadySource(Source):
         self._start = start
         self._seed = seed
         self._float_dtype = float_dtype
-        self._pass: _EpochReader | None = None
+        self._reader: _EpochReader | None = None
         self._batches: dict[tuple[int, int], Any] = {}
         self._hashes: dict[int, str] = {}
         self._counts: dict[int, int] = {}
@@ -89,7 +89,7 @@ class ReadySource(Source):
 
     def close(self) -> None:
         self._batches.clear()
-        self._end_pass()
+        self._close_reader()
 
     def _iterate(self) -> Generator[Any, None, None]:
         batches = self._start()
@@ -100,8 +100,8 @@ class ReadySource(Source):
             )
         yield from batches
 
-    def _end_pass(self) -> None:
-        ended, self._pass = self._pass, None
+    def _close_reader(self) -> None:
+        ended, self._reader = self._reader, None
         if ended is not None:
             with ended.random.active():
                 ended.batches.close()
@@ -110,32 +110,32 @@ class ReadySource(Source):
         """Reads on to `position`, or starts again if that lies behind."""
         if position >= self._counts.get(epoch, position + 1):
             raise Exhausted(self._counts[epoch])
-        if self._pass is None or self._pass.epoch != epoch or self._pass.position > position:
-            self._end_pass()
-            self._pass = _EpochReader(epoch, self._iterate(), PrivateRandom(derive_seed("ready", self._seed, epoch)))
+        if self._reader is None or self._reader.epoch != epoch or self._reader.position > position:
+            self._close_reader()
+            self._reader = _EpochReader(epoch, self._iterate(), PrivateRandom(derive_seed("ready", self._seed, epoch)))
         try:
-            with self._pass.random.active():
-                self._advance(self._pass, position)
+            with self._reader.random.active():
+                self._advance(self._reader, position)
         except BaseException:
-            self._end_pass()  # a generator that has raised would look like the end of the epoch
+            self._close_reader()  # a generator that has raised would look like the end of the epoch
             raise
 
-    def _advance(self, reading: _EpochReader, position: int) -> None:
-        while reading.position <= position:
-            batch = next(reading.batches, _END)
+    def _advance(self, reader: _EpochReader, position: int) -> None:
+        while reader.position <= position:
+            batch = next(reader.batches, _END)
             if batch is _END:
-                if reading.position == 0:
+                if reader.position == 0:
                     raise DataError(
-                        f"The data gave no batches in epoch {reading.epoch}. It must give at least one each "
+                        f"The data gave no batches in epoch {reader.epoch}. It must give at least one each "
                         "time it is iterated: check that it is not empty, and that it starts afresh."
                     )
-                _remember(self._counts, reading.epoch, reading.position)
-                raise Exhausted(reading.position)
-            if reading.position == 0:
-                self._note_first(reading.epoch, digest(batch))
-            if position - reading.position < _KEPT:  # copied, since the iterable may refill one buffer
-                _remember(self._batches, (reading.epoch, reading.position), map_leaves(_copy, batch))
-            reading.position += 1
+                _remember(self._counts, reader.epoch, reader.position)
+                raise Exhausted(reader.position)
+            if reader.position == 0:
+                self._note_first(reader.epoch, digest(batch))
+            if position - reader.position < _KEPT:  # copied, since the iterable may refill one buffer
+                _remember(self._batches, (reader.epoch, reader.position), map_leaves(_copy, batch))
+            reader.position += 1
 
     def _note_first(self, epoch: int, hashed: str) -> None:
         if self._hashes.get(epoch, hashed) != hashed:

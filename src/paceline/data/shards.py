@@ -23,7 +23,7 @@ from paceline.protocol.ledger import Span
 from paceline.settings import Settings
 
 _EXAMPLES_IN_A_BLOCK = 64
-_BLOCKS_AHEAD = 8
+_PREFETCHED_BLOCKS = 8
 _Block = tuple[Any, int]
 """Examples in a list or as a batch, and their number."""
 
@@ -208,7 +208,7 @@ def _reordered(data: Any, order: Any) -> Any:
 class _FileReader:
     def __init__(self, span: Span, file: Any, blocks: Generator[_Block, None, None]) -> None:
         self.span, self.file = span, file
-        self._queue: queue.Queue[_Block | Exception | None] = queue.Queue(_BLOCKS_AHEAD)
+        self._queue: queue.Queue[_Block | Exception | None] = queue.Queue(_PREFETCHED_BLOCKS)
         self._closed, self._ended = threading.Event(), False
         # A daemon, since a read that hangs cannot be interrupted.
         self._thread = threading.Thread(target=self._fill, args=(blocks,), name="paceline-read-file", daemon=True)

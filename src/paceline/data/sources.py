@@ -56,7 +56,7 @@ def open_source(
         return ReadySource(start, seed, float_dtype)
 
     if isinstance(data, DataLoader):
-        recipe = data
+        loader = data
         sampler, batch_size, drop_last = _batching(data, batch_size)
         order = sampler_order(sampler, shuffle, seed, training)
         drop_last = drop_last and training
@@ -68,12 +68,12 @@ def open_source(
             arrays, length = read_arrays(data)
             return ArraySource(arrays, plain_order(length, shuffled, seed), batch_size, False, float_dtype)
         _refuse_list_of_columns(data)
-        recipe, order, drop_last = DataLoader(data), plain_order(len(data), shuffled, seed), False
+        loader, order, drop_last = DataLoader(data), plain_order(len(data), shuffled, seed), False
 
-    plain = recipe.collate_fn is default_collate and not recipe.num_workers and not recipe.pin_memory
-    if plain and type(recipe.dataset) is TensorDataset:
-        return ArraySource(list(recipe.dataset.tensors), order, batch_size, drop_last, float_dtype)
-    return DatasetSource(recipe, order, batch_size, drop_last, float_dtype, seed, persistent)
+    plain = loader.collate_fn is default_collate and not loader.num_workers and not loader.pin_memory
+    if plain and type(loader.dataset) is TensorDataset:
+        return ArraySource(list(loader.dataset.tensors), order, batch_size, drop_last, float_dtype)
+    return DatasetSource(loader, order, batch_size, drop_last, float_dtype, seed, persistent)
 
 
 def _checked(batch_size: Any) -> int | None:
@@ -159,7 +159,7 @@ def _loader_batches(
             stacklevel=2,
         )
     # A twin without the generator and the lasting processes, whose state would depend on earlier readings.
-    twin = DataLoader(
+    stateless = DataLoader(
         loader.dataset,
         loader.batch_size,
         sampler=None if iterable else loader.sampler,
@@ -171,7 +171,7 @@ def _loader_batches(
         timeout=loader.timeout,
         multiprocessing_context=loader.multiprocessing_context,
     )
-    return lambda: _read_in_processes(twin) if twin.num_workers else twin
+    return lambda: _read_in_processes(stateless) if stateless.num_workers else stateless
 
 
 def _read_in_processes(loader: DataLoader[Any]) -> Iterator[Any]:

@@ -33,7 +33,7 @@ ABANDONED_SECONDS = 6 * 3600.0
 
 
 @dataclass
-class Survey:
+class Listing:
     """What the folders under `checkpoints/` hold."""
 
     published: list[Manifest] = field(default_factory=list)
@@ -78,26 +78,26 @@ class Archive:
 
     def manifests(self) -> list[Manifest]:
         """The manifests that can be read, newest first."""
-        return self.survey().published
+        return self.listing().published
 
-    def survey(self) -> Survey:
-        survey = Survey()
+    def listing(self) -> Listing:
+        listing = Listing()
         with attempt(f"list {self._checkpoints.url}"):
             names = sorted(self._checkpoints.entries())
         for name in names:
             try:
                 manifest = read_manifest(self._checkpoints / name)
             except Damaged as damage:
-                survey.damaged.append(damage)
+                listing.damaged.append(damage)
                 continue
             if manifest is None:
-                survey.unpublished.append(name)
+                listing.unpublished.append(name)
                 continue
             if manifest.name != name:
-                survey.renamed.add(name)
-            survey.published.append(replace(manifest, name=name))
-        survey.published = newest_first(survey.published)
-        return survey
+                listing.renamed.add(name)
+            listing.published.append(replace(manifest, name=name))
+        listing.published = newest_first(listing.published)
+        return listing
 
     def publish(self, manifest: Manifest, retention: Retention) -> str:
         """Makes written files the newest checkpoint, then prunes. Publishing again changes nothing."""
@@ -111,14 +111,14 @@ class Archive:
                 if read_manifest(folder) is None:  # these files are in another job's directory
                     self._delete(manifest.name)
                 raise
-            survey = self.survey()
-            if any(other.name == manifest.name for other in survey.published):
+            listing = self.listing()
+            if any(other.name == manifest.name for other in listing.published):
                 return folder.url
             self._check_files(folder, manifest)
-            ours = [other for other in survey.published if other.name not in survey.renamed]
+            ours = [other for other in listing.published if other.name not in listing.renamed]
             # An anchor that displaces a regular checkpoint of its step must last as long as that would have.
             displaces = any(other.step == manifest.step and not other.anchor for other in ours)
-            sequence = max((other.sequence for other in survey.published), default=0) + 1
+            sequence = max((other.sequence for other in listing.published), default=0) + 1
             manifest = replace(manifest, sequence=sequence, anchor=manifest.anchor and not displaces)
             folder.replace(MANIFEST, encode(manifest))
             if folder.is_local:
@@ -126,7 +126,7 @@ class Archive:
                 sync(self._folder.root)
         for old in expired([manifest, *ours], retention):
             self._delete(old.name)
-        for name in survey.unpublished:
+        for name in listing.unpublished:
             if name != manifest.name and self._is_abandoned(name):
                 self._delete(name)
         return folder.url
@@ -134,16 +134,16 @@ class Archive:
     def sweep(self) -> None:
         """Deletes what killed writers left. Only for a job that has finished: before, a worker may be writing."""
         self.renew()
-        for name in filter(is_generated, self.survey().unpublished):
+        for name in filter(is_generated, self.listing().unpublished):
             self._delete(name)
         with attempt(f"list {self.directory}/{BEST}"):
             evaluations = (self._folder / BEST).entries()
         for evaluation in evaluations:
             best = Archive((self._folder / BEST / evaluation).url)
-            survey = best.survey()
+            listing = best.listing()
             # An evaluator may still be writing, but not at a step that it has passed.
-            reached = max((manifest.step for manifest in survey.published), default=-1)
-            for name in filter(is_generated, survey.unpublished):
+            reached = max((manifest.step for manifest in listing.published), default=-1)
+            for name in filter(is_generated, listing.unpublished):
                 if step_in(name) <= reached:
                     best._delete(name)
 

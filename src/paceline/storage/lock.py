@@ -130,7 +130,7 @@ class LeaseLock:
         self._address = address if address and _is_unique(address) else ""
         self._token = secrets.token_hex(8)
         holder = self._holder()
-        if holder and not self._has_outlived(holder):
+        if holder and not self._is_dead(holder):
             left = holder.time + LAPSE_SECONDS - clock()
             if left > 0:
                 raise _in_use(folder, holder, f" If that job is dead, its lock lapses in {left:.0f} s.")
@@ -157,7 +157,7 @@ class LeaseLock:
         if holder and holder.token == self._token:
             self._folder.delete(LOCK)
 
-    def _has_outlived(self, holder: LockOwner) -> bool:
+    def _is_dead(self, holder: LockOwner) -> bool:
         """Only one coordinator can be at an address, so one that held the lock from ours has been replaced."""
         if self._address and holder.address == self._address:
             return True

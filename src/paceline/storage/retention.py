@@ -30,7 +30,7 @@ def newest_first(manifests: Iterable[Manifest]) -> list[Manifest]:
 def best_first(manifests: Iterable[Manifest]) -> list[Manifest]:
     """By rank, each result once. The order is total, so writers that prune at once agree on what stays."""
     distinct: dict[tuple[int, tuple[float, ...]], Manifest] = {}
-    for manifest in sorted(manifests, key=lambda m: ([-place for place in m.rank], m.step, m.time, m.name)):
+    for manifest in sorted(manifests, key=lambda m: ([-value for value in m.rank], m.step, m.time, m.name)):
         distinct.setdefault((manifest.step, manifest.rank), manifest)
     return list(distinct.values())
 

@@ -9,8 +9,8 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from paceline.errors import MismatchError, UsageError
+from paceline.tensors.tables.parameter import TableParameter
 from paceline.tensors.tables.rows import Rows
-from paceline.tensors.tables.stand_in import TableParameter
 from paceline.tensors.tables.table import Table
 
 
@@ -46,7 +46,7 @@ def own_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def _sort_of(tensor: Tensor | Rows) -> str:
+def _dtype_and_shape(tensor: Tensor | Rows) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
@@ -123,15 +123,15 @@ class Inventory:
             entry, tensor = self.entries[index], self.tensor(index)
             tie = f", tied to {entry.name}" if entry.name != name else ""
             layout = "" if tensor.is_contiguous() or not any(tensor.stride()) else f", strides {tensor.stride()}"
-            descriptions[f"tensor {name}"] = f"{_sort_of(tensor)}{tie}{layout}"
+            descriptions[f"tensor {name}"] = f"{_dtype_and_shape(tensor)}{tie}{layout}"
         descriptions |= {f"table {name}": repr(table.spec) for name, table in self.table_names.items()}
         return descriptions | {"the order of tensors": str(hash(tuple(self.names[n] for n in sorted(self.names))))}
 
     def check(self, weights: Mapping[str, Tensor | Rows], source: str) -> None:
         """Raises unless `weights` are of this model."""
-        ours = {name: _sort_of(self.tensor(index)) for name, index in self.names.items()}
-        ours |= {name: _sort_of(table.weight) for name, table in self.table_names.items()}
-        theirs = {name: _sort_of(t) for name, t in weights.items() if not name.endswith("_extra_state")}
+        ours = {name: _dtype_and_shape(self.tensor(index)) for name, index in self.names.items()}
+        ours |= {name: _dtype_and_shape(table.weight) for name, table in self.table_names.items()}
+        theirs = {name: _dtype_and_shape(t) for name, t in weights.items() if not name.endswith("_extra_state")}
         differences = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
         if differences:
             name, more = (

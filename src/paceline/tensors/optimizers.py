@@ -46,29 +46,29 @@ def recipe_of(optimizer: optim.Optimizer) -> OptimizerSpec:
     return OptimizerSpec(kind.__module__, kind.__qualname__, tree.dumps(options_of(optimizer.defaults)))
 
 
-def find(recipe: OptimizerSpec) -> type[optim.Optimizer]:
+def find(spec: OptimizerSpec) -> type[optim.Optimizer]:
     """Looks only among our own and loaded modules, and only for optimizers: a message picks no other code."""
-    if recipe.module.startswith("paceline.keras."):
-        importlib.import_module(recipe.module)
-    found: Any = sys.modules.get(recipe.module)
-    for part in recipe.name.split("."):
+    if spec.module.startswith("paceline.keras."):
+        importlib.import_module(spec.module)
+    found: Any = sys.modules.get(spec.module)
+    for part in spec.name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, type) and issubclass(found, optim.Optimizer):
         return found
-    in_script = recipe.module == "__main__" or "<locals>" in recipe.name
+    in_script = spec.module == "__main__" or "<locals>" in spec.name
     remedy = "Move it to the top level of a module, and pass" if in_script else "Pass"
     raise UsageError(
-        f"The servers do not have the optimizer {recipe.module}.{recipe.name}. {remedy} "
-        f"`--import {'MODULE' if in_script else recipe.module}` to `paceline run` or `paceline serve`. "
+        f"The servers do not have the optimizer {spec.module}.{spec.name}. {remedy} "
+        f"`--import {'MODULE' if in_script else spec.module}` to `paceline run` or `paceline serve`. "
         "Under launch, define it outside the function, or pass imports=."
     )
 
 
-def build(kind: type[optim.Optimizer], recipe: OptimizerSpec, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
+def build(kind: type[optim.Optimizer], spec: OptimizerSpec, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
     """On the CPU, whatever device the original was made for."""
     accepted = inspect.signature(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    defaults = {key: value for key, value in tree.loads(recipe.defaults).items() if key in accepted or takes_any}
+    defaults = {key: value for key, value in tree.loads(spec.defaults).items() if key in accepted or takes_any}
     return kind([for_cpu(group) for group in groups], **for_cpu(defaults))
 
 
@@ -90,14 +90,14 @@ def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
         for group in optimizer.param_groups
     ]
     try:
-        twin = build(type(optimizer), recipe_of(optimizer), groups)
-        for group in twin.param_groups:
+        trial = build(type(optimizer), recipe_of(optimizer), groups)
+        for group in trial.param_groups:
             for parameter in group["params"]:
                 gradient = torch.ones_like(parameter)
-                parameter.grad = gradient.to_sparse(1) if isinstance(twin, optim.SparseAdam) else gradient
-        settings = _settings(twin)
-        twin.step()
-        tree.flatten(list(twin.state.values()))
+                parameter.grad = gradient.to_sparse(1) if isinstance(trial, optim.SparseAdam) else gradient
+        settings = _settings(trial)
+        trial.step()
+        tree.flatten(list(trial.state.values()))
     except Exception as error:
         raise UsageError(
             f"The servers cannot run {name}, built from its defaults and groups: {error!r}. {remedy}"
@@ -107,7 +107,7 @@ def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
             raise UsageError(
                 f"{name} keeps {key}={value!r} outside its `defaults`, so the servers would miss it. {remedy}"
             )
-    if not all(isinstance(key, Tensor) for key in twin.state):
+    if not all(isinstance(key, Tensor) for key in trial.state):
         raise UsageError(f"{name} keeps state that belongs to no parameter, which shards cannot share. {remedy}")
 
 

@@ -47,7 +47,7 @@ class Replica:
         self._spare = Spare()
         self._applying = False
         self._scopes: list[list[list[int]]] = []
-        self._members: list[list[list[int]]] = []
+        self._parameter_ids: list[list[list[int]]] = []
         self._table_scopes: list[list[list[int]]] = []
         self._options: Groups = []
         self._rates = b""
@@ -84,10 +84,10 @@ class Replica:
 
     def rates(self) -> bytes:
         """The optimizers' present groups and hyper-parameters. It is cheap while they stay the same."""
-        members = [[list(map(id, group["params"])) for group in o.param_groups] for o in self.optimizers]
+        parameter_ids = [[list(map(id, group["params"])) for group in o.param_groups] for o in self.optimizers]
         options = [[options_of(group) for group in o.param_groups] for o in self.optimizers]
-        if members != self._members:
-            self._scopes, self._members, self._options = self._find_scopes(), members, []
+        if parameter_ids != self._parameter_ids:
+            self._scopes, self._parameter_ids, self._options = self._find_scopes(), parameter_ids, []
         if options != self._options or not self._rates:
             self._options = options
             options = self._with_tables(options)

@@ -27,10 +27,10 @@ def sort(ids: Integers) -> tuple[Integers, Integers]:
     return keys >> bits, keys & ((1 << bits) - 1)
 
 
-def firsts(rising: Integers) -> NDArray[np.bool_]:
-    marks = np.ones(len(rising), dtype=np.bool_)
-    np.not_equal(rising[1:], rising[:-1], out=marks[1:])
-    return marks
+def first_occurrences(sorted_ids: Integers) -> NDArray[np.bool_]:
+    is_first = np.ones(len(sorted_ids), dtype=np.bool_)
+    np.not_equal(sorted_ids[1:], sorted_ids[:-1], out=is_first[1:])
+    return is_first
 
 
 def gather(rows: Tensor, ids: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def gather(rows: Tensor, ids: Tensor) -> Tensor:
 def sum_sparse(terms: Sequence[tuple[Tensor, float]]) -> tuple[Tensor, Tensor]:
     """The indices and values of sum(share * gradient), for coalesced gradients of a matrix's rows."""
     ids, order = sort(np.concatenate([gradient.indices()[0].numpy() for gradient, _ in terms]))
-    starts, values = np.flatnonzero(firsts(ids)), torch.cat([gradient.values() for gradient, _ in terms])
+    starts, values = np.flatnonzero(first_occurrences(ids)), torch.cat([gradient.values() for gradient, _ in terms])
     shares = np.repeat([share for _, share in terms], [gradient.indices().shape[1] for gradient, _ in terms])
     weights = torch.from_numpy(shares[order]).to(values.dtype)
     sums = F.embedding_bag(
@@ -55,8 +55,8 @@ def bags(positions: Tensor, rows: Tensor, offsets: Tensor | None, **options: Any
     """`F.embedding_bag`, for the modes "sum" and "mean"."""
     weights = options["per_sample_weights"]
     if rows.is_cpu and rows.dtype == torch.float32 and rows.requires_grad and not getattr(weights, "requires_grad", 0):
-        quick: Tensor = _Bags.apply(rows, positions, offsets, options)
-        return quick
+        pooled: Tensor = _Bags.apply(rows, positions, offsets, options)
+        return pooled
     return F.embedding_bag(positions, rows, offsets, **options)
 
 
@@ -85,8 +85,8 @@ class _Bags(torch.autograd.Function):
             kept = kept[flat[kept] != context.padding]
         if context.mode == "mean":
             gradient = gradient / torch.from_numpy(np.bincount(owners[kept], minlength=count).clip(min=1))[:, None]
-        rising, order = sort(flat[kept])
-        kept, uses = kept[order], np.bincount(rising, minlength=context.rows)
+        sorted_ids, order = sort(flat[kept])
+        kept, uses = kept[order], np.bincount(sorted_ids, minlength=context.rows)
         if not len(kept):
             return gradient.new_zeros(context.rows, gradient.shape[1]), None, None, None
         sums = F.embedding_bag(

@@ -29,10 +29,10 @@ def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor |
         else:
             total = _sparse_sum([gradient * share for gradient, share in terms])
         if by_row:
-            marks = [
+            row_shares = [
                 _with_values(g, torch.full(g.indices().shape[1:], share, dtype=torch.float64)) for g, share in terms
             ]
-            shares = _sparse_sum(marks).values().view(-1, *[1] * total.dense_dim())
+            shares = _sparse_sum(row_shares).values().view(-1, *[1] * total.dense_dim())
             total.values().div_(shares.where(shares > NEGLIGIBLE * 1024, 1).to(total.dtype))
         return total
     (first, share), *rest = sorted(terms, key=lambda term: term[0].is_sparse)

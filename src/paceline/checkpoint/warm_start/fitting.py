@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from paceline.checkpoint.warm_start.options import Order
+from paceline.checkpoint.warm_start.options import AxisOrder
 from paceline.errors import MismatchError
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -18,7 +18,7 @@ def from_kernel(kernel: Tensor, layer: nn.Module | None = None) -> Tensor:
     return kernel.permute(-1, -2, *range(kernel.ndim - 2))
 
 
-def permuted(old: Tensor, order: Order, what: str) -> Tensor:
+def permuted(old: Tensor, order: AxisOrder, what: str) -> Tensor:
     if len(order) != old.ndim:
         raise MismatchError(
             f"Cannot warm start {what}: transpose gives the order {order}, but the source has the shape "

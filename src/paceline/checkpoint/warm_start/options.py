@@ -12,7 +12,7 @@ from paceline.tensors.inventory import own_name
 
 Pattern = str | re.Pattern[str]
 Patterns = Pattern | Iterable[Pattern]
-Order = tuple[int, ...]
+AxisOrder = tuple[int, ...]
 
 
 def patterns(option: str, given: Any) -> list[re.Pattern[str]]:
@@ -69,10 +69,10 @@ def row_maps(given: Any) -> dict[str, Tensor]:
     for name, rows in _mapping("rows", given, "{'embedding.weight': [0, 2, -1]}").items():
         try:
             numbers = torch.as_tensor(rows, device="cpu")
-            is_sound = numbers.ndim == 1 and _kind_is_whole(numbers) and bool((numbers.long() >= -1).all())
+            is_valid = numbers.ndim == 1 and _has_integer_dtype(numbers) and bool((numbers.long() >= -1).all())
         except (TypeError, ValueError, RuntimeError):
-            is_sound = False
-        if not is_sound:
+            is_valid = False
+        if not is_valid:
             raise UsageError(
                 f"WarmStart's rows for {name!r} is not a list of row numbers. For each of the model's rows, give "
                 "the number of the source's row as an integer, or -1 to keep the fresh one."
@@ -81,11 +81,11 @@ def row_maps(given: Any) -> dict[str, Tensor]:
     return maps
 
 
-def _kind_is_whole(numbers: Tensor) -> bool:
+def _has_integer_dtype(numbers: Tensor) -> bool:
     return not (numbers.is_floating_point() or numbers.is_complex() or numbers.dtype == torch.bool)
 
 
-def orders(given: Any) -> dict[re.Pattern[str], Order | None]:
+def orders(given: Any) -> dict[re.Pattern[str], AxisOrder | None]:
     """For each pattern of `transpose`, its order of axes. None is a kernel's."""
     if isinstance(given, bool):
         return {}

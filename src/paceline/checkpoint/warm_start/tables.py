@@ -86,18 +86,18 @@ class _Rearranged(Rows):
         self._old, self._rows, self._fresh = old, rows, fresh
 
     def pieces(self) -> Iterator[RowBlock]:
-        (wanted, takers), is_owed, step = self._rows.sort(), self._rows >= 0, self.spec.piece_rows
+        (wanted, targets), is_pending, step = self._rows.sort(), self._rows >= 0, self.spec.piece_rows
         for piece in self._old.pieces():
             # Several rows may take one: those from `first` on, in the sorted order.
             first = torch.searchsorted(wanted, piece.ids)
             counts = torch.searchsorted(wanted, piece.ids, right=True) - first
             sources = torch.repeat_interleave(counts)
-            ids = takers[torch.arange(len(sources)) + (first - counts.cumsum(0) + counts)[sources]]
-            is_owed[ids] = False
+            ids = targets[torch.arange(len(sources)) + (first - counts.cumsum(0) + counts)[sources]]
+            is_pending[ids] = False
             for start in range(0, len(ids), step):
                 yield RowBlock(ids[start : start + step], piece.values[sources[start : start + step]], {})
         for start in range(0, len(self), step):
-            if len(ids := is_owed[start : start + step].nonzero()[:, 0] + start):
+            if len(ids := is_pending[start : start + step].nonzero()[:, 0] + start):
                 yield RowBlock(ids, initial_rows(self._old.spec, self._rows[ids]), {})
         for piece in self._fresh.pieces():
             if (kept := self._rows[piece.ids] < 0).any():

@@ -16,7 +16,7 @@ class Index:
 
     def find(self, ids: Integers) -> Integers:
         """The slots, and -1 for ids that have none."""
-        slots, pending, at = np.full(len(ids), _EMPTY), np.arange(len(ids)), self._home(ids)
+        slots, pending, at = np.full(len(ids), _EMPTY), np.arange(len(ids)), self._first_cell(ids)
         while len(pending):
             cells = self._cells.take(at, axis=0)
             slots[pending] = cells[:, 1]
@@ -36,7 +36,7 @@ class Index:
         return slots
 
     def _place(self, ids: Integers, slots: Integers) -> None:
-        at = self._home(ids)
+        at = self._first_cell(ids)
         while len(ids):
             free = self._cells[at, 0] == _EMPTY
             self._cells[at[free], 0] = ids[free]  # Of those that want one cell, any one gets it.
@@ -44,7 +44,7 @@ class Index:
             self._cells[at[won], 1] = slots[won]
             ids, slots, at = ids[~won], slots[~won], (at[~won] + 1) & (len(self._cells) - 1)
 
-    def _home(self, ids: Integers) -> Integers:
+    def _first_cell(self, ids: Integers) -> Integers:
         """Fibonacci hashing, which spreads runs of ids evenly."""
         shift = np.uint64(65 - len(self._cells).bit_length())
         return ((ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> shift).view(np.int64)

@@ -15,7 +15,7 @@ from paceline.errors import CheckpointError
 
 SMALL = 256 << 20
 """Up to so many bytes, a table is given whole where a tensor is expected."""
-_PIECE_BYTES = 16 << 20
+PIECE_BYTES = 16 << 20
 
 
 class Spec(Struct, frozen=True):
@@ -30,7 +30,7 @@ class Spec(Struct, frozen=True):
 
     @property
     def piece_rows(self) -> int:
-        return max(_PIECE_BYTES // (4 * self.width), 1)
+        return max(PIECE_BYTES // (4 * self.width), 1)
 
 
 class RowBlock(NamedTuple):

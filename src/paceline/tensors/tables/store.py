@@ -12,7 +12,7 @@ from torch import Tensor, optim
 from paceline.tensors.row_sums import gather
 from paceline.tensors.tables.index import Index
 from paceline.tensors.tables.rows import RowBlock, Rows, Spec, initial_rows
-from paceline.tensors.tables.updates import RULES, Options
+from paceline.tensors.tables.updates import RULES, GroupOptions
 
 _lock = threading.Lock()
 """Between the thread that changes a store and one that reads its snapshot."""
@@ -46,18 +46,18 @@ class RowStore(Rows):
     def write(self, piece: RowBlock) -> None:
         slots = self._slots(piece.ids, fill=False)
         with _lock:
-            self._set_aside(slots)
+            self._copy_for_snapshots(slots)
             self._values[slots] = piece.values
             for name, values in piece.state.items():
                 self._column(name)[slots] = values
 
-    def update(self, gradient: Tensor, kind: type[optim.Optimizer], options: Options) -> None:
+    def update(self, gradient: Tensor, kind: type[optim.Optimizer], options: GroupOptions) -> None:
         """From a coalesced sparse gradient."""
         (rule, names), slots = RULES[kind], self._slots(gradient.indices()[0])
         values = -gradient.values() if options.get("maximize") else gradient.values()
         self.steps += 1
         with _lock:
-            self._set_aside(slots)
+            self._copy_for_snapshots(slots)
             state = {name: gather(self._column(name), slots) for name in names}
             moved = gather(self._values, slots)
             rule(moved, values, state, options, self.steps)
@@ -81,9 +81,9 @@ class RowStore(Rows):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_snapshots": WeakSet()}
 
-    def _set_aside(self, slots: Tensor) -> None:
+    def _copy_for_snapshots(self, slots: Tensor) -> None:
         for snapshot in self._snapshots:
-            snapshot.set_aside(slots)
+            snapshot.copy_rows(slots)
 
     def _column(self, name: str) -> Tensor:
         if name not in self._state:
@@ -123,22 +123,22 @@ class _RowSnapshot(Rows):
     def __init__(self, store: RowStore) -> None:
         super().__init__(store.spec, store.steps, store.touched)
         self._store = store
-        self._is_out = torch.zeros(self.touched, dtype=torch.bool)
-        self._aside: list[RowBlock] = []
+        self._is_copied = torch.zeros(self.touched, dtype=torch.bool)
+        self._copies: list[RowBlock] = []
 
-    def set_aside(self, slots: Tensor) -> None:
+    def copy_rows(self, slots: Tensor) -> None:
         slots = slots[slots < self.touched]
-        if len(slots := slots[~self._is_out[slots]]):
-            self._is_out[slots] = True
-            self._aside.append(self._store.piece(slots))
+        if len(slots := slots[~self._is_copied[slots]]):
+            self._is_copied[slots] = True
+            self._copies.append(self._store.piece(slots))
 
     def pieces(self) -> Iterator[RowBlock]:
         for start in range(0, self.touched, self.spec.piece_rows):
             with _lock:
-                self.set_aside(torch.arange(start, min(start + self.spec.piece_rows, self.touched)))
-                aside, self._aside = self._aside, []
-            if aside:
-                yield _joined(aside)
+                self.copy_rows(torch.arange(start, min(start + self.spec.piece_rows, self.touched)))
+                copies, self._copies = self._copies, []
+            if copies:
+                yield _joined(copies)
 
 
 def _joined(pieces: list[RowBlock]) -> RowBlock:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from paceline.errors import DataError, UsageError
 from paceline.tensors import row_sums, rules
+from paceline.tensors.tables.parameter import TableParameter
 from paceline.tensors.tables.rows import SMALL, DenseRows, Rows, Spec
-from paceline.tensors.tables.stand_in import TableParameter
 from paceline.tensors.tables.store import RowStore
 
 _unnamed = count()
@@ -80,8 +80,8 @@ class Table(nn.Module):
         if tuple(rows.shape) != (self.spec.rows, self.spec.width):
             raise UsageError(f"The table {self.name} has shape {list(self.weight.shape)}, not {list(rows.shape)}.")
         rows = DenseRows(self.spec, rows) if isinstance(rows, Tensor) else rows
-        is_lasting = not isinstance(rows, DenseRows | RowStore) and 4 * rows.touched * self.spec.width > SMALL
-        self._rows = rows if is_lasting else RowStore.of(rows)
+        stays_in_source = not isinstance(rows, DenseRows | RowStore) and 4 * rows.touched * self.spec.width > SMALL
+        self._rows = rows if stays_in_source else RowStore.of(rows)
 
     def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         if ids.is_meta:
@@ -94,10 +94,10 @@ class Table(nn.Module):
                 f"The table {self.name} got the id {lowest if lowest < 0 else flat.max()}, but its ids go from 0 to "
                 f"{self.spec.rows - 1}. Raise num_embeddings, or take the ids modulo that."
             )
-        rising, order = row_sums.sort(flat)
-        is_first, inverse = row_sums.firsts(rising), np.empty_like(flat)
+        sorted_ids, order = row_sums.sort(flat)
+        is_first, inverse = row_sums.first_occurrences(sorted_ids), np.empty_like(flat)
         inverse[order] = is_first.cumsum() - 1
-        return torch.from_numpy(rising[np.flatnonzero(is_first)]), torch.from_numpy(inverse).view(ids.shape)
+        return torch.from_numpy(sorted_ids[np.flatnonzero(is_first)]), torch.from_numpy(inverse).view(ids.shape)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def look_up(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
@@ -108,7 +108,7 @@ class Table(nn.Module):
         else:
             distinct, inverse = self.distinct(ids)
             found = Found(distinct, inverse, self.store.read(distinct, keep=training and self.gradients is not None))
-        values = _Used.apply(self.weight, self, found) if training else found.values
+        values = _RecordGradient.apply(self.weight, self, found) if training else found.values
         padding = [] if self.spec.padding is None else (found.ids == self.spec.padding).nonzero().ravel().tolist()
         return values.to(ids.device, self._like.dtype), found.inverse.to(ids.device), next(iter(padding), None)
 
@@ -150,7 +150,7 @@ class Table(nn.Module):
             self.adopt(state[f"{prefix}weight"])
 
 
-class _Used(torch.autograd.Function):
+class _RecordGradient(torch.autograd.Function):
     """Ties the rows to the meta weight, so that a backward pass for that weight comes by them."""
 
     @staticmethod

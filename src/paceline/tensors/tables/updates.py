@@ -11,15 +11,15 @@ from torch import Tensor, optim
 
 from paceline.errors import UsageError
 
-Options = dict[str, Any]
-Rule = Callable[[Tensor, Tensor, dict[str, Tensor], Options, int], None]
+GroupOptions = dict[str, Any]
+Rule = Callable[[Tensor, Tensor, dict[str, Tensor], GroupOptions, int], None]
 
 
-def sgd(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> None:
+def sgd(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: GroupOptions, step: int) -> None:
     rows.add_(gradient, alpha=-float(options["lr"]))
 
 
-def adagrad(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> None:
+def adagrad(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: GroupOptions, step: int) -> None:
     """s += g * g; w -= lr * g / sqrt(s) (Duchi et al., 2011)."""
     squares = state["sum"].addcmul_(gradient, gradient)
     rate = options["lr"] / (1 + (step - 1) * options["lr_decay"])
@@ -28,7 +28,7 @@ def adagrad(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: O
     rows.addcdiv_(gradient, roots.add_(options["eps"]), value=-float(rate))
 
 
-def sparse_adam(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: Options, step: int) -> None:
+def sparse_adam(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: GroupOptions, step: int) -> None:
     """Adam (Kingma and Ba, 2015), whose moments move only when their row has a gradient."""
     first, second = options["betas"]
     mean, squares = (
@@ -46,7 +46,7 @@ RULES: dict[type[optim.Optimizer], tuple[Rule, tuple[str, ...]]] = {
 }
 
 
-def check(table: str, kind: type[optim.Optimizer], options: Options) -> None:
+def check(table: str, kind: type[optim.Optimizer], options: GroupOptions) -> None:
     dense = [option for option in ("momentum", "weight_decay") if options.get(option)]
     if kind not in RULES or dense:
         what = f"{kind.__name__} with {dense[0]}" if kind in RULES else kind.__name__
