@@ -23,7 +23,8 @@ class _Layer(Table):
             raise UsageError(f"padding_idx is {padding_idx!r}. Use one of the table's {rows} ids, or None.")
         if not (isinstance(init_std, int | float) and 0 <= init_std < math.inf):
             raise UsageError(f"init_std is {init_std!r}. Use a number from 0.")
-        self.num_embeddings, self.embedding_dim = rows, width
+        self.num_embeddings = rows
+        self.embedding_dim = width
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
         super().__init__(Spec(rows, width, float(init_std), self.padding_idx))
 
@@ -58,7 +59,8 @@ class EmbeddingBag(_Layer):
         include_last_offset: bool = False,
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, padding_idx, init_std)
-        self.mode, self.include_last_offset = str(mode).strip().lower(), include_last_offset
+        self.mode = str(mode).strip().lower()
+        self.include_last_offset = include_last_offset
         if self.mode not in ("sum", "mean"):
             raise UsageError(f'mode is {mode!r}. Use "sum" or "mean".')
 

@@ -34,18 +34,9 @@ class Placement:
     @classmethod
     def of(cls, status: Status, parameters: dict[str, list[str]], layout: str = "") -> "Placement":
         workers = [
-            WorkerPlacement(
-                task.index,
-                task.host,
-                task.device,
-                task.state,
-                task.steps,
-                task.examples,
-                task.bytes_sent,
-                task.bytes_uncompressed,
-            )
-            for task in status.tasks
-            if task.role == "worker"
+            WorkerPlacement(t.index, t.host, t.device, t.state, t.steps, t.examples, t.bytes_sent, t.bytes_uncompressed)
+            for t in status.tasks
+            if t.role == "worker"
         ]
         return cls(status.strategy, workers, parameters, layout)
 

@@ -13,7 +13,8 @@ class Termination:
 
     def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
         self.received: signal.Signals | None = None
-        self._on_first, self._pid = on_first, os.getpid()
+        self._on_first = on_first
+        self._pid = os.getpid()
 
     def install(self) -> None:
         self._replace(signal.SIG_DFL, self._on_signal)

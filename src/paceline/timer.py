@@ -24,7 +24,8 @@ class Timer:
     def __init__(self, every_steps: int | None, every_seconds: float | None) -> None:
         positive("every_steps", every_steps)
         positive("every_seconds", every_seconds, whole=False)
-        self._steps, self._seconds = every_steps, every_seconds
+        self._steps = every_steps
+        self._seconds = every_seconds
         self.start(0)
 
     def start(self, step: int) -> None:

@@ -12,7 +12,8 @@ class Phases:
     """Only the task's main loop changes the phase."""
 
     def __init__(self) -> None:
-        self._phase, self._since = "start", time.perf_counter()
+        self._phase = "start"
+        self._since = time.perf_counter()
         self._spans: deque[Span] | None = None
         self._totals: defaultdict[str, float] = defaultdict(float)
 

@@ -31,7 +31,8 @@ def write_file(weights: Mapping[str, Tensor | Rows], path: Path) -> None:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
-        value, start, end = weights[name], end, end + size_of(weights[name])
+        value = weights[name]
+        start, end = end, end + size_of(value)
         header[name] = {"dtype": _dtype_name(value.dtype), "shape": list(value.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -67,11 +68,13 @@ class FileMatrix:
     """A matrix of one of `FLOATS` in a file that the library has found sound. It outlasts the file's name."""
 
     def __init__(self, path: Path, key: str, url: str) -> None:
-        self._url, self._descriptor = url, os.open(path, os.O_RDONLY)
+        self._url = url
+        self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         length = int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
         entry = json.loads(os.pread(self._descriptor, length, 8))[key]
-        self.dtype, self.shape = FLOATS[entry["dtype"]], torch.Size(entry["shape"])
+        self.dtype = FLOATS[entry["dtype"]]
+        self.shape = torch.Size(entry["shape"])
         self._origin = 8 + length + entry["data_offsets"][0]
 
     def __getitem__(self, rows: slice) -> Tensor:

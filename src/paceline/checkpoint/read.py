@@ -16,15 +16,7 @@ from paceline.checkpoint.weights import FileLayout, restore
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location
-from paceline.storage.manifest import (
-    MANIFEST,
-    STATE,
-    STATE_TENSORS,
-    WEIGHTS,
-    Damaged,
-    Manifest,
-    read_manifest,
-)
+from paceline.storage.manifest import MANIFEST, STATE, STATE_TENSORS, WEIGHTS, Damaged, Manifest, read_manifest
 from paceline.tensors import tree
 
 T = TypeVar("T")

@@ -32,7 +32,8 @@ class Storable(Rows):
 class FileRows(Storable):
     def __init__(self, spec: Spec, steps: int, touched: int, folder: Folder, files: Files) -> None:
         super().__init__(spec, steps, touched)
-        self.folder, self.files = folder, files
+        self.folder = folder
+        self.files = files
 
     def pieces(self) -> Iterator[RowBlock]:
         for name, file in self.files.items():
@@ -80,7 +81,8 @@ def store_tables(weights: Mapping[str, Any], folder: Folder) -> dict[str, FileRo
     stored: dict[int, FileRows] = {}
     for rows in weights.values():
         if isinstance(rows, Rows) and id(rows) not in stored:
-            now, prefix = rows.frozen(), f"table-{len(stored)}"
+            now = rows.frozen()
+            prefix = f"table-{len(stored)}"
             files = (
                 now.save_to(folder, prefix)
                 if isinstance(now, Storable)

@@ -95,7 +95,8 @@ class _WatchedLock:
     """NumPy takes a generator's lock before each draw. Its calls are hidden from a profile function."""
 
     def __init__(self, lock: Any) -> None:
-        self._lock, self.release = lock, lock.release
+        self._lock = lock
+        self.release = lock.release
 
     def acquire(self, *arguments: Any, **options: Any) -> Any:
         _refuse()

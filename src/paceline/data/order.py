@@ -48,7 +48,8 @@ class Order:
 
     def __init__(self, length: int, draw: Callable[[int], Tensor] | None = None, subset: Tensor | None = None) -> None:
         self.length = length
-        self._draw, self._subset = draw, subset
+        self._draw = draw
+        self._subset = subset
         self._kept: dict[int, Tensor] = {}
         """By epoch: the whole order that was drawn last, and the ends of the two before."""
 

@@ -16,13 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from paceline.data.draws import GlobalDraw, no_draws, watch_numpy
 from paceline.data.processes import LoaderProcesses
-from paceline.data.randomness import (
-    LOADING,
-    PrivateRandom,
-    global_state,
-    python_and_numpy_state,
-    seed_globals,
-)
+from paceline.data.randomness import LOADING, PrivateRandom, global_state, python_and_numpy_state, seed_globals
 
 Fetch = Callable[[list[int]], Any]
 _NEGLIGIBLE_SECONDS = 0.001

@@ -54,16 +54,24 @@ class Shards:
             raise UsageError("read and collate must be functions. Pass them without calling them.")
         if type(shuffle_buffer) is not int or shuffle_buffer < 0:
             raise UsageError(f"shuffle_buffer is {shuffle_buffer!r}. Use a number of examples, or 0.")
-        self.read, self.batched, self.collate, self.shuffle_buffer = read, batched, collate, shuffle_buffer
+        self.read = read
+        self.batched = batched
+        self.collate = collate
+        self.shuffle_buffer = shuffle_buffer
 
 
 class ShardSource(FileSource):
     def __init__(
         self, shards: Shards, batch_size: int, training: bool, shuffled: bool, seed: int, float_dtype: torch.dtype
     ) -> None:
-        self.length, self.batch_size = len(shards.files), batch_size
-        self._shards, self._shuffled, self._seed, self._float_dtype = shards, shuffled, seed, float_dtype
-        self._training, self._empty = training, set[str]()
+        self.length = len(shards.files)
+        self.batch_size = batch_size
+        self._shards = shards
+        self._shuffled = shuffled
+        self._seed = seed
+        self._float_dtype = float_dtype
+        self._training = training
+        self._empty: set[str] = set()
         self._order = (-1, np.arange(self.length))
         self._reader: _FileReader | None = None
         self._blocks: deque[_Block] = deque()
@@ -207,9 +215,11 @@ def _reordered(data: Any, order: Any) -> Any:
 
 class _FileReader:
     def __init__(self, span: Span, file: Any, blocks: Generator[_Block, None, None]) -> None:
-        self.span, self.file = span, file
+        self.span = span
+        self.file = file
         self._queue: queue.Queue[_Block | Exception | None] = queue.Queue(_PREFETCHED_BLOCKS)
-        self._closed, self._ended = threading.Event(), False
+        self._closed = threading.Event()
+        self._ended = False
         # A daemon, since a read that hangs cannot be interrupted.
         self._thread = threading.Thread(target=self._fill, args=(blocks,), name="paceline-read-file", daemon=True)
         self._thread.start()

@@ -68,7 +68,9 @@ def open_source(
             arrays, length = read_arrays(data)
             return ArraySource(arrays, plain_order(length, shuffled, seed), batch_size, False, float_dtype)
         _refuse_list_of_columns(data)
-        loader, order, drop_last = DataLoader(data), plain_order(len(data), shuffled, seed), False
+        loader = DataLoader(data)
+        order = plain_order(len(data), shuffled, seed)
+        drop_last = False
 
     plain = loader.collate_fn is default_collate and not loader.num_workers and not loader.pin_memory
     if plain and type(loader.dataset) is TensorDataset:

@@ -126,7 +126,8 @@ class LeaseLock:
     """
 
     def __init__(self, folder: Folder, clock: Callable[[], float], address: str = "") -> None:
-        self._folder, self._clock = folder, clock
+        self._folder = folder
+        self._clock = clock
         self._address = address if address and _is_unique(address) else ""
         self._token = secrets.token_hex(8)
         holder = self._holder()

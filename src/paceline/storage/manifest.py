@@ -99,8 +99,7 @@ def decode(data: bytes, source: str = MANIFEST) -> Manifest:
     try:
         version = msgspec.json.decode(data, type=_Versioned).version
         manifest = msgspec.json.decode(data, type=Manifest)
-        intact = manifest.checksum == _checksum(replace(manifest, version=VERSION))
-        if not intact:
+        if manifest.checksum != _checksum(replace(manifest, version=VERSION)):
             raise ValueError("it does not match its own checksum")
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         if version > VERSION:

@@ -16,6 +16,8 @@ from paceline.tensors import rules, tree
 
 _BLOCK = 256
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_MALFORMED = (ValueError, TypeError, RuntimeError, LookupError, AttributeError, OverflowError, zstandard.ZstdError)
+"""What decoding a malformed message may raise."""
 
 
 @dataclass
@@ -103,15 +105,7 @@ def unpack(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         indices = _decode("zstd" if method else "", packed, torch.int64, dimensions * count).view(dimensions, count)
         values = _decode(method, parts, dtype, count * math.prod(shape[dimensions:]))
         return rules.sparse(indices, values.view(count, *shape[dimensions:]), shape, checked=True)
-    except (
-        ValueError,
-        TypeError,
-        RuntimeError,
-        LookupError,
-        AttributeError,
-        OverflowError,
-        zstandard.ZstdError,
-    ) as error:
+    except _MALFORMED as error:
         raise UsageError(f"A compressed tensor is not what its receiver expects: {error}.") from None
 
 

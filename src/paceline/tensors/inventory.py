@@ -13,10 +13,12 @@ from paceline.tensors.tables.parameter import TableParameter
 from paceline.tensors.tables.rows import Rows
 from paceline.tensors.tables.table import Table
 
+Kind = Literal["parameter", "buffer", "counter", "table"]
+
 
 class Entry(Struct, frozen=True, array_like=True):
     name: str
-    kind: Literal["parameter", "buffer", "counter", "table"]
+    kind: Kind
     """A counter is a buffer whose increments add up, as BatchNorm's count of batches does."""
     dtype: str
     shape: tuple[int, ...]
@@ -71,16 +73,15 @@ class Inventory:
         self._modules = {own_name(f"{path}."): module for path, module in model.named_modules()}
 
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            if own_name(name) not in self.table_names and self._add(
-                own_name(name), parameter, self.index_of, is_parameter=True
-            ):
+            name = own_name(name)
+            if name not in self.table_names and self._add(name, parameter, self.index_of, "parameter"):
                 self.parameters.append(parameter)
         persistent = {own_name(name) for name in model.state_dict(keep_vars=True)}
         buffers: dict[int, int] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             for attribute, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 name = own_name(f"{path}.{attribute}" if path else attribute)
-                if name in persistent and self._add(name, buffer, buffers, is_parameter=False):
+                if name in persistent and self._add(name, buffer, buffers, "buffer"):
                     self._owners.append((module, attribute))
 
     @property
@@ -100,13 +101,19 @@ class Inventory:
 
     def twin(self) -> "Inventory":
         """Copies of these tensors under the same names and numbers, which belong to no model."""
-        twin, holder = copy.copy(self), nn.Module()
-        twin.parameters = [nn.Parameter(p.detach().clone(), p.requires_grad) for p in self.parameters]
-        twin.index_of = {id(parameter): index for index, parameter in enumerate(twin.parameters)}
-        twin._owners, twin._modules = [(holder, f"buffer{index}") for index in self.buffers], {}
+        twin = copy.copy(self)
+        twin.detach_from_model()
+        return twin
+
+    def detach_from_model(self) -> None:
+        """Replaces each parameter and buffer with a copy, and forgets the model's modules."""
+        self.parameters = [nn.Parameter(p.detach().clone(), p.requires_grad) for p in self.parameters]
+        self.index_of = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        holder = nn.Module()
         for index in self.buffers:
             holder.register_buffer(f"buffer{index}", self.tensor(index).clone())
-        return twin
+        self._owners = [(holder, f"buffer{index}") for index in self.buffers]
+        self._modules = {}
 
     def extra_state(self) -> dict[str, object]:
         """What modules keep through `get_extra_state`, under the keys that a state dict gives it."""
@@ -134,10 +141,8 @@ class Inventory:
         theirs = {name: _dtype_and_shape(t) for name, t in weights.items() if not name.endswith("_extra_state")}
         differences = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
         if differences:
-            name, more = (
-                differences[0],
-                f" ({len(differences)} tensors differ in all)" * (len(differences) > 1),
-            )
+            name = differences[0]
+            more = f" ({len(differences)} tensors differ in all)" * (len(differences) > 1)
             raise MismatchError(
                 f"{source} is of another model: for {name} it has {theirs.get(name, 'nothing')}, and this model "
                 f"has {ours.get(name, 'nothing')}{more}. Use a new directory, or build the model that wrote it."
@@ -150,7 +155,7 @@ class Inventory:
             if type(module).get_extra_state is not nn.Module.get_extra_state
         }
 
-    def _add(self, name: str, tensor: Tensor, seen: dict[int, int], is_parameter: bool) -> bool:
+    def _add(self, name: str, tensor: Tensor, seen: dict[int, int], kind: Kind) -> bool:
         if isinstance(tensor, TableParameter):
             raise UsageError(f"{name} is tied to a table, whose rows no worker has. Give it a weight of its own.")
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -163,10 +168,7 @@ class Inventory:
         is_new = id(tensor) not in seen
         if is_new:
             seen[id(tensor)] = len(self.entries)
-            is_counter = name.endswith("num_batches_tracked")
-            kind: Literal["parameter", "buffer", "counter"] = (
-                "parameter" if is_parameter else "counter" if is_counter else "buffer"
-            )
+            kind = "counter" if kind == "buffer" and name.endswith("num_batches_tracked") else kind
             self.entries.append(Entry(name, kind, dtype_name(tensor.dtype), tuple(tensor.shape)))
         self.names[name] = seen[id(tensor)]
         return is_new

@@ -81,10 +81,8 @@ def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
     if own_check := getattr(optimizer, "check_runs_on_servers", None):
         own_check()
         return
-    name, remedy = (
-        type(optimizer).__name__,
-        "Use AllReduce, under which each worker runs the optimizer itself.",
-    )
+    name = type(optimizer).__name__
+    remedy = "Use AllReduce, under which each worker runs the optimizer itself."
     groups = [
         options_of(group) | {"params": [torch.ones([2] * p.dim(), dtype=p.dtype) for p in group["params"][:1]]}
         for group in optimizer.param_groups

@@ -67,7 +67,7 @@ class Replica:
                 )
 
         for table in self.inventory.tables:
-            table.gradients = []
+            table.reset_gradients(collect=True)
         self._guards = [optimizer.register_step_pre_hook(refuse) for optimizer in self.optimizers]
 
     def release(self) -> None:
@@ -75,7 +75,8 @@ class Replica:
         for guard in self._guards:
             guard.remove()
         for table in self.inventory.tables:
-            table.gradients = table.remote = None
+            table.reset_gradients(collect=False)
+            table.connect(None)
 
     def expect(self, data: Any) -> None:
         """Tells the tables which batch is about to go through the model."""
@@ -87,7 +88,9 @@ class Replica:
         parameter_ids = [[list(map(id, group["params"])) for group in o.param_groups] for o in self.optimizers]
         options = [[options_of(group) for group in o.param_groups] for o in self.optimizers]
         if parameter_ids != self._parameter_ids:
-            self._scopes, self._parameter_ids, self._options = self._find_scopes(), parameter_ids, []
+            self._scopes = self._find_scopes()
+            self._parameter_ids = parameter_ids
+            self._options = []
         if options != self._options or not self._rates:
             self._options = options
             options = self._with_tables(options)
@@ -140,15 +143,14 @@ class Replica:
         for parameter in self.inventory.parameters:
             parameter.grad = None
         for table in self.inventory.tables:
-            table.gradients = None if table.gradients is None else []
+            table.reset_gradients(collect=table.gradients is not None)
 
     def scale_gradients(self, factor: float) -> None:
         for parameter in self.inventory.parameters:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
         for table in self.inventory.tables:
-            if (gradient := table.gradient()) is not None:
-                table.gradients = [rules.sparse(gradient.indices(), gradient.values() * factor, gradient.shape)]
+            table.scale_gradient(factor)
 
     def trained_by(self, optimizers: Sequence[int]) -> list[Tensor]:
         groups = (group for number in optimizers for group in self.optimizers[number].param_groups)
@@ -287,8 +289,6 @@ def _like(parameter: Tensor, value: Any) -> Any:
     """On the parameter's device, and with its strides, which fused kernels count on."""
     if not isinstance(value, Tensor):
         return value
-    if value.shape != parameter.shape or value.is_sparse:
-        return value.to(parameter.device)
-    if parameter.is_contiguous():
+    if value.shape != parameter.shape or value.is_sparse or parameter.is_contiguous():
         return value.to(parameter.device)
     return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)

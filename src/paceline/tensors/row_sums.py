@@ -41,7 +41,8 @@ def gather(rows: Tensor, ids: Tensor) -> Tensor:
 def sum_sparse(terms: Sequence[tuple[Tensor, float]]) -> tuple[Tensor, Tensor]:
     """The indices and values of sum(share * gradient), for coalesced gradients of a matrix's rows."""
     ids, order = sort(np.concatenate([gradient.indices()[0].numpy() for gradient, _ in terms]))
-    starts, values = np.flatnonzero(first_occurrences(ids)), torch.cat([gradient.values() for gradient, _ in terms])
+    starts = np.flatnonzero(first_occurrences(ids))
+    values = torch.cat([gradient.values() for gradient, _ in terms])
     shares = np.repeat([share for _, share in terms], [gradient.indices().shape[1] for gradient, _ in terms])
     weights = torch.from_numpy(shares[order]).to(values.dtype)
     sums = F.embedding_bag(
@@ -86,7 +87,8 @@ class _Bags(torch.autograd.Function):
         if context.mode == "mean":
             gradient = gradient / torch.from_numpy(np.bincount(owners[kept], minlength=count).clip(min=1))[:, None]
         sorted_ids, order = sort(flat[kept])
-        kept, uses = kept[order], np.bincount(sorted_ids, minlength=context.rows)
+        kept = kept[order]
+        uses = np.bincount(sorted_ids, minlength=context.rows)
         if not len(kept):
             return gradient.new_zeros(context.rows, gradient.shape[1]), None, None, None
         sums = F.embedding_bag(

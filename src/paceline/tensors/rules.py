@@ -84,8 +84,6 @@ def _with_values(gradient: Tensor, values: Tensor) -> Tensor:
 
 def _sparse_sum(tensors: list[Tensor]) -> Tensor:
     tensors = [tensor.coalesce() for tensor in tensors]
-    indices, values = (
-        torch.cat([t.indices() for t in tensors], dim=1),
-        torch.cat([t.values() for t in tensors]),
-    )
+    indices = torch.cat([t.indices() for t in tensors], dim=1)
+    values = torch.cat([t.values() for t in tensors])
     return torch.sparse_coo_tensor(indices, values, tensors[0].shape, check_invariants=False).coalesce()

@@ -24,13 +24,7 @@ _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isi
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _FLAT_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
 _FLAT_DTYPES = {_DTYPES[name] for name in f"{_FLAT_NAMES} complex64 float8_e4m3fn float8_e5m2".split()}
-_COLLECTIONS: dict[str, Any] = {
-    "list": list,
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "size": torch.Size,
-}
+_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _COLLECTION_TAGS = {kind: tag for tag, kind in _COLLECTIONS.items()}
 _BLOB = msgspec.msgpack.Decoder(tuple[Any, dict[str, tuple[str, list[int], memoryview]]])
 
@@ -191,7 +185,7 @@ class _Encoder:
         if _is_ordinary(value) and value.layout == torch.sparse_coo:
             value = value.detach()
             # Only the underscored accessors read an uncoalesced tensor without changing it.
-            parts = self.dense(value._indices()), self.dense(value._values())
+            parts = self.dense(value._indices()), self.dense(value._values())  # noqa: SLF001
             return ["sparse", *parts, list(value.shape), value.is_coalesced()]
         if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
             array = np.asarray(value)
@@ -218,7 +212,8 @@ class _Encoder:
     def dense(self, tensor: Tensor) -> list[Any]:
         tie = identity(tensor)
         if tie not in self.seen:
-            key, is_large = str(len(self.tensors)), tensor.nbytes >= LEAST
+            key = str(len(self.tensors))
+            is_large = tensor.nbytes >= LEAST
             if self.spare and is_large:
                 flat = self.spare.like(tensor).copy_(tensor.detach())
             else:

@@ -83,10 +83,14 @@ class _Rearranged(Rows):
 
     def __init__(self, old: Rows, rows: Tensor, fresh: Rows) -> None:
         super().__init__(fresh.spec, touched=min(int((rows >= 0).sum()) + fresh.touched, len(rows)))
-        self._old, self._rows, self._fresh = old, rows, fresh
+        self._old = old
+        self._rows = rows
+        self._fresh = fresh
 
     def pieces(self) -> Iterator[RowBlock]:
-        (wanted, targets), is_pending, step = self._rows.sort(), self._rows >= 0, self.spec.piece_rows
+        wanted, targets = self._rows.sort()
+        is_pending = self._rows >= 0
+        step = self.spec.piece_rows
         for piece in self._old.pieces():
             # Several rows may take one: those from `first` on, in the sorted order.
             first = torch.searchsorted(wanted, piece.ids)

@@ -1,9 +1,9 @@
 """A hash table from a row's id to its slot, which looks a whole array of ids up at once."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Integers = NDArray[np.int64]
+from paceline.tensors.row_sums import Integers
+
 _EMPTY = -1
 
 

@@ -50,7 +50,9 @@ class Rows(ABC):
     dtype = torch.float32
 
     def __init__(self, spec: Spec, steps: int = 0, touched: int = 0) -> None:
-        self.spec, self.steps, self.touched = spec, steps, touched
+        self.spec = spec
+        self.steps = steps
+        self.touched = touched
 
     @property
     def shape(self) -> torch.Size:

@@ -22,7 +22,8 @@ class RowStore(Rows):
     def __init__(self, spec: Spec, steps: int = 0) -> None:
         super().__init__(spec, steps)
         self._index = Index()
-        self._ids, self._values = torch.empty(0, dtype=torch.int64), torch.empty(0, spec.width, dtype=self.dtype)
+        self._ids = torch.empty(0, dtype=torch.int64)
+        self._values = torch.empty(0, spec.width, dtype=self.dtype)
         self._state: dict[str, Tensor] = {}
         self._snapshots: WeakSet[_RowSnapshot] = WeakSet()
 
@@ -53,7 +54,8 @@ class RowStore(Rows):
 
     def update(self, gradient: Tensor, kind: type[optim.Optimizer], options: GroupOptions) -> None:
         """From a coalesced sparse gradient."""
-        (rule, names), slots = RULES[kind], self._slots(gradient.indices()[0])
+        rule, names = RULES[kind]
+        slots = self._slots(gradient.indices()[0])
         values = -gradient.values() if options.get("maximize") else gradient.values()
         self.steps += 1
         with _lock:

@@ -38,7 +38,8 @@ class Table(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.weight = TableParameter.of_shape(spec.rows, spec.width)
-        self.spec, self.name = spec, "weight"
+        self.spec = spec
+        self.name = "weight"
         self.remote: Remote | None = None
         self.gradients: list[Tensor] | None = None
         """Sparse, one for each use since the last update. None outside a session."""
@@ -95,7 +96,8 @@ class Table(nn.Module):
                 f"{self.spec.rows - 1}. Raise num_embeddings, or take the ids modulo that."
             )
         sorted_ids, order = row_sums.sort(flat)
-        is_first, inverse = row_sums.first_occurrences(sorted_ids), np.empty_like(flat)
+        is_first = row_sums.first_occurrences(sorted_ids)
+        inverse = np.empty_like(flat)
         inverse[order] = is_first.cumsum() - 1
         return torch.from_numpy(sorted_ids[np.flatnonzero(is_first)]), torch.from_numpy(inverse).view(ids.shape)
 
@@ -117,6 +119,15 @@ class Table(nn.Module):
         if self.gradients and len(self.gradients) > 1:
             self.gradients = [rules.combine_gradients([(gradient, 1.0) for gradient in self.gradients])]
         return self.gradients[0] if self.gradients else None
+
+    def scale_gradient(self, factor: float) -> None:
+        """Multiplies the gradient so far, if there is one."""
+        if (gradient := self.gradient()) is not None:
+            self.gradients = [rules.sparse(gradient.indices(), gradient.values() * factor, gradient.shape)]
+
+    def reset_gradients(self, collect: bool) -> None:
+        """Forgets the gradients so far. Without `collect`, as outside a session, a backward pass raises."""
+        self.gradients = [] if collect else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and not isinstance(value, TableParameter):

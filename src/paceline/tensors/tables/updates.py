@@ -31,10 +31,8 @@ def adagrad(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: G
 def sparse_adam(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: GroupOptions, step: int) -> None:
     """Adam (Kingma and Ba, 2015), whose moments move only when their row has a gradient."""
     first, second = options["betas"]
-    mean, squares = (
-        state["exp_avg"].lerp_(gradient, 1 - first),
-        state["exp_avg_sq"].lerp_(gradient.square(), 1 - second),
-    )
+    mean = state["exp_avg"].lerp_(gradient, 1 - first)
+    squares = state["exp_avg_sq"].lerp_(gradient.square(), 1 - second)
     rate = options["lr"] * math.sqrt(1 - second**step) / (1 - first**step)
     rows.addcdiv_(mean, squares.sqrt().add_(options["eps"]), value=-float(rate))
 
