@@ -21,11 +21,12 @@ def split(address: str) -> tuple[str, int]:
 
 
 def join(host: str, port: int | str) -> str:
+    """The address `host:port`, with an IPv6 host in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: a name that resolves to loopback here may lead elsewhere on another host."""
+    """Whether the host is spelled as loopback. A name that resolves to it here may not on another host."""
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

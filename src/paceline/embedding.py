@@ -13,6 +13,8 @@ from paceline.timer import positive
 
 
 class _Layer(Table):
+    """What `Embedding` and `EmbeddingBag` share: their arguments, checked, and the table that those describe."""
+
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, init_std: float) -> None:
         rows, width = _whole(num_embeddings), _whole(embedding_dim)
         positive("num_embeddings", rows or 0)
@@ -41,6 +43,7 @@ class Embedding(_Layer):
         super().__init__(num_embeddings, embedding_dim, padding_idx, init_std)
 
     def forward(self, input: Tensor) -> Tensor:
+        """The row of each id in `input`."""
         rows, positions, padding = self.look_up(input)
         return F.embedding(positions, rows, padding)
 
@@ -65,6 +68,7 @@ class EmbeddingBag(_Layer):
             raise UsageError(f'mode is {mode!r}. Use "sum" or "mean".')
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        """The sum or the mean of each bag's rows."""
         rows, positions, padding = self.look_up(input)
         pooled: Tensor = bags(
             positions,
@@ -79,5 +83,5 @@ class EmbeddingBag(_Layer):
 
 
 def _whole(value: int) -> int:
-    """NumPy's and PyTorch's integers too, since a table's size is often `ids.max() + 1`."""
+    """A NumPy or PyTorch integer as a Python one, since a table's size is often `ids.max() + 1`."""
     return value.item() if hasattr(value, "item") else value

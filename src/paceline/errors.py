@@ -45,4 +45,5 @@ class PacelineWarning(UserWarning):
 
 
 def public_name(error: PacelineError) -> str:
+    """The name of the error's nearest class in this module, by which another task can raise it again."""
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)

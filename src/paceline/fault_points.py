@@ -10,6 +10,6 @@ listeners: list[Callable[[str], None]] = []
 
 
 def reach(point: str) -> None:
-    """Tells the listeners, on the calling thread."""
+    """Calls each listener with the point's name, on the calling thread."""
     for listener in listeners:
         listener(point)

@@ -1,4 +1,4 @@
-"""Where a job's work and weights really are."""
+"""What `Session.placement` reports: where a job's workers run, and where its parameters live."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,13 +8,15 @@ from paceline.protocol.coordinator.status import Status
 
 @dataclass(frozen=True)
 class WorkerPlacement:
+    """One worker in a `Placement`: where it runs, and how much it has done."""
+
     index: int
     host: str
     device: str
     state: str
     steps: int
     examples: int
-    """In applied updates. Those of hand-fed `update` calls are not known, and not counted."""
+    """The examples in applied updates. Those of direct `update` calls are not known, and not counted."""
     bytes_sent: int
     bytes_uncompressed: int
     """What `bytes_sent` would have been without compression."""
@@ -22,17 +24,21 @@ class WorkerPlacement:
 
 @dataclass(frozen=True)
 class Placement:
-    """Counts are for this session, since each worker last joined it."""
+    """A job's workers, and the location of each parameter, for the user to read.
+
+    Counts are for this session, since each worker last joined it.
+    """
 
     strategy: str
     workers: list[WorkerPlacement]
     parameters: dict[str, list[str]]
-    """Each parameter's homes."""
+    """The locations of each parameter, in words."""
     layout: str = ""
     """Under Hybrid, a drawing of which worker has which part."""
 
     @classmethod
     def of(cls, status: Status, parameters: dict[str, list[str]], layout: str = "") -> "Placement":
+        """Takes the strategy and the workers from the coordinator's status."""
         workers = [
             WorkerPlacement(t.index, t.host, t.device, t.state, t.steps, t.examples, t.bytes_sent, t.bytes_uncompressed)
             for t in status.tasks
@@ -41,6 +47,7 @@ class Placement:
         return cls(status.strategy, workers, parameters, layout)
 
     def summary(self) -> str:
+        """One line, with how many workers each device has and how many parameters each location has."""
         devices = Counter(
             f"{worker.host} {worker.device}" for worker in self.workers if worker.state not in ("lost", "left")
         )

@@ -25,7 +25,7 @@ _HOW_TO_MAKE_ONE = (
 
 
 def read_secret(environ: Mapping[str, str] = os.environ) -> str:
-    """Empty if there is none. It is no field of Settings, so that it is never printed or passed on with them."""
+    """The job's secret, or "". It is not a field of Settings, so it is never printed or passed on with them."""
     secret = environ.get("PACELINE_SECRET", "").strip()
     if 0 < len(secret) < _SHORTEST_SECRET:
         raise ClusterError(
@@ -35,6 +35,7 @@ def read_secret(environ: Mapping[str, str] = os.environ) -> str:
 
 
 def require_secret(address: str, environ: Mapping[str, str] = os.environ) -> None:
+    """Raises ClusterError if `address` is not on loopback and the job has no secret."""
     if not read_secret(environ) and not addresses.is_loopback(addresses.split(address)[0]):
         raise ClusterError(
             f"{address} is not on loopback, and PACELINE_SECRET is not set, so anyone on the network could "
@@ -43,7 +44,7 @@ def require_secret(address: str, environ: Mapping[str, str] = os.environ) -> Non
 
 
 class Settings(msgspec.Struct, frozen=True):
-    """Each field is the variable `PACELINE_<FIELD>`."""
+    """A job's settings, which each task reads from its environment. Each field is `PACELINE_<FIELD>`."""
 
     strategy: str = ""
     """`name:key=value,...`, used where the script passes no strategy."""
@@ -65,6 +66,7 @@ class Settings(msgspec.Struct, frozen=True):
 
     @classmethod
     def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
+        """The settings in `environ`, with defaults for the rest. A bad value raises UsageError."""
         values = {}
         for field in msgspec.structs.fields(cls):
             variable = f"PACELINE_{field.name.upper()}"

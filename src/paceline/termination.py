@@ -1,4 +1,4 @@
-"""Takes the signals that end a job, so that a process can save before it leaves."""
+"""Catches the signals that end a job, so that a process can save before it exits."""
 
 import os
 import signal
@@ -9,7 +9,10 @@ ENDINGS = (signal.SIGTERM, signal.SIGHUP)
 
 
 class Termination:
-    """Leaves alone a signal that the program handles or ignores, as under nohup. Only the main thread can take one."""
+    """Records the first SIGTERM or SIGHUP in `received`, and calls `on_first`, instead of dying of it.
+
+    It leaves alone a signal that the program handles or ignores, as under nohup.
+    """
 
     def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
         self.received: signal.Signals | None = None
@@ -17,9 +20,11 @@ class Termination:
         self._pid = os.getpid()
 
     def install(self) -> None:
+        """Handles each signal that has its default action. Outside the main thread it does nothing."""
         self._replace(signal.SIG_DFL, self._on_signal)
 
     def remove(self) -> None:
+        """Gives the signals that it handles their default action back."""
         self._replace(self._on_signal, signal.SIG_DFL)
 
     def _replace(self, old: object, new: Callable[[int, object], None] | signal.Handlers) -> None:

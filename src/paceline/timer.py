@@ -7,7 +7,7 @@ from paceline.errors import UsageError
 
 
 def positive(name: str, value: object, whole: bool = True, least: int = 1) -> None:
-    """Refuses an argument that is neither None nor a fitting number."""
+    """Raises UsageError unless `value` is None, an int from `least`, or without `whole` any number above 0."""
     if value is None:
         return
     if (
@@ -29,6 +29,7 @@ class Timer:
         self.start(0)
 
     def start(self, step: int) -> None:
+        """Counts steps and seconds from `step` and from now."""
         self._step, self._started_at, self._time = step, step, time.monotonic()
 
     def is_near(self, step: int, seconds: float) -> bool:
@@ -40,6 +41,7 @@ class Timer:
         return left == 1 or left * elapsed <= seconds * (step - self._started_at)
 
     def is_due(self, step: int) -> bool:
+        """Whether it is due at `step`. If so, its next interval starts."""
         # An asynchronous worker sees only some steps, and a rollback takes the step back.
         passed = self._steps is not None and step // self._steps > self._step // self._steps
         self._step = step

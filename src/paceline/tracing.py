@@ -9,7 +9,10 @@ Span = tuple[str, float, float]
 
 
 class Phases:
-    """Only the task's main loop changes the phase."""
+    """The time that this task has spent in each phase, for its metrics and the profiler.
+
+    Only the task's main loop changes the phase.
+    """
 
     def __init__(self) -> None:
         self._phase = "start"
@@ -23,7 +26,7 @@ class Phases:
         return time.perf_counter() - self._since
 
     def enter(self, phase: str) -> str:
-        """Gives the phase that it ends."""
+        """Starts `phase`, and returns the one that this ends."""
         ended, now = self._phase, time.perf_counter()
         self._totals[ended] += now - self._since
         if self._spans is not None:
@@ -38,12 +41,13 @@ class Phases:
         return totals["data"], totals["compute"], totals["exchange"], totals["wait"]
 
     def record(self) -> None:
+        """Keeps each phase's start and end from now until `take`, up to the last `MAX_SPANS`."""
         if self._spans is None:
             self.enter(self._phase)
             self._spans = deque(maxlen=MAX_SPANS)
 
     def take(self) -> list[Span] | None:
-        """Ends the recording; None if there was none."""
+        """Ends the recording and returns its spans, or None if there was no recording."""
         self.enter(self._phase)
         spans, self._spans = self._spans, None
         return None if spans is None else list(spans)

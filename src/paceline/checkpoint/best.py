@@ -20,7 +20,7 @@ from paceline.storage.retention import Retention, best_first
 
 
 def folder_name(name: str) -> str:
-    """An evaluation's name, if it can be that of a folder."""
+    """Returns an evaluation's name, or raises UsageError if it cannot name a folder."""
     if not isinstance(name, str) or not name.strip(" .") or "/" in name or "\0" in name:
         raise UsageError(f'The evaluation name {name!r} cannot name a folder. Use a word, such as "eval" or "test".')
     return name
@@ -42,11 +42,12 @@ def ranked(directory: Location, name: str = "eval") -> list[tuple[str, Manifest]
 
 
 def archive_of(directory: Location, name: str) -> Archive:
+    """The archive that holds the best checkpoints of the evaluation `name`."""
     return Archive((Folder.at(directory) / BEST / folder_name(name)).url)
 
 
 def rivals(directory: Location, name: str, ranked_by: str) -> list[Manifest]:
-    """The best so far. Raises if another rule ranked them, since the two kinds of rank do not compare."""
+    """The best checkpoints so far. Raises if another rule ranked them, since such ranks do not compare."""
     existing = [manifest for _, manifest in ranked(directory, name)]
     if other := next((manifest.ranked_by for manifest in existing if manifest.ranked_by != ranked_by), None):
         raise UsageError(

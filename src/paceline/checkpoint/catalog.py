@@ -11,7 +11,7 @@ from paceline.storage.retention import best_first
 
 
 class CatalogEntry(Struct):
-    """Where the manifest itself is damaged, only the path and the damage are known."""
+    """One checkpoint in a `Catalog`. If its manifest is damaged, only the path and the damage are known."""
 
     path: str
     step: int | None = None
@@ -22,20 +22,22 @@ class CatalogEntry(Struct):
     evaluation: str | None = None
     """The evaluation of which it is among the best."""
     place: int | None = None
-    """Among those, from 1."""
+    """Its position among those, from 1."""
     ranked_by: str = ""
     scores: dict[str, float] = {}
     damage: list[str] = []
 
 
 class Catalog(Struct):
+    """What `paceline checkpoints` shows: a run's checkpoints, newest first, and then each evaluation's best."""
+
     directory: str
     verified: bool
     checkpoints: list[CatalogEntry]
 
 
 def catalog(directory: Location, *, verify: bool = False) -> Catalog:
-    """Of a run or of one checkpoint. It only reads, so a job may be running there."""
+    """Lists a run or one checkpoint, and with `verify` checks each file. It only reads, so a job may be running."""
     folder = Folder.at(directory)
     try:
         manifest = read_manifest(folder)

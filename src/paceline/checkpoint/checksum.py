@@ -15,7 +15,7 @@ from paceline.storage.manifest import Damaged, File
 
 
 def measure(path: Path) -> File:
-    """Reads in small blocks, and lets other threads run between them."""
+    """A file's size and checksum. It reads in small blocks, and lets other threads run between them."""
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, xxhash.xxh3_128)
         return File(size=file.tell(), checksum=digest.hexdigest())
@@ -23,7 +23,11 @@ def measure(path: Path) -> File:
 
 @contextmanager
 def verified(folder: Folder, name: str, expected: File) -> Iterator[Path]:
-    """A local path to one of the checkpoint's files. A store that fails is an error, but not damage."""
+    """A local path to one of a checkpoint's files, once that has matched its size and checksum.
+
+    A file that does not match, or that the caller cannot decode, raises `Damaged`. A store that fails does not:
+    that is a plain CheckpointError.
+    """
     source = f"{folder.url}/{name}"
     remedy = "Check its permissions, and that its store can be reached."
     with attempt(f"read {source}", remedy), ExitStack() as stack:

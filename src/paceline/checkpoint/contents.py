@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass
 class Contents:
+    """A step's weights and all its other state: what `write` takes and `read` returns."""
+
     step: int
     weights: dict[str, Any]
     """Under the names of the user's state dict. Tied names map to one tensor, which is stored once.

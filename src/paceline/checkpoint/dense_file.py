@@ -22,11 +22,12 @@ FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 
 
 def size_of(value: Tensor | Rows) -> int:
+    """The bytes that it takes in the file, where a table has every row."""
     return value.shape.numel() * value.dtype.itemsize
 
 
 def write_file(weights: Mapping[str, Tensor | Rows], path: Path) -> None:
-    """For contiguous tensors. Wider dtypes come first, which aligns them all."""
+    """Writes contiguous tensors and tables as one safetensors file. Wider dtypes come first, which aligns all."""
     names = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -65,7 +66,10 @@ def _write_table(rows: Rows, file: BinaryIO) -> None:
 
 
 class FileMatrix:
-    """A matrix of one of `FLOATS` in a file that the library has found sound. It outlasts the file's name."""
+    """Reads slices of a float matrix from a safetensors file, for a warm start of a table.
+
+    The library must have validated the file. It stays open, so it may be deleted meanwhile.
+    """
 
     def __init__(self, path: Path, key: str, url: str) -> None:
         self._url = url

@@ -14,7 +14,7 @@ from paceline.storage.manifest import WEIGHTS, read_manifest
 
 
 def mapped_weights(folder: Folder, stack: ExitStack) -> dict[str, Any]:
-    """Tensors are mappings of a file that is open until `stack` closes. Every table is `FileRows`, however small."""
+    """A checkpoint's weights, mapped from a file that is open until `stack` closes. Every table is `FileRows`."""
     manifest = read_manifest(folder)
     if manifest is None:
         raise CheckpointError(

@@ -81,7 +81,7 @@ def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[st
                     f"Every checkpoint in {archive.directory} is damaged. Restore one from a copy, or delete "
                     "them to start afresh." + "".join(f"\n  {damage.finding}" for damage in damaged)
                 )
-            if not archive.manifests():  # the listing may have fallen around a publish and its pruning
+            if not archive.manifests():  # a job may have published and pruned during the first listing
                 return None
     raise CheckpointError(
         f"The job in {archive.directory} deletes its checkpoints faster than they can be read. "
@@ -104,7 +104,7 @@ def _weights(folder: Folder, manifest: Manifest, maps: bool = False) -> dict[str
 
 
 def _resumable(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
-    """Tables are read later, when it would be too late to fall back on an older checkpoint."""
+    """The contents, with tables verified now: when they are read, it is too late to use an older checkpoint."""
     contents = _contents(folder, manifest, maps)
     for rows in contents.weights.values():
         if isinstance(rows, FileRows):

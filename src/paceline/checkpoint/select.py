@@ -37,7 +37,7 @@ def _latest(directory: Location) -> str:
     folder, archive = Folder.at(directory), Archive(directory)
     if read_manifest(folder):
         return folder.url
-    # A second look, as a listing may fall around a running job's publishing and pruning.
+    # It lists twice, since a running job may publish one checkpoint and prune the other during a listing.
     if manifests := archive.manifests() or archive.manifests():
         return archive.path(manifests[0].name)
     raise _missing("checkpoint", directory, "Train first, or give the directory of a run that has saved.")

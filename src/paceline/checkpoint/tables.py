@@ -23,13 +23,16 @@ Files = dict[str, File]
 
 
 class Storable(Rows):
-    """Rows that have a better way into a folder than through this process."""
+    """Rows that `store_tables` need not read in order to save them: those on servers, or already in files."""
 
     @abstractmethod
-    def save_to(self, folder: Folder, prefix: str) -> Files: ...
+    def save_to(self, folder: Folder, prefix: str) -> Files:
+        """Puts the rows into `folder`, in files whose names start with `prefix`, and returns those files."""
 
 
 class FileRows(Storable):
+    """A table's rows in a checkpoint's files. Each file is checked and read only when it is needed."""
+
     def __init__(self, spec: Spec, steps: int, touched: int, folder: Folder, files: Files) -> None:
         super().__init__(spec, steps, touched)
         self.folder = folder
@@ -42,11 +45,12 @@ class FileRows(Storable):
             yield RowBlock(tensors.pop("ids"), tensors.pop("values"), tensors)
 
     def verify(self) -> None:
+        """Raises `Damaged` unless every file matches its checksum."""
         for name, file in self.files.items():
             check(self.folder, name, file)
 
     def save_to(self, folder: Folder, prefix: str) -> Files:
-        """Files never change, so on a disk they are linked."""
+        """Makes hard links where it can, since the files never change, and otherwise copies them."""
         files = {}
         for number, (old, file) in enumerate(self.files.items()):
             name = _name(f"{prefix}-0", number)
@@ -61,6 +65,7 @@ class FileRows(Storable):
 
 
 def write_pieces(pieces: Iterable[RowBlock], folder: Folder, prefix: str) -> Files:
+    """Writes one numbered file for each piece, and returns their sizes and checksums by name."""
     files = {}
     for number, piece in enumerate(pieces):
         data = save({"ids": piece.ids, "values": piece.values.contiguous()} | piece.state)
@@ -70,7 +75,7 @@ def write_pieces(pieces: Iterable[RowBlock], folder: Folder, prefix: str) -> Fil
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
-    """Its state dict, in which even a small table is `Rows`, so that a checkpoint gets only the touched ones."""
+    """The model's state dict, with even a small table as `Rows`, so that only touched rows are saved."""
     tables = {id(module.weight): module.present_rows() for module in model.modules() if isinstance(module, Table)}
     weights = {own_name(name): tables.get(id(v), v) for name, v in model.state_dict(keep_vars=True).items()}
     return {name: value.detach() if isinstance(value, Tensor) else value for name, value in weights.items()}
@@ -93,7 +98,7 @@ def store_tables(weights: Mapping[str, Any], folder: Folder) -> dict[str, FileRo
 
 
 def describe(rows: FileRows) -> dict[str, Any]:
-    """What stands for it among the weights."""
+    """The plain data that takes a table's place in the weights file."""
     return {
         _TAG: msgspec.to_builtins(rows.spec),
         "steps": rows.steps,
@@ -103,7 +108,7 @@ def describe(rows: FileRows) -> dict[str, Any]:
 
 
 def rows_from_description(value: Any, folder: Folder, files: Files) -> Any:
-    """Only files that the manifest lists can be named."""
+    """The table if `value` came from `describe`, else `value`. It may name only the manifest's `files`."""
     if not (isinstance(value, dict) and _TAG in value):
         return value
     own = {name: files[name] for name in value["files"]}

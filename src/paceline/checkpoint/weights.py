@@ -15,6 +15,8 @@ _PART = "paceline.part."
 
 @dataclass
 class FileLayout:
+    """A state dict as it is stored: the weights file's tensors and header, and the manifest's aliases."""
+
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
     aliases: dict[str, str]
@@ -44,6 +46,7 @@ def lay_out(weights: Mapping[str, Any]) -> FileLayout:
 
 
 def restore(layout: FileLayout) -> dict[str, Tensor]:
+    """The state dict that `lay_out` was given, in its order and with its ties."""
     tensors = layout.tensors
     parts = {key.removeprefix(_PART): part for key, part in tensors.items() if key.startswith(_PART)}
     others = tree.unflatten(base64.b64decode(layout.metadata[_LAYOUT]), parts)

@@ -29,26 +29,31 @@ class Exhausted(Exception):
 
 
 class Source(ABC):
+    """The user's data behind one interface. `open_source` makes it, and training and inference load from it."""
+
     length: int | None
     """Examples per epoch, after `drop_last`; None for ready batches."""
     batch_size: int
     """Positions behind one update; 1 for ready batches, where a position is a batch."""
     lookahead: int = 0
-    """How many upcoming spans it can make use of."""
+    """How many upcoming spans it can prefetch."""
 
     @abstractmethod
     def fingerprint(self, epoch: int) -> str:
         """A text that differs between workers whose data differs."""
 
     def digest(self) -> str:
-        """As a fingerprint, but of all the data where that is at hand."""
+        """Like a fingerprint, but of all the data if that is in memory."""
         return self.fingerprint(0)
 
     @abstractmethod
     def load(
         self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
     ) -> Slice | None:
-        """Slice `part` of `parts` of a span, or None if it is empty. `upcoming` guesses the next spans."""
+        """Slice `part` of `parts` of a span, or None if it is empty.
+
+        `upcoming` lists the spans that will probably follow, to prefetch. `portion` makes the slices unequal.
+        """
 
     @abstractmethod
     def close(self) -> None:
@@ -56,7 +61,7 @@ class Source(ABC):
 
 
 class FileSource(Source):
-    """A position is a file, and `length` their number. Each is read by one worker, from any example on."""
+    """A source whose positions are files, `length` of them. One worker reads each, from any example on."""
 
     @abstractmethod
     def read(self, file: Span, offset: int, size: int) -> tuple[Slice | None, bool]:

@@ -101,10 +101,12 @@ def to_device(batch: Any, device: torch.device | str, float_dtype: torch.dtype) 
 
 
 def tensors(batch: Any) -> Iterator[Tensor]:
+    """The tensors in a nested batch, in order."""
     return (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor))
 
 
 def detach(outputs: Any) -> Any:
+    """The same nesting, with each tensor detached from its graph."""
     return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, outputs)
 
 

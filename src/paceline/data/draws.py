@@ -25,14 +25,16 @@ _RANDOM_FUNCTIONS = frozenset(
 _PYTHON_GENERATOR: Any = getattr(random.random, "__self__", random)
 _SECONDS_FOR_AN_EVENT = 0.15e-6
 _MAX_REFUSALS = 100
-"""Then draws are let through, since a dataset that catches everything and tries again would never return."""
+"""After so many, draws are let through, since a dataset that catches everything and retries would hang."""
 
 
 class GlobalDraw(BaseException):
-    """The thread needs a global generator. Not an Exception, which the dataset might catch."""
+    """The thread tried to draw from a global generator. Not an Exception, which the dataset might catch."""
 
 
 class _ThisThread(threading.local):
+    """How many draws this thread has been refused."""
+
     refusals: int | None = None
     """None outside `no_draws`."""
 
@@ -42,7 +44,7 @@ _thread = _ThisThread()
 
 @contextmanager
 def no_draws() -> Iterator[Callable[[], float]]:
-    """Raises `Drew` in place of a draw by this thread. NumPy's are seen only after `watch_numpy`.
+    """Raises `GlobalDraw` in place of a draw by this thread. NumPy's are seen only after `watch_numpy`.
 
     It looks at each Python call, and gives a function that estimates how many seconds that has taken.
     """
@@ -68,7 +70,7 @@ def no_draws() -> Iterator[Callable[[], float]]:
 
 
 def watch_numpy() -> None:
-    """Puts a generator with the same state in the place of NumPy's. Call it on the script's thread."""
+    """Replaces NumPy's global generator with a watched one in the same state. Call it on the script's thread."""
     numpy_random: Any = np.random  # Its stubs lack two of these documented functions.
     if type(numpy_random.get_bit_generator()) is np.random.MT19937:
         state = numpy_random.get_state()
@@ -84,6 +86,8 @@ def _refuse() -> None:
 
 
 class _WatchTorch(TorchFunctionMode):
+    """Refuses PyTorch's random functions, unless they are given a generator of their own."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in _RANDOM_FUNCTIONS and kwargs.get("generator") is None:
@@ -92,7 +96,7 @@ class _WatchTorch(TorchFunctionMode):
 
 
 class _WatchedLock:
-    """NumPy takes a generator's lock before each draw. Its calls are hidden from a profile function."""
+    """Refuses NumPy's draws, which a profile function cannot see: NumPy takes this lock before each one."""
 
     def __init__(self, lock: Any) -> None:
         self._lock = lock
@@ -109,8 +113,9 @@ class _WatchedLock:
 
 
 class MT19937(np.random.MT19937):
-    """It has the name of its base, since NumPy accepts a state only from a class of that name."""
+    """NumPy's generator with a watched lock. It keeps the name, since a state loads only into a class of that name."""
 
     @property
     def lock(self) -> Any:  # type: ignore[override]
+        """The lock that NumPy takes before each draw."""
         return _WatchedLock(super().lock)

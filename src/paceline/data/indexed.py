@@ -22,10 +22,12 @@ from paceline.protocol.ledger import Span
 from paceline.protocol.step import SliceShare
 
 _PROBED_EXAMPLES = 4
-_PROBES = 4  # with two, a dataset that flips its own coin for each example would look steady 1 time in 16
+_PROBES = 4  # with two, a dataset that flips its own coin for each example would look deterministic 1 time in 16
 
 
 class _Indexed(Source):
+    """What arrays and datasets share: an `Order` that turns a span into indices, and a sampled fingerprint."""
+
     length: int
 
     def __init__(self, order: Order, batch_size: int, drop_last: bool) -> None:
@@ -89,7 +91,7 @@ def _as_array(leaf: Any) -> Any:
 
 
 class ArraySource(_Indexed):
-    """Gathers rows. Gathering copies even in order, so that editing a batch cannot change the data."""
+    """Gathers batches from arrays in memory. It always copies, so editing a batch cannot change the data."""
 
     def __init__(self, arrays: Any, order: Order, batch_size: int, drop_last: bool, float_dtype: torch.dtype) -> None:
         super().__init__(order, batch_size, drop_last)
@@ -143,7 +145,7 @@ def _pinned(fetch: Callable[[list[int]], Any], indices: list[int]) -> Any:
 
 
 class DatasetSource(_Indexed):
-    """Reads and collates a map-style dataset as the DataLoader `recipe` would, in Paceline's order."""
+    """Reads and collates a map-style dataset as `loader` would, in Paceline's order."""
 
     def __init__(
         self,

@@ -78,6 +78,7 @@ def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
 
 
 def leaves(node: Any) -> Iterator[Any]:
+    """Everything in a nested batch that is not a container, depth first."""
     inside = children(node)
     if inside is None:
         yield node

@@ -27,7 +27,7 @@ def _generator(seed: int, epoch: int) -> torch.Generator:
 
 
 def _dtype(population: int) -> torch.dtype:
-    """For indices below `pool`. PyTorch draws the same numbers in either."""
+    """The narrowest dtype for indices below `population`. PyTorch draws the same numbers in either."""
     return torch.int32 if population < 2**31 else torch.int64
 
 
@@ -43,7 +43,7 @@ def order(seed: int, epoch: int, length: int) -> Tensor:
 class Order:
     """The `length` dataset indices of each epoch: those that `draw(epoch)` gives, or else 0, 1, 2, ...
 
-    With `subset`, those are places in it.
+    With `subset`, those are positions in it. Sources that read by index each hold one.
     """
 
     def __init__(self, length: int, draw: Callable[[int], Tensor] | None = None, subset: Tensor | None = None) -> None:
@@ -54,13 +54,14 @@ class Order:
         """By epoch: the whole order that was drawn last, and the ends of the two before."""
 
     def indices(self, epoch: int, start: int, stop: int) -> Tensor:
+        """The dataset indices at positions `start` to `stop` of an epoch, as a new int64 tensor."""
         positions = self._drawn(epoch, start, stop) if self._draw else torch.arange(start, stop, device="cpu")
         return (positions if self._subset is None else self._subset[positions]).to(torch.int64, copy=True)
 
     def _drawn(self, epoch: int, start: int, stop: int) -> Tensor:
         assert self._draw is not None
         if epoch not in self._kept or start < self.length - len(self._kept[epoch]):
-            # Guesses reach into the next epoch while the last spans of this one are still to be loaded.
+            # Prefetching reaches into the next epoch while the last spans of this one are still to be loaded.
             tail = max(self.length // 16, _SHORTEST_TAIL)
             others = [other for other in self._kept if other != epoch][-2:]
             self._kept = {other: self._kept[other][-tail:].clone() for other in others}
@@ -70,6 +71,7 @@ class Order:
 
 
 def plain_order(length: int, shuffle: bool, seed: int, subset: Tensor | None = None) -> Order:
+    """An order with each example once an epoch: in sequence, or shuffled anew each epoch."""
     return Order(length, (lambda epoch: _permutation(length, _generator(seed, epoch))) if shuffle else None, subset)
 
 
@@ -79,7 +81,7 @@ def behaves_as(sampler: Any, stock: Any) -> bool:
 
 
 def sampler_order(sampler: Any, shuffle: bool | None, seed: int, training: bool) -> Order:
-    """What a DataLoader's sampler means, free of its generator and its rank. `shuffle` overrules it."""
+    """The order that a DataLoader's sampler describes, ignoring its generator and rank. `shuffle` overrules it."""
 
     def shuffles(default: bool) -> bool:
         return training and (default if shuffle is None else shuffle)

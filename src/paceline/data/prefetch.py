@@ -23,22 +23,27 @@ _NEGLIGIBLE_SECONDS = 0.001
 
 
 class LoadRequest(NamedTuple):
+    """One slice to load: its dataset indices, and the seed of the global generators while it loads."""
+
     indices: tuple[int, ...]
     seed: int
 
 
 class Prefetcher(Protocol):
+    """Loads batches for a `DatasetSource`, and meanwhile starts on those that will probably be wanted next."""
+
     depth: int
-    """How many guesses it has use for."""
+    """How many upcoming requests it can prefetch."""
 
     def get(self, request: LoadRequest, upcoming: Sequence[LoadRequest]) -> Any:
-        """The batch of `request`. Earlier guesses that are not among `guesses` are thrown away."""
+        """The batch of `request`. What was prefetched earlier, and is not in `upcoming`, is thrown away."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends its thread or its processes."""
 
 
 class ThreadPrefetcher:
-    """Loads guesses on one thread, until loading turns out to be random, mostly Python, or bound to a thread."""
+    """Prefetches on one thread, until loading turns out to be random, mostly Python, or bound to a thread."""
 
     def __init__(self, fetch: Fetch) -> None:
         self.depth = 4
@@ -47,6 +52,7 @@ class ThreadPrefetcher:
         self._futures: dict[LoadRequest, Future[Any]] = {}
 
     def get(self, request: LoadRequest, upcoming: Sequence[LoadRequest]) -> Any:
+        """The batch of `request`: the thread's result if it has one, or else loaded on the calling thread."""
         future = self._futures.pop(request, None)
         self._keep(upcoming if future else ())
         if future and future.exception() is None:
@@ -65,6 +71,7 @@ class ThreadPrefetcher:
         return batch
 
     def close(self) -> None:
+        """Joins the thread. Later requests are loaded on the calling thread."""
         self.depth = 0
         self._futures.clear()
         self._thread.shutdown(cancel_futures=True)
@@ -133,10 +140,10 @@ def _feed(waiting: deque[LoadRequest], sent: deque[LoadRequest | None]) -> Itera
 
 
 class ProcessPrefetcher:
-    """Loads in the processes of one DataLoader iterator that never ends.
+    """Prefetches in the processes of one DataLoader iterator that never ends.
 
     That iterator keeps a fixed number of keys in flight, and takes one more for each result it hands
-    over. When there is nothing to guess it is fed None, which costs a round trip and never blocks.
+    over. When there is nothing to prefetch it is fed None, which costs a round trip and never blocks.
     """
 
     def __init__(self, loader: DataLoader[Any], collate: Callable[[Any, list[int]], Any], seed: int) -> None:
@@ -160,6 +167,7 @@ class ProcessPrefetcher:
         )
 
     def get(self, request: LoadRequest, upcoming: Sequence[LoadRequest]) -> Any:
+        """The batch of `request`. It starts the processes if they are not running."""
         if self._results and not self._results.is_open:  # at exit, where a session may still evaluate
             self.close()
         wanted = dict.fromkeys([request, *upcoming])
@@ -194,6 +202,7 @@ class ProcessPrefetcher:
         return self._sent.popleft(), outcome
 
     def close(self) -> None:
+        """Ends the processes. A later `get` starts new ones."""
         results, self._results = self._results, None
         self._sent.clear()
         self._arrived.clear()
@@ -215,5 +224,6 @@ class PersistentLoaders:
         return self._kept.setdefault(loader, unstarted)
 
     def close(self) -> None:
+        """Ends the processes of every loader."""
         while self._kept:
             self._kept.popitem()[1].close()

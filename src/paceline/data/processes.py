@@ -40,6 +40,7 @@ class LoaderProcesses:
 
     @property
     def is_open(self) -> bool:
+        """False once the processes have been ended, by `close` or at exit."""
         return self._end.still_active()
 
     def __iter__(self) -> "LoaderProcesses":
@@ -49,6 +50,7 @@ class LoaderProcesses:
         return next(self._iteration.batches)
 
     def close(self) -> None:
+        """Ends the processes, and kills any that is stuck. It may be called twice."""
         self._end()
         atexit.unregister(self._end)
 
@@ -56,7 +58,7 @@ class LoaderProcesses:
 
 
 class _Iteration:
-    """PyTorch's iterator and its processes. Apart from their owner, which the exit handlers must not keep alive."""
+    """PyTorch's iterator and its processes. Exit handlers hold this, so that its owner can still be collected."""
 
     def __init__(self) -> None:
         self.batches: Any = None

@@ -1,4 +1,4 @@
-"""Lends the global random generators to data-loading code, and gives them back untouched.
+"""Gives data-loading code its own state of the global random generators, and restores theirs afterwards.
 
 Datasets draw from the global generators of Python, NumPy and PyTorch, as dropout does. Loading runs on
 states of its own, so that neither shifts the other.
@@ -20,11 +20,12 @@ often, an open file: a training set and its validation split, say."""
 
 
 def derive_seed(*parts: int | str) -> int:
-    """Unrelated seeds for neighbouring arguments, unlike `seed + epoch`."""
+    """A 32-bit seed from a hash of `parts`. Unlike `seed + epoch`, it is unrelated for neighbouring arguments."""
     return xxhash.xxh32_intdigest(" ".join(map(str, parts)).encode())
 
 
 def seed_globals(seed: int) -> None:
+    """Seeds the global generators of Python, NumPy and PyTorch's CPU."""
     # All three are Mersenne Twisters: one seed would make NumPy and PyTorch draw related numbers.
     random.seed(seed)
     np.random.seed(derive_seed("numpy", seed))
@@ -38,7 +39,7 @@ def python_and_numpy_state() -> tuple[Any, ...]:
 
 
 def global_state() -> tuple[Any, ...]:
-    """The same, with PyTorch's."""
+    """A value that changes whenever the global generator of Python, NumPy or PyTorch is drawn from."""
     return python_and_numpy_state(), torch.get_rng_state().numpy().tobytes()
 
 
@@ -64,6 +65,7 @@ class PrivateRandom:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Puts this state into the global generators for the block, with `LOADING` held, and then restores them."""
         with LOADING:
             outer = _save()
             try:

@@ -53,7 +53,7 @@ def _size(batch: Any) -> int:
 
 
 class ReadySource(Source):
-    """Every worker reads every batch, under the same random state, and takes its own rows."""
+    """Data that comes in batches. Every worker reads each, under the same random state, and takes its own rows."""
 
     def __init__(self, start: Callable[[], Iterable[Any]], seed: int, float_dtype: torch.dtype) -> None:
         self.length = None
@@ -83,7 +83,7 @@ class ReadySource(Source):
         start, stop = bounds(size, part, parts, portion)
         if start == stop:
             return None
-        # The loop may edit its slice in place, and the batch may be dealt again.
+        # The loop may edit its slice in place, and the batch may be assigned again.
         own = map_leaves(_copy, batch if stop - start == size else cut(batch, start, stop, size))
         return Slice(to_tensors(own, self._float_dtype), stop - start, filled_parts(size, parts))
 

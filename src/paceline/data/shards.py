@@ -29,8 +29,9 @@ _Block = tuple[Any, int]
 
 
 class Shards:
-    """`read(file)` yields a file's examples, or with `batched` batches of any size, the same each time.
+    """Data in many files, each of which one worker reads.
 
+    `read(file)` yields a file's examples, or with `batched` batches of any size, the same each time.
     `collate` makes a batch of a list of examples; with `batched`, it is applied to each finished batch.
     Training takes the files in another order each epoch, and shuffles `shuffle_buffer` examples at a time.
     """
@@ -61,6 +62,8 @@ class Shards:
 
 
 class ShardSource(FileSource):
+    """The source for `Shards`. It has one file open, and makes batches of the blocks that a thread reads from it."""
+
     def __init__(
         self, shards: Shards, batch_size: int, training: bool, shuffled: bool, seed: int, float_dtype: torch.dtype
     ) -> None:
@@ -79,7 +82,7 @@ class ShardSource(FileSource):
         """The offset of the first of `_blocks`. They are kept until the job is past them."""
 
     def fingerprint(self, epoch: int) -> str:
-        """Hosts may have the files in different folders."""
+        """A hash of the files' base names, since hosts may have them in different folders."""
         named = [os.path.basename(f) if isinstance(f, str | os.PathLike) else f for f in self._shards.files]
         return batch.digest([named, self._shuffled and self._shards.shuffle_buffer])
 
@@ -131,7 +134,7 @@ class ShardSource(FileSource):
             if start < stop:
                 parts.append(batch.cut(data, start, stop, size) if self._shards.batched else data[start:stop])
         if self._shards.batched:
-            # The loop may edit its batch in place, and the batch may be dealt again.
+            # The loop may edit its batch in place, and the batch may be assigned again.
             made = map_leaves(
                 lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, self._joined(parts, count)
             )
@@ -214,6 +217,8 @@ def _reordered(data: Any, order: Any) -> Any:
 
 
 class _FileReader:
+    """A thread that reads one file's blocks into a bounded queue, for a `ShardSource`."""
+
     def __init__(self, span: Span, file: Any, blocks: Generator[_Block, None, None]) -> None:
         self.span = span
         self.file = file

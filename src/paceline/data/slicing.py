@@ -9,9 +9,9 @@ def filled_parts(size: int, parts: int) -> int:
 
 
 def bounds(size: int, part: int, parts: int, portion: SliceShare | None = None) -> tuple[int, int]:
-    """The rows of one slice: contiguous, near-equal, earlier parts larger. A spare part gets none.
+    """The rows of one slice: contiguous, near-equal, earlier parts larger. A part beyond the filled ones gets none.
 
-    With portions, each gets two rows, and its portion of the rest.
+    With a `portion`, each slice gets two rows, and its portion of the rest.
     """
     filled = filled_parts(size, parts)
     if portion and filled == parts > 1:

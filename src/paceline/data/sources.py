@@ -160,7 +160,7 @@ def _loader_batches(
             PacelineWarning,
             stacklevel=2,
         )
-    # A twin without the generator and the lasting processes, whose state would depend on earlier readings.
+    # A copy without the generator and the persistent processes, whose state would depend on earlier readings.
     stateless = DataLoader(
         loader.dataset,
         loader.batch_size,

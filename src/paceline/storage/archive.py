@@ -68,12 +68,14 @@ class Archive:
                 self._lock.renew()
 
     def unlock(self) -> None:
+        """Gives the lock back, if it is held. It never raises."""
         lock, self._lock = self._lock, None
         if lock is not None:
             with suppress(Exception):  # a lock that cannot be given back lapses
                 lock.release()
 
     def path(self, name: str) -> str:
+        """The URL of the checkpoint of this name."""
         return (self._checkpoints / name).url
 
     def manifests(self) -> list[Manifest]:
@@ -81,6 +83,7 @@ class Archive:
         return self.listing().published
 
     def listing(self) -> Listing:
+        """Reads the manifest of every folder under `checkpoints/`."""
         listing = Listing()
         with attempt(f"list {self._checkpoints.url}"):
             names = sorted(self._checkpoints.entries())
@@ -148,19 +151,23 @@ class Archive:
                     best._delete(name)
 
     def write_record(self, data: bytes) -> None:
+        """Replaces `run.json`, and creates the directory if it is missing."""
         with attempt(f"write {self.directory}/{RECORD}"):
             self._folder.create()
             self._folder.replace(RECORD, data)
 
     def read_record(self) -> bytes | None:
+        """The contents of `run.json`, or None if there is none."""
         with attempt(f"read {self.directory}/{RECORD}"):
             return self._folder.read(RECORD, MAX_RECORD)
 
     def write_history(self, data: bytes) -> None:
+        """Replaces `history.json`."""
         with attempt(f"write {self.directory}/{HISTORY}"):
             self._folder.replace(HISTORY, data)
 
     def read_history(self) -> bytes | None:
+        """The contents of `history.json`, or None if there is none."""
         with attempt(f"read {self.directory}/{HISTORY}"):
             return self._folder.read(HISTORY, MAX_RECORD)
 

@@ -6,7 +6,10 @@ from typing import Any
 
 
 def events_in(data: bytes) -> Iterator[Any]:
-    """A record is a length of 8 bytes, a checksum of 4, the event and another checksum. A kill may cut the last."""
+    """The events in a file's bytes, without a last one that a kill has cut short.
+
+    A record is a length of 8 bytes, a checksum of 4, the event and another checksum.
+    """
     from tensorboard.compat.proto.event_pb2 import Event  # A run without summaries need not wait for it.
 
     start = 0

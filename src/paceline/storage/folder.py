@@ -52,7 +52,10 @@ def _how_to_open(url: str) -> str:
 
 @dataclass(frozen=True)
 class Folder:
-    """It avoids fsspec's bulk calls, which would read the brackets in `runs/lr[0.1]` as a pattern."""
+    """A path with its file system. Checkpoints, locks and hooks reach a run's files through it.
+
+    It avoids fsspec's bulk calls, which would read the brackets in `runs/lr[0.1]` as a pattern.
+    """
 
     fs: Any
     root: str
@@ -62,6 +65,7 @@ class Folder:
 
     @classmethod
     def at(cls, location: Location) -> "Folder":
+        """The folder at a path or a URL. It need not exist."""
         text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
         if not isinstance(text, str) or not text.strip():
             raise UsageError(f"{location!r} names no directory. Use a path or a URL, such as 'runs/net'.")
@@ -80,12 +84,15 @@ class Folder:
 
     @property
     def is_local(self) -> bool:
+        """Whether it is on a mounted file system, so that `root` works as an ordinary path."""
         return isinstance(self.fs, LocalFileSystem)
 
     def path(self, name: str) -> str:
+        """The path of an entry, as `fs` knows it."""
         return f"{self.root}/{name}"
 
     def create(self) -> None:
+        """Makes the folder and its parents, unless they exist."""
         # S3 has no folders. s3fs would probe the bucket, which takes more rights, and make a misspelt one.
         if not self.url.startswith(_S3):
             self.fs.makedirs(self.root, exist_ok=True)
@@ -111,7 +118,7 @@ class Folder:
             return None
 
     def _download(self, name: str, limit: int) -> bytes | None:
-        """In one request. An opened file takes two, and fails if the file is replaced between them."""
+        """Reads in one request. An opened file takes two, and fails if the file is replaced between them."""
         fetch = partial(self.fs.cat_file, self.path(name), start=0, end=None if limit < 0 else limit)
         try:
             return bytes(fetch())
@@ -138,6 +145,7 @@ class Folder:
         sync(self.root)
 
     def delete(self, name: str) -> None:
+        """Deletes one file, if it exists."""
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path(name))
 

@@ -22,12 +22,14 @@ RENEW_SECONDS = 10.0
 
 
 class LockOwner(msgspec.Struct, frozen=True):
+    """The contents of `lock.json`: which process holds the lock, and when it last wrote the file."""
+
     host: str
     pid: int
     time: float
     token: str = ""
     address: str = ""
-    """Of its coordinator, if that names one host among many."""
+    """Its coordinator's address, unless that is loopback or a wildcard, which any host could have."""
 
 
 def _this_process(time: float, token: str = "", address: str = "") -> LockOwner:
@@ -105,6 +107,7 @@ class DiskLock:
             raise _in_use(self._folder, _read_holder(os.pread(self._descriptor, 4096, 0))) from None
 
     def release(self) -> None:
+        """Gives the lock back, and leaves its file."""
         # The file stays: if it went, two jobs could each lock a different file of this name.
         with _guard:
             _held.discard(self._key)
@@ -119,7 +122,7 @@ class DiskLock:
 
 
 class LeaseLock:
-    """An object that names its holder, and lapses unless it is renewed.
+    """A lease, for stores without kernel locks: a file that names its holder, and lapses unless it is renewed.
 
     Stores share no way to compare and swap, so two jobs that start in the same instant may both take it.
     The one that wrote first finds out when it renews or publishes.
@@ -140,6 +143,7 @@ class LeaseLock:
             raise _in_use(folder, holder)
 
     def renew(self, *, force: bool = False) -> None:
+        """Raises if the lease is lost. Extends it if `RENEW_SECONDS` have passed, or with `force`."""
         age = self._clock() - self._renewed
         try:
             # A lease that is gone is not written anew: another job may have come and finished meanwhile.
@@ -154,6 +158,7 @@ class LeaseLock:
                 raise
 
     def release(self) -> None:
+        """Deletes the lease, unless another job has taken it."""
         holder = self._holder()
         if holder and holder.token == self._token:
             self._folder.delete(LOCK)
@@ -174,6 +179,7 @@ class LeaseLock:
 
 
 def take_lock(folder: Folder, clock: Callable[[], float], address: str) -> DiskLock | LeaseLock:
+    """Locks the folder with a kernel lock if it can, and otherwise with a lease. Raises if another job has it."""
     if folder.is_local:
         try:
             return DiskLock(folder, clock)

@@ -39,18 +39,22 @@ class Damaged(CheckpointError):
 
 
 class File(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The size and the checksum of one of a checkpoint's files."""
+
     size: _Count
     checksum: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
     """XXH3-128, in hexadecimal."""
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The contents of `manifest.json`. The worker that saves makes it, and `Archive.publish` writes it."""
+
     version: _Count = VERSION
     name: Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,127}\Z")]
     """The name of the checkpoint's folder."""
     step: _Count
     sequence: _Count = 0
-    """Its place in the order of publishing, from 1; 0 until it is published."""
+    """Its position in the order of publishing, from 1; 0 until it is published."""
     time: Annotated[float, Meta(ge=0, le=1e11)]
     """When it was written, in seconds since 1970."""
     anchor: bool = False
@@ -59,20 +63,23 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     aliases: dict[str, str] = {}
     """For each tied weight that is not stored, the name under which it is."""
     scores: dict[str, float] = {}
-    """Of a best checkpoint: those of its evaluation's scores that are finite numbers."""
+    """For a best checkpoint: those of its evaluation's scores that are finite numbers."""
     ranked_by: str = ""
-    """Of a best checkpoint: the rule behind `rank`. Ranks compare only under one rule."""
+    """For a best checkpoint: the rule behind `rank`. Ranks compare only under one rule."""
     rank: tuple[float, ...] = ()
-    """Of a best checkpoint: higher wins, and later places break ties."""
+    """For a best checkpoint: higher wins, and later elements break ties."""
     checksum: str = ""
-    """Of the other fields. `encode` sets it."""
+    """A checksum of the other fields. `encode` sets it."""
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that is read from a manifest of any version."""
+
     version: _Count
 
 
 def new_name(step: int) -> str:
+    """A name for a new checkpoint's folder, with a random part so that two saves of one step differ."""
     return f"step-{step:08d}-{secrets.token_hex(4)}"
 
 
@@ -82,11 +89,12 @@ def is_generated(name: str) -> bool:
 
 
 def step_in(name: str) -> int:
-    """Of a name that `new_name` gave."""
+    """The step in a name that `new_name` gave."""
     return int(name.split("-")[1])
 
 
 def encode(manifest: Manifest) -> bytes:
+    """The manifest as indented JSON, with its checksum set."""
     sealed = replace(manifest, checksum=_checksum(manifest))
     return msgspec.json.format(msgspec.json.encode(sealed)) + b"\n"
 

@@ -9,6 +9,8 @@ from paceline.storage.manifest import Manifest
 
 
 class Retention(msgspec.Struct, frozen=True):
+    """Which of a run's checkpoints `Archive.publish` keeps when it prunes."""
+
     keep: int | None = 5
     """How many of the newest checkpoints stay. None keeps all."""
     keep_every_hours: float | None = None
@@ -23,12 +25,12 @@ class Retention(msgspec.Struct, frozen=True):
 
 
 def newest_first(manifests: Iterable[Manifest]) -> list[Manifest]:
-    """By order of publishing and not by step, because a job that rolls back saves lower steps later."""
+    """Sorts by order of publishing and not by step, because a job that rolls back saves lower steps later."""
     return sorted(manifests, key=lambda m: (m.sequence, m.time, m.name), reverse=True)
 
 
 def best_first(manifests: Iterable[Manifest]) -> list[Manifest]:
-    """By rank, each result once. The order is total, so writers that prune at once agree on what stays."""
+    """Sorts by rank and drops repeats. The order is total, so writers that prune at once agree on what stays."""
     distinct: dict[tuple[int, tuple[float, ...]], Manifest] = {}
     for manifest in sorted(manifests, key=lambda m: ([-value for value in m.rank], m.step, m.time, m.name)):
         distinct.setdefault((manifest.step, manifest.rank), manifest)

@@ -10,8 +10,9 @@ from paceline.tensors.inventory import Inventory
 
 
 class Buffers:
-    """Compares contents, since kernels update running statistics without raising a tensor's version.
+    """A replica's buffers as they were before the step, to find or undo what the step changed.
 
+    It compares contents, since kernels update running statistics without raising a tensor's version.
     Buffers of one dtype are joined, which costs a GPU one wait and not one for each.
     """
 
@@ -25,10 +26,11 @@ class Buffers:
         self.remember()
 
     def remember(self) -> None:
+        """Copies the present values, which `changed` and `restore` then go by."""
         self._before = [self._joined(indices) for indices in self._groups.values()]
 
     def changed(self) -> dict[int, Tensor]:
-        """On the CPU: the new values, or for a counter the increment."""
+        """The buffers that have changed, by index and on the CPU: their new values, or a counter's increment."""
         changes = {}
         for indices, before in zip(self._groups.values(), self._before, strict=True):
             now = self._joined(indices)
@@ -44,6 +46,7 @@ class Buffers:
         return changes
 
     def remembered(self) -> dict[int, Tensor]:
+        """Views of the values that `remember` copied, by index."""
         return {
             index: before[start:stop].view(self._inventory.entries[index].shape)
             for indices, before in zip(self._groups.values(), self._before, strict=True)
@@ -51,6 +54,7 @@ class Buffers:
         }
 
     def restore(self) -> None:
+        """Writes the remembered values back into the model's buffers."""
         for index, value in self.remembered().items():
             self._inventory.tensor(index).data.copy_(value)
 

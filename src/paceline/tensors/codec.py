@@ -28,10 +28,12 @@ class Packed(Struct, array_like=True):
 
 
 def block_size(entries: Iterable[Entry]) -> int:
+    """The bytes that `views` needs for these tensors, each aligned. It is never 0."""
     return sum(_aligned(entry.nbytes) for entry in entries) or _ALIGNMENT
 
 
 def views(block: Tensor | memoryview, entries: Iterable[Entry]) -> list[Tensor]:
+    """Tensors for `entries` that lie side by side in `block`, and share its memory."""
     raw = block if isinstance(block, Tensor) else torch.frombuffer(block, dtype=torch.uint8)
     tensors, start = [], 0
     for entry in entries:
@@ -41,7 +43,7 @@ def views(block: Tensor | memoryview, entries: Iterable[Entry]) -> list[Tensor]:
 
 
 def chunks(tensor: Tensor) -> list[memoryview]:
-    """The memory of a contiguous CPU tensor, for reading or writing."""
+    """The memory of a contiguous CPU tensor, in views of up to `CHUNK` bytes to read or write."""
     if not tensor.numel():
         return []
     data = tensor.detach().view(-1).view(torch.uint8).numpy().data
@@ -49,11 +51,12 @@ def chunks(tensor: Tensor) -> list[memoryview]:
 
 
 def byte_chunks(data: bytes) -> list[memoryview]:
+    """`data` in views of up to `CHUNK` bytes."""
     return [memoryview(data)[start : start + CHUNK] for start in range(0, len(data), CHUNK)]
 
 
 def take_bytes(frames: Iterator[Any], length: int) -> bytes:
-    """What `byte_chunks` was given. Its reader finds out if frames are missing."""
+    """Joins the frames that `byte_chunks` made of `length` bytes. If some are missing, the result is short."""
     return b"".join(islice(frames, max(-(-length // CHUNK), 0)))
 
 
@@ -67,7 +70,7 @@ def fill(targets: Iterable[memoryview], frames: Iterator[Any]) -> None:
 
 
 def receive(dtype: torch.dtype, shape: Sequence[int], frames: Iterator[Any]) -> Tensor:
-    """Allocates only once the frames have proved to be as large as `shape` says."""
+    """A tensor from the next frames. It allocates only once they have proved to be as large as `shape` says."""
     if len(shape) > _MAX_DIMENSIONS or min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 2**59:
         raise UsageError(f"A message states a shape that no tensor can have: {list(shape[:8])}.")
     if dtype_name(dtype).startswith("q"):
@@ -82,12 +85,14 @@ def receive(dtype: torch.dtype, shape: Sequence[int], frames: Iterator[Any]) -> 
 
 
 def pack(value: Any) -> tuple[Packed, list[memoryview]]:
+    """Nested state as a header and the chunks that follow it. The chunks may be `value`'s own memory."""
     structure, tensors = tree.flatten(value)
     specs = {key: (dtype_name(tensor.dtype), tuple(tensor.shape)) for key, tensor in tensors.items()}
     return Packed(structure, specs), [chunk for tensor in tensors.values() for chunk in chunks(tensor)]
 
 
 def unpack(packed: Packed, frames: Iterable[Any]) -> Any:
+    """The state that `pack` was given, from its header and its chunks."""
     stream = iter(frames)
     tensors = {key: receive(dtype_named(dtype), shape, stream) for key, (dtype, shape) in packed.tensors.items()}
     return tree.unflatten(packed.structure, tensors)

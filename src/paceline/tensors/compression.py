@@ -22,20 +22,27 @@ _MALFORMED = (ValueError, TypeError, RuntimeError, LookupError, AttributeError, 
 
 @dataclass
 class Traffic:
+    """The bytes that a worker has sent, and what they would have been without compression."""
+
     sent: int = 0
     uncompressed: int = 0
 
     def add(self, sent: int, uncompressed: int | None = None) -> None:
+        """Counts one message. Leave `uncompressed` out if it was not compressed."""
         self.sent += sent
         self.uncompressed += sent if uncompressed is None else uncompressed
 
 
 def size_of(tensor: Tensor) -> int:
+    """The bytes of a dense tensor, or of a coalesced sparse one's indices and values."""
     return tensor.indices().nbytes + tensor.values().nbytes if tensor.is_sparse else tensor.nbytes
 
 
 class Compressor:
-    """With error feedback (Seide et al., 2014): what int8 or topk leaves out is added to the next gradient."""
+    """Compresses one worker's gradients, and holds their residuals.
+
+    With error feedback (Seide et al., 2014): what int8 or topk leaves out is added to the next gradient.
+    """
 
     def __init__(self, compression: str) -> None:
         self.method, _, share = compression.partition("=")
@@ -45,7 +52,10 @@ class Compressor:
         self._counts: dict[Hashable, int] = {}
 
     def share_out(self, gradients: Mapping[Hashable, Tensor]) -> None:
-        """Has topk take the largest of all these. A share of each would starve small layers with large gradients."""
+        """For topk, decides how many elements each gradient keeps, by taking the largest among them all.
+
+        The same fraction of each would starve small layers with large gradients.
+        """
         dense = {key: g for key, g in gradients.items() if g.is_floating_point() and not g.is_sparse}
         if self.method == "topk" and dense:
             sizes = [self._with_residual(key, gradient).abs().float() for key, gradient in dense.items()]
@@ -55,7 +65,7 @@ class Compressor:
             self._counts = dict(zip(dense, counts.tolist(), strict=True))
 
     def pack(self, key: Hashable, tensor: Tensor, exact: bool = False) -> bytes:
-        """`key` says whose residual it is. What has to be `exact`, such as a buffer, loses nothing."""
+        """Compresses a tensor, with the residual kept under `key`. With `exact`, as for a buffer, nothing is lost."""
         method = self.method
         if method != "zstd" and (exact or not tensor.is_floating_point() or (method == "topk" and tensor.is_sparse)):
             method = ""
@@ -67,12 +77,13 @@ class Compressor:
         return tree.dumps((method, None, parts))
 
     def settle(self, applied: bool) -> None:
-        """A gradient that was not applied leaves no residual, since its examples come again or are skipped."""
+        """Keeps the new residuals if the gradient was applied. If not, its examples come again or are skipped."""
         if applied:
             self._residuals |= self._pending
         self._pending = {}
 
     def forget(self) -> None:
+        """Drops every residual."""
         self._residuals, self._pending = {}, {}
 
     def _with_residual(self, key: Hashable, tensor: Tensor) -> Tensor:
@@ -82,7 +93,7 @@ class Compressor:
 
 
 def pack(tensor: Tensor, method: str) -> bytes:
-    """With an empty `method`, as it is."""
+    """Compresses a tensor by `method`, with no residual. An empty `method` compresses nothing."""
     values, where = tensor.detach(), None
     if tensor.is_sparse:
         indices = tensor.indices()
@@ -91,7 +102,7 @@ def pack(tensor: Tensor, method: str) -> bytes:
 
 
 def unpack(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    """The receiver says what it expects, so a message cannot choose how much is allocated."""
+    """Undoes `pack`. The receiver gives the dtype and shape, so a message cannot choose how much is allocated."""
     message = tree.loads(data)
     try:
         method, where, parts = message

@@ -17,6 +17,8 @@ Kind = Literal["parameter", "buffer", "counter", "table"]
 
 
 class Entry(Struct, frozen=True, array_like=True):
+    """One tensor of a model without its values: enough for a server or a peer to allocate it."""
+
     name: str
     kind: Kind
     """A counter is a buffer whose increments add up, as BatchNorm's count of batches does."""
@@ -25,18 +27,22 @@ class Entry(Struct, frozen=True, array_like=True):
 
     @property
     def torch_dtype(self) -> torch.dtype:
+        """The dtype that `dtype` names."""
         return dtype_named(self.dtype)
 
     @property
     def nbytes(self) -> int:
+        """The size of its values, when dense."""
         return torch.Size(self.shape).numel() * self.torch_dtype.itemsize
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """A dtype as messages spell it, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
 def dtype_named(name: str) -> torch.dtype:
+    """The dtype that `dtype_name` gave this name. Raises UsageError for any other name."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise UsageError(f"{name!r} is not a dtype of this PyTorch. Install the same version everywhere.")
@@ -44,7 +50,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def own_name(name: str) -> str:
-    """Without the level that `torch.compile` adds."""
+    """A tensor's name without the level that `torch.compile` adds."""
     return name.replace("_orig_mod.", "")
 
 
@@ -53,17 +59,20 @@ def _dtype_and_shape(tensor: Tensor | Rows) -> str:
 
 
 class Inventory:
-    """Parameters first, then persistent buffers. An index into `entries` stands for a tensor everywhere."""
+    """A model's tensors, named and numbered alike on every worker. Each `Replica` has one.
+
+    Parameters come first, then persistent buffers. An index into `entries` stands for a tensor everywhere.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.entries: list[Entry] = []
         self.names: dict[str, int] = {}
-        """Every name, those of tied tensors too."""
+        """The index for every name, those of tied tensors too."""
         self.parameters: list[nn.Parameter] = []
         self.index_of: dict[int, int] = {}
-        """By the `id` of a parameter."""
+        """The index of each parameter, by its `id`."""
         self.tables: list[Table] = []
-        """They are numbered on from `entries`."""
+        """Their indices follow those of `entries`."""
         self.table_names: dict[str, Table] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             if isinstance(module, Table):
@@ -86,21 +95,23 @@ class Inventory:
 
     @property
     def buffers(self) -> range:
+        """The indices of the buffers in `entries`."""
         return range(len(self.parameters), len(self.entries))
 
     def tensor(self, index: int) -> Tensor:
-        """A buffer is looked up anew, since modules assign new tensors to their buffers."""
+        """The tensor at `index`. A buffer is looked up anew, since modules assign new tensors to their buffers."""
         if index < len(self.parameters):
             return self.parameters[index]
         tensor: Tensor = getattr(*self._owners[index - len(self.parameters)])
         return tensor
 
     def name_tables(self, seed: int) -> None:
+        """Gives each table its first name in the model, which with `seed` decides its initial values."""
         for table in self.tables:
             table.name_as(next(name for name, named in self.table_names.items() if named is table), seed)
 
     def twin(self) -> "Inventory":
-        """Copies of these tensors under the same names and numbers, which belong to no model."""
+        """An inventory of copies of these tensors, under the same names and numbers, that belong to no model."""
         twin = copy.copy(self)
         twin.detach_from_model()
         return twin
@@ -120,11 +131,13 @@ class Inventory:
         return {key: module.get_extra_state() for key, module in self._with_extra_state().items()}
 
     def set_extra_state(self, state: Mapping[str, object]) -> None:
+        """Gives each module its entry of `state`, which came from `extra_state`, if it has one."""
         for key, module in self._with_extra_state().items():
             if key in state:
                 module.set_extra_state(state[key])
 
     def describe(self) -> dict[str, str]:
+        """A text for each tensor and table, which workers compare to find that their models differ."""
         descriptions = {}
         for name, index in self.names.items():
             entry, tensor = self.entries[index], self.tensor(index)

@@ -8,7 +8,7 @@ from torch import nn
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Restores each module's own mode, since some may be kept in eval mode during training."""
+    """Eval mode for the block. Each module then gets its own mode back, since some stay in eval during training."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -21,7 +21,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def keeping_buffers(module: nn.Module) -> Iterator[None]:
-    """For a pass that must not count in the running statistics."""
+    """Restores the buffers after the block, for a pass that must not count in the running statistics."""
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     try:
         yield

@@ -20,6 +20,8 @@ _ELEMENTWISE = {
 
 
 class OptimizerSpec(Struct, frozen=True, array_like=True):
+    """An optimizer's class, by module and name, and its encoded defaults. A worker sends it to the servers."""
+
     module: str
     name: str
     defaults: bytes
@@ -42,12 +44,13 @@ def options_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_of(optimizer: optim.Optimizer) -> OptimizerSpec:
+    """The spec from which `find` and `build` make the same optimizer in another process."""
     kind = type(optimizer)
     return OptimizerSpec(kind.__module__, kind.__qualname__, tree.dumps(options_of(optimizer.defaults)))
 
 
 def find(spec: OptimizerSpec) -> type[optim.Optimizer]:
-    """Looks only among our own and loaded modules, and only for optimizers: a message picks no other code."""
+    """The class that `spec` names: an optimizer in a loaded module or our own, so a message picks no other code."""
     if spec.module.startswith("paceline.keras."):
         importlib.import_module(spec.module)
     found: Any = sys.modules.get(spec.module)
@@ -65,7 +68,7 @@ def find(spec: OptimizerSpec) -> type[optim.Optimizer]:
 
 
 def build(kind: type[optim.Optimizer], spec: OptimizerSpec, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
-    """On the CPU, whatever device the original was made for."""
+    """An optimizer of the class `kind` over `groups`, for the CPU, whatever device the original was made for."""
     accepted = inspect.signature(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     defaults = {key: value for key, value in tree.loads(spec.defaults).items() if key in accepted or takes_any}
@@ -73,11 +76,12 @@ def build(kind: type[optim.Optimizer], spec: OptimizerSpec, groups: Sequence[dic
 
 
 def for_cpu(options: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a group's options with `capturable` off, which only accelerators support."""
     return options | {"capturable": False} if options.get("capturable") else options.copy()
 
 
 def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
-    """Takes a step with a twin on tiny tensors, so that a failure comes now and not after a commit."""
+    """Takes a step with a rebuilt optimizer on tiny tensors, so that it fails now and not after a commit."""
     if own_check := getattr(optimizer, "check_runs_on_servers", None):
         own_check()
         return
@@ -110,6 +114,7 @@ def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
 
 
 def check_needs_no_closure(optimizer: optim.Optimizer) -> None:
+    """Raises UsageError for an optimizer whose `step` requires a closure, as that of LBFGS does."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise UsageError(

@@ -12,14 +12,14 @@ from paceline.tensors.inventory import Entry
 
 
 class TensorPart(Struct, frozen=True, array_like=True):
-    """A tensor, or some of its rows. `entry` has the piece's own shape."""
+    """What a shard holds of one tensor: all of it, or a range of rows. `entry` has the part's own shape."""
 
     index: int
     entry: Entry
     rows: tuple[int, int] | None = None
 
     def of(self, tensor: Tensor) -> Tensor:
-        """This piece of a tensor that has the shape of the whole; a view, if the tensor is dense."""
+        """This part of a tensor that has the shape of the whole; a view, if the tensor is dense."""
         if self.rows is None:
             return tensor
         start, stop = self.rows
@@ -32,12 +32,12 @@ class TensorPart(Struct, frozen=True, array_like=True):
         return rules.sparse(indices, tensor.values()[first:last], self.entry.shape)
 
     def of_state(self, state: dict[str, Any], whole: Entry) -> dict[str, Any]:
-        """An optimizer's state for this piece. What does not have the tensor's shape is a count."""
+        """An optimizer's state for this part. Values without the tensor's shape, such as counts, pass whole."""
         return {key: self.of(value) if _has_shape(value, whole) else value for key, value in state.items()}
 
 
 def place(entries: Sequence[Entry], shards: int, cuttable: Container[int]) -> list[list[TensorPart]]:
-    """Cuts what exceeds half a fair share, then gives the largest piece left to the lightest shard."""
+    """Each shard's parts. It cuts what exceeds half a fair share, then gives the largest left to the lightest shard."""
     limit = sum(entry.nbytes for entry in entries) / shards / 2
     pieces = []
     for index, entry in enumerate(entries):
@@ -63,12 +63,14 @@ def place(entries: Sequence[Entry], shards: int, cuttable: Container[int]) -> li
 
 
 def join(parts: list[tuple[TensorPart, Tensor]]) -> Tensor:
+    """The whole tensor, from its parts in any order."""
     if len(parts) == 1:
         return parts[0][1]
     return torch.cat([tensor for _, tensor in sorted(parts, key=lambda part: part[0].rows or (0, 0))])
 
 
 def join_state(parts: list[tuple[TensorPart, dict[str, Any]]]) -> dict[str, Any]:
+    """An optimizer's state for the whole tensor, from that of its parts. Counts come from the first."""
     piece, first = parts[0]
     return {
         key: join([(piece, state[key]) for piece, state in parts]) if _has_shape(value, piece.entry) else value

@@ -1,4 +1,4 @@
-"""A worker's own model and optimizers, as strategies see them: numbered tensors, gradients, rates, apply."""
+"""A worker's own model and optimizers, as backends see them: numbered tensors, gradients and hyper-parameters."""
 
 from array import array
 from collections.abc import Sequence
@@ -33,13 +33,18 @@ class SharedState:
 
 
 def decode_rates(rates: bytes) -> Groups:
-    """With parameters as indices into the inventory."""
+    """The groups that `Replica.rates` encoded, with parameters as indices into the inventory."""
     return [
         [group | {"params": array("I", group["params"]).tolist()} for group in groups] for groups in tree.loads(rates)
     ]
 
 
 class Replica:
+    """One worker's model and optimizers. Backends take its gradients, apply updates, and copy its state in and out.
+
+    Its methods name tensors by their indices in `inventory`, and optimizers by their positions in `optimizers`.
+    """
+
     def __init__(self, model: nn.Module | Inventory, optimizers: Sequence[optim.Optimizer]) -> None:
         self.inventory = model if isinstance(model, Inventory) else Inventory(model)
         self.buffers = Buffers(self.inventory)
@@ -57,7 +62,7 @@ class Replica:
         self._guards: list[torch.utils.hooks.RemovableHandle] = []
 
     def guard(self) -> None:
-        """Until `release`, a call of an optimizer's `step` by the user raises."""
+        """Until `release`, tables collect gradients, and a call of an optimizer's `step` by the user raises."""
 
         def refuse(*_: object) -> None:
             if not self._applying:
@@ -71,6 +76,7 @@ class Replica:
         self._guards = [optimizer.register_step_pre_hook(refuse) for optimizer in self.optimizers]
 
     def release(self) -> None:
+        """Undoes `guard`, disconnects the tables from the servers, and frees what `expect_export` allocated."""
         self._spare.drop()
         for guard in self._guards:
             guard.remove()
@@ -84,7 +90,7 @@ class Replica:
             remote.expect(data)
 
     def rates(self) -> bytes:
-        """The optimizers' present groups and hyper-parameters. It is cheap while they stay the same."""
+        """The optimizers' present groups and hyper-parameters, encoded. It is cheap while they stay the same."""
         parameter_ids = [[list(map(id, group["params"])) for group in o.param_groups] for o in self.optimizers]
         options = [[options_of(group) for group in o.param_groups] for o in self.optimizers]
         if parameter_ids != self._parameter_ids:
@@ -106,11 +112,11 @@ class Replica:
         return self._rates
 
     def scope(self, optimizers: Sequence[int]) -> list[int]:
-        """The parameters of these optimizers, as of the last call of `rates`."""
+        """The indices of these optimizers' parameters, as of the last call of `rates`."""
         return [index for number in optimizers for group in self._scopes[number] for index in group]
 
     def groups(self) -> Groups:
-        """With parameters by name, for a checkpoint."""
+        """The optimizers' groups, with parameters by name, for a checkpoint."""
         entries = self.inventory.entries
         return [
             [g | {"params": [entries[i].name for i in g["params"]]} for g in gs] for gs in decode_rates(self.rates())
@@ -140,12 +146,14 @@ class Replica:
                         own[key] = value
 
     def clear_gradients(self) -> None:
+        """Forgets the gradient of every parameter and table."""
         for parameter in self.inventory.parameters:
             parameter.grad = None
         for table in self.inventory.tables:
             table.reset_gradients(collect=table.gradients is not None)
 
     def scale_gradients(self, factor: float) -> None:
+        """Multiplies the gradient of every parameter and table that has one."""
         for parameter in self.inventory.parameters:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
@@ -153,11 +161,12 @@ class Replica:
             table.scale_gradient(factor)
 
     def trained_by(self, optimizers: Sequence[int]) -> list[Tensor]:
+        """The parameters of these optimizers that require a gradient."""
         groups = (group for number in optimizers for group in self.optimizers[number].param_groups)
         return [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
 
     def gradients(self, optimizers: Sequence[int]) -> dict[int, Tensor]:
-        """Those that exist. A missing gradient is not a zero: it leaves momentum and decay alone."""
+        """These optimizers' gradients, by index. A missing one is not a zero: it leaves momentum and decay alone."""
         gradients = {}
         for index in self.scope(optimizers):
             parameter = self.inventory.parameters[index]
@@ -171,6 +180,7 @@ class Replica:
         return gradients
 
     def apply(self, optimizers: Sequence[int], gradients: dict[int, Tensor], scale: float = 1.0) -> None:
+        """Steps these optimizers with `gradients` times `scale`. It scales the parameters' gradients in place."""
         for index, gradient in gradients.items():
             if index < len(self.inventory.entries):
                 self.inventory.parameters[index].grad = gradient if scale == 1 else gradient.mul_(scale)
@@ -184,16 +194,22 @@ class Replica:
             self._applying = False
 
     def merge_buffers(self, changes: dict[int, list[rules.Term]]) -> None:
+        """Undoes this worker's changes to its buffers, and then applies the merged changes of all workers."""
         self.buffers.restore()
         for index, terms in changes.items():
             is_counter = self.inventory.entries[index].kind == "counter"
             rules.merge_buffer(self.inventory.tensor(index).data, terms, is_counter)
 
     def expect_export(self) -> None:
+        """Starts to allocate, on a thread, the memory for an `export` with the optimizers' state."""
         states = (state for o in self.optimizers for state in o.state.values() if isinstance(state, dict))
         self._spare.prepare([*self.inventory.parameters, *(value for state in states for value in state.values())])
 
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
+        """The weights, and with `with_optimizers` the optimizers' state and the tables too.
+
+        With `copy` it is a snapshot on the CPU. Without, it holds the live tensors.
+        """
         entries, index_of = self.inventory.entries, self.inventory.index_of
         weights = {entry.name: self.inventory.tensor(index).detach() for index, entry in enumerate(entries)}
         states = [
@@ -213,7 +229,7 @@ class Replica:
         return state
 
     def load(self, state: SharedState) -> None:
-        """Writes into the user's own tensors. It takes the optimizer state's tensors for itself."""
+        """Copies the weights into the user's own tensors. The optimizers may keep `state`'s tensors, uncopied."""
         for index, entry in enumerate(self.inventory.entries):
             self.inventory.tensor(index).data.copy_(state.weights[entry.name])
         self.buffers.remember()
@@ -223,6 +239,7 @@ class Replica:
         self.load_optimizers(state.optimizers)
 
     def load_optimizers(self, saved: list[dict[str, Any]]) -> None:
+        """Replaces the optimizers' state with `saved`, moved to each parameter's device."""
         for optimizer, states in zip(self.optimizers, saved, strict=False):
             on_device = {
                 id(p) for g in optimizer.param_groups if g.get("fused") or g.get("capturable") for p in g["params"]
@@ -242,7 +259,7 @@ class Replica:
                 optimizer.state[parameter] = {k: v if k in counts else _like(parameter, v) for k, v in values.items()}
 
     def _with_tables(self, options: Groups) -> Groups:
-        """A group that has tables lists their numbers."""
+        """Checks that each table's optimizer suits it, and lists a group's tables in it by number."""
         for optimizer, groups, scopes in zip(self.optimizers, options, self._table_scopes, strict=True):
             for group, scope in zip(groups, scopes, strict=True):
                 for number in scope:

@@ -17,7 +17,7 @@ Integers = NDArray[np.int64]
 
 
 def sort(ids: Integers) -> tuple[Integers, Integers]:
-    """Ids from 0 in rising order, and where each came from. Sorting them with their places beats `argsort`."""
+    """Non-negative ids, sorted, and where each came from. Packing both into one key to sort beats `argsort`."""
     bits = len(ids).bit_length()
     if int(ids.max(initial=0)).bit_length() + bits > 63:
         order = ids.argsort(kind="stable")
@@ -28,13 +28,14 @@ def sort(ids: Integers) -> tuple[Integers, Integers]:
 
 
 def first_occurrences(sorted_ids: Integers) -> NDArray[np.bool_]:
+    """A mask that is true at the first of each run of equal ids."""
     is_first = np.ones(len(sorted_ids), dtype=np.bool_)
     np.not_equal(sorted_ids[1:], sorted_ids[:-1], out=is_first[1:])
     return is_first
 
 
 def gather(rows: Tensor, ids: Tensor) -> Tensor:
-    """`rows[ids]`, as bags of one."""
+    """`rows[ids]`, computed as bags of one id each."""
     return F.embedding_bag(ids, rows, torch.arange(len(ids)), mode="sum") if len(ids) else rows[:0].clone()
 
 
@@ -53,7 +54,7 @@ def sum_sparse(terms: Sequence[tuple[Tensor, float]]) -> tuple[Tensor, Tensor]:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def bags(positions: Tensor, rows: Tensor, offsets: Tensor | None, **options: Any) -> Tensor:
-    """`F.embedding_bag`, for the modes "sum" and "mean"."""
+    """`F.embedding_bag` for the modes "sum" and "mean", with a quicker backward pass for float32 on a CPU."""
     weights = options["per_sample_weights"]
     if rows.is_cpu and rows.dtype == torch.float32 and rows.requires_grad and not getattr(weights, "requires_grad", 0):
         pooled: Tensor = _Bags.apply(rows, positions, offsets, options)
@@ -62,7 +63,7 @@ def bags(positions: Tensor, rows: Tensor, offsets: Tensor | None, **options: Any
 
 
 class _Bags(torch.autograd.Function):
-    """A row's gradient is a bag too: the sum of the gradients of the bags that it is in."""
+    """`embedding_bag` whose backward pass is one too: a row's gradient sums those of the bags that it is in."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, positions: Tensor, offsets: Tensor | None, options: Any) -> Tensor:

@@ -45,7 +45,10 @@ def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor |
 
 
 def merge_buffer(value: Tensor, terms: Sequence[Term], is_counter: bool) -> None:
-    """Sets `value` from the workers that changed it: their weighted mean, or the most senior's if it is whole."""
+    """Sets `value` from the workers that changed it: to their weighted mean, if it holds floats.
+
+    An integer buffer takes the value of the first term, the most senior worker's, and a counter adds its increment.
+    """
     if is_counter:
         value.add_(terms[0][0].to(value.device))
     elif len(terms) > 1 and (value.is_floating_point() or value.is_complex()):
@@ -56,7 +59,7 @@ def merge_buffer(value: Tensor, terms: Sequence[Term], is_counter: bool) -> None
 
 
 def squared_norm(tensors: Iterable[Tensor]) -> float:
-    """Not finite exactly when some element is not. Sparse tensors must be coalesced."""
+    """The sum of all squares, which is finite exactly when every element is. Sparse tensors must be coalesced."""
     values = [tensor.values() if tensor.is_sparse else tensor for tensor in tensors]
     squares, elsewhere = 0.0, []
     for tensor in values:

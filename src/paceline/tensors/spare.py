@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 LEAST = 1 << 20
-"""Bytes. Smaller tensors come from memory that the allocator has at hand."""
+"""The fewest bytes worth preparing. Smaller tensors come from memory that the allocator has at hand."""
 
 
 class Spare:
+    """Memory that a thread allocates before a snapshot. A replica and a shard each hold one, for `tree.detach`."""
+
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._blocks: dict[int, list[Tensor]] = {}
-        """By size. The thread's, until it is joined."""
+        """By size in bytes. Only the thread touches them until it is joined."""
 
     def prepare(self, tensors: Iterable[object]) -> None:
+        """Starts to allocate a block for each large dense tensor, unless it has started since the last `drop`."""
         sizes = [
             t.nbytes for t in tensors if isinstance(t, Tensor) and not (t.is_sparse or t.is_meta) and t.nbytes >= LEAST
         ]
@@ -27,7 +30,7 @@ class Spare:
             self._thread.start()
 
     def like(self, tensor: Tensor) -> Tensor:
-        """Contiguous, on the CPU, and with any values."""
+        """An uninitialized, contiguous CPU tensor like this one, in a prepared block if there is one."""
         if self._thread:
             self._thread.join()
         ready = self._blocks.get(tensor.nbytes)
@@ -35,6 +38,7 @@ class Spare:
         return block.view(tensor.dtype).view(tensor.shape).detach()
 
     def drop(self) -> None:
+        """Joins the thread, and frees the blocks that were not used."""
         if self._thread:
             self._thread.join()
         self._thread, self._blocks = None, {}

@@ -119,7 +119,7 @@ def disjoint(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class _Unsupported(Exception):
-    """Gathers the path to a value on the way out, so that values which pass pay nothing for it."""
+    """A value cannot be encoded. Its path is gathered as this propagates, so that other values pay nothing."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -127,6 +127,8 @@ class _Unsupported(Exception):
 
 
 class _Encoder:
+    """Turns one value into MessagePack nodes, and collects its tensors. With `copy_into` it copies them."""
+
     def __init__(self, copy_into: Spare | None = None) -> None:
         self.spare = copy_into
         self.tensors: dict[str, Tensor] = {}
@@ -134,6 +136,7 @@ class _Encoder:
         self.seen: dict[Hashable, tuple[list[Any], Tensor]] = {}
 
     def run(self, value: Any) -> Any:
+        """The node for `value`, or a UsageError that says which part of it cannot be encoded."""
         try:
             return self.node(value, 0)
         except _Unsupported as refused:
@@ -142,6 +145,7 @@ class _Encoder:
             raise UsageError(f"Paceline cannot save or send {where}: {refused.reason}") from None
 
     def node(self, value: Any, depth: int) -> Any:
+        """Encodes the common types, and leaves the rest to `rare`."""
         kind = type(value)
         if value is None or kind is float or kind is bool or kind is bytes:
             return value
@@ -164,6 +168,7 @@ class _Encoder:
         return self.rare(value, depth)
 
     def rare(self, value: Any, depth: int) -> list[Any]:
+        """Encodes the less common types, each as an array that opens with its tag."""
         kind = type(value)
         if kind is OrderedDict:
             metadata = self.nodes([("_metadata", getattr(value, "_metadata", None))], depth)
@@ -197,6 +202,7 @@ class _Encoder:
         raise _Unsupported(_why_not(value))
 
     def nodes(self, items: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
+        """Encodes the values of (key, value) pairs. The keys serve only for the path in an error."""
         nodes = []
         for key, item in items:
             try:
@@ -207,9 +213,11 @@ class _Encoder:
         return nodes
 
     def pairs(self, mapping: Mapping[Any, Any], depth: int) -> tuple[list[Any], list[Any]]:
+        """A mapping's encoded keys, and its encoded values."""
         return self.nodes(((key, key) for key in mapping), depth), self.nodes(mapping.items(), depth)
 
     def dense(self, tensor: Tensor) -> list[Any]:
+        """Adds a dense tensor to `tensors`, once if it is tied, and returns the node that refers to it."""
         tie = identity(tensor)
         if tie not in self.seen:
             key = str(len(self.tensors))
@@ -281,7 +289,7 @@ def _decode(node: Any, tensors: Mapping[str, Tensor], depth: int) -> Any:
 
 
 def _numpy_dtype(description: Any) -> "np.dtype[Any]":
-    """NumPy would fill in a range of any length where it expects a shape."""
+    """The dtype, if its description is plain. NumPy would fill in a range of any length given as a shape."""
     parts = [description]
     while parts:
         if type(part := parts.pop()) in (list, tuple):
@@ -323,6 +331,7 @@ def _utf8(text: str) -> bytes:
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory, as a flat uint8 view."""
     # Not `reshape`, which keeps any stride that a dimension of one element has.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 

@@ -19,6 +19,7 @@ def from_kernel(kernel: Tensor, layer: nn.Module | None = None) -> Tensor:
 
 
 def permuted(old: Tensor, order: AxisOrder, what: str) -> Tensor:
+    """`old` with its axes in `order`. `what` names the tensor in the error, if the number of axes differs."""
     if len(order) != old.ndim:
         raise MismatchError(
             f"Cannot warm start {what}: transpose gives the order {order}, but the source has the shape "
@@ -50,6 +51,7 @@ def fitted(old: Tensor, fresh: Tensor, rows: Tensor | None, what: str, is_transp
 
 
 def check_rows(rows: Tensor, available: int, shape: tuple[int, ...], what: str) -> None:
+    """Raises unless `rows` has a number for each row of `shape`, and each is below `available`."""
     if not shape or len(rows) != shape[0]:
         raise MismatchError(
             f"Cannot warm start {what}: rows has {len(rows)} numbers, but the model has the shape "

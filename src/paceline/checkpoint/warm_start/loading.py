@@ -24,7 +24,7 @@ from paceline.tensors.tables.table import Table
 
 
 class WarmStart:
-    """Weights for a new run to start from. The step, the optimizer and the place in the data start afresh.
+    """Weights for a new run to start from. The step, the optimizer and the position in the data start afresh.
 
     `path` is a Paceline run or checkpoint, a safetensors file, a PyTorch state dict or a TensorFlow
     checkpoint. All patterns and keys are about the names of the model that is being loaded.

@@ -16,6 +16,7 @@ AxisOrder = tuple[int, ...]
 
 
 def patterns(option: str, given: Any) -> list[re.Pattern[str]]:
+    """Compiles one pattern or several. `option` names the argument in errors."""
     if given is None:
         return []
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
@@ -43,6 +44,7 @@ def matches(pattern: re.Pattern[str], name: str) -> bool:
 
 
 def renames(given: Any) -> dict[str, str]:
+    """Checks the argument `rename`, and returns the source's prefix for each of the model's."""
     mapping = _mapping("rename", given, "{'encoder.': 'backbone.'}, from the model's prefixes to the source's")
     for new, old in mapping.items():
         if not isinstance(old, str):
@@ -57,7 +59,10 @@ def under(prefix: str, names: Iterable[str]) -> list[str]:
 
 
 def renamed(name: str, new: str, old: str) -> str:
-    """A dot on one side alone is forgiven, so `{"encoder": ""}` and `{"": "module"}` mean what they seem to."""
+    """`name` with its prefix `new` replaced by `old`.
+
+    A dot on one side alone is forgiven, so `{"encoder": ""}` and `{"": "module"}` mean what they seem to.
+    """
     rest = name.removeprefix(new)
     if not rest or not (rest.startswith(".") or new.endswith(".") or not new):
         return old + rest
@@ -65,6 +70,7 @@ def renamed(name: str, new: str, old: str) -> str:
 
 
 def row_maps(given: Any) -> dict[str, Tensor]:
+    """Checks the argument `rows`, and returns each list of row numbers as an int64 tensor."""
     maps = {}
     for name, rows in _mapping("rows", given, "{'embedding.weight': [0, 2, -1]}").items():
         try:
@@ -86,7 +92,7 @@ def _has_integer_dtype(numbers: Tensor) -> bool:
 
 
 def orders(given: Any) -> dict[re.Pattern[str], AxisOrder | None]:
-    """For each pattern of `transpose`, its order of axes. None is a kernel's."""
+    """For each pattern of `transpose`, its order of axes. None means that of a TensorFlow kernel."""
     if isinstance(given, bool):
         return {}
     if not isinstance(given, Mapping):

@@ -8,6 +8,8 @@ _SHOWN = 12
 
 @dataclass
 class Report:
+    """What `WarmStart.apply` prints and returns: what became of each tensor of the model and of the source."""
+
     source: str
     loaded: dict[str, str] = field(default_factory=dict)
     """For each of the model's names that was loaded, the name in the source."""

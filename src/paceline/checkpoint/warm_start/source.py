@@ -12,6 +12,8 @@ from paceline.tensors.tables.rows import Rows
 
 @dataclass
 class WeightSource:
+    """An open file or checkpoint of any format, from which `WarmStart` reads tensors by name."""
+
     url: str
     keys: Mapping[str, str]
     """For each tensor's name, the key that `get` takes. Tied names may share a key."""
@@ -19,9 +21,10 @@ class WeightSource:
     has_kernels: bool = False
     """Whether its dense and convolution weights are known to be laid out as TensorFlow's are."""
     get_in_pieces: Callable[[str], Tensor | Rows] | None = None
-    """For a table, where `get` would read the whole."""
+    """Used for a table in place of `get`, if that would read the whole matrix into memory."""
 
     def read(self, name: str, in_pieces: bool = False) -> Tensor | Rows:
+        """The tensor of this name. With `in_pieces`, a matrix may come as `Rows` that stay in the file."""
         return ((in_pieces and self.get_in_pieces) or self.get)(self.keys[name])
 
     def find(self, name: str) -> str | None:
@@ -30,11 +33,12 @@ class WeightSource:
 
 
 def by_own_name(keys: Collection[str]) -> dict[str, str]:
+    """Each key, by its name without the level that `torch.compile` adds."""
     return {own_name(key): key for key in keys}
 
 
 def in_memory(url: str, state: Mapping[Any, Any]) -> WeightSource:
-    """Nested mappings become dotted names, so that `{"model": weights, "epoch": 3}` can be reached by a rename."""
+    """A source over a state dict. Nested mappings, as in `{"model": weights, "epoch": 3}`, give dotted names."""
     tensors: dict[str, Tensor | Rows] = {}
 
     def collect(prefix: str, mapping: Mapping[Any, Any]) -> None:

@@ -14,7 +14,7 @@ from paceline.tensors.tables.table import Table
 
 
 def for_table(old: Tensor | Rows, table: Table, rows: Tensor | None, what: str) -> Rows:
-    """What `table.adopt` takes: weights alone, which stay in the source until they are read."""
+    """The rows to load into `table`, without optimizer state. They stay in the source until they are read."""
     if isinstance(old, Tensor):
         if old.is_meta or not old.is_floating_point() or old.ndim != 2:
             held = "no values" if old.is_meta else f"{old.dtype}{list(old.shape)}"
@@ -33,7 +33,7 @@ def for_table(old: Tensor | Rows, table: Table, rows: Tensor | None, what: str) 
 
 
 def for_tensor(old: Rows, fresh: Tensor, rows: Tensor | None, what: str) -> Tensor:
-    """Only the rows that are taken are read, so the table may be of any size."""
+    """A table's rows as the value of an ordinary tensor. It reads only those taken, so the table may be huge."""
     _check_shape(old, fresh, rows, what, may_resize=False)
     if rows is None:
         return fitted(old[:], fresh, None, what, is_transposed=False)
@@ -43,7 +43,7 @@ def for_tensor(old: Rows, fresh: Tensor, rows: Tensor | None, what: str) -> Tens
 
 
 def are_equal(first: Tensor | Rows, other: Tensor | Rows) -> bool:
-    """For two fitted values. Equal sources give their pieces in one order."""
+    """Whether two fitted values are equal. It relies on equal sources giving their pieces in one order."""
     if isinstance(first, Tensor) or isinstance(other, Tensor):
         return isinstance(first, Tensor) and isinstance(other, Tensor) and torch.equal(first, other.to(first.dtype))
     return (first.spec, first.touched) == (other.spec, other.touched) and all(

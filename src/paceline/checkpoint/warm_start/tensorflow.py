@@ -23,6 +23,8 @@ _LEAVES = {
 
 
 class _TensorFlowCheckpoint(WeightSource):
+    """A source that finds a variable under TensorFlow's name for it as well."""
+
     def find(self, name: str) -> str | None:
         """`block.dense.weight` also finds `block/dense/kernel`, and `table.weight` a bare variable `table`."""
         name = name.removesuffix(_VALUE).removesuffix(":0")
@@ -37,10 +39,12 @@ class _TensorFlowCheckpoint(WeightSource):
 
 
 def parent(place: Folder) -> Folder:
+    """The folder that holds a file or a folder."""
     return Folder(place.fs, place.root.rpartition("/")[0], place.url.rpartition("/")[0])
 
 
 def prefixes(folder: Folder) -> list[str]:
+    """The prefixes of the TensorFlow checkpoints in a folder, such as `model.ckpt-3`."""
     return sorted(name.removesuffix(".index") for name in folder.entries() if name.endswith(".index"))
 
 
@@ -73,7 +77,7 @@ def _newest(folder: Folder, found: list[str]) -> str:
 
 
 def open_checkpoint(url: str, prefix: Path) -> WeightSource:
-    """TensorFlow's reader joins the parts of a partitioned variable, and checks each one's checksum."""
+    """Opens it with TensorFlow's reader, which joins partitioned variables and verifies checksums."""
     try:
         import tensorflow as tf
     except ImportError as error:

@@ -8,7 +8,10 @@ _EMPTY = -1
 
 
 class Index:
-    """Open addressing with linear probing, at most a third full. Slots count up from 0 and never move."""
+    """Where a `RowStore` keeps each id's row. Slots count up from 0 and never move.
+
+    It uses open addressing with linear probing, and is at most a third full.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -45,6 +48,6 @@ class Index:
             ids, slots, at = ids[~won], slots[~won], (at[~won] + 1) & (len(self._cells) - 1)
 
     def _first_cell(self, ids: Integers) -> Integers:
-        """Fibonacci hashing, which spreads runs of ids evenly."""
+        """Where each id's probing starts, by Fibonacci hashing, which spreads runs of ids evenly."""
         shift = np.uint64(65 - len(self._cells).bit_length())
         return ((ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> shift).view(np.int64)

@@ -16,10 +16,14 @@ _VIEWS = {"data", "T", "mT", "H", "mH", "real"}
 
 
 class TableParameter(nn.Parameter):
-    """On the meta device, so an optimizer's state for it takes no memory. A plain one would ignore writes."""
+    """A table's `weight`, which raises when its values are used. A plain meta parameter would ignore writes.
+
+    It is on the meta device, so an optimizer's state for it takes no memory.
+    """
 
     @classmethod
     def of_shape(cls, rows: int, width: int, requires_grad: bool = True) -> "TableParameter":
+        """The weight for a float32 table of this shape."""
         return cls(torch.empty(rows, width, dtype=torch.float32, device="meta"), requires_grad)
 
     @classmethod

@@ -16,10 +16,11 @@ from paceline.errors import CheckpointError
 SMALL = 256 << 20
 """Up to so many bytes, a table is given whole where a tensor is expected."""
 PIECE_BYTES = 16 << 20
+"""A table is sent, saved and copied in pieces of about so many bytes of values."""
 
 
 class Spec(Struct, frozen=True):
-    """Part of the checkpoint format, as is `initial_rows`."""
+    """A table's shape, and what decides its initial values. Part of the checkpoint format, as is `initial_rows`."""
 
     rows: int
     width: int
@@ -30,22 +31,29 @@ class Spec(Struct, frozen=True):
 
     @property
     def piece_rows(self) -> int:
+        """How many rows' values fit in `PIECE_BYTES`, and at least one."""
         return max(PIECE_BYTES // (4 * self.width), 1)
 
 
 class RowBlock(NamedTuple):
+    """One piece of a table, as it is sent and saved: some ids, their rows, and their optimizer state."""
+
     ids: Tensor
     values: Tensor
     state: dict[str, Tensor]
-    """The optimizer's, with a row for each id."""
+    """The optimizer's state, with a row for each id."""
 
 
 class RowsLost(CheckpointError):
-    """The server that had them is gone."""
+    """A table's rows cannot be read, since the server that had them is gone."""
 
 
 class Rows(ABC):
-    """Index it like a tensor, by ids or a slice; or go through `pieces`, which leave out untouched rows."""
+    """A table's values, wherever they are: in memory, on servers or in files. It takes a tensor's place in state.
+
+    Index it like a tensor, by ids or a slice; or go through `pieces`, which leave out untouched rows.
+    `touched` counts the rows that are stored, and `steps` the optimizer's updates.
+    """
 
     dtype = torch.float32
 
@@ -56,6 +64,7 @@ class Rows(ABC):
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the whole table, with its untouched rows."""
         return torch.Size((self.spec.rows, self.spec.width))
 
     @abstractmethod
@@ -63,11 +72,11 @@ class Rows(ABC):
         """Each touched row once, in no order."""
 
     def frozen(self) -> "Rows":
-        """These rows as of now, for one reading, whatever training does to them meanwhile."""
+        """A snapshot of these rows, which can be read once, whatever training does to them meanwhile."""
         return self
 
     def read(self, ids: Tensor) -> Tensor:
-        """For distinct ids in rising order."""
+        """The rows of `ids`, which must be distinct and sorted. An untouched row has its initial value."""
         values = initial_rows(self.spec, ids)
         for piece in self.pieces() if len(ids) else ():
             at = torch.searchsorted(ids, piece.ids).clamp_(max=len(ids) - 1)
@@ -76,6 +85,7 @@ class Rows(ABC):
         return values
 
     def whole_if_small(self) -> "Tensor | Rows":
+        """The table as one tensor if it has at most `SMALL` bytes, or else these rows themselves."""
         return self[:] if 4 * self.shape.numel() <= SMALL else self
 
     def __getitem__(self, which: Any) -> Tensor:
@@ -106,7 +116,10 @@ class DenseRows(Rows):
 
 
 def initial_rows(spec: Spec, ids: Tensor) -> Tensor:
-    """Normal, from a hash of the key, the row and the column. Each hash picks four of 65,536 quantiles."""
+    """The values of untouched rows: normal, from a hash of the key, the row and the column.
+
+    Each hash picks four of 65,536 quantiles.
+    """
     words = -(-spec.width // 4)
     rows = mixed(ids.numpy().astype(np.uint64) + np.uint64(spec.key))
     hashes = mixed(rows[:, None] + np.arange(1, words + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
@@ -117,7 +130,7 @@ def initial_rows(spec: Spec, ids: Tensor) -> Tensor:
 
 
 def shard_of(ids: Tensor, shards: int) -> Tensor:
-    """By a hash, so that neither hot low ids nor ids with a stride all land on one server."""
+    """Each id's shard, by a hash, so that neither hot low ids nor ids with a stride all land on one server."""
     return torch.from_numpy(
         ((mixed(ids.numpy().astype(np.uint64)) >> np.uint64(33)) % np.uint64(shards)).astype(np.int64)
     )

@@ -1,4 +1,4 @@
-"""Touched rows in memory, with their optimizer's state: a server's share of a table, or a lone process's whole."""
+"""Touched rows in memory, with their optimizer state: a server's share of a table, or all of it without servers."""
 
 import threading
 from collections.abc import Iterator
@@ -15,10 +15,12 @@ from paceline.tensors.tables.rows import RowBlock, Rows, Spec, initial_rows
 from paceline.tensors.tables.updates import RULES, GroupOptions
 
 _lock = threading.Lock()
-"""Between the thread that changes a store and one that reads its snapshot."""
+"""Guards a store's arrays and snapshots, between the thread that changes it and one that reads a snapshot."""
 
 
 class RowStore(Rows):
+    """A table's touched rows and their optimizer state, in arrays that grow. A server's shard or a `Table` holds it."""
+
     def __init__(self, spec: Spec, steps: int = 0) -> None:
         super().__init__(spec, steps)
         self._index = Index()
@@ -29,6 +31,7 @@ class RowStore(Rows):
 
     @classmethod
     def of(cls, rows: Rows) -> "RowStore":
+        """A store with a copy of `rows`."""
         rows = rows.frozen()
         store = cls(rows.spec, rows.steps)
         for piece in rows.pieces():
@@ -36,7 +39,7 @@ class RowStore(Rows):
         return store
 
     def read(self, ids: Tensor, keep: bool = False) -> Tensor:
-        """With `keep`, new rows are stored, since their update is about to follow."""
+        """The rows of distinct `ids`. With `keep`, new ones are stored, since their update is about to follow."""
         slots = self._slots(ids) if keep else torch.from_numpy(self._index.find(ids.numpy()))
         if keep or bool((found := slots >= 0).all()):
             return gather(self._values, slots)
@@ -45,6 +48,7 @@ class RowStore(Rows):
         return values
 
     def write(self, piece: RowBlock) -> None:
+        """Sets the piece's rows and their optimizer state, and adds those that are new."""
         slots = self._slots(piece.ids, fill=False)
         with _lock:
             self._copy_for_snapshots(slots)
@@ -53,7 +57,7 @@ class RowStore(Rows):
                 self._column(name)[slots] = values
 
     def update(self, gradient: Tensor, kind: type[optim.Optimizer], options: GroupOptions) -> None:
-        """From a coalesced sparse gradient."""
+        """Takes one step of the optimizer `kind` on the rows of a coalesced sparse gradient."""
         rule, names = RULES[kind]
         slots = self._slots(gradient.indices()[0])
         values = -gradient.values() if options.get("maximize") else gradient.values()
@@ -77,6 +81,7 @@ class RowStore(Rows):
         return self.frozen().pieces()
 
     def piece(self, slots: Tensor) -> RowBlock:
+        """A copy of the rows in `slots`, with their ids and optimizer state."""
         state = {name: column.index_select(0, slots) for name, column in self._state.items()}
         return RowBlock(self._ids[slots], self._values.index_select(0, slots), state)
 
@@ -94,7 +99,7 @@ class RowStore(Rows):
         return self._state[name]
 
     def _slots(self, ids: Tensor, fill: bool = True) -> Tensor:
-        """For distinct ids. Those that are new get one."""
+        """The slots of distinct `ids`. A new id gets the next one, and with `fill` its initial row."""
         slots = self._index.find(ids.numpy())
         if (new := slots < 0).any():
             fresh, first = ids[torch.from_numpy(new)], self.touched
@@ -113,14 +118,14 @@ class RowStore(Rows):
         return torch.from_numpy(slots)
 
     def _grown(self, column: Tensor, used: int) -> Tensor:
-        """The spare half costs nothing until it is written."""
+        """A copy with room for twice the touched rows. The unused half costs nothing until it is written."""
         grown = _aligned(column, 2 * self.touched)
         grown[:used] = column[:used]
         return grown
 
 
 class _RowSnapshot(Rows):
-    """Copy on write: a row is set aside just before it changes, unless it has been read. So taking one is free."""
+    """A store at one moment, by copy on write: a row that is still unread is copied just before it changes."""
 
     def __init__(self, store: RowStore) -> None:
         super().__init__(store.spec, store.steps, store.touched)
@@ -129,6 +134,7 @@ class _RowSnapshot(Rows):
         self._copies: list[RowBlock] = []
 
     def copy_rows(self, slots: Tensor) -> None:
+        """Copies those rows in `slots` that are in the snapshot and not yet copied. Call it with `_lock` held."""
         slots = slots[slots < self.touched]
         if len(slots := slots[~self._is_copied[slots]]):
             self._is_copied[slots] = True
@@ -154,13 +160,13 @@ def _joined(pieces: list[RowBlock]) -> RowBlock:
 
 
 def _put_rows(column: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """Each row as one item, which is several times quicker than `index_copy_` on narrow rows."""
+    """`column[slots] = rows`, with each row as one item: several times quicker than `index_copy_` on narrow rows."""
     item = f"V{4 * column.shape[1]}"
     column.numpy().view(item).put(slots.numpy(), rows.numpy().view(item))
 
 
 def _aligned(like: Tensor, count: int) -> Tensor:
-    """From NumPy, which asks for huge pages. A row begins with a cache line if its width allows that."""
+    """`count` uninitialized rows like those of `like`, aligned to a cache line. NumPy asks for huge pages."""
     size = count * like.shape[1:].numel() * like.element_size()
     memory = np.empty(size + 128, dtype=np.uint8)
     start = -memory.ctypes.data % 128

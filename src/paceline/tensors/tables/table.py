@@ -20,6 +20,8 @@ _unnamed = count()
 
 
 class Found(NamedTuple):
+    """The result of a lookup: the distinct ids, where each given id is among them, and their rows."""
+
     ids: Tensor
     """Distinct, and in rising order."""
     inverse: Tensor
@@ -27,14 +29,24 @@ class Found(NamedTuple):
 
 
 class Remote(Protocol):
-    """The servers, for a session whose tables are there."""
+    """How a table reaches its rows while a session keeps them on the servers."""
 
-    def find(self, table: "Table", ids: Tensor, training: bool) -> Found: ...
-    def rows(self, table: "Table") -> Rows: ...
-    def expect(self, data: Any) -> None: ...
+    def find(self, table: "Table", ids: Tensor, training: bool) -> Found:
+        """Fetches the rows of `ids`."""
+
+    def rows(self, table: "Table") -> Rows:
+        """The whole table as the servers have it, read on demand."""
+
+    def expect(self, data: Any) -> None:
+        """Notes the batch that is about to go through the model, so that its lookups can be fetched together."""
 
 
 class Table(nn.Module):
+    """An embedding table: it looks rows up, in this process or on the servers, and collects their gradients.
+
+    Optimizers are given `weight`, which has no values. A `Replica` takes the gradients and applies them.
+    """
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.weight = TableParameter.of_shape(spec.rows, spec.width)
@@ -48,7 +60,7 @@ class Table(nn.Module):
 
     @property
     def rows(self) -> Rows:
-        """Its own, which during a session with servers are those that it started from."""
+        """The rows in this process. During a session with servers, they are those that it started from."""
         if self._rows is None:  # It is read before any session has named it.
             self.name_as(f"table {next(_unnamed)}", torch.initial_seed())
         assert self._rows is not None
@@ -56,20 +68,22 @@ class Table(nn.Module):
 
     @property
     def store(self) -> RowStore:
+        """The rows in this process, in a form that can be updated. Rows in files are read into memory first."""
         if not isinstance(self.rows, RowStore):
             self._rows = RowStore.of(self.rows)
         assert isinstance(self._rows, RowStore)
         return self._rows
 
     def connect(self, remote: Remote | None) -> None:
-        """Looks rows up on the servers from now on, or with None in its own."""
+        """Looks rows up on the servers from now on, or with None in this process."""
         self.remote = remote
 
     def present_rows(self) -> Rows:
+        """The rows as they are now: the servers' if it is connected, or else its own."""
         return self.remote.rows(self) if self.remote else self.rows
 
     def name_as(self, name: str, seed: int) -> None:
-        """Fixes the initial values, unless they have been seen already."""
+        """Names the table. The name and `seed` decide its initial values, unless it has rows already."""
         self.name = name
         if self._rows is None:
             self._rows = RowStore(
@@ -77,7 +91,7 @@ class Table(nn.Module):
             )
 
     def adopt(self, rows: Rows | Tensor) -> None:
-        """Many rows stay where they are until they are needed."""
+        """Loads `rows` in place of its own. A large table that is in files stays there until it is needed."""
         if tuple(rows.shape) != (self.spec.rows, self.spec.width):
             raise UsageError(f"The table {self.name} has shape {list(self.weight.shape)}, not {list(rows.shape)}.")
         rows = DenseRows(self.spec, rows) if isinstance(rows, Tensor) else rows
@@ -85,6 +99,7 @@ class Table(nn.Module):
         self._rows = rows if stays_in_source else RowStore.of(rows)
 
     def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Checks `ids`, and returns the distinct ones, sorted, and where each of `ids` is among them."""
         if ids.is_meta:
             raise DataError(f"The table {self.name} got ids on its own weight's device, meta. Use session.device.")
         if ids.dtype not in (torch.int64, torch.int32):
@@ -115,7 +130,7 @@ class Table(nn.Module):
         return values.to(ids.device, self._like.dtype), found.inverse.to(ids.device), next(iter(padding), None)
 
     def gradient(self) -> Tensor | None:
-        """Of all uses, as one coalesced sparse tensor."""
+        """The sum of the gradients of all uses, as one coalesced sparse tensor, or None if there are none."""
         if self.gradients and len(self.gradients) > 1:
             self.gradients = [rules.combine_gradients([(gradient, 1.0) for gradient in self.gradients])]
         return self.gradients[0] if self.gradients else None
@@ -162,7 +177,7 @@ class Table(nn.Module):
 
 
 class _RecordGradient(torch.autograd.Function):
-    """Ties the rows to the meta weight, so that a backward pass for that weight comes by them."""
+    """Makes looked-up rows depend on the table's weight, and in the backward pass gives the table their gradient."""
 
     @staticmethod
     def forward(context: Any, weight: Tensor, table: Table, found: Found) -> Tensor:

@@ -16,6 +16,7 @@ Rule = Callable[[Tensor, Tensor, dict[str, Tensor], GroupOptions, int], None]
 
 
 def sgd(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], options: GroupOptions, step: int) -> None:
+    """w -= lr * g."""
     rows.add_(gradient, alpha=-float(options["lr"]))
 
 
@@ -45,6 +46,7 @@ RULES: dict[type[optim.Optimizer], tuple[Rule, tuple[str, ...]]] = {
 
 
 def check(table: str, kind: type[optim.Optimizer], options: GroupOptions) -> None:
+    """Raises UsageError unless this optimizer, with these options, has a rule in `RULES`."""
     dense = [option for option in ("momentum", "weight_decay") if options.get(option)]
     if kind not in RULES or dense:
         what = f"{kind.__name__} with {dense[0]}" if kind in RULES else kind.__name__
