@@ -9,8 +9,8 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from paceline.errors import MismatchError, UsageError
-from paceline.tensors.tables.parameter import TableParameter
 from paceline.tensors.tables.rows import Rows
+from paceline.tensors.tables.stand_in import TableParameter
 from paceline.tensors.tables.table import Table
 
 Kind = Literal["parameter", "buffer", "counter", "table"]

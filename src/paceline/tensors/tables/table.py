@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from paceline.errors import DataError, UsageError
 from paceline.tensors import row_sums, rules
-from paceline.tensors.tables.parameter import TableParameter
 from paceline.tensors.tables.rows import SMALL, DenseRows, Rows, Spec
+from paceline.tensors.tables.stand_in import TableParameter
 from paceline.tensors.tables.store import RowStore
 
 _unnamed = count()
