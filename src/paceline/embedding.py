@@ -13,6 +13,8 @@ from paceline.timer import positive
 
 
 class _Layer(Table):
+    """What `Embedding` and `EmbeddingBag` share: their arguments, checked, and the table that those describe."""
+
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, init_std: float) -> None:
         rows, width = _whole(num_embeddings), _whole(embedding_dim)
         positive("num_embeddings", rows or 0)
@@ -23,7 +25,8 @@ class _Layer(Table):
             raise UsageError(f"padding_idx is {padding_idx!r}. Use one of the table's {rows} ids, or None.")
         if not (isinstance(init_std, int | float) and 0 <= init_std < math.inf):
             raise UsageError(f"init_std is {init_std!r}. Use a number from 0.")
-        self.num_embeddings, self.embedding_dim = rows, width
+        self.num_embeddings = rows
+        self.embedding_dim = width
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
         super().__init__(Spec(rows, width, float(init_std), self.padding_idx))
 
@@ -40,6 +43,7 @@ class Embedding(_Layer):
         super().__init__(num_embeddings, embedding_dim, padding_idx, init_std)
 
     def forward(self, input: Tensor) -> Tensor:
+        """The row of each id in `input`."""
         rows, positions, padding = self.look_up(input)
         return F.embedding(positions, rows, padding)
 
@@ -58,11 +62,13 @@ class EmbeddingBag(_Layer):
         include_last_offset: bool = False,
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, padding_idx, init_std)
-        self.mode, self.include_last_offset = str(mode).strip().lower(), include_last_offset
+        self.mode = str(mode).strip().lower()
+        self.include_last_offset = include_last_offset
         if self.mode not in ("sum", "mean"):
             raise UsageError(f'mode is {mode!r}. Use "sum" or "mean".')
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        """The sum or the mean of each bag's rows."""
         rows, positions, padding = self.look_up(input)
         pooled: Tensor = bags(
             positions,
@@ -77,5 +83,5 @@ class EmbeddingBag(_Layer):
 
 
 def _whole(value: int) -> int:
-    """NumPy's and PyTorch's integers too, since a table's size is often `ids.max() + 1`."""
+    """A NumPy or PyTorch integer as a Python one, since a table's size is often `ids.max() + 1`."""
     return value.item() if hasattr(value, "item") else value

@@ -1,4 +1,4 @@
-"""Where a job's work and weights really are."""
+"""What `Session.placement` reports: where a job's workers run, and where its parameters live."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,13 +8,15 @@ from paceline.protocol.coordinator.status import Status
 
 @dataclass(frozen=True)
 class WorkerPlacement:
+    """One worker in a `Placement`: where it runs, and how much it has done."""
+
     index: int
     host: str
     device: str
     state: str
     steps: int
     examples: int
-    """In applied updates. Those of hand-fed `update` calls are not known, and not counted."""
+    """The examples in applied updates. Those of direct `update` calls are not known, and not counted."""
     bytes_sent: int
     bytes_uncompressed: int
     """What `bytes_sent` would have been without compression."""
@@ -22,41 +24,37 @@ class WorkerPlacement:
 
 @dataclass(frozen=True)
 class Placement:
-    """Counts are for this session, since each worker last joined it."""
+    """A job's workers, and the location of each parameter, for the user to read.
+
+    Counts are for this session, since each worker last joined it.
+    """
 
     strategy: str
     workers: list[WorkerPlacement]
     parameters: dict[str, list[str]]
-    """Each parameter's homes."""
+    """The locations of each parameter, in words."""
     layout: str = ""
     """Under Hybrid, a drawing of which worker has which part."""
 
     @classmethod
     def of(cls, status: Status, parameters: dict[str, list[str]], layout: str = "") -> "Placement":
+        """Takes the strategy and the workers from the coordinator's status."""
         workers = [
-            WorkerPlacement(
-                task.index,
-                task.host,
-                task.device,
-                task.state,
-                task.steps,
-                task.examples,
-                task.bytes_sent,
-                task.bytes_uncompressed,
-            )
-            for task in status.tasks
-            if task.role == "worker"
+            WorkerPlacement(t.index, t.host, t.device, t.state, t.steps, t.examples, t.bytes_sent, t.bytes_uncompressed)
+            for t in status.tasks
+            if t.role == "worker"
         ]
         return cls(status.strategy, workers, parameters, layout)
 
     def summary(self) -> str:
+        """One line, with how many workers each device has and how many parameters each location has."""
         devices = Counter(
             f"{worker.host} {worker.device}" for worker in self.workers if worker.state not in ("lost", "left")
         )
-        homes = Counter(home.partition(" (rows")[0] for homes in self.parameters.values() for home in homes)
+        locations = Counter(one.partition(" (rows")[0] for some in self.parameters.values() for one in some)
         workers = ", ".join(f"{count} on {device}" for device, count in devices.most_common(8))
         more = f" and {len(devices) - 8} more devices" if len(devices) > 8 else ""
-        tensors = ", ".join(f"{count} on {home}" for home, count in sorted(homes.items()))
+        tensors = ", ".join(f"{count} on {location}" for location, count in sorted(locations.items()))
         return f"strategy {self.strategy}; workers: {workers}{more}; parameters: {tensors or 'none'}"
 
     def __str__(self) -> str:
@@ -69,4 +67,4 @@ class Placement:
             for w in self.workers
         ]
         width = max(map(len, self.parameters), default=0)
-        return "\n".join(lines + [f"{name:<{width}}  {', '.join(homes)}" for name, homes in self.parameters.items()])
+        return "\n".join(lines + [f"{name:<{width}}  {', '.join(where)}" for name, where in self.parameters.items()])

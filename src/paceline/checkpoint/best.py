@@ -20,7 +20,7 @@ from paceline.storage.retention import Retention, best_first
 
 
 def folder_name(name: str) -> str:
-    """An evaluation's name, if it can be that of a folder."""
+    """Returns an evaluation's name, or raises UsageError if it cannot name a folder."""
     if not isinstance(name, str) or not name.strip(" .") or "/" in name or "\0" in name:
         raise UsageError(f'The evaluation name {name!r} cannot name a folder. Use a word, such as "eval" or "test".')
     return name
@@ -42,18 +42,19 @@ def ranked(directory: Location, name: str = "eval") -> list[tuple[str, Manifest]
 
 
 def archive_of(directory: Location, name: str) -> Archive:
+    """The archive that holds the best checkpoints of the evaluation `name`."""
     return Archive((Folder.at(directory) / BEST / folder_name(name)).url)
 
 
 def rivals(directory: Location, name: str, ranked_by: str) -> list[Manifest]:
-    """The best so far. Raises if another rule ranked them, since the two kinds of rank do not compare."""
-    held = [manifest for _, manifest in ranked(directory, name)]
-    if other := next((manifest.ranked_by for manifest in held if manifest.ranked_by != ranked_by), None):
+    """The best checkpoints so far. Raises if another rule ranked them, since such ranks do not compare."""
+    existing = [manifest for _, manifest in ranked(directory, name)]
+    if other := next((manifest.ranked_by for manifest in existing if manifest.ranked_by != ranked_by), None):
         raise UsageError(
             f"The checkpoints in {archive_of(directory, name).directory} are the best by {other}, and this KeepBest "
             f"goes by {ranked_by}. Use the same `by`, or give the evaluation another `name`, or move that folder away."
         )
-    return held
+    return existing
 
 
 def offer(
@@ -69,13 +70,13 @@ def offer(
     from paceline.checkpoint.write import write  # It imports torch, which a listing must not.
 
     limit = sys.float_info.max  # JSON has no infinity.
-    places = tuple(min(max(float(place), -limit), limit) for place in rank)
-    held = rivals(directory, name, ranked_by)
-    if any((manifest.step, manifest.rank) == (contents.step, places) for manifest in held):
+    finite_rank = tuple(min(max(float(value), -limit), limit) for value in rank)
+    existing = rivals(directory, name, ranked_by)
+    if any((manifest.step, manifest.rank) == (contents.step, finite_rank) for manifest in existing):
         return None
-    if keep is not None and sum((m.rank, -m.step) > (places, -contents.step) for m in held) >= keep:
+    if keep is not None and sum((m.rank, -m.step) > (finite_rank, -contents.step) for m in existing) >= keep:
         return None
     archive = archive_of(directory, name)
     numbers = {k: float(v) for k, v in scores.items() if isinstance(v, int | float) and math.isfinite(v)}
-    manifest = replace(write(archive.directory, contents), scores=numbers, ranked_by=ranked_by, rank=places)
+    manifest = replace(write(archive.directory, contents), scores=numbers, ranked_by=ranked_by, rank=finite_rank)
     return archive.publish(manifest, Retention(keep))

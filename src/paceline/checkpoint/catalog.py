@@ -11,7 +11,7 @@ from paceline.storage.retention import best_first
 
 
 class CatalogEntry(Struct):
-    """Where the manifest itself is damaged, only the path and the damage are known."""
+    """One checkpoint in a `Catalog`. If its manifest is damaged, only the path and the damage are known."""
 
     path: str
     step: int | None = None
@@ -22,20 +22,22 @@ class CatalogEntry(Struct):
     evaluation: str | None = None
     """The evaluation of which it is among the best."""
     place: int | None = None
-    """Among those, from 1."""
+    """Its position among those, from 1."""
     ranked_by: str = ""
     scores: dict[str, float] = {}
     damage: list[str] = []
 
 
 class Catalog(Struct):
+    """What `paceline checkpoints` shows: a run's checkpoints, newest first, and then each evaluation's best."""
+
     directory: str
     verified: bool
     checkpoints: list[CatalogEntry]
 
 
 def catalog(directory: Location, *, verify: bool = False) -> Catalog:
-    """Of a run or of one checkpoint. It only reads, so a job may be running there."""
+    """Lists a run or one checkpoint, and with `verify` checks each file. It only reads, so a job may be running."""
     folder = Folder.at(directory)
     try:
         manifest = read_manifest(folder)
@@ -55,15 +57,15 @@ def catalog(directory: Location, *, verify: bool = False) -> Catalog:
 
 
 def _entries(archive: Archive, evaluation: str | None, verify: bool) -> list[CatalogEntry]:
-    survey = archive.survey()
-    manifests = survey.published if evaluation is None else best_first(survey.published)
+    listing = archive.listing()
+    manifests = listing.published if evaluation is None else best_first(listing.published)
     entries = [entry for m in manifests for entry in _entry(Folder.at(archive.path(m.name)), m, verify)]
     for place, entry in enumerate(entries, 1):
         if evaluation is None:
             entry.latest = place == 1
         else:
             entry.evaluation, entry.place = evaluation, place
-    return entries + [_unreadable(damage, evaluation) for damage in survey.damaged]
+    return entries + [_unreadable(damage, evaluation) for damage in listing.damaged]
 
 
 def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[CatalogEntry]:

@@ -11,25 +11,17 @@ from torch import Tensor
 
 from paceline.checkpoint.checksum import verified
 from paceline.checkpoint.contents import Contents
-from paceline.checkpoint.tables import FileRows, revive
+from paceline.checkpoint.tables import FileRows, rows_from_description
 from paceline.checkpoint.weights import FileLayout, restore
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location
-from paceline.storage.manifest import (
-    MANIFEST,
-    STATE,
-    STATE_TENSORS,
-    WEIGHTS,
-    Damaged,
-    Manifest,
-    read_manifest,
-)
+from paceline.storage.manifest import MANIFEST, STATE, STATE_TENSORS, WEIGHTS, Damaged, Manifest, read_manifest
 from paceline.tensors import tree
 
 T = TypeVar("T")
 
-_LOOKS = 5
+_ATTEMPTS = 5
 _SMALL = 1 << 16
 
 
@@ -67,10 +59,10 @@ def load_weights(path: Location) -> dict[str, Any]:
 
 
 def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[str, T] | None:
-    for _ in range(_LOOKS):
-        survey = archive.survey()
-        damaged = survey.damaged
-        for manifest in survey.published:
+    for _ in range(_ATTEMPTS):
+        listing = archive.listing()
+        damaged = listing.damaged
+        for manifest in listing.published:
             folder = Folder.at(archive.path(manifest.name))
             try:
                 loaded = load(folder, manifest)
@@ -89,7 +81,7 @@ def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[st
                     f"Every checkpoint in {archive.directory} is damaged. Restore one from a copy, or delete "
                     "them to start afresh." + "".join(f"\n  {damage.finding}" for damage in damaged)
                 )
-            if not archive.manifests():  # the listing may have fallen around a publish and its pruning
+            if not archive.manifests():  # a job may have published and pruned during the first listing
                 return None
     raise CheckpointError(
         f"The job in {archive.directory} deletes its checkpoints faster than they can be read. "
@@ -108,11 +100,11 @@ def _contents(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
 def _weights(folder: Folder, manifest: Manifest, maps: bool = False) -> dict[str, Any]:
     with verified(folder, WEIGHTS, manifest.files[WEIGHTS]) as path:
         weights = restore(FileLayout(*_load(path, maps), manifest.aliases))
-        return {name: revive(value, folder, manifest.files) for name, value in weights.items()}
+        return {name: rows_from_description(value, folder, manifest.files) for name, value in weights.items()}
 
 
 def _resumable(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
-    """Tables are read later, when it would be too late to fall back on an older checkpoint."""
+    """The contents, with tables verified now: when they are read, it is too late to use an older checkpoint."""
     contents = _contents(folder, manifest, maps)
     for rows in contents.weights.values():
         if isinstance(rows, FileRows):

@@ -27,36 +27,38 @@ class LoaderProcesses:
     """One reading of a DataLoader that has `num_workers`. It ends when it is closed or collected, or at exit."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        started = self._started = _Started()
+        iteration = self._iteration = _Iteration()
         # At exit multiprocessing sends its daemons SIGTERM and waits, so they must have ended before. Finalize
         # does that in any process; atexit does it earlier where it can, while PyTorch still ends them cleanly.
-        self._end = Finalize(None, started.end, exitpriority=_BEFORE_QUEUES_CLOSE)
+        self._end = Finalize(None, iteration.end, exitpriority=_BEFORE_QUEUES_CLOSE)
         atexit.register(self._end)
         try:
-            started.start(loader)
+            iteration.start(loader)
         except BaseException:
             self.close()
             raise
 
     @property
     def is_open(self) -> bool:
+        """False once the processes have been ended, by `close` or at exit."""
         return self._end.still_active()
 
     def __iter__(self) -> "LoaderProcesses":
         return self
 
     def __next__(self) -> Any:
-        return next(self._started.batches)
+        return next(self._iteration.batches)
 
     def close(self) -> None:
+        """Ends the processes, and kills any that is stuck. It may be called twice."""
         self._end()
         atexit.unregister(self._end)
 
     __del__ = close
 
 
-class _Started:
-    """PyTorch's iterator and its processes. Apart from their owner, which the exit handlers must not keep alive."""
+class _Iteration:
+    """PyTorch's iterator and its processes. Exit handlers hold this, so that its owner can still be collected."""
 
     def __init__(self) -> None:
         self.batches: Any = None

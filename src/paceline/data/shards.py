@@ -23,14 +23,15 @@ from paceline.protocol.ledger import Span
 from paceline.settings import Settings
 
 _EXAMPLES_IN_A_BLOCK = 64
-_BLOCKS_AHEAD = 8
+_PREFETCHED_BLOCKS = 8
 _Block = tuple[Any, int]
 """Examples in a list or as a batch, and their number."""
 
 
 class Shards:
-    """`read(file)` yields a file's examples, or with `batched` batches of any size, the same each time.
+    """Data in many files, each of which one worker reads.
 
+    `read(file)` yields a file's examples, or with `batched` batches of any size, the same each time.
     `collate` makes a batch of a list of examples; with `batched`, it is applied to each finished batch.
     Training takes the files in another order each epoch, and shuffles `shuffle_buffer` examples at a time.
     """
@@ -54,16 +55,26 @@ class Shards:
             raise UsageError("read and collate must be functions. Pass them without calling them.")
         if type(shuffle_buffer) is not int or shuffle_buffer < 0:
             raise UsageError(f"shuffle_buffer is {shuffle_buffer!r}. Use a number of examples, or 0.")
-        self.read, self.batched, self.collate, self.shuffle_buffer = read, batched, collate, shuffle_buffer
+        self.read = read
+        self.batched = batched
+        self.collate = collate
+        self.shuffle_buffer = shuffle_buffer
 
 
 class ShardSource(FileSource):
+    """The source for `Shards`. It has one file open, and makes batches of the blocks that a thread reads from it."""
+
     def __init__(
         self, shards: Shards, batch_size: int, training: bool, shuffled: bool, seed: int, float_dtype: torch.dtype
     ) -> None:
-        self.length, self.batch_size = len(shards.files), batch_size
-        self._shards, self._shuffled, self._seed, self._float_dtype = shards, shuffled, seed, float_dtype
-        self._training, self._empty = training, set[str]()
+        self.length = len(shards.files)
+        self.batch_size = batch_size
+        self._shards = shards
+        self._shuffled = shuffled
+        self._seed = seed
+        self._float_dtype = float_dtype
+        self._training = training
+        self._empty: set[str] = set()
         self._order = (-1, np.arange(self.length))
         self._reader: _FileReader | None = None
         self._blocks: deque[_Block] = deque()
@@ -71,7 +82,7 @@ class ShardSource(FileSource):
         """The offset of the first of `_blocks`. They are kept until the job is past them."""
 
     def fingerprint(self, epoch: int) -> str:
-        """Hosts may have the files in different folders."""
+        """A hash of the files' base names, since hosts may have them in different folders."""
         named = [os.path.basename(f) if isinstance(f, str | os.PathLike) else f for f in self._shards.files]
         return batch.digest([named, self._shuffled and self._shards.shuffle_buffer])
 
@@ -123,7 +134,7 @@ class ShardSource(FileSource):
             if start < stop:
                 parts.append(batch.cut(data, start, stop, size) if self._shards.batched else data[start:stop])
         if self._shards.batched:
-            # The loop may edit its batch in place, and the batch may be dealt again.
+            # The loop may edit its batch in place, and the batch may be assigned again.
             made = map_leaves(
                 lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, self._joined(parts, count)
             )
@@ -206,10 +217,14 @@ def _reordered(data: Any, order: Any) -> Any:
 
 
 class _FileReader:
+    """A thread that reads one file's blocks into a bounded queue, for a `ShardSource`."""
+
     def __init__(self, span: Span, file: Any, blocks: Generator[_Block, None, None]) -> None:
-        self.span, self.file = span, file
-        self._queue: queue.Queue[_Block | Exception | None] = queue.Queue(_BLOCKS_AHEAD)
-        self._closed, self._ended = threading.Event(), False
+        self.span = span
+        self.file = file
+        self._queue: queue.Queue[_Block | Exception | None] = queue.Queue(_PREFETCHED_BLOCKS)
+        self._closed = threading.Event()
+        self._ended = False
         # A daemon, since a read that hangs cannot be interrupted.
         self._thread = threading.Thread(target=self._fill, args=(blocks,), name="paceline-read-file", daemon=True)
         self._thread.start()

@@ -20,6 +20,8 @@ _ELEMENTWISE = {
 
 
 class OptimizerSpec(Struct, frozen=True, array_like=True):
+    """An optimizer's class, by module and name, and its encoded defaults. A worker sends it to the servers."""
+
     module: str
     name: str
     defaults: bytes
@@ -42,62 +44,62 @@ def options_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_of(optimizer: optim.Optimizer) -> OptimizerSpec:
+    """The spec from which `find` and `build` make the same optimizer in another process."""
     kind = type(optimizer)
     return OptimizerSpec(kind.__module__, kind.__qualname__, tree.dumps(options_of(optimizer.defaults)))
 
 
-def find(recipe: OptimizerSpec) -> type[optim.Optimizer]:
-    """Looks only among our own and loaded modules, and only for optimizers: a message picks no other code."""
-    if recipe.module.startswith("paceline.keras."):
-        importlib.import_module(recipe.module)
-    found: Any = sys.modules.get(recipe.module)
-    for part in recipe.name.split("."):
+def find(spec: OptimizerSpec) -> type[optim.Optimizer]:
+    """The class that `spec` names: an optimizer in a loaded module or our own, so a message picks no other code."""
+    if spec.module.startswith("paceline.keras."):
+        importlib.import_module(spec.module)
+    found: Any = sys.modules.get(spec.module)
+    for part in spec.name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, type) and issubclass(found, optim.Optimizer):
         return found
-    in_script = recipe.module == "__main__" or "<locals>" in recipe.name
+    in_script = spec.module == "__main__" or "<locals>" in spec.name
     remedy = "Move it to the top level of a module, and pass" if in_script else "Pass"
     raise UsageError(
-        f"The servers do not have the optimizer {recipe.module}.{recipe.name}. {remedy} "
-        f"`--import {'MODULE' if in_script else recipe.module}` to `paceline run` or `paceline serve`. "
+        f"The servers do not have the optimizer {spec.module}.{spec.name}. {remedy} "
+        f"`--import {'MODULE' if in_script else spec.module}` to `paceline run` or `paceline serve`. "
         "Under launch, define it outside the function, or pass imports=."
     )
 
 
-def build(kind: type[optim.Optimizer], recipe: OptimizerSpec, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
-    """On the CPU, whatever device the original was made for."""
+def build(kind: type[optim.Optimizer], spec: OptimizerSpec, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
+    """An optimizer of the class `kind` over `groups`, for the CPU, whatever device the original was made for."""
     accepted = inspect.signature(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    defaults = {key: value for key, value in tree.loads(recipe.defaults).items() if key in accepted or takes_any}
+    defaults = {key: value for key, value in tree.loads(spec.defaults).items() if key in accepted or takes_any}
     return kind([for_cpu(group) for group in groups], **for_cpu(defaults))
 
 
 def for_cpu(options: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a group's options with `capturable` off, which only accelerators support."""
     return options | {"capturable": False} if options.get("capturable") else options.copy()
 
 
 def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
-    """Takes a step with a twin on tiny tensors, so that a failure comes now and not after a commit."""
+    """Takes a step with a rebuilt optimizer on tiny tensors, so that it fails now and not after a commit."""
     if own_check := getattr(optimizer, "check_runs_on_servers", None):
         own_check()
         return
-    name, remedy = (
-        type(optimizer).__name__,
-        "Use AllReduce, under which each worker runs the optimizer itself.",
-    )
+    name = type(optimizer).__name__
+    remedy = "Use AllReduce, under which each worker runs the optimizer itself."
     groups = [
         options_of(group) | {"params": [torch.ones([2] * p.dim(), dtype=p.dtype) for p in group["params"][:1]]}
         for group in optimizer.param_groups
     ]
     try:
-        twin = build(type(optimizer), recipe_of(optimizer), groups)
-        for group in twin.param_groups:
+        trial = build(type(optimizer), recipe_of(optimizer), groups)
+        for group in trial.param_groups:
             for parameter in group["params"]:
                 gradient = torch.ones_like(parameter)
-                parameter.grad = gradient.to_sparse(1) if isinstance(twin, optim.SparseAdam) else gradient
-        settings = _settings(twin)
-        twin.step()
-        tree.flatten(list(twin.state.values()))
+                parameter.grad = gradient.to_sparse(1) if isinstance(trial, optim.SparseAdam) else gradient
+        settings = _settings(trial)
+        trial.step()
+        tree.flatten(list(trial.state.values()))
     except Exception as error:
         raise UsageError(
             f"The servers cannot run {name}, built from its defaults and groups: {error!r}. {remedy}"
@@ -107,11 +109,12 @@ def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
             raise UsageError(
                 f"{name} keeps {key}={value!r} outside its `defaults`, so the servers would miss it. {remedy}"
             )
-    if not all(isinstance(key, Tensor) for key in twin.state):
+    if not all(isinstance(key, Tensor) for key in trial.state):
         raise UsageError(f"{name} keeps state that belongs to no parameter, which shards cannot share. {remedy}")
 
 
 def check_needs_no_closure(optimizer: optim.Optimizer) -> None:
+    """Raises UsageError for an optimizer whose `step` requires a closure, as that of LBFGS does."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise UsageError(

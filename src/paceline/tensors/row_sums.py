@@ -17,7 +17,7 @@ Integers = NDArray[np.int64]
 
 
 def sort(ids: Integers) -> tuple[Integers, Integers]:
-    """Ids from 0 in rising order, and where each came from. Sorting them with their places beats `argsort`."""
+    """Non-negative ids, sorted, and where each came from. Packing both into one key to sort beats `argsort`."""
     bits = len(ids).bit_length()
     if int(ids.max(initial=0)).bit_length() + bits > 63:
         order = ids.argsort(kind="stable")
@@ -27,21 +27,23 @@ def sort(ids: Integers) -> tuple[Integers, Integers]:
     return keys >> bits, keys & ((1 << bits) - 1)
 
 
-def firsts(rising: Integers) -> NDArray[np.bool_]:
-    marks = np.ones(len(rising), dtype=np.bool_)
-    np.not_equal(rising[1:], rising[:-1], out=marks[1:])
-    return marks
+def first_occurrences(sorted_ids: Integers) -> NDArray[np.bool_]:
+    """A mask that is true at the first of each run of equal ids."""
+    is_first = np.ones(len(sorted_ids), dtype=np.bool_)
+    np.not_equal(sorted_ids[1:], sorted_ids[:-1], out=is_first[1:])
+    return is_first
 
 
 def gather(rows: Tensor, ids: Tensor) -> Tensor:
-    """`rows[ids]`, as bags of one."""
+    """`rows[ids]`, computed as bags of one id each."""
     return F.embedding_bag(ids, rows, torch.arange(len(ids)), mode="sum") if len(ids) else rows[:0].clone()
 
 
 def sum_sparse(terms: Sequence[tuple[Tensor, float]]) -> tuple[Tensor, Tensor]:
     """The indices and values of sum(share * gradient), for coalesced gradients of a matrix's rows."""
     ids, order = sort(np.concatenate([gradient.indices()[0].numpy() for gradient, _ in terms]))
-    starts, values = np.flatnonzero(firsts(ids)), torch.cat([gradient.values() for gradient, _ in terms])
+    starts = np.flatnonzero(first_occurrences(ids))
+    values = torch.cat([gradient.values() for gradient, _ in terms])
     shares = np.repeat([share for _, share in terms], [gradient.indices().shape[1] for gradient, _ in terms])
     weights = torch.from_numpy(shares[order]).to(values.dtype)
     sums = F.embedding_bag(
@@ -52,16 +54,16 @@ def sum_sparse(terms: Sequence[tuple[Tensor, float]]) -> tuple[Tensor, Tensor]:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def bags(positions: Tensor, rows: Tensor, offsets: Tensor | None, **options: Any) -> Tensor:
-    """`F.embedding_bag`, for the modes "sum" and "mean"."""
+    """`F.embedding_bag` for the modes "sum" and "mean", with a quicker backward pass for float32 on a CPU."""
     weights = options["per_sample_weights"]
     if rows.is_cpu and rows.dtype == torch.float32 and rows.requires_grad and not getattr(weights, "requires_grad", 0):
-        quick: Tensor = _Bags.apply(rows, positions, offsets, options)
-        return quick
+        pooled: Tensor = _Bags.apply(rows, positions, offsets, options)
+        return pooled
     return F.embedding_bag(positions, rows, offsets, **options)
 
 
 class _Bags(torch.autograd.Function):
-    """A row's gradient is a bag too: the sum of the gradients of the bags that it is in."""
+    """`embedding_bag` whose backward pass is one too: a row's gradient sums those of the bags that it is in."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, positions: Tensor, offsets: Tensor | None, options: Any) -> Tensor:
@@ -85,8 +87,9 @@ class _Bags(torch.autograd.Function):
             kept = kept[flat[kept] != context.padding]
         if context.mode == "mean":
             gradient = gradient / torch.from_numpy(np.bincount(owners[kept], minlength=count).clip(min=1))[:, None]
-        rising, order = sort(flat[kept])
-        kept, uses = kept[order], np.bincount(rising, minlength=context.rows)
+        sorted_ids, order = sort(flat[kept])
+        kept = kept[order]
+        uses = np.bincount(sorted_ids, minlength=context.rows)
         if not len(kept):
             return gradient.new_zeros(context.rows, gradient.shape[1]), None, None, None
         sums = F.embedding_bag(

@@ -29,10 +29,10 @@ def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor |
         else:
             total = _sparse_sum([gradient * share for gradient, share in terms])
         if by_row:
-            marks = [
+            row_shares = [
                 _with_values(g, torch.full(g.indices().shape[1:], share, dtype=torch.float64)) for g, share in terms
             ]
-            shares = _sparse_sum(marks).values().view(-1, *[1] * total.dense_dim())
+            shares = _sparse_sum(row_shares).values().view(-1, *[1] * total.dense_dim())
             total.values().div_(shares.where(shares > NEGLIGIBLE * 1024, 1).to(total.dtype))
         return total
     (first, share), *rest = sorted(terms, key=lambda term: term[0].is_sparse)
@@ -45,7 +45,10 @@ def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor |
 
 
 def merge_buffer(value: Tensor, terms: Sequence[Term], is_counter: bool) -> None:
-    """Sets `value` from the workers that changed it: their weighted mean, or the most senior's if it is whole."""
+    """Sets `value` from the workers that changed it: to their weighted mean, if it holds floats.
+
+    An integer buffer takes the value of the first term, the most senior worker's, and a counter adds its increment.
+    """
     if is_counter:
         value.add_(terms[0][0].to(value.device))
     elif len(terms) > 1 and (value.is_floating_point() or value.is_complex()):
@@ -56,7 +59,7 @@ def merge_buffer(value: Tensor, terms: Sequence[Term], is_counter: bool) -> None
 
 
 def squared_norm(tensors: Iterable[Tensor]) -> float:
-    """Not finite exactly when some element is not. Sparse tensors must be coalesced."""
+    """The sum of all squares, which is finite exactly when every element is. Sparse tensors must be coalesced."""
     values = [tensor.values() if tensor.is_sparse else tensor for tensor in tensors]
     squares, elsewhere = 0.0, []
     for tensor in values:
@@ -84,8 +87,6 @@ def _with_values(gradient: Tensor, values: Tensor) -> Tensor:
 
 def _sparse_sum(tensors: list[Tensor]) -> Tensor:
     tensors = [tensor.coalesce() for tensor in tensors]
-    indices, values = (
-        torch.cat([t.indices() for t in tensors], dim=1),
-        torch.cat([t.values() for t in tensors]),
-    )
+    indices = torch.cat([t.indices() for t in tensors], dim=1)
+    values = torch.cat([t.values() for t in tensors])
     return torch.sparse_coo_tensor(indices, values, tensors[0].shape, check_invariants=False).coalesce()

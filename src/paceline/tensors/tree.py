@@ -24,13 +24,7 @@ _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isi
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _FLAT_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
 _FLAT_DTYPES = {_DTYPES[name] for name in f"{_FLAT_NAMES} complex64 float8_e4m3fn float8_e5m2".split()}
-_COLLECTIONS: dict[str, Any] = {
-    "list": list,
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "size": torch.Size,
-}
+_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _COLLECTION_TAGS = {kind: tag for tag, kind in _COLLECTIONS.items()}
 _BLOB = msgspec.msgpack.Decoder(tuple[Any, dict[str, tuple[str, list[int], memoryview]]])
 
@@ -125,7 +119,7 @@ def disjoint(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class _Unsupported(Exception):
-    """Gathers the path to a value on the way out, so that values which pass pay nothing for it."""
+    """A value cannot be encoded. Its path is gathered as this propagates, so that other values pay nothing."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -133,6 +127,8 @@ class _Unsupported(Exception):
 
 
 class _Encoder:
+    """Turns one value into MessagePack nodes, and collects its tensors. With `copy_into` it copies them."""
+
     def __init__(self, copy_into: Spare | None = None) -> None:
         self.spare = copy_into
         self.tensors: dict[str, Tensor] = {}
@@ -140,6 +136,7 @@ class _Encoder:
         self.seen: dict[Hashable, tuple[list[Any], Tensor]] = {}
 
     def run(self, value: Any) -> Any:
+        """The node for `value`, or a UsageError that says which part of it cannot be encoded."""
         try:
             return self.node(value, 0)
         except _Unsupported as refused:
@@ -148,6 +145,7 @@ class _Encoder:
             raise UsageError(f"Paceline cannot save or send {where}: {refused.reason}") from None
 
     def node(self, value: Any, depth: int) -> Any:
+        """Encodes the common types, and leaves the rest to `rare`."""
         kind = type(value)
         if value is None or kind is float or kind is bool or kind is bytes:
             return value
@@ -170,6 +168,7 @@ class _Encoder:
         return self.rare(value, depth)
 
     def rare(self, value: Any, depth: int) -> list[Any]:
+        """Encodes the less common types, each as an array that opens with its tag."""
         kind = type(value)
         if kind is OrderedDict:
             metadata = self.nodes([("_metadata", getattr(value, "_metadata", None))], depth)
@@ -191,7 +190,7 @@ class _Encoder:
         if _is_ordinary(value) and value.layout == torch.sparse_coo:
             value = value.detach()
             # Only the underscored accessors read an uncoalesced tensor without changing it.
-            parts = self.dense(value._indices()), self.dense(value._values())
+            parts = self.dense(value._indices()), self.dense(value._values())  # noqa: SLF001
             return ["sparse", *parts, list(value.shape), value.is_coalesced()]
         if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
             array = np.asarray(value)
@@ -203,6 +202,7 @@ class _Encoder:
         raise _Unsupported(_why_not(value))
 
     def nodes(self, items: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
+        """Encodes the values of (key, value) pairs. The keys serve only for the path in an error."""
         nodes = []
         for key, item in items:
             try:
@@ -213,12 +213,15 @@ class _Encoder:
         return nodes
 
     def pairs(self, mapping: Mapping[Any, Any], depth: int) -> tuple[list[Any], list[Any]]:
+        """A mapping's encoded keys, and its encoded values."""
         return self.nodes(((key, key) for key in mapping), depth), self.nodes(mapping.items(), depth)
 
     def dense(self, tensor: Tensor) -> list[Any]:
+        """Adds a dense tensor to `tensors`, once if it is tied, and returns the node that refers to it."""
         tie = identity(tensor)
         if tie not in self.seen:
-            key, is_large = str(len(self.tensors)), tensor.nbytes >= LEAST
+            key = str(len(self.tensors))
+            is_large = tensor.nbytes >= LEAST
             if self.spare and is_large:
                 flat = self.spare.like(tensor).copy_(tensor.detach())
             else:
@@ -286,7 +289,7 @@ def _decode(node: Any, tensors: Mapping[str, Tensor], depth: int) -> Any:
 
 
 def _numpy_dtype(description: Any) -> "np.dtype[Any]":
-    """NumPy would fill in a range of any length where it expects a shape."""
+    """The dtype, if its description is plain. NumPy would fill in a range of any length given as a shape."""
     parts = [description]
     while parts:
         if type(part := parts.pop()) in (list, tuple):
@@ -328,6 +331,7 @@ def _utf8(text: str) -> bytes:
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory, as a flat uint8 view."""
     # Not `reshape`, which keeps any stride that a dimension of one element has.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 

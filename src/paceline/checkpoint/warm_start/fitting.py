@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from paceline.checkpoint.warm_start.options import Order
+from paceline.checkpoint.warm_start.options import AxisOrder
 from paceline.errors import MismatchError
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -18,7 +18,8 @@ def from_kernel(kernel: Tensor, layer: nn.Module | None = None) -> Tensor:
     return kernel.permute(-1, -2, *range(kernel.ndim - 2))
 
 
-def permuted(old: Tensor, order: Order, what: str) -> Tensor:
+def permuted(old: Tensor, order: AxisOrder, what: str) -> Tensor:
+    """`old` with its axes in `order`. `what` names the tensor in the error, if the number of axes differs."""
     if len(order) != old.ndim:
         raise MismatchError(
             f"Cannot warm start {what}: transpose gives the order {order}, but the source has the shape "
@@ -50,6 +51,7 @@ def fitted(old: Tensor, fresh: Tensor, rows: Tensor | None, what: str, is_transp
 
 
 def check_rows(rows: Tensor, available: int, shape: tuple[int, ...], what: str) -> None:
+    """Raises unless `rows` has a number for each row of `shape`, and each is below `available`."""
     if not shape or len(rows) != shape[0]:
         raise MismatchError(
             f"Cannot warm start {what}: rows has {len(rows)} numbers, but the model has the shape "

@@ -12,10 +12,11 @@ from paceline.tensors.inventory import own_name
 
 Pattern = str | re.Pattern[str]
 Patterns = Pattern | Iterable[Pattern]
-Order = tuple[int, ...]
+AxisOrder = tuple[int, ...]
 
 
 def patterns(option: str, given: Any) -> list[re.Pattern[str]]:
+    """Compiles one pattern or several. `option` names the argument in errors."""
     if given is None:
         return []
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
@@ -43,6 +44,7 @@ def matches(pattern: re.Pattern[str], name: str) -> bool:
 
 
 def renames(given: Any) -> dict[str, str]:
+    """Checks the argument `rename`, and returns the source's prefix for each of the model's."""
     mapping = _mapping("rename", given, "{'encoder.': 'backbone.'}, from the model's prefixes to the source's")
     for new, old in mapping.items():
         if not isinstance(old, str):
@@ -57,7 +59,10 @@ def under(prefix: str, names: Iterable[str]) -> list[str]:
 
 
 def renamed(name: str, new: str, old: str) -> str:
-    """A dot on one side alone is forgiven, so `{"encoder": ""}` and `{"": "module"}` mean what they seem to."""
+    """`name` with its prefix `new` replaced by `old`.
+
+    A dot on one side alone is forgiven, so `{"encoder": ""}` and `{"": "module"}` mean what they seem to.
+    """
     rest = name.removeprefix(new)
     if not rest or not (rest.startswith(".") or new.endswith(".") or not new):
         return old + rest
@@ -65,14 +70,15 @@ def renamed(name: str, new: str, old: str) -> str:
 
 
 def row_maps(given: Any) -> dict[str, Tensor]:
+    """Checks the argument `rows`, and returns each list of row numbers as an int64 tensor."""
     maps = {}
     for name, rows in _mapping("rows", given, "{'embedding.weight': [0, 2, -1]}").items():
         try:
             numbers = torch.as_tensor(rows, device="cpu")
-            is_sound = numbers.ndim == 1 and _kind_is_whole(numbers) and bool((numbers.long() >= -1).all())
+            is_valid = numbers.ndim == 1 and _has_integer_dtype(numbers) and bool((numbers.long() >= -1).all())
         except (TypeError, ValueError, RuntimeError):
-            is_sound = False
-        if not is_sound:
+            is_valid = False
+        if not is_valid:
             raise UsageError(
                 f"WarmStart's rows for {name!r} is not a list of row numbers. For each of the model's rows, give "
                 "the number of the source's row as an integer, or -1 to keep the fresh one."
@@ -81,12 +87,12 @@ def row_maps(given: Any) -> dict[str, Tensor]:
     return maps
 
 
-def _kind_is_whole(numbers: Tensor) -> bool:
+def _has_integer_dtype(numbers: Tensor) -> bool:
     return not (numbers.is_floating_point() or numbers.is_complex() or numbers.dtype == torch.bool)
 
 
-def orders(given: Any) -> dict[re.Pattern[str], Order | None]:
-    """For each pattern of `transpose`, its order of axes. None is a kernel's."""
+def orders(given: Any) -> dict[re.Pattern[str], AxisOrder | None]:
+    """For each pattern of `transpose`, its order of axes. None means that of a TensorFlow kernel."""
     if isinstance(given, bool):
         return {}
     if not isinstance(given, Mapping):

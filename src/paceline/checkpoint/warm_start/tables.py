@@ -14,7 +14,7 @@ from paceline.tensors.tables.table import Table
 
 
 def for_table(old: Tensor | Rows, table: Table, rows: Tensor | None, what: str) -> Rows:
-    """What `table.adopt` takes: weights alone, which stay in the source until they are read."""
+    """The rows to load into `table`, without optimizer state. They stay in the source until they are read."""
     if isinstance(old, Tensor):
         if old.is_meta or not old.is_floating_point() or old.ndim != 2:
             held = "no values" if old.is_meta else f"{old.dtype}{list(old.shape)}"
@@ -33,7 +33,7 @@ def for_table(old: Tensor | Rows, table: Table, rows: Tensor | None, what: str) 
 
 
 def for_tensor(old: Rows, fresh: Tensor, rows: Tensor | None, what: str) -> Tensor:
-    """Only the rows that are taken are read, so the table may be of any size."""
+    """A table's rows as the value of an ordinary tensor. It reads only those taken, so the table may be huge."""
     _check_shape(old, fresh, rows, what, may_resize=False)
     if rows is None:
         return fitted(old[:], fresh, None, what, is_transposed=False)
@@ -43,7 +43,7 @@ def for_tensor(old: Rows, fresh: Tensor, rows: Tensor | None, what: str) -> Tens
 
 
 def are_equal(first: Tensor | Rows, other: Tensor | Rows) -> bool:
-    """For two fitted values. Equal sources give their pieces in one order."""
+    """Whether two fitted values are equal. It relies on equal sources giving their pieces in one order."""
     if isinstance(first, Tensor) or isinstance(other, Tensor):
         return isinstance(first, Tensor) and isinstance(other, Tensor) and torch.equal(first, other.to(first.dtype))
     return (first.spec, first.touched) == (other.spec, other.touched) and all(
@@ -83,21 +83,25 @@ class _Rearranged(Rows):
 
     def __init__(self, old: Rows, rows: Tensor, fresh: Rows) -> None:
         super().__init__(fresh.spec, touched=min(int((rows >= 0).sum()) + fresh.touched, len(rows)))
-        self._old, self._rows, self._fresh = old, rows, fresh
+        self._old = old
+        self._rows = rows
+        self._fresh = fresh
 
     def pieces(self) -> Iterator[RowBlock]:
-        (wanted, takers), is_owed, step = self._rows.sort(), self._rows >= 0, self.spec.piece_rows
+        wanted, targets = self._rows.sort()
+        is_pending = self._rows >= 0
+        step = self.spec.piece_rows
         for piece in self._old.pieces():
             # Several rows may take one: those from `first` on, in the sorted order.
             first = torch.searchsorted(wanted, piece.ids)
             counts = torch.searchsorted(wanted, piece.ids, right=True) - first
             sources = torch.repeat_interleave(counts)
-            ids = takers[torch.arange(len(sources)) + (first - counts.cumsum(0) + counts)[sources]]
-            is_owed[ids] = False
+            ids = targets[torch.arange(len(sources)) + (first - counts.cumsum(0) + counts)[sources]]
+            is_pending[ids] = False
             for start in range(0, len(ids), step):
                 yield RowBlock(ids[start : start + step], piece.values[sources[start : start + step]], {})
         for start in range(0, len(self), step):
-            if len(ids := is_owed[start : start + step].nonzero()[:, 0] + start):
+            if len(ids := is_pending[start : start + step].nonzero()[:, 0] + start):
                 yield RowBlock(ids, initial_rows(self._old.spec, self._rows[ids]), {})
         for piece in self._fresh.pieces():
             if (kept := self._rows[piece.ids] < 0).any():

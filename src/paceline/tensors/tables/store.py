@@ -1,4 +1,4 @@
-"""Touched rows in memory, with their optimizer's state: a server's share of a table, or a lone process's whole."""
+"""Touched rows in memory, with their optimizer state: a server's share of a table, or all of it without servers."""
 
 import threading
 from collections.abc import Iterator
@@ -12,22 +12,26 @@ from torch import Tensor, optim
 from paceline.tensors.row_sums import gather
 from paceline.tensors.tables.index import Index
 from paceline.tensors.tables.rows import RowBlock, Rows, Spec, initial_rows
-from paceline.tensors.tables.updates import RULES, Options
+from paceline.tensors.tables.updates import RULES, GroupOptions
 
 _lock = threading.Lock()
-"""Between the thread that changes a store and one that reads its snapshot."""
+"""Guards a store's arrays and snapshots, between the thread that changes it and one that reads a snapshot."""
 
 
 class RowStore(Rows):
+    """A table's touched rows and their optimizer state, in arrays that grow. A server's shard or a `Table` holds it."""
+
     def __init__(self, spec: Spec, steps: int = 0) -> None:
         super().__init__(spec, steps)
         self._index = Index()
-        self._ids, self._values = torch.empty(0, dtype=torch.int64), torch.empty(0, spec.width, dtype=self.dtype)
+        self._ids = torch.empty(0, dtype=torch.int64)
+        self._values = torch.empty(0, spec.width, dtype=self.dtype)
         self._state: dict[str, Tensor] = {}
         self._snapshots: WeakSet[_RowSnapshot] = WeakSet()
 
     @classmethod
     def of(cls, rows: Rows) -> "RowStore":
+        """A store with a copy of `rows`."""
         rows = rows.frozen()
         store = cls(rows.spec, rows.steps)
         for piece in rows.pieces():
@@ -35,7 +39,7 @@ class RowStore(Rows):
         return store
 
     def read(self, ids: Tensor, keep: bool = False) -> Tensor:
-        """With `keep`, new rows are stored, since their update is about to follow."""
+        """The rows of distinct `ids`. With `keep`, new ones are stored, since their update is about to follow."""
         slots = self._slots(ids) if keep else torch.from_numpy(self._index.find(ids.numpy()))
         if keep or bool((found := slots >= 0).all()):
             return gather(self._values, slots)
@@ -44,20 +48,22 @@ class RowStore(Rows):
         return values
 
     def write(self, piece: RowBlock) -> None:
+        """Sets the piece's rows and their optimizer state, and adds those that are new."""
         slots = self._slots(piece.ids, fill=False)
         with _lock:
-            self._set_aside(slots)
+            self._copy_for_snapshots(slots)
             self._values[slots] = piece.values
             for name, values in piece.state.items():
                 self._column(name)[slots] = values
 
-    def update(self, gradient: Tensor, kind: type[optim.Optimizer], options: Options) -> None:
-        """From a coalesced sparse gradient."""
-        (rule, names), slots = RULES[kind], self._slots(gradient.indices()[0])
+    def update(self, gradient: Tensor, kind: type[optim.Optimizer], options: GroupOptions) -> None:
+        """Takes one step of the optimizer `kind` on the rows of a coalesced sparse gradient."""
+        rule, names = RULES[kind]
+        slots = self._slots(gradient.indices()[0])
         values = -gradient.values() if options.get("maximize") else gradient.values()
         self.steps += 1
         with _lock:
-            self._set_aside(slots)
+            self._copy_for_snapshots(slots)
             state = {name: gather(self._column(name), slots) for name in names}
             moved = gather(self._values, slots)
             rule(moved, values, state, options, self.steps)
@@ -75,15 +81,16 @@ class RowStore(Rows):
         return self.frozen().pieces()
 
     def piece(self, slots: Tensor) -> RowBlock:
+        """A copy of the rows in `slots`, with their ids and optimizer state."""
         state = {name: column.index_select(0, slots) for name, column in self._state.items()}
         return RowBlock(self._ids[slots], self._values.index_select(0, slots), state)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_snapshots": WeakSet()}
 
-    def _set_aside(self, slots: Tensor) -> None:
+    def _copy_for_snapshots(self, slots: Tensor) -> None:
         for snapshot in self._snapshots:
-            snapshot.set_aside(slots)
+            snapshot.copy_rows(slots)
 
     def _column(self, name: str) -> Tensor:
         if name not in self._state:
@@ -92,7 +99,7 @@ class RowStore(Rows):
         return self._state[name]
 
     def _slots(self, ids: Tensor, fill: bool = True) -> Tensor:
-        """For distinct ids. Those that are new get one."""
+        """The slots of distinct `ids`. A new id gets the next one, and with `fill` its initial row."""
         slots = self._index.find(ids.numpy())
         if (new := slots < 0).any():
             fresh, first = ids[torch.from_numpy(new)], self.touched
@@ -111,34 +118,35 @@ class RowStore(Rows):
         return torch.from_numpy(slots)
 
     def _grown(self, column: Tensor, used: int) -> Tensor:
-        """The spare half costs nothing until it is written."""
+        """A copy with room for twice the touched rows. The unused half costs nothing until it is written."""
         grown = _aligned(column, 2 * self.touched)
         grown[:used] = column[:used]
         return grown
 
 
 class _RowSnapshot(Rows):
-    """Copy on write: a row is set aside just before it changes, unless it has been read. So taking one is free."""
+    """A store at one moment, by copy on write: a row that is still unread is copied just before it changes."""
 
     def __init__(self, store: RowStore) -> None:
         super().__init__(store.spec, store.steps, store.touched)
         self._store = store
-        self._is_out = torch.zeros(self.touched, dtype=torch.bool)
-        self._aside: list[RowBlock] = []
+        self._is_copied = torch.zeros(self.touched, dtype=torch.bool)
+        self._copies: list[RowBlock] = []
 
-    def set_aside(self, slots: Tensor) -> None:
+    def copy_rows(self, slots: Tensor) -> None:
+        """Copies those rows in `slots` that are in the snapshot and not yet copied. Call it with `_lock` held."""
         slots = slots[slots < self.touched]
-        if len(slots := slots[~self._is_out[slots]]):
-            self._is_out[slots] = True
-            self._aside.append(self._store.piece(slots))
+        if len(slots := slots[~self._is_copied[slots]]):
+            self._is_copied[slots] = True
+            self._copies.append(self._store.piece(slots))
 
     def pieces(self) -> Iterator[RowBlock]:
         for start in range(0, self.touched, self.spec.piece_rows):
             with _lock:
-                self.set_aside(torch.arange(start, min(start + self.spec.piece_rows, self.touched)))
-                aside, self._aside = self._aside, []
-            if aside:
-                yield _joined(aside)
+                self.copy_rows(torch.arange(start, min(start + self.spec.piece_rows, self.touched)))
+                copies, self._copies = self._copies, []
+            if copies:
+                yield _joined(copies)
 
 
 def _joined(pieces: list[RowBlock]) -> RowBlock:
@@ -152,13 +160,13 @@ def _joined(pieces: list[RowBlock]) -> RowBlock:
 
 
 def _put_rows(column: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """Each row as one item, which is several times quicker than `index_copy_` on narrow rows."""
+    """`column[slots] = rows`, with each row as one item: several times quicker than `index_copy_` on narrow rows."""
     item = f"V{4 * column.shape[1]}"
     column.numpy().view(item).put(slots.numpy(), rows.numpy().view(item))
 
 
 def _aligned(like: Tensor, count: int) -> Tensor:
-    """From NumPy, which asks for huge pages. A row begins with a cache line if its width allows that."""
+    """`count` uninitialized rows like those of `like`, aligned to a cache line. NumPy asks for huge pages."""
     size = count * like.shape[1:].numel() * like.element_size()
     memory = np.empty(size + 128, dtype=np.uint8)
     start = -memory.ctypes.data % 128
