@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn, optim
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from maths.jobs import Job, Layout
@@ -187,3 +188,17 @@ def test_mistakes_are_named(tmp_path):
             predict(to=tmp_path)
     with pytest.raises(paceline.CheckpointError, match="do not exist"):
         list(paceline.read_predictions(tmp_path / "elsewhere"))
+
+
+def test_a_folder_is_not_resumed_after_a_change_in_any_row_that_a_sampler_selects(tmp_path):
+    rows, changed = list(range(100, 200)), X.clone()
+    changed[150] += 1
+    with paceline.Session(Net()) as session:
+
+        def predict(data):
+            loader = DataLoader(TensorDataset(data), 8, sampler=rows)
+            return torch.stack([row["logits"] for row in session.predict(loader, keys="logits", to=tmp_path)])
+
+        assert_close(predict(X), expected()["logits"][rows])
+        with pytest.raises(paceline.UsageError, match="other data, weights or options"):
+            predict(changed)

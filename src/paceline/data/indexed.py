@@ -108,7 +108,8 @@ class ArraySource(_Indexed):
 
     def digest(self) -> str:
         size, length = self.batch_size, self.length
-        return digest([self._hash(torch.arange(at, min(at + size, length))) for at in range(0, length, size)])
+        batches = (self._order.indices(0, at, min(at + size, length)) for at in range(0, length, size))
+        return digest([self._hash(indices) for indices in batches])
 
     def close(self) -> None:
         pass

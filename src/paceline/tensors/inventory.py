@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from paceline.errors import MismatchError, UsageError
 from paceline.tensors.tables.rows import Rows
-from paceline.tensors.tables.stand_in import TableParameter
+from paceline.tensors.tables.stand_in import StandIn
 from paceline.tensors.tables.table import Table
 
 Kind = Literal["parameter", "buffer", "counter", "table"]
@@ -169,7 +169,7 @@ class Inventory:
         }
 
     def _add(self, name: str, tensor: Tensor, seen: dict[int, int], kind: Kind) -> bool:
-        if isinstance(tensor, TableParameter):
+        if isinstance(tensor, StandIn):
             raise UsageError(f"{name} is tied to a table, whose rows no worker has. Give it a weight of its own.")
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise UsageError(

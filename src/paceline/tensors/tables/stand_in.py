@@ -15,14 +15,15 @@ _HARMLESS = {
 _VIEWS = {"data", "T", "mT", "H", "mH", "real"}
 
 
-class TableParameter(nn.Parameter):
+class StandIn(nn.Parameter):
     """A table's `weight`, which raises when its values are used. A plain meta parameter would ignore writes.
 
-    It is on the meta device, so an optimizer's state for it takes no memory.
+    It is on the meta device, so an optimizer's state for it takes no memory. A model that was saved whole with
+    `torch.save` names this class and its module, so neither can be renamed.
     """
 
     @classmethod
-    def of_shape(cls, rows: int, width: int, requires_grad: bool = True) -> "TableParameter":
+    def of_shape(cls, rows: int, width: int, requires_grad: bool = True) -> "StandIn":
         """The weight for a float32 table of this shape."""
         return cls(torch.empty(rows, width, dtype=torch.float32, device="meta"), requires_grad)
 
@@ -41,10 +42,10 @@ class TableParameter(nn.Parameter):
         return super().__torch_function__(func, types, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return TableParameter.of_shape, (*self.shape, self.requires_grad)
+        return StandIn.of_shape, (*self.shape, self.requires_grad)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TableParameter":
-        return TableParameter.of_shape(self.shape[0], self.shape[1], self.requires_grad)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
+        return StandIn.of_shape(self.shape[0], self.shape[1], self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"the weight of a table of {self.shape[0]} x {self.shape[1]}"

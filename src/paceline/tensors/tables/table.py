@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from paceline.errors import DataError, UsageError
 from paceline.tensors import row_sums, rules
 from paceline.tensors.tables.rows import SMALL, DenseRows, Rows, Spec
-from paceline.tensors.tables.stand_in import TableParameter
+from paceline.tensors.tables.stand_in import StandIn
 from paceline.tensors.tables.store import RowStore
 
 _unnamed = count()
@@ -49,7 +49,7 @@ class Table(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.weight = TableParameter.of_shape(spec.rows, spec.width)
+        self.weight = StandIn.of_shape(spec.rows, spec.width)
         self.spec = spec
         self.name = "weight"
         self.remote: Remote | None = None
@@ -145,7 +145,7 @@ class Table(nn.Module):
         self.gradients = [] if collect else None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and not isinstance(value, TableParameter):
+        if name == "weight" and not isinstance(value, StandIn):
             raise UsageError("A table's weight cannot be replaced. Use its load_state_dict({'weight': rows}).")
         super().__setattr__(name, value)
 
