@@ -25,6 +25,7 @@ app.command()(export.export)
 
 
 def main() -> None:
+    """The entry point. Paceline's own errors are printed without a traceback; a UsageError exits with 2."""
     try:
         app(prog_name="paceline")
     except PacelineError as error:

@@ -11,6 +11,7 @@ from paceline.cli.terminal import plain, table
 
 
 def render(catalog: Catalog) -> Group:
+    """A table of the checkpoints, and under it any damage that was found."""
     rows = (_row(entry, catalog.directory) for entry in catalog.checkpoints)
     parts: list[RenderableType] = [table(("step", "written", "size", "folder", "note"), rows, ("step", "size"))]
     if findings := [finding for entry in catalog.checkpoints for finding in entry.damage]:

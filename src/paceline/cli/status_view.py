@@ -17,6 +17,7 @@ _text = partial(plain, keep="\n")  # A failure may have several lines.
 
 
 def render(status: Status) -> Group:
+    """The job's state, a table of its tasks, and its latest faults."""
     heading = _text(f"{status.state} at step {status.global_step:,}", f"bold {_COLOURS.get(status.state, '')}")
     if status.strategy:
         heading.append_text(_text(f", strategy {status.strategy}"))

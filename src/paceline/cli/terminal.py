@@ -7,12 +7,12 @@ from rich.text import Text
 
 
 def plain(text: str, style: str = "", *, keep: str = "") -> Text:
-    """Control characters are spelt out, apart from those in `keep`."""
+    """`text` with its control characters spelt out, apart from those in `keep`."""
     return Text("".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text), style.strip())
 
 
 def table(headings: Sequence[str], rows: Iterable[Iterable[Text]], numbers: Container[str]) -> Table:
-    """The columns named in `numbers` are aligned to the right."""
+    """A table without borders. The columns named in `numbers` are aligned to the right."""
     made = Table(box=None, pad_edge=False)
     for heading in headings:
         made.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")

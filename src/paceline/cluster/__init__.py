@@ -109,7 +109,7 @@ class Cluster:
         return self._bindable(self.coordinator)
 
     def await_coordinator_name(self) -> None:
-        """So that a name that does not resolve is reported as that, and not as a coordinator out of reach."""
+        """Waits until the coordinator's name resolves, so that a bad name is not taken for a dead coordinator."""
         if not addresses.is_loopback(self._hosts[0]):
             network.resolve(self._hosts[0], self._patience)
 

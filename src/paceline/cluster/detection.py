@@ -1,4 +1,4 @@
-"""Asks every source, and picks the one to follow if they agree."""
+"""Reads every source that can describe a cluster, and picks the one to follow if they agree."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ from paceline.errors import ClusterError
 
 
 def detect(environ: Environ, argv: Sequence[str], explicit: ClusterSpec | None = None) -> ClusterSpec:
+    """The cluster that the first source describes, or a lone process. Raises ClusterError if another disagrees."""
     own = ranked.from_paceline_run(environ)
     starter = None if own else ranked.from_starter(environ)  # What started our launcher did not start this process.
     torchrun = ranked.from_torchrun(environ, starter)

@@ -37,6 +37,8 @@ _LOOKALIKES = {
 
 @dataclass(frozen=True)
 class _Flag:
+    """One flag of the command line, with its value."""
+
     name: str
     """As it was typed, with its dashes."""
     value: str
@@ -66,6 +68,7 @@ class _Flag:
 
 
 def from_flags(argv: Sequence[str]) -> ClusterSpec | None:
+    """The cluster that `--worker_hosts`, `--job_name` and the like describe, or None if they describe none."""
     flags = _parse(argv)
     if not _describe_a_cluster(flags):
         return None
@@ -94,7 +97,10 @@ def from_flags(argv: Sequence[str]) -> ClusterSpec | None:
 
 
 def refuse_flags_without_hosts(argv: Sequence[str]) -> None:
-    """Otherwise every task would train alone. A `--job_name` that is no role is the script's own business."""
+    """Raises if the flags name a task of a cluster but no hosts, since every task would train alone.
+
+    A `--job_name` that is no role is the script's own business.
+    """
     exact = {flag.letters: flag.value for flag in _parse(argv) if flag.is_exact}
     role, index = exact.get("jobname", "").lower(), exact.get("taskindex", "0")
     if role == "ps" or (role == "worker" and index != "0"):

@@ -13,6 +13,8 @@ CHIEFS = ("chief", "master")
 
 @dataclass(frozen=True)
 class ClusterSpec:
+    """One source's description of the job and of this task. `detect` compares them, and `Cluster` takes one."""
+
     source: str
     """As errors name it."""
     role: str = "worker"
@@ -36,6 +38,7 @@ class ClusterSpec:
 
     @property
     def tasks(self) -> int:
+        """How many workers and servers there are. The evaluator is not counted."""
         return self.num_workers + self.num_servers
 
     def __str__(self) -> str:
@@ -46,7 +49,7 @@ class ClusterSpec:
 
 
 def listed(source: str, workers: tuple[str, ...], servers: tuple[str, ...], role: str, index: int) -> ClusterSpec:
-    """From every task's address. Workers need no port, so the coordinator takes the first worker's."""
+    """The spec from every task's address. Workers need no port, so the coordinator takes the first worker's."""
     if role in CHIEFS:
         check_index(source, role, index, 1)
         role = "worker"
@@ -70,7 +73,7 @@ def listed(source: str, workers: tuple[str, ...], servers: tuple[str, ...], role
 
 
 def by_job(source: str, jobs: Mapping[str, tuple[str, ...]], kind: str, index: int) -> ClusterSpec:
-    """From TensorFlow's lists, in which the chief is not among the workers. Here it is the first of them."""
+    """The spec from TensorFlow's lists, in which the chief is not among the workers. Here it is the first of them."""
     chief = jobs.get("chief", ()) + jobs.get("master", ())
     if kind in CHIEFS:
         check_index(source, kind, index, len(chief))
@@ -97,6 +100,7 @@ def _check_reachable(source: str, workers: tuple[str, ...], servers: tuple[str, 
 
 
 def check_index(source: str, role: str, index: int, count: int) -> None:
+    """Raises ClusterError unless `index` is one of the `count` tasks of its role."""
     if index >= count:
         remedy = {0: "Add its address.", 1: "Use index 0.", 2: "Use index 0 or 1."}.get(count)
         remedy = remedy or f"Use an index from 0 to {count - 1}."
@@ -107,4 +111,5 @@ def check_index(source: str, role: str, index: int, count: int) -> None:
 
 
 def counted(count: int, thing: str) -> str:
+    """Such as "1 worker" or "2 workers"."""
     return f"{count} {thing}{'' if count == 1 else 's'}"

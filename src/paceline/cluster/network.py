@@ -16,7 +16,7 @@ _log = logging.getLogger("paceline")
 
 
 def resolve(name: str, patience: float) -> list[str]:
-    """Waits, since a scheduler may publish a task's name only after it has started."""
+    """The IP addresses of `name`. It waits, since a scheduler may publish a task's name only after its start."""
     began, notice = time.monotonic(), 0.0
     while True:
         try:
@@ -55,7 +55,7 @@ def every_interface(*known_as: str) -> str:
 
 
 def first_interface(otherwise: str) -> str:
-    """For a host that knows no other, and so cannot tell which of its addresses they reach."""
+    """This host's first outside address, for when it knows no other host to find a route to."""
     return next(iter(_interfaces()), otherwise)
 
 

@@ -23,6 +23,7 @@ _NODES = re.compile(rf"(?:[\w.-]|{_RANGES})+")
 
 
 def from_paceline_run(environ: Environ) -> ClusterSpec | None:
+    """The cluster from the variables that `paceline run` and `launch` set, or None without them."""
     if not (text := environ.get("PACELINE_COORDINATOR", "").strip()):
         return None
     coordinator = address("PACELINE_COORDINATOR", text)
@@ -39,9 +40,10 @@ def from_paceline_run(environ: Environ) -> ClusterSpec | None:
 
 
 def from_torchrun(environ: Environ, starter: ClusterSpec | None = None) -> ClusterSpec | None:
-    """Also for whatever else sets PyTorch's variables: Kubeflow's PyTorchJob, an indexed Job, a shell script.
+    """The cluster from RANK and WORLD_SIZE, or None without them.
 
-    Where a script copied them from srun or mpirun, that `starter` knows which tasks share a host.
+    Others set these too: Kubeflow's PyTorchJob, an indexed Job, a shell script. Where a script copied them from srun
+    or mpirun, that `starter` knows which tasks share a host.
     """
     if (size := variable(environ, "WORLD_SIZE")) <= 1:
         return None
@@ -73,7 +75,7 @@ def from_torchrun(environ: Environ, starter: ClusterSpec | None = None) -> Clust
 
 
 def from_starter(environ: Environ) -> ClusterSpec | None:
-    """mpirun or srun, if one of them started this very process, and not one torchrun for each of its tasks."""
+    """The cluster from mpirun or srun, if one started this very process, and not a torchrun on each node."""
     in_step = variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     family = next((name for name in _MPI_FAMILIES if variable(environ, f"{name}_SIZE") > 1), None)
     size = variable(environ, f"{family}_SIZE") if family else in_step
@@ -86,7 +88,10 @@ def from_starter(environ: Environ) -> ClusterSpec | None:
 
 
 def from_mpirun(environ: Environ, family: str) -> ClusterSpec:
-    """MPI names no host, so the coordinator is empty if the job has several and nothing else names the first."""
+    """The cluster from one MPI `family` of variables.
+
+    MPI names no host, so the coordinator is empty if the job has several and nothing else names the first.
+    """
     source, size = f"mpirun ({family}_RANK, {family}_SIZE)", variable(environ, f"{family}_SIZE")
     rank = number(f"{family}_RANK", environ.get(f"{family}_RANK", ""))
     local_tasks = variable(environ, f"{family}_LOCAL_SIZE", "MPI_LOCALNRANKS")
@@ -107,6 +112,7 @@ def from_mpirun(environ: Environ, family: str) -> ClusterSpec:
 
 
 def no_first_host(mpirun: ClusterSpec) -> str:
+    """The error message for an MPI job on several hosts that does not name the first."""
     return (
         f"{mpirun.source} started {mpirun.tasks} tasks, but does not say on which host rank 0 runs. Give every task "
         "that host's name, not localhost, as MASTER_ADDR: `-x MASTER_ADDR=node1` with Open MPI, "
@@ -115,7 +121,7 @@ def no_first_host(mpirun: ClusterSpec) -> str:
 
 
 def refuse_rank_without_size(environ: Environ) -> None:
-    """Some launchers give the size only to an MPI library. Otherwise every task would train alone."""
+    """Raises if a launcher gave this task a rank but no size, since every task would train alone."""
     for name in ("PMIX_RANK", "PMI_RANK", "PMI_ID"):
         if rank := variable(environ, name):
             raise ClusterError(
@@ -125,7 +131,7 @@ def refuse_rank_without_size(environ: Environ) -> None:
 
 
 def from_srun(environ: Environ) -> ClusterSpec | None:
-    """sbatch and salloc set SLURM_NTASKS too, but only a step has really started that many tasks."""
+    """The cluster of a Slurm step, or None. sbatch and salloc set SLURM_NTASKS too, but start only one task."""
     is_step = any(environ.get(name) for name in ("SLURM_STEP_ID", "SLURM_STEP_NODELIST"))
     if not is_step or not environ.get("SLURM_PROCID") or ("SLURM_PTY_PORT" in environ and os.isatty(0)):
         return None

@@ -15,6 +15,7 @@ _EXAMPLE = '{"cluster": {"worker": ["node-a:2222", "node-b:2222"]}, "task": {"ty
 
 
 def from_tf_config(environ: Environ) -> ClusterSpec | None:
+    """The cluster that TF_CONFIG describes, or None if it is unset or describes a lone worker."""
     if not (text := environ.get("TF_CONFIG", "").removeprefix("\ufeff").strip()):
         return None
     parsed = _parse(text)

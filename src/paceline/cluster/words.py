@@ -12,6 +12,7 @@ Environ = Mapping[str, str]
 
 
 def one_of(what: str, value: object, choices: Collection[str]) -> str:
+    """`value` in lower case, if it is among `choices`. The error begins with `what`, and suggests a near one."""
     if (word := str(value).strip().lower()) in choices:
         return word
     near = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(word, choices, 1))
@@ -19,6 +20,7 @@ def one_of(what: str, value: object, choices: Collection[str]) -> str:
 
 
 def number(name: str, value: object) -> int:
+    """`value` as a whole number from 0. The error calls it `name`."""
     if not ((text := str(value).strip()).isdecimal() and len(text) < 20):
         raise ClusterError(f"{name} is {value!r}. Use a whole number from 0.")
     return int(text)
@@ -30,7 +32,7 @@ def variable(environ: Environ, *names: str, default: int = 0) -> int:
 
 
 def address(name: str, text: str) -> str:
-    """In one spelling, so that two sources can be compared."""
+    """`host:port` in one spelling, so that two sources can be compared. Errors call it `name`."""
     try:
         host, port = addresses.split(text.lower())
     except ClusterError as error:
@@ -47,7 +49,7 @@ def address(name: str, text: str) -> str:
 
 
 def address_list(name: str, given: object) -> tuple[str, ...]:
-    """From a sequence, a string with commas or spaces between addresses, or a map from index to address."""
+    """Addresses from a sequence, a string with commas or spaces between them, or a map from index to address."""
     if isinstance(given, Mapping):
         by_index = {number(f"An index of {name}", key): value for key, value in given.items()}
         if missing := [index for index in range(len(given)) if index not in by_index]:

@@ -25,6 +25,8 @@ _BACKLOG = 4
 
 @dataclass
 class Scoring:
+    """What the evaluator scores checkpoints with, and how often."""
+
     open: Callable[[str, str], Session]
     """A session with `hooks` that reads one checkpoint; of the directory and the checkpoint's URL."""
     data: Any
@@ -34,6 +36,8 @@ class Scoring:
 
 
 class Evaluator:
+    """Scores checkpoints as they appear, and sends the workers its heartbeat, an early stop and the final scores."""
+
     def __init__(self, follower: TrainingWatcher, notes: Notes, scoring: Scoring) -> None:
         self._follower, self._notes, self._scoring = follower, notes, scoring
         self._scores: dict[str, Any] = {}
@@ -43,7 +47,7 @@ class Evaluator:
         self._beats = Timer(None, min(1.0, Settings.read().patience / 4))
 
     def run(self) -> dict[str, Any]:
-        """The scores of the last checkpoint."""
+        """Scores checkpoints until the workers' call has ended, and gives the scores of the last."""
         follower = self._follower
         while True:
             manifests = follower.look()

@@ -18,7 +18,7 @@ _log = logging.getLogger("paceline")
 
 
 class EvaluatorClient(Hook):
-    """Says when training begins and ends, since there may be an evaluator of which the workers do not know.
+    """Announces when training begins and ends, since there may be an evaluator of which the workers do not know.
 
     For one that they await, it has a checkpoint written whenever `saves` is due, and passes on its stop.
     """
@@ -45,7 +45,7 @@ class EvaluatorClient(Hook):
             session.request_stop()
 
     def announce_end(self, session: Session, failure: str = "") -> None:
-        """Every worker calls it, so it is done whoever dies."""
+        """Records the call's final step, or its failure. Every worker calls it, so it is done whoever dies."""
         if not self._notes.read("ended"):
             assert session.store is not None
             replace(self._training, time=time.time(), final_step=session.global_step, failure=failure).write(

@@ -16,6 +16,8 @@ _log = logging.getLogger("paceline")
 
 @dataclass(frozen=True)
 class Goal:
+    """The limits that one training call was given. None is no limit."""
+
     epochs: int | None
     steps: int | None
     max_steps: int | None
@@ -28,6 +30,7 @@ class Goal:
 
     @property
     def is_open(self) -> bool:
+        """Whether no limit was given."""
         return self == Goal(None, None, None)
 
 
@@ -40,7 +43,7 @@ class _Unfinished:
 
 
 class StopAtGoal(Hook):
-    """Its state is the call that is under way, so a checkpoint tells a restart from a further call."""
+    """Stops at the goal's step. Its state is the call under way, so a checkpoint tells a restart from a new call."""
 
     def __init__(self, goal: Goal, call: int) -> None:
         """`call` counts this process's training calls on the directory."""

@@ -1,7 +1,7 @@
 """What the workers and an evaluator tell each other about one training call.
 
-The directory holds what must outlast the job, or reach an evaluator that sees no cluster. The job's board
-holds what must not be taken for an earlier job's.
+The directory holds what must outlast the job, or reach an evaluator that sees no cluster. The job notes hold what
+must not be taken for an earlier job's.
 """
 
 from typing import Any, Literal
@@ -35,11 +35,13 @@ class Training(msgspec.Struct, frozen=True):
     failure: str = ""
 
     def write(self, store: str) -> None:
+        """Replaces the file in the directory `store`."""
         with attempt(f"write {store}/{TRAINING}"):
             Folder.at(store).replace(TRAINING, msgspec.json.encode(self))
 
     @classmethod
     def read(cls, store: str) -> "Training | None":
+        """The record in the directory `store`; None if it is missing or damaged."""
         with attempt(f"read {store}/{TRAINING}"):
             data = Folder.at(store).read(TRAINING)
         try:
@@ -49,22 +51,26 @@ class Training(msgspec.Struct, frozen=True):
 
 
 class Notes:
-    """The board, for the `number`th training call of the script. A lone process has none, and reads nothing."""
+    """The job notes about the script's `number`th training call. A lone process has none, and reads nothing."""
 
     def __init__(self, cluster: Cluster, number: int) -> None:
         self.board, self._number = JobNotes(cluster) if cluster.coordinator else None, number
 
     def post(self, topic: Topic, note: bytes = b"yes") -> None:
+        """Leaves a note on `topic` with the coordinator."""
         if self.board:
             self.board.post(f"estimator/{self._number}/{topic}", note)
 
     def read(self, topic: Topic) -> bytes | None:
+        """The note on `topic`, or None if there is none yet."""
         return self.board.read(f"estimator/{self._number}/{topic}") if self.board else None
 
     def is_reachable(self) -> bool:
+        """Whether there is a coordinator, and it answers now."""
         return self.board is not None and self.board.is_reachable()
 
     def close(self) -> None:
+        """Drops the connection to the coordinator."""
         if self.board:
             self.board.close()
 

@@ -18,6 +18,8 @@ _FOR_READING = ("model", "loss", "metrics", "precision", "seed", "device")
 
 
 class SessionFactory:
+    """Holds an Estimator's `model_fn` and options, and opens a Session for each of its calls."""
+
     def __init__(self, model_fn: ModelFunction, params: Any, options: Mapping[str, Any], cluster: Cluster) -> None:
         try:
             inspect.signature(model_fn).bind(params)
@@ -31,7 +33,7 @@ class SessionFactory:
         self._options = {**options, "hooks": listed(options.get("hooks"))}
 
     def keywords(self, hooks: Iterable[Hook] | Hook | None = ()) -> dict[str, Any]:
-        """Of a Session on a new model, with the hooks from all three places."""
+        """Calls `model_fn` for a Session's keywords. The hooks are its own, then the Estimator's, then `hooks`."""
         made: object = self._model_fn(self._params)
         if not isinstance(made, Mapping) or "model" not in made:
             what = f"the keys {list(made)}" if isinstance(made, Mapping) else f"a {type(made).__name__}"
@@ -43,27 +45,30 @@ class SessionFactory:
         return {**made, **self._options, "hooks": every_hook}
 
     def trainer(self, keywords: Mapping[str, Any], directory: str, hooks: list[Hook]) -> Session:
+        """Opens a Session that trains, and saves in `directory`."""
         return Session(**{**keywords, "hooks": hooks}, directory=directory, cluster=self.cluster)
 
     def reader(self, keywords: Mapping[str, Any], directory: str, checkpoint: Which, hooks: list[Hook]) -> Session:
+        """Opens a Session that only evaluates or predicts, with the weights of one checkpoint."""
         kept = {key: value for key, value in keywords.items() if key in _FOR_READING}
         cluster = Cluster.detect({}, ()) if self.cluster.role == "evaluator" else self.cluster  # It works alone.
         return Session(**kept, directory=directory, checkpoint=checkpoint, hooks=hooks, cluster=cluster)
 
 
 def listed(hooks: Iterable[Hook] | Hook | None) -> list[Hook]:
+    """A list from any form of `hooks`: None, one hook, or several."""
     if hooks is None:
         return []
     return list(hooks) if isinstance(hooks, Iterable) else [hooks]
 
 
 def with_defaults(hooks: list[Hook], kinds: Iterable[type[Hook]] = (StopOnNan, Log, Summaries)) -> list[Hook]:
-    """The Session adds `Checkpoint` by itself."""
+    """`hooks`, and a new hook of each of `kinds` that they lack. The Session adds `Checkpoint` by itself."""
     return [*hooks, *(kind() for kind in kinds if not any(isinstance(hook, kind) for hook in hooks))]
 
 
 def listening(hooks: list[Hook], *events: str) -> list[Hook]:
-    """Those that do something at one of `events`, and so belong in a session that does not train."""
+    """The hooks that do something at one of `events`, and so belong in a session that does not train."""
     heard = [hook for hook in hooks if any(getattr(type(hook), e, None) is not getattr(Hook, e) for e in events)]
     return [hook for hook in heard if not isinstance(hook, Evaluate)]
 

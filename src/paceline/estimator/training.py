@@ -27,6 +27,8 @@ _log = logging.getLogger("paceline")
 
 @dataclass(frozen=True)
 class Validation:
+    """The data that `train_and_evaluate` scores, and how often."""
+
     data: Any
     batch_size: int | None
     every_steps: int | None
@@ -34,7 +36,7 @@ class Validation:
 
 
 class _Validate(Evaluate):
-    """Its last evaluation comes before the session closes, so that every worker can return the scores."""
+    """Evaluates during training, and a last time before the session closes, so every worker returns the scores."""
 
     def end(self, session: HookSession) -> None: ...
 
@@ -44,6 +46,8 @@ class _Validate(Evaluate):
 
 
 class TrainingCall:
+    """One call of `train` or `train_and_evaluate`. Workers train in it, and an evaluator follows them."""
+
     calls: ClassVar[Counter[str]] = Counter()
     """By directory. Every task runs the same script, so these counts name a call across the job."""
 
@@ -68,7 +72,7 @@ class TrainingCall:
         self._call, self._notes = self.calls[directory], Notes(recipe.cluster, self.calls.total())
 
     def run(self, data: Any, batch_size: int | None, shuffle: bool | None) -> dict[str, Any]:
-        """The final scores, if there is validation data."""
+        """Does this task's part, and gives the final scores if there is validation data."""
         with closing(self._notes):
             if self._recipe.cluster.role == "evaluator":
                 return self._follow()
@@ -136,7 +140,7 @@ class TrainingCall:
         return self._recipe.reader(self._keywords, directory, checkpoint, self._listeners)
 
     def _check_judges(self) -> None:
-        """Now, and not after the first hour of training."""
+        """Checks what the ranking hooks watch now, and not after the first hour of training."""
         evaluations = [hook for hook in (*self._hooks, self._validate) if isinstance(hook, Evaluate)]
         for judge in (hook for hook in self._hooks if isinstance(hook, Judge)):
             watched = [evaluation for evaluation in evaluations if evaluation.name == judge.name]

@@ -1,4 +1,4 @@
-"""How an evaluator task follows one training call of the workers, through the directory and the job's board."""
+"""How an evaluator task follows one training call of the workers, through the directory and the job notes."""
 
 import logging
 import time
@@ -37,7 +37,7 @@ class TrainingWatcher:
         return 0 if self.training.call > self._call else self.training.final_step
 
     def look(self) -> list[Manifest]:
-        """The checkpoints, newest first."""
+        """Reads how the call stands now, and gives the checkpoints, newest first."""
         if not self._has_begun and self._notes.is_reachable() and self._notes.read("begun"):
             assert self._notes.board is not None
             # The workers have written the file by now, so a host that lacks it shares no disk with them.
@@ -54,9 +54,11 @@ class TrainingWatcher:
         return manifests
 
     def is_final(self, manifests: list[Manifest]) -> bool:
+        """Whether the call has ended, and the newest of `manifests` is its last checkpoint."""
         return self.final_step is not None and bool(manifests) and manifests[0].step >= self.final_step
 
     def pause(self) -> None:
+        """Sleeps until the next look. Raises ClusterError once the workers have been silent for too long."""
         quiet = time.monotonic() - self._since
         if quiet > self._notice:
             _log.info("The evaluator has waited %.0f s for the workers to write to %s.", quiet, self.store)
@@ -72,6 +74,7 @@ class TrainingWatcher:
         time.sleep(POLL_SECONDS if Folder.at(self.store).is_local or self._notes.board else _STORE_POLL_SECONDS)
 
     def wait_for_end(self) -> None:
+        """Returns once the call's last checkpoint has been written."""
         while not self.is_final(self.look()):
             self.pause()
 

@@ -65,11 +65,14 @@ class Hook:
     chief_only: bool = False
     """Runs on one worker at a time. `begin` is called on each worker that takes that role."""
 
-    def begin(self, session: Any) -> None: ...
+    def begin(self, session: Any) -> None:
+        """The session has opened, or for a `chief_only` hook, this worker has become the chief."""
 
-    def before_step(self, session: Any) -> None: ...
+    def before_step(self, session: Any) -> None:
+        """Before each update, whether or not it will be applied."""
 
-    def after_step(self, session: Any, step: Step) -> None: ...
+    def after_step(self, session: Any, step: Step) -> None:
+        """After each update. `step.applied` says whether it counted."""
 
     def between_steps(self, session: Any) -> None:
         """Once the script has done all that follows a step, and before any checkpoint of it."""
@@ -77,22 +80,29 @@ class Hook:
     def with_scores(self, session: Any, name: str, scores: dict[str, Any], model: nn.Module, step: int) -> None:
         """On any one worker whose `model` has the weights that earned `scores`; on another if that one dies."""
 
-    def after_predict(self, session: Any, rows: int, total: int | None) -> None: ...
+    def after_predict(self, session: Any, rows: int, total: int | None) -> None:
+        """On the worker that gets the predictions, after each piece. `rows` counts all so far."""
 
-    def after_evaluate(self, session: Any, name: str, scores: dict[str, Any]) -> None: ...
+    def after_evaluate(self, session: Any, name: str, scores: dict[str, Any]) -> None:
+        """On each worker that took part in the evaluation `name`. `session.scored_step` is the weights' step."""
 
-    def after_save(self, session: Any, path: str) -> None: ...
+    def after_save(self, session: Any, path: str) -> None:
+        """On the worker that wrote the checkpoint at `path`."""
 
-    def end(self, session: Any) -> None: ...
+    def end(self, session: Any) -> None:
+        """The session is about to close. An error skips this."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Is checkpointed, and sent to workers that join."""
+        """The hook's state, which is checkpointed, and sent to workers that join."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores what `state_dict` gave. It is not called for an empty state."""
 
 
 class Hooks:
+    """A session's hooks, in order. Each one's state is keyed by its class name and a count, as in "Log 1"."""
+
     def __init__(self, hooks: Iterable[Hook]) -> None:
         self._by_key: dict[str, Hook] = {}
         self._begun: set[str] = set()
@@ -110,6 +120,10 @@ class Hooks:
         return bool(self._by_key)
 
     def fire(self, event: str, session: HookSession, leading: bool, *arguments: object) -> None:
+        """Calls the method `event` of each hook, after its `begin` if that is still to come.
+
+        Unless `leading`, it skips the `chief_only` hooks. `with_scores` goes to every hook, begun or not.
+        """
         for key, hook in self._by_key.items():
             if event == "with_scores":
                 getattr(hook, event)(session, *arguments)
@@ -121,12 +135,15 @@ class Hooks:
                     getattr(hook, event)(session, *arguments)
 
     def have_state(self) -> bool:
+        """Whether any hook has something to save."""
         return any(hook.state_dict() for hook in self._by_key.values())
 
     def state_dict(self, chief_only: bool = False) -> dict[str, Any]:
+        """The states of all the hooks, or of the `chief_only` ones."""
         return {key: hook.state_dict() for key, hook in self._by_key.items() if hook.chief_only or not chief_only}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Gives each hook its state, if `state` has one for it."""
         for key, hook in self._by_key.items():
             if state.get(key):
                 hook.load_state_dict(state[key])

@@ -41,6 +41,7 @@ class Checkpoint(Hook):
 
 
 def with_checkpoint(hooks: list[Hook], has_directory: bool) -> tuple[list[Hook], Retention]:
+    """`hooks` with a default `Checkpoint` if a directory needs one, and the rule for which checkpoints stay."""
     given = [hook for hook in hooks if isinstance(hook, Checkpoint)]
     if given and not has_directory:
         raise UsageError('The Checkpoint hook has nowhere to save. Give the Session a directory="runs/name".')

@@ -14,6 +14,8 @@ _log = logging.getLogger("paceline")
 
 @dataclass
 class _Record:
+    """The state of `EarlyStopping`. Its fields are stored in checkpoints."""
+
     by: str
     best: tuple[float, ...] | None = None
     best_step: int = 0
@@ -41,6 +43,7 @@ class EarlyStopping(Judge):
 
     @property
     def has_stopped(self) -> bool:
+        """Whether `patience` has run out."""
         return self._record.waited >= self._patience
 
     def begin(self, session: HookSession) -> None:

@@ -81,6 +81,7 @@ class Evaluate(Hook):
         return self._scored == (session.history, session.global_step)
 
     def run(self, session: HookSession) -> dict[str, Any]:
+        """Evaluates now, and gives the scores."""
         scores = session.evaluate(
             self._data, self._batch_size, self.metrics, model=self._model, fn=self._fn, name=self.name
         )

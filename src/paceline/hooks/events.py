@@ -16,11 +16,11 @@ _UPLOAD_BYTES = 2**20
 
 
 class EventWriter:
-    """Has no thread and keeps no file open.
+    """Writes the points of one run for `Summaries`. It has no thread and keeps no file open.
 
-    It uses TensorBoard's record writer, since its `EventFileWriter` imports TensorFlow where that is installed,
-    and cannot write through fsspec then. Readers take the files in order of their names, and at a START event
-    drop every point from its step on: that is how a history that was rolled back goes away.
+    It uses TensorBoard's record writer, since its `EventFileWriter` imports TensorFlow where that is installed, and
+    cannot write through fsspec then. Readers take the files in order of their names, and at a START event drop every
+    point from its step on: that is how a history that was rolled back goes away.
     """
 
     def __init__(self, folder: Folder) -> None:
@@ -31,10 +31,12 @@ class EventWriter:
         """None until a START has been written."""
 
     def drop_from(self, step: int) -> None:
+        """Has readers drop the points that were written for `step` and later."""
         self._pending += _record(step=step, session_log={"status": "START"})
         self._next_step = step
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
+        """Buffers one step's values. If that step was written before, they replace it and all after it."""
         if self._next_step is None or step < self._next_step:
             self.drop_from(step)
         points = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
@@ -42,7 +44,7 @@ class EventWriter:
         self._next_step = step + 1
 
     def flush(self) -> None:
-        """After a failure the points are lost, and the next one starts a new file."""
+        """Writes the buffered points. After a failure they are lost, and the next one starts a new file."""
         pending, self._pending = self._pending, b""
         if not pending:
             return
@@ -64,7 +66,7 @@ class EventWriter:
         self._file, self._next_step = file, next_step
 
     def last_step(self) -> int | None:
-        """Of the last point that any writer added."""
+        """The step of the last point that any writer added."""
         with attempt(f"read the summaries in {self._folder.url}"):
             for file in reversed(self._files()):
                 if steps := [e.step for e in events_in(self._folder.read(file) or b"") if e.HasField("summary")]:

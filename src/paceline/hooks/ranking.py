@@ -30,7 +30,7 @@ class Ranking:
                 raise _unknown(name, metrics)
 
     def rank(self, scores: Mapping[str, Any]) -> tuple[float, ...] | None:
-        """None if the first place is NaN, which never wins. A NaN tie-break loses the tie."""
+        """The tuple to compare. None if its first entry is NaN, which never wins; a later NaN loses the tie."""
         known = scalars(scores)
         if self._function:
             places = self._call(self._function, scores)
@@ -53,7 +53,7 @@ class Ranking:
 
 
 class Judge(Hook):
-    """A hook that ranks the evaluations of one name."""
+    """The base of `KeepBest` and `EarlyStopping`, which rank the evaluations of one name."""
 
     def __init__(self, by: By, name: str) -> None:
         self.ranking, self.name = Ranking(by), folder_name(name)

@@ -18,7 +18,7 @@ _LONGEST_VECTOR = 100
 
 
 class OwnValues:
-    """A dict of functions of the session, or one function that returns a dict."""
+    """The `values` of `Log` and `Summaries`: a dict of functions of the session, or one that returns a dict."""
 
     def __init__(self, values: Values | None) -> None:
         self._values = {} if values is None else values
@@ -29,6 +29,7 @@ class OwnValues:
             _check_function("values", self._values)
 
     def read(self, session: HookSession) -> dict[str, Any]:
+        """Calls the functions. A tensor with no dimensions becomes a number."""
         if isinstance(self._values, Mapping):
             return {name: _plain(function(session)) for name, function in self._values.items()}
         found: object = self._values(session)

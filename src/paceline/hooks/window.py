@@ -8,6 +8,8 @@ from paceline.step.result import Step
 
 
 class Window:
+    """The loss and the counts of the steps since the last report. `Log` and `Summaries` each have one."""
+
     def __init__(self) -> None:
         self.count = self.skipped = 0
         self._total = 0.0
@@ -20,12 +22,14 @@ class Window:
         return session.training_metrics(self)
 
     def add(self, step: Step) -> None:
+        """Counts a step that was applied, or skipped as not finite."""
         self.skipped += step.reason == "nonfinite"
         if step.applied:
             self._total, self.count = self._total + step.loss, self.count + 1
 
     @property
     def loss(self) -> float:
+        """The mean over the applied steps, of which there must be one."""
         return self._total / self.count
 
     def speeds(self, session: HookSession) -> tuple[float, float]:

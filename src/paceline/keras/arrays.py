@@ -13,11 +13,12 @@ from paceline.errors import UsageError
 
 
 def is_arrays(x: Any) -> bool:
+    """Whether `x` is arrays, perhaps nested, and not a dataset or a generator."""
     return all(hasattr(leaf, "shape") or np.isscalar(leaf) for leaf in keras.tree.flatten(x))
 
 
 def as_arrays(x: Any, y: Any, sample_weight: Any) -> tuple[Any, int]:
-    """Packed as Keras's steps take them, and their length."""
+    """The arrays packed as Keras's steps take them, and the number of examples."""
     if sample_weight is not None and keras.tree.is_nested(y) and not keras.tree.is_nested(sample_weight):
         sample_weight = keras.tree.map_structure(lambda _: sample_weight, y)
     given = (x,) if y is None and sample_weight is None else keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
@@ -25,7 +26,7 @@ def as_arrays(x: Any, y: Any, sample_weight: Any) -> tuple[Any, int]:
 
 
 def split(x: Any, y: Any, sample_weight: Any, fraction: float) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The last `fraction` is for validation."""
+    """Two triples of (x, y, sample_weight): for training, and the last `fraction` for validation."""
     if not is_arrays(x):
         raise UsageError(f"validation_split needs arrays, and x is a {type(x).__name__}. Pass validation_data.")
     arrays, length = as_arrays(x, y, sample_weight)
@@ -37,4 +38,5 @@ def split(x: Any, y: Any, sample_weight: Any, fraction: float) -> tuple[tuple[An
 
 
 def from_backend(leaf: Any) -> Any:
+    """Converts a JAX or TensorFlow tensor to a kind that Paceline's data sources read. Others pass through."""
     return np.asarray(leaf) if type(leaf).__module__.startswith("jax") else from_tensorflow(leaf)

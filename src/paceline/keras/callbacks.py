@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_DRAWS = 0.05
 
 
 class Callbacks:
-    """For one call of fit, evaluate or predict, whose `kind` is "train", "test" or "predict"."""
+    """The callbacks of one call of fit, evaluate or predict, whose `kind` is "train", "test" or "predict"."""
 
     def __init__(self, session: KerasSession, given: Any, kind: str, **params: Any) -> None:
         self._session, self._kind, self.params = session, kind, params
@@ -48,10 +48,12 @@ class Callbacks:
         return bool(self.everywhere or self.on_chief)
 
     def begin(self) -> None:
+        """Begins the callbacks that run on every worker."""
         self._attach(self.everywhere)
         self.fire(self.everywhere, f"on_{self._kind}_begin", {})
 
     def begin_epoch(self, epoch: int) -> None:
+        """Tells the callbacks that run on every worker. The chief's are told by `begin_on_chief`."""
         self._has_earlier_epochs, self._epoch = self._epoch is not None, epoch
         self.fire(self.everywhere, "on_epoch_begin", epoch, {})
 
@@ -73,6 +75,7 @@ class Callbacks:
             self.fire_on_chief("on_epoch_begin", self._epoch, {})
 
     def fire(self, callbacks: list[Any], event: str, *arguments: Any) -> None:
+        """Calls the method `event` of each of `callbacks`, with the Keras model's variables up to date."""
         if callbacks:
             self._session.leave()
             for callback in callbacks:
@@ -80,21 +83,24 @@ class Callbacks:
             self._session.enter()
 
     def fire_on_chief(self, event: str, *arguments: Any) -> None:
+        """Calls the chief's callbacks and the progress bar, if they have begun on this worker."""
         if self.is_leading:
             self.fire(self.on_chief, event, *arguments)
             if self._bar:
                 getattr(self._bar, event)(*arguments)
 
     def fire_all(self, event: str, *arguments: Any) -> None:
+        """Calls the callbacks of every worker, and then the chief's."""
         self.fire(self.everywhere, event, *arguments)
         self.fire_on_chief(event, *arguments)
 
     def begin_batch(self, kind: str, number: int) -> None:
+        """Calls the callbacks that have a method for batches."""
         if self._listeners[kind]:
             self.fire(self._listening(kind), f"on_{kind}_batch_begin", number, {})
 
     def end_batch(self, kind: str, number: int, make_logs: Callable[[], Logs]) -> None:
-        """Logs cost a call of the backend, so they are made only for those who want them."""
+        """As `begin_batch`, and draws the progress bar. Logs cost a backend call, so they are made only if used."""
         listening = self._listening(kind)
         draws = self._bar and self.is_leading and kind == self._kind and self.params["verbose"] != 2
         draws = draws and time.monotonic() - self._drawn > _SECONDS_BETWEEN_DRAWS
@@ -117,7 +123,7 @@ class Callbacks:
 
 
 def plain(logs: Logs) -> Logs:
-    """Callbacks may have added the backend's tensors."""
+    """`logs` with numbers and NumPy arrays in place of the backend's tensors, which callbacks may have added."""
 
     def convert(value: Any) -> Any:
         if not hasattr(value, "shape"):

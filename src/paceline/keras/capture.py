@@ -15,6 +15,8 @@ ONE_UPDATE = (
 
 
 class Capture:
+    """Stands in for the optimizer's `apply` during one `train_step`, and keeps the gradients for `Steps`."""
+
     def __init__(self, optimizer: Any, trained: Sequence[Variable], loss_scale: Native | None) -> None:
         self._optimizer, self._trained, self._loss_scale = optimizer, trained, loss_scale
         self._calls: list[list[tuple[Native | None, Any]]] = []
@@ -33,7 +35,7 @@ class Capture:
                 del vars(self._optimizer)[name]
 
     def gradients(self) -> list[Native | None]:
-        """One for each trained variable."""
+        """The captured gradient of each trained variable, or None. The step must have made exactly one update."""
         if len(self._calls) != 1:
             raise UsageError(f"The model's train_step made {len(self._calls)} updates on one batch. {ONE_UPDATE}")
         # A step may name the backend's own variables.

@@ -27,6 +27,7 @@ _KERAS_WAYS = {
 
 
 def check_options(options: Mapping[str, Any]) -> None:
+    """Refuses the options that a Session lacks, and those that Keras has its own way to set."""
     known = [name for name in inspect.signature(Session).parameters if name not in ("model", "strategy", *_KERAS_WAYS)]
     for name in options:
         if name in _KERAS_WAYS:
@@ -36,6 +37,7 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 def check_model(model: Any, cluster: Cluster, backend: KerasBackend) -> None:
+    """Refuses a model that is unbuilt, uncompiled, stateful, distributed already, or on an unusable device."""
     if not isinstance(model, keras.Model):
         raise UsageError(f"model is a {type(model).__name__}. Pass a Keras 3 model; for PyTorch, use paceline.Session.")
     layers = model._flatten_layers(include_self=False)
@@ -74,6 +76,7 @@ def check_model(model: Any, cluster: Cluster, backend: KerasBackend) -> None:
 
 
 def check_optimizer(model: Any, options: Mapping[str, Any]) -> None:
+    """Refuses a missing or a second optimizer, and settings that a job could not honour."""
     optimizer = model.optimizer
     for name, value in vars(model).items():
         is_optimizer = isinstance(value, keras.optimizers.Optimizer | torch.optim.Optimizer)

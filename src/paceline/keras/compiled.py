@@ -14,7 +14,10 @@ ANEW = "Close this job, and call `distribute` again, with a new directory if it 
 
 
 class Compiled:
-    """A LossScaleOptimizer gives way to the job's loss scale, and a MultiOptimizer to its members."""
+    """A model's optimizer as the `KerasOptimizer`s that its `KerasSession` trains with.
+
+    The job's loss scale takes the place of a LossScaleOptimizer, and a MultiOptimizer becomes one for each member.
+    """
 
     def __init__(self, model: Any, mirror: Mirror, mode: Mode) -> None:
         self._model, self._outer, self._trained = model, model.optimizer, list(map(id, model.trainable_weights))
@@ -50,6 +53,7 @@ class Compiled:
         return float(inner.global_clipnorm * (inner.loss_scale_factor or 1))
 
     def check_can_leave_workers(self) -> None:
+        """Refuses an optimizer that works only under AllReduce."""
         if any(member.global_clipnorm for member in self._members if member is not self._inner):
             raise UsageError(
                 "A member of the MultiOptimizer has global_clipnorm, which only AllReduce can apply to a part of "
@@ -57,6 +61,7 @@ class Compiled:
             )
 
     def check_unchanged(self) -> None:
+        """Raises if the script has changed the optimizer, its settings or the trainable weights since."""
         if self._model.optimizer is not self._outer:
             raise UsageError(f"The model was compiled with another optimizer than this job shares. {ANEW}")
         if list(map(id, self._model.trainable_weights)) != self._trained:
@@ -73,9 +78,11 @@ class Compiled:
                 variable.assign(first + step)
 
     def rates(self) -> list[float | None]:
+        """Each optimizer's learning rate. None where the rate is left to a schedule."""
         return [optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
 
     def set_rates(self, rates: list[float | None]) -> None:
+        """Sets the rates, as `rates` gave them on the chief."""
         for optimizer, rate in zip(self.optimizers, rates, strict=True):
             for group in optimizer.param_groups:
                 group["lr"] = rate

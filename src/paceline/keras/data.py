@@ -60,11 +60,12 @@ class Reader:
 
     @property
     def steps(self) -> int | None:
-        """In an epoch, if that is known."""
+        """The number of batches in an epoch, if that is known."""
         length = self._source.length
         return self._steps or (self._ready_batches if length is None else math.ceil(length / self._source.batch_size))
 
     def next_epoch(self) -> "Epoch":
+        """Begins an epoch, and gives its part of the data."""
         if self._in_epoch:
             self._advance()
         self._in_epoch = True
@@ -77,13 +78,15 @@ class Reader:
         return Epoch(self, self._source, self._offset, length, wanted)
 
     def end_epoch(self) -> None:
+        """Tells a PyDataset that the epoch has ended."""
         self._notify("on_epoch_end")
 
     def close(self) -> None:
+        """Releases the data source."""
         self._source.close()
 
     def prepared(self, batch: Any) -> Any:
-        """As a tuple, with the classes' weights as the examples'."""
+        """The batch as Keras's steps take it, with `class_weight` turned into sample weights."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         if self._class_weight is not None:
             if sample_weight is not None or not isinstance(y, Tensor):
@@ -157,6 +160,7 @@ class Epoch(Source):
         """The reader outlasts its epochs."""
 
     def first(self) -> Any:
+        """The first batch, as a sample to build the model's loss and metrics with."""
         return next(iter(self))
 
     def __iter__(self) -> Iterator[Any]:

@@ -13,7 +13,10 @@ from paceline.step.metrics import Meter
 
 
 class KerasExecutor(Executor):
-    """`learn` gives a slice's gradients by index in the inventory, from the slice, its size and the loss scale."""
+    """Trains on a slice by calling `compute_gradients` with the slice, its size and the loss scale.
+
+    That gives the gradients by their parameters' indices in the inventory.
+    """
 
     def __init__(self, learn: Callable[[Any, int, float], Learned], *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -24,12 +24,16 @@ from paceline.step.result import Step
 
 @dataclass
 class FitValidation:
+    """How `fit` opens its validation data, and after which epochs it does."""
+
     open: Callable[[], Reader]
     is_due: Callable[[int], bool]
 
 
 @dataclass
 class Fitting:
+    """The loop of one call of `KerasJob.fit`. `is_shared` is False where each worker has data of its own."""
+
     session: KerasSession
     reader: Reader
     callbacks: Callbacks
@@ -39,6 +43,7 @@ class Fitting:
     is_shared: bool
 
     def run(self, epochs: range) -> Any:
+        """Trains the epochs, and gives Keras's History."""
         session, callbacks, history = self.session, self.callbacks, self.callbacks.history
         model, logs = session.keras_model, {}
         history.set_model(model)
@@ -132,6 +137,7 @@ class Fitting:
         return logs
 
     def _conclude(self, epoch: int, own_logs: Logs, is_live: bool) -> Logs:
+        """Runs the callbacks' `on_epoch_end`, and has every worker take over what the chief's decided."""
         session, callbacks, model = self.session, self.callbacks, self.session.keras_model
         assert session.compiled is not None
         compiled, key = session.compiled, (self.number, epoch, session.global_step)

@@ -19,6 +19,7 @@ def use_own_gpu(cluster: Cluster | None = None) -> None:
 
 
 def narrow(environ: MutableMapping[str, str], cluster: Cluster, gpus: int) -> None:
+    """Edits `environ` so that a worker sees one of the host's `gpus`, and a server none."""
     if cluster.coordinator is None:
         return
     listed = [name.strip() for name in environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]

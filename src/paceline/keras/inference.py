@@ -20,7 +20,7 @@ Predictor = Callable[[Sequence[Tensor], Any], Any]
 
 
 def evaluate(session: KerasSession, reader: Reader, callbacks: Callbacks | None, name: str) -> Logs:
-    """Batch callbacks hear of the batches that this worker takes, each with its own logs."""
+    """Scores one epoch of `reader`. Batch callbacks get the batches that this worker takes, each with its own logs."""
     source, numbers = reader.next_epoch(), count()
     steps = session.steps("test", source.first)
 
@@ -40,6 +40,7 @@ def evaluate(session: KerasSession, reader: Reader, callbacks: Callbacks | None,
 
 
 def evaluate_for_hook(session: KerasSession, data: Any, batch_size: int | None, name: str) -> Logs:
+    """What `session.evaluate` does for a Paceline hook. `data` is what `validation_data` may be."""
     parts = keras.utils.unpack_x_y_sample_weight(data)
     reader = Reader(*parts, batch_size=batch_size, steps=None, seed=session.seed, persistent=session.persistent_loaders)
     with closing(reader):
@@ -47,7 +48,7 @@ def evaluate_for_hook(session: KerasSession, data: Any, batch_size: int | None, 
 
 
 def predict(session: KerasSession, reader: Reader, callbacks: Callbacks, predictor: Predictor, shared: bool) -> Any:
-    """Shared work gives the rows to the chief, and arrays without rows to the other workers."""
+    """The outputs for one epoch of `reader`. If `shared`, the chief gets the rows, and the others empty arrays."""
     source, numbers = reader.next_epoch(), count()
     structure: list[Any] = []
 

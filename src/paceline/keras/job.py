@@ -23,7 +23,10 @@ from paceline.timer import positive
 
 
 class KerasJob:
-    """Between its calls the model holds the job's weights, and can be read, saved or called as ever."""
+    """Has Keras's `fit`, `evaluate` and `predict`, for a script to call on every worker.
+
+    Between its calls the model holds the job's weights, and can be read, saved or called as ever.
+    """
 
     def __init__(self, model: Any, strategy: Strategy | str | None, local_data: bool, options: Mapping[str, Any]):
         if local_data not in (True, False):
@@ -110,30 +113,37 @@ class KerasJob:
 
     @property
     def global_step(self) -> int:
+        """As `Session.global_step`."""
         return self.session.inner.global_step
 
     @property
     def local_step(self) -> int:
+        """As `Session.local_step`."""
         return self.session.inner.local_step
 
     @property
     def should_stop(self) -> bool:
+        """Whether the job has been asked to stop, so that `fit` trains no further."""
         return self.session.inner.should_stop
 
     @property
     def is_chief(self) -> bool:
+        """Whether this worker is the chief now. The role moves if the chief dies."""
         return self.session.inner.is_chief
 
     @property
     def cluster(self) -> Cluster:
+        """The job's tasks, and which of them this process is."""
         return self.session.inner.cluster
 
     @property
     def device(self) -> Any:
+        """The PyTorch device that holds this worker's weights."""
         return self.session.device
 
     @property
     def strategy(self) -> Strategy:
+        """How the workers combine their updates."""
         return self.session.inner.strategy
 
     def request_stop(self, at_step: int = 0) -> None:
@@ -141,6 +151,7 @@ class KerasJob:
         self.session.request_stop(at_step)
 
     def placement(self) -> Placement:
+        """Each worker's device and traffic, and where each parameter lives."""
         return self.session.inner.placement()
 
     def state_dict(self) -> dict[str, Any]:
@@ -148,10 +159,11 @@ class KerasJob:
         return self.session.state_dict()
 
     def save(self) -> str:
-        """A checkpoint of the job. For a Keras file, use `model.save`."""
+        """Writes a checkpoint of the job, and gives its path. For a Keras file, use `model.save`."""
         return self.session.save()
 
     def close(self) -> None:
+        """Ends the job as leaving its `with` block does. The model keeps the final weights."""
         self.session.close()
 
     def __enter__(self) -> Self:

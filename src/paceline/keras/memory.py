@@ -6,7 +6,7 @@ from paceline.hooks.base import Hook
 
 
 class FitMemory(Hook):
-    """It is a hook so that checkpoints and joining workers get its state."""
+    """Holds the best weights and the last epoch's record. It is a hook so that checkpoints and new workers get them."""
 
     def __init__(self) -> None:
         self.best: dict[tuple[int, int, int], list[Any]] = {}
@@ -15,6 +15,7 @@ class FitMemory(Hook):
         """The latest epoch's record, by fit, epoch and step. The journal of a finished run has forgotten it."""
 
     def keep_best(self, fit: int, callback: int, epoch: int, weights: list[Any]) -> None:
+        """Keeps an EarlyStopping's best weights, in place of its earlier ones and those of other fits."""
         others = {key: kept for key, kept in self.best.items() if key[0] == fit and key[1] != callback}
         self.best = others | {(fit, callback, epoch): weights}
 

@@ -13,7 +13,10 @@ _AUTOMATIC = re.compile(r"variable(_\d+)?")
 
 
 class Mirror:
-    """`tensors` are the truth while Paceline runs. The variables get copies whenever the script's code does."""
+    """A PyTorch tensor for each of a Keras model's variables, in a `module` that the Session trains.
+
+    While Paceline runs, `tensors` hold the real weights. The variables get copies whenever the script's code runs.
+    """
 
     def __init__(self, model: Any, backend: KerasBackend, custom_step: bool) -> None:
         self._backend = backend
@@ -33,6 +36,7 @@ class Mirror:
         self.position = {id(variable): position for position, variable in enumerate(self.variables)}
 
     def show(self, tensors: Sequence[Tensor]) -> None:
+        """Copies `tensors` into the Keras variables."""
         for variable, tensor in zip(self.variables, tensors, strict=True):
             self._backend.give(variable, tensor)
 
@@ -42,6 +46,7 @@ class Mirror:
         return None if all(map(same, values, shown)) else [value.clone() for value in values]
 
     def load(self, tensors: Sequence[Tensor]) -> None:
+        """Copies `tensors` into the mirror's own."""
         for own, tensor in zip(self.tensors, tensors, strict=True):
             own.data.copy_(tensor)
 
@@ -64,6 +69,7 @@ class Mirror:
 
 
 def same(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are equal, with NaN equal to NaN."""
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 

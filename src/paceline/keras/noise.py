@@ -10,7 +10,10 @@ from paceline.keras.steps import seeds_of
 
 
 def reseed(model: Any, worker: int, step: int) -> None:
-    """Scripts seed all workers alike, and a restarted one as it was at first. A new run's chief keeps its seeds."""
+    """Derives new seeds from the worker and the step, except on a new run's chief.
+
+    Scripts seed all workers alike, and a restarted one as it was at first.
+    """
     if worker or step:
         for state in (*seeds_of(model), global_seed_generator().state):
             seed = derive_seed("keras", *state.numpy().tolist(), worker, step) % 2**30

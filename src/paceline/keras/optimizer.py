@@ -21,7 +21,7 @@ _USE_ALLREDUCE = "Use AllReduce, under which each worker runs the optimizer itse
 
 
 class KerasOptimizer(optim.Optimizer):
-    """On a worker it runs the user's own object. On a server it runs one that is built from the `recipe`.
+    """On a worker it runs the user's own object. On a server it runs one that is built from its spec.
 
     A group holds the variables with the same traits, and the learning rate: None if a schedule gives it.
     """
@@ -58,7 +58,7 @@ class KerasOptimizer(optim.Optimizer):
 
     @classmethod
     def around(cls, optimizer: Any, pairs: Sequence[tuple[Variable, Tensor]], mode: Mode) -> "KerasOptimizer":
-        """The user's built optimizer, for its variables and the tensors that mirror them."""
+        """Wraps the user's built optimizer. `pairs` are its variables, with the tensors that mirror them."""
         groups: dict[str, dict[str, Any]] = {}
         for variable, tensor in pairs:
             traits = recipes.traits_of(optimizer, variable)
@@ -71,7 +71,7 @@ class KerasOptimizer(optim.Optimizer):
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
-        """A copy of the slots. Whoever asked may change it, so it is the truth until the next `take_state`."""
+        """A copy of the slots. The caller may change it, so the next `take_state` loads it back."""
         if not self._is_exported:
             self._state.update(zip(self._tensors, self._slots.export(), strict=True))
             self._is_exported = True
@@ -83,7 +83,7 @@ class KerasOptimizer(optim.Optimizer):
 
     @property
     def has_own_schedule(self) -> bool:
-        """The rate comes from the user's code, which does not travel."""
+        """Whether the rate comes from the user's code, which is never sent to servers."""
         return not self._has_settable_rate and not self.defaults["recipe"]["schedule"]
 
     def take_state(self) -> None:
@@ -105,12 +105,14 @@ class KerasOptimizer(optim.Optimizer):
                 group["lr"] = self._rate
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Has the Keras optimizer apply each tensor's `grad`."""
         self.take_state()
         gradients = self._gradients.of([None if t.grad is None else t.grad.to_dense() for t in self._tensors])
         with torch.no_grad():
             self._apply(self._tensors, gradients)
 
     def check_runs_on_servers(self) -> None:
+        """Refuses an optimizer that servers could not rebuild, or could not run on a shard."""
         recipe = self.defaults["recipe"]
         name, config = recipe["name"], recipe["config"]
         for variable in self._variables:

@@ -17,6 +17,7 @@ Traits = dict[str, bool]
 
 
 def is_built_in(value: object) -> bool:
+    """Whether the value's class is Keras's own, and not the user's."""
     return type(value).__module__.startswith("keras.")
 
 
@@ -26,7 +27,7 @@ def rate_of(optimizer: Any) -> Any:
 
 
 def describe(optimizer: Any) -> Recipe:
-    """Without the learning rate, unless that is one of Keras's own schedules."""
+    """The optimizer's class and config as data. The rate is left out, unless it is one of Keras's own schedules."""
     import keras
 
     rate, kind = rate_of(optimizer), type(optimizer)
@@ -46,6 +47,7 @@ def describe(optimizer: Any) -> Recipe:
 
 
 def traits_of(optimizer: Any, variable: Variable) -> Traits:
+    """Whether the optimizer decays this variable, and for Muon, whether it updates it with AdamW."""
     traits = {"decays": bool(optimizer._use_weight_decay(variable))}
     if hasattr(optimizer, "_should_use_adamw"):  # Muon goes by the variable's path.
         traits[_ON_ADAMW] = bool(optimizer._should_use_adamw(variable))
@@ -53,11 +55,12 @@ def traits_of(optimizer: Any, variable: Variable) -> Traits:
 
 
 def is_elementwise(recipe: Recipe) -> bool:
+    """Whether each element is updated by itself, so that a variable can be cut across shards."""
     return not recipe["module"] and recipe["name"] in _ELEMENTWISE and not recipe["config"].get("clipnorm")
 
 
 def import_keras() -> Any:
-    """A bare server has PyTorch for certain, and every backend's optimizers do the same arithmetic."""
+    """Imports Keras, on torch if it is not loaded yet: every server has that, and the arithmetic is the same."""
     if "keras" not in sys.modules:
         os.environ |= {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": "cpu"}
     import keras

@@ -1,8 +1,9 @@
-"""The Session of a Keras model, and the border between its tensors and the variables that the script sees.
+"""The Session of a Keras model, which keeps its tensors and the variables that the script sees in step.
 
-Inside, the mirror is the truth. Outside, the variables hold copies, and whatever the script does to them is
-found on the way back in. Such weights are what the model is from then on, but they become the shared ones
-only when training goes on: a restarted script sets weights that the job has long since trained further.
+While Paceline's code runs ("inside"), the mirror holds the weights. While the script's runs ("outside"), the
+variables hold copies, and `enter` finds whatever the script did to them. The model computes with such edits from then
+on, but they become the shared weights only when training goes on: a restarted script sets weights that the job has
+long since trained further.
 """
 
 import copy
@@ -110,10 +111,12 @@ class KerasSession:
         return self._protocol.view.step > self.reached
 
     def check_open(self) -> None:
+        """Raises UsageError once the job is closed."""
         if not self._runtime.is_open:
             raise UsageError("This job is closed. Do this inside its `with` block, or call the model's own method.")
 
     def enter(self) -> None:
+        """Takes over from the script's code, and notes any weights or learning rates that it has set."""
         if self._is_outside:
             self._is_outside = False
             if edits := self.mirror.edited(self.weights):
@@ -122,6 +125,7 @@ class KerasSession:
                 optimizer.take_rate()
 
     def leave(self) -> None:
+        """Hands over to the script's code, with the model's variables and the optimizer's state up to date."""
         if not self._is_outside:
             self.mirror.show(self.weights)
             if self.compiled:
@@ -130,6 +134,7 @@ class KerasSession:
 
     @contextmanager
     def inside(self) -> Iterator[None]:
+        """Calls `enter` for the block, and `leave` after it if the script's code was running before."""
         was_outside = self._is_outside
         self.enter()
         try:
@@ -139,7 +144,7 @@ class KerasSession:
                 self.leave()
 
     def steps(self, kind: str, sample: Callable[[], Any]) -> Steps:
-        """As the model is compiled now, ready for "train" or "test"."""
+        """The model's steps as it is compiled now, ready for "train" or "test". `sample` gives a batch if needed."""
         compilation = self.keras_model._loss_tracker
         if self._steps is None or self._steps[0] is not compilation:
             first = self._runtime.trainer.to_device(sample())
@@ -151,7 +156,10 @@ class KerasSession:
         return self._steps[1]
 
     def resume_training(self, together: bool) -> None:
-        """`together` at a point that every worker's script comes to."""
+        """Checks what the script has changed since it last trained, and shares any weights that it has set.
+
+        `together` says that every worker's script comes to this point.
+        """
         if self.compiled is None:
             raise UsageError("A job with `checkpoint` only reads. To train from one, pass it as warm_start.")
         self.compiled.check_unchanged()
@@ -167,6 +175,7 @@ class KerasSession:
         self.edits = None
 
     def share_edits(self, together: bool = False) -> None:
+        """Makes the weights that the script has set the job's."""
         assert self.edits
         if self.inner.strategy.name == "allreduce":
             self.mirror.load(self.edits)
@@ -182,13 +191,13 @@ class KerasSession:
         self.edits = None
 
     def feed(self, data: Any) -> Step:
-        """A step on a batch of this worker's own."""
+        """Takes a step on a batch of this worker's own."""
         step = self.inner.step(data)
         self.reached = math.inf
         return step
 
     def anyone(self, flag: bool) -> bool:
-        """Among the workers that have just taken a synchronous step together."""
+        """Whether `flag` is set on any of the workers that have just taken a synchronous step together."""
         return bool(self._all_reduce("stop", [float(flag)])[0]) if self._slices_batches else flag
 
     def catch_up(self) -> None:
@@ -214,11 +223,13 @@ class KerasSession:
         return self.inner.evaluate(source, None, logs, model=self._edited_module(), fn=test, name=name)
 
     def training_metrics(self, reader: object = None) -> dict[str, Any]:
+        """The Keras metrics over the steps since `reader` last asked, without the loss."""
         sums, self._unread[reader] = self._unread.get(reader), []
         logs = self._steps[1].logs("train", sums) if sums and self._steps else {}
         return {name: value for name, value in logs.items() if name != "loss"}
 
     def state_dict(self) -> dict[str, Any]:
+        """The shared weights, or in their place those that the script has set."""
         with self.inside():
             shared = self.inner.state_dict()
             return shared | {
@@ -226,10 +237,12 @@ class KerasSession:
             }
 
     def save(self) -> str:
+        """Writes a checkpoint, and gives its path."""
         with self.inside():
             return self.inner.save()
 
     def close(self) -> None:
+        """Closes the Session, and leaves the final weights in the Keras model."""
         if not self._runtime.is_open:
             return
         self.enter()

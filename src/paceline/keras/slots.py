@@ -11,7 +11,10 @@ from paceline.keras.recipe import rate_of
 
 
 class Slots:
-    """A slot is named after the list that holds it, such as "momentums". Every weight gets a copy of the counters."""
+    """Exports and loads a Keras optimizer's variables, for `KerasOptimizer.state`.
+
+    A slot is named after the list that holds it, such as "momentums". Every weight gets a copy of the counters.
+    """
 
     def __init__(self, optimizer: Any, weights: Sequence[Variable], name: str, backend: KerasBackend) -> None:
         self._backend, self._name = backend, name
@@ -31,6 +34,7 @@ class Slots:
         self._of_weights[0] |= self.unowned
 
     def export(self) -> list[dict[str, Any]]:
+        """For each weight, a copy of its slots and of the counters, with the optimizer's name."""
         counters = {name: self._backend.read(variable).item() for name, variable in self._counters.items()}
         return [
             {"optimizer": self._name, **counters, **{k: self._backend.read(v).clone() for k, v in slots.items()}}
@@ -38,6 +42,7 @@ class Slots:
         ]
 
     def load(self, states: Sequence[dict[str, Any]]) -> None:
+        """Loads what `export` gave. Raises MismatchError if that was another kind of optimizer's."""
         for slots, state in zip(self._of_weights, states, strict=True):
             if state.get("optimizer") != self._name or state.keys() != {"optimizer", *self._counters, *slots}:
                 raise MismatchError(

@@ -24,16 +24,20 @@ Pool = Callable[[list[float]], list[float]]
 
 
 def overrides(model: Any, method: str) -> bool:
+    """Whether the model has its own `method`, in place of that of `keras.Model`."""
     return getattr(type(model), method) is not getattr(keras.Model, method) or method in vars(model)
 
 
 def seeds_of(model: Any) -> list[Variable]:
+    """The states of the model's seed generators: the variables that are neither weights nor metrics."""
     weights = set(map(id, [*model.weights, *model.metrics_variables]))
     return list({id(variable): variable for variable in model.variables if id(variable) not in weights}.values())
 
 
 @dataclass
 class Learned:
+    """What `train_step` computed on one slice, for `KerasExecutor`."""
+
     gradients: dict[int, Tensor]
     """By position in the mirror. They may share memory with each other, and with the backend."""
     loss: float
@@ -41,7 +45,10 @@ class Learned:
 
 
 class Steps:
-    """The first batch builds the model's loss and metrics, whose variables all that follows must know."""
+    """The compiled train and test steps of a `KerasSession`, for one `compile` of its model.
+
+    `sample` is a batch. It builds the model's loss and metrics, whose variables the compiled functions must know.
+    """
 
     def __init__(self, model: Any, mirror: Mirror, backend: KerasBackend, sample: Any) -> None:
         self._model, self._mirror, self._backend = model, mirror, backend
@@ -68,6 +75,7 @@ class Steps:
                 self._tally.check_doubled(*twice(mirror.tensors, backend.inputs(sample)))
 
     def learn(self, batch: Any, examples: int, loss_scale: float | None, pool: Pool | None) -> Learned:
+        """Runs `train_step` on a slice, and takes its gradients in place of an update."""
         backend, tensors = self._backend, self._mirror.tensors
         data = backend.inputs(batch)
         factors = self._factors(data, examples, pool) if pool and self._is_uneven is not False else None
@@ -81,15 +89,18 @@ class Steps:
         return Learned(found, backend.numbers(loss)[0], self._tally.numbers(state, logged, examples))
 
     def test(self, tensors: Sequence[Tensor], batch: Any, examples: int) -> list[float]:
+        """Runs `test_step` with the weights `tensors`, and gives the batch's tally."""
         self._backend.set_training(self._model, False)
         with torch.no_grad():
             state, logged = self._test(tensors, self._backend.inputs(batch))
             return self._tally.numbers(state, logged, examples)
 
     def logs(self, kind: str, sums: Sequence[float] | None) -> Logs:
+        """Keras's logs from a sum of tallies of "train" or "test" steps."""
         return self._tally.logs(sums, self._returned.get(kind))
 
     def needs_rehearsal(self, kind: str) -> bool:
+        """Whether the model has a custom step of this kind that has not run yet."""
         return kind in self._custom and kind not in self._returned
 
     def rehearse(self, kind: str, batch: Any) -> None:

@@ -15,7 +15,10 @@ Logs = dict[str, Any]
 
 
 class Tally:
-    """The metrics' variables; then each log that is not a metric's, times the examples; then the examples."""
+    """Turns a model's metrics into a tally for each batch, and a sum of tallies into logs, for `Steps`.
+
+    A tally lists the metrics' variables; then each log of a custom step, times the examples; then the examples.
+    """
 
     def __init__(self, model: Any, backend: KerasBackend) -> None:
         self._model, self._backend = model, backend
@@ -31,7 +34,7 @@ class Tally:
 
     @property
     def has_own_metrics(self) -> bool:
-        """Some are the user's classes, which may keep a maximum or a last value."""
+        """Whether some metrics are the user's classes, which may keep a maximum or a last value."""
         compiled = self._model._compile_metrics
         return any(not type(m).update_state.__module__.startswith("keras.") for m in getattr(compiled, "metrics", ()))
 
@@ -47,24 +50,28 @@ class Tally:
         return states
 
     def check_doubled(self, once: Sequence[Native], twice: Sequence[Native]) -> None:
+        """Refuses a metric that is not a sum, by the two states that `scored_twice` gave."""
         for variable, first, second in zip(self.variables, once, twice, strict=True):
             doubled = 2 * np.asarray(self._backend.numbers(first))
             if not np.allclose(doubled, self._backend.numbers(second), rtol=1e-2, equal_nan=True):
                 raise _not_a_sum(variable)
 
     def reset(self) -> None:
+        """Sets the metrics' variables to zero."""
         for variable, zeros in zip(self.variables, self._zeros, strict=True):
             variable.assign(zeros)
 
     def state(self) -> list[Native]:
+        """The values of the metrics' variables, as the backend's tensors."""
         return [ops.convert_to_tensor(variable) for variable in self.variables]
 
     def numbers(self, state: Sequence[Native], logged: Sequence[Native], examples: int) -> list[float]:
+        """One batch's tally, from the metrics' `state` and what a custom step `logged`."""
         sums = [number for value in state for number in self._backend.numbers(value)]
         return [*sums, *(self._backend.numbers(value)[0] * examples for value in logged), examples]
 
     def logs(self, sums: Sequence[float] | None, returned: Sequence[str] | None) -> Logs:
-        """`returned` are the logs of a custom step, if it is one. The model's metrics are left holding the sums."""
+        """Keras's logs from summed tallies, which stay in the metrics. `returned` names a custom step's logs."""
         size = sum(self._sizes)
         sums = sums or [0.0] * (size + len(returned or ()) + 1)
         values = self._compute((), self._backend.inputs_from(np.asarray(sums[:size], np.float32)))
@@ -89,6 +96,7 @@ class Tally:
 
 
 def flattened(logs: Mapping[str, Any]) -> Logs:
+    """`logs` with the entries of nested dicts moved to the top."""
     flat: Logs = {}
     for name, value in logs.items():
         flat |= flattened(value) if isinstance(value, Mapping) else {name: value}
@@ -96,6 +104,7 @@ def flattened(logs: Mapping[str, Any]) -> Logs:
 
 
 def added(total: Sequence[float] | None, more: Sequence[float]) -> list[float]:
+    """The sum of two tallies. `total` may be empty."""
     return [a + b for a, b in zip(total, more, strict=True)] if total else list(more)
 
 

@@ -67,7 +67,7 @@ def divisors(model: Any, data: Any) -> list[Native | None]:
 
 
 def factors(model: Any, own: Sequence[float], whole: Sequence[float]) -> list[float]:
-    """`own` and `whole` are the divisors and then the examples, of this slice and of the batch."""
+    """Each term's factor. `own` and `whole` are the divisors and then the examples, of this slice and of the batch."""
     share, result = own[-1] / whole[-1], []
     for loss, divisor, total in zip(losses_of(model), own, whole, strict=False):
         part = 1.0 if getattr(loss, "reduction", "mean") in _SUMS else divisor / total if total else share

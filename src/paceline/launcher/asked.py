@@ -1,4 +1,4 @@
-"""The options of `paceline run` and `launch` as people gave them. An error names one as it was typed."""
+"""The options of `paceline run` and `launch` as the user gave them. An error names one as it was typed."""
 
 import math
 import os
@@ -13,7 +13,7 @@ _SETTINGS = ("strategy", "transport", "copies", "lease", "max_slice", "imports")
 
 @dataclass(frozen=True)
 class Asked:
-    """Options as they were given, without those that were left out."""
+    """The options that were given, unchecked. `make_plan` reads them through the methods, which check them."""
 
     values: Mapping[str, object]
     as_flags: bool
@@ -21,24 +21,28 @@ class Asked:
 
     @classmethod
     def of(cls, *, as_flags: bool, **values: object) -> "Asked":
+        """Takes every option as a keyword, and drops those that are None."""
         return cls({key: value for key, value in values.items() if value is not None}, as_flags)
 
     def name(self, key: str) -> str:
+        """The option as the user would type it, for error messages."""
         return f"--{key.replace('_', '-')}".replace("--imports", "--import") if self.as_flags else key
 
     def whole(self, key: str, default: int, least: int) -> int:
+        """The option as a whole number, `least` or more."""
         value = self.values.get(key, default)
         if not str(value).strip().isdecimal() or int(str(value)) < least:
             raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, {least} or more.")
         return int(str(value))
 
     def switch(self, key: str) -> bool:
+        """The option as True or False; False if it was left out."""
         if (value := self.values.get(key, False)) not in (True, False):
             raise UsageError(f"{self.name(key)} is {value!r}. Use True or False.")
         return bool(value)
 
     def amount(self, key: str, *, may_be_none: bool = False) -> float | None:
-        """Of a resource, in the units that Ray accepts."""
+        """The option as a number of CPUs or GPUs that Ray accepts; None if it was left out."""
         if (value := self.values.get(key)) is None:
             return None
         try:
@@ -50,11 +54,12 @@ class Asked:
         raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, or a fraction between 0.001 and 1.")
 
     def texts(self, key: str) -> list[str]:
+        """The values of a repeatable option, which may have been given as a single one."""
         value = self.values.get(key, ())
         return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
     def settings(self) -> Settings:
-        """Those that were given override their variables."""
+        """The settings from the environment, overridden by the options that were given."""
         given = {f"PACELINE_{key.upper()}": key for key in _SETTINGS if key in self.values}
         try:
             return Settings.read({**os.environ, **{name: ",".join(self.texts(key)) for name, key in given.items()}})

@@ -11,15 +11,17 @@ from paceline.errors import UsageError
 
 
 def call_paths(scratch: Path) -> tuple[Path, Path]:
-    """Of the function with its arguments, and of the optimizer classes that they refer to."""
+    """The files that hold the pickled function with its arguments, and the optimizer classes that they refer to."""
     return scratch / "launch-call", scratch / "launch-optimizers"
 
 
 def result_path(scratch: Path, index: int) -> Path:
+    """The file in which worker `index` leaves its pickled result."""
     return scratch / f"launch-result-{index}"
 
 
 def call(scratch: Path, index: int) -> None:
+    """Runs the launched function. A worker then writes its result for `launch` to read."""
     fn, args = cloudpickle.loads(call_paths(scratch)[0].read_bytes())
     result = fn(*args)
     if (job := sys.modules.get("paceline.worker.process")) is not None:
@@ -37,7 +39,7 @@ def call(scratch: Path, index: int) -> None:
 
 
 def serve(scratch: Path) -> None:
-    """A server finds an optimizer by its module and name, and one from a notebook's cell is `__main__`'s."""
+    """Runs a server, after putting a notebook's optimizer classes into `__main__`, where it will look for them."""
     for kind in cloudpickle.loads(call_paths(scratch)[1].read_bytes()):
         if kind.__module__ == "__main__":
             setattr(sys.modules["__main__"], kind.__qualname__, kind)

@@ -1,4 +1,4 @@
-"""Reads `--chaos`, and decides when to strike which task. The supervisor sends the signals."""
+"""Reads `--chaos`, and decides when to kill or freeze which task. The supervisor sends the signals."""
 
 import math
 import random
@@ -15,6 +15,8 @@ _LEAST = {"seed": 0, "count": 1, "step": 0, "steps": 1}
 
 @dataclass(frozen=True)
 class ChaosSpec:
+    """A parsed `--chaos`: which faults to inject, into which roles, and how often."""
+
     kinds: tuple[str, ...] = ("kill",)
     roles: tuple[str, ...] = ("worker",)
     every: float = 15.0
@@ -108,6 +110,7 @@ class Chaos:
         return kind, self._random.choice(victims)
 
     def summary(self) -> str:
+        """A line for the end of the job that counts the faults."""
         if not self._done:
             return "chaos: no faults, since training ended before one was due. Lower every=, step= or steps=."
         counts = (f"{count} {kind}{'s' * (count > 1)}" for kind, count in sorted(self._done.items()))

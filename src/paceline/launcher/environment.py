@@ -20,6 +20,7 @@ _NOT_INHERITED = {
 
 
 def task_environ(order: ProcessSpec, scratch: Path) -> dict[str, str]:
+    """The environment of a new task: this process's, with the task's own variables and thread counts."""
     environ = {
         **_KEEP_FREED_MEMORY,
         **{name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
@@ -41,6 +42,7 @@ def thread_shares(environ: Mapping[str, str], threads: int) -> dict[str, str]:
 
 
 def visible_gpus() -> int:
+    """How many GPUs the tasks would see, found without importing torch."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         # CUDA ignores everything from the first entry that names no device, such as -1.
         entries = (entry.strip() for entry in listed.split(","))

@@ -29,6 +29,7 @@ class Traceback:
 
     @property
     def text(self) -> str:
+        """The traceback as the task printed it."""
         return "\n".join(self.lines).rstrip()
 
     @property
@@ -56,6 +57,7 @@ class TracebackReader:
         self._message_lines = 0
 
     def feed(self, line: str, now: float) -> None:
+        """Takes the next line of stderr, which arrived at `now`."""
         line = _RANK.sub("", line.rstrip("\r\n"))[:2000]
         if line.startswith(_ASIDES):
             self._open, self._aside = Traceback(now), True
@@ -105,11 +107,16 @@ class Failure:
 
     @property
     def exit_status(self) -> int:
+        """As a shell reports it: 128 plus the number, for a signal."""
         return 128 - self.returncode if self.returncode < 0 else self.returncode
 
     @property
     def distance(self) -> int:
-        """How far from a first cause this is: an error, a silent death, an echo with an error, an echo."""
+        """How unlikely this is to be the root cause, from 0 to 3.
+
+        0 is an error of the task's own, and 1 a death without a traceback. 2 is an error chained to a secondary one,
+        which only reports another task's failure. 3 is secondary errors alone.
+        """
         if self.traceback is None:
             return 1
         echoes = [name in _ECHOES for name in self.traceback.errors]
@@ -132,6 +139,7 @@ class Incident:
         self._latest = 0.0
 
     def add(self, failure: Failure) -> None:
+        """Records a failure. Of a task's failures, the likeliest root cause is kept."""
         if failure.time - self._latest > INCIDENT_SECONDS:
             self._failures.clear()
         self._latest = max(self._latest, failure.time)
@@ -140,7 +148,9 @@ class Incident:
             self._failures[failure.task] = failure
 
     def forgive(self, task: str) -> None:
+        """Forgets the failure of a task that has since finished."""
         self._failures.pop(task, None)
 
     def cause(self) -> Failure | None:
+        """The likeliest root cause, and among equals the earliest."""
         return min(self._failures.values(), key=lambda failure: (failure.distance, failure.time), default=None)

@@ -10,12 +10,14 @@ _LEASES = 5
 
 
 class Freezes:
+    """Counts how long each task has been stopped. The supervisor asks it at every tick."""
+
     def __init__(self, plan: JobPlan, tasks: Collection[SupervisedTask]) -> None:
         self._plan, self._tasks = plan, tasks
         self._looked = time.monotonic()
 
     def overdue(self, now: float) -> list[SupervisedTask]:
-        """It counts its own looks, so time in which the launcher was frozen too does not count."""
+        """The tasks to kill. It counts one second a check, so time in which the launcher was frozen is left out."""
         if now - self._looked < 1:
             return []
         self._looked, plan = now, self._plan

@@ -98,6 +98,8 @@ def launch(
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a launched function, and notes the optimizer classes that it meets, which the servers need."""
+
     def __init__(self, file: BytesIO) -> None:
         super().__init__(file)
         self.optimizers: list[type] = []

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 
 def guard(scratch: str) -> None:
+    """Tracks the process groups that stdin names until it ends, then kills them and removes `scratch`."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     groups: set[int] = set()

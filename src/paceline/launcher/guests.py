@@ -10,13 +10,15 @@ FAREWELL_SECONDS = 2.0
 
 
 class Guests:
+    """Tells the supervisor, from the job's status, about the workers that came with `--join`."""
+
     def __init__(self, plan: JobPlan, say: Callable[[str], None]) -> None:
         self._plan, self._say = plan, say
         self._farewell_at: float | None = None
         self._has_said = False
 
     def are_awaited(self, status: Status | None, now: float) -> bool:
-        """Ask once this launcher's own workers are over."""
+        """Whether the launcher must keep the coordinator up for them. Ask once its own workers have ended."""
         if self._plan.joining or status is None or not status.reserved:
             return False
         self._farewell_at = self._farewell_at or now + FAREWELL_SECONDS
@@ -29,9 +31,11 @@ class Guests:
         return bool(present)
 
     def present(self, status: Status | None) -> list[TaskStatus]:
+        """Those that are connected to the coordinator."""
         return [task for task in self._among(status) if task.connected] if status and not self._plan.joining else []
 
     def have_finished(self, status: Status | None) -> bool:
+        """Whether the job has finished, and one of them with it."""
         if self._plan.joining or status is None or status.state != "finished":
             return False
         return any(task.state == "finished" for task in self._among(status))

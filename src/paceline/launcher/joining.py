@@ -1,4 +1,4 @@
-"""`--join`: finds a running job, and takes places in it for this machine's workers."""
+"""`--join`: finds a running job, and reserves worker indices in it for this machine."""
 
 import os
 from dataclasses import replace
@@ -20,7 +20,7 @@ _OF_THE_LAUNCHER = ("listen", "imports")
 
 
 def join(asked: Asked, plan: JobPlan) -> tuple[JobPlan, str]:
-    """The plan for `plan.workers` more workers, on the job's terms, and its coordinator's address."""
+    """The plan for `plan.workers` more workers, with the job's settings, and its coordinator's address."""
     for key in _OF_THE_LAUNCHER:
         if key in asked.values:
             raise UsageError(f"{asked.name(key)} belongs to the command that started the job. Leave it out to join.")

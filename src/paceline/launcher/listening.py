@@ -13,7 +13,7 @@ _ANY = ("", "*", "0.0.0.0", "::")
 
 
 def listen(text: str | None, option: str) -> socket.socket:
-    """`text` is `HOST[:PORT]`, or None for loopback. Errors call it `option`."""
+    """Opens the socket. `text` is `HOST[:PORT]`, or None for loopback, and errors call it `option`."""
     host, port = _parse("127.0.0.1" if text is None else text, option)
     if host in _ANY:
         # Tasks tell each other the address by which they reach the coordinator, so it must be a definite one.

@@ -30,6 +30,7 @@ class Lines:
         self._rest = b""
 
     def feed(self, data: bytes) -> list[bytes]:
+        """Takes more bytes, and gives the pieces that are now complete."""
         data = self._rest + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         pieces: list[bytes] = _PIECE.findall(data, 0, end)
@@ -40,6 +41,7 @@ class Lines:
         return pieces
 
     def finish(self) -> list[bytes]:
+        """Gives what is left at the end of the stream, as a line."""
         rest, self._rest = self._rest, b""
         return [rest + b"\n"] if rest else []
 
@@ -54,10 +56,11 @@ class Console:
         self._unfinished: dict[bool, tuple[str, bool]] = {}
 
     def say(self, message: str) -> None:
-        """A line from the launcher itself."""
+        """Prints a line from the launcher itself, on stderr."""
         self.show("paceline", [message.encode(errors="replace") + b"\n"], error=True)
 
     def show(self, task: str, pieces: list[bytes], *, error: bool) -> None:
+        """Prints a task's output under its name, on stderr if `error`."""
         if not pieces:
             return
         if not error and self.columns and self._unfinished.get(True, ("", False))[1]:

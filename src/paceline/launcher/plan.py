@@ -1,4 +1,4 @@
-"""A job's plan: checked as a whole before anything starts, and the source of each task's orders."""
+"""A job's plan: checked as a whole before anything starts, and the source of each task's `ProcessSpec`."""
 
 import os
 import secrets
@@ -18,6 +18,8 @@ _OF_RAY = ("cpus_per_worker", "gpus_per_worker", "cpus_per_server", "autoscale",
 
 @dataclass(frozen=True)
 class RayPlan:
+    """The options that apply only on Ray: each task's resources, and the files to copy to the nodes."""
+
     cpus_per_worker: float
     gpus_per_worker: float | None
     """None for one if the cluster has any."""
@@ -28,6 +30,8 @@ class RayPlan:
 
 @dataclass(frozen=True)
 class JobPlan:
+    """The checked options of a job, from which the site and the supervisor work."""
+
     workers: int
     servers: int
     evaluator: bool
@@ -52,6 +56,7 @@ class JobPlan:
         return [(role, index) for role, count in counts.items() for index in range(count)]
 
     def order(self, role: str, index: int, arguments: Sequence[str], coordinator: str, columns: int) -> ProcessSpec:
+        """How to start one task. `columns` is the terminal's width, or 0 without one."""
         local_rank = self.joining.index(index) if self.joining else self.workers if role == "evaluator" else index
         variables = {
             **self.settings.environ(),
@@ -75,6 +80,7 @@ class JobPlan:
 
 
 def make_plan(asked: Asked, import_paths: Mapping[str, Sequence[str]], default_workers: int) -> JobPlan:
+    """Checks the options, alone and against each other, and raises UsageError at the first mistake."""
     name, settings, chaos = asked.name, asked.settings(), asked.values.get("chaos")
     plan = JobPlan(
         asked.whole("workers", default_workers, 1),

@@ -1,4 +1,4 @@
-"""One life of a task, wherever it runs: what starts it, what it says, and how it ended."""
+"""One incarnation of a task, wherever it runs: what starts it, what it prints, and how it ended."""
 
 import signal
 import time
@@ -27,10 +27,13 @@ class ProcessSpec:
 
 
 def task_name(role: str, index: int) -> str:
+    """As messages and output labels name a task: "worker 2", or "coordinator"."""
     return role if role in ("coordinator", "evaluator") else f"{role} {index}"
 
 
 class Process(ABC):
+    """The supervisor's handle on a running task. It prints the task's output, and keeps its last traceback."""
+
     def __init__(self, order: ProcessSpec, console: Console) -> None:
         self.name = task_name(order.role, order.index)
         self.pid: int | None = None
@@ -45,21 +48,22 @@ class Process(ABC):
 
     @abstractmethod
     def send_signal(self, number: int) -> None:
-        """To the process alone, and not to what it started."""
+        """Signals the process alone, and not what it started."""
 
     @abstractmethod
     def kill(self) -> None:
-        """Along with what it started."""
+        """Kills the process and whatever it started."""
 
     @abstractmethod
-    def is_frozen(self) -> bool: ...
+    def is_frozen(self) -> bool:
+        """Whether it is stopped, as by SIGSTOP."""
 
     def is_stranded(self) -> bool:
         """Whether it cannot start, since no machine has room for it."""
         return False
 
     def hear(self, data: bytes, *, error: bool) -> None:
-        """Takes the next of its output. Empty `data` ends the stream."""
+        """Takes more of its stdout, or of its stderr if `error`. Empty `data` ends the stream."""
         pieces = self._lines[error].feed(data) if data else self._lines[error].finish()
         for piece in pieces:
             if error and not piece.endswith(b"\r"):
@@ -67,6 +71,7 @@ class Process(ABC):
         self._console.show(self.name, pieces, error=error)
 
     def recent_traceback(self, now: float) -> Traceback | None:
+        """Its last traceback, if that is only seconds old."""
         last = self._tracebacks.last
         return last if last is not None and now - last.time < _FRESH_SECONDS else None
 

@@ -27,7 +27,7 @@ _LAST_READS = 32  # more than a pipe holds; a bound, since a daemon that left th
 
 
 class LocalProcess(Process):
-    """It leads a process group, which holds whatever it starts."""
+    """A task on this machine. It leads a process group, which holds whatever it starts."""
 
     pid: int
 
@@ -62,7 +62,11 @@ def take_turns(pid: int) -> None:
 
 
 class Site:
-    """What a job holds on this machine: a private folder, the processes, and perhaps the coordinator's socket."""
+    """Where a job's tasks run: here, this machine. `RaySite` runs them on a cluster.
+
+    It holds a private folder, the processes, and perhaps the coordinator's socket. The supervisor starts and ends
+    tasks through it, and leaving its `with` block ends all that are left.
+    """
 
     def __init__(self, console: Console, *, cwd: str | None = None) -> None:
         self.console = console
@@ -102,6 +106,7 @@ class Site:
         self.address = addresses.join(*self._listener.getsockname()[:2])
 
     def start(self, order: ProcessSpec) -> Process:
+        """Starts a task. The coordinator inherits the socket that `listen` opened."""
         command = [sys.executable, *order.arguments]
         descriptors: Sequence[int] = ()
         if order.role == "coordinator":
@@ -134,7 +139,7 @@ class Site:
             self._read(*key.data)
 
     def end(self, process: Process) -> None:
-        """Ends what is left of a process and its children, and passes on its last words."""
+        """Kills what is left of a process and its children, and prints the rest of its output."""
         assert isinstance(process, LocalProcess)
         process.kill()
         process.popen.wait()
@@ -147,6 +152,7 @@ class Site:
             self._close(process, error)
 
     def end_all(self) -> None:
+        """Ends every process that is still running."""
         for process in self._running:  # all at once, so that none has time to complain about the others
             process.kill()
         for process in list(self._running):

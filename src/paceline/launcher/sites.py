@@ -13,7 +13,7 @@ from paceline.launcher.site import Site
 
 @contextmanager
 def open_site(asked: Asked, plan: JobPlan, console: Console, scripts: Sequence[str] = ()) -> Iterator[Site]:
-    """For a new job. `scripts` are the files that tasks are told to run."""
+    """Opens the site of a new job, with the coordinator's port. `scripts` are the files that tasks will run."""
     listen = None if "listen" not in asked.values else str(asked.values["listen"])
     if plan.ray is None:
         with Site(console) as site:

@@ -33,6 +33,8 @@ _BARE_SERVER = ("-m", "paceline.server")
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended. `paceline run` turns it into an exit status, and `launch` into results or an error."""
+
     exit_status: int
     finished: Sequence[int]
     """The workers that exited with status 0."""
@@ -44,6 +46,8 @@ class Outcome:
 
 
 class Supervisor:
+    """Holds the state of every task of one launcher, and polls them all on the calling thread."""
+
     def __init__(self, plan: JobPlan, site: Site, script: Sequence[str], server: Sequence[str] = _BARE_SERVER) -> None:
         """`script` and `server` are Python's arguments for the workers and the evaluator, and for the servers."""
         self._plan = plan
@@ -68,6 +72,7 @@ class Supervisor:
         self._deadline = math.inf  # finite once the job is ending, and nothing restarts any more
 
     def run(self) -> Outcome:
+        """Starts the tasks, and returns once the job has ended and none is left."""
         with self._watch:
             try:
                 self._termination.install()
@@ -252,7 +257,7 @@ class Supervisor:
                 task.process.send_signal(signal.SIGCONT)
 
     def _look_for_the_cause(self) -> None:
-        """If there are only echoes so far, the task that raised first may have been too slow to exit."""
+        """If there are only secondary errors so far, the task that raised first may have been too slow to exit."""
         if (cause := self._incident.cause()) and cause.distance > 1:
             for task in self._tasks.values():
                 if task.process and (traceback := task.process.recent_traceback(time.monotonic())):

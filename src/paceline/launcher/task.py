@@ -1,4 +1,4 @@
-"""What the supervisor keeps about a task, through all its lives."""
+"""What the supervisor keeps about a task, through all its restarts."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ from paceline.launcher.restarts import RestartBudget
 
 @dataclass(eq=False)
 class SupervisedTask:
+    """One task's current process, if any, and its record of restarts and faults. Times are monotonic."""
+
     role: str
     index: int
     budget: RestartBudget
@@ -27,12 +29,15 @@ class SupervisedTask:
 
     @property
     def name(self) -> str:
+        """Such as "worker 2"."""
         return task_name(self.role, self.index)
 
     @property
     def runs_script(self) -> bool:
+        """Whether it runs the user's script, which servers and the coordinator do not."""
         return self.role in ("worker", "evaluator")
 
     @property
     def is_over(self) -> bool:
+        """Whether it has ended and will not be started again."""
         return self.process is None and self.start_at is None

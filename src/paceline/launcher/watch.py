@@ -41,17 +41,19 @@ class Watch:
         self._thread.join()
 
     def absent(self, index: int) -> None:
+        """Has the thread tell the coordinator that worker `index` will not come back."""
         self._absent.add(index)
         with self._lock:
             self._untold.add(index)
         self._wake.set()
 
     def coordinator_restarted(self) -> None:
+        """Has the thread tell the new coordinator of every absent worker again."""
         with self._lock:
             self._untold |= self._absent
 
     def has_seen_session(self) -> bool:
-        """Asks again if need be, since a short session may have come after the last look."""
+        """Whether any worker has opened a Session. It asks again, as a short one may have followed the last poll."""
         with suppress(ClusterError):
             latest = self.last if self.last and self.last.strategy else status(self._address, _ANSWER_SECONDS)
             return bool(latest and latest.strategy)

@@ -1,4 +1,4 @@
-"""Line charts in inline SVG. Places are percentages, so a chart takes any width and its text keeps its size."""
+"""Line charts in inline SVG. Positions are percentages, so a chart takes any width and its text keeps its size."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +16,8 @@ _CLOCK_STEPS = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 
 
 @dataclass
 class Line:
+    """One curve of a chart. `colour` is a class in style.css."""
+
     name: str
     """For the legend; empty for none."""
     colour: str
@@ -25,24 +27,28 @@ class Line:
 
 @dataclass
 class Axis:
+    """The range of one axis of a chart, and its labelled ticks."""
+
     low: float
     high: float
     ticks: list[tuple[float, str]]
     is_log: bool = False
 
     def place(self, value: float) -> float:
-        """From 0 to 100."""
+        """Where `value` lies along the axis, from 0 to 100."""
         scale: Callable[[float], float] = math.log if self.is_log else float
         value = min(max(value, self.low), self.high)
         return round(100 * (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low)), 2)
 
 
 def axis_of_counts(high: float, low: float = 0) -> Axis:
+    """A linear axis with ticks at whole numbers."""
     high = max(high, low + max(1, low * 1e-9))
     return Axis(low, high, _ticks(low, high, max(_round_step(high - low), 1), _short))
 
 
 def axis_of_time(high: float) -> Axis:
+    """An axis from 0 to `high` seconds, with ticks at round times."""
     high = max(high, 1e-3)
     fitting = (step for step in _CLOCK_STEPS if high / step <= 5)
     step = _round_step(high) if high < 3 else next(fitting, 0) or 86400 * _round_step(high / 86400)
@@ -50,7 +56,7 @@ def axis_of_time(high: float) -> Axis:
 
 
 def axis_of_values(values: Sequence[float], from_zero: bool = False) -> Axis:
-    """Logarithmic where the values span so much that a linear axis would show only the largest."""
+    """An axis that spans `values`. It is logarithmic where a linear one would show only the largest."""
     low, high = (min(max(value, -_LARGEST), _LARGEST) for value in (min(values), max(values)))
     if not from_zero and low > 1 / _LARGEST and high > 100 * low:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
@@ -66,7 +72,7 @@ def axis_of_values(values: Sequence[float], from_zero: bool = False) -> Axis:
 
 
 def chart(title: str, detail: str, lines: Sequence[Line], x: Axis, y: Axis, across: str, *marks: Element) -> Element:
-    """`across` names the horizontal axis, and `marks` are drawn under the lines."""
+    """A figure with its caption and legend. `across` names the horizontal axis, and `marks` go under the lines."""
     plot = tag("svg.plot", role="img", aria_label=f"{title} by {across}")
     for value, label in y.ticks:
         height = f"{100 - y.place(value):.2f}%"

@@ -15,6 +15,7 @@ _COLOURS = ("second", "third", "fourth", "fifth")
 
 
 def learning(history: History) -> Element | None:
+    """The section with a chart for the loss and for each metric; None if there are no points."""
     by_name: dict[str, list[Series]] = {"loss": []}
     for series in history.series:
         if series.points:
@@ -44,6 +45,7 @@ def learning(history: History) -> Element | None:
 
 
 def throughput(history: History) -> Element | None:
+    """The section on examples and steps a second; None if no time was recorded."""
     intervals = [interval for interval in coarsened(history.intervals, _SMOOTH) if interval.seconds >= 1e-9]
     if not intervals:
         return None
@@ -59,6 +61,7 @@ def throughput(history: History) -> Element | None:
 
 
 def staleness(history: History) -> Element | None:
+    """The section on how old the applied gradients were; None if none was counted."""
     intervals = [interval for interval in coarsened(history.intervals, _SMOOTH) if interval.gradients]
     if not intervals:
         return None

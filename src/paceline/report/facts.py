@@ -16,6 +16,8 @@ from paceline.storage.manifest import Manifest
 
 @dataclass
 class Facts:
+    """All that was read from a run's directory, from which the page's sections are made."""
+
     directory: str
     status: Status | None = None
     history: History = field(default_factory=History)
@@ -25,13 +27,13 @@ class Facts:
 
     @property
     def step(self) -> int:
-        """A session that failed before it had resumed knows no step."""
+        """The step that the run has reached. A session that failed before it had resumed reports none."""
         saved = self.checkpoints[0].step if self.checkpoints else 0
         return (self.status.global_step if self.status else 0) or max(self.history.step, saved)
 
 
 def gather(directory: Location) -> Facts:
-    """It only reads, so a job may be running there."""
+    """Reads a run's status, history, checkpoints and summaries. It writes nothing, so a job may be running there."""
     archive = Archive(directory)
     facts = Facts(archive.directory)
     has_record = archive.read_record() is not None  # A store that cannot be reached raises here.

@@ -7,7 +7,7 @@ Child = Element | str | None
 
 
 def tag(name: str, *children: Child, **attributes: object) -> Element:
-    """`name` may carry classes, as in "p.note". An underscore in an attribute's name is a hyphen."""
+    """An element. `name` may carry classes, as in "p.note". An underscore in an attribute's name is a hyphen."""
     name, *classes = name.split(".")
     element = Element(name, {key.replace("_", "-"): visible(str(value)) for key, value in attributes.items()})
     if classes:
@@ -23,11 +23,12 @@ def tag(name: str, *children: Child, **attributes: object) -> Element:
 
 
 def section(title: str, note: str, *children: Child) -> Element:
+    """A part of the page under a heading, with `note` as its first paragraph unless that is empty."""
     return tag("section", tag("h2", title), tag("p.note", note) if note else None, *children)
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[Child]], numbers: Sequence[int] = ()) -> Element:
-    """The columns in `numbers` are set to the right."""
+    """A table that scrolls sideways. The columns in `numbers` are aligned to the right."""
 
     def row(kind: str, cells: Sequence[Child]) -> Element:
         return tag("tr", *(tag(kind + ".number" * (at in numbers), cell) for at, cell in enumerate(cells)))
@@ -37,11 +38,12 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[Child]], numbers: Sequen
 
 
 def folded(summary: str, content: Element, is_short: bool) -> Element:
+    """`content` collapsed behind `summary`, or as it is if it `is_short`."""
     return content if is_short else tag("details", tag("summary", summary), content)
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> Element:
-    """Of colours, by their classes, and what they stand for."""
+    """A legend from pairs of a colour's class and its meaning."""
     return tag("p.legend", *(tag("span", tag(f"i.{colour}"), name) for colour, name in entries))
 
 

@@ -23,10 +23,12 @@ _UNFOLDED = 6
 
 
 def name_of(facts: Facts) -> str:
+    """The run's name: the last part of its directory."""
     return facts.directory.rpartition("/")[2]
 
 
 def render(facts: Facts, verdict: Verdict) -> str:
+    """The whole page, as HTML."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),

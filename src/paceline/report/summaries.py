@@ -14,6 +14,7 @@ _NOT_METRICS = ("learning_rate", "steps_per_second", "examples_per_second")
 
 
 def add_summaries(history: History, directory: Folder) -> None:
+    """Adds the scores under `summaries/` to `history`, without those of steps that were rolled back."""
     folder = directory / "summaries"
     rollbacks = [event for event in history.events if event.kind == "rollback"]
     with attempt(f"read the summaries in {folder.url}", "The page does without them."):

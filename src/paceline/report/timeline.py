@@ -14,6 +14,7 @@ _UNFOLDED = 15
 
 
 def timeline(facts: Facts) -> Element:
+    """A chart of steps against time and a table of events; without a history, the faults in the status."""
     history, title = facts.history, "Faults and recoveries"
     if not history.events:
         faults = facts.status.faults if facts.status else []

@@ -52,6 +52,8 @@ _ALONE = (
 
 @dataclass
 class Verdict:
+    """What limits a run and what to try, for the top of the page and for the terminal."""
+
     cause: str
     """One of PHASES, "straggler", "faults" or "unknown"."""
     sentence: str
@@ -62,7 +64,7 @@ class Verdict:
 
 
 def judge(history: History) -> Verdict:
-    """Faults come first, then a worker that holds the others up, then the largest share of the workers' time."""
+    """Blames faults first, then a worker that holds the others up, then the largest share of the workers' time."""
     workers = [worker for worker in history.workers if worker.gradients and worker.seconds]
     compared = [worker for worker in workers if worker.gradients >= _FEWEST_GRADIENTS]
     is_cut = history.strategy.startswith("hybrid")

@@ -4,22 +4,27 @@ from datetime import UTC, datetime
 
 
 def number(value: float) -> str:
+    """Four significant digits, or from 1,000 on a whole number with commas."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def rate(value: float) -> str:
+    """As `number`, rounded to three significant digits."""
     return number(float(f"{value:.3g}"))
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as "1 step" or "1,200 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def percent(share: float) -> str:
+    """Such as "25%" for 0.25."""
     return f"{share:.0%}"
 
 
 def duration(seconds: float) -> str:
+    """Such as "12 ms", "3.5 s" or "2 h 5 min"."""
     if seconds < 0.9995:
         return f"{seconds * 1000:.3g} ms" if seconds else "0 s"
     if seconds < 99.95:
@@ -31,6 +36,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
+    """A count of bytes in decimal units, such as "1.5 MB"."""
     count = min(max(count, 0), 1e30)
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
@@ -40,4 +46,5 @@ def size(count: float) -> str:
 
 
 def date(seconds: float) -> str:
+    """A Unix time in UTC, or "unknown" if it is out of range."""
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC" if 0 <= seconds <= 1e11 else "unknown"

@@ -23,6 +23,7 @@ _LABELLED = 0.08
 
 
 def times(history: History, slow: int | None) -> Element | None:
+    """The section with a bar for each worker's time by phase. The worker `slow` is flagged."""
     workers = sorted((w for w in history.workers if w.gradients and w.seconds), key=lambda worker: worker.index)
     if not workers:
         return None
@@ -47,6 +48,7 @@ def times(history: History, slow: int | None) -> Element | None:
 
 
 def placement(facts: Facts) -> Element | None:
+    """The section that lists the tasks, and where each parameter lives; None if neither is known."""
     tasks, homes = facts.status.tasks if facts.status else [], facts.history.homes
     if not (tasks or homes.parameters or homes.layout):
         return None

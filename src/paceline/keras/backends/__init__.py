@@ -8,6 +8,7 @@ from paceline.keras.backends.base import KerasBackend
 
 @cache
 def current() -> KerasBackend:
+    """The adapter for the backend that Keras is using."""
     import keras
 
     match keras.config.backend():

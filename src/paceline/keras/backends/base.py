@@ -34,57 +34,65 @@ class VariableRoles:
 
 
 class KerasBackend(ABC):
+    """Converts between one backend's tensors and PyTorch's, and compiles functions for it."""
+
     @abstractmethod
     def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
-        """`body(*arguments)` as a function of `(tensors, *arguments)`."""
+        """Compiles `body(*arguments)` into a function of `(tensors, *arguments)`; `tensors` hold the weights."""
 
     @abstractmethod
     def native(self, tensor: Tensor) -> Native:
-        """On the same memory, if it can be."""
+        """The backend's tensor for a PyTorch one, on the same memory if it can be."""
 
     @abstractmethod
     def tensor(self, native: Native) -> Tensor:
-        """On the same memory, which others may share: copy it before writing."""
+        """A PyTorch tensor on the same memory, which others may share: copy it before writing."""
 
     @abstractmethod
     def gpus(self) -> int:
-        """How many the backend sees."""
+        """How many GPUs the backend sees."""
 
     def mode(self, model: Any) -> Mode:
+        """How the model's `compile` asked for its steps to run."""
         return "eager" if model.run_eagerly else "xla" if model.jit_compile else "graph"
 
     def gradient(self, native: Native) -> Tensor:
-        """A `tensor` that knows where it came from, since alone it goes straight back to the optimizer."""
+        """As `tensor`, but it remembers `native`, so a lone process's optimizer gets that back unconverted."""
         tensor = self.tensor(native)
         setattr(tensor, _ORIGIN, native)
         return tensor
 
     def read(self, variable: Variable) -> Tensor:
+        """The variable's value as a PyTorch tensor, which may share its memory."""
         return self.tensor(variable.value)
 
     def give(self, variable: Variable, tensor: Tensor) -> None:
-        """Sets the variable to a private copy."""
+        """Sets the variable to a private copy of `tensor`."""
         variable.assign(self.native(tensor.detach().clone()))
 
     def inputs(self, batch: Any) -> Any:
+        """A batch of PyTorch tensors, as the backend's functions take it."""
         return map_leaves(self._input, batch)
 
     def inputs_from(self, array: np.ndarray) -> Native:
+        """A NumPy array, as the backend's functions take it."""
         return self._input(array)
 
     def numbers(self, native: Native) -> list[float]:
+        """The tensor's elements as a flat list."""
         numbers: list[float] = np.asarray(native).ravel().tolist()
         return numbers
 
     def step(self, model: Any, kind: Literal["train", "test", "predict"], data: Any) -> Any:
-        """The model's own step, which leaves its effects in the variables."""
+        """Runs the model's own step, which leaves its effects in the variables."""
         return getattr(model, f"{kind}_step")(data)
 
     def dense(self, gradient: Native) -> Native:
+        """The gradient as a dense tensor, if the backend made a sparse one."""
         return gradient
 
     def set_training(self, model: Any, training: bool) -> None:
-        """For layers that have a mode of their own."""
+        """Switches layers that have a mode of their own, as torch modules do, to training or to inference."""
         return
 
     def _keep_changes(self, plan: VariableRoles, values: Sequence[Native], tensors: Sequence[Tensor]) -> None:
@@ -105,6 +113,7 @@ class Views:
         self._kept: dict[int, tuple[int, Native]] = {}
 
     def of(self, tensors: Sequence[Tensor | None]) -> list[Native | None]:
+        """The backend's view of each tensor, once PyTorch's pending work on the device has ended."""
         views = [None if tensor is None else self._view(at, tensor) for at, tensor in enumerate(tensors)]
         if (first := next((tensor for tensor in tensors if tensor is not None), None)) is not None:
             settle(first)
@@ -123,7 +132,7 @@ class Views:
 
 
 def shareable(tensor: Tensor) -> Tensor:
-    """TensorFlow aborts on memory that is not aligned, such as a part of an all-reduce's bucket."""
+    """The tensor, or an aligned and contiguous copy. TensorFlow aborts on others, such as part of a bucket."""
     tensor = tensor.detach()
     tensor = tensor if _can_be_shared(tensor) else tensor.clone(memory_format=torch.contiguous_format)
     settle(tensor)
@@ -131,7 +140,7 @@ def shareable(tensor: Tensor) -> Tensor:
 
 
 def settle(tensor: Tensor) -> None:
-    """The backend computes on a stream of its own, which does not wait for PyTorch's."""
+    """Waits for PyTorch's work on the tensor's GPU, since the backend computes on a stream of its own."""
     if tensor.is_cuda:
         torch.cuda.synchronize(tensor.device)
 

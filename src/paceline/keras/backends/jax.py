@@ -15,6 +15,8 @@ from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, V
 
 
 class JaxBackend(KerasBackend):
+    """Shares memory with JAX, and passes variables in and out of its stateless functions."""
+
     def __init__(self) -> None:
         self._on_cpu = jax.default_backend() == "cpu"
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns once of read-only arrays, as JAX's are.

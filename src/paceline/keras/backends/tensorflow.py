@@ -41,6 +41,8 @@ def _signature(node: Any) -> Hashable:
 
 
 class TensorFlowBackend(KerasBackend):
+    """Shares memory with TensorFlow through DLPack, and runs functions as graphs."""
+
     def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
         variables, views = [variable.value for variable in plan.weights], Views(self)
 

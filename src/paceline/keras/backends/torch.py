@@ -12,6 +12,8 @@ from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, V
 
 
 class TorchBackend(KerasBackend):
+    """Converts nothing, and runs every function eagerly."""
+
     def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
         parameters = [variable.value for variable in plan.weights]
 

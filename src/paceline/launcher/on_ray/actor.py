@@ -1,4 +1,4 @@
-"""The actor that runs one life of a task on a node, and reports on it to the driver."""
+"""The Ray actor that runs one incarnation of a task on a node, and reports on it to the driver."""
 
 import os
 import time
@@ -19,6 +19,8 @@ _MOST_PIECES = 256  # of at most 128 KiB; beyond them the task waits for the dri
 
 @dataclass
 class ActorReport:
+    """The state of an actor's task and its output since the last report, for the driver's `RayProcess`."""
+
     pid: int
     output: list[tuple[bool, bytes]] = field(default_factory=list)
     """Each with whether it is from stderr."""
@@ -41,15 +43,20 @@ class _BufferedConsole(Console):
 
 
 class _NodeSite(Site):
+    """An actor's site. Its reaper is a grandchild, since Ray kills an actor's children when the actor ends."""
+
     def _guardian_command(self) -> list[str]:
         return [*super()._guardian_command(), "--as-grandchild"]
 
 
 class TaskActor:
-    """However it dies, its site's guardian ends the task and removes the folder."""
+    """Runs one task as a child process. However the actor dies, its site's reaper ends the task and cleans up."""
 
     def start(self, order: ProcessSpec, parcel: CodeBundle, calls: Mapping[str, bytes], secret: str) -> ActorReport:
-        """The secret comes here, since Ray stores an actor's constructor arguments and environment."""
+        """Unpacks the code and starts the task.
+
+        The secret is an argument here, since Ray stores an actor's constructor arguments and environment.
+        """
         self._recorder, self._index = _BufferedConsole(), order.index
         self._site = site = _NodeSite(self._recorder).__enter__()
         root = "" if parcel.is_here() else str(site.scratch / "files")
@@ -69,6 +76,7 @@ class TaskActor:
         return ActorReport(self._pid)
 
     def report(self) -> ActorReport:
+        """Collects the task's output for a moment, and gives it with the task's state."""
         process, deadline = self._process, time.monotonic() + _REPORT_SECONDS
         while (left := deadline - time.monotonic()) > 0 and len(self._recorder.output) < _MOST_PIECES:
             self._site.relay(left)
@@ -83,8 +91,10 @@ class TaskActor:
         return report
 
     def send_signal(self, number: int) -> None:
+        """Signals the task alone, and not what it started."""
         self._process.send_signal(number)
 
     def kill(self) -> None:
+        """Kills the task and what it started, if it still runs."""
         if self._process.poll() is None:
             self._process.kill()

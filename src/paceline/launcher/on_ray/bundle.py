@@ -15,6 +15,8 @@ _INSTALLED = ("site-packages", "dist-packages")
 
 @dataclass(frozen=True)
 class CodeBundle:
+    """The driver's working directory and the files that tasks need. Each `TaskActor` gets a copy."""
+
     cwd: str
     files: Mapping[str, bytes]
     """By their absolute paths on the driver."""
@@ -27,7 +29,7 @@ class CodeBundle:
             return False
 
     def unpack(self, root: str) -> None:
-        """Under `root`, at their whole paths, so that relative paths between them hold."""
+        """Writes the files under `root` at their absolute paths, so that relative paths between them hold."""
         os.makedirs(root + self.cwd, exist_ok=True)
         for path, data in self.files.items():
             (copy := Path(root + path)).parent.mkdir(parents=True, exist_ok=True)
@@ -35,7 +37,7 @@ class CodeBundle:
 
 
 def own_folders(import_paths: Iterable[str]) -> list[str]:
-    """Those that are no part of this Python's installation, of which a node has its own."""
+    """The import paths that hold the user's code. The others belong to Python, of which a node has its own."""
     library = Path(os.__file__).parent
     installed = [library, *map(Path, site.getsitepackages()), *([Path(sys.prefix)] * (sys.prefix != sys.base_prefix))]
     folders = dict.fromkeys(Path(os.path.abspath(path)) for path in import_paths)
@@ -48,7 +50,7 @@ def own_folders(import_paths: Iterable[str]) -> list[str]:
 
 
 def pack(folders: Iterable[str], whole: Iterable[str]) -> CodeBundle:
-    """The modules in `folders`, and everything in `whole`."""
+    """Bundles the Python modules in `folders`, and every file in `whole`."""
     files: dict[str, bytes] = {}
     size = 0
     for path in (*(p for f in folders for p in _modules(f)), *(p for w in whole for p in _everything(w))):

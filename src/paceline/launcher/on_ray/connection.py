@@ -19,7 +19,7 @@ _REMEDY = "Start one with `ray start --head`, or set RAY_ADDRESS to its head's H
 
 @contextmanager
 def connected() -> Iterator[None]:
-    """A connection that the caller has made is used as it is, and left open."""
+    """Connects to Ray for the block. A connection that the caller has made is used as it is, and left open."""
     if ray.is_initialized():
         if ray.util.client.ray.is_connected():
             raise ClusterError(f"Ray Client leaves the driver outside the cluster, out of the tasks' reach. {_REMEDY}")

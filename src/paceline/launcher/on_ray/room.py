@@ -8,7 +8,7 @@ Resources = Mapping[str, float]
 
 
 def shares(plan: JobPlan, nodes: Sequence[Resources]) -> dict[tuple[str, int], dict[str, float]]:
-    """By role and index. The evaluator takes a worker's share."""
+    """The CPUs and GPUs that each task asks for, by role and index. The evaluator asks for a worker's."""
     assert plan.ray is not None
     gpus = plan.ray.gpus_per_worker
     if gpus is None:
@@ -28,8 +28,10 @@ def could_fit(wanted: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
 
 
 def total(many: Sequence[Resources], kind: str) -> float:
+    """The sum of one resource, "CPU" or "GPU"."""
     return sum(resources.get(kind, 0) for resources in many)
 
 
 def in_words(many: Sequence[Resources]) -> str:
+    """The totals for a message, such as "4 CPUs and 1 GPUs"."""
     return f"{total(many, 'CPU'):g} CPUs and {total(many, 'GPU'):g} GPUs"

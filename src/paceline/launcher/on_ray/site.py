@@ -35,7 +35,7 @@ _FORWARDED = ("KERAS_BACKEND", "PYTHONHASHSEED")
 
 
 class RayProcess(Process):
-    """It always has one question out to its keeper, whose answer is the next report."""
+    """The driver's handle on a task that a `TaskActor` runs. A request for the next report is always pending."""
 
     def __init__(
         self, order: ProcessSpec, console: Console, place: Callable[[], tuple[Any, Any]], result: Path
@@ -66,6 +66,7 @@ class RayProcess(Process):
         return self.pid is None and not self.has_room
 
     def take_report(self) -> None:
+        """Reads the report that has arrived and asks for the next. A lost actor counts as a killed task."""
         try:
             report: ActorReport = ray.get(self.answer)
         except RayError as error:
@@ -93,7 +94,7 @@ class RayProcess(Process):
 
 
 class RaySite(Site):
-    """A placement group holds each task's share through its restarts, and moves it when a node is lost."""
+    """Starts tasks on Ray. A placement group holds their resources through restarts, and moves them off a lost node."""
 
     def __init__(
         self, console: Console, group: PlacementGroup, shares: Mapping[tuple[str, int], room.Resources], files: Any
@@ -162,6 +163,7 @@ class RaySite(Site):
 def open_ray_site(
     asked: Asked, plan: JobPlan, console: Console, listen: str | None, scripts: Sequence[str]
 ) -> Iterator[RaySite]:
+    """Connects to Ray, packs the code, and waits until the cluster has reserved the job's resources."""
     assert plan.ray is not None
     paths = [*(os.path.dirname(os.path.abspath(script)) for script in scripts), *_python_path()]
     paths += [path for paths in plan.import_paths.values() for path in paths]
