@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import IO
 
 from benchmarks.workloads import WORKERS
-from paceline.launcher.asked import Asked
 from paceline.launcher.environment import task_environ
+from paceline.launcher.options import LaunchOptions
 from paceline.launcher.plan import make_plan
-from paceline.launcher.site import take_turns
+from paceline.launcher.site import use_batch_scheduling
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Launch:
 
     def _start(self, environ: Mapping[str, str], log: IO[bytes]) -> list["subprocess.Popen[bytes]"]:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: self.cores])
-        plan = make_plan(Asked.of(as_flags=True, workers=self.workers, servers=self.servers), {}, self.workers)
-        order = plan.order("worker", 0, (), "", 0)
-        if order.is_crowded:
-            take_turns(0)
+        plan = make_plan(LaunchOptions.of(as_flags=True, workers=self.workers, servers=self.servers), {}, self.workers)
+        spec = plan.process_spec("worker", 0, (), "", 0)
+        if spec.is_oversubscribed:
+            use_batch_scheduling(0)
         # Paceline's own variables would make the process a task of a job that does not exist.
-        tuned = {name: value for name, value in task_environ(order, Path()).items() if not name.startswith("PACELINE_")}
+        tuned = {name: value for name, value in task_environ(spec, Path()).items() if not name.startswith("PACELINE_")}
         return [
             subprocess.Popen(
                 command,

@@ -37,13 +37,13 @@ def test_the_printed_command_adds_a_worker_that_is_restarted_and_ends_with_the_j
     printed = shlex.split(job.hear("to add workers, with the same PACELINE_SECRET: paceline (.*)")[1])
     job.hear("training")
     outer = json.dumps({"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}, "task": {"type": "worker", "index": 0}})
-    guest = start(
+    joiner = start(
         *PACELINE, printed[0], "--servers", "0", "--strategy", "AllReduce", *printed[1:], TF_CONFIG=outer, **secret
     )
-    assert (guest.finish(), job.finish()) == (0, 0)
-    assert len(checked_results(job, guest)) == 2
+    assert (joiner.finish(), job.finish()) == (0, 0)
+    assert len(checked_results(job, joiner)) == 2
     assert lives(tmp_path) == [1, 2]
-    assert secret["PACELINE_SECRET"] not in job.output + guest.output + (tmp_path / "run" / "run.json").read_text()
+    assert secret["PACELINE_SECRET"] not in job.output + joiner.output + (tmp_path / "run" / "run.json").read_text()
     late = start(*RUN, "--join", "run", COMEBACK, **secret)
     assert late.finish() == 1 and "has finished" in late.output
 
@@ -74,9 +74,9 @@ def test_another_machine_joins_with_the_secret_and_without_the_runs_disk(start, 
         assert "PACELINE_SECRET" in refusal(
             run(second, "--join", "node-a:2222", PACELINE_SECRET="not the job's secret")
         )
-        guest = run(second, "--join", "node-a:2222", **secret)
-        assert (guest.finish(), job.finish()) == (0, 0)
-    assert len(checked_results(job, guest)) == 2
+        joiner = run(second, "--join", "node-a:2222", **secret)
+        assert (joiner.finish(), job.finish()) == (0, 0)
+    assert len(checked_results(job, joiner)) == 2
 
 
 @pytest.mark.slow
@@ -95,9 +95,9 @@ def test_a_job_under_tf_config_is_served_and_joined_by_its_directory(start, tmp_
     assert refused.finish() == 2 and "--servers belongs to the job" in refused.output and "servers=1" in refused.output
     while not (tmp_path / "run" / "run.json").exists():
         time.sleep(0.05)
-    guest = start(*RUN, "--join", "run/", COMEBACK, tmp_path)
-    assert (guest.finish(), job.finish(), serving.finish()) == (0, 0, 0)
-    assert len(checked_results(job, guest)) == 2
+    joiner = start(*RUN, "--join", "run/", COMEBACK, tmp_path)
+    assert (joiner.finish(), job.finish(), serving.finish()) == (0, 0, 0)
+    assert len(checked_results(job, joiner)) == 2
     assert lives(tmp_path) == [1, 1]
 
 
@@ -108,11 +108,11 @@ def test_a_worker_that_is_still_starting_ends_as_the_job_did(start, tmp_path, ac
     address = job.hear(r"--join (\S+)")[1]
     job.hear("training")
     (tmp_path / "slow.py").write_text("import time\nprint('starting')\ntime.sleep(200)\n")
-    guest = start(*RUN, "--join", address, "slow.py")
-    guest.hear("starting")
+    joiner = start(*RUN, "--join", address, "slow.py")
+    joiner.hear("starting")
     (tmp_path / "go").touch()
-    assert (job.finish(), guest.finish()) == (status, status)
-    assert said in guest.output
+    assert (job.finish(), joiner.finish()) == (status, status)
+    assert said in joiner.output
     (reading := start(*PACELINE, "status", "run", "--json")).finish()
     assert json.loads(reading.output)["state"] == {"finish": "finished", "crash": "failed"}[act]
 

@@ -23,11 +23,11 @@ from rich.console import Console as RichConsole
 
 from paceline import errors
 from paceline.cli.status_view import render
-from paceline.launcher.asked import Asked
 from paceline.launcher.chaos import Chaos, ChaosSpec, parse_chaos
 from paceline.launcher.environment import thread_shares, visible_gpus
 from paceline.launcher.failures import Failure, Incident, TracebackReader
 from paceline.launcher.function import launch
+from paceline.launcher.options import LaunchOptions
 from paceline.launcher.output import Console, Lines
 from paceline.launcher.plan import make_plan
 from paceline.launcher.restarts import RestartBudget
@@ -131,10 +131,10 @@ def test_an_endless_line_is_passed_on_without_being_held():
 
 
 def test_threads_are_shared_unless_the_user_chose(monkeypatch):
-    plan = make_plan(Asked.of(as_flags=True, workers=3, servers=2), {}, default_workers=1)
+    plan = make_plan(LaunchOptions.of(as_flags=True, workers=3, servers=2), {}, default_workers=1)
     for cores, threads in ((16, 3), (2, 1)):
         monkeypatch.setattr("paceline.launcher.plan.usable_cores", lambda cores=cores: cores)
-        assert plan.order("worker", 0, [], "127.0.0.1:1", 0).threads == threads
+        assert plan.process_spec("worker", 0, [], "127.0.0.1:1", 0).threads == threads
     assert thread_shares({}, 3)["OMP_NUM_THREADS"] == thread_shares({}, 3)["MKL_NUM_THREADS"] == "3"
     assert thread_shares({"OMP_NUM_THREADS": "8"}, 3) == {}
     assert "MKL_NUM_THREADS" not in thread_shares({"MKL_NUM_THREADS": "8"}, 3)
@@ -160,11 +160,11 @@ def test_a_bad_chaos_spec_is_refused_by_name(item):
         parse_chaos(f"kill,{item}")
 
 
-def strikes(spec):
+def faults_of(spec):
     """The faults in a job that takes two steps a second."""
     chaos = Chaos(parse_chaos(spec))
     tasks = [("coordinator", 0), ("ps", 0), ("worker", 0), ("worker", 1)]
-    return {step: fault for step in range(130) if (fault := chaos.strike(step / 2, step, tasks))}
+    return {step: fault for step in range(130) if (fault := chaos.next_fault(step / 2, step, tasks))}
 
 
 @pytest.mark.parametrize(
@@ -172,15 +172,15 @@ def strikes(spec):
     [("kill", [30, 60, 90, 120]), ("steps=40", [40, 80, 120]), ("step=7,every=10,count=3", [7, 27, 47])],
 )
 def test_faults_come_on_schedule(spec, steps):
-    faults = strikes(spec)
+    faults = faults_of(spec)
     assert list(faults) == steps
     assert {(kind, role) for kind, (role, _) in faults.values()} == {("kill", "worker")}
 
 
 def test_the_seed_fixes_the_faults():
     spec = "kill,freeze,steps=2,roles=worker+ps+coordinator,seed="
-    assert strikes(spec + "1") == strikes(spec + "1") != strikes(spec + "2")
-    assert len(set(strikes(spec + "1").values())) == 8
+    assert faults_of(spec + "1") == faults_of(spec + "1") != faults_of(spec + "2")
+    assert len(set(faults_of(spec + "1").values())) == 8
 
 
 # paceline run
@@ -357,7 +357,7 @@ def test_a_script_that_does_not_compile_is_not_restarted(launcher):
 )
 def test_nothing_is_left_behind(launcher, ending, status):
     workers = launcher.start("--workers", "2", ACT, "wait", "wait").ready(2)
-    assert len(launcher.descendants) == 6  # guardian, coordinator, two workers and their children
+    assert len(launcher.descendants) == 6  # reaper, coordinator, two workers and their children
     assert [path.stat().st_mode & 0o777 for path in launcher.temporary.iterdir()] == [0o700]
     if ending is None:
         launcher.go()

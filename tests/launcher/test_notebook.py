@@ -101,7 +101,7 @@ def test_cells_define_what_is_launched_and_an_interrupt_leaves_nothing(tmp_path,
             over.set()
             thread.join()
         assert notebook.cells[3].outputs[-1].ename == "KeyboardInterrupt"
-        assert len(running) == 6  # guardian, coordinator, two workers and their children
+        assert len(running) == 6  # reaper, coordinator, two workers and their children
         deadline = time.monotonic() + 30
         while any(map(is_alive, running)) and time.monotonic() < deadline:
             time.sleep(0.05)

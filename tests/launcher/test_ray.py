@@ -13,7 +13,7 @@ import pytest
 from launching.commands import PACELINE, SCRIPTS, checked_results, lives
 from launching.ray_cluster import ADDRESS, RayCluster
 from paceline.errors import UsageError
-from paceline.launcher.on_ray import bundle, room
+from paceline.launcher.on_ray import bundle, resources
 
 ON_RAY = [*PACELINE, "run", "--on", "ray"]
 SECRET = secrets.token_hex(16)
@@ -49,7 +49,7 @@ def test_modules_are_sent_but_not_data_or_environments(tmp_path, monkeypatch):
     ],
 )
 def test_a_job_is_measured_against_each_node_and_against_all(wanted, fits):
-    assert room.could_fit(wanted, [{"CPU": 4, "GPU": 1}, {"CPU": 4}]) == fits
+    assert resources.could_fit(wanted, [{"CPU": 4, "GPU": 1}, {"CPU": 4}]) == fits
 
 
 def test_without_ray_the_extra_is_named():
@@ -70,7 +70,7 @@ def cluster():
 
 def wait_until_nothing_is_left(cluster):
     def leftovers():
-        words = ("ray::Keeper", "paceline.", "guardian.py", "comeback.py", "act.py", "time.sleep")
+        words = ("ray::TaskActor", "paceline.", "reaper.py", "comeback.py", "act.py", "time.sleep")
         running = [command for _, command in cluster.processes() if any(word in command for word in words)]
         return running + list(cluster.temporary.glob("paceline-*"))
 

@@ -27,7 +27,7 @@ from faults.plan import At
 from paceline.coordinator.history import Event, History, Interval, Worker
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.hooks import Checkpoint
-from paceline.report.verdict import judge
+from paceline.report.verdict import find_bottleneck
 from reporting.pages import HOSTILE, Page, history, losses, points, report, write_history
 from reporting.recipe import BATCH, DATA, EPOCHS, RATE, STEPS, network, plain
 
@@ -397,5 +397,5 @@ def test_in_a_browser_the_page_fits_its_window_and_no_name_is_an_element(hostile
 )
 def test_the_advice_on_a_slow_worker_fits_the_job(strategy, gradients, examples, advice):
     workers = [Worker(0, "", 100, 3200, compute=1, waiting=2), Worker(1, "", gradients, examples, compute=3)]
-    verdict = judge(History(strategy=strategy, workers=workers))
+    verdict = find_bottleneck(History(strategy=strategy, workers=workers))
     assert advice in " ".join([verdict.advice, *verdict.also])

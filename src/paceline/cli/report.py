@@ -17,11 +17,11 @@ def report(
     from paceline.report.facts import gather
     from paceline.report.markup import visible
     from paceline.report.page import name_of, render
-    from paceline.report.verdict import judge
+    from paceline.report.verdict import find_bottleneck
     from paceline.storage.folder import Folder, attempt
 
     facts = gather(directory)
-    verdict = judge(facts.history)
+    verdict = find_bottleneck(facts.history)
     page = render(facts, verdict).encode()
     target = Folder.at("." if output is None else output)
     with attempt(f"write {target.url}", "Check the path and its permissions, or give another with --output."):

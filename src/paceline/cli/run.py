@@ -71,8 +71,8 @@ def run(
 
     Options go before the script; everything after it is the script's own.
     """
-    from paceline.launcher.asked import Asked
     from paceline.launcher.environment import visible_gpus
+    from paceline.launcher.options import LaunchOptions
     from paceline.launcher.output import Console, terminal_columns
     from paceline.launcher.plan import make_plan
     from paceline.launcher.site import Site
@@ -82,7 +82,7 @@ def run(
     if not Path(script).is_file():
         problem = "is not a file" if Path(script).exists() else "does not exist"
         raise UsageError(f"The script {script!r} {problem}. Give the path of a Python file, after the options.")
-    asked = Asked.of(
+    options = LaunchOptions.of(
         as_flags=True, workers=workers, servers=servers, evaluator=evaluator or None, strategy=strategy,
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos,
         imports=imports or None, listen=listen, join=join, on=on, cpus_per_worker=cpus_per_worker,
@@ -91,7 +91,7 @@ def run(
     )  # fmt: skip
     import_paths = {"ps": [str(Path(script).resolve().parent), os.getcwd()]}
     gpus = visible_gpus() if workers is None and on.strip().lower() == "local" else 0
-    plan = make_plan(asked, import_paths, default_workers=max(1, gpus))
+    plan = make_plan(options, import_paths, default_workers=max(1, gpus))
     console = Console(
         partial(_write, sys.stdout.fileno()),
         partial(_write, sys.stderr.fileno()),
@@ -101,14 +101,14 @@ def run(
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` starts us with it ignored
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the supervisor takes it, however we were started
     try:
-        with Site(console) if join is not None else open_site(asked, plan, console, [script]) as site:
+        with Site(console) if join is not None else open_site(options, plan, console, [script]) as site:
             if join is None:
                 proviso = ", with the same PACELINE_SECRET" if os.environ.get("PACELINE_SECRET") else ""
                 console.say(f"to add workers{proviso}: paceline run --join {shlex.join([site.address, *command])}")
             else:
                 from paceline.launcher import joining
 
-                plan, site.address = joining.join(asked, plan)
+                plan, site.address = joining.join(options, plan)
                 console.say(f"joining the job at {site.address} as worker {', '.join(map(str, plan.joining))}")
             outcome = Supervisor(plan, site, ["--", *command]).run()
     except KeyboardInterrupt:

@@ -11,8 +11,8 @@ from typing import NoReturn
 from paceline import addresses
 from paceline.cluster import detection, network
 from paceline.cluster.cores import share_cores, usable_cores
-from paceline.cluster.layout import CHIEFS, ROLES, ClusterSpec, listed
-from paceline.cluster.words import Environ, address_list, number, one_of
+from paceline.cluster.parsing import Environ, address_list, number, one_of
+from paceline.cluster.spec import CHIEFS, ROLES, ClusterSpec, listed
 from paceline.settings import Settings, read_secret, require_secret
 
 __all__ = ["Cluster", "share_cores", "usable_cores"]
@@ -26,7 +26,7 @@ class Cluster:
     """The addresses of a job's tasks, as `host:port`. The coordinator listens at the first worker's."""
 
     def __init__(self, workers: Addresses, servers: Addresses = (), *, role: str, index: int | str) -> None:
-        layout = listed(
+        spec = listed(
             "Cluster(...)",
             address_list("workers", workers),
             address_list("servers", servers),
@@ -34,32 +34,32 @@ class Cluster:
             number("index", index),
         )
         # A script may work alone inside any job. Its flags are not compared: it may have made the lists from them.
-        self._adopt(layout if layout.tasks == 1 else detection.detect(os.environ, (), layout), os.environ)
+        self._configure(spec if spec.tasks == 1 else detection.detect(os.environ, (), spec), os.environ)
 
     @classmethod
     def detect(cls, environ: Environ = os.environ, argv: Sequence[str] | None = None) -> "Cluster":
         """The cluster that the environment or the command line describes, or a lone process."""
         cluster = cls.__new__(cls)
-        cluster._adopt(detection.detect(environ, sys.argv[1:] if argv is None else argv), environ)
+        cls._configure(cluster, detection.detect(environ, sys.argv[1:] if argv is None else argv), environ)
         return cluster
 
-    def _adopt(self, layout: ClusterSpec, environ: Environ) -> None:
-        self.role, self.index = layout.role, layout.index
-        self.workers, self.servers = layout.workers, layout.servers
+    def _configure(self, spec: ClusterSpec, environ: Environ) -> None:
+        self.role, self.index = spec.role, spec.index
+        self.workers, self.servers = spec.workers, spec.servers
         """Empty unless the source lists addresses. The chief is the first worker."""
-        self.num_workers, self.num_servers = layout.num_workers, layout.num_servers
-        self.local_rank, self.local_tasks, self.cores = layout.local_rank, layout.local_tasks, layout.cores
-        self.supervised = layout.supervised
+        self.num_workers, self.num_servers = spec.num_workers, spec.num_servers
+        self.local_rank, self.local_tasks, self.cores = spec.local_rank, spec.local_tasks, spec.cores
+        self.supervised = spec.supervised
         """A launcher runs the coordinator. Otherwise the chief starts it."""
-        self.job = environ.get("PACELINE_JOB", "").strip() or layout.job
+        self.job = environ.get("PACELINE_JOB", "").strip() or spec.job
         """Tells this job from another at the same address. Empty if unknown."""
         announced = environ.get("PACELINE_EVALUATOR", "").strip().lower() in ("1", "true", "yes", "on")
-        is_awaited = layout.has_evaluator or announced
+        is_awaited = spec.has_evaluator or announced
         self.has_evaluator = is_awaited or self.role == "evaluator"
-        is_shared = layout.supervised or layout.tasks > 1 or is_awaited
-        self.coordinator = layout.coordinator if is_shared and layout.coordinator else None
+        is_shared = spec.supervised or spec.tasks > 1 or is_awaited
+        self.coordinator = spec.coordinator if is_shared and spec.coordinator else None
         """None for a lone process, and for an evaluator whose one worker knows nothing of it."""
-        self._hosts = layout.hosts if self.coordinator else ("127.0.0.1",)
+        self._hosts = spec.hosts if self.coordinator else ("127.0.0.1",)
         self._chosen_host = environ.get("PACELINE_HOST", "").strip().strip("[]")
         self._patience = 0.0
         if self.coordinator and not addresses.is_loopback(self._hosts[0]):
@@ -68,10 +68,10 @@ class Cluster:
             self._patience = settings.patience
         # On the first of several nodes MASTER_ADDR may be localhost, while the others use that node's name.
         # Other hosts need the secret, so without one the "nodes" are several torchruns on this host.
-        is_hidden = layout.spans_hosts is not False and addresses.is_loopback(self._hosts[0])
+        is_hidden = spec.spans_hosts is not False and addresses.is_loopback(self._hosts[0])
         has_secret = is_hidden and bool(read_secret(environ))
-        self._serves_other_hosts = has_secret and bool(layout.spans_hosts)
-        self._may_exclude_hosts = is_hidden and has_secret != bool(layout.spans_hosts)
+        self._serves_other_hosts = has_secret and bool(spec.spans_hosts)
+        self._may_exclude_hosts = is_hidden and has_secret != bool(spec.spans_hosts)
         """One sign of other hosts without the other. That is too little to open Gloo's ports, which ask no secret."""
 
     @property

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.cluster.words import Environ
+from paceline.cluster.parsing import Environ
 
 if TYPE_CHECKING:
     from paceline.cluster import Cluster

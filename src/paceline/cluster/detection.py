@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paceline.cluster import flags, ranked, tensorflow
-from paceline.cluster.layout import ClusterSpec
-from paceline.cluster.words import Environ
+from paceline.cluster.parsing import Environ
+from paceline.cluster.spec import ClusterSpec
 from paceline.errors import ClusterError
 
 
@@ -15,11 +15,11 @@ def detect(environ: Environ, argv: Sequence[str], explicit: ClusterSpec | None =
     starter = None if own else ranked.from_starter(environ)  # What started our launcher did not start this process.
     torchrun = ranked.from_torchrun(environ, starter)
     sources = (own, explicit, tensorflow.from_tf_config(environ), flags.from_flags(argv), torchrun, starter)
-    if not (layouts := [layout for layout in sources if layout]):
+    if not (specs := [spec for spec in sources if spec]):
         flags.refuse_flags_without_hosts(argv)
         ranked.refuse_rank_without_size(environ)
         return ClusterSpec("nothing", workers=("127.0.0.1:0",))
-    chosen, *others = layouts
+    chosen, *others = specs
     if chosen is starter and not chosen.coordinator:
         raise ClusterError(ranked.no_first_host(chosen))
     for other in others:
@@ -27,7 +27,7 @@ def detect(environ: Environ, argv: Sequence[str], explicit: ClusterSpec | None =
             raise ClusterError(_disagreement(chosen, other))
     return replace(
         chosen,
-        has_evaluator=any(layout.has_evaluator for layout in layouts),
+        has_evaluator=any(spec.has_evaluator for spec in specs),
         cores=starter.cores if starter else None,
     )
 
@@ -43,16 +43,16 @@ def _agree(chosen: ClusterSpec, other: ClusterSpec) -> bool:
         if chosen.num_servers or chosen.has_evaluator:
             return other.tasks in sizes
     if not (chosen.workers and other.workers):
-        return _place(chosen) == _place(other)
-    return (_place(chosen), chosen.workers, chosen.servers) == (_place(other), other.workers, other.servers)
+        return _identity(chosen) == _identity(other)
+    return (_identity(chosen), chosen.workers, chosen.servers) == (_identity(other), other.workers, other.servers)
 
 
-def _place(layout: ClusterSpec) -> tuple[str, int, int, int]:
-    return layout.role, layout.index, layout.num_workers, layout.num_servers
+def _identity(spec: ClusterSpec) -> tuple[str, int, int, int]:
+    return spec.role, spec.index, spec.num_workers, spec.num_servers
 
 
 def _disagreement(chosen: ClusterSpec, other: ClusterSpec) -> str:
-    if _place(chosen) != _place(other):
+    if _identity(chosen) != _identity(other):
         found = f"{chosen}, but {other}"
     else:
         pairs = zip(chosen.workers + chosen.servers, other.workers + other.servers, strict=True)

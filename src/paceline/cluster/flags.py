@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from paceline.cluster.layout import CHIEFS, ROLES, ClusterSpec, by_job, listed
-from paceline.cluster.words import address_list, number, one_of
+from paceline.cluster.parsing import address_list, number, one_of
+from paceline.cluster.spec import JOBS, ClusterSpec, by_job, listed
 from paceline.errors import ClusterError
 
 FLAGS = "the command line (--worker_hosts)"
-_JOBS = (*CHIEFS, *ROLES)
 _LISTS = ("worker_hosts", "ps_hosts", "chief_hosts", "evaluator_hosts")
 _FLAG = re.compile(r"(--?[a-z][\w-]*)(?:=(.*))?", re.DOTALL | re.IGNORECASE)
 _EXACT = re.compile(r"--?(ps[-_]hosts|worker[-_]hosts|job[-_]name|task[-_]index)")
@@ -82,7 +81,7 @@ def from_flags(argv: Sequence[str]) -> ClusterSpec | None:
         _refuse_lookalikes(name, [flag for flag in flags if flag.lists_hosts and name not in ours])
     if "job_name" not in ours or not ours["job_name"].value:
         raise ClusterError("The command line lists hosts, but not which task this is. Add --job_name=worker or ps.")
-    role = one_of(f"{ours['job_name'].name} is", ours["job_name"].value, _JOBS)
+    role = one_of(f"{ours['job_name'].name} is", ours["job_name"].value, JOBS)
     given = ours.get("task_index") or _task_id(flags)
     if not given:
         others = [str(index) for index in range(1, len(jobs.get(role, ())))]
@@ -92,8 +91,8 @@ def from_flags(argv: Sequence[str]) -> ClusterSpec | None:
         raise ClusterError(f"{ours['chief_hosts'].name} lists {len(jobs['chief'])} addresses. A job has one: list one.")
     if "chief" in jobs and jobs["chief"] != jobs.get("worker", ())[:1]:
         return by_job(FLAGS, jobs, role, index)
-    layout = listed(FLAGS, jobs.get("worker", ()), jobs.get("ps", ()), role, index)
-    return replace(layout, has_evaluator="evaluator" in jobs)
+    spec = listed(FLAGS, jobs.get("worker", ()), jobs.get("ps", ()), role, index)
+    return replace(spec, has_evaluator="evaluator" in jobs)
 
 
 def refuse_flags_without_hosts(argv: Sequence[str]) -> None:
@@ -116,7 +115,7 @@ def _describe_a_cluster(flags: list[_Flag]) -> bool:
     if exact.get("workerhosts") or exact.get("pshosts"):
         return True
     lists = [flag for flag in flags if flag.lists_hosts]
-    if any(flag.means("job_name") and flag.value.lower() in _JOBS for flag in flags):
+    if any(flag.means("job_name") and flag.value.lower() in JOBS for flag in flags):
         return any(flag.means(name) or flag.resembles(name) for flag in lists for name in _LISTS)
     named = {name for name in _SPELLINGS for flag in flags if flag.means(name)}
     return any(flag.means("worker_hosts") for flag in lists) and (len(named) > 1 or _task_id(flags) is not None)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import product
 
 from paceline import addresses
-from paceline.cluster.layout import ROLES, ClusterSpec, counted
-from paceline.cluster.words import Environ, address, number, one_of, variable
+from paceline.cluster.parsing import Environ, address, number, one_of, variable
+from paceline.cluster.spec import ROLES, ClusterSpec, counted
 from paceline.errors import ClusterError
 
 TORCHRUN = "torchrun (RANK, WORLD_SIZE)"
@@ -63,10 +63,10 @@ def from_torchrun(environ: Environ, starter: ClusterSpec | None = None) -> Clust
         local_rank = rank if addresses.is_loopback(host) else 0
     # torchrun's own store holds MASTER_PORT, and the ports next to it are where people put their next job.
     port = _port(environ, variable(environ, "MASTER_PORT", default=29500))
-    layout = _by_rank(TORCHRUN, environ, rank, size, address("MASTER_ADDR", addresses.join(host, port)))
+    spec = _by_rank(TORCHRUN, environ, rank, size, address("MASTER_ADDR", addresses.join(host, port)))
     run = environ.get("TORCHELASTIC_RUN_ID", "").strip()
     return replace(
-        layout,
+        spec,
         local_rank=variable(environ, "LOCAL_RANK", default=local_rank),
         local_tasks=size if addresses.is_loopback(host) else max(1, local_tasks),
         spans_hosts=local_tasks < size if local_tasks else None,
@@ -142,15 +142,15 @@ def from_srun(environ: Environ) -> ClusterSpec | None:
     job = variable(environ, "SLURM_JOB_ID")
     host = nodes[0] if len(nodes) > 1 else "127.0.0.1"
     coordinator = address("SLURM_STEP_NODELIST", addresses.join(host, _port(environ, 101 * job + step)))
-    layout = _by_rank(SRUN, environ, variable(environ, "SLURM_PROCID"), size, coordinator)
+    spec = _by_rank(SRUN, environ, variable(environ, "SLURM_PROCID"), size, coordinator)
     counts = [
         int(tasks)
         for tasks, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
         for _ in range(int(times or 1))
     ]
     return replace(
-        layout,
-        hosts=tuple(nodes) if len(nodes) > 1 else layout.hosts,
+        spec,
+        hosts=tuple(nodes) if len(nodes) > 1 else spec.hosts,
         local_rank=variable(environ, "SLURM_LOCALID"),
         local_tasks=dict(enumerate(counts)).get(variable(environ, "SLURM_NODEID"), -(-size // len(nodes))),
         cores=variable(environ, "SLURM_CPUS_PER_TASK") or None,

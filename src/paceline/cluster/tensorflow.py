@@ -6,11 +6,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from paceline.cluster.layout import CHIEFS, ROLES, ClusterSpec, by_job
-from paceline.cluster.words import Environ, address_list, number, one_of
+from paceline.cluster.parsing import Environ, address_list, number, one_of
+from paceline.cluster.spec import CHIEFS, JOBS, ClusterSpec, by_job
 from paceline.errors import ClusterError, PacelineWarning
 
-_JOBS = (*CHIEFS, *ROLES)
 _EXAMPLE = '{"cluster": {"worker": ["node-a:2222", "node-b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
@@ -31,7 +30,7 @@ def from_tf_config(environ: Environ) -> ClusterSpec | None:
         warnings.warn("The model_dir of TF_CONFIG is not used. Pass it as `directory`.", PacelineWarning, stacklevel=1)
     if jobs and "type" not in task:
         raise ClusterError(f'TF_CONFIG does not say which task this is. Give its "task" a "type": {_EXAMPLE}')
-    kind = one_of("TF_CONFIG has the task type", task.get("type", "worker"), _JOBS)
+    kind = one_of("TF_CONFIG has the task type", task.get("type", "worker"), JOBS)
     if "index" not in task and len(jobs.get(kind, ())) > 1:
         raise ClusterError(f'TF_CONFIG does not say which {kind} this is. Give its "task" an "index", from 0.')
     index = number("The task index of TF_CONFIG", task.get("index", 0))
@@ -70,7 +69,7 @@ def _section(name: str, value: object, keys: Sequence[str]) -> dict[str, Any]:
     for key in sorted(value.keys() - keys):
         if near := difflib.get_close_matches(key, missing, 1):
             raise ClusterError(f"{name} has the key {key!r}. Did you mean {near[0]!r}?")
-        if key in _JOBS and "cluster" in missing:
+        if key in JOBS and "cluster" in missing:
             raise ClusterError(f'{name} has the key {key!r} at its top. Put it under "cluster": {_EXAMPLE}')
     return value
 
@@ -78,7 +77,7 @@ def _section(name: str, value: object, keys: Sequence[str]) -> dict[str, Any]:
 def _jobs(cluster: object) -> dict[str, tuple[str, ...]]:
     jobs = {}
     for key, given in _section('The "cluster" of TF_CONFIG', cluster, ()).items():
-        name = one_of("The cluster of TF_CONFIG has the key", key, _JOBS)
+        name = one_of("The cluster of TF_CONFIG has the key", key, JOBS)
         if found := address_list(f'The "{name}" of TF_CONFIG', given):
             jobs[name] = found
     if all(name in jobs for name in CHIEFS):

@@ -18,7 +18,7 @@ from paceline.estimator.session_factory import ModelFunction, SessionFactory, li
 from paceline.estimator.training import TrainingCall, Validation
 from paceline.hooks import Log, Summaries
 from paceline.hooks.base import Hook
-from paceline.hooks.ranking import Judge
+from paceline.hooks.ranking import RankingHook
 from paceline.session.session import Session
 from paceline.session.setup import directory_url
 from paceline.settings import Settings
@@ -26,7 +26,7 @@ from paceline.storage.folder import Folder, Location
 from paceline.storage.manifest import CHECKPOINTS
 
 
-class _Overtaken(Exception):
+class _Superseded(Exception):
     """Thrown into a prediction that was left unfinished, as only one session can be open."""
 
 
@@ -45,7 +45,7 @@ class Estimator:
         self.directory, self.params = _resolved(directory), {} if params is None else params
         self._directory = self.directory
         """As this task reaches it, which differs on an evaluator that shares no disk with the workers."""
-        self._recipe = SessionFactory(model_fn, self.params, options, self.cluster)
+        self._factory = SessionFactory(model_fn, self.params, options, self.cluster)
         self.is_chief = self.cluster.is_chief
         """Holds on exactly one worker after each call."""
         if self.cluster.role == "ps":
@@ -128,17 +128,17 @@ class Estimator:
             locate(self._directory, checkpoint)  # So that a missing one raises here, and not at the first row.
 
         def rows() -> Generator[Any, None, None]:
-            overtaken = False
+            superseded = False
             with self._reader(checkpoint, "after_predict", hooks, (Log,)) as session:
                 self._predicting.add(this())  # type: ignore[arg-type]
                 try:
                     yield from session.predict(data, batch_size, fn=fn, keys=keys, single_examples=single_examples)
-                except (GeneratorExit, _Overtaken) as reason:  # Neither is a failure, so the session closes.
-                    overtaken = isinstance(reason, _Overtaken)
+                except (GeneratorExit, _Superseded) as reason:  # Neither is a failure, so the session closes.
+                    superseded = isinstance(reason, _Superseded)
                 finally:
                     self._predicting.clear()
             self._note_chief(session)
-            if overtaken:
+            if superseded:
                 yield None
                 raise UsageError("A later call of an Estimator has ended this prediction. Read one to its end first.")
 
@@ -154,14 +154,14 @@ class Estimator:
         self._end_prediction()
         if self.cluster.coordinator is None:
             return export(locate(self._directory, checkpoint), target.url, tables=tables)
-        with self.cluster.chief_first(), closing(JobNotes(self.cluster)) as board:
+        with self.cluster.chief_first(), closing(JobNotes(self.cluster)) as job_notes:
             is_shared = (Folder.at(self.directory) / CHECKPOINTS).entries()
-            store = self.directory if is_shared else board.store(self._directory) or self.directory
+            store = self.directory if is_shared else job_notes.store(self._directory) or self.directory
             source = locate(store, checkpoint)
             key, name = f"estimator/export/{target.url}", f"{source.rpartition('/')[2]} {tables}".encode()
-            if board.read(key) != name or not target.fs.exists(target.root):
+            if job_notes.read(key) != name or not target.fs.exists(target.root):
                 export(source, target.url, tables=tables)
-                board.post(key, name)
+                job_notes.post(key, name)
         return target.url
 
     def _train(
@@ -174,18 +174,18 @@ class Estimator:
         validation: Validation | None,
     ) -> dict[str, Any]:
         self._end_prediction()
-        call = TrainingCall(self._recipe, self._directory, goal, listed(hooks), validation)
+        call = TrainingCall(self._factory, self._directory, goal, listed(hooks), validation)
         scores = call.run(data, batch_size, shuffle)
         self._directory, self.is_chief = call.directory, call.is_chief
         return scores
 
     def _reader(self, checkpoint: Which, event: str, hooks: Iterable[Hook], defaults: Iterable[type[Hook]]) -> Session:
         self._end_prediction()
-        keywords = self._recipe.keywords()
+        keywords = self._factory.keywords()
         # A KeepBest that was meant for training must not rank the scores of a test set.
-        standing = [hook for hook in listening(keywords["hooks"], event) if not isinstance(hook, Judge)]
+        standing = [hook for hook in listening(keywords["hooks"], event) if not isinstance(hook, RankingHook)]
         every_hook = with_defaults([*standing, *listed(hooks)], defaults)
-        return self._recipe.reader(keywords, self._directory, checkpoint, every_hook)
+        return self._factory.reader(keywords, self._directory, checkpoint, every_hook)
 
     def _note_chief(self, session: Session) -> None:
         self.is_chief = session.is_chief and self.cluster.role == "worker"
@@ -193,7 +193,7 @@ class Estimator:
     def _end_prediction(self) -> None:
         for rows in list(self._predicting):
             with suppress(ValueError):  # It is running, and called us: the Session says that one is open.
-                rows.throw(_Overtaken())
+                rows.throw(_Superseded())
 
 
 def _resolved(location: Location) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.errors import CheckpointError, ClusterError, PacelineWarning
-from paceline.estimator.notes import Notes, Topic, read_verdict, write_verdict
+from paceline.estimator.notes import CallNotes, Topic, read_evaluator_state, write_evaluator_state
 from paceline.estimator.training_watcher import TrainingWatcher
 from paceline.hooks import EarlyStopping
 from paceline.hooks.base import Hook
@@ -38,42 +38,42 @@ class Scoring:
 class Evaluator:
     """Scores checkpoints as they appear, and sends the workers its heartbeat, an early stop and the final scores."""
 
-    def __init__(self, follower: TrainingWatcher, notes: Notes, scoring: Scoring) -> None:
-        self._follower, self._notes, self._scoring = follower, notes, scoring
+    def __init__(self, watcher: TrainingWatcher, notes: CallNotes, scoring: Scoring) -> None:
+        self._watcher, self._notes, self._scoring = watcher, notes, scoring
         self._scores: dict[str, Any] = {}
         self._step: int | None = None
         """The last that was scored, by this process or the one before."""
         self._backlog = _BACKLOG
-        self._beats = Timer(None, min(1.0, Settings.read().patience / 4))
+        self._heartbeats = Timer(None, min(1.0, Settings.read().patience / 4))
 
     def run(self) -> dict[str, Any]:
         """Scores checkpoints until the workers' call has ended, and gives the scores of the last."""
-        follower = self._follower
+        watcher = self._watcher
         while True:
-            manifests = follower.look()
-            if follower.training:
-                self._beat()
+            manifests = watcher.look()
+            if watcher.training:
+                self._heartbeat()
                 if self._step is None and (scores := self._resume(manifests)):
                     return scores
-                is_final = follower.is_final(manifests)
+                is_final = watcher.is_final(manifests)
                 if is_final and self._scores.get("global_step") == manifests[0].step:
-                    self._tell("scores", tree.dumps(self._scores))
+                    self._post("scores", tree.dumps(self._scores))
                     return self._scores
                 if due := self._due(manifests) or manifests[:is_final]:
                     self._score(due[0], is_last=is_final and due[0] is manifests[0])
                     continue
-            follower.pause()
+            watcher.pause()
 
     def _resume(self, manifests: list[Manifest]) -> dict[str, Any] | None:
         """Gives the call's scores, if an earlier process got that far."""
         if self._notes.is_reachable() and (note := self._notes.read("scores")):
             scores: dict[str, Any] = tree.loads(note)
             return scores
-        self._tell("alive", secrets.token_bytes(8))
-        step = read_verdict(self._follower.store, self._scoring.hooks)
+        self._post("alive", secrets.token_bytes(8))
+        step = read_evaluator_state(self._watcher.store, self._scoring.hooks)
         self._step = min(step, manifests[0].step if manifests else 0)
         if any(isinstance(hook, EarlyStopping) and hook.has_stopped for hook in self._scoring.hooks):
-            self._tell("stop")
+            self._post("stop")
         return None
 
     def _due(self, manifests: list[Manifest]) -> list[Manifest]:
@@ -85,7 +85,7 @@ class Evaluator:
         return due[-self._backlog :]
 
     def _score(self, manifest: Manifest, is_last: bool) -> None:
-        store, scoring = self._follower.store, self._scoring
+        store, scoring = self._watcher.store, self._scoring
         archive = Archive(store)
         try:
             session = scoring.open(store, archive.path(manifest.name))
@@ -98,24 +98,24 @@ class Evaluator:
             warnings.warn(f"The evaluator skips step {manifest.step}. {error}", PacelineWarning, stacklevel=2)
             self._step = manifest.step
             return
-        with session, session.model.register_forward_pre_hook(lambda *_: self._beat()):
+        with session, session.model.register_forward_pre_hook(lambda *_: self._heartbeat()):
             self._scores = session.evaluate(scoring.data, scoring.batch_size) | {"global_step": manifest.step}
             stop = session.should_stop
         self._step, self._backlog = manifest.step, _BACKLOG
-        write_verdict(store, manifest.step, scoring.hooks)
+        write_evaluator_state(store, manifest.step, scoring.hooks)
         if stop:
-            self._tell("stop")
+            self._post("stop")
 
-    def _beat(self) -> None:
-        if self._beats.is_due(0):
-            self._tell("alive", secrets.token_bytes(8))
+    def _heartbeat(self) -> None:
+        if self._heartbeats.is_due(0):
+            self._post("alive", secrets.token_bytes(8))
 
     def _is_awaited(self) -> bool:
-        training = self._follower.training
+        training = self._watcher.training
         return training is not None and training.awaits_evaluator and self._notes.is_reachable()
 
-    def _tell(self, topic: Topic, note: bytes = b"yes") -> None:
-        # Workers that do not await it judge for themselves, and their coordinator may have gone.
+    def _post(self, topic: Topic, note: bytes = b"yes") -> None:
+        # Workers that do not await it evaluate for themselves, and their coordinator may have gone.
         if self._is_awaited():
             with suppress(ClusterError):
                 self._notes.post(topic, note)

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from paceline.estimator.notes import POLL_SECONDS, Notes, Training
+from paceline.estimator.notes import POLL_SECONDS, CallNotes, TrainingRecord
 from paceline.hooks.base import Hook
 from paceline.session.session import Session
 from paceline.settings import Settings
@@ -25,7 +25,7 @@ class EvaluatorClient(Hook):
 
     chief_only = True
 
-    def __init__(self, training: Training, notes: Notes, saves: Timer) -> None:
+    def __init__(self, training: TrainingRecord, notes: CallNotes, saves: Timer) -> None:
         self._training, self._notes, self._saves = training, notes, saves
         self._polls = Timer(None, POLL_SECONDS)
 
@@ -55,7 +55,7 @@ class EvaluatorClient(Hook):
             self._notes.post("ended")
 
 
-def await_scores(notes: Notes, step: int) -> dict[str, Any] | None:
+def await_scores(notes: CallNotes, step: int) -> dict[str, Any] | None:
     """The evaluator's final scores; None once it has shown no sign of life for PACELINE_PATIENCE."""
     settings, began = Settings.read(), time.monotonic()
     sign, since, notice = notes.read("alive"), began, 0.0

@@ -17,13 +17,13 @@ from paceline.storage.folder import Folder, attempt
 from paceline.tensors import tree
 
 TRAINING = "training.json"
-VERDICT = "evaluator.state"
+EVALUATOR_STATE = "evaluator.state"
 POLL_SECONDS = 0.2
 
 Topic = Literal["begun", "ended", "stop", "alive", "scores"]
 
 
-class Training(msgspec.Struct, frozen=True):
+class TrainingRecord(msgspec.Struct, frozen=True):
     """`training.json`: the latest training call on the directory."""
 
     call: int
@@ -40,7 +40,7 @@ class Training(msgspec.Struct, frozen=True):
             Folder.at(store).replace(TRAINING, msgspec.json.encode(self))
 
     @classmethod
-    def read(cls, store: str) -> "Training | None":
+    def read(cls, store: str) -> "TrainingRecord | None":
         """The record in the directory `store`; None if it is missing or damaged."""
         with attempt(f"read {store}/{TRAINING}"):
             data = Folder.at(store).read(TRAINING)
@@ -50,47 +50,47 @@ class Training(msgspec.Struct, frozen=True):
             return None  # The next training call writes it anew.
 
 
-class Notes:
+class CallNotes:
     """The job notes about the script's `number`th training call. A lone process has none, and reads nothing."""
 
     def __init__(self, cluster: Cluster, number: int) -> None:
-        self.board, self._number = JobNotes(cluster) if cluster.coordinator else None, number
+        self.job_notes, self._number = JobNotes(cluster) if cluster.coordinator else None, number
 
     def post(self, topic: Topic, note: bytes = b"yes") -> None:
         """Leaves a note on `topic` with the coordinator."""
-        if self.board:
-            self.board.post(f"estimator/{self._number}/{topic}", note)
+        if self.job_notes:
+            self.job_notes.post(f"estimator/{self._number}/{topic}", note)
 
     def read(self, topic: Topic) -> bytes | None:
         """The note on `topic`, or None if there is none yet."""
-        return self.board.read(f"estimator/{self._number}/{topic}") if self.board else None
+        return self.job_notes.read(f"estimator/{self._number}/{topic}") if self.job_notes else None
 
     def is_reachable(self) -> bool:
         """Whether there is a coordinator, and it answers now."""
-        return self.board is not None and self.board.is_reachable()
+        return self.job_notes is not None and self.job_notes.is_reachable()
 
     def close(self) -> None:
         """Drops the connection to the coordinator."""
-        if self.board:
-            self.board.close()
+        if self.job_notes:
+            self.job_notes.close()
 
 
-def write_verdict(store: str, step: int, hooks: list[Hook]) -> None:
+def write_evaluator_state(store: str, step: int, hooks: list[Hook]) -> None:
     """`evaluator.state`: the last step that the evaluator scored, and its hooks' states after that."""
     data = tree.dumps({"step": step, "hooks": Hooks(hooks).state_dict()})
-    with attempt(f"write {store}/{VERDICT}"):
-        Folder.at(store).replace(VERDICT, data)
+    with attempt(f"write {store}/{EVALUATOR_STATE}"):
+        Folder.at(store).replace(EVALUATOR_STATE, data)
 
 
-def read_verdict(store: str, hooks: list[Hook]) -> int:
+def read_evaluator_state(store: str, hooks: list[Hook]) -> int:
     """Loads the states into `hooks`, and gives the step; 0 if no evaluator has scored one."""
-    with attempt(f"read {store}/{VERDICT}"):
-        data = Folder.at(store).read(VERDICT)
+    with attempt(f"read {store}/{EVALUATOR_STATE}"):
+        data = Folder.at(store).read(EVALUATOR_STATE)
     if data is None:
         return 0
     try:
-        verdict: dict[str, Any] = tree.loads(data)
+        state: dict[str, Any] = tree.loads(data)
     except Exception as error:
-        raise CheckpointError(f"{store}/{VERDICT} is damaged ({error}). Delete it to judge afresh.") from error
-    Hooks(hooks).load_state_dict(verdict["hooks"])
-    return int(verdict["step"])
+        raise CheckpointError(f"{store}/{EVALUATOR_STATE} is damaged ({error}). Delete it to judge afresh.") from error
+    Hooks(hooks).load_state_dict(state["hooks"])
+    return int(state["step"])

@@ -13,12 +13,12 @@ from paceline.errors import DivergedError, PacelineError, PacelineWarning, Usage
 from paceline.estimator.evaluator import Evaluator, Scoring
 from paceline.estimator.evaluator_client import EvaluatorClient, await_scores
 from paceline.estimator.goal import Goal, StopAtGoal
-from paceline.estimator.notes import Notes, Training, read_verdict
+from paceline.estimator.notes import CallNotes, TrainingRecord, read_evaluator_state
 from paceline.estimator.session_factory import SessionFactory, listening, with_defaults
 from paceline.estimator.training_watcher import TrainingWatcher
 from paceline.hooks import EarlyStopping, Evaluate, StopAtStep
 from paceline.hooks.base import Hook, HookSession
-from paceline.hooks.ranking import Judge
+from paceline.hooks.ranking import RankingHook
 from paceline.session.session import Session
 from paceline.timer import Timer
 
@@ -52,11 +52,11 @@ class TrainingCall:
     """By directory. Every task runs the same script, so these counts name a call across the job."""
 
     def __init__(
-        self, recipe: SessionFactory, directory: str, goal: Goal, hooks: list[Hook], validation: Validation | None
+        self, factory: SessionFactory, directory: str, goal: Goal, hooks: list[Hook], validation: Validation | None
     ) -> None:
-        self._recipe, self._goal, self._validation = recipe, goal, validation
+        self._factory, self._goal, self._validation = factory, goal, validation
         self.directory, self.is_chief = directory, False
-        self._keywords = recipe.keywords(hooks)
+        self._keywords = factory.keywords(hooks)
         if not self._keywords.get("optimizer"):
             raise UsageError("model_fn returned no `optimizer`, so the Estimator cannot train. Add one to its dict.")
         self._hooks = with_defaults(self._keywords["hooks"])
@@ -67,16 +67,16 @@ class TrainingCall:
             every_steps=validation.every_steps,
             every_seconds=validation.every_seconds,
         )
-        self._check_judges()
+        self._check_ranking_hooks()
         self.calls[directory] += 1
-        self._call, self._notes = self.calls[directory], Notes(recipe.cluster, self.calls.total())
+        self._call, self._notes = self.calls[directory], CallNotes(factory.cluster, self.calls.total())
 
     def run(self, data: Any, batch_size: int | None, shuffle: bool | None) -> dict[str, Any]:
         """Does this task's part, and gives the final scores if there is validation data."""
         with closing(self._notes):
-            if self._recipe.cluster.role == "evaluator":
+            if self._factory.cluster.role == "evaluator":
                 return self._follow()
-            if self._validation and self._recipe.cluster.has_evaluator:
+            if self._validation and self._factory.cluster.has_evaluator:
                 self._train(data, batch_size, shuffle, awaits_evaluator=True)
                 return self._evaluators_scores(self._validation)
             return self._train(data, batch_size, shuffle, awaits_evaluator=False)
@@ -84,12 +84,12 @@ class TrainingCall:
     def _train(self, data: Any, batch_size: int | None, shuffle: bool | None, awaits_evaluator: bool) -> dict[str, Any]:
         valid, validate = self._validation, None if awaits_evaluator else self._validate
         saves = Timer(valid.every_steps, valid.every_seconds) if valid else Timer(None, None)
-        liaison = EvaluatorClient(Training(self._call, self._goal, awaits_evaluator), self._notes, saves)
-        hooks = [StopAtGoal(self._goal, self._call), liaison, *self._hooks, *([validate] if validate else [])]
+        evaluator_client = EvaluatorClient(TrainingRecord(self._call, self._goal, awaits_evaluator), self._notes, saves)
+        hooks = [StopAtGoal(self._goal, self._call), evaluator_client, *self._hooks, *([validate] if validate else [])]
         epochs = self._goal.epochs
         if self._goal.is_open and not any(isinstance(hook, StopAtStep | EarlyStopping) for hook in hooks):
             epochs = 1
-        session = self._recipe.trainer(self._keywords, self.directory, hooks)
+        session = self._factory.trainer(self._keywords, self.directory, hooks)
         try:
             with session:
                 self._stay_stopped(session, awaits_evaluator)
@@ -99,10 +99,10 @@ class TrainingCall:
                 if session.global_step == first_step and session.is_leader:
                     _log.info("The run is at step %d already, so this call has trained no further.", first_step)
                 scores = validate.final_scores(session) if validate else {}
-                liaison.announce_end(session)
+                evaluator_client.announce_end(session)
         except DivergedError as error:
             with suppress(PacelineError):
-                liaison.announce_end(session, failure=str(error))
+                evaluator_client.announce_end(session, failure=str(error))
             raise
         self.is_chief = session.is_chief
         return scores
@@ -112,7 +112,7 @@ class TrainingCall:
         stoppers = [hook for hook in self._hooks if isinstance(hook, EarlyStopping)]
         if stoppers and awaits_evaluator:
             assert session.store is not None
-            read_verdict(session.store, list(stoppers))
+            read_evaluator_state(session.store, list(stoppers))
         if session.global_step and any(hook.has_stopped for hook in stoppers):
             session.request_stop()
 
@@ -126,30 +126,30 @@ class TrainingCall:
         return dict(scores)
 
     def _follow(self) -> dict[str, Any]:
-        follower, valid = TrainingWatcher(self.directory, self._call, self._goal, self._notes), self._validation
+        watcher, valid = TrainingWatcher(self.directory, self._call, self._goal, self._notes), self._validation
         scores: dict[str, Any] = {}
         if valid is None:
-            follower.wait_for_end()
+            watcher.wait_for_end()
         else:
             scoring = Scoring(self._reader, valid.data, valid.batch_size, valid.every_steps, self._listeners)
-            scores = Evaluator(follower, self._notes, scoring).run()
-        self.directory = follower.store
+            scores = Evaluator(watcher, self._notes, scoring).run()
+        self.directory = watcher.store
         return scores
 
     def _reader(self, directory: str, checkpoint: Which) -> Session:
-        return self._recipe.reader(self._keywords, directory, checkpoint, self._listeners)
+        return self._factory.reader(self._keywords, directory, checkpoint, self._listeners)
 
-    def _check_judges(self) -> None:
+    def _check_ranking_hooks(self) -> None:
         """Checks what the ranking hooks watch now, and not after the first hour of training."""
         evaluations = [hook for hook in (*self._hooks, self._validate) if isinstance(hook, Evaluate)]
-        for judge in (hook for hook in self._hooks if isinstance(hook, Judge)):
-            watched = [evaluation for evaluation in evaluations if evaluation.name == judge.name]
+        for ranker in (hook for hook in self._hooks if isinstance(hook, RankingHook)):
+            watched = [evaluation for evaluation in evaluations if evaluation.name == ranker.name]
             for evaluation in watched:
                 metrics = self._keywords.get("metrics") if evaluation.metrics is None else evaluation.metrics
-                judge.ranking.check(["loss", *(metrics or ())])
+                ranker.ranking.check(["loss", *(metrics or ())])
             if not watched:
                 warnings.warn(
-                    f"{type(judge).__name__} watches the evaluation {judge.name!r}, but this call has "
+                    f"{type(ranker).__name__} watches the evaluation {ranker.name!r}, but this call has "
                     f"{sorted({e.name for e in evaluations}) or 'none'}. Use train_and_evaluate, or an Evaluate hook.",
                     PacelineWarning,
                     stacklevel=4,

@@ -7,7 +7,7 @@ import psutil
 
 from paceline.errors import ClusterError, JobError
 from paceline.estimator.goal import Goal
-from paceline.estimator.notes import POLL_SECONDS, Notes, Training
+from paceline.estimator.notes import POLL_SECONDS, CallNotes, TrainingRecord
 from paceline.settings import Settings
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder
@@ -20,9 +20,9 @@ _STORE_POLL_SECONDS = 5.0
 class TrainingWatcher:
     """Knows how the workers' call stands, and gives up on workers that have gone."""
 
-    def __init__(self, directory: str, call: int, goal: Goal, notes: Notes) -> None:
+    def __init__(self, directory: str, call: int, goal: Goal, notes: CallNotes) -> None:
         self.store, self._call, self._goal, self._notes = directory, call, goal, notes
-        self.training: Training | None = None
+        self.training: TrainingRecord | None = None
         """Once it is known to be this job's."""
         self._has_begun = False
         self._settings = Settings.read()
@@ -39,11 +39,11 @@ class TrainingWatcher:
     def look(self) -> list[Manifest]:
         """Reads how the call stands now, and gives the checkpoints, newest first."""
         if not self._has_begun and self._notes.is_reachable() and self._notes.read("begun"):
-            assert self._notes.board is not None
+            assert self._notes.job_notes is not None
             # The workers have written the file by now, so a host that lacks it shares no disk with them.
-            if store := self.store if Training.read(self.store) else self._notes.board.store(self.store):
+            if store := self.store if TrainingRecord.read(self.store) else self._notes.job_notes.store(self.store):
                 self._has_begun, self.store = True, store
-        training, archive = Training.read(self.store), Archive(self.store)
+        training, archive = TrainingRecord.read(self.store), Archive(self.store)
         self.training = training if training and self._is_ours(training) else None
         if self.training and self.training.failure:
             raise JobError(f"The workers' training has failed. {self.training.failure}")
@@ -64,21 +64,21 @@ class TrainingWatcher:
             _log.info("The evaluator has waited %.0f s for the workers to write to %s.", quiet, self.store)
             self._notice *= 2
         if quiet > self._settings.patience and not self._notes.is_reachable():
-            training = Training.read(self.store)
+            training = TrainingRecord.read(self.store)
             if self._has_begun or training is None or training.final_step is None:
                 raise ClusterError(
                     f"The evaluator has seen no sign of the workers in {self.store} for {quiet:.0f} s. See their "
                     "output, and give every task the same directory; PACELINE_PATIENCE sets this wait."
                 )
             self._has_begun, self._call = True, training.call  # They finished before this task started.
-        time.sleep(POLL_SECONDS if Folder.at(self.store).is_local or self._notes.board else _STORE_POLL_SECONDS)
+        time.sleep(POLL_SECONDS if Folder.at(self.store).is_local or self._notes.job_notes else _STORE_POLL_SECONDS)
 
     def wait_for_end(self) -> None:
         """Returns once the call's last checkpoint has been written."""
         while not self.is_final(self.look()):
             self.pause()
 
-    def _is_ours(self, training: Training) -> bool:
+    def _is_ours(self, training: TrainingRecord) -> bool:
         """As against an earlier job's, whose end would make the evaluator leave before the workers begin."""
         if training.call < self._call:
             return False
@@ -87,4 +87,4 @@ class TrainingWatcher:
         if training.awaits_evaluator:
             return False
         nothing_to_add = training.goal == self._goal and self._goal.steps is None and not training.failure
-        return (nothing_to_add and not self._notes.board) or training.time > psutil.Process().create_time()
+        return (nothing_to_add and not self._notes.job_notes) or training.time > psutil.Process().create_time()

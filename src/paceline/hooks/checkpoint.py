@@ -26,7 +26,7 @@ class Checkpoint(Hook):
     ) -> None:
         self._timer = Timer(every_steps, 600.0 if every_steps is None and every_seconds is None else every_seconds)
         self.retention = Retention(keep, keep_every_hours)
-        self._has_told = False
+        self._has_announced = False
 
     def begin(self, session: HookSession) -> None:
         self._timer.start(session.global_step)
@@ -34,10 +34,10 @@ class Checkpoint(Hook):
     def after_step(self, session: HookSession, step: Step) -> None:
         if step.applied and self._timer.is_due(step.global_step):
             session.request_save()
-            self._has_told = False
-        elif step.applied and not self._has_told and self._timer.is_near(step.global_step, _NOTICE_SECONDS):
+            self._has_announced = False
+        elif step.applied and not self._has_announced and self._timer.is_near(step.global_step, _NOTICE_SECONDS):
             session.expect_save()
-            self._has_told = True
+            self._has_announced = True
 
 
 def with_checkpoint(hooks: list[Hook], has_directory: bool) -> tuple[list[Hook], Retention]:

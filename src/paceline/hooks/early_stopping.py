@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.errors import UsageError
 from paceline.hooks.base import HookSession
-from paceline.hooks.ranking import By, Judge
+from paceline.hooks.ranking import By, RankingHook
 from paceline.timer import positive
 
 _log = logging.getLogger("paceline")
@@ -22,10 +22,10 @@ class _Record:
     waited: int = 0
     """Evaluations since the best."""
     counted: int = -1
-    """The highest step that has been judged."""
+    """The highest step that has been counted."""
 
 
-class EarlyStopping(Judge):
+class EarlyStopping(RankingHook):
     """Stops every worker after `patience` evaluations in a row that beat the best by no more than `min_delta`.
 
     A run that has stopped stays stopped when it is run again, until `patience` is raised or `by` is changed.

@@ -11,12 +11,12 @@ from paceline.checkpoint.contents import Contents
 from paceline.checkpoint.tables import weights_of
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.hooks.base import HookSession
-from paceline.hooks.ranking import By, Judge
+from paceline.hooks.ranking import By, RankingHook
 from paceline.hooks.values import scalars
 from paceline.storage.retention import Retention
 
 
-class KeepBest(Judge):
+class KeepBest(RankingHook):
     """Saves the evaluated weights whenever their scores are among the `keep` best of the run.
 
     Higher wins, "-" before a name reverses that, and a tuple breaks ties: `KeepBest(("dice", "-error"))`.

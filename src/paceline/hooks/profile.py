@@ -48,7 +48,7 @@ class Profile(Hook):
         if self._state == "waiting" and session.global_step >= self._first:
             self._state = "recording"
             phases.record()
-            self._tell(session, on=True)
+            self._set_tracing(session, on=True)
             if self._operators:
                 self._profiler = (torch.profiler.profile(), 0.0)
                 self._profiler[0].start()
@@ -71,13 +71,13 @@ class Profile(Hook):
             time.sleep(0.05)
             self._collect(session)
 
-    def _tell(self, session: HookSession, on: bool) -> None:
+    def _set_tracing(self, session: HookSession, on: bool) -> None:
         if session.is_chief and session.cluster.coordinator:
             session.telemetry.set_tracing(on)
 
     def _stop(self, session: HookSession) -> None:
         self._state, self._deadline = "collecting", time.monotonic() + _WAIT_SECONDS
-        self._tell(session, on=False)
+        self._set_tracing(session, on=False)
         own = f"worker {session.cluster.index}"
         if session.cluster.coordinator:
             session.telemetry.hand_in_trace(own, self._operator_spans())

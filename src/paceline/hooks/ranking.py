@@ -33,12 +33,12 @@ class Ranking:
         """The tuple to compare. None if its first entry is NaN, which never wins; a later NaN loses the tie."""
         known = scalars(scores)
         if self._function:
-            places = self._call(self._function, scores)
+            entries = self._call(self._function, scores)
         elif missing := [name for _, name in self._terms if name not in known]:
             raise _unknown(missing[0], known)
         else:
-            places = [sign * known[name] for sign, name in self._terms]
-        return None if math.isnan(places[0]) else tuple(-math.inf if math.isnan(p) else p for p in places)
+            entries = [sign * known[name] for sign, name in self._terms]
+        return None if math.isnan(entries[0]) else tuple(-math.inf if math.isnan(e) else e for e in entries)
 
     @staticmethod
     def _call(function: Callable[[dict[str, Any]], Any], scores: Mapping[str, Any]) -> list[float]:
@@ -47,12 +47,12 @@ class Ranking:
         except KeyError as error:
             raise _unknown(error.args[0] if error.args else "", scores) from error
         try:
-            return [float(place) for place in (value if isinstance(value, tuple | list) and value else [value])]
+            return [float(entry) for entry in (value if isinstance(value, tuple | list) and value else [value])]
         except (TypeError, ValueError, RuntimeError):
             raise UsageError(f"The `by` function returned {value!r}. Return a number, or a tuple of them.") from None
 
 
-class Judge(Hook):
+class RankingHook(Hook):
     """The base of `KeepBest` and `EarlyStopping`, which rank the evaluations of one name."""
 
     def __init__(self, by: By, name: str) -> None:

@@ -73,9 +73,9 @@ class ReportHook(Hook):
 
     def _send_placement(self, session: HookSession) -> None:
         placement, self._placed = session.placement(), time.monotonic()
-        homes = {_text(name): homes for name, homes in islice(placement.parameters.items(), MAX_PARAMETERS)}
+        locations = {_text(name): locations for name, locations in islice(placement.parameters.items(), MAX_PARAMETERS)}
         layout = _text(placement.layout, MAX_LAYOUT)
-        session.telemetry.send_placement(homes, len(placement.parameters), layout)
+        session.telemetry.send_placement(locations, len(placement.parameters), layout)
 
 
 def _numbers(scores: Mapping[str, Any]) -> dict[str, float]:

@@ -35,12 +35,11 @@ class Callbacks:
         listed = [callback for callback in listed if callback is not self.history and callback is not self._bar]
         self.on_chief = [c for c in listed if getattr(c, "chief_only", isinstance(c, _WRITERS))]
         self.everywhere = [c for c in listed if not any(c is other for other in self.on_chief)]
-        self._listeners = {of: [c for c in listed if _hears_batches(c, of)] for of in ("train", "test", "predict")}
-        self.hear_batches = bool(self._listeners[kind])
-        self.is_leading = False
-        """The chief's callbacks have begun on this worker."""
+        self._listeners = {of: [c for c in listed if _has_batch_methods(c, of)] for of in ("train", "test", "predict")}
+        self.has_batch_callbacks = bool(self._listeners[kind])
+        self._began_on_chief = False
         self._epoch: int | None = None
-        self._led_epoch: int | None = None
+        self._chiefs_epoch: int | None = None
         self._has_earlier_epochs = False
         self._drawn = 0.0
 
@@ -57,10 +56,10 @@ class Callbacks:
         self._has_earlier_epochs, self._epoch = self._epoch is not None, epoch
         self.fire(self.everywhere, "on_epoch_begin", epoch, {})
 
-    def lead(self) -> None:
+    def begin_on_chief(self) -> None:
         """Begins the chief's callbacks, which a resumed run or a new chief does in the middle of a fit."""
-        if not self.is_leading:
-            self.is_leading = True
+        if not self._began_on_chief:
+            self._began_on_chief = True
             self._attach([*self.on_chief, *([self._bar] if self._bar else [])])
             logs = [c for c in self.on_chief if isinstance(c, kinds.CSVLogger) and not c.append]
             for log in logs:
@@ -70,8 +69,8 @@ class Callbacks:
             finally:
                 for log in logs:
                     log.append = False
-        if self._led_epoch != self._epoch:
-            self._led_epoch = self._epoch
+        if self._chiefs_epoch != self._epoch:
+            self._chiefs_epoch = self._epoch
             self.fire_on_chief("on_epoch_begin", self._epoch, {})
 
     def fire(self, callbacks: list[Any], event: str, *arguments: Any) -> None:
@@ -84,7 +83,7 @@ class Callbacks:
 
     def fire_on_chief(self, event: str, *arguments: Any) -> None:
         """Calls the chief's callbacks and the progress bar, if they have begun on this worker."""
-        if self.is_leading:
+        if self._began_on_chief:
             self.fire(self.on_chief, event, *arguments)
             if self._bar:
                 getattr(self._bar, event)(*arguments)
@@ -102,7 +101,7 @@ class Callbacks:
     def end_batch(self, kind: str, number: int, make_logs: Callable[[], Logs]) -> None:
         """As `begin_batch`, and draws the progress bar. Logs cost a backend call, so they are made only if used."""
         listening = self._listening(kind)
-        draws = self._bar and self.is_leading and kind == self._kind and self.params["verbose"] != 2
+        draws = self._bar and self._began_on_chief and kind == self._kind and self.params["verbose"] != 2
         draws = draws and time.monotonic() - self._drawn > _SECONDS_BETWEEN_DRAWS
         logs = make_logs() if listening or draws else {}
         self.fire(listening, f"on_{kind}_batch_end", number, logs)
@@ -113,7 +112,7 @@ class Callbacks:
             self._bar.seen = number + 1
 
     def _listening(self, kind: str) -> list[Any]:
-        leads = self.is_leading and self._session.is_chief
+        leads = self._began_on_chief and self._session.is_chief
         return [c for c in self._listeners[kind] if leads or not any(c is other for other in self.on_chief)]
 
     def _attach(self, callbacks: list[Any]) -> None:
@@ -144,7 +143,7 @@ def _check(callback: Any) -> None:
         )
 
 
-def _hears_batches(callback: Any, kind: str) -> bool:
+def _has_batch_methods(callback: Any, kind: str) -> bool:
     if type(callback) is kinds.ModelCheckpoint:
         return kind == "train" and callback.save_freq != "epoch"
     prefixes = (f"on_{kind}_batch", "on_batch") if kind == "train" else (f"on_{kind}_batch",)

@@ -14,7 +14,7 @@ ONE_UPDATE = (
 )
 
 
-class Capture:
+class GradientCapture:
     """Stands in for the optimizer's `apply` during one `train_step`, and keeps the gradients for `Steps`."""
 
     def __init__(self, optimizer: Any, trained: Sequence[Variable], loss_scale: Native | None) -> None:

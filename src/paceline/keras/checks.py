@@ -11,7 +11,7 @@ from paceline.cluster import Cluster
 from paceline.errors import UsageError
 from paceline.keras.backends.base import KerasBackend
 from paceline.keras.capture import ONE_UPDATE
-from paceline.keras.recipe import is_built_in
+from paceline.keras.optimizer_spec import is_built_in
 from paceline.session.session import Session
 
 _KERAS_WAYS = {

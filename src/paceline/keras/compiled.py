@@ -4,22 +4,22 @@ from typing import Any
 
 import keras
 from paceline.errors import UsageError
-from paceline.keras import recipe
-from paceline.keras.backends.base import Mode
+from paceline.keras import optimizer_spec
+from paceline.keras.backends.base import CompileMode
 from paceline.keras.mirror import Mirror
 from paceline.keras.optimizer import KerasOptimizer
 from paceline.protocol.journal import INITIAL_LOSS_SCALE
 
-ANEW = "Close this job, and call `distribute` again, with a new directory if it has one."
+REOPEN_REMEDY = "Close this job, and call `distribute` again, with a new directory if it has one."
 
 
-class Compiled:
+class CompiledOptimizer:
     """A model's optimizer as the `KerasOptimizer`s that its `KerasSession` trains with.
 
     The job's loss scale takes the place of a LossScaleOptimizer, and a MultiOptimizer becomes one for each member.
     """
 
-    def __init__(self, model: Any, mirror: Mirror, mode: Mode) -> None:
+    def __init__(self, model: Any, mirror: Mirror, mode: CompileMode) -> None:
         self._model, self._outer, self._trained = model, model.optimizer, list(map(id, model.trainable_weights))
         if not self._outer.built:
             self._outer.build(model.trainable_weights)
@@ -52,7 +52,7 @@ class Compiled:
             return None
         return float(inner.global_clipnorm * (inner.loss_scale_factor or 1))
 
-    def check_can_leave_workers(self) -> None:
+    def check_runs_without_allreduce(self) -> None:
         """Refuses an optimizer that works only under AllReduce."""
         if any(member.global_clipnorm for member in self._members if member is not self._inner):
             raise UsageError(
@@ -63,11 +63,13 @@ class Compiled:
     def check_unchanged(self) -> None:
         """Raises if the script has changed the optimizer, its settings or the trainable weights since."""
         if self._model.optimizer is not self._outer:
-            raise UsageError(f"The model was compiled with another optimizer than this job shares. {ANEW}")
+            raise UsageError(f"The model was compiled with another optimizer than this job shares. {REOPEN_REMEDY}")
         if list(map(id, self._model.trainable_weights)) != self._trained:
-            raise UsageError(f"The model has other trainable weights than this job shares. {ANEW}")
+            raise UsageError(f"The model has other trainable weights than this job shares. {REOPEN_REMEDY}")
         if self._present_settings() != self._settings:
-            raise UsageError(f"The optimizer's settings have changed, and only a plain learning_rate may. {ANEW}")
+            raise UsageError(
+                f"The optimizer's settings have changed, and only a plain learning_rate may. {REOPEN_REMEDY}"
+            )
 
     def count(self, step: int, on_servers: bool) -> None:
         """Sets `iterations` of the optimizers that do not run on this worker."""
@@ -88,4 +90,4 @@ class Compiled:
                 group["lr"] = rate
 
     def _present_settings(self) -> list[Any]:
-        return [(recipe.describe(member), id(recipe.rate_of(member))) for member in self._members]
+        return [(optimizer_spec.describe(member), id(optimizer_spec.rate_of(member))) for member in self._members]

@@ -168,7 +168,7 @@ class Epoch(Source):
         start, size = 0, self.batch_size
         while self.length is None or start < self.length:
             try:
-                loaded = self.load(self._span(start), 0, 1, self._ahead(start))
+                loaded = self.load(self._span(start), 0, 1, self._upcoming(start))
             except Exhausted:
                 return
             if loaded:
@@ -179,9 +179,9 @@ class Epoch(Source):
         stop = start + self.batch_size
         return Span(0, start, stop if self.length is None else min(stop, self.length))
 
-    def _ahead(self, start: int) -> list[Span]:
+    def _upcoming(self, start: int) -> list[Span]:
         starts = range(start + self.batch_size, self.length or 0, self.batch_size)
-        return [self._span(ahead) for ahead in starts[: self.lookahead]]
+        return [self._span(later) for later in starts[: self.lookahead]]
 
     def _moved(self, span: Span) -> Span:
         return Span(self._number, span.start + self._offset, span.stop + self._offset)

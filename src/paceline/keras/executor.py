@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from paceline.keras.steps import Learned
+from paceline.keras.steps import SliceGradients
 from paceline.keras.tally import Logs, added
 from paceline.step.executor import Executor
 from paceline.step.gradient import Gradient
@@ -18,16 +18,16 @@ class KerasExecutor(Executor):
     That gives the gradients by their parameters' indices in the inventory.
     """
 
-    def __init__(self, learn: Callable[[Any, int, float], Learned], *arguments: Any) -> None:
+    def __init__(self, compute_gradients: Callable[[Any, int, float], SliceGradients], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._learn = learn
+        self._compute_gradients = compute_gradients
 
     def train(self, gradient: Gradient, inputs: Any, targets: Any, size: int) -> Any:
-        learned = self._learn(inputs, size, gradient.loss_scale)
-        gradient.tally = learned.tally
+        computed = self._compute_gradients(inputs, size, gradient.loss_scale)
+        gradient.tally = computed.tally
         if size:
-            factor = gradient.count(torch.tensor(learned.loss, dtype=torch.float64), size)
-            for index, term in learned.gradients.items():
+            factor = gradient.count(torch.tensor(computed.loss, dtype=torch.float64), size)
+            for index, term in computed.gradients.items():
                 parameter, term = self.replica.inventory.parameters[index], term if factor == 1 else term * factor
                 parameter.grad = term if parameter.grad is None else parameter.grad + term
 

@@ -31,7 +31,7 @@ class FitValidation:
 
 
 @dataclass
-class Fitting:
+class FitLoop:
     """The loop of one call of `KerasJob.fit`. `is_shared` is False where each worker has data of its own."""
 
     session: KerasSession
@@ -68,7 +68,7 @@ class Fitting:
         steps = session.steps("train", source.first)
         callbacks.begin_epoch(epoch)
         if session.is_chief and not (self.is_shared and session.is_past):
-            callbacks.lead()
+            callbacks.begin_on_chief()
         session.resume_training(together=self.is_shared)
         sums = self._train(source, steps)
         self.reader.end_epoch()
@@ -83,7 +83,7 @@ class Fitting:
         if not self.is_shared and not callbacks:
             callbacks.fire_on_chief("on_epoch_end", epoch, logs)
             return logs
-        return self._conclude(epoch, logs, is_live)
+        return self._finalize_epoch(epoch, logs, is_live)
 
     def _train(self, source: Epoch, steps: Steps) -> list[float]:
         session, callbacks, model = self.session, self.callbacks, self.session.keras_model
@@ -97,7 +97,7 @@ class Fitting:
         with closing(self._batches(source)) as batches:
             for number, data in batches:
                 if session.is_chief:
-                    callbacks.lead()
+                    callbacks.begin_on_chief()
                 callbacks.begin_batch("train", number)
                 if session.edits:
                     session.share_edits()
@@ -108,7 +108,7 @@ class Fitting:
                     callbacks.end_batch("train", number, lambda: logs(step))  # noqa: B023
                     if session.edits:
                         session.share_edits()
-                    if callbacks.hear_batches and session.anyone(model.stop_training):
+                    if callbacks.has_batch_callbacks and session.anyone(model.stop_training):
                         model.stop_training = True
                 if model.stop_training or (session.should_stop and not self.is_shared):
                     break
@@ -136,24 +136,24 @@ class Fitting:
         self.callbacks.fire_all("on_test_end", logs)
         return logs
 
-    def _conclude(self, epoch: int, own_logs: Logs, is_live: bool) -> Logs:
+    def _finalize_epoch(self, epoch: int, own_logs: Logs, is_live: bool) -> Logs:
         """Runs the callbacks' `on_epoch_end`, and has every worker take over what the chief's decided."""
         session, callbacks, model = self.session, self.callbacks, self.session.keras_model
         assert session.compiled is not None
         compiled, key = session.compiled, (self.number, epoch, session.global_step)
         kept = session.memory.last.get(key) if self.is_shared else None
         label = "" if self.is_shared else f" of epoch {epoch}"
-        heard, logs = session.once(f"logs{label}", lambda: kept["heard"] if kept else (epoch, own_logs))
-        if heard != epoch:
+        logged_epoch, logs = session.once(f"logs{label}", lambda: kept["heard"] if kept else (epoch, own_logs))
+        if logged_epoch != epoch:
             raise MismatchError(
-                f"This is epoch {epoch} for the script, and epoch {heard} for the job. A job resumes by itself: "
+                f"This is epoch {epoch} for the script, and epoch {logged_epoch} for the job. A job resumes by itself: "
                 "leave initial_epoch as it was, or use a new directory."
             )
         record = {"heard": (epoch, dict(logs))}
         callbacks.fire(callbacks.everywhere, "on_epoch_end", epoch, logs)
 
         def write() -> None:
-            callbacks.lead()
+            callbacks.begin_on_chief()
             if any(isinstance(callback, keras.callbacks.ModelCheckpoint) for callback in callbacks.on_chief):
                 session.fetch_slots()
             callbacks.fire_on_chief("on_epoch_end", epoch, logs)

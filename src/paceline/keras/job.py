@@ -13,7 +13,7 @@ from paceline.errors import UsageError
 from paceline.keras import arrays, inference
 from paceline.keras.callbacks import Callbacks
 from paceline.keras.data import Reader
-from paceline.keras.fitting import Fitting, FitValidation
+from paceline.keras.fitting import FitLoop, FitValidation
 from paceline.keras.session import KerasSession
 from paceline.keras.steps import predictor
 from paceline.keras.tally import Logs
@@ -65,7 +65,7 @@ class KerasJob:
         with closing(reader), self.session.inside():
             listeners = Callbacks(self.session, callbacks, "train", verbose=verbose, epochs=epochs, steps=reader.steps)
             self._fits += 1
-            fitting = Fitting(self.session, reader, listeners, validation, self._fits, self._is_shared)
+            fitting = FitLoop(self.session, reader, listeners, validation, self._fits, self._is_shared)
             try:
                 return fitting.run(range(initial_epoch, epochs))
             finally:
@@ -193,7 +193,7 @@ class KerasJob:
         callbacks = Callbacks(self.session, given, kind, verbose=verbose, epochs=1, steps=reader.steps)
         callbacks.begin()
         if self.is_chief:
-            callbacks.lead()
+            callbacks.begin_on_chief()
         return callbacks
 
 

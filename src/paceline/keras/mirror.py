@@ -38,7 +38,7 @@ class Mirror:
     def show(self, tensors: Sequence[Tensor]) -> None:
         """Copies `tensors` into the Keras variables."""
         for variable, tensor in zip(self.variables, tensors, strict=True):
-            self._backend.give(variable, tensor)
+            self._backend.assign(variable, tensor)
 
     def edited(self, shown: Sequence[Tensor]) -> list[Tensor] | None:
         """A copy of all the variables, if any of them is no longer as it was shown."""

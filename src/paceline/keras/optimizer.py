@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, optim
 
 from paceline.errors import UsageError
-from paceline.keras import backends
-from paceline.keras import recipe as recipes
-from paceline.keras.backends.base import Mode, Variable, VariableRoles, Views
+from paceline.keras import backends, optimizer_spec
+from paceline.keras.backends.base import CompileMode, Variable, VariableRoles, Views
 from paceline.keras.slots import Slots
 from paceline.tensors import tree
 
@@ -29,43 +28,43 @@ class KerasOptimizer(optim.Optimizer):
     def __init__(
         self,
         params: list[dict[str, Any]],
-        recipe: recipes.Recipe,
-        _own: tuple[Any, list[Variable], Mode] | None = None,
+        spec: optimizer_spec.KerasOptimizerSpec,
+        _own: tuple[Any, list[Variable], CompileMode] | None = None,
     ) -> None:
         self._state: defaultdict[Tensor, Any] = defaultdict(dict)
         self._is_exported = False
         super().__init__(params, {})
-        self.defaults = {"recipe": recipe}  # Not through the groups, which travel with every step.
-        self.is_elementwise = recipes.is_elementwise(recipe)
+        self.defaults = {"spec": spec}  # Not through the groups, which travel with every step.
+        self.is_elementwise = optimizer_spec.is_elementwise(spec)
         self._tensors: list[Tensor] = [tensor for group in self.param_groups for tensor in group["params"]]
         if _own is None:
-            recipes.import_keras()
+            optimizer_spec.import_keras()
             traits = [group["traits"] for group in self.param_groups for _ in group["params"]]
             values = [backends.current().native(tensor.detach().clone()) for tensor in self._tensors]
-            rebuilt, variables = recipes.rebuild(recipe, values, traits)
+            rebuilt, variables = optimizer_spec.rebuild(spec, values, traits)
             _own = (rebuilt, variables, "xla")
         assert _own is not None
         self.keras, self._variables, mode = _own
         backend = backends.current()
         self._gradients = Views(backend)
-        self._slots = Slots(self.keras, self._variables, recipe["name"], backend)
+        self._slots = Slots(self.keras, self._variables, spec["name"], backend)
         self._rate: float | None = None
         """What the learning rate's variable is known to hold."""
-        plan = VariableRoles(self._variables, range(len(self._variables)), self.keras.variables)
+        roles = VariableRoles(self._variables, range(len(self._variables)), self.keras.variables)
         # XLA fuses an update into one pass over the weights. Others' optimizers may use what it cannot compile.
-        fuses = mode == "graph" and not recipe["module"] and (recipe["schedule"] or self._has_settable_rate)
-        self._apply = backend.function(self._apply_gradients, plan, "xla" if fuses else mode)
+        fuses = mode == "graph" and not spec["module"] and (spec["schedule"] or self._has_settable_rate)
+        self._apply = backend.function(self._apply_gradients, roles, "xla" if fuses else mode)
 
     @classmethod
-    def around(cls, optimizer: Any, pairs: Sequence[tuple[Variable, Tensor]], mode: Mode) -> "KerasOptimizer":
+    def around(cls, optimizer: Any, pairs: Sequence[tuple[Variable, Tensor]], mode: CompileMode) -> "KerasOptimizer":
         """Wraps the user's built optimizer. `pairs` are its variables, with the tensors that mirror them."""
         groups: dict[str, dict[str, Any]] = {}
         for variable, tensor in pairs:
-            traits = recipes.traits_of(optimizer, variable)
+            traits = optimizer_spec.traits_of(optimizer, variable)
             groups.setdefault(repr(traits), {"params": [], "lr": None, "traits": traits})["params"].append(tensor)
         by_tensor = {id(tensor): variable for variable, tensor in pairs}
         variables = [by_tensor[id(tensor)] for group in groups.values() for tensor in group["params"]]
-        wrapped = cls(list(groups.values()), recipes.describe(optimizer), (optimizer, variables, mode))
+        wrapped = cls(list(groups.values()), optimizer_spec.describe(optimizer), (optimizer, variables, mode))
         wrapped.take_rate()
         return wrapped
 
@@ -84,7 +83,7 @@ class KerasOptimizer(optim.Optimizer):
     @property
     def has_own_schedule(self) -> bool:
         """Whether the rate comes from the user's code, which is never sent to servers."""
-        return not self._has_settable_rate and not self.defaults["recipe"]["schedule"]
+        return not self._has_settable_rate and not self.defaults["spec"]["schedule"]
 
     def take_state(self) -> None:
         """Brings the Keras optimizer up to date with `state` and the groups."""
@@ -113,8 +112,8 @@ class KerasOptimizer(optim.Optimizer):
 
     def check_runs_on_servers(self) -> None:
         """Refuses an optimizer that servers could not rebuild, or could not run on a shard."""
-        recipe = self.defaults["recipe"]
-        name, config = recipe["name"], recipe["config"]
+        spec = self.defaults["spec"]
+        name, config = spec["name"], spec["config"]
         for variable in self._variables:
             if variable.constraint is not None or variable.overwrite_with_gradient:
                 what = "has a constraint" if variable.constraint else "is overwritten with its gradient"
@@ -129,12 +128,12 @@ class KerasOptimizer(optim.Optimizer):
                 f"{name} keeps {', '.join(self._slots.unowned)} outside a list with one slot for each variable, "
                 f"so shards cannot share it. Make slots with `add_optimizer_variables`. Or: {_USE_ALLREDUCE}"
             )
-        if recipe["module"]:
-            self._check_twin(name)
+        if spec["module"]:
+            self._check_config_is_complete(name)
 
     @property
     def _has_settable_rate(self) -> bool:
-        return hasattr(recipes.rate_of(self.keras), "assign")
+        return hasattr(optimizer_spec.rate_of(self.keras), "assign")
 
     def _apply_gradients(self, gradients: list[Any]) -> None:
         pairs = [pair for pair in zip(gradients, self._variables, strict=True) if pair[0] is not None]
@@ -143,16 +142,16 @@ class KerasOptimizer(optim.Optimizer):
         else:  # The update's gradients are all on other shards.
             self.keras.variables[0].assign_add(1)
 
-    def _check_twin(self, name: str) -> None:
+    def _check_config_is_complete(self, name: str) -> None:
         """A user's class may leave settings out of its config, and would then run with its defaults."""
         try:
-            recipe = tree.loads(tree.dumps(self.defaults["recipe"]))
-            twin = type(self.keras).from_config(recipe["config"] | {"learning_rate": 0.0})
+            spec = tree.loads(tree.dumps(self.defaults["spec"]))
+            rebuilt = type(self.keras).from_config(spec["config"] | {"learning_rate": 0.0})
         except Exception as error:
             raise UsageError(f"The servers cannot build {name} from its config: {error!r}. {_USE_ALLREDUCE}") from error
         for key, value in vars(self.keras).items():
             is_setting = isinstance(value, bool | int | float | str) and key not in ("name", "built")
-            if is_setting and not key.startswith("_") and getattr(twin, key, value) != value:
+            if is_setting and not key.startswith("_") and getattr(rebuilt, key, value) != value:
                 raise UsageError(
                     f"{name} has {key}={value!r}, which the servers would miss. Add it to `get_config`. "
                     f"Or: {_USE_ALLREDUCE}"

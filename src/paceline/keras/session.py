@@ -21,12 +21,12 @@ from paceline.data import batch
 from paceline.errors import MismatchError, UsageError
 from paceline.hooks.base import Hook
 from paceline.keras import backends, checks, noise
-from paceline.keras.compiled import ANEW, Compiled
+from paceline.keras.compiled import REOPEN_REMEDY, CompiledOptimizer
 from paceline.keras.executor import KerasExecutor, KerasMeter
 from paceline.keras.memory import FitMemory
 from paceline.keras.mirror import Mirror, same
 from paceline.keras.optimizer import KerasOptimizer
-from paceline.keras.steps import Learned, Steps, overrides
+from paceline.keras.steps import SliceGradients, Steps, overrides
 from paceline.keras.tally import added
 from paceline.protocol.exceptions import Unavailable
 from paceline.session.framework import Framework
@@ -60,10 +60,10 @@ class KerasSession:
         self.keras_model, self.backend = model, backends.current()
         checks.check_model(model, cluster, self.backend)
         self.mirror = Mirror(model, self.backend, overrides(model, "train_step"))
-        self.compiled: Compiled | None = None
+        self.compiled: CompiledOptimizer | None = None
         if options.get("checkpoint") is None:
             checks.check_optimizer(model, options)
-            self.compiled = Compiled(model, self.mirror, self.backend.mode(model))
+            self.compiled = CompiledOptimizer(model, self.mirror, self.backend.mode(model))
         self._wrapped: list[KerasOptimizer] = self.compiled.optimizers if self.compiled else []
         self.memory, self.seed = FitMemory(), options.get("seed", 0)
         self.edits: list[Tensor] | None = None
@@ -79,7 +79,7 @@ class KerasSession:
         self._runtime = Runtime(
             self.mirror.module,
             Options(self._wrapped, strategy=strategy, device=self.mirror.tensors[0].device, **options),
-            Framework(partial(KerasExecutor, self._learn), KerasMeter, self._around_hooks),
+            Framework(partial(KerasExecutor, self._compute_gradients), KerasMeter, self._around_hooks),
             owner=self,
         )
         self._protocol = self._runtime.protocol
@@ -149,10 +149,12 @@ class KerasSession:
         if self._steps is None or self._steps[0] is not compilation:
             first = self._runtime.trainer.to_device(sample())
             self._steps = (compilation, Steps(self.keras_model, self.mirror, self.backend, first))
-        if self._steps[1].needs_rehearsal(kind):
-            self._steps[1].rehearse(kind, self._runtime.trainer.to_device(sample()))
+        if self._steps[1].needs_dry_run(kind):
+            self._steps[1].dry_run(kind, self._runtime.trainer.to_device(sample()))
         if len(self.keras_model.weights) != len(self.mirror.variables):
-            raise UsageError(f"The model has gained weights since the job opened. Call it on a batch first. {ANEW}")
+            raise UsageError(
+                f"The model has gained weights since the job opened. Call it on a batch first. {REOPEN_REMEDY}"
+            )
         return self._steps[1]
 
     def resume_training(self, together: bool) -> None:
@@ -282,11 +284,11 @@ class KerasSession:
             getattr(self.inner.strategy, "compression", None)
         )
         if self.compiled and self.inner.strategy.name != "allreduce":
-            self.compiled.check_can_leave_workers()
+            self.compiled.check_runs_without_allreduce()
         noise.reseed(self.keras_model, self.inner.cluster.index, self._protocol.view.step)
         self.leave()
 
-    def _learn(self, data: Any, size: int, loss_scale: float) -> Learned:
+    def _compute_gradients(self, data: Any, size: int, loss_scale: float) -> SliceGradients:
         assert self._steps and self.compiled
         if self.inner.strategy.name != "allreduce":
             self.compiled.count(self._protocol.view.step, self._optimizes_on_servers)
@@ -294,13 +296,13 @@ class KerasSession:
                 if optimizer.has_own_schedule:
                     optimizer.take_rate(of_schedule=True)
         ratio = self.compiled.scale_ratio
-        pool = partial(self._all_reduce, "the loss's divisors") if self._slices_batches else None
-        learned = self._steps[1].learn(data, size, ratio and ratio * loss_scale, pool)
-        learned.gradients = {
+        all_reduce = partial(self._all_reduce, "the loss's divisors") if self._slices_batches else None
+        computed = self._steps[1].compute_gradients(data, size, ratio and ratio * loss_scale, all_reduce)
+        computed.gradients = {
             self._indices[at]: gradient.clone() if self._changes_gradients else gradient
-            for at, gradient in learned.gradients.items()
+            for at, gradient in computed.gradients.items()
         }
-        return learned
+        return computed
 
     def _all_reduce(self, key: str, numbers: list[float]) -> list[float]:
         return run(self._protocol.commits.all_reduce_stats(key, [float(number) for number in numbers]))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paceline.errors import MismatchError
 from paceline.keras.backends.base import KerasBackend, Variable
-from paceline.keras.recipe import rate_of
+from paceline.keras.optimizer_spec import rate_of
 
 
 class Slots:
@@ -20,12 +20,12 @@ class Slots:
         self._backend, self._name = backend, name
         self._of_weights: list[dict[str, Variable]] = [{} for _ in weights]
         left = {id(variable): variable for variable in optimizer.variables if variable is not rate_of(optimizer)}
-        places = [optimizer._get_variable_index(weight) for weight in weights]
+        indices = [optimizer._get_variable_index(weight) for weight in weights]
         for attribute, value in vars(optimizer).items():
             if isinstance(value, list) and len(value) == len(weights) and not attribute.endswith("_variables"):
-                for slots, place in zip(self._of_weights, places, strict=True):
-                    if id(value[place]) in left:
-                        slots[attribute.lstrip("_")] = left.pop(id(value[place]))
+                for slots, index in zip(self._of_weights, indices, strict=True):
+                    if id(value[index]) in left:
+                        slots[attribute.lstrip("_")] = left.pop(id(value[index]))
         names = {id(value): attribute.lstrip("_") for attribute, value in vars(optimizer).items()}
         others = {names.get(key, f"variable_{number}"): value for number, (key, value) in enumerate(left.items())}
         self._counters = {name: variable for name, variable in others.items() if not variable.ndim}
@@ -51,7 +51,7 @@ class Slots:
                     "run did, or use a new directory with warm_start= the old one."
                 )
             for name, variable in slots.items():
-                self._backend.give(variable, state[name])
+                self._backend.assign(variable, state[name])
         for name, variable in self._counters.items():
             value = states[0][name]
             variable.assign(value.item() if isinstance(value, Tensor) else value)

@@ -15,11 +15,11 @@ from keras import ops
 from paceline.errors import UsageError
 from paceline.keras import terms
 from paceline.keras.backends.base import KerasBackend, Native, Variable, VariableRoles
-from paceline.keras.capture import ONE_UPDATE, Capture
+from paceline.keras.capture import ONE_UPDATE, GradientCapture
 from paceline.keras.mirror import Mirror
 from paceline.keras.tally import Logs, Tally, flattened
 
-Pool = Callable[[list[float]], list[float]]
+SumOverSlices = Callable[[list[float]], list[float]]
 """Sums numbers over the slices of a batch."""
 
 
@@ -35,7 +35,7 @@ def seeds_of(model: Any) -> list[Variable]:
 
 
 @dataclass
-class Learned:
+class SliceGradients:
     """What `train_step` computed on one slice, for `KerasExecutor`."""
 
     gradients: dict[int, Tensor]
@@ -66,7 +66,7 @@ class Steps:
         counters = model.optimizer.variables if "train" in self._custom else model.optimizer.variables[:1]
         state = [*self._seeds, *(variable for variable in counters if not variable.ndim)]
         self._train = backend.function(self._train_step, VariableRoles(weights, mirror.buffers, state), mode)
-        self._rehearse = backend.function(self._weights_after_step, VariableRoles(weights, (), state), mode)
+        self._dry_run = backend.function(self._weights_after_step, VariableRoles(weights, (), state), mode)
         self._test = backend.function(self._test_step, VariableRoles(weights, (), self._seeds), mode)
         self._divisors = backend.function(self._measure, VariableRoles(weights), mode)
         if self._tally.has_own_metrics:
@@ -74,11 +74,13 @@ class Steps:
                 twice = backend.function(self._score_twice, VariableRoles(weights), mode)
                 self._tally.check_doubled(*twice(mirror.tensors, backend.inputs(sample)))
 
-    def learn(self, batch: Any, examples: int, loss_scale: float | None, pool: Pool | None) -> Learned:
+    def compute_gradients(
+        self, batch: Any, examples: int, loss_scale: float | None, all_reduce: SumOverSlices | None
+    ) -> SliceGradients:
         """Runs `train_step` on a slice, and takes its gradients in place of an update."""
         backend, tensors = self._backend, self._mirror.tensors
         data = backend.inputs(batch)
-        factors = self._factors(data, examples, pool) if pool and self._is_uneven is not False else None
+        factors = self._factors(data, examples, all_reduce) if all_reduce and self._is_uneven is not False else None
         scale = None if loss_scale is None else backend.inputs_from(np.asarray(loss_scale, np.float32))
         backend.set_training(self._model, True)
         with torch.enable_grad():
@@ -86,7 +88,7 @@ class Steps:
         found = {at: backend.gradient(g) for at, g in zip(self._positions, gradients, strict=True) if g is not None}
         if len(found) < len(gradients):
             self._note_missing(found)
-        return Learned(found, backend.numbers(loss)[0], self._tally.numbers(state, logged, examples))
+        return SliceGradients(found, backend.numbers(loss)[0], self._tally.numbers(state, logged, examples))
 
     def test(self, tensors: Sequence[Tensor], batch: Any, examples: int) -> list[float]:
         """Runs `test_step` with the weights `tensors`, and gives the batch's tally."""
@@ -99,11 +101,11 @@ class Steps:
         """Keras's logs from a sum of tallies of "train" or "test" steps."""
         return self._tally.logs(sums, self._returned.get(kind))
 
-    def needs_rehearsal(self, kind: str) -> bool:
+    def needs_dry_run(self, kind: str) -> bool:
         """Whether the model has a custom step of this kind that has not run yet."""
         return kind in self._custom and kind not in self._returned
 
-    def rehearse(self, kind: str, batch: Any) -> None:
+    def dry_run(self, kind: str, batch: Any) -> None:
         """Runs a custom step once and undoes it, to learn its logs and to refuse what cannot be followed."""
         backend, tensors = self._backend, [tensor.detach().clone() for tensor in self._mirror.tensors]
         seeds = [backend.read(seed).clone() for seed in self._seeds]
@@ -111,7 +113,7 @@ class Steps:
             if kind == "test":
                 self.test(tensors, batch, 1)
                 return
-            after = self._rehearse(tensors, backend.inputs(batch))
+            after = self._dry_run(tensors, backend.inputs(batch))
             for at, value in zip(self._positions, after, strict=True):
                 if not torch.allclose(backend.tensor(value), self._mirror.tensors[at], 1e-4, 1e-6, equal_nan=True):
                     raise UsageError(f"The model's train_step changes {self._mirror.names[at]} itself. {ONE_UPDATE}")
@@ -120,12 +122,12 @@ class Steps:
             raise
         finally:
             for seed, value in zip(self._seeds, seeds, strict=True):
-                backend.give(seed, value)
+                backend.assign(seed, value)
 
     def _train_step(self, data: Any, scale: Native | None, factors: Native | None) -> Any:
         model, backend = self._model, self._backend
         self._tally.reset()
-        capture = Capture(model.optimizer, self._trained, scale)
+        capture = GradientCapture(model.optimizer, self._trained, scale)
         with capture.active(), nullcontext() if factors is None else terms.scaled(model, factors):
             logs = flattened(backend.step(model, "train", data) or {})
         gradients = [None if gradient is None else backend.dense(gradient) for gradient in capture.gradients()]
@@ -160,7 +162,7 @@ class Steps:
     def _without_effects(self) -> Any:
         return keras.StatelessScope([(v, v.value) for v in self._model.variables], initialize_variables=False)
 
-    def _factors(self, data: Any, examples: int, pool: Pool) -> Native | None:
+    def _factors(self, data: Any, examples: int, all_reduce: SumOverSlices) -> Native | None:
         """It costs a round trip, and on torch a forward pass, so only the models that need it go on paying."""
         self._backend.set_training(self._model, False)
         with torch.no_grad():
@@ -169,7 +171,7 @@ class Steps:
         if not self._is_uneven:
             return None
         own = [*(examples if d is None else self._backend.numbers(d)[0] for d in divisors), examples]
-        return self._backend.inputs_from(np.asarray(terms.factors(self._model, own, pool(own)), np.float32))
+        return self._backend.inputs_from(np.asarray(terms.factors(self._model, own, all_reduce(own)), np.float32))
 
     def _note_missing(self, found: dict[int, Tensor]) -> None:
         if not found:
@@ -182,8 +184,8 @@ class Steps:
 
 def predictor(model: Any, mirror: Mirror, backend: KerasBackend) -> Callable[[Sequence[Tensor], Any], Any]:
     """A function from weights and a batch to the outputs, as tensors of their own on the CPU."""
-    plan = VariableRoles(mirror.variables, (), seeds_of(model))
-    compiled = backend.function(lambda data: backend.step(model, "predict", data), plan, backend.mode(model))
+    roles = VariableRoles(mirror.variables, (), seeds_of(model))
+    compiled = backend.function(lambda data: backend.step(model, "predict", data), roles, backend.mode(model))
 
     def predict(tensors: Sequence[Tensor], batch: Any) -> Any:
         backend.set_training(model, False)

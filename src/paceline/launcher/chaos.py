@@ -92,7 +92,7 @@ class Chaos:
         self._due_time: float | None = None
         self._done: Counter[str] = Counter()
 
-    def strike(
+    def next_fault(
         self, now: float, global_step: int, joined: Sequence[tuple[str, int]]
     ) -> tuple[str, tuple[str, int]] | None:
         """The kind of fault that is due and its victim, by role and index. Ask only during training."""

@@ -19,18 +19,18 @@ _NOT_INHERITED = {
 }
 
 
-def task_environ(order: ProcessSpec, scratch: Path) -> dict[str, str]:
+def task_environ(spec: ProcessSpec, scratch: Path) -> dict[str, str]:
     """The environment of a new task: this process's, with the task's own variables and thread counts."""
     environ = {
         **_KEEP_FREED_MEMORY,
         **{name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
-        **thread_shares(os.environ, order.threads),
-        **order.variables,
+        **thread_shares(os.environ, spec.threads),
+        **spec.variables,
         "PACELINE_SCRATCH": str(scratch),
         "PYTHONUNBUFFERED": "1",
     }
-    if order.import_paths:
-        environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*order.import_paths, environ.get("PYTHONPATH")]))
+    if spec.import_paths:
+        environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*spec.import_paths, environ.get("PYTHONPATH")]))
     return environ
 
 

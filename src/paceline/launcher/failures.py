@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 _RANK = re.compile(r"^\[rank\d+\]: ?")  # torch.distributed puts this before each line of a traceback
 _HEADS = ("  + Exception Group Traceback (most recent call last):", "Traceback (most recent call last):")
 _SYNTAX_HEAD = re.compile(r'  File ".*", line \d+$')  # a script that does not compile has no other heading
-_LINKS = ("During handling of the above exception", "The above exception was the direct cause")
-_ASIDES = ("Exception ignored ", "Exception in thread ")
+_CHAIN_MARKERS = ("During handling of the above exception", "The above exception was the direct cause")
+_SURVIVED = ("Exception ignored ", "Exception in thread ")  # these tracebacks do not end the process
 _ERROR = re.compile(r"(?:  \| )?([^\W\d][\w.<>]*)(?::|$)")
 _OURS = "paceline.errors."
-_ECHOES = (_OURS + "JobError", _OURS + "RestartRequired")
+_SECONDARY_ERRORS = (_OURS + "JobError", _OURS + "RestartRequired")
 _MESSAGE_LINES = 60
 INCIDENT_SECONDS = 60.0
 
@@ -52,27 +52,27 @@ class TracebackReader:
         self.last: Traceback | None = None
         self._open: Traceback | None = None
         self._in_frames = False
-        self._linked = False
-        self._aside = False
+        self._is_chained = False
+        self._is_survived = False
         self._message_lines = 0
 
     def feed(self, line: str, now: float) -> None:
         """Takes the next line of stderr, which arrived at `now`."""
         line = _RANK.sub("", line.rstrip("\r\n"))[:2000]
-        if line.startswith(_ASIDES):
-            self._open, self._aside = Traceback(now), True
-            self._in_frames, self._linked, self._message_lines = False, True, 0
+        if line.startswith(_SURVIVED):
+            self._open, self._is_survived = Traceback(now), True
+            self._in_frames, self._is_chained, self._message_lines = False, True, 0
         elif self._starts_frames(line):
-            if self._open is None or not self._linked:
-                self._open, self._aside = Traceback(now), False
+            if self._open is None or not self._is_chained:
+                self._open, self._is_survived = Traceback(now), False
                 line = next((head for head in _HEADS if line.endswith(head)), line)
-            self._in_frames, self._linked = True, False
+            self._in_frames, self._is_chained = True, False
             self._open.lines.append(line)
         elif self._open is not None:
             self._extend(self._open, line)
 
     def _starts_frames(self, line: str) -> bool:
-        if self._open is None or self._linked:
+        if self._open is None or self._is_chained:
             # A progress bar may have left its line unfinished.
             return line.endswith(_HEADS) or bool(_SYNTAX_HEAD.match(line))
         # A JobError's message may quote the traceback of another task.
@@ -86,14 +86,14 @@ class TracebackReader:
                 traceback.errors.append(match[1])
                 traceback.headline = line.lstrip(" |")
                 self._in_frames, self._message_lines = False, 0
-                if not self._aside:
+                if not self._is_survived:
                     self.last = traceback
             return
         self._message_lines += 1
-        if line.startswith(_LINKS):
-            self._linked = True
-        elif line and (self._linked or self._message_lines >= _MESSAGE_LINES):
-            self._open, self._linked = None, False
+        if line.startswith(_CHAIN_MARKERS):
+            self._is_chained = True
+        elif line and (self._is_chained or self._message_lines >= _MESSAGE_LINES):
+            self._open, self._is_chained = None, False
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ class Failure:
         """
         if self.traceback is None:
             return 1
-        echoes = [name in _ECHOES for name in self.traceback.errors]
-        return 3 if all(echoes) else 2 if any(echoes) else 0
+        secondary = [name in _SECONDARY_ERRORS for name in self.traceback.errors]
+        return 3 if all(secondary) else 2 if any(secondary) else 0
 
     def __str__(self) -> str:
         if self.traceback is not None:
@@ -147,7 +147,7 @@ class Incident:
         if known is None or failure.distance < known.distance:
             self._failures[failure.task] = failure
 
-    def forgive(self, task: str) -> None:
+    def discard(self, task: str) -> None:
         """Forgets the failure of a task that has since finished."""
         self._failures.pop(task, None)
 

@@ -15,8 +15,8 @@ import cloudpickle
 
 from paceline import errors
 from paceline.errors import JobError, PacelineError, UsageError
-from paceline.launcher.asked import Asked
 from paceline.launcher.call import call_paths, result_path
+from paceline.launcher.options import LaunchOptions
 from paceline.launcher.output import Console, Write, terminal_columns
 from paceline.launcher.plan import make_plan
 from paceline.launcher.sites import open_site
@@ -68,7 +68,7 @@ def launch(
             "launch was called inside a task of another job, where every worker would start a job of its "
             "own. Run this script with plain python, and do not call launch while a module is imported."
         )
-    asked = Asked.of(
+    options = LaunchOptions.of(
         as_flags=False, workers=workers, servers=servers, evaluator=evaluator, strategy=strategy,
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos, imports=imports,
         max_slice=max_slice, min_workers=min_workers,
@@ -76,10 +76,10 @@ def launch(
         cpus_per_server=cpus_per_server, autoscale=autoscale or None, send=send,
     )  # fmt: skip
     import_paths = dict.fromkeys(("worker", "ps", "evaluator"), tuple(map(os.path.abspath, sys.path)))
-    plan = make_plan(asked, import_paths, default_workers=2)
+    plan = make_plan(options, import_paths, default_workers=2)
     packed = _pack(fn, args)
     console = Console(_as_text(sys.stdout), _as_text(sys.stderr), terminal_columns(sys.stderr))
-    with open_site(asked, plan, console) as site:
+    with open_site(options, plan, console) as site:
         for path, data in zip(call_paths(site.scratch), packed, strict=True):
             path.write_bytes(data)
         if listen is not None:
@@ -97,7 +97,7 @@ def launch(
         ]
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles a launched function, and notes the optimizer classes that it meets, which the servers need."""
 
     def __init__(self, file: BytesIO) -> None:
@@ -117,8 +117,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 def _pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytes, bytes]:
     """The call for the workers, and for the servers the optimizer classes that it refers to."""
     try:
-        (packer := _Packer(call := BytesIO())).dump((fn, args))
-        _Packer(optimizers := BytesIO()).dump(packer.optimizers)
+        (pickler := _FunctionPickler(call := BytesIO())).dump((fn, args))
+        _FunctionPickler(optimizers := BytesIO()).dump(pickler.optimizers)
         return call.getvalue(), optimizers.getvalue()
     except Exception as error:
         raise UsageError(

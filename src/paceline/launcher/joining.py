@@ -9,7 +9,7 @@ from paceline import addresses
 from paceline.coordinator import remote
 from paceline.coordinator.core import RunRecord
 from paceline.errors import ClusterError, UsageError
-from paceline.launcher.asked import Asked
+from paceline.launcher.options import LaunchOptions
 from paceline.launcher.plan import JobPlan
 from paceline.protocol.options import parse_strategy
 from paceline.settings import require_secret
@@ -19,16 +19,16 @@ _ANSWER_SECONDS = 15.0
 _OF_THE_LAUNCHER = ("listen", "imports")
 
 
-def join(asked: Asked, plan: JobPlan) -> tuple[JobPlan, str]:
+def join(options: LaunchOptions, plan: JobPlan) -> tuple[JobPlan, str]:
     """The plan for `plan.workers` more workers, with the job's settings, and its coordinator's address."""
     for key in _OF_THE_LAUNCHER:
-        if key in asked.values:
-            raise UsageError(f"{asked.name(key)} belongs to the command that started the job. Leave it out to join.")
+        if key in options.values:
+            raise UsageError(f"{options.name(key)} belongs to the command that started the job. Leave it out to join.")
     if plan.ray:
         raise UsageError("--join adds workers on this machine, so it cannot go with --on ray. Leave one out.")
     if plan.chaos and plan.chaos.roles != ("worker",):
         raise UsageError("--join runs only workers, so --chaos can strike no other role. Take roles= out.")
-    address = _locate(str(asked.values["join"]).strip())
+    address = _locate(str(options.values["join"]).strip())
     require_secret(address)
     job = remote.reserve(address, plan.workers, min(_ANSWER_SECONDS, plan.settings.patience))
     settings = msgspec.structs.replace(plan.settings, strategy=job.strategy, copies=job.copies, lease=job.lease)
@@ -41,17 +41,17 @@ def join(asked: Asked, plan: JobPlan) -> tuple[JobPlan, str]:
         job=job.job,
         joining=tuple(job.indices),
     )
-    mine, theirs = _terms(plan), _terms(joined)
+    mine, theirs = _job_options(plan), _job_options(joined)
     for key in mine:
-        if key in asked.values and mine[key] != theirs[key]:
+        if key in options.values and mine[key] != theirs[key]:
             raise UsageError(
-                f"{asked.name(key)} belongs to the job, and the one at {address} has {key}={_shown(joined, key)}. "
+                f"{options.name(key)} belongs to the job, and the one at {address} has {key}={_shown(joined, key)}. "
                 "Leave it out to join."
             )
     return joined, address
 
 
-def _terms(plan: JobPlan) -> dict[str, object]:
+def _job_options(plan: JobPlan) -> dict[str, object]:
     strategy = plan.settings.strategy or ("sync" if plan.servers else "allreduce")
     return {
         "servers": plan.servers,
@@ -63,7 +63,7 @@ def _terms(plan: JobPlan) -> dict[str, object]:
 
 
 def _shown(plan: JobPlan, key: str) -> object:
-    return (plan.settings.strategy or "its default") if key == "strategy" else _terms(plan)[key]
+    return (plan.settings.strategy or "its default") if key == "strategy" else _job_options(plan)[key]
 
 
 def _locate(target: str) -> str:

@@ -66,14 +66,14 @@ class Console:
         if not error and self.columns and self._unfinished.get(True, ("", False))[1]:
             del self._unfinished[True]
             self._write(True, _ERASE)  # stdout is most likely the same terminal
-        self._write(error, b"".join(self._dress(task, piece, error) for piece in pieces if piece != b"\r"))
+        self._write(error, b"".join(self._labelled(task, piece, error) for piece in pieces if piece != b"\r"))
 
     def finish(self) -> None:
         """Leaves the cursor on a new line."""
         while self._unfinished:
             self._write(self._unfinished.popitem()[0], b"\n")
 
-    def _dress(self, task: str, piece: bytes, error: bool) -> bytes:
+    def _labelled(self, task: str, piece: bytes, error: bool) -> bytes:
         label = f"[{task}] ".encode()
         in_place = error and self.columns > 0
         owner, returned = self._unfinished.pop(error, ("", False))

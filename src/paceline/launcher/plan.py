@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from paceline.cluster import usable_cores
 from paceline.errors import UsageError
-from paceline.launcher.asked import Asked
 from paceline.launcher.chaos import ChaosSpec, parse_chaos
+from paceline.launcher.options import LaunchOptions
 from paceline.launcher.process import ProcessSpec
 from paceline.protocol.options import needs_servers, parse_strategy
 from paceline.settings import Settings
@@ -55,7 +55,9 @@ class JobPlan:
         counts = {"coordinator": 1, "ps": self.servers, "worker": self.workers, "evaluator": self.evaluator}
         return [(role, index) for role, count in counts.items() for index in range(count)]
 
-    def order(self, role: str, index: int, arguments: Sequence[str], coordinator: str, columns: int) -> ProcessSpec:
+    def process_spec(
+        self, role: str, index: int, arguments: Sequence[str], coordinator: str, columns: int
+    ) -> ProcessSpec:
         """How to start one task. `columns` is the terminal's width, or 0 without one."""
         local_rank = self.joining.index(index) if self.joining else self.workers if role == "evaluator" else index
         variables = {
@@ -79,26 +81,26 @@ class JobPlan:
         )
 
 
-def make_plan(asked: Asked, import_paths: Mapping[str, Sequence[str]], default_workers: int) -> JobPlan:
+def make_plan(options: LaunchOptions, import_paths: Mapping[str, Sequence[str]], default_workers: int) -> JobPlan:
     """Checks the options, alone and against each other, and raises UsageError at the first mistake."""
-    name, settings, chaos = asked.name, asked.settings(), asked.values.get("chaos")
+    name, settings, chaos = options.name, options.settings(), options.values.get("chaos")
     plan = JobPlan(
-        asked.whole("workers", default_workers, 1),
-        asked.whole("servers", 0, 0),
-        asked.switch("evaluator"),
-        asked.whole("max_restarts", 3, 0),
+        options.integer("workers", default_workers, 1),
+        options.integer("servers", 0, 0),
+        options.boolean("evaluator"),
+        options.integer("max_restarts", 3, 0),
         settings,
         None if chaos is None else parse_chaos(str(chaos)),
         import_paths,
-        _ray_plan(asked),
-        asked.whole("min_workers", 1, 1) if "min_workers" in asked.values else None,
+        _ray_plan(options),
+        options.integer("min_workers", 1, 1) if "min_workers" in options.values else None,
     )
     if (plan.min_workers or 0) > plan.workers:
         raise UsageError(
             f"{name('min_workers')} is {plan.min_workers}, and there are only {plan.workers} workers. "
             f"Lower it, or raise {name('workers')}."
         )
-    if "join" in asked.values:  # the rest is the job's to say
+    if "join" in options.values:  # the rest is the job's to say
         return plan
     if settings.strategy:
         parse_strategy(settings.strategy)
@@ -119,22 +121,22 @@ def make_plan(asked: Asked, import_paths: Mapping[str, Sequence[str]], default_w
     return plan
 
 
-def _ray_plan(asked: Asked) -> RayPlan | None:
-    on = str(asked.values.get("on", "local")).strip().lower()
+def _ray_plan(options: LaunchOptions) -> RayPlan | None:
+    on = str(options.values.get("on", "local")).strip().lower()
     if on not in ("local", "ray"):
-        raise UsageError(f"{asked.name('on')} is {asked.values['on']!r}. Use ray, or local for this machine.")
+        raise UsageError(f"{options.name('on')} is {options.values['on']!r}. Use ray, or local for this machine.")
     if on == "local":
-        if key := next((key for key in _OF_RAY if key in asked.values), None):
-            ray = "--on ray" if asked.as_flags else 'on="ray"'
-            raise UsageError(f"{asked.name(key)} applies only on Ray. Add {ray}, or leave it out.")
+        if key := next((key for key in _OF_RAY if key in options.values), None):
+            ray = "--on ray" if options.as_flags else 'on="ray"'
+            raise UsageError(f"{options.name(key)} applies only on Ray. Add {ray}, or leave it out.")
         return None
-    for path in asked.texts("send"):
+    for path in options.strings("send"):
         if not os.path.exists(path):
-            raise UsageError(f"{asked.name('send')} names {path!r}, which does not exist. Give a file or a folder.")
+            raise UsageError(f"{options.name('send')} names {path!r}, which does not exist. Give a file or a folder.")
     return RayPlan(
-        asked.amount("cpus_per_worker") or 1.0,
-        asked.amount("gpus_per_worker", may_be_none=True),
-        asked.amount("cpus_per_server") or 1.0,
-        asked.switch("autoscale"),
-        asked.texts("send"),
+        options.amount("cpus_per_worker") or 1.0,
+        options.amount("gpus_per_worker", may_be_none=True),
+        options.amount("cpus_per_server") or 1.0,
+        options.boolean("autoscale"),
+        options.strings("send"),
     )

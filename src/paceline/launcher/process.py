@@ -23,7 +23,8 @@ class ProcessSpec:
     variables: Mapping[str, str]
     import_paths: Sequence[str]
     threads: int
-    is_crowded: bool
+    is_oversubscribed: bool
+    """The job has at least as many busy tasks on the host as it has cores."""
 
 
 def task_name(role: str, index: int) -> str:
@@ -34,8 +35,8 @@ def task_name(role: str, index: int) -> str:
 class Process(ABC):
     """The supervisor's handle on a running task. It prints the task's output, and keeps its last traceback."""
 
-    def __init__(self, order: ProcessSpec, console: Console) -> None:
-        self.name = task_name(order.role, order.index)
+    def __init__(self, spec: ProcessSpec, console: Console) -> None:
+        self.name = task_name(spec.role, spec.index)
         self.pid: int | None = None
         """On its own host. None until it runs."""
         self._console = console
@@ -58,11 +59,11 @@ class Process(ABC):
     def is_frozen(self) -> bool:
         """Whether it is stopped, as by SIGSTOP."""
 
-    def is_stranded(self) -> bool:
+    def is_unschedulable(self) -> bool:
         """Whether it cannot start, since no machine has room for it."""
         return False
 
-    def hear(self, data: bytes, *, error: bool) -> None:
+    def feed_output(self, data: bytes, *, error: bool) -> None:
         """Takes more of its stdout, or of its stderr if `error`. Empty `data` ends the stream."""
         pieces = self._lines[error].feed(data) if data else self._lines[error].finish()
         for piece in pieces:

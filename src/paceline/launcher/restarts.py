@@ -1,6 +1,7 @@
 """Decides whether, and how soon, a task that died starts again."""
 
 REFILL_SECONDS = 600.0
+"""A task regains one restart in this time."""
 FIRST_DELAY = 0.5
 LONGEST_DELAY = 30.0
 

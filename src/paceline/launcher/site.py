@@ -16,7 +16,7 @@ from typing import IO, Self
 import psutil
 
 from paceline import addresses
-from paceline.launcher import guardian
+from paceline.launcher import reaper
 from paceline.launcher.environment import task_environ
 from paceline.launcher.listening import listen
 from paceline.launcher.output import Console
@@ -31,8 +31,8 @@ class LocalProcess(Process):
 
     pid: int
 
-    def __init__(self, order: ProcessSpec, console: Console, popen: "subprocess.Popen[bytes]") -> None:
-        super().__init__(order, console)
+    def __init__(self, spec: ProcessSpec, console: Console, popen: "subprocess.Popen[bytes]") -> None:
+        super().__init__(spec, console)
         assert popen.stdout is not None and popen.stderr is not None
         self.popen, self.pid = popen, popen.pid
         self.pipes: dict[bool, IO[bytes]] = {False: popen.stdout, True: popen.stderr}
@@ -54,7 +54,7 @@ class LocalProcess(Process):
             return False
 
 
-def take_turns(pid: int) -> None:
+def use_batch_scheduling(pid: int) -> None:
     """Keeps its threads from preempting others as they wake, which on shared cores stalls the sender."""
     if sys.platform == "linux":
         with suppress(OSError):
@@ -80,9 +80,9 @@ class Site:
         with ExitStack() as stack:
             self.scratch = Path(tempfile.mkdtemp(prefix="paceline-"))
             stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-            self._guardian = stack.enter_context(
+            self._reaper = stack.enter_context(
                 subprocess.Popen(
-                    self._guardian_command(),
+                    self._reaper_command(),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     bufsize=0,
@@ -90,7 +90,7 @@ class Site:
                 )
             )
             # Closing the pipe is not enough: a fork of the caller of `launch` may hold it too.
-            stack.callback(self._tell_guardian, "end")
+            stack.callback(self._tell_reaper, "end")
             self._selector = stack.enter_context(selectors.DefaultSelector())
             stack.callback(self.console.finish)
             stack.callback(self.end_all)
@@ -105,32 +105,32 @@ class Site:
         self._listener = self._stack.enter_context(listen(address, option))
         self.address = addresses.join(*self._listener.getsockname()[:2])
 
-    def start(self, order: ProcessSpec) -> Process:
+    def start(self, spec: ProcessSpec) -> Process:
         """Starts a task. The coordinator inherits the socket that `listen` opened."""
-        command = [sys.executable, *order.arguments]
+        command = [sys.executable, *spec.arguments]
         descriptors: Sequence[int] = ()
-        if order.role == "coordinator":
+        if spec.role == "coordinator":
             assert self._listener is not None
             descriptors = [self._listener.fileno()]
             command += ["--fd", str(descriptors[0]), "--scratch", str(self.scratch)]
         popen = subprocess.Popen(
             command,
             cwd=self.cwd,
-            env=task_environ(order, self.scratch),
+            env=task_environ(spec, self.scratch),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=descriptors,
             start_new_session=True,
         )
-        self._tell_guardian(f"+{popen.pid}")
-        process = LocalProcess(order, self.console, popen)
+        self._tell_reaper(f"+{popen.pid}")
+        process = LocalProcess(spec, self.console, popen)
         self._running.add(process)
         for error, pipe in process.pipes.items():
             os.set_blocking(pipe.fileno(), False)
             self._selector.register(pipe, selectors.EVENT_READ, (process, error))
-        if order.is_crowded:
-            take_turns(process.pid)
+        if spec.is_oversubscribed:
+            use_batch_scheduling(process.pid)
         return process
 
     def relay(self, timeout: float) -> None:
@@ -144,7 +144,7 @@ class Site:
         process.kill()
         process.popen.wait()
         self._running.discard(process)
-        self._tell_guardian(f"-{process.pid}")
+        self._tell_reaper(f"-{process.pid}")
         for error, pipe in process.pipes.items():
             for _ in range(_LAST_READS):
                 if pipe.closed or not self._read(process, error):
@@ -164,7 +164,7 @@ class Site:
         except BlockingIOError:
             return False
         if data:
-            process.hear(data, error=error)
+            process.feed_output(data, error=error)
         else:
             self._close(process, error)
         return bool(data)
@@ -173,12 +173,12 @@ class Site:
         if not (pipe := process.pipes[error]).closed:
             self._selector.unregister(pipe)
             pipe.close()
-            process.hear(b"", error=error)
+            process.feed_output(b"", error=error)
 
-    def _guardian_command(self) -> list[str]:
-        return [sys.executable, "-I", "-S", guardian.__file__, str(self.scratch)]
+    def _reaper_command(self) -> list[str]:
+        return [sys.executable, "-I", "-S", reaper.__file__, str(self.scratch)]
 
-    def _tell_guardian(self, line: str) -> None:
-        assert self._guardian.stdin is not None
+    def _tell_reaper(self, line: str) -> None:
+        assert self._reaper.stdin is not None
         with suppress(BrokenPipeError):  # somebody killed it; the launcher still cleans up after itself
-            self._guardian.stdin.write(f"{line}\n".encode())
+            self._reaper.stdin.write(f"{line}\n".encode())

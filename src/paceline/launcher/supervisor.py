@@ -10,14 +10,14 @@ from paceline.coordinator.remote import report_failure
 from paceline.errors import RESTART_STATUS
 from paceline.launcher.chaos import Chaos
 from paceline.launcher.failures import INCIDENT_SECONDS, Failure, Incident
-from paceline.launcher.freezes import Freezes
-from paceline.launcher.guests import FAREWELL_SECONDS, Guests
+from paceline.launcher.freezes import FreezeDetector
+from paceline.launcher.joined_workers import LINGER_SECONDS, JoinedWorkers
 from paceline.launcher.plan import JobPlan
 from paceline.launcher.process import Process
 from paceline.launcher.restarts import RestartBudget
 from paceline.launcher.site import Site
+from paceline.launcher.status_poller import StatusPoller
 from paceline.launcher.task import SupervisedTask
-from paceline.launcher.watch import Watch
 from paceline.termination import Termination
 
 TERMINATED = 128 + signal.SIGTERM
@@ -26,7 +26,7 @@ _NOT_JOINED = ("starting", "joining", "lost", "left", "finished")
 _TICK = 0.05
 _REPORT_SECONDS = 5.0  # for the other tasks to report, after one has met bad input
 _SAVE_SECONDS = 60.0  # for the workers to save, however the job ends
-_OPENING_SECONDS = 120.0  # for a script to open its Session, before we remark on it
+_OPENING_SECONDS = 120.0  # for a script to open its Session, before we warn
 _STUCK_SECONDS = 3.0  # for a worker to wake or find a machine, after the job has finished
 _BARE_SERVER = ("-m", "paceline.server")
 
@@ -59,34 +59,34 @@ class Supervisor:
         self._workers = [task for task in self._tasks.values() if task.role == "worker"]
         self._scripts = [task for task in self._tasks.values() if task.runs_script]
         self._chaos = Chaos(plan.chaos) if plan.chaos else None
-        self._watch = Watch(site.address, _TICK if plan.chaos else 0.5)
-        self._guests = Guests(plan, self._say)
-        self._freezes = Freezes(plan, self._tasks.values())
+        self._poller = StatusPoller(site.address, _TICK if plan.chaos else 0.5)
+        self._joined = JoinedWorkers(plan, self._say)
+        self._freezes = FreezeDetector(plan, self._tasks.values())
         self._incident = Incident()
         self._termination = Termination()
         self._stopping = False  # the scripts have been sent SIGTERM
         self._began = time.monotonic()
-        self._has_remarked = False
+        self._has_warned = False
         self._last_death = -math.inf
-        self._verdict = ""  # why the job failed
+        self._failure_reason = ""  # why the job failed
         self._deadline = math.inf  # finite once the job is ending, and nothing restarts any more
 
     def run(self) -> Outcome:
         """Starts the tasks, and returns once the job has ended and none is left."""
-        with self._watch:
+        with self._poller:
             try:
                 self._termination.install()
                 while not self._is_over() and not (self._stopping and time.monotonic() >= self._deadline):
                     self._tick()
             finally:
                 self._termination.remove()
-                # The coordinator goes last, or the watch would wait out a question that is under way.
+                # The coordinator goes last, or the poller would wait out a request that is under way.
                 for task in self._tasks.values():
                     if task.process is not None and task.role != "coordinator":
                         task.process.kill()
         self._report_failure()
         if self._has_finished():
-            self._remark_if_no_session("opened no Session")
+            self._warn_if_no_session("opened no Session")
         self._site.end_all()
         self._summarise()
         return self._outcome()
@@ -94,13 +94,13 @@ class Supervisor:
     def _is_over(self) -> bool:
         if not all(task.is_over for task in self._workers):
             return False
-        if self._deadline == math.inf and self._guests.are_awaited(self._watch.last, time.monotonic()):
+        if self._deadline == math.inf and self._joined.are_awaited(self._poller.last, time.monotonic()):
             return False
         # If no worker finished, the evaluator would wait for a last checkpoint that never comes.
         return all(task.is_over for task in self._scripts) or not self._has_finished()
 
     def _has_finished(self) -> bool:
-        return any(task.finished for task in self._workers) or self._guests.have_finished(self._watch.last)
+        return any(task.finished for task in self._workers) or self._joined.have_finished(self._poller.last)
 
     def _tick(self) -> None:
         for task in self._tasks.values():
@@ -125,26 +125,28 @@ class Supervisor:
             self._drop_stuck_workers(now)
             self._kill_frozen_tasks(now)
             if now - self._began > _OPENING_SECONDS:
-                self._remark_if_no_session(f"has opened no Session in {_OPENING_SECONDS:g} s")
-            self._mind_stranded_tasks(now)
+                self._warn_if_no_session(f"has opened no Session in {_OPENING_SECONDS:g} s")
+            self._check_unschedulable_tasks(now)
             if self._plan.joining:
                 self._follow_the_joined_job(now)
 
     def _start(self, task: SupervisedTask) -> None:
         site = self._site
-        order = self._plan.order(task.role, task.index, self._arguments[task.role], site.address, site.console.columns)
-        task.process = site.start(order)
+        spec = self._plan.process_spec(
+            task.role, task.index, self._arguments[task.role], site.address, site.console.columns
+        )
+        task.process = site.start(spec)
         task.start_at = task.thaw_at = task.stuck_since = None
         task.killed_by_chaos, task.frozen_for = False, 0.0
         if task.role == "coordinator":
-            self._watch.coordinator_restarted()
+            self._poller.coordinator_restarted()
 
     def _exited(self, task: SupervisedTask, process: Process, code: int, now: float) -> None:
         self._site.end(process)
         task.process = None
         if code == 0:
             task.finished = True
-            self._incident.forgive(task.name)
+            self._incident.discard(task.name)
         elif task.runs_script and code in (TERMINATED, -signal.SIGTERM, _HUNG_UP):
             if not self._stopping:
                 name = "SIGHUP" if code == _HUNG_UP else "SIGTERM"
@@ -156,7 +158,7 @@ class Supervisor:
             traceback = process.fatal_traceback(now)
             self._died(task, Failure(task.name, code, traceback.time if traceback else now, traceback), now)
         if task.role == "worker" and task.is_over:
-            self._watch.absent(task.index)
+            self._poller.absent(task.index)
 
     def _died(self, task: SupervisedTask, failure: Failure, now: float) -> None:
         traceback = failure.traceback
@@ -181,9 +183,9 @@ class Supervisor:
         else:
             self._last_death = now
         if is_asked and now - self._last_death < INCIDENT_SECONDS:
-            delay: float | None = 0.0  # The task that caused it has paid.
+            delay: float | None = 0.0  # Only the task that caused it uses up a restart.
         else:
-            delay = task.budget.after_death(now, self._watch.highest_step, by_signal=by_signal or is_asked)
+            delay = task.budget.after_death(now, self._poller.highest_step, by_signal=by_signal or is_asked)
         if delay is None:
             self._incident.add(failure)
             self._give_up(task, f"{failure} and has no restart left (the limit is {self._plan.max_restarts})", now)
@@ -194,14 +196,14 @@ class Supervisor:
     def _give_up(self, task: SupervisedTask, why: str, deadline: float) -> None:
         """Goes on without a task if it may. If not, the others are told at `deadline` to save and leave."""
         least, own = self._plan.min_workers, sum(worker.finished or not worker.is_over for worker in self._workers)
-        left = own + len(self._guests.present(self._watch.last))
+        left = own + len(self._joined.present(self._poller.last))
         if task.role == "worker" and least is not None:
             if left >= least:
                 task.given_up = why
                 self._say(f"{why}; going on with {left} worker{'s' * (left > 1)}")
                 return
             why += f", which leaves fewer than {least} worker{'s' * (least > 1)}"
-        self._verdict, self._stopping = why, task.role == "coordinator"  # Nobody can save without that.
+        self._failure_reason, self._stopping = why, task.role == "coordinator"  # Nobody can save without that.
         self._wind_down(deadline)
 
     def _kill_frozen_tasks(self, now: float) -> None:
@@ -210,11 +212,11 @@ class Supervisor:
             self._say(f"{task.name} has been frozen for {task.frozen_for:g} s; killing it")
             task.process.kill()
 
-    def _remark_if_no_session(self, how: str) -> None:
-        if self._has_remarked or self._plan.joining or self._plan.workers + self._plan.servers == 1:
+    def _warn_if_no_session(self, how: str) -> None:
+        if self._has_warned or self._plan.joining or self._plan.workers + self._plan.servers == 1:
             return
-        self._has_remarked = True
-        if not self._watch.has_seen_session():
+        self._has_warned = True
+        if not self._poller.has_seen_session():
             self._say(
                 f"the script {how}. Without one, each worker runs an independent copy of it and nothing is shared. "
                 "Train through paceline.Session, paceline.keras.distribute or an Estimator"
@@ -222,7 +224,7 @@ class Supervisor:
 
     def _end_frozen_workers(self) -> None:
         """The others are starting again, and a cut model cannot do without any."""
-        status = self._watch.last
+        status = self._poller.last
         for task in self._workers if status and status.strategy.startswith("hybrid") else ():
             if task.process is not None and task.process.is_frozen():
                 task.process.kill()
@@ -239,7 +241,7 @@ class Supervisor:
             if task.thaw_at is not None:
                 task.thaw_at = 0.0
             if task.role == "worker" and task.is_over:
-                self._watch.absent(task.index)
+                self._poller.absent(task.index)
 
     def _stop(self, now: float, why: str) -> None:
         self._say(f"{why}; the workers have {_SAVE_SECONDS:g} s to save and leave")
@@ -247,7 +249,7 @@ class Supervisor:
         self._stopping = True
         self._wind_down(now + _SAVE_SECONDS)
         for task in self._scripts:
-            if task.process is not None and task.process.is_stranded():
+            if task.process is not None and task.process.is_unschedulable():
                 self._drop(task, "had no machine")
             elif task.process is not None:
                 # Not to the group: the worker needs its DataLoader's processes until it has saved.
@@ -264,10 +266,10 @@ class Supervisor:
                     self._incident.add(Failure(task.name, 1, traceback.time, traceback))
 
     def _inject_chaos(self, now: float) -> None:
-        status = self._watch.status
+        status = self._poller.status
         if self._chaos is None or status is None or status.state != "training":
             return
-        # The pid tells a restarted task that is still starting from its earlier life.
+        # The pid tells a restarted task that is still starting from its earlier incarnation.
         pids = {(task.role, task.index, task.pid) for task in status.tasks if task.state not in _NOT_JOINED}
         joined = {
             key: task.process
@@ -275,7 +277,7 @@ class Supervisor:
             if task.process is not None and task.thaw_at is None and not task.killed_by_chaos
             if task.role == "coordinator" or (*key, task.process.pid) in pids
         }
-        if (fault := self._chaos.strike(now, status.global_step, list(joined))) is None:
+        if (fault := self._chaos.next_fault(now, status.global_step, list(joined))) is None:
             return
         kind, key = fault
         task = self._tasks[key]
@@ -290,38 +292,38 @@ class Supervisor:
             self._say(f"chaos: froze {task.name} at step {status.global_step} for {seconds:g} s")
 
     def _drop_stuck_workers(self, now: float) -> None:
-        status = self._watch.status
+        status = self._poller.status
         if status is None or status.state != "finished" or not any(w.finished for w in self._workers):
             return
         for task in self._workers:
             process = task.process
-            if process is None or task.thaw_at is not None or not (process.is_frozen() or process.is_stranded()):
+            if process is None or task.thaw_at is not None or not (process.is_frozen() or process.is_unschedulable()):
                 task.stuck_since = None
             elif task.stuck_since is None:
                 task.stuck_since = now
             elif now - task.stuck_since > _STUCK_SECONDS:
-                state = "without a machine" if process.is_stranded() else "frozen"
+                state = "without a machine" if process.is_unschedulable() else "frozen"
                 self._drop(task, f"was still {state} after the job had finished")
 
     def _drop(self, task: SupervisedTask, why: str) -> None:
         if task.process is not None:
             self._site.end(task.process)
         task.process = task.start_at = None
-        self._watch.absent(task.index)
+        self._poller.absent(task.index)
         self._say(f"ended {task.name}, which {why}")
 
-    def _mind_stranded_tasks(self, now: float) -> None:
+    def _check_unschedulable_tasks(self, now: float) -> None:
         """The others go on without a task that has no machine. The job fails if there are no others."""
         for task in self._tasks.values():
-            if task.process is None or not task.process.is_stranded():
-                task.stranded_since = None
-            elif task.stranded_since is None:
-                task.stranded_since = now
+            if task.process is None or not task.process.is_unschedulable():
+                task.unschedulable_since = None
+            elif task.unschedulable_since is None:
+                task.unschedulable_since = now
                 self._say(f"{task.name} waits for a machine with room for it")
         awaited = [w for w in self._workers if not w.is_over] or [t for t in self._scripts if not t.is_over]
         patience = self._plan.settings.patience
-        if awaited and all(now - (task.stranded_since or now) > patience for task in awaited):
-            self._verdict = (
+        if awaited and all(now - (task.unschedulable_since or now) > patience for task in awaited):
+            self._failure_reason = (
                 f"no machine has had room for {awaited[0].name} for {patience:g} s. "
                 "Add a node to the cluster, or raise PACELINE_PATIENCE"
             )
@@ -329,11 +331,14 @@ class Supervisor:
 
     def _follow_the_joined_job(self, now: float) -> None:
         """A coordinator that falls silent after the end is gone for good, so nobody should wait for it."""
-        last = self._watch.last
-        if last is None or now - self._watch.last_time < max(self._plan.settings.lease, _STUCK_SECONDS):
+        last = self._poller.last
+        if last is None or now - self._poller.last_time < max(self._plan.settings.lease, _STUCK_SECONDS):
             return
         if last.state == "failed":
-            self._verdict, self._stopping = last.failure.rstrip("."), True  # Nobody can save without the coordinator.
+            self._failure_reason, self._stopping = (
+                last.failure.rstrip("."),
+                True,
+            )  # Nobody can save without the coordinator.
             self._wind_down(now)
         elif last.state == "finished":
             # Those that took part may be running the end of their script.
@@ -345,12 +350,12 @@ class Supervisor:
 
     def _report_failure(self) -> None:
         """For `paceline status`, and for the launchers that have joined."""
-        if self._verdict and not self._plan.joining and (status := self._watch.status) is not None:
+        if self._failure_reason and not self._plan.joining and (status := self._poller.status) is not None:
             cause = self._incident.cause()
             headline = f": {cause.traceback.headline}" if cause and cause.traceback else ""
-            report_failure(self._site.address, self._verdict + headline)
+            report_failure(self._site.address, self._failure_reason + headline)
             if status.reserved:
-                time.sleep(FAREWELL_SECONDS)
+                time.sleep(LINGER_SECONDS)
 
     def _summarise(self) -> None:
         has_waited = not any(task.role == "coordinator" and task.is_over for task in self._tasks.values())
@@ -368,15 +373,15 @@ class Supervisor:
 
     def _outcome(self) -> Outcome:
         finished = [task.index for task in self._workers if task.finished]
-        if not self._verdict:
+        if not self._failure_reason:
             if (received := self._termination.received) or not self._has_finished():
                 ending = received or signal.SIGTERM
                 return Outcome(128 + ending, finished, f"The job was stopped by {ending.name}.", signal=received)
             return Outcome(0, finished)
         self._look_for_the_cause()
+        report = f"The job failed: {self._failure_reason}."
         if (cause := self._incident.cause()) is None:
-            return Outcome(1, finished, f"The job failed: {self._verdict}.")
-        report = f"The job failed: {self._verdict}."
+            return Outcome(1, finished, report)
         if cause.traceback is not None:
             report += f" The first error came from {cause.task}:\n{cause.traceback.text}"
         return Outcome(cause.exit_status, finished, report, cause)

@@ -22,7 +22,7 @@ class SupervisedTask:
     thaw_at: float | None = None
     stuck_since: float | None = None
     """Since when it has been frozen or without a machine, though the job has finished."""
-    stranded_since: float | None = None
+    unschedulable_since: float | None = None
     frozen_for: float = 0.0
     given_up: str = ""
     """Why, if the job went on without it."""

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
+from paceline.report.formatting import duration, number
 from paceline.report.markup import legend, tag
-from paceline.report.words import duration, number
 
 Point = tuple[float, float]
 _LARGEST = 1e100
@@ -34,7 +34,7 @@ class Axis:
     ticks: list[tuple[float, str]]
     is_log: bool = False
 
-    def place(self, value: float) -> float:
+    def position(self, value: float) -> float:
         """Where `value` lies along the axis, from 0 to 100."""
         scale: Callable[[float], float] = math.log if self.is_log else float
         value = min(max(value, self.low), self.high)
@@ -75,19 +75,21 @@ def chart(title: str, detail: str, lines: Sequence[Line], x: Axis, y: Axis, acro
     """A figure with its caption and legend. `across` names the horizontal axis, and `marks` go under the lines."""
     plot = tag("svg.plot", role="img", aria_label=f"{title} by {across}")
     for value, label in y.ticks:
-        height = f"{100 - y.place(value):.2f}%"
+        height = f"{100 - y.position(value):.2f}%"
         plot.append(tag("line.grid", x1=0, x2="100%", y1=height, y2=height))
         plot.append(tag("text.left", label, x=-8, y=height, dy=4))
-    plot.extend(tag("text.below", label, x=f"{x.place(value)}%", y="100%", dy=18) for value, label in x.ticks)
+    plot.extend(tag("text.below", label, x=f"{x.position(value)}%", y="100%", dy=18) for value, label in x.ticks)
     plot.extend(marks)
     for line in lines:
-        points = " ".join(f"{x.place(a)},{100 - y.place(b):.2f}" for a, b in line.points)
+        points = " ".join(f"{x.position(a)},{100 - y.position(b):.2f}" for a, b in line.points)
         drawn = tag(f"polyline.{line.colour}", points=points)
         plot.append(tag("svg", drawn, viewBox="0 0 100 100", preserveAspectRatio="none", width="100%", height="100%"))
         if len(line.points) == 1 or (line.dots and len(line.points) <= _DOTTED_UP_TO):
             for a, b in line.points:
                 hint = tag("title", f"{number(b)} at {across} {number(a)}")
-                plot.append(tag(f"circle.{line.colour}", hint, cx=f"{x.place(a)}%", cy=f"{100 - y.place(b):.2f}%", r=3))
+                plot.append(
+                    tag(f"circle.{line.colour}", hint, cx=f"{x.position(a)}%", cy=f"{100 - y.position(b):.2f}%", r=3)
+                )
     names = dict.fromkeys((line.colour, line.name) for line in lines if line.name)
     return tag(
         "figure",

@@ -5,8 +5,8 @@ from xml.etree.ElementTree import Element
 
 from paceline.coordinator.history import History, Interval, Series, coarsened, merged
 from paceline.report.chart import Axis, Line, Point, axis_of_counts, axis_of_values, chart
+from paceline.report.formatting import counted, number, rate
 from paceline.report.markup import folded, section, tag
-from paceline.report.words import counted, number, rate
 
 _SMOOTH = 60
 """Points in a curve that is to show a trend."""

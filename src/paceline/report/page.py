@@ -6,10 +6,10 @@ from xml.etree.ElementTree import Element, tostring
 
 from paceline.report import curves, workers
 from paceline.report.facts import Facts
+from paceline.report.formatting import counted, date, duration, rate, size
 from paceline.report.markup import folded, section, table, tag
 from paceline.report.timeline import timeline
 from paceline.report.verdict import Verdict
-from paceline.report.words import counted, date, duration, rate, size
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STATES = {

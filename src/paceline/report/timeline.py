@@ -5,8 +5,8 @@ from xml.etree.ElementTree import Element
 from paceline.coordinator.history import Event, History
 from paceline.report.chart import Axis, Line, axis_of_counts, axis_of_time, chart
 from paceline.report.facts import Facts
+from paceline.report.formatting import counted, date, duration
 from paceline.report.markup import folded, legend, section, table, tag
-from paceline.report.words import counted, date, duration
 
 _COLOURS = {"fault": "bad", "failure": "bad", "rollback": "second", "recovery": "good", "join": "good"}
 _LEGEND = {"bad": "fault", "second": "back to a checkpoint", "good": "recovery or join"}
@@ -59,28 +59,28 @@ def _drawing(history: History) -> Element | None:
 
 def _mark(event: Event, x: Axis) -> Element:
     """Each colour has its own row of dots, as a recovery may follow its fault at once."""
-    place, colour = x.place(event.at), _COLOURS[event.kind]
-    began, height = x.place(event.at - event.seconds), 11 * list(_LEGEND).index(colour)
-    band = tag("rect.band", x=f"{began}%", width=f"{place - began:.2f}%", y=0, height="100%")
+    position, colour = x.position(event.at), _COLOURS[event.kind]
+    began, height = x.position(event.at - event.seconds), 11 * list(_LEGEND).index(colour)
+    band = tag("rect.band", x=f"{began}%", width=f"{position - began:.2f}%", y=0, height="100%")
     return tag(
         "g",
-        tag("title", f"Step {event.step:,}: {_told(event)}"),
+        tag("title", f"Step {event.step:,}: {_description(event)}"),
         band if event.kind == "recovery" else None,
-        tag(f"line.mark.{colour}", x1=f"{place}%", x2=f"{place}%", y1=height, y2="100%"),
-        tag(f"circle.{colour}", cx=f"{place}%", cy=height, r=4.5),
+        tag(f"line.mark.{colour}", x1=f"{position}%", x2=f"{position}%", y1=height, y2="100%"),
+        tag(f"circle.{colour}", cx=f"{position}%", cy=height, r=4.5),
     )
 
 
 def _row(event: Event) -> tuple[Element, str, Element]:
-    told = tag("span.event", tag(f"i.{_COLOURS.get(event.kind, 'muted')}"), tag("span", _told(event)))
+    description = tag("span.event", tag(f"i.{_COLOURS.get(event.kind, 'muted')}"), tag("span", _description(event)))
     return (
         tag("span", duration(event.at) if event.at >= 1 else f"{event.at:.2f} s", title=date(event.time)),
         f"{event.step:,}",
-        told,
+        description,
     )
 
 
-def _told(event: Event) -> str:
+def _description(event: Event) -> str:
     who = _subject(event.who)
     return {
         "start": f"Training began, under {event.text}.",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median_low
 
 from paceline.coordinator.history import History, Worker
-from paceline.report.words import duration, percent
+from paceline.report.formatting import duration, percent
 
 PHASES = ("data", "compute", "exchange", "waiting", "other")
 _FAULTS_LIMIT = 0.25
@@ -63,7 +63,7 @@ class Verdict:
     """The worker that it names."""
 
 
-def judge(history: History) -> Verdict:
+def find_bottleneck(history: History) -> Verdict:
     """Blames faults first, then a worker that holds the others up, then the largest share of the workers' time."""
     workers = [worker for worker in history.workers if worker.gradients and worker.seconds]
     compared = [worker for worker in workers if worker.gradients >= _FEWEST_GRADIENTS]

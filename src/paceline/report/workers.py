@@ -6,9 +6,9 @@ from xml.etree.ElementTree import Element
 from paceline.coordinator.history import History, Worker
 from paceline.protocol.coordinator.status import TaskStatus
 from paceline.report.facts import Facts
+from paceline.report.formatting import counted, duration, percent, size
 from paceline.report.markup import folded, legend, section, table, tag
 from paceline.report.verdict import PHASES
-from paceline.report.words import counted, duration, percent, size
 
 _MEANINGS = {
     "data": "data: loading batches",
@@ -49,23 +49,23 @@ def times(history: History, slow: int | None) -> Element | None:
 
 def placement(facts: Facts) -> Element | None:
     """The section that lists the tasks, and where each parameter lives; None if neither is known."""
-    tasks, homes = facts.status.tasks if facts.status else [], facts.history.homes
-    if not (tasks or homes.parameters or homes.layout):
+    tasks, locations = facts.status.tasks if facts.status else [], facts.history.homes
+    if not (tasks or locations.parameters or locations.layout):
         return None
     parts: list[Element] = []
     if tasks:
         listed = table(("Task", "Host", "Device", "State", "Steps", "Examples", "Sent"), map(_task, tasks), [4, 5, 6])
         parts.append(folded(counted(len(tasks), "task"), listed, len(tasks) <= _UNFOLDED))
-    if homes.layout:
-        parts.append(tag("pre", homes.layout))
-    if homes.parameters:
-        counts = Counter(home.partition(" (rows")[0] for some in homes.parameters.values() for home in some)
-        where = ", ".join(f"{count:,} on {home}" for home, count in counts.most_common(_UNFOLDED))
+    if locations.layout:
+        parts.append(tag("pre", locations.layout))
+    if locations.parameters:
+        counts = Counter(location.partition(" (rows")[0] for some in locations.parameters.values() for location in some)
+        where = ", ".join(f"{count:,} on {location}" for location, count in counts.most_common(_UNFOLDED))
         where += f", and others on {len(counts) - _UNFOLDED:,} more tasks" * (len(counts) > _UNFOLDED)
-        omitted = f" A further {homes.omitted:,} are not listed." * bool(homes.omitted)
-        rows = [(tag("code", name), ", ".join(some)) for name, some in homes.parameters.items()]
+        omitted = f" A further {locations.omitted:,} are not listed." * bool(locations.omitted)
+        rows = [(tag("code", name), ", ".join(some)) for name, some in locations.parameters.items()]
         parts.append(tag("p", f"Parameters, or parts of them: {where}.{omitted}"))
-        parts.append(folded("Each parameter's home", table(("Parameter", "Home"), rows), False))
+        parts.append(folded("Each parameter's location", table(("Parameter", "Location"), rows), False))
     note = "The latest job's tasks. A worker's counts are since it last joined, with any steps that were abandoned."
     return section("Placement", note, *parts)
 
@@ -81,11 +81,11 @@ def _bar(worker: Worker, is_slow: bool) -> Element:
         )
         for phase, share in shares.items()
     ]
-    told = ", ".join(f"{phase} {percent(share)}" for phase, share in shares.items())
+    description = ", ".join(f"{phase} {percent(share)}" for phase, share in shares.items())
     return tag(
         "div.worker",
         tag("span.name", f"worker {worker.index} ", tag("b.flag", "slow") if is_slow else None, title=worker.host),
-        tag("span.bar", *parts, role="img", aria_label=told),
+        tag("span.bar", *parts, role="img", aria_label=description),
         tag("span.number", duration(worker.seconds / worker.gradients)),
     )
 

@@ -15,7 +15,7 @@ Variable = Any
 Native = Any
 """A tensor of the backend."""
 Function = Callable[..., Any]
-Mode = Literal["eager", "graph", "xla"]
+CompileMode = Literal["eager", "graph", "xla"]
 
 _ALIGNMENT = 64
 _ORIGIN = "_paceline_native"
@@ -37,7 +37,7 @@ class KerasBackend(ABC):
     """Converts between one backend's tensors and PyTorch's, and compiles functions for it."""
 
     @abstractmethod
-    def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
+    def function(self, body: Function, roles: VariableRoles, mode: CompileMode) -> Function:
         """Compiles `body(*arguments)` into a function of `(tensors, *arguments)`; `tensors` hold the weights."""
 
     @abstractmethod
@@ -52,7 +52,7 @@ class KerasBackend(ABC):
     def gpus(self) -> int:
         """How many GPUs the backend sees."""
 
-    def mode(self, model: Any) -> Mode:
+    def mode(self, model: Any) -> CompileMode:
         """How the model's `compile` asked for its steps to run."""
         return "eager" if model.run_eagerly else "xla" if model.jit_compile else "graph"
 
@@ -66,7 +66,7 @@ class KerasBackend(ABC):
         """The variable's value as a PyTorch tensor, which may share its memory."""
         return self.tensor(variable.value)
 
-    def give(self, variable: Variable, tensor: Tensor) -> None:
+    def assign(self, variable: Variable, tensor: Tensor) -> None:
         """Sets the variable to a private copy of `tensor`."""
         variable.assign(self.native(tensor.detach().clone()))
 
@@ -95,8 +95,8 @@ class KerasBackend(ABC):
         """Switches layers that have a mode of their own, as torch modules do, to training or to inference."""
         return
 
-    def _keep_changes(self, plan: VariableRoles, values: Sequence[Native], tensors: Sequence[Tensor]) -> None:
-        for position, value in zip(plan.changed, values, strict=True):
+    def _keep_changes(self, roles: VariableRoles, values: Sequence[Native], tensors: Sequence[Tensor]) -> None:
+        for position, value in zip(roles.changed, values, strict=True):
             tensors[position].data.copy_(self.tensor(value))
 
     def _input(self, leaf: Any) -> Any:
@@ -116,7 +116,7 @@ class Views:
         """The backend's view of each tensor, once PyTorch's pending work on the device has ended."""
         views = [None if tensor is None else self._view(at, tensor) for at, tensor in enumerate(tensors)]
         if (first := next((tensor for tensor in tensors if tensor is not None), None)) is not None:
-            settle(first)
+            synchronize(first)
         return views
 
     def _view(self, position: int, tensor: Tensor) -> Native:
@@ -135,11 +135,11 @@ def shareable(tensor: Tensor) -> Tensor:
     """The tensor, or an aligned and contiguous copy. TensorFlow aborts on others, such as part of a bucket."""
     tensor = tensor.detach()
     tensor = tensor if _can_be_shared(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-    settle(tensor)
+    synchronize(tensor)
     return tensor
 
 
-def settle(tensor: Tensor) -> None:
+def synchronize(tensor: Tensor) -> None:
     """Waits for PyTorch's work on the tensor's GPU, since the backend computes on a stream of its own."""
     if tensor.is_cuda:
         torch.cuda.synchronize(tensor.device)

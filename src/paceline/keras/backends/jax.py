@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 import keras
-from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, VariableRoles, Views, shareable
+from paceline.keras.backends.base import CompileMode, Function, KerasBackend, Native, VariableRoles, Views, shareable
 
 
 class JaxBackend(KerasBackend):
@@ -22,22 +22,22 @@ class JaxBackend(KerasBackend):
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns once of read-only arrays, as JAX's are.
             torch.from_numpy(np.frombuffer(b"0", np.uint8))
 
-    def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
+    def function(self, body: Function, roles: VariableRoles, mode: CompileMode) -> Function:
         views = Views(self)
 
         def run(values: list[Native], state: list[Native], *arguments: Any) -> Any:
-            mapping = [*zip(plan.weights, values, strict=True), *zip(plan.state, state, strict=True)]
+            mapping = [*zip(roles.weights, values, strict=True), *zip(roles.state, state, strict=True)]
             with keras.StatelessScope(mapping):
                 result = body(*arguments)
-                return result, [plan.weights[at].value for at in plan.changed], [v.value for v in plan.state]
+                return result, [roles.weights[at].value for at in roles.changed], [v.value for v in roles.state]
 
         compiled = jax.jit(run, donate_argnums=1) if mode == "xla" else run
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
-            result, values, state = compiled(views.of(tensors), [v.value for v in plan.state], *arguments)
-            for variable, value in zip(plan.state, state, strict=True):
+            result, values, state = compiled(views.of(tensors), [v.value for v in roles.state], *arguments)
+            for variable, value in zip(roles.state, state, strict=True):
                 variable._direct_assign(value)  # The scope has checked it.
-            self._keep_changes(plan, values, tensors)
+            self._keep_changes(roles, values, tensors)
             return result
 
         return call

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, Variable, VariableRoles, Views, shareable
+from paceline.keras.backends.base import (
+    CompileMode,
+    Function,
+    KerasBackend,
+    Native,
+    Variable,
+    VariableRoles,
+    Views,
+    shareable,
+)
 
 _REMEMBERED_SHAPES = 256
 
@@ -43,20 +52,20 @@ def _signature(node: Any) -> Hashable:
 class TensorFlowBackend(KerasBackend):
     """Shares memory with TensorFlow through DLPack, and runs functions as graphs."""
 
-    def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
-        variables, views = [variable.value for variable in plan.weights], Views(self)
+    def function(self, body: Function, roles: VariableRoles, mode: CompileMode) -> Function:
+        variables, views = [variable.value for variable in roles.weights], Views(self)
 
         def run(values: list[Native], *arguments: Any) -> Any:
             # TensorFlow copies a shared buffer before it writes, so the tensors stay as they are.
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
-            return body(*arguments), [variables[position].read_value() for position in plan.changed]
+            return body(*arguments), [variables[position].read_value() for position in roles.changed]
 
         compiled = run if mode == "eager" else _Graphs(run, mode == "xla")
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
             result, values = compiled(views.of(tensors), *arguments)
-            self._keep_changes(plan, values, tensors)
+            self._keep_changes(roles, values, tensors)
             return result
 
         return call

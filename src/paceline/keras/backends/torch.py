@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 import keras
-from paceline.keras.backends.base import Function, KerasBackend, Mode, Native, Variable, VariableRoles
+from paceline.keras.backends.base import CompileMode, Function, KerasBackend, Native, Variable, VariableRoles
 
 
 class TorchBackend(KerasBackend):
     """Converts nothing, and runs every function eagerly."""
 
-    def function(self, body: Function, plan: VariableRoles, mode: Mode) -> Function:
-        parameters = [variable.value for variable in plan.weights]
+    def function(self, body: Function, roles: VariableRoles, mode: CompileMode) -> Function:
+        parameters = [variable.value for variable in roles.weights]
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
             for parameter, tensor in zip(parameters, tensors, strict=True):
@@ -37,7 +37,7 @@ class TorchBackend(KerasBackend):
     def gpus(self) -> int:
         return torch.cuda.device_count()
 
-    def give(self, variable: Variable, tensor: Tensor) -> None:
+    def assign(self, variable: Variable, tensor: Tensor) -> None:
         variable.value.data = tensor.detach().to(variable.value.device, copy=True)
 
     def inputs(self, batch: Any) -> Any:

@@ -45,32 +45,32 @@ class _BufferedConsole(Console):
 class _NodeSite(Site):
     """An actor's site. Its reaper is a grandchild, since Ray kills an actor's children when the actor ends."""
 
-    def _guardian_command(self) -> list[str]:
-        return [*super()._guardian_command(), "--as-grandchild"]
+    def _reaper_command(self) -> list[str]:
+        return [*super()._reaper_command(), "--as-grandchild"]
 
 
 class TaskActor:
     """Runs one task as a child process. However the actor dies, its site's reaper ends the task and cleans up."""
 
-    def start(self, order: ProcessSpec, parcel: CodeBundle, calls: Mapping[str, bytes], secret: str) -> ActorReport:
+    def start(self, spec: ProcessSpec, bundle: CodeBundle, calls: Mapping[str, bytes], secret: str) -> ActorReport:
         """Unpacks the code and starts the task.
 
         The secret is an argument here, since Ray stores an actor's constructor arguments and environment.
         """
-        self._recorder, self._index = _BufferedConsole(), order.index
-        self._site = site = _NodeSite(self._recorder).__enter__()
-        root = "" if parcel.is_here() else str(site.scratch / "files")
+        self._console, self._index = _BufferedConsole(), spec.index
+        self._site = site = _NodeSite(self._console).__enter__()
+        root = "" if bundle.is_here() else str(site.scratch / "files")
         if root:
-            parcel.unpack(root)
-        site.cwd = root + parcel.cwd
+            bundle.unpack(root)
+        site.cwd = root + bundle.cwd
         for name, data in calls.items():
             (site.scratch / name).write_bytes(data)
         os.environ["PACELINE_SECRET"] = secret
         if not ray.get_gpu_ids():
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs are other tasks'
-        arguments = [root + argument if argument in parcel.files else argument for argument in order.arguments]
-        paths = [root + path for path in order.import_paths]
-        self._process = site.start(replace(order, arguments=arguments, import_paths=paths))
+        arguments = [root + argument if argument in bundle.files else argument for argument in spec.arguments]
+        paths = [root + path for path in spec.import_paths]
+        self._process = site.start(replace(spec, arguments=arguments, import_paths=paths))
         assert self._process.pid is not None
         self._pid = self._process.pid
         return ActorReport(self._pid)
@@ -78,7 +78,7 @@ class TaskActor:
     def report(self) -> ActorReport:
         """Collects the task's output for a moment, and gives it with the task's state."""
         process, deadline = self._process, time.monotonic() + _REPORT_SECONDS
-        while (left := deadline - time.monotonic()) > 0 and len(self._recorder.output) < _MOST_PIECES:
+        while (left := deadline - time.monotonic()) > 0 and len(self._console.output) < _MOST_PIECES:
             self._site.relay(left)
             if process.poll() is not None:
                 break
@@ -87,7 +87,7 @@ class TaskActor:
             if (path := result_path(self._site.scratch, self._index)).exists():
                 report.result = path.read_bytes()
             self._site.__exit__()
-        report.output, self._recorder.output = self._recorder.output, []
+        report.output, self._console.output = self._console.output, []
         return report
 
     def send_signal(self, number: int) -> None:

@@ -16,11 +16,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from paceline import addresses
 from paceline.errors import ClusterError
-from paceline.launcher.asked import Asked
 from paceline.launcher.call import call_paths, result_path
-from paceline.launcher.on_ray import bundle, room
+from paceline.launcher.on_ray import bundle, resources
 from paceline.launcher.on_ray.actor import ActorReport, TaskActor
 from paceline.launcher.on_ray.connection import connected
+from paceline.launcher.options import LaunchOptions
 from paceline.launcher.output import Console
 from paceline.launcher.plan import JobPlan
 from paceline.launcher.process import Process, ProcessSpec
@@ -28,7 +28,7 @@ from paceline.launcher.site import Site
 from paceline.settings import read_secret, require_secret
 
 _NOTICE_SECONDS = 5.0
-_LAST_WORDS_SECONDS = 5.0
+_DRAIN_SECONDS = 5.0
 _MOST_ATTEMPTS = 5
 # Of the driver's environment, these change what the script computes. The rest is the node's.
 _FORWARDED = ("KERAS_BACKEND", "PYTHONHASHSEED")
@@ -38,12 +38,12 @@ class RayProcess(Process):
     """The driver's handle on a task that a `TaskActor` runs. A request for the next report is always pending."""
 
     def __init__(
-        self, order: ProcessSpec, console: Console, place: Callable[[], tuple[Any, Any]], result: Path
+        self, spec: ProcessSpec, console: Console, start_actor: Callable[[], tuple[Any, Any]], result: Path
     ) -> None:
-        """`place` makes an actor and asks it to start the task."""
-        super().__init__(order, console)
-        self._place, self._attempts = place, 1
-        self.actor, self.answer = place()
+        """`start_actor` makes an actor and asks it to start the task."""
+        super().__init__(spec, console)
+        self._start_actor, self._attempts = start_actor, 1
+        self.actor, self.answer = start_actor()
         self.has_room = True
         self._result = result
         self._returncode: int | None = None
@@ -62,7 +62,7 @@ class RayProcess(Process):
     def is_frozen(self) -> bool:
         return self._is_frozen
 
-    def is_stranded(self) -> bool:
+    def is_unschedulable(self) -> bool:
         return self.pid is None and not self.has_room
 
     def take_report(self) -> None:
@@ -77,16 +77,16 @@ class RayProcess(Process):
                     f"node, and leave room in its temporary folder. Ray said:\n{error}"
                 ) from None
             if self.pid is None and self._attempts < _MOST_ATTEMPTS:
-                # Ray goes on placing actors on a dead node until it misses it. The task has not had a life.
+                # Ray goes on placing actors on a dead node until it misses it. The task has not run yet.
                 ray.kill(self.actor)
-                self.actor, self.answer = self._place()
+                self.actor, self.answer = self._start_actor()
                 self._returncode, self._attempts = None, self._attempts + 1
                 return
             self._console.say(f"Ray lost the actor or the node of {self.name}")
             return
         self.pid, self._is_frozen, self._returncode = report.pid, report.is_frozen, report.returncode
         for is_error, data in report.output:
-            self.hear(data, error=is_error)
+            self.feed_output(data, error=is_error)
         if report.result is not None:
             self._result.write_bytes(report.result)
         if report.returncode is None:
@@ -97,49 +97,49 @@ class RaySite(Site):
     """Starts tasks on Ray. A placement group holds their resources through restarts, and moves them off a lost node."""
 
     def __init__(
-        self, console: Console, group: PlacementGroup, shares: Mapping[tuple[str, int], room.Resources], files: Any
+        self, console: Console, group: PlacementGroup, shares: Mapping[tuple[str, int], resources.Resources], files: Any
     ) -> None:
         super().__init__(console)
         self._group, self._shares, self._files = group, shares, files
-        self._bundles = {task: bundle for bundle, task in enumerate(shares)}
-        self._keeper: Any = ray.remote(TaskActor)
+        self._bundles = {task: index for index, task in enumerate(shares)}
+        self._actor_class: Any = ray.remote(TaskActor)
         self._calls: Any = None
-        self._looked = 0.0
+        self._checked_at = 0.0
 
-    def start(self, order: ProcessSpec) -> Process:
-        if order.role == "coordinator":
-            return super().start(order)
-        share = self._shares[order.role, order.index]
-        keeper = self._keeper.options(
+    def start(self, spec: ProcessSpec) -> Process:
+        if spec.role == "coordinator":
+            return super().start(spec)
+        share = self._shares[spec.role, spec.index]
+        actor_class = self._actor_class.options(
             num_cpus=share["CPU"],
             num_gpus=share.get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._bundles[order.role, order.index]),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._bundles[spec.role, spec.index]),
             enable_task_events=False,
         )
         variables = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
         # Ray shows each task only its own GPUs.
-        variables |= {**order.variables, "PACELINE_LOCAL_RANK": "0", "PACELINE_FOLDER": os.getcwd()}
-        paths = bundle.own_folders([*order.import_paths, *_python_path()])
-        order = replace(order, variables=variables, import_paths=paths, threads=max(1, int(share["CPU"])))
+        variables |= {**spec.variables, "PACELINE_LOCAL_RANK": "0", "PACELINE_FOLDER": os.getcwd()}
+        paths = bundle.own_folders([*spec.import_paths, *_python_path()])
+        spec = replace(spec, variables=variables, import_paths=paths, threads=max(1, int(share["CPU"])))
         if self._calls is None:
             self._calls = ray.put({path.name: path.read_bytes() for path in call_paths(self.scratch) if path.exists()})
 
-        def place() -> tuple[Any, Any]:
-            actor = keeper.remote()
-            return actor, actor.start.remote(order, self._files, self._calls, read_secret())
+        def start_actor() -> tuple[Any, Any]:
+            actor = actor_class.remote()
+            return actor, actor.start.remote(spec, self._files, self._calls, read_secret())
 
-        process = RayProcess(order, self.console, place, result_path(self.scratch, order.index))
+        process = RayProcess(spec, self.console, start_actor, result_path(self.scratch, spec.index))
         self._running.add(process)
         return process
 
     def relay(self, timeout: float) -> None:
         super().relay(timeout)
-        asked = {p.answer: p for p in self._running if isinstance(p, RayProcess) and p.poll() is None}
-        for answer in ray.wait(list(asked), num_returns=len(asked), timeout=0)[0] if asked else ():
-            asked[answer].take_report()
-        unplaced = [process for process in asked.values() if process.pid is None]
-        if unplaced and time.monotonic() - self._looked > 1:
-            self._looked, has_room = time.monotonic(), placement_group_table(self._group)["state"] == "CREATED"
+        pending = {p.answer: p for p in self._running if isinstance(p, RayProcess) and p.poll() is None}
+        for answer in ray.wait(list(pending), num_returns=len(pending), timeout=0)[0] if pending else ():
+            pending[answer].take_report()
+        unplaced = [process for process in pending.values() if process.pid is None]
+        if unplaced and time.monotonic() - self._checked_at > 1:
+            self._checked_at, has_room = time.monotonic(), placement_group_table(self._group)["state"] == "CREATED"
             for process in unplaced:
                 process.has_room = has_room
 
@@ -149,7 +149,7 @@ class RaySite(Site):
             return
         self._running.discard(process)
         process.kill()
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        deadline = time.monotonic() + _DRAIN_SECONDS
         try:
             while process.pid is not None and process.poll() is None:
                 if not ray.wait([process.answer], timeout=max(0, deadline - time.monotonic()))[0]:
@@ -161,7 +161,7 @@ class RaySite(Site):
 
 @contextmanager
 def open_ray_site(
-    asked: Asked, plan: JobPlan, console: Console, listen: str | None, scripts: Sequence[str]
+    options: LaunchOptions, plan: JobPlan, console: Console, listen: str | None, scripts: Sequence[str]
 ) -> Iterator[RaySite]:
     """Connects to Ray, packs the code, and waits until the cluster has reserved the job's resources."""
     assert plan.ray is not None
@@ -178,14 +178,14 @@ def open_ray_site(
         elif listen is None:
             require_secret(listen := addresses.join(host, 0))  # before the job asks for any resources
         capacities = [node["Resources"] for node in nodes]
-        shares = room.shares(plan, capacities)
-        if not plan.ray.autoscale and not room.could_fit(list(shares.values()), capacities):
-            raise ClusterError(_too_small(asked, list(shares.values()), capacities))
+        shares = resources.shares(plan, capacities)
+        if not plan.ray.autoscale and not resources.could_fit(list(shares.values()), capacities):
+            raise ClusterError(_too_small(options, list(shares.values()), capacities))
         group = placement_group([share | pin for share in shares.values()])
         try:
             with RaySite(console, group, shares, ray.put(files)) as site:
-                site.listen(listen, asked.name("listen"))
-                _wait_for_room(group, room.in_words(list(shares.values())), plan.settings.patience, console)
+                site.listen(listen, options.name("listen"))
+                _wait_for_room(group, resources.in_words(list(shares.values())), plan.settings.patience, console)
                 yield site
         finally:
             remove_placement_group(group)
@@ -195,13 +195,15 @@ def _python_path() -> list[str]:
     return list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
 
 
-def _too_small(asked: Asked, wanted: Sequence[room.Resources], nodes: Sequence[room.Resources]) -> str:
+def _too_small(
+    options: LaunchOptions, wanted: Sequence[resources.Resources], nodes: Sequence[resources.Resources]
+) -> str:
     largest = max(nodes, key=lambda node: (node.get("GPU", 0), node.get("CPU", 0)))
-    names = ", ".join(map(asked.name, ("workers", "cpus_per_worker", "gpus_per_worker", "cpus_per_server")))
+    names = ", ".join(map(options.name, ("workers", "cpus_per_worker", "gpus_per_worker", "cpus_per_server")))
     return (
-        f"The Ray cluster cannot hold this job, whose {len(wanted)} tasks ask for {room.in_words(wanted)}. "
-        f"It has {room.in_words(nodes)} in all, and {room.in_words([largest])} on its largest node. "
-        f"Ask for less ({names}), or set {asked.name('autoscale')} if the cluster adds nodes on demand."
+        f"The Ray cluster cannot hold this job, whose {len(wanted)} tasks ask for {resources.in_words(wanted)}. "
+        f"It has {resources.in_words(nodes)} in all, and {resources.in_words([largest])} on its largest node. "
+        f"Ask for less ({names}), or set {options.name('autoscale')} if the cluster adds nodes on demand."
     )
 
 
@@ -210,7 +212,7 @@ def _wait_for_room(group: PlacementGroup, wanted: str, patience: float, console:
     while not group.wait(1):
         waited = time.monotonic() - began
         if waited > min(notice, patience):
-            free = room.in_words([ray.available_resources()])
+            free = resources.in_words([ray.available_resources()])
             state = f"waited {waited:.0f} s for {wanted} on Ray, which has {free} free"
             if waited > patience:
                 raise ClusterError(f"The job {state}. Ask for less, end other Ray jobs, or raise PACELINE_PATIENCE.")

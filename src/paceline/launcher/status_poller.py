@@ -12,7 +12,7 @@ from paceline.protocol.coordinator.status import Status
 _ANSWER_SECONDS = 1.0
 
 
-class Watch:
+class StatusPoller:
     """Keeps the job's latest status, and tells the coordinator which workers will not come back."""
 
     def __init__(self, address: str, interval: float) -> None:
@@ -24,8 +24,8 @@ class Watch:
         self.highest_step = 0
         self._address = address
         self._interval = interval
-        self._lock = threading.Lock()  # guards _untold
-        self._untold: set[int] = set()
+        self._lock = threading.Lock()  # guards _unreported
+        self._unreported: set[int] = set()
         self._absent: set[int] = set()
         self._wake = threading.Event()
         self._closing = False
@@ -44,13 +44,13 @@ class Watch:
         """Has the thread tell the coordinator that worker `index` will not come back."""
         self._absent.add(index)
         with self._lock:
-            self._untold.add(index)
+            self._unreported.add(index)
         self._wake.set()
 
     def coordinator_restarted(self) -> None:
         """Has the thread tell the new coordinator of every absent worker again."""
         with self._lock:
-            self._untold |= self._absent
+            self._unreported |= self._absent
 
     def has_seen_session(self) -> bool:
         """Whether any worker has opened a Session. It asks again, as a short one may have followed the last poll."""
@@ -70,8 +70,8 @@ class Watch:
                 self.last, self.last_time = latest, time.monotonic()
                 self.highest_step = max(self.highest_step, latest.global_step)
                 with self._lock:
-                    untold, self._untold = self._untold, set()
-                for index in sorted(untold):
+                    unreported, self._unreported = self._unreported, set()
+                for index in sorted(unreported):
                     if not self._closing:
                         report_absent(self._address, index)
             if not self._closing:

@@ -12,7 +12,7 @@ _SETTINGS = ("strategy", "transport", "copies", "lease", "max_slice", "imports")
 
 
 @dataclass(frozen=True)
-class Asked:
+class LaunchOptions:
     """The options that were given, unchecked. `make_plan` reads them through the methods, which check them."""
 
     values: Mapping[str, object]
@@ -20,7 +20,7 @@ class Asked:
     """Errors name command-line flags, and not keywords."""
 
     @classmethod
-    def of(cls, *, as_flags: bool, **values: object) -> "Asked":
+    def of(cls, *, as_flags: bool, **values: object) -> "LaunchOptions":
         """Takes every option as a keyword, and drops those that are None."""
         return cls({key: value for key, value in values.items() if value is not None}, as_flags)
 
@@ -28,14 +28,14 @@ class Asked:
         """The option as the user would type it, for error messages."""
         return f"--{key.replace('_', '-')}".replace("--imports", "--import") if self.as_flags else key
 
-    def whole(self, key: str, default: int, least: int) -> int:
+    def integer(self, key: str, default: int, least: int) -> int:
         """The option as a whole number, `least` or more."""
         value = self.values.get(key, default)
         if not str(value).strip().isdecimal() or int(str(value)) < least:
             raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, {least} or more.")
         return int(str(value))
 
-    def switch(self, key: str) -> bool:
+    def boolean(self, key: str) -> bool:
         """The option as True or False; False if it was left out."""
         if (value := self.values.get(key, False)) not in (True, False):
             raise UsageError(f"{self.name(key)} is {value!r}. Use True or False.")
@@ -53,7 +53,7 @@ class Asked:
             return amount
         raise UsageError(f"{self.name(key)} is {value!r}. Use a whole number, or a fraction between 0.001 and 1.")
 
-    def texts(self, key: str) -> list[str]:
+    def strings(self, key: str) -> list[str]:
         """The values of a repeatable option, which may have been given as a single one."""
         value = self.values.get(key, ())
         return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
@@ -62,7 +62,7 @@ class Asked:
         """The settings from the environment, overridden by the options that were given."""
         given = {f"PACELINE_{key.upper()}": key for key in _SETTINGS if key in self.values}
         try:
-            return Settings.read({**os.environ, **{name: ",".join(self.texts(key)) for name, key in given.items()}})
+            return Settings.read({**os.environ, **{name: ",".join(self.strings(key)) for name, key in given.items()}})
         except UsageError as error:
             message = str(error)
             for variable, key in given.items():

@@ -5,24 +5,24 @@ from collections.abc import Callable
 from paceline.launcher.plan import JobPlan
 from paceline.protocol.coordinator.status import Status, TaskStatus
 
-FAREWELL_SECONDS = 2.0
-"""For a launcher whose workers are still starting to see how the job ended."""
+LINGER_SECONDS = 2.0
+"""How long the coordinator stays, so that a launcher whose workers are still starting sees how the job ended."""
 
 
-class Guests:
+class JoinedWorkers:
     """Tells the supervisor, from the job's status, about the workers that came with `--join`."""
 
     def __init__(self, plan: JobPlan, say: Callable[[str], None]) -> None:
         self._plan, self._say = plan, say
-        self._farewell_at: float | None = None
+        self._linger_until: float | None = None
         self._has_said = False
 
     def are_awaited(self, status: Status | None, now: float) -> bool:
         """Whether the launcher must keep the coordinator up for them. Ask once its own workers have ended."""
         if self._plan.joining or status is None or not status.reserved:
             return False
-        self._farewell_at = self._farewell_at or now + FAREWELL_SECONDS
-        if now < self._farewell_at:
+        self._linger_until = self._linger_until or now + LINGER_SECONDS
+        if now < self._linger_until:
             return True
         present = self.present(status)
         if present and not self._has_said:

@@ -11,7 +11,7 @@ from paceline.keras.backends.base import Variable
 _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop", "SGD"}
 _ON_ADAMW = "on_adamw"
 
-Recipe = dict[str, Any]
+KerasOptimizerSpec = dict[str, Any]
 Traits = dict[str, bool]
 """How the optimizer treats one variable, which its config does not say."""
 
@@ -26,7 +26,7 @@ def rate_of(optimizer: Any) -> Any:
     return optimizer._learning_rate
 
 
-def describe(optimizer: Any) -> Recipe:
+def describe(optimizer: Any) -> KerasOptimizerSpec:
     """The optimizer's class and config as data. The rate is left out, unless it is one of Keras's own schedules."""
     import keras
 
@@ -54,9 +54,9 @@ def traits_of(optimizer: Any, variable: Variable) -> Traits:
     return traits
 
 
-def is_elementwise(recipe: Recipe) -> bool:
+def is_elementwise(spec: KerasOptimizerSpec) -> bool:
     """Whether each element is updated by itself, so that a variable can be cut across shards."""
-    return not recipe["module"] and recipe["name"] in _ELEMENTWISE and not recipe["config"].get("clipnorm")
+    return not spec["module"] and spec["name"] in _ELEMENTWISE and not spec["config"].get("clipnorm")
 
 
 def import_keras() -> Any:
@@ -68,12 +68,12 @@ def import_keras() -> Any:
     return keras
 
 
-def rebuild(recipe: Recipe, values: Sequence[Any], traits: Sequence[Traits]) -> tuple[Any, list[Variable]]:
+def rebuild(spec: KerasOptimizerSpec, values: Sequence[Any], traits: Sequence[Traits]) -> tuple[Any, list[Variable]]:
     """The optimizer, built over new variables that start as `values`."""
     keras = import_keras()
-    config = recipe["config"] | {"learning_rate": 0.0}
-    if recipe["schedule"]:
-        (name, options), schedules = recipe["schedule"], keras.optimizers.schedules
+    config = spec["config"] | {"learning_rate": 0.0}
+    if spec["schedule"]:
+        (name, options), schedules = spec["schedule"], keras.optimizers.schedules
         config["learning_rate"] = _find(schedules, name, schedules.LearningRateSchedule).from_config(options)
     if config.get("global_clipnorm"):  # A shard cannot know the whole norm, so the Session clips.
         config["global_clipnorm"] = None
@@ -83,7 +83,7 @@ def rebuild(recipe: Recipe, values: Sequence[Any], traits: Sequence[Traits]) -> 
         keras.Variable(value, name=_ON_ADAMW if own.get(_ON_ADAMW) else "piece")
         for value, own in zip(values, traits, strict=True)
     ]
-    optimizer = _kind(keras, recipe).from_config(config)
+    optimizer = _kind(keras, spec).from_config(config)
     excluded = [variable for variable, own in zip(variables, traits, strict=True) if not own["decays"]]
     optimizer.exclude_from_weight_decay(var_list=excluded)
     if len(excluded) == len(variables):  # On torch, Keras fails to decay an empty list.
@@ -92,9 +92,9 @@ def rebuild(recipe: Recipe, values: Sequence[Any], traits: Sequence[Traits]) -> 
     return optimizer, variables
 
 
-def _kind(keras: Any, recipe: Recipe) -> Any:
+def _kind(keras: Any, spec: KerasOptimizerSpec) -> Any:
     """Looks only among modules that are loaded, and only for optimizers: a message runs no code of its choice."""
-    module, name = recipe["module"], recipe["name"]
+    module, name = spec["module"], spec["name"]
     if kind := _find(sys.modules.get(module) if module else keras.optimizers, name, keras.optimizers.Optimizer):
         return kind
     in_script = module == "__main__" or "<locals>" in name

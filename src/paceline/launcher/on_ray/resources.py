@@ -21,15 +21,15 @@ def shares(plan: JobPlan, nodes: Sequence[Resources]) -> dict[tuple[str, int], d
 def could_fit(wanted: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
     """False only if no arrangement exists: all tasks of one size, or all together, outgrow the nodes."""
     for share in {tuple(share.items()): share for share in wanted}.values():
-        places = sum(min(int(node.get(kind, 0) / share[kind] + 1e-6) for kind in share) for node in nodes)
-        if places < sum(all(other.get(kind, 0) >= share[kind] for kind in share) for other in wanted):
+        slots = sum(min(int(node.get(kind, 0) / share[kind] + 1e-6) for kind in share) for node in nodes)
+        if slots < sum(all(other.get(kind, 0) >= share[kind] for kind in share) for other in wanted):
             return False
     return all(total(wanted, kind) <= total(nodes, kind) + 1e-6 for kind in ("CPU", "GPU"))
 
 
 def total(many: Sequence[Resources], kind: str) -> float:
     """The sum of one resource, "CPU" or "GPU"."""
-    return sum(resources.get(kind, 0) for resources in many)
+    return sum(one.get(kind, 0) for one in many)
 
 
 def in_words(many: Sequence[Resources]) -> str:

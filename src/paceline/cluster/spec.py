@@ -9,6 +9,8 @@ from paceline.errors import ClusterError
 
 ROLES = ("worker", "ps", "evaluator")
 CHIEFS = ("chief", "master")
+JOBS = (*CHIEFS, *ROLES)
+"""TensorFlow's names for the kinds of task."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ def by_job(source: str, jobs: Mapping[str, tuple[str, ...]], kind: str, index: i
     elif kind == "worker":
         check_index(source, kind, index, len(jobs.get(kind, ())))
         index += len(chief)
-    layout = listed(source, chief + jobs.get("worker", ()), jobs.get("ps", ()), kind, index)
-    return replace(layout, has_evaluator="evaluator" in jobs)
+    spec = listed(source, chief + jobs.get("worker", ()), jobs.get("ps", ()), kind, index)
+    return replace(spec, has_evaluator="evaluator" in jobs)
 
 
 def _check_reachable(source: str, workers: tuple[str, ...], servers: tuple[str, ...], hosts: list[str]) -> None:
