@@ -48,7 +48,9 @@ class Cluster:
         self.workers, self.servers = spec.workers, spec.servers
         """Empty unless the source lists addresses. The chief is the first worker."""
         self.num_workers, self.num_servers = spec.num_workers, spec.num_servers
-        self.local_rank, self.local_tasks, self.cores = spec.local_rank, spec.local_tasks, spec.cores
+        self.local_rank = spec.local_rank
+        self.local_tasks = spec.local_tasks
+        self.cores = spec.cores
         self.supervised = spec.supervised
         """A launcher runs the coordinator. Otherwise the chief starts it."""
         self.job = environ.get("PACELINE_JOB", "").strip() or spec.job

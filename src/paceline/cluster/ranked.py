@@ -92,7 +92,8 @@ def from_mpirun(environ: Environ, family: str) -> ClusterSpec:
 
     MPI names no host, so the coordinator is empty if the job has several and nothing else names the first.
     """
-    source, size = f"mpirun ({family}_RANK, {family}_SIZE)", variable(environ, f"{family}_SIZE")
+    source = f"mpirun ({family}_RANK, {family}_SIZE)"
+    size = variable(environ, f"{family}_SIZE")
     rank = number(f"{family}_RANK", environ.get(f"{family}_RANK", ""))
     local_tasks = variable(environ, f"{family}_LOCAL_SIZE", "MPI_LOCALNRANKS")
     host = "127.0.0.1" if local_tasks == size else _master(environ)
@@ -135,7 +136,8 @@ def from_srun(environ: Environ) -> ClusterSpec | None:
     is_step = any(environ.get(name) for name in ("SLURM_STEP_ID", "SLURM_STEP_NODELIST"))
     if not is_step or not environ.get("SLURM_PROCID") or ("SLURM_PTY_PORT" in environ and os.isatty(0)):
         return None
-    step, size = variable(environ, "SLURM_STEP_ID"), variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    step = variable(environ, "SLURM_STEP_ID")
+    size = variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     if step >= _FIRST_SPECIAL_STEP or size <= 1:
         return None
     nodes = expand_nodes(environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", ""))

@@ -42,7 +42,8 @@ class Estimator:
 
     def __init__(self, model_fn: ModelFunction, directory: Location, *, params: Any = None, **options: Any) -> None:
         self.cluster: Cluster = options.pop("cluster", None) or Cluster.detect()
-        self.directory, self.params = _resolved(directory), {} if params is None else params
+        self.directory = _resolved(directory)
+        self.params = {} if params is None else params
         self._directory = self.directory
         """As this task reaches it, which differs on an evaluator that shares no disk with the workers."""
         self._factory = SessionFactory(model_fn, self.params, options, self.cluster)
@@ -158,7 +159,8 @@ class Estimator:
             is_shared = (Folder.at(self.directory) / CHECKPOINTS).entries()
             store = self.directory if is_shared else job_notes.store(self._directory) or self.directory
             source = locate(store, checkpoint)
-            key, name = f"estimator/export/{target.url}", f"{source.rpartition('/')[2]} {tables}".encode()
+            key = f"estimator/export/{target.url}"
+            name = f"{source.rpartition('/')[2]} {tables}".encode()
             if job_notes.read(key) != name or not target.fs.exists(target.root):
                 export(source, target.url, tables=tables)
                 job_notes.post(key, name)
@@ -176,7 +178,8 @@ class Estimator:
         self._end_prediction()
         call = TrainingCall(self._factory, self._directory, goal, listed(hooks), validation)
         scores = call.run(data, batch_size, shuffle)
-        self._directory, self.is_chief = call.directory, call.is_chief
+        self._directory = call.directory
+        self.is_chief = call.is_chief
         return scores
 
     def _reader(self, checkpoint: Which, event: str, hooks: Iterable[Hook], defaults: Iterable[type[Hook]]) -> Session:

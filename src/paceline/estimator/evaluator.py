@@ -28,7 +28,7 @@ class Scoring:
     """What the evaluator scores checkpoints with, and how often."""
 
     open: Callable[[str, str], Session]
-    """A session with `hooks` that reads one checkpoint; of the directory and the checkpoint's URL."""
+    """Takes the directory and a checkpoint's URL, and opens a session with `hooks` that reads it."""
     data: Any
     batch_size: int | None
     every_steps: int | None
@@ -39,7 +39,9 @@ class Evaluator:
     """Scores checkpoints as they appear, and sends the workers its heartbeat, an early stop and the final scores."""
 
     def __init__(self, watcher: TrainingWatcher, notes: CallNotes, scoring: Scoring) -> None:
-        self._watcher, self._notes, self._scoring = watcher, notes, scoring
+        self._watcher = watcher
+        self._notes = notes
+        self._scoring = scoring
         self._scores: dict[str, Any] = {}
         self._step: int | None = None
         """The last that was scored, by this process or the one before."""
@@ -77,7 +79,9 @@ class Evaluator:
         return None
 
     def _due(self, manifests: list[Manifest]) -> list[Manifest]:
-        due, step, every = [], self._step or 0, self._scoring.every_steps or 1
+        due = []
+        step = self._step or 0
+        every = self._scoring.every_steps or 1
         for manifest in reversed(manifests):
             if not manifest.anchor and manifest.step // every > step // every:
                 due.append(manifest)
@@ -85,7 +89,8 @@ class Evaluator:
         return due[-self._backlog :]
 
     def _score(self, manifest: Manifest, is_last: bool) -> None:
-        store, scoring = self._watcher.store, self._scoring
+        store = self._watcher.store
+        scoring = self._scoring
         archive = Archive(store)
         try:
             session = scoring.open(store, archive.path(manifest.name))
@@ -101,7 +106,8 @@ class Evaluator:
         with session, session.model.register_forward_pre_hook(lambda *_: self._heartbeat()):
             self._scores = session.evaluate(scoring.data, scoring.batch_size) | {"global_step": manifest.step}
             stop = session.should_stop
-        self._step, self._backlog = manifest.step, _BACKLOG
+        self._step = manifest.step
+        self._backlog = _BACKLOG
         write_evaluator_state(store, manifest.step, scoring.hooks)
         if stop:
             self._post("stop")

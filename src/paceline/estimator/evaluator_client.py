@@ -26,7 +26,9 @@ class EvaluatorClient(Hook):
     chief_only = True
 
     def __init__(self, training: TrainingRecord, notes: CallNotes, saves: Timer) -> None:
-        self._training, self._notes, self._saves = training, notes, saves
+        self._training = training
+        self._notes = notes
+        self._saves = saves
         self._polls = Timer(None, POLL_SECONDS)
 
     def begin(self, session: Session) -> None:
@@ -57,8 +59,11 @@ class EvaluatorClient(Hook):
 
 def await_scores(notes: CallNotes, step: int) -> dict[str, Any] | None:
     """The evaluator's final scores; None once it has shown no sign of life for PACELINE_PATIENCE."""
-    settings, began = Settings.read(), time.monotonic()
-    sign, since, notice = notes.read("alive"), began, 0.0
+    settings = Settings.read()
+    began = time.monotonic()
+    sign = notes.read("alive")
+    since = began
+    notice = 0.0
     while (note := notes.read("scores")) is None:
         now = time.monotonic()
         if (latest := notes.read("alive")) != sign:

@@ -47,13 +47,15 @@ class StopAtGoal(Hook):
 
     def __init__(self, goal: Goal, call: int) -> None:
         """`call` counts this process's training calls on the directory."""
-        self._goal, self._call = goal, call
+        self._goal = goal
+        self._call = call
         self._script = os.path.basename(getattr(sys.modules["__main__"], "__file__", None) or "")
         self._unfinished: _Unfinished | None = None
         self._is_past = False
 
     def begin(self, session: Session) -> None:
-        cut, steps = self._unfinished, self._goal.steps
+        cut = self._unfinished
+        steps = self._goal.steps
         if cut and self._script and cut.script == self._script and cut.call > self._call:
             self._is_past = True
             if session.is_chief:

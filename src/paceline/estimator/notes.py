@@ -54,7 +54,8 @@ class CallNotes:
     """The job notes about the script's `number`th training call. A lone process has none, and reads nothing."""
 
     def __init__(self, cluster: Cluster, number: int) -> None:
-        self.job_notes, self._number = JobNotes(cluster) if cluster.coordinator else None, number
+        self.job_notes = JobNotes(cluster) if cluster.coordinator else None
+        self._number = number
 
     def post(self, topic: Topic, note: bytes = b"yes") -> None:
         """Leaves a note on `topic` with the coordinator."""

@@ -29,7 +29,9 @@ class SessionFactory:
                 "that returns dict(model=..., optimizer=..., loss=...)."
             ) from None
         _check_keywords("Estimator was given", options)
-        self._model_fn, self._params, self.cluster = model_fn, params, cluster
+        self._model_fn = model_fn
+        self._params = params
+        self.cluster = cluster
         self._options = {**options, "hooks": listed(options.get("hooks"))}
 
     def keywords(self, hooks: Iterable[Hook] | Hook | None = ()) -> dict[str, Any]:

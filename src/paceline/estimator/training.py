@@ -54,8 +54,11 @@ class TrainingCall:
     def __init__(
         self, factory: SessionFactory, directory: str, goal: Goal, hooks: list[Hook], validation: Validation | None
     ) -> None:
-        self._factory, self._goal, self._validation = factory, goal, validation
-        self.directory, self.is_chief = directory, False
+        self._factory = factory
+        self._goal = goal
+        self._validation = validation
+        self.directory = directory
+        self.is_chief = False
         self._keywords = factory.keywords(hooks)
         if not self._keywords.get("optimizer"):
             raise UsageError("model_fn returned no `optimizer`, so the Estimator cannot train. Add one to its dict.")
@@ -69,7 +72,8 @@ class TrainingCall:
         )
         self._check_ranking_hooks()
         self.calls[directory] += 1
-        self._call, self._notes = self.calls[directory], CallNotes(factory.cluster, self.calls.total())
+        self._call = self.calls[directory]
+        self._notes = CallNotes(factory.cluster, self.calls.total())
 
     def run(self, data: Any, batch_size: int | None, shuffle: bool | None) -> dict[str, Any]:
         """Does this task's part, and gives the final scores if there is validation data."""
@@ -82,7 +86,8 @@ class TrainingCall:
             return self._train(data, batch_size, shuffle, awaits_evaluator=False)
 
     def _train(self, data: Any, batch_size: int | None, shuffle: bool | None, awaits_evaluator: bool) -> dict[str, Any]:
-        valid, validate = self._validation, None if awaits_evaluator else self._validate
+        valid = self._validation
+        validate = None if awaits_evaluator else self._validate
         saves = Timer(valid.every_steps, valid.every_seconds) if valid else Timer(None, None)
         evaluator_client = EvaluatorClient(TrainingRecord(self._call, self._goal, awaits_evaluator), self._notes, saves)
         hooks = [StopAtGoal(self._goal, self._call), evaluator_client, *self._hooks, *([validate] if validate else [])]
@@ -126,7 +131,8 @@ class TrainingCall:
         return dict(scores)
 
     def _follow(self) -> dict[str, Any]:
-        watcher, valid = TrainingWatcher(self.directory, self._call, self._goal, self._notes), self._validation
+        watcher = TrainingWatcher(self.directory, self._call, self._goal, self._notes)
+        valid = self._validation
         scores: dict[str, Any] = {}
         if valid is None:
             watcher.wait_for_end()

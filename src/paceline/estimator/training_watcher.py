@@ -21,13 +21,17 @@ class TrainingWatcher:
     """Knows how the workers' call stands, and gives up on workers that have gone."""
 
     def __init__(self, directory: str, call: int, goal: Goal, notes: CallNotes) -> None:
-        self.store, self._call, self._goal, self._notes = directory, call, goal, notes
+        self.store = directory
+        self._call = call
+        self._goal = goal
+        self._notes = notes
         self.training: TrainingRecord | None = None
-        """Once it is known to be this job's."""
+        """The workers' record, once it is known to be this job's."""
         self._has_begun = False
         self._settings = Settings.read()
         self._sign: object = None
-        self._since, self._notice = time.monotonic(), 3 * self._settings.lease
+        self._since = time.monotonic()
+        self._notice = 3 * self._settings.lease
 
     @property
     def final_step(self) -> int | None:
@@ -42,8 +46,10 @@ class TrainingWatcher:
             assert self._notes.job_notes is not None
             # The workers have written the file by now, so a host that lacks it shares no disk with them.
             if store := self.store if TrainingRecord.read(self.store) else self._notes.job_notes.store(self.store):
-                self._has_begun, self.store = True, store
-        training, archive = TrainingRecord.read(self.store), Archive(self.store)
+                self._has_begun = True
+                self.store = store
+        training = TrainingRecord.read(self.store)
+        archive = Archive(self.store)
         self.training = training if training and self._is_ours(training) else None
         if self.training and self.training.failure:
             raise JobError(f"The workers' training has failed. {self.training.failure}")
@@ -70,7 +76,8 @@ class TrainingWatcher:
                     f"The evaluator has seen no sign of the workers in {self.store} for {quiet:.0f} s. See their "
                     "output, and give every task the same directory; PACELINE_PATIENCE sets this wait."
                 )
-            self._has_begun, self._call = True, training.call  # They finished before this task started.
+            self._has_begun = True
+            self._call = training.call  # They finished before this task started.
         time.sleep(POLL_SECONDS if Folder.at(self.store).is_local or self._notes.job_notes else _STORE_POLL_SECONDS)
 
     def wait_for_end(self) -> None:

@@ -38,7 +38,8 @@ class EarlyStopping(RankingHook):
         positive("patience", "None" if patience is None else patience, least=0)
         if isinstance(min_delta, bool) or not isinstance(min_delta, int | float) or not min_delta >= 0:
             raise UsageError(f'min_delta is {min_delta!r}. Use a number from 0; "-" in `by` sets the direction.')
-        self._patience, self._min_delta = max(patience, 1), min_delta
+        self._patience = max(patience, 1)
+        self._min_delta = min_delta
         self._record = _Record(str(self.ranking))
 
     @property
@@ -58,7 +59,9 @@ class EarlyStopping(RankingHook):
         super().after_evaluate(session, name, scores)
         if name != self.name or self.has_stopped:
             return
-        rank, record, step = self.ranking.rank(scores), self._record, session.scored_step
+        rank = self.ranking.rank(scores)
+        record = self._record
+        step = session.scored_step
         if rank is not None and self._improves(rank):
             record.best, record.best_step, record.waited = rank, step, 0
         elif step > record.counted:  # A restart or a rollback scores some steps again.

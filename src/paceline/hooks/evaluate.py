@@ -34,8 +34,13 @@ class Evaluate(Hook):
         name: str = "eval",
     ) -> None:
         positive("batch_size", batch_size)
-        self._data, self._batch_size, self._model, self._fn = data, batch_size, model, fn
-        self.metrics, self.name, self._every_steps = metrics, folder_name(name), every_steps
+        self._data = data
+        self._batch_size = batch_size
+        self._model = model
+        self._fn = fn
+        self.metrics = metrics
+        self.name = folder_name(name)
+        self._every_steps = every_steps
         self._steps = Timer(every_steps, None)
         self._clock = Timer(None, 600.0 if every_steps is None and every_seconds is None else every_seconds)
         self._in_lockstep = self._due = False
@@ -48,7 +53,10 @@ class Evaluate(Hook):
         self._in_lockstep = session.strategy.mode(session.cluster.num_workers).quorum is None
         self._steps.start(session.global_step)
         self._clock.start(0)
-        self._due, self._stepped_to, self._scored, self.scores = False, None, None, None
+        self._due = False
+        self._stepped_to = None
+        self._scored = None
+        self.scores = None
 
     def after_step(self, session: HookSession, step: Step) -> None:
         if not step.applied:

@@ -54,7 +54,8 @@ class EventWriter:
             if file is None or files[-1:] != [file] or len(self._uploaded) > _UPLOAD_BYTES:
                 # After all others, even if the last chief's clock was ahead.
                 stamp = max([int(time.time()), *(int(name.split(".")[3]) + 1 for name in files[-1:])])
-                file, self._uploaded = f"events.out.tfevents.{stamp:010d}.{secrets.token_hex(4)}", b""
+                file = f"events.out.tfevents.{stamp:010d}.{secrets.token_hex(4)}"
+                self._uploaded = b""
                 pending = _record(file_version="brain.Event:2") + pending
                 self._folder.create()
             if self._folder.is_local:

@@ -29,8 +29,10 @@ class Log(Hook):
         self, every_steps: int | None = None, every_seconds: float | None = None, *, values: Values | None = None
     ) -> None:
         self._timer = Timer(every_steps, 10.0 if every_steps is None and every_seconds is None else every_seconds)
-        self._rows, self._redraw = Timer(None, every_seconds or 10.0), Timer(None, 0.2)
-        self._values, self._window = OwnValues(values), Window()
+        self._rows = Timer(None, every_seconds or 10.0)
+        self._redraw = Timer(None, 0.2)
+        self._values = OwnValues(values)
+        self._window = Window()
         self._columns = self._drawn = 0
         self._unreported = ""
 
@@ -72,7 +74,8 @@ class Log(Hook):
             self._unreported = ""
 
     def _report(self, session: HookSession) -> None:
-        loss, speed = self._window.loss, self._speed(session)
+        loss = self._window.loss
+        speed = self._speed(session)
         values = {"loss": loss} | self._window.start(session) | self._values.read(session)
         self._print(f"step {session.global_step}  {_listed(values)}  {speed}")
 

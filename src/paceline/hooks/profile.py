@@ -31,7 +31,10 @@ class Profile(Hook):
     ) -> None:
         positive("steps", steps)
         positive("skip", skip, least=0)
-        self._steps, self._skip, self._path, self._operators = steps, skip, path, operators
+        self._steps = steps
+        self._skip = skip
+        self._path = path
+        self._operators = operators
         self._first: int | None = None
         self._state = "waiting"
         self._profiler: tuple[torch.profiler.profile, float] | None = None
@@ -41,7 +44,9 @@ class Profile(Hook):
     def begin(self, session: HookSession) -> None:
         if self._path is None and session.store is None:
             raise UsageError('Profile has nowhere to write. Give it path="trace.json", or the Session a `directory`.')
-        self._first, self._state, self._spans = session.global_step + self._skip, "waiting", {}
+        self._first = session.global_step + self._skip
+        self._state = "waiting"
+        self._spans = {}
 
     def before_step(self, session: HookSession) -> None:
         assert self._first is not None
@@ -76,7 +81,8 @@ class Profile(Hook):
             session.telemetry.set_tracing(on)
 
     def _stop(self, session: HookSession) -> None:
-        self._state, self._deadline = "collecting", time.monotonic() + _WAIT_SECONDS
+        self._state = "collecting"
+        self._deadline = time.monotonic() + _WAIT_SECONDS
         self._set_tracing(session, on=False)
         own = f"worker {session.cluster.index}"
         if session.cluster.coordinator:

@@ -56,7 +56,8 @@ class RankingHook(Hook):
     """The base of `KeepBest` and `EarlyStopping`, which rank the evaluations of one name."""
 
     def __init__(self, by: By, name: str) -> None:
-        self.ranking, self.name = Ranking(by), folder_name(name)
+        self.ranking = Ranking(by)
+        self.name = folder_name(name)
         self._seen: set[str] = set()
 
     def after_evaluate(self, session: HookSession, name: str, scores: dict[str, Any]) -> None:

@@ -37,7 +37,8 @@ class ReportHook(Hook):
         self._has_steps = False
 
     def begin(self, session: HookSession) -> None:
-        self._began, self._history = time.monotonic(), session.history
+        self._began = time.monotonic()
+        self._history = session.history
         session.training_metrics(self)  # From now on they are kept for this reader.
         self._send_placement(session)
 
@@ -69,10 +70,12 @@ class ReportHook(Hook):
             values = _numbers(session.training_metrics(self))
         if values and session.history == self._history:  # Otherwise some are of abandoned steps.
             session.telemetry.send_scores(session.global_step, None, values)
-        self._history, self._has_steps = session.history, False
+        self._history = session.history
+        self._has_steps = False
 
     def _send_placement(self, session: HookSession) -> None:
-        placement, self._placed = session.placement(), time.monotonic()
+        placement = session.placement()
+        self._placed = time.monotonic()
         locations = {_text(name): locations for name, locations in islice(placement.parameters.items(), MAX_PARAMETERS)}
         layout = _text(placement.layout, MAX_LAYOUT)
         session.telemetry.send_placement(locations, len(placement.parameters), layout)

@@ -18,7 +18,8 @@ class StopAtStep(Hook):
             raise UsageError("StopAtStep takes exactly one of last_step and num_steps.")
         positive("last_step", last_step, least=0)
         positive("num_steps", num_steps, least=0)
-        self._last_step, self._num_steps = last_step, num_steps
+        self._last_step = last_step
+        self._num_steps = num_steps
         self._counted_from: int | None = None
 
     def begin(self, session: HookSession) -> None:

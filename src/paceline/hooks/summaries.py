@@ -31,7 +31,9 @@ class Summaries(Hook):
         self, every_steps: int | None = None, every_seconds: float | None = None, *, values: Values | None = None
     ) -> None:
         self._timer = Timer(100 if every_steps is None and every_seconds is None else every_steps, every_seconds)
-        self._values, self._window, self._uploads = OwnValues(values), Window(), Timer(None, _UPLOAD_SECONDS)
+        self._values = OwnValues(values)
+        self._window = Window()
+        self._uploads = Timer(None, _UPLOAD_SECONDS)
         self._logs: dict[str, EventWriter] = {}
         self._history = self._resumed_at = 0
 
@@ -39,7 +41,9 @@ class Summaries(Hook):
         if session.store is None:
             raise UsageError('Summaries has nowhere to write. Give the Session a directory="runs/name".')
         self._folder = Folder.at(session.store) / SUMMARIES
-        self._logs, self._history, self._resumed_at = {}, session.history, session.global_step
+        self._logs = {}
+        self._history = session.history
+        self._resumed_at = session.global_step
         self._timer.start(session.global_step)
         self._window.start(session)
 
@@ -56,7 +60,8 @@ class Summaries(Hook):
                 self._flush()
 
     def after_evaluate(self, session: HookSession, name: str, scores: dict[str, Any]) -> None:
-        run, step = "eval" if name == "eval" else f"eval_{folder_name(name)}", session.scored_step
+        run = "eval" if name == "eval" else f"eval_{folder_name(name)}"
+        step = session.scored_step
         if not session.optimizers:
             # Scoring an old checkpoint must not drop the later points of a run.
             with _or_warn():
@@ -71,7 +76,8 @@ class Summaries(Hook):
         self._flush()
 
     def _report(self, session: HookSession) -> None:
-        loss, (steps, examples) = self._window.loss, self._window.speeds(session)
+        loss = self._window.loss
+        steps, examples = self._window.speeds(session)
         rates = [group["lr"] for optimizer in session.optimizers for group in optimizer.param_groups if "lr" in group]
         points = {"loss": loss} | self._window.start(session)
         points |= {"learning_rate": rates[0] if len(rates) == 1 else rates, "steps_per_second": steps}

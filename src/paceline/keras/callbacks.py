@@ -24,7 +24,9 @@ class Callbacks:
     """The callbacks of one call of fit, evaluate or predict, whose `kind` is "train", "test" or "predict"."""
 
     def __init__(self, session: KerasSession, given: Any, kind: str, **params: Any) -> None:
-        self._session, self._kind, self.params = session, kind, params
+        self._session = session
+        self._kind = kind
+        self.params = params
         listed = list(given.callbacks) if isinstance(given, kinds.CallbackList) else keras.tree.flatten(given or [])
         for callback in listed:
             _check(callback)
@@ -53,7 +55,8 @@ class Callbacks:
 
     def begin_epoch(self, epoch: int) -> None:
         """Tells the callbacks that run on every worker. The chief's are told by `begin_on_chief`."""
-        self._has_earlier_epochs, self._epoch = self._epoch is not None, epoch
+        self._has_earlier_epochs = self._epoch is not None
+        self._epoch = epoch
         self.fire(self.everywhere, "on_epoch_begin", epoch, {})
 
     def begin_on_chief(self) -> None:

@@ -18,7 +18,9 @@ class GradientCapture:
     """Stands in for the optimizer's `apply` during one `train_step`, and keeps the gradients for `Steps`."""
 
     def __init__(self, optimizer: Any, trained: Sequence[Variable], loss_scale: Native | None) -> None:
-        self._optimizer, self._trained, self._loss_scale = optimizer, trained, loss_scale
+        self._optimizer = optimizer
+        self._trained = trained
+        self._loss_scale = loss_scale
         self._calls: list[list[tuple[Native | None, Any]]] = []
 
     @contextmanager
@@ -39,7 +41,7 @@ class GradientCapture:
         if len(self._calls) != 1:
             raise UsageError(f"The model's train_step made {len(self._calls)} updates on one batch. {ONE_UPDATE}")
         # A step may name the backend's own variables.
-        key = self._optimizer._var_key
+        key = self._optimizer._var_key  # noqa: SLF001
         by_key = {key(variable): gradient for gradient, variable in self._calls[0]}
         if by_key.keys() - set(map(key, self._trained)):
             raise UsageError(

@@ -40,7 +40,7 @@ def check_model(model: Any, cluster: Cluster, backend: KerasBackend) -> None:
     """Refuses a model that is unbuilt, uncompiled, stateful, distributed already, or on an unusable device."""
     if not isinstance(model, keras.Model):
         raise UsageError(f"model is a {type(model).__name__}. Pass a Keras 3 model; for PyTorch, use paceline.Session.")
-    layers = model._flatten_layers(include_self=False)
+    layers = model._flatten_layers(include_self=False)  # noqa: SLF001
     if not model.weights or not (model.built or all(layer.built for layer in layers)):
         raise UsageError(
             "The model is not built, so it has no weights to share. Begin it with keras.Input(shape), "

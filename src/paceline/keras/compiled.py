@@ -20,16 +20,18 @@ class CompiledOptimizer:
     """
 
     def __init__(self, model: Any, mirror: Mirror, mode: CompileMode) -> None:
-        self._model, self._outer, self._trained = model, model.optimizer, list(map(id, model.trainable_weights))
+        self._model = model
+        self._outer = model.optimizer
+        self._trained = list(map(id, model.trainable_weights))
         if not self._outer.built:
             self._outer.build(model.trainable_weights)
         scales = isinstance(self._outer, keras.optimizers.LossScaleOptimizer)
         self._inner = inner = self._outer.inner_optimizer if scales else self._outer
         self.scale_ratio: float | None = self._outer.initial_scale / INITIAL_LOSS_SCALE if scales else None
-        """Of Keras's loss scale to the job's."""
+        """Keras's loss scale divided by the job's; None without a LossScaleOptimizer."""
         self._members = [member for member in getattr(inner, "optimizers", [inner]) if member.built]
-        by_key = {inner._var_key(variable): variable for variable in model.trainable_weights}
-        keys = [[inner._var_key(variable) for variable in member._trainable_variables] for member in self._members]
+        by_key = {inner._var_key(variable): variable for variable in model.trainable_weights}  # noqa: SLF001
+        keys = [[inner._var_key(variable) for variable in member._trainable_variables] for member in self._members]  # noqa: SLF001
         if {key for some in keys for key in some} != by_key.keys():
             raise UsageError(
                 "The optimizer was built for other weights than are trainable now. Compile the model with a new one."

@@ -33,10 +33,12 @@ class Reader:
     ) -> None:  # fmt: skip
         if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
             raise UsageError(f"The number of steps is {steps!r}. Use an int, 1 or more, or None for all the data.")
-        self._steps, self._seed, self._class_weight = steps, seed, _checked(class_weight)
+        self._steps = steps
+        self._seed = seed
+        self._class_weight = _checked(class_weight)
         self._dataset = x if isinstance(x, keras.utils.PyDataset) else None
         self.number = first_pass
-        """Of the pass over the data, which seeds its order."""
+        """Counts the passes over the data, and seeds the order of each."""
         self._offset = 0
         self._in_epoch = False
         self._ready_batches: int | None = None
@@ -70,7 +72,8 @@ class Reader:
             self._advance()
         self._in_epoch = True
         self._notify("on_epoch_begin")
-        length, wanted = self._source.length, self._steps and self._steps * self._source.batch_size
+        length = self._source.length
+        wanted = self._steps and self._steps * self._source.batch_size
         if length is not None:
             if wanted and wanted - (length - self._offset) >= self._source.batch_size:
                 warnings.warn("The input ran out of data, so this epoch has fewer steps.", stacklevel=4)
@@ -138,9 +141,14 @@ class Epoch(Source):
     """A stretch of one pass over the data. Its batches are 1-tuples, which a Session hands on unopened."""
 
     def __init__(self, reader: Reader, source: Source, offset: int, length: int | None, limit: int | None) -> None:
-        self._reader, self._source, self._number, self._offset = reader, source, reader.number, offset
+        self._reader = reader
+        self._source = source
+        self._number = reader.number
+        self._offset = offset
         self._limit = limit
-        self.length, self.batch_size, self.lookahead = length, source.batch_size, source.lookahead
+        self.length = length
+        self.batch_size = source.batch_size
+        self.lookahead = source.lookahead
 
     def fingerprint(self, epoch: int) -> str:
         return self._source.fingerprint(self._number)
@@ -165,7 +173,8 @@ class Epoch(Source):
 
     def __iter__(self) -> Iterator[Any]:
         """Every batch, whole."""
-        start, size = 0, self.batch_size
+        start = 0
+        size = self.batch_size
         while self.length is None or start < self.length:
             try:
                 loaded = self.load(self._span(start), 0, 1, self._upcoming(start))
@@ -189,7 +198,8 @@ class Epoch(Source):
 
 def _read_by_index(dataset: Any, shuffle: bool) -> Iterator[Any]:
     """It runs under a random state that every worker shares."""
-    count, index = dataset.num_batches, 0
+    count = dataset.num_batches
+    index = 0
     order = np.random.permutation(count) if shuffle and count else None
     while count is None or index < count:
         yield map_leaves(from_backend, dataset[index if order is None else int(order[index])])

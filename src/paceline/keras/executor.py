@@ -28,7 +28,8 @@ class KerasExecutor(Executor):
         if size:
             factor = gradient.count(torch.tensor(computed.loss, dtype=torch.float64), size)
             for index, term in computed.gradients.items():
-                parameter, term = self.replica.inventory.parameters[index], term if factor == 1 else term * factor
+                parameter = self.replica.inventory.parameters[index]
+                term = term if factor == 1 else term * factor
                 parameter.grad = term if parameter.grad is None else parameter.grad + term
 
 

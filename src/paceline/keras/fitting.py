@@ -39,17 +39,21 @@ class FitLoop:
     callbacks: Callbacks
     validation: FitValidation | None
     number: int
-    """Among the job's calls of fit."""
+    """Which of the job's calls of fit this is, from 1."""
     is_shared: bool
 
     def run(self, epochs: range) -> Any:
         """Trains the epochs, and gives Keras's History."""
-        session, callbacks, history = self.session, self.callbacks, self.callbacks.history
-        model, logs = session.keras_model, {}
+        session = self.session
+        callbacks = self.callbacks
+        history = self.callbacks.history
+        model = session.keras_model
+        logs = {}
         history.set_model(model)
         history.set_params(callbacks.params)
         history.on_train_begin()
-        model.history, model.stop_training = history, False
+        model.history = history
+        model.stop_training = False
         callbacks.begin()
         for epoch in epochs:
             if session.should_stop and not (self.is_shared and session.is_past):
@@ -64,7 +68,9 @@ class FitLoop:
 
     def _epoch(self, epoch: int) -> Logs | None:
         """None if the job was stopped before it began."""
-        session, callbacks, source = self.session, self.callbacks, self.reader.next_epoch()
+        session = self.session
+        callbacks = self.callbacks
+        source = self.reader.next_epoch()
         steps = session.steps("train", source.first)
         callbacks.begin_epoch(epoch)
         if session.is_chief and not (self.is_shared and session.is_past):
@@ -140,7 +146,8 @@ class FitLoop:
         """Runs the callbacks' `on_epoch_end`, and has every worker take over what the chief's decided."""
         session, callbacks, model = self.session, self.callbacks, self.session.keras_model
         assert session.compiled is not None
-        compiled, key = session.compiled, (self.number, epoch, session.global_step)
+        compiled = session.compiled
+        key = (self.number, epoch, session.global_step)
         kept = session.memory.last.get(key) if self.is_shared else None
         label = "" if self.is_shared else f" of epoch {epoch}"
         logged_epoch, logs = session.once(f"logs{label}", lambda: kept["heard"] if kept else (epoch, own_logs))

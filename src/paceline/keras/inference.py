@@ -21,7 +21,8 @@ Predictor = Callable[[Sequence[Tensor], Any], Any]
 
 def evaluate(session: KerasSession, reader: Reader, callbacks: Callbacks | None, name: str) -> Logs:
     """Scores one epoch of `reader`. Batch callbacks get the batches that this worker takes, each with its own logs."""
-    source, numbers = reader.next_epoch(), count()
+    source = reader.next_epoch()
+    numbers = count()
     steps = session.steps("test", source.first)
 
     def test(_: nn.Module, data: Any) -> dict[str, list[float]]:
@@ -49,7 +50,8 @@ def evaluate_for_hook(session: KerasSession, data: Any, batch_size: int | None, 
 
 def predict(session: KerasSession, reader: Reader, callbacks: Callbacks, predictor: Predictor, shared: bool) -> Any:
     """The outputs for one epoch of `reader`. If `shared`, the chief gets the rows, and the others empty arrays."""
-    source, numbers = reader.next_epoch(), count()
+    source = reader.next_epoch()
+    numbers = count()
     structure: list[Any] = []
 
     def run(_: object, data: Any) -> list[Tensor]:

@@ -31,7 +31,8 @@ class KerasJob:
     def __init__(self, model: Any, strategy: Strategy | str | None, local_data: bool, options: Mapping[str, Any]):
         if local_data not in (True, False):
             raise UsageError(f"local_data is {local_data!r}. Use True or False.")
-        self.model, self._is_shared = model, not local_data
+        self.model = model
+        self._is_shared = not local_data
         self.session = KerasSession(model, strategy, options, inference.evaluate_for_hook)
         """For the members of a Session that are not repeated here."""
         self._fits = self._passes = 0
@@ -53,7 +54,8 @@ class KerasJob:
             (x, y, sample_weight), validation_data = arrays.split(x, y, sample_weight, validation_split)
         validation = None
         if validation_data is not None:
-            parts, size = keras.utils.unpack_x_y_sample_weight(validation_data), validation_batch_size or batch_size
+            parts = keras.utils.unpack_x_y_sample_weight(validation_data)
+            size = validation_batch_size or batch_size
             validation = FitValidation(
                 lambda: self._reader(*parts, batch_size=size, steps=validation_steps), _is_due(validation_freq)
             )

@@ -26,7 +26,8 @@ class Mirror:
         self.names: list[str] = []
         self.buffers: list[int] = []
         """The positions of those that a step may change without a gradient."""
-        trained, seen = set(map(id, model.trainable_weights)), set()
+        trained = set(map(id, model.trainable_weights))
+        seen = set()
         for path, variable, is_frozen in _walk(model, []):
             if id(variable) not in seen:
                 seen.add(id(variable))
@@ -75,10 +76,11 @@ def same(a: Tensor, b: Tensor) -> bool:
 
 def _walk(layer: Any, path: list[str]) -> Iterator[tuple[list[str], Variable, bool]]:
     """Names by position, such as layers.1.kernel: `dense_8` depends on what else the process has built."""
-    children = [child for child in layer._flatten_layers(include_self=False, recursive=False) if child.weights]
+    children = [child for child in layer._flatten_layers(include_self=False, recursive=False) if child.weights]  # noqa: SLF001
     inherited = {id(variable) for child in children for variable in child.weights}
     own = [variable for variable in layer.weights if id(variable) not in inherited]
-    names, trainable = [variable.name for variable in own], set(map(id, layer._trainable_variables))
+    names = [variable.name for variable in own]
+    trainable = set(map(id, layer._trainable_variables))  # noqa: SLF001
     for number, (variable, name) in enumerate(zip(own, names, strict=True)):
         is_usable = name.isidentifier() and name != "layers" and not hasattr(nn.Module(), name)
         if not is_usable or names.count(name) > 1 or _AUTOMATIC.fullmatch(name):

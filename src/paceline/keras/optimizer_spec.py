@@ -23,14 +23,15 @@ def is_built_in(value: object) -> bool:
 
 def rate_of(optimizer: Any) -> Any:
     """The variable, schedule or function behind `learning_rate`, which gives only the present value."""
-    return optimizer._learning_rate
+    return optimizer._learning_rate  # noqa: SLF001
 
 
 def describe(optimizer: Any) -> KerasOptimizerSpec:
     """The optimizer's class and config as data. The rate is left out, unless it is one of Keras's own schedules."""
     import keras
 
-    rate, kind = rate_of(optimizer), type(optimizer)
+    rate = rate_of(optimizer)
+    kind = type(optimizer)
     is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
     # `get_config` would serialize the rate, which a lambda or a user's schedule may not allow.
     vars(optimizer)["_learning_rate"] = None
@@ -48,9 +49,9 @@ def describe(optimizer: Any) -> KerasOptimizerSpec:
 
 def traits_of(optimizer: Any, variable: Variable) -> Traits:
     """Whether the optimizer decays this variable, and for Muon, whether it updates it with AdamW."""
-    traits = {"decays": bool(optimizer._use_weight_decay(variable))}
+    traits = {"decays": bool(optimizer._use_weight_decay(variable))}  # noqa: SLF001
     if hasattr(optimizer, "_should_use_adamw"):  # Muon goes by the variable's path.
-        traits[_ON_ADAMW] = bool(optimizer._should_use_adamw(variable))
+        traits[_ON_ADAMW] = bool(optimizer._should_use_adamw(variable))  # noqa: SLF001
     return traits
 
 
@@ -73,7 +74,8 @@ def rebuild(spec: KerasOptimizerSpec, values: Sequence[Any], traits: Sequence[Tr
     keras = import_keras()
     config = spec["config"] | {"learning_rate": 0.0}
     if spec["schedule"]:
-        (name, options), schedules = spec["schedule"], keras.optimizers.schedules
+        name, options = spec["schedule"]
+        schedules = keras.optimizers.schedules
         config["learning_rate"] = _find(schedules, name, schedules.LearningRateSchedule).from_config(options)
     if config.get("global_clipnorm"):  # A shard cannot know the whole norm, so the Session clips.
         config["global_clipnorm"] = None

@@ -57,7 +57,8 @@ class KerasSession:
         cluster = options.get("cluster") or Cluster.detect()
         if cluster.role == "ps":
             cluster.serve()
-        self.keras_model, self.backend = model, backends.current()
+        self.keras_model = model
+        self.backend = backends.current()
         checks.check_model(model, cluster, self.backend)
         self.mirror = Mirror(model, self.backend, overrides(model, "train_step"))
         self.compiled: CompiledOptimizer | None = None
@@ -65,7 +66,8 @@ class KerasSession:
             checks.check_optimizer(model, options)
             self.compiled = CompiledOptimizer(model, self.mirror, self.backend.mode(model))
         self._wrapped: list[KerasOptimizer] = self.compiled.optimizers if self.compiled else []
-        self.memory, self.seed = FitMemory(), options.get("seed", 0)
+        self.memory = FitMemory()
+        self.seed = options.get("seed", 0)
         self.edits: list[Tensor] | None = None
         """The weights that the script has set, until training goes on."""
         self.reached: float = 0
@@ -145,7 +147,7 @@ class KerasSession:
 
     def steps(self, kind: str, sample: Callable[[], Any]) -> Steps:
         """The model's steps as it is compiled now, ready for "train" or "test". `sample` gives a batch if needed."""
-        compilation = self.keras_model._loss_tracker
+        compilation = self.keras_model._loss_tracker  # noqa: SLF001
         if self._steps is None or self._steps[0] is not compilation:
             first = self._runtime.trainer.to_device(sample())
             self._steps = (compilation, Steps(self.keras_model, self.mirror, self.backend, first))

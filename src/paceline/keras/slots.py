@@ -17,10 +17,11 @@ class Slots:
     """
 
     def __init__(self, optimizer: Any, weights: Sequence[Variable], name: str, backend: KerasBackend) -> None:
-        self._backend, self._name = backend, name
+        self._backend = backend
+        self._name = name
         self._of_weights: list[dict[str, Variable]] = [{} for _ in weights]
         left = {id(variable): variable for variable in optimizer.variables if variable is not rate_of(optimizer)}
-        indices = [optimizer._get_variable_index(weight) for weight in weights]
+        indices = [optimizer._get_variable_index(weight) for weight in weights]  # noqa: SLF001
         for attribute, value in vars(optimizer).items():
             if isinstance(value, list) and len(value) == len(weights) and not attribute.endswith("_variables"):
                 for slots, index in zip(self._of_weights, indices, strict=True):

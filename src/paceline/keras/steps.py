@@ -51,10 +51,13 @@ class Steps:
     """
 
     def __init__(self, model: Any, mirror: Mirror, backend: KerasBackend, sample: Any) -> None:
-        self._model, self._mirror, self._backend = model, mirror, backend
-        if any(part is not None and not part.built for part in (model._compile_loss, model._compile_metrics)):
-            model._symbolic_build(data_batch=backend.inputs(sample))
-        self._trained, self._seeds = model.trainable_weights, seeds_of(model)
+        self._model = model
+        self._mirror = mirror
+        self._backend = backend
+        if any(part is not None and not part.built for part in (model._compile_loss, model._compile_metrics)):  # noqa: SLF001
+            model._symbolic_build(data_batch=backend.inputs(sample))  # noqa: SLF001
+        self._trained = model.trainable_weights
+        self._seeds = seeds_of(model)
         self._positions = [mirror.position[id(variable)] for variable in self._trained]
         self._tally = Tally(model, backend)
         self._returned: dict[str, list[str]] = {}
@@ -62,7 +65,8 @@ class Steps:
         self._custom = {kind for kind in ("train", "test") if overrides(model, f"{kind}_step")}
         self._is_uneven: bool | None = None if terms.losses_of(model) else False
         self._warned = False
-        mode, weights = backend.mode(model), mirror.variables
+        mode = backend.mode(model)
+        weights = mirror.variables
         counters = model.optimizer.variables if "train" in self._custom else model.optimizer.variables[:1]
         state = [*self._seeds, *(variable for variable in counters if not variable.ndim)]
         self._train = backend.function(self._train_step, VariableRoles(weights, mirror.buffers, state), mode)
@@ -78,7 +82,8 @@ class Steps:
         self, batch: Any, examples: int, loss_scale: float | None, all_reduce: SumOverSlices | None
     ) -> SliceGradients:
         """Runs `train_step` on a slice, and takes its gradients in place of an update."""
-        backend, tensors = self._backend, self._mirror.tensors
+        backend = self._backend
+        tensors = self._mirror.tensors
         data = backend.inputs(batch)
         factors = self._factors(data, examples, all_reduce) if all_reduce and self._is_uneven is not False else None
         scale = None if loss_scale is None else backend.inputs_from(np.asarray(loss_scale, np.float32))
@@ -107,7 +112,8 @@ class Steps:
 
     def dry_run(self, kind: str, batch: Any) -> None:
         """Runs a custom step once and undoes it, to learn its logs and to refuse what cannot be followed."""
-        backend, tensors = self._backend, [tensor.detach().clone() for tensor in self._mirror.tensors]
+        backend = self._backend
+        tensors = [tensor.detach().clone() for tensor in self._mirror.tensors]
         seeds = [backend.read(seed).clone() for seed in self._seeds]
         try:
             if kind == "test":

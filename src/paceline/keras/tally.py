@@ -21,7 +21,8 @@ class Tally:
     """
 
     def __init__(self, model: Any, backend: KerasBackend) -> None:
-        self._model, self._backend = model, backend
+        self._model = model
+        self._backend = backend
         self.variables = list({id(variable): variable for variable in model.metrics_variables}.values())
         self._sizes = [math.prod(variable.shape) for variable in self.variables]
         self._names: list[str] = []
@@ -35,14 +36,15 @@ class Tally:
     @property
     def has_own_metrics(self) -> bool:
         """Whether some metrics are the user's classes, which may keep a maximum or a last value."""
-        compiled = self._model._compile_metrics
+        compiled = self._model._compile_metrics  # noqa: SLF001
         return any(not type(m).update_state.__module__.startswith("keras.") for m in getattr(compiled, "metrics", ()))
 
     def scored_twice(self, data: Any) -> list[list[Native]]:
         """The state after one batch, and after the same batch again."""
-        model, states = self._model, []
+        model = self._model
+        states = []
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        outputs = model(x, training=False) if model._call_has_training_arg else model(x)
+        outputs = model(x, training=False) if model._call_has_training_arg else model(x)  # noqa: SLF001
         self.reset()
         for _ in range(2):
             model.compute_metrics(x, y, outputs, sample_weight)

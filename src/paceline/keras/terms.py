@@ -21,12 +21,12 @@ _SUMS = ("sum", "none", None)
 
 def losses_of(model: Any) -> list[Any]:
     """The compiled loss of each output."""
-    return [term.loss for term in model._compile_loss._flat_losses or ()] if model._compile_loss else []
+    return [term.loss for term in model._compile_loss._flat_losses or ()] if model._compile_loss else []  # noqa: SLF001
 
 
 @contextmanager
 def _replaced(model: Any, replace: Callable[[int, Any], Callable[..., Native]]) -> Iterator[None]:
-    terms = model._compile_loss._flat_losses
+    terms = model._compile_loss._flat_losses  # noqa: SLF001
     original = list(terms)
     terms[:] = [term._replace(loss=replace(number, term.loss)) for number, term in enumerate(original)]
     try:
@@ -60,15 +60,16 @@ def divisors(model: Any, data: Any) -> list[Native | None]:
         return term
 
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    outputs = model(x, training=False) if model._call_has_training_arg else model(x)
+    outputs = model(x, training=False) if model._call_has_training_arg else model(x)  # noqa: SLF001
     with _replaced(model, replace):
-        model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=False)
+        model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=False)  # noqa: SLF001
     return found
 
 
 def factors(model: Any, own: Sequence[float], whole: Sequence[float]) -> list[float]:
     """Each term's factor. `own` and `whole` are the divisors and then the examples, of this slice and of the batch."""
-    share, result = own[-1] / whole[-1], []
+    share = own[-1] / whole[-1]
+    result = []
     for loss, divisor, total in zip(losses_of(model), own, whole, strict=False):
         part = 1.0 if getattr(loss, "reduction", "mean") in _SUMS else divisor / total if total else share
         result.append(part / share)

@@ -13,14 +13,16 @@ class FreezeDetector:
     """Counts how long each task has been stopped. The supervisor asks it at every tick."""
 
     def __init__(self, plan: JobPlan, tasks: Collection[SupervisedTask]) -> None:
-        self._plan, self._tasks = plan, tasks
+        self._plan = plan
+        self._tasks = tasks
         self._checked_at = time.monotonic()
 
     def overdue(self, now: float) -> list[SupervisedTask]:
         """The tasks to kill. It counts one second a check, so time in which the launcher was frozen is left out."""
         if now - self._checked_at < 1:
             return []
-        self._checked_at, plan = now, self._plan
+        self._checked_at = now
+        plan = self._plan
         for task in self._tasks:
             is_frozen = task.process is not None and task.thaw_at is None and task.process.is_frozen()
             task.frozen_for = task.frozen_for + 1 if is_frozen else 0.0

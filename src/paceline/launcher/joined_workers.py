@@ -13,7 +13,8 @@ class JoinedWorkers:
     """Tells the supervisor, from the job's status, about the workers that came with `--join`."""
 
     def __init__(self, plan: JobPlan, say: Callable[[str], None]) -> None:
-        self._plan, self._say = plan, say
+        self._plan = plan
+        self._say = say
         self._linger_until: float | None = None
         self._has_said = False
 

@@ -74,7 +74,8 @@ class JobPlan:
             variables["PACELINE_EVALUATOR"] = "1"
         if role == "worker" and columns:
             variables["PACELINE_TERMINAL"] = str(columns)
-        cores, busy = usable_cores(), len(self.joining) or self.workers + self.servers + self.evaluator
+        cores = usable_cores()
+        busy = len(self.joining) or self.workers + self.servers + self.evaluator
         paths = self.import_paths.get(role, ())
         return ProcessSpec(
             role, index, arguments, variables, paths, max(1, cores // busy), busy >= cores and not self.ray
@@ -83,7 +84,9 @@ class JobPlan:
 
 def make_plan(options: LaunchOptions, import_paths: Mapping[str, Sequence[str]], default_workers: int) -> JobPlan:
     """Checks the options, alone and against each other, and raises UsageError at the first mistake."""
-    name, settings, chaos = options.name, options.settings(), options.values.get("chaos")
+    name = options.name
+    settings = options.settings()
+    chaos = options.values.get("chaos")
     plan = JobPlan(
         options.integer("workers", default_workers, 1),
         options.integer("servers", 0, 0),

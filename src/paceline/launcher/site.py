@@ -34,7 +34,8 @@ class LocalProcess(Process):
     def __init__(self, spec: ProcessSpec, console: Console, popen: "subprocess.Popen[bytes]") -> None:
         super().__init__(spec, console)
         assert popen.stdout is not None and popen.stderr is not None
-        self.popen, self.pid = popen, popen.pid
+        self.popen = popen
+        self.pid = popen.pid
         self.pipes: dict[bool, IO[bytes]] = {False: popen.stdout, True: popen.stderr}
 
     def poll(self) -> int | None:
@@ -72,7 +73,7 @@ class Site:
         self.console = console
         self.cwd = cwd
         self.address = ""
-        """The coordinator's."""
+        """The coordinator's address."""
         self._listener: socket.socket | None = None
         self._running: set[Process] = set()
 

@@ -29,7 +29,7 @@ class StatusPoller:
         self._absent: set[int] = set()
         self._wake = threading.Event()
         self._closing = False
-        self._thread = threading.Thread(target=self._poll, name="paceline-watch", daemon=True)
+        self._thread = threading.Thread(target=self._poll, name="paceline-status-poller", daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()

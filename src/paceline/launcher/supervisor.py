@@ -42,7 +42,7 @@ class Outcome:
     """If the job did not succeed: why, ending in the first real traceback."""
     cause: Failure | None = None
     signal: int | None = None
-    """The one that the launcher got."""
+    """The signal that stopped the launcher, if any."""
 
 
 class Supervisor:
@@ -137,7 +137,8 @@ class Supervisor:
         )
         task.process = site.start(spec)
         task.start_at = task.thaw_at = task.stuck_since = None
-        task.killed_by_chaos, task.frozen_for = False, 0.0
+        task.killed_by_chaos = False
+        task.frozen_for = 0.0
         if task.role == "coordinator":
             self._poller.coordinator_restarted()
 
@@ -169,7 +170,8 @@ class Supervisor:
         if self._deadline < math.inf:
             self._say(str(failure))
             if task.role == "coordinator":  # Nobody can save without it.
-                self._stopping, self._deadline = True, now
+                self._stopping = True
+                self._deadline = now
             return
         if traceback is not None and traceback.is_bad_input:
             self._give_up(task, f"{failure}, which a restart would not cure", now + _REPORT_SECONDS)
@@ -195,7 +197,8 @@ class Supervisor:
 
     def _give_up(self, task: SupervisedTask, why: str, deadline: float) -> None:
         """Goes on without a task if it may. If not, the others are told at `deadline` to save and leave."""
-        least, own = self._plan.min_workers, sum(worker.finished or not worker.is_over for worker in self._workers)
+        least = self._plan.min_workers
+        own = sum(worker.finished or not worker.is_over for worker in self._workers)
         left = own + len(self._joined.present(self._poller.last))
         if task.role == "worker" and least is not None:
             if left >= least:
@@ -203,7 +206,8 @@ class Supervisor:
                 self._say(f"{why}; going on with {left} worker{'s' * (left > 1)}")
                 return
             why += f", which leaves fewer than {least} worker{'s' * (least > 1)}"
-        self._failure_reason, self._stopping = why, task.role == "coordinator"  # Nobody can save without that.
+        self._failure_reason = why
+        self._stopping = task.role == "coordinator"  # Nobody can save without that.
         self._wind_down(deadline)
 
     def _kill_frozen_tasks(self, now: float) -> None:
@@ -335,10 +339,8 @@ class Supervisor:
         if last is None or now - self._poller.last_time < max(self._plan.settings.lease, _STUCK_SECONDS):
             return
         if last.state == "failed":
-            self._failure_reason, self._stopping = (
-                last.failure.rstrip("."),
-                True,
-            )  # Nobody can save without the coordinator.
+            self._failure_reason = last.failure.rstrip(".")
+            self._stopping = True  # Nobody can save without the coordinator.
             self._wind_down(now)
         elif last.state == "finished":
             # Those that took part may be running the end of their script.

@@ -21,7 +21,8 @@ def learning(history: History) -> Element | None:
         if series.points:
             by_name.setdefault(series.name, []).append(series)
     evaluations = list(dict.fromkeys(series.evaluation for series in history.series if series.evaluation is not None))
-    x, charts = _steps(history), []
+    x = _steps(history)
+    charts = []
     for name, group in by_name.items():
         lines = _loss(history.intervals) if name == "loss" else []
         for series in sorted(group, key=lambda series: series.evaluation is not None):
@@ -49,11 +50,13 @@ def throughput(history: History) -> Element | None:
     intervals = [interval for interval in coarsened(history.intervals, _SMOOTH) if interval.seconds >= 1e-9]
     if not intervals:
         return None
-    whole, charts = merged(intervals), []
+    whole = merged(intervals)
+    charts = []
     for unit in ("examples", "steps"):
         if getattr(whole, unit):
             points = [(interval.stop, getattr(interval, unit) / interval.seconds) for interval in intervals]
-            mean, y = getattr(whole, unit) / whole.seconds, axis_of_values([v for _, v in points], from_zero=True)
+            mean = getattr(whole, unit) / whole.seconds
+            y = axis_of_values([v for _, v in points], from_zero=True)
             line = Line("", "first", points)
             charts.append(chart(f"{unit} a second", f"mean {rate(mean)}", [line], _steps(history), y, "step"))
     note = "Of all workers together. A dip is a pause: the start, an evaluation, a checkpoint or a fault."

@@ -66,7 +66,8 @@ def _header(facts: Facts) -> Element:
 
 
 def _notices(facts: Facts) -> list[str]:
-    status, notices = facts.status, list(facts.notices)
+    status = facts.status
+    notices = list(facts.notices)
     if status and status.failure:
         notices.append(f"The job failed: {status.failure}")
     if status and status.state in ("starting", "training") and facts.history.time:

@@ -15,7 +15,8 @@ _UNFOLDED = 15
 
 def timeline(facts: Facts) -> Element:
     """A chart of steps against time and a table of events; without a history, the faults in the status."""
-    history, title = facts.history, "Faults and recoveries"
+    history = facts.history
+    title = "Faults and recoveries"
     if not history.events:
         faults = facts.status.faults if facts.status else []
         rows = [(date(f.time), f"{f.step:,}", _fault(f"{f.role} {f.index}", f.what)) for f in faults]
@@ -39,11 +40,13 @@ def _drawing(history: History) -> Element | None:
         return None
     x = axis_of_time(max(history.at, history.intervals[-1].ended))
     points = [point for i in history.intervals for point in ((i.began, i.start), (i.ended, i.stop))]
-    lines, since = [Line("", "first", list(dict.fromkeys(points)))], 0.0
+    lines = [Line("", "first", list(dict.fromkeys(points)))]
+    since = 0.0
     for event in history.events:
         if event.kind == "rollback":
             began = max([since, *(i.ended for i in history.intervals if i.stop <= event.step and i.ended <= event.at)])
-            ended, since = min(began + event.seconds, event.at), event.at
+            ended = min(began + event.seconds, event.at)
+            since = event.at
             lines.append(Line("", "muted.dashed", [(began, event.step), (ended, event.step + event.steps)]))
     y = axis_of_counts(max(step for line in lines for _, step in line.points))
     marked = [event for event in history.events if event.kind in _COLOURS]
@@ -59,8 +62,10 @@ def _drawing(history: History) -> Element | None:
 
 def _mark(event: Event, x: Axis) -> Element:
     """Each colour has its own row of dots, as a recovery may follow its fault at once."""
-    position, colour = x.position(event.at), _COLOURS[event.kind]
-    began, height = x.position(event.at - event.seconds), 11 * list(_LEGEND).index(colour)
+    position = x.position(event.at)
+    colour = _COLOURS[event.kind]
+    began = x.position(event.at - event.seconds)
+    height = 11 * list(_LEGEND).index(colour)
     band = tag("rect.band", x=f"{began}%", width=f"{position - began:.2f}%", y=0, height="100%")
     return tag(
         "g",

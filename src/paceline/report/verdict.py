@@ -98,7 +98,8 @@ def find_bottleneck(history: History) -> Verdict:
 
 
 def _absence(workers: list[Worker]) -> list[str]:
-    rarest, most = min(workers, key=lambda worker: worker.gradients), max(worker.gradients for worker in workers)
+    rarest = min(workers, key=lambda worker: worker.gradients)
+    most = max(worker.gradients for worker in workers)
     share = rarest.gradients / most
     return [f"Worker {rarest.index} took part in only {percent(share)} of the steps."] * (share < _PRESENT)
 

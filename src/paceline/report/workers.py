@@ -49,7 +49,8 @@ def times(history: History, slow: int | None) -> Element | None:
 
 def placement(facts: Facts) -> Element | None:
     """The section that lists the tasks, and where each parameter lives; None if neither is known."""
-    tasks, locations = facts.status.tasks if facts.status else [], facts.history.homes
+    tasks = facts.status.tasks if facts.status else []
+    locations = facts.history.homes
     if not (tasks or locations.parameters or locations.layout):
         return None
     parts: list[Element] = []

@@ -36,7 +36,7 @@ class JaxBackend(KerasBackend):
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
             result, values, state = compiled(views.of(tensors), [v.value for v in roles.state], *arguments)
             for variable, value in zip(roles.state, state, strict=True):
-                variable._direct_assign(value)  # The scope has checked it.
+                variable._direct_assign(value)  # The scope has checked it.  # noqa: SLF001
             self._keep_changes(roles, values, tensors)
             return result
 

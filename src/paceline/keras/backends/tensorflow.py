@@ -38,7 +38,7 @@ class _Graphs:
                 self._by_signature.clear()
             graph = self._by_signature[signature] = self._traced.get_concrete_function(*arguments)
         tensors = [leaf for leaf in tf.nest.flatten(arguments) if leaf is not None]
-        return graph._call_flat(tensors, graph.captured_inputs)
+        return graph._call_flat(tensors, graph.captured_inputs)  # noqa: SLF001
 
 
 def _signature(node: Any) -> Hashable:
@@ -53,7 +53,8 @@ class TensorFlowBackend(KerasBackend):
     """Shares memory with TensorFlow through DLPack, and runs functions as graphs."""
 
     def function(self, body: Function, roles: VariableRoles, mode: CompileMode) -> Function:
-        variables, views = [variable.value for variable in roles.weights], Views(self)
+        variables = [variable.value for variable in roles.weights]
+        views = Views(self)
 
         def run(values: list[Native], *arguments: Any) -> Any:
             # TensorFlow copies a shared buffer before it writes, so the tensors stay as they are.

@@ -23,11 +23,11 @@ class ActorReport:
 
     pid: int
     output: list[tuple[bool, bytes]] = field(default_factory=list)
-    """Each with whether it is from stderr."""
+    """Pieces of output, each with whether it is from stderr."""
     is_frozen: bool = False
     returncode: int | None = None
     result: bytes | None = None
-    """Of a launched function."""
+    """The pickled result of a launched function, once the task has ended."""
 
 
 class _BufferedConsole(Console):
@@ -57,7 +57,8 @@ class TaskActor:
 
         The secret is an argument here, since Ray stores an actor's constructor arguments and environment.
         """
-        self._console, self._index = _BufferedConsole(), spec.index
+        self._console = _BufferedConsole()
+        self._index = spec.index
         self._site = site = _NodeSite(self._console).__enter__()
         root = "" if bundle.is_here() else str(site.scratch / "files")
         if root:
@@ -77,7 +78,8 @@ class TaskActor:
 
     def report(self) -> ActorReport:
         """Collects the task's output for a moment, and gives it with the task's state."""
-        process, deadline = self._process, time.monotonic() + _REPORT_SECONDS
+        process = self._process
+        deadline = time.monotonic() + _REPORT_SECONDS
         while (left := deadline - time.monotonic()) > 0 and len(self._console.output) < _MOST_PIECES:
             self._site.relay(left)
             if process.poll() is not None:

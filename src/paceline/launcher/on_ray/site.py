@@ -42,7 +42,8 @@ class RayProcess(Process):
     ) -> None:
         """`start_actor` makes an actor and asks it to start the task."""
         super().__init__(spec, console)
-        self._start_actor, self._attempts = start_actor, 1
+        self._start_actor = start_actor
+        self._attempts = 1
         self.actor, self.answer = start_actor()
         self.has_room = True
         self._result = result
@@ -80,11 +81,14 @@ class RayProcess(Process):
                 # Ray goes on placing actors on a dead node until it misses it. The task has not run yet.
                 ray.kill(self.actor)
                 self.actor, self.answer = self._start_actor()
-                self._returncode, self._attempts = None, self._attempts + 1
+                self._returncode = None
+                self._attempts = self._attempts + 1
                 return
             self._console.say(f"Ray lost the actor or the node of {self.name}")
             return
-        self.pid, self._is_frozen, self._returncode = report.pid, report.is_frozen, report.returncode
+        self.pid = report.pid
+        self._is_frozen = report.is_frozen
+        self._returncode = report.returncode
         for is_error, data in report.output:
             self.feed_output(data, error=is_error)
         if report.result is not None:
@@ -100,7 +104,9 @@ class RaySite(Site):
         self, console: Console, group: PlacementGroup, shares: Mapping[tuple[str, int], resources.Resources], files: Any
     ) -> None:
         super().__init__(console)
-        self._group, self._shares, self._files = group, shares, files
+        self._group = group
+        self._shares = shares
+        self._files = files
         self._bundles = {task: index for index, task in enumerate(shares)}
         self._actor_class: Any = ray.remote(TaskActor)
         self._calls: Any = None
@@ -139,7 +145,8 @@ class RaySite(Site):
             pending[answer].take_report()
         unplaced = [process for process in pending.values() if process.pid is None]
         if unplaced and time.monotonic() - self._checked_at > 1:
-            self._checked_at, has_room = time.monotonic(), placement_group_table(self._group)["state"] == "CREATED"
+            self._checked_at = time.monotonic()
+            has_room = placement_group_table(self._group)["state"] == "CREATED"
             for process in unplaced:
                 process.has_room = has_room
 
