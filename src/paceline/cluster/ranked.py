@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import product
 
 from paceline import addresses
-from paceline.cluster.layout import ROLES, ClusterSpec, counted
-from paceline.cluster.words import Environ, address, number, one_of, variable
+from paceline.cluster.parsing import Environ, address, number, one_of, variable
+from paceline.cluster.spec import ROLES, ClusterSpec, counted
 from paceline.errors import ClusterError
 
 TORCHRUN = "torchrun (RANK, WORLD_SIZE)"
@@ -23,6 +23,7 @@ _NODES = re.compile(rf"(?:[\w.-]|{_RANGES})+")
 
 
 def from_paceline_run(environ: Environ) -> ClusterSpec | None:
+    """The cluster from the variables that `paceline run` and `launch` set, or None without them."""
     if not (text := environ.get("PACELINE_COORDINATOR", "").strip()):
         return None
     coordinator = address("PACELINE_COORDINATOR", text)
@@ -39,9 +40,10 @@ def from_paceline_run(environ: Environ) -> ClusterSpec | None:
 
 
 def from_torchrun(environ: Environ, starter: ClusterSpec | None = None) -> ClusterSpec | None:
-    """Also for whatever else sets PyTorch's variables: Kubeflow's PyTorchJob, an indexed Job, a shell script.
+    """The cluster from RANK and WORLD_SIZE, or None without them.
 
-    Where a script copied them from srun or mpirun, that `starter` knows which tasks share a host.
+    Others set these too: Kubeflow's PyTorchJob, an indexed Job, a shell script. Where a script copied them from srun
+    or mpirun, that `starter` knows which tasks share a host.
     """
     if (size := variable(environ, "WORLD_SIZE")) <= 1:
         return None
@@ -61,10 +63,10 @@ def from_torchrun(environ: Environ, starter: ClusterSpec | None = None) -> Clust
         local_rank = rank if addresses.is_loopback(host) else 0
     # torchrun's own store holds MASTER_PORT, and the ports next to it are where people put their next job.
     port = _port(environ, variable(environ, "MASTER_PORT", default=29500))
-    layout = _by_rank(TORCHRUN, environ, rank, size, address("MASTER_ADDR", addresses.join(host, port)))
+    spec = _by_rank(TORCHRUN, environ, rank, size, address("MASTER_ADDR", addresses.join(host, port)))
     run = environ.get("TORCHELASTIC_RUN_ID", "").strip()
     return replace(
-        layout,
+        spec,
         local_rank=variable(environ, "LOCAL_RANK", default=local_rank),
         local_tasks=size if addresses.is_loopback(host) else max(1, local_tasks),
         spans_hosts=local_tasks < size if local_tasks else None,
@@ -73,7 +75,7 @@ def from_torchrun(environ: Environ, starter: ClusterSpec | None = None) -> Clust
 
 
 def from_starter(environ: Environ) -> ClusterSpec | None:
-    """mpirun or srun, if one of them started this very process, and not one torchrun for each of its tasks."""
+    """The cluster from mpirun or srun, if one started this very process, and not a torchrun on each node."""
     in_step = variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     family = next((name for name in _MPI_FAMILIES if variable(environ, f"{name}_SIZE") > 1), None)
     size = variable(environ, f"{family}_SIZE") if family else in_step
@@ -86,8 +88,12 @@ def from_starter(environ: Environ) -> ClusterSpec | None:
 
 
 def from_mpirun(environ: Environ, family: str) -> ClusterSpec:
-    """MPI names no host, so the coordinator is empty if the job has several and nothing else names the first."""
-    source, size = f"mpirun ({family}_RANK, {family}_SIZE)", variable(environ, f"{family}_SIZE")
+    """The cluster from one MPI `family` of variables.
+
+    MPI names no host, so the coordinator is empty if the job has several and nothing else names the first.
+    """
+    source = f"mpirun ({family}_RANK, {family}_SIZE)"
+    size = variable(environ, f"{family}_SIZE")
     rank = number(f"{family}_RANK", environ.get(f"{family}_RANK", ""))
     local_tasks = variable(environ, f"{family}_LOCAL_SIZE", "MPI_LOCALNRANKS")
     host = "127.0.0.1" if local_tasks == size else _master(environ)
@@ -107,6 +113,7 @@ def from_mpirun(environ: Environ, family: str) -> ClusterSpec:
 
 
 def no_first_host(mpirun: ClusterSpec) -> str:
+    """The error message for an MPI job on several hosts that does not name the first."""
     return (
         f"{mpirun.source} started {mpirun.tasks} tasks, but does not say on which host rank 0 runs. Give every task "
         "that host's name, not localhost, as MASTER_ADDR: `-x MASTER_ADDR=node1` with Open MPI, "
@@ -115,7 +122,7 @@ def no_first_host(mpirun: ClusterSpec) -> str:
 
 
 def refuse_rank_without_size(environ: Environ) -> None:
-    """Some launchers give the size only to an MPI library. Otherwise every task would train alone."""
+    """Raises if a launcher gave this task a rank but no size, since every task would train alone."""
     for name in ("PMIX_RANK", "PMI_RANK", "PMI_ID"):
         if rank := variable(environ, name):
             raise ClusterError(
@@ -125,26 +132,27 @@ def refuse_rank_without_size(environ: Environ) -> None:
 
 
 def from_srun(environ: Environ) -> ClusterSpec | None:
-    """sbatch and salloc set SLURM_NTASKS too, but only a step has really started that many tasks."""
+    """The cluster of a Slurm step, or None. sbatch and salloc set SLURM_NTASKS too, but start only one task."""
     is_step = any(environ.get(name) for name in ("SLURM_STEP_ID", "SLURM_STEP_NODELIST"))
     if not is_step or not environ.get("SLURM_PROCID") or ("SLURM_PTY_PORT" in environ and os.isatty(0)):
         return None
-    step, size = variable(environ, "SLURM_STEP_ID"), variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    step = variable(environ, "SLURM_STEP_ID")
+    size = variable(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     if step >= _FIRST_SPECIAL_STEP or size <= 1:
         return None
     nodes = expand_nodes(environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", ""))
     job = variable(environ, "SLURM_JOB_ID")
     host = nodes[0] if len(nodes) > 1 else "127.0.0.1"
     coordinator = address("SLURM_STEP_NODELIST", addresses.join(host, _port(environ, 101 * job + step)))
-    layout = _by_rank(SRUN, environ, variable(environ, "SLURM_PROCID"), size, coordinator)
+    spec = _by_rank(SRUN, environ, variable(environ, "SLURM_PROCID"), size, coordinator)
     counts = [
         int(tasks)
         for tasks, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
         for _ in range(int(times or 1))
     ]
     return replace(
-        layout,
-        hosts=tuple(nodes) if len(nodes) > 1 else layout.hosts,
+        spec,
+        hosts=tuple(nodes) if len(nodes) > 1 else spec.hosts,
         local_rank=variable(environ, "SLURM_LOCALID"),
         local_tasks=dict(enumerate(counts)).get(variable(environ, "SLURM_NODEID"), -(-size // len(nodes))),
         cores=variable(environ, "SLURM_CPUS_PER_TASK") or None,

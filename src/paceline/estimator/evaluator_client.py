@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from paceline.estimator.notes import POLL_SECONDS, Notes, Training
+from paceline.estimator.notes import POLL_SECONDS, CallNotes, TrainingRecord
 from paceline.hooks.base import Hook
 from paceline.session.session import Session
 from paceline.settings import Settings
@@ -18,15 +18,17 @@ _log = logging.getLogger("paceline")
 
 
 class EvaluatorClient(Hook):
-    """Says when training begins and ends, since there may be an evaluator of which the workers do not know.
+    """Announces when training begins and ends, since there may be an evaluator of which the workers do not know.
 
     For one that they await, it has a checkpoint written whenever `saves` is due, and passes on its stop.
     """
 
     chief_only = True
 
-    def __init__(self, training: Training, notes: Notes, saves: Timer) -> None:
-        self._training, self._notes, self._saves = training, notes, saves
+    def __init__(self, training: TrainingRecord, notes: CallNotes, saves: Timer) -> None:
+        self._training = training
+        self._notes = notes
+        self._saves = saves
         self._polls = Timer(None, POLL_SECONDS)
 
     def begin(self, session: Session) -> None:
@@ -45,7 +47,7 @@ class EvaluatorClient(Hook):
             session.request_stop()
 
     def announce_end(self, session: Session, failure: str = "") -> None:
-        """Every worker calls it, so it is done whoever dies."""
+        """Records the call's final step, or its failure. Every worker calls it, so it is done whoever dies."""
         if not self._notes.read("ended"):
             assert session.store is not None
             replace(self._training, time=time.time(), final_step=session.global_step, failure=failure).write(
@@ -55,10 +57,13 @@ class EvaluatorClient(Hook):
             self._notes.post("ended")
 
 
-def await_scores(notes: Notes, step: int) -> dict[str, Any] | None:
+def await_scores(notes: CallNotes, step: int) -> dict[str, Any] | None:
     """The evaluator's final scores; None once it has shown no sign of life for PACELINE_PATIENCE."""
-    settings, began = Settings.read(), time.monotonic()
-    sign, since, notice = notes.read("alive"), began, 0.0
+    settings = Settings.read()
+    began = time.monotonic()
+    sign = notes.read("alive")
+    since = began
+    notice = 0.0
     while (note := notes.read("scores")) is None:
         now = time.monotonic()
         if (latest := notes.read("alive")) != sign:

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.errors import UsageError
 from paceline.hooks.base import HookSession
-from paceline.hooks.ranking import By, Judge
+from paceline.hooks.ranking import By, RankingHook
 from paceline.timer import positive
 
 _log = logging.getLogger("paceline")
@@ -14,16 +14,18 @@ _log = logging.getLogger("paceline")
 
 @dataclass
 class _Record:
+    """The state of `EarlyStopping`. Its fields are stored in checkpoints."""
+
     by: str
     best: tuple[float, ...] | None = None
     best_step: int = 0
     waited: int = 0
     """Evaluations since the best."""
     counted: int = -1
-    """The highest step that has been judged."""
+    """The highest step that has been counted."""
 
 
-class EarlyStopping(Judge):
+class EarlyStopping(RankingHook):
     """Stops every worker after `patience` evaluations in a row that beat the best by no more than `min_delta`.
 
     A run that has stopped stays stopped when it is run again, until `patience` is raised or `by` is changed.
@@ -36,11 +38,13 @@ class EarlyStopping(Judge):
         positive("patience", "None" if patience is None else patience, least=0)
         if isinstance(min_delta, bool) or not isinstance(min_delta, int | float) or not min_delta >= 0:
             raise UsageError(f'min_delta is {min_delta!r}. Use a number from 0; "-" in `by` sets the direction.')
-        self._patience, self._min_delta = max(patience, 1), min_delta
+        self._patience = max(patience, 1)
+        self._min_delta = min_delta
         self._record = _Record(str(self.ranking))
 
     @property
     def has_stopped(self) -> bool:
+        """Whether `patience` has run out."""
         return self._record.waited >= self._patience
 
     def begin(self, session: HookSession) -> None:
@@ -55,7 +59,9 @@ class EarlyStopping(Judge):
         super().after_evaluate(session, name, scores)
         if name != self.name or self.has_stopped:
             return
-        rank, record, step = self.ranking.rank(scores), self._record, session.scored_step
+        rank = self.ranking.rank(scores)
+        record = self._record
+        step = session.scored_step
         if rank is not None and self._improves(rank):
             record.best, record.best_step, record.waited = rank, step, 0
         elif step > record.counted:  # A restart or a rollback scores some steps again.

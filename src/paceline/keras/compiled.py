@@ -4,29 +4,34 @@ from typing import Any
 
 import keras
 from paceline.errors import UsageError
-from paceline.keras import recipe
-from paceline.keras.backends.base import Mode
+from paceline.keras import optimizer_spec
+from paceline.keras.backends.base import CompileMode
 from paceline.keras.mirror import Mirror
 from paceline.keras.optimizer import KerasOptimizer
 from paceline.protocol.journal import INITIAL_LOSS_SCALE
 
-ANEW = "Close this job, and call `distribute` again, with a new directory if it has one."
+REOPEN_REMEDY = "Close this job, and call `distribute` again, with a new directory if it has one."
 
 
-class Compiled:
-    """A LossScaleOptimizer gives way to the job's loss scale, and a MultiOptimizer to its members."""
+class CompiledOptimizer:
+    """A model's optimizer as the `KerasOptimizer`s that its `KerasSession` trains with.
 
-    def __init__(self, model: Any, mirror: Mirror, mode: Mode) -> None:
-        self._model, self._outer, self._trained = model, model.optimizer, list(map(id, model.trainable_weights))
+    The job's loss scale takes the place of a LossScaleOptimizer, and a MultiOptimizer becomes one for each member.
+    """
+
+    def __init__(self, model: Any, mirror: Mirror, mode: CompileMode) -> None:
+        self._model = model
+        self._outer = model.optimizer
+        self._trained = list(map(id, model.trainable_weights))
         if not self._outer.built:
             self._outer.build(model.trainable_weights)
         scales = isinstance(self._outer, keras.optimizers.LossScaleOptimizer)
         self._inner = inner = self._outer.inner_optimizer if scales else self._outer
         self.scale_ratio: float | None = self._outer.initial_scale / INITIAL_LOSS_SCALE if scales else None
-        """Of Keras's loss scale to the job's."""
+        """Keras's loss scale divided by the job's; None without a LossScaleOptimizer."""
         self._members = [member for member in getattr(inner, "optimizers", [inner]) if member.built]
-        by_key = {inner._var_key(variable): variable for variable in model.trainable_weights}
-        keys = [[inner._var_key(variable) for variable in member._trainable_variables] for member in self._members]
+        by_key = {inner._var_key(variable): variable for variable in model.trainable_weights}  # noqa: SLF001
+        keys = [[inner._var_key(variable) for variable in member._trainable_variables] for member in self._members]  # noqa: SLF001
         if {key for some in keys for key in some} != by_key.keys():
             raise UsageError(
                 "The optimizer was built for other weights than are trainable now. Compile the model with a new one."
@@ -49,7 +54,8 @@ class Compiled:
             return None
         return float(inner.global_clipnorm * (inner.loss_scale_factor or 1))
 
-    def check_can_leave_workers(self) -> None:
+    def check_runs_without_allreduce(self) -> None:
+        """Refuses an optimizer that works only under AllReduce."""
         if any(member.global_clipnorm for member in self._members if member is not self._inner):
             raise UsageError(
                 "A member of the MultiOptimizer has global_clipnorm, which only AllReduce can apply to a part of "
@@ -57,12 +63,15 @@ class Compiled:
             )
 
     def check_unchanged(self) -> None:
+        """Raises if the script has changed the optimizer, its settings or the trainable weights since."""
         if self._model.optimizer is not self._outer:
-            raise UsageError(f"The model was compiled with another optimizer than this job shares. {ANEW}")
+            raise UsageError(f"The model was compiled with another optimizer than this job shares. {REOPEN_REMEDY}")
         if list(map(id, self._model.trainable_weights)) != self._trained:
-            raise UsageError(f"The model has other trainable weights than this job shares. {ANEW}")
+            raise UsageError(f"The model has other trainable weights than this job shares. {REOPEN_REMEDY}")
         if self._present_settings() != self._settings:
-            raise UsageError(f"The optimizer's settings have changed, and only a plain learning_rate may. {ANEW}")
+            raise UsageError(
+                f"The optimizer's settings have changed, and only a plain learning_rate may. {REOPEN_REMEDY}"
+            )
 
     def count(self, step: int, on_servers: bool) -> None:
         """Sets `iterations` of the optimizers that do not run on this worker."""
@@ -73,12 +82,14 @@ class Compiled:
                 variable.assign(first + step)
 
     def rates(self) -> list[float | None]:
+        """Each optimizer's learning rate. None where the rate is left to a schedule."""
         return [optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
 
     def set_rates(self, rates: list[float | None]) -> None:
+        """Sets the rates, as `rates` gave them on the chief."""
         for optimizer, rate in zip(self.optimizers, rates, strict=True):
             for group in optimizer.param_groups:
                 group["lr"] = rate
 
     def _present_settings(self) -> list[Any]:
-        return [(recipe.describe(member), id(recipe.rate_of(member))) for member in self._members]
+        return [(optimizer_spec.describe(member), id(optimizer_spec.rate_of(member))) for member in self._members]

@@ -13,7 +13,7 @@ from paceline.errors import UsageError
 from paceline.keras import arrays, inference
 from paceline.keras.callbacks import Callbacks
 from paceline.keras.data import Reader
-from paceline.keras.fitting import Fitting, FitValidation
+from paceline.keras.fitting import FitLoop, FitValidation
 from paceline.keras.session import KerasSession
 from paceline.keras.steps import predictor
 from paceline.keras.tally import Logs
@@ -23,12 +23,16 @@ from paceline.timer import positive
 
 
 class KerasJob:
-    """Between its calls the model holds the job's weights, and can be read, saved or called as ever."""
+    """Has Keras's `fit`, `evaluate` and `predict`, for a script to call on every worker.
+
+    Between its calls the model holds the job's weights, and can be read, saved or called as ever.
+    """
 
     def __init__(self, model: Any, strategy: Strategy | str | None, local_data: bool, options: Mapping[str, Any]):
         if local_data not in (True, False):
             raise UsageError(f"local_data is {local_data!r}. Use True or False.")
-        self.model, self._is_shared = model, not local_data
+        self.model = model
+        self._is_shared = not local_data
         self.session = KerasSession(model, strategy, options, inference.evaluate_for_hook)
         """For the members of a Session that are not repeated here."""
         self._fits = self._passes = 0
@@ -50,7 +54,8 @@ class KerasJob:
             (x, y, sample_weight), validation_data = arrays.split(x, y, sample_weight, validation_split)
         validation = None
         if validation_data is not None:
-            parts, size = keras.utils.unpack_x_y_sample_weight(validation_data), validation_batch_size or batch_size
+            parts = keras.utils.unpack_x_y_sample_weight(validation_data)
+            size = validation_batch_size or batch_size
             validation = FitValidation(
                 lambda: self._reader(*parts, batch_size=size, steps=validation_steps), _is_due(validation_freq)
             )
@@ -62,7 +67,7 @@ class KerasJob:
         with closing(reader), self.session.inside():
             listeners = Callbacks(self.session, callbacks, "train", verbose=verbose, epochs=epochs, steps=reader.steps)
             self._fits += 1
-            fitting = Fitting(self.session, reader, listeners, validation, self._fits, self._is_shared)
+            fitting = FitLoop(self.session, reader, listeners, validation, self._fits, self._is_shared)
             try:
                 return fitting.run(range(initial_epoch, epochs))
             finally:
@@ -110,30 +115,37 @@ class KerasJob:
 
     @property
     def global_step(self) -> int:
+        """As `Session.global_step`."""
         return self.session.inner.global_step
 
     @property
     def local_step(self) -> int:
+        """As `Session.local_step`."""
         return self.session.inner.local_step
 
     @property
     def should_stop(self) -> bool:
+        """Whether the job has been asked to stop, so that `fit` trains no further."""
         return self.session.inner.should_stop
 
     @property
     def is_chief(self) -> bool:
+        """Whether this worker is the chief now. The role moves if the chief dies."""
         return self.session.inner.is_chief
 
     @property
     def cluster(self) -> Cluster:
+        """The job's tasks, and which of them this process is."""
         return self.session.inner.cluster
 
     @property
     def device(self) -> Any:
+        """The PyTorch device that holds this worker's weights."""
         return self.session.device
 
     @property
     def strategy(self) -> Strategy:
+        """How the workers combine their updates."""
         return self.session.inner.strategy
 
     def request_stop(self, at_step: int = 0) -> None:
@@ -141,6 +153,7 @@ class KerasJob:
         self.session.request_stop(at_step)
 
     def placement(self) -> Placement:
+        """Each worker's device and traffic, and where each parameter lives."""
         return self.session.inner.placement()
 
     def state_dict(self) -> dict[str, Any]:
@@ -148,10 +161,11 @@ class KerasJob:
         return self.session.state_dict()
 
     def save(self) -> str:
-        """A checkpoint of the job. For a Keras file, use `model.save`."""
+        """Writes a checkpoint of the job, and gives its path. For a Keras file, use `model.save`."""
         return self.session.save()
 
     def close(self) -> None:
+        """Ends the job as leaving its `with` block does. The model keeps the final weights."""
         self.session.close()
 
     def __enter__(self) -> Self:
@@ -181,7 +195,7 @@ class KerasJob:
         callbacks = Callbacks(self.session, given, kind, verbose=verbose, epochs=1, steps=reader.steps)
         callbacks.begin()
         if self.is_chief:
-            callbacks.lead()
+            callbacks.begin_on_chief()
         return callbacks
 
 

@@ -13,7 +13,10 @@ _AUTOMATIC = re.compile(r"variable(_\d+)?")
 
 
 class Mirror:
-    """`tensors` are the truth while Paceline runs. The variables get copies whenever the script's code does."""
+    """A PyTorch tensor for each of a Keras model's variables, in a `module` that the Session trains.
+
+    While Paceline runs, `tensors` hold the real weights. The variables get copies whenever the script's code runs.
+    """
 
     def __init__(self, model: Any, backend: KerasBackend, custom_step: bool) -> None:
         self._backend = backend
@@ -23,7 +26,8 @@ class Mirror:
         self.names: list[str] = []
         self.buffers: list[int] = []
         """The positions of those that a step may change without a gradient."""
-        trained, seen = set(map(id, model.trainable_weights)), set()
+        trained = set(map(id, model.trainable_weights))
+        seen = set()
         for path, variable, is_frozen in _walk(model, []):
             if id(variable) not in seen:
                 seen.add(id(variable))
@@ -33,8 +37,9 @@ class Mirror:
         self.position = {id(variable): position for position, variable in enumerate(self.variables)}
 
     def show(self, tensors: Sequence[Tensor]) -> None:
+        """Copies `tensors` into the Keras variables."""
         for variable, tensor in zip(self.variables, tensors, strict=True):
-            self._backend.give(variable, tensor)
+            self._backend.assign(variable, tensor)
 
     def edited(self, shown: Sequence[Tensor]) -> list[Tensor] | None:
         """A copy of all the variables, if any of them is no longer as it was shown."""
@@ -42,6 +47,7 @@ class Mirror:
         return None if all(map(same, values, shown)) else [value.clone() for value in values]
 
     def load(self, tensors: Sequence[Tensor]) -> None:
+        """Copies `tensors` into the mirror's own."""
         for own, tensor in zip(self.tensors, tensors, strict=True):
             own.data.copy_(tensor)
 
@@ -64,15 +70,17 @@ class Mirror:
 
 
 def same(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are equal, with NaN equal to NaN."""
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def _walk(layer: Any, path: list[str]) -> Iterator[tuple[list[str], Variable, bool]]:
     """Names by position, such as layers.1.kernel: `dense_8` depends on what else the process has built."""
-    children = [child for child in layer._flatten_layers(include_self=False, recursive=False) if child.weights]
+    children = [child for child in layer._flatten_layers(include_self=False, recursive=False) if child.weights]  # noqa: SLF001
     inherited = {id(variable) for child in children for variable in child.weights}
     own = [variable for variable in layer.weights if id(variable) not in inherited]
-    names, trainable = [variable.name for variable in own], set(map(id, layer._trainable_variables))
+    names = [variable.name for variable in own]
+    trainable = set(map(id, layer._trainable_variables))  # noqa: SLF001
     for number, (variable, name) in enumerate(zip(own, names, strict=True)):
         is_usable = name.isidentifier() and name != "layers" and not hasattr(nn.Module(), name)
         if not is_usable or names.count(name) > 1 or _AUTOMATIC.fullmatch(name):

@@ -1,8 +1,9 @@
-"""The Session of a Keras model, and the border between its tensors and the variables that the script sees.
+"""The Session of a Keras model, which keeps its tensors and the variables that the script sees in step.
 
-Inside, the mirror is the truth. Outside, the variables hold copies, and whatever the script does to them is
-found on the way back in. Such weights are what the model is from then on, but they become the shared ones
-only when training goes on: a restarted script sets weights that the job has long since trained further.
+While Paceline's code runs ("inside"), the mirror holds the weights. While the script's runs ("outside"), the
+variables hold copies, and `enter` finds whatever the script did to them. The model computes with such edits from then
+on, but they become the shared weights only when training goes on: a restarted script sets weights that the job has
+long since trained further.
 """
 
 import copy
@@ -20,12 +21,12 @@ from paceline.data import batch
 from paceline.errors import MismatchError, UsageError
 from paceline.hooks.base import Hook
 from paceline.keras import backends, checks, noise
-from paceline.keras.compiled import ANEW, Compiled
+from paceline.keras.compiled import REOPEN_REMEDY, CompiledOptimizer
 from paceline.keras.executor import KerasExecutor, KerasMeter
 from paceline.keras.memory import FitMemory
 from paceline.keras.mirror import Mirror, same
 from paceline.keras.optimizer import KerasOptimizer
-from paceline.keras.steps import Learned, Steps, overrides
+from paceline.keras.steps import SliceGradients, Steps, overrides
 from paceline.keras.tally import added
 from paceline.protocol.exceptions import Unavailable
 from paceline.session.framework import Framework
@@ -56,15 +57,17 @@ class KerasSession:
         cluster = options.get("cluster") or Cluster.detect()
         if cluster.role == "ps":
             cluster.serve()
-        self.keras_model, self.backend = model, backends.current()
+        self.keras_model = model
+        self.backend = backends.current()
         checks.check_model(model, cluster, self.backend)
         self.mirror = Mirror(model, self.backend, overrides(model, "train_step"))
-        self.compiled: Compiled | None = None
+        self.compiled: CompiledOptimizer | None = None
         if options.get("checkpoint") is None:
             checks.check_optimizer(model, options)
-            self.compiled = Compiled(model, self.mirror, self.backend.mode(model))
+            self.compiled = CompiledOptimizer(model, self.mirror, self.backend.mode(model))
         self._wrapped: list[KerasOptimizer] = self.compiled.optimizers if self.compiled else []
-        self.memory, self.seed = FitMemory(), options.get("seed", 0)
+        self.memory = FitMemory()
+        self.seed = options.get("seed", 0)
         self.edits: list[Tensor] | None = None
         """The weights that the script has set, until training goes on."""
         self.reached: float = 0
@@ -78,7 +81,7 @@ class KerasSession:
         self._runtime = Runtime(
             self.mirror.module,
             SessionOptions(self._wrapped, strategy=strategy, device=self.mirror.tensors[0].device, **options),
-            Framework(partial(KerasExecutor, self._learn), KerasMeter, self._around_hooks),
+            Framework(partial(KerasExecutor, self._compute_gradients), KerasMeter, self._around_hooks),
             owner=self,
         )
         self._protocol = self._runtime.protocol
@@ -110,10 +113,12 @@ class KerasSession:
         return self._protocol.view.step > self.reached
 
     def check_open(self) -> None:
+        """Raises UsageError once the job is closed."""
         if not self._runtime.is_open:
             raise UsageError("This job is closed. Do this inside its `with` block, or call the model's own method.")
 
     def enter(self) -> None:
+        """Takes over from the script's code, and notes any weights or learning rates that it has set."""
         if self._is_outside:
             self._is_outside = False
             if edits := self.mirror.edited(self.weights):
@@ -122,6 +127,7 @@ class KerasSession:
                 optimizer.take_rate()
 
     def leave(self) -> None:
+        """Hands over to the script's code, with the model's variables and the optimizer's state up to date."""
         if not self._is_outside:
             self.mirror.show(self.weights)
             if self.compiled:
@@ -130,6 +136,7 @@ class KerasSession:
 
     @contextmanager
     def inside(self) -> Iterator[None]:
+        """Calls `enter` for the block, and `leave` after it if the script's code was running before."""
         was_outside = self._is_outside
         self.enter()
         try:
@@ -139,19 +146,24 @@ class KerasSession:
                 self.leave()
 
     def steps(self, kind: str, sample: Callable[[], Any]) -> Steps:
-        """As the model is compiled now, ready for "train" or "test"."""
-        compilation = self.keras_model._loss_tracker
+        """The model's steps as it is compiled now, ready for "train" or "test". `sample` gives a batch if needed."""
+        compilation = self.keras_model._loss_tracker  # noqa: SLF001
         if self._steps is None or self._steps[0] is not compilation:
             first = self._runtime.trainer.to_device(sample())
             self._steps = (compilation, Steps(self.keras_model, self.mirror, self.backend, first))
-        if self._steps[1].needs_rehearsal(kind):
-            self._steps[1].rehearse(kind, self._runtime.trainer.to_device(sample()))
+        if self._steps[1].needs_dry_run(kind):
+            self._steps[1].dry_run(kind, self._runtime.trainer.to_device(sample()))
         if len(self.keras_model.weights) != len(self.mirror.variables):
-            raise UsageError(f"The model has gained weights since the job opened. Call it on a batch first. {ANEW}")
+            raise UsageError(
+                f"The model has gained weights since the job opened. Call it on a batch first. {REOPEN_REMEDY}"
+            )
         return self._steps[1]
 
     def resume_training(self, together: bool) -> None:
-        """`together` at a point that every worker's script comes to."""
+        """Checks what the script has changed since it last trained, and shares any weights that it has set.
+
+        `together` says that every worker's script comes to this point.
+        """
         if self.compiled is None:
             raise UsageError("A job with `checkpoint` only reads. To train from one, pass it as warm_start.")
         self.compiled.check_unchanged()
@@ -167,6 +179,7 @@ class KerasSession:
         self.edits = None
 
     def share_edits(self, together: bool = False) -> None:
+        """Makes the weights that the script has set the job's."""
         assert self.edits
         if self.inner.strategy.name == "allreduce":
             self.mirror.load(self.edits)
@@ -182,13 +195,13 @@ class KerasSession:
         self.edits = None
 
     def feed(self, data: Any) -> Step:
-        """A step on a batch of this worker's own."""
+        """Takes a step on a batch of this worker's own."""
         step = self.inner.step(data)
         self.reached = math.inf
         return step
 
     def anyone(self, flag: bool) -> bool:
-        """Among the workers that have just taken a synchronous step together."""
+        """Whether `flag` is set on any of the workers that have just taken a synchronous step together."""
         return bool(self._all_reduce("stop", [float(flag)])[0]) if self._slices_batches else flag
 
     def catch_up(self) -> None:
@@ -214,11 +227,13 @@ class KerasSession:
         return self.inner.evaluate(source, None, logs, model=self._edited_module(), fn=test, name=name)
 
     def training_metrics(self, reader: object = None) -> dict[str, Any]:
+        """The Keras metrics over the steps since `reader` last asked, without the loss."""
         sums, self._unread[reader] = self._unread.get(reader), []
         logs = self._steps[1].logs("train", sums) if sums and self._steps else {}
         return {name: value for name, value in logs.items() if name != "loss"}
 
     def state_dict(self) -> dict[str, Any]:
+        """The shared weights, or in their place those that the script has set."""
         with self.inside():
             shared = self.inner.state_dict()
             return shared | {
@@ -226,10 +241,12 @@ class KerasSession:
             }
 
     def save(self) -> str:
+        """Writes a checkpoint, and gives its path."""
         with self.inside():
             return self.inner.save()
 
     def close(self) -> None:
+        """Closes the Session, and leaves the final weights in the Keras model."""
         if not self._runtime.is_open:
             return
         self.enter()
@@ -269,11 +286,11 @@ class KerasSession:
             getattr(self.inner.strategy, "compression", None)
         )
         if self.compiled and self.inner.strategy.name != "allreduce":
-            self.compiled.check_can_leave_workers()
+            self.compiled.check_runs_without_allreduce()
         noise.reseed(self.keras_model, self.inner.cluster.index, self._protocol.view.step)
         self.leave()
 
-    def _learn(self, data: Any, size: int, loss_scale: float) -> Learned:
+    def _compute_gradients(self, data: Any, size: int, loss_scale: float) -> SliceGradients:
         assert self._steps and self.compiled
         if self.inner.strategy.name != "allreduce":
             self.compiled.count(self._protocol.view.step, self._optimizes_on_servers)
@@ -281,13 +298,13 @@ class KerasSession:
                 if optimizer.has_own_schedule:
                     optimizer.take_rate(of_schedule=True)
         ratio = self.compiled.scale_ratio
-        pool = partial(self._all_reduce, "the loss's divisors") if self._slices_batches else None
-        learned = self._steps[1].learn(data, size, ratio and ratio * loss_scale, pool)
-        learned.gradients = {
+        all_reduce = partial(self._all_reduce, "the loss's divisors") if self._slices_batches else None
+        computed = self._steps[1].compute_gradients(data, size, ratio and ratio * loss_scale, all_reduce)
+        computed.gradients = {
             self._indices[at]: gradient.clone() if self._changes_gradients else gradient
-            for at, gradient in learned.gradients.items()
+            for at, gradient in computed.gradients.items()
         }
-        return learned
+        return computed
 
     def _all_reduce(self, key: str, numbers: list[float]) -> list[float]:
         return run(self._protocol.commits.all_reduce_stats(key, [float(number) for number in numbers]))

@@ -7,22 +7,26 @@ from torch import Tensor
 
 from paceline.errors import MismatchError
 from paceline.keras.backends.base import KerasBackend, Variable
-from paceline.keras.recipe import rate_of
+from paceline.keras.optimizer_spec import rate_of
 
 
 class Slots:
-    """A slot is named after the list that holds it, such as "momentums". Every weight gets a copy of the counters."""
+    """Exports and loads a Keras optimizer's variables, for `KerasOptimizer.state`.
+
+    A slot is named after the list that holds it, such as "momentums". Every weight gets a copy of the counters.
+    """
 
     def __init__(self, optimizer: Any, weights: Sequence[Variable], name: str, backend: KerasBackend) -> None:
-        self._backend, self._name = backend, name
+        self._backend = backend
+        self._name = name
         self._of_weights: list[dict[str, Variable]] = [{} for _ in weights]
         left = {id(variable): variable for variable in optimizer.variables if variable is not rate_of(optimizer)}
-        places = [optimizer._get_variable_index(weight) for weight in weights]
+        indices = [optimizer._get_variable_index(weight) for weight in weights]  # noqa: SLF001
         for attribute, value in vars(optimizer).items():
             if isinstance(value, list) and len(value) == len(weights) and not attribute.endswith("_variables"):
-                for slots, place in zip(self._of_weights, places, strict=True):
-                    if id(value[place]) in left:
-                        slots[attribute.lstrip("_")] = left.pop(id(value[place]))
+                for slots, index in zip(self._of_weights, indices, strict=True):
+                    if id(value[index]) in left:
+                        slots[attribute.lstrip("_")] = left.pop(id(value[index]))
         names = {id(value): attribute.lstrip("_") for attribute, value in vars(optimizer).items()}
         others = {names.get(key, f"variable_{number}"): value for number, (key, value) in enumerate(left.items())}
         self._counters = {name: variable for name, variable in others.items() if not variable.ndim}
@@ -31,6 +35,7 @@ class Slots:
         self._of_weights[0] |= self.unowned
 
     def export(self) -> list[dict[str, Any]]:
+        """For each weight, a copy of its slots and of the counters, with the optimizer's name."""
         counters = {name: self._backend.read(variable).item() for name, variable in self._counters.items()}
         return [
             {"optimizer": self._name, **counters, **{k: self._backend.read(v).clone() for k, v in slots.items()}}
@@ -38,6 +43,7 @@ class Slots:
         ]
 
     def load(self, states: Sequence[dict[str, Any]]) -> None:
+        """Loads what `export` gave. Raises MismatchError if that was another kind of optimizer's."""
         for slots, state in zip(self._of_weights, states, strict=True):
             if state.get("optimizer") != self._name or state.keys() != {"optimizer", *self._counters, *slots}:
                 raise MismatchError(
@@ -46,7 +52,7 @@ class Slots:
                     "run did, or use a new directory with warm_start= the old one."
                 )
             for name, variable in slots.items():
-                self._backend.give(variable, state[name])
+                self._backend.assign(variable, state[name])
         for name, variable in self._counters.items():
             value = states[0][name]
             variable.assign(value.item() if isinstance(value, Tensor) else value)

@@ -16,7 +16,7 @@ from typing import IO, Self
 import psutil
 
 from paceline import addresses
-from paceline.launcher import guardian
+from paceline.launcher import reaper
 from paceline.launcher.environment import task_environ
 from paceline.launcher.listening import listen
 from paceline.launcher.output import Console
@@ -27,14 +27,15 @@ _LAST_READS = 32  # more than a pipe holds; a bound, since a daemon that left th
 
 
 class LocalProcess(Process):
-    """It leads a process group, which holds whatever it starts."""
+    """A task on this machine. It leads a process group, which holds whatever it starts."""
 
     pid: int
 
-    def __init__(self, order: ProcessSpec, console: Console, popen: "subprocess.Popen[bytes]") -> None:
-        super().__init__(order, console)
+    def __init__(self, spec: ProcessSpec, console: Console, popen: "subprocess.Popen[bytes]") -> None:
+        super().__init__(spec, console)
         assert popen.stdout is not None and popen.stderr is not None
-        self.popen, self.pid = popen, popen.pid
+        self.popen = popen
+        self.pid = popen.pid
         self.pipes: dict[bool, IO[bytes]] = {False: popen.stdout, True: popen.stderr}
 
     def poll(self) -> int | None:
@@ -54,7 +55,7 @@ class LocalProcess(Process):
             return False
 
 
-def take_turns(pid: int) -> None:
+def use_batch_scheduling(pid: int) -> None:
     """Keeps its threads from preempting others as they wake, which on shared cores stalls the sender."""
     if sys.platform == "linux":
         with suppress(OSError):
@@ -62,13 +63,17 @@ def take_turns(pid: int) -> None:
 
 
 class Site:
-    """What a job holds on this machine: a private folder, the processes, and perhaps the coordinator's socket."""
+    """Where a job's tasks run: here, this machine. `RaySite` runs them on a cluster.
+
+    It holds a private folder, the processes, and perhaps the coordinator's socket. The supervisor starts and ends
+    tasks through it, and leaving its `with` block ends all that are left.
+    """
 
     def __init__(self, console: Console, *, cwd: str | None = None) -> None:
         self.console = console
         self.cwd = cwd
         self.address = ""
-        """The coordinator's."""
+        """The coordinator's address."""
         self._listener: socket.socket | None = None
         self._running: set[Process] = set()
 
@@ -76,9 +81,9 @@ class Site:
         with ExitStack() as stack:
             self.scratch = Path(tempfile.mkdtemp(prefix="paceline-"))
             stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-            self._guardian = stack.enter_context(
+            self._reaper = stack.enter_context(
                 subprocess.Popen(
-                    self._guardian_command(),
+                    self._reaper_command(),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     bufsize=0,
@@ -86,7 +91,7 @@ class Site:
                 )
             )
             # Closing the pipe is not enough: a fork of the caller of `launch` may hold it too.
-            stack.callback(self._tell_guardian, "end")
+            stack.callback(self._tell_reaper, "end")
             self._selector = stack.enter_context(selectors.DefaultSelector())
             stack.callback(self.console.finish)
             stack.callback(self.end_all)
@@ -101,31 +106,32 @@ class Site:
         self._listener = self._stack.enter_context(listen(address, option))
         self.address = addresses.join(*self._listener.getsockname()[:2])
 
-    def start(self, order: ProcessSpec) -> Process:
-        command = [sys.executable, *order.arguments]
+    def start(self, spec: ProcessSpec) -> Process:
+        """Starts a task. The coordinator inherits the socket that `listen` opened."""
+        command = [sys.executable, *spec.arguments]
         descriptors: Sequence[int] = ()
-        if order.role == "coordinator":
+        if spec.role == "coordinator":
             assert self._listener is not None
             descriptors = [self._listener.fileno()]
             command += ["--fd", str(descriptors[0]), "--scratch", str(self.scratch)]
         popen = subprocess.Popen(
             command,
             cwd=self.cwd,
-            env=task_environ(order, self.scratch),
+            env=task_environ(spec, self.scratch),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=descriptors,
             start_new_session=True,
         )
-        self._tell_guardian(f"+{popen.pid}")
-        process = LocalProcess(order, self.console, popen)
+        self._tell_reaper(f"+{popen.pid}")
+        process = LocalProcess(spec, self.console, popen)
         self._running.add(process)
         for error, pipe in process.pipes.items():
             os.set_blocking(pipe.fileno(), False)
             self._selector.register(pipe, selectors.EVENT_READ, (process, error))
-        if order.is_crowded:
-            take_turns(process.pid)
+        if spec.is_oversubscribed:
+            use_batch_scheduling(process.pid)
         return process
 
     def relay(self, timeout: float) -> None:
@@ -134,12 +140,12 @@ class Site:
             self._read(*key.data)
 
     def end(self, process: Process) -> None:
-        """Ends what is left of a process and its children, and passes on its last words."""
+        """Kills what is left of a process and its children, and prints the rest of its output."""
         assert isinstance(process, LocalProcess)
         process.kill()
         process.popen.wait()
         self._running.discard(process)
-        self._tell_guardian(f"-{process.pid}")
+        self._tell_reaper(f"-{process.pid}")
         for error, pipe in process.pipes.items():
             for _ in range(_LAST_READS):
                 if pipe.closed or not self._read(process, error):
@@ -147,6 +153,7 @@ class Site:
             self._close(process, error)
 
     def end_all(self) -> None:
+        """Ends every process that is still running."""
         for process in self._running:  # all at once, so that none has time to complain about the others
             process.kill()
         for process in list(self._running):
@@ -158,7 +165,7 @@ class Site:
         except BlockingIOError:
             return False
         if data:
-            process.hear(data, error=error)
+            process.feed_output(data, error=error)
         else:
             self._close(process, error)
         return bool(data)
@@ -167,12 +174,12 @@ class Site:
         if not (pipe := process.pipes[error]).closed:
             self._selector.unregister(pipe)
             pipe.close()
-            process.hear(b"", error=error)
+            process.feed_output(b"", error=error)
 
-    def _guardian_command(self) -> list[str]:
-        return [sys.executable, "-I", "-S", guardian.__file__, str(self.scratch)]
+    def _reaper_command(self) -> list[str]:
+        return [sys.executable, "-I", "-S", reaper.__file__, str(self.scratch)]
 
-    def _tell_guardian(self, line: str) -> None:
-        assert self._guardian.stdin is not None
+    def _tell_reaper(self, line: str) -> None:
+        assert self._reaper.stdin is not None
         with suppress(BrokenPipeError):  # somebody killed it; the launcher still cleans up after itself
-            self._guardian.stdin.write(f"{line}\n".encode())
+            self._reaper.stdin.write(f"{line}\n".encode())

@@ -5,8 +5,8 @@ from xml.etree.ElementTree import Element
 
 from paceline.coordinator.history import History, Interval, Series, coarsened, merged
 from paceline.report.chart import Axis, Line, Point, axis_of_counts, axis_of_values, chart
+from paceline.report.formatting import counted, number, rate
 from paceline.report.markup import folded, section, tag
-from paceline.report.words import counted, number, rate
 
 _SMOOTH = 60
 """Points in a curve that is to show a trend."""
@@ -15,12 +15,14 @@ _COLOURS = ("second", "third", "fourth", "fifth")
 
 
 def learning(history: History) -> Element | None:
+    """The section with a chart for the loss and for each metric; None if there are no points."""
     by_name: dict[str, list[Series]] = {"loss": []}
     for series in history.series:
         if series.points:
             by_name.setdefault(series.name, []).append(series)
     evaluations = list(dict.fromkeys(series.evaluation for series in history.series if series.evaluation is not None))
-    x, charts = _steps(history), []
+    x = _steps(history)
+    charts = []
     for name, group in by_name.items():
         lines = _loss(history.intervals) if name == "loss" else []
         for series in sorted(group, key=lambda series: series.evaluation is not None):
@@ -44,14 +46,17 @@ def learning(history: History) -> Element | None:
 
 
 def throughput(history: History) -> Element | None:
+    """The section on examples and steps a second; None if no time was recorded."""
     intervals = [interval for interval in coarsened(history.intervals, _SMOOTH) if interval.seconds >= 1e-9]
     if not intervals:
         return None
-    whole, charts = merged(intervals), []
+    whole = merged(intervals)
+    charts = []
     for unit in ("examples", "steps"):
         if getattr(whole, unit):
             points = [(interval.stop, getattr(interval, unit) / interval.seconds) for interval in intervals]
-            mean, y = getattr(whole, unit) / whole.seconds, axis_of_values([v for _, v in points], from_zero=True)
+            mean = getattr(whole, unit) / whole.seconds
+            y = axis_of_values([v for _, v in points], from_zero=True)
             line = Line("", "first", points)
             charts.append(chart(f"{unit} a second", f"mean {rate(mean)}", [line], _steps(history), y, "step"))
     note = "Of all workers together. A dip is a pause: the start, an evaluation, a checkpoint or a fault."
@@ -59,6 +64,7 @@ def throughput(history: History) -> Element | None:
 
 
 def staleness(history: History) -> Element | None:
+    """The section on how old the applied gradients were; None if none was counted."""
     intervals = [interval for interval in coarsened(history.intervals, _SMOOTH) if interval.gradients]
     if not intervals:
         return None

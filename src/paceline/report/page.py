@@ -6,10 +6,10 @@ from xml.etree.ElementTree import Element, tostring
 
 from paceline.report import curves, workers
 from paceline.report.facts import Facts
+from paceline.report.formatting import counted, date, duration, rate, size
 from paceline.report.markup import folded, section, table, tag
 from paceline.report.timeline import timeline
 from paceline.report.verdict import Verdict
-from paceline.report.words import counted, date, duration, rate, size
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STATES = {
@@ -23,10 +23,12 @@ _UNFOLDED = 6
 
 
 def name_of(facts: Facts) -> str:
+    """The run's name: the last part of its directory."""
     return facts.directory.rpartition("/")[2]
 
 
 def render(facts: Facts, verdict: Verdict) -> str:
+    """The whole page, as HTML."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -64,7 +66,8 @@ def _header(facts: Facts) -> Element:
 
 
 def _notices(facts: Facts) -> list[str]:
-    status, notices = facts.status, list(facts.notices)
+    status = facts.status
+    notices = list(facts.notices)
     if status and status.failure:
         notices.append(f"The job failed: {status.failure}")
     if status and status.state in ("starting", "training") and facts.history.time:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median_low
 
 from paceline.coordinator.history import History, Worker
-from paceline.report.words import duration, percent
+from paceline.report.formatting import duration, percent
 
 PHASES = ("data", "compute", "exchange", "waiting", "other")
 _FAULTS_LIMIT = 0.25
@@ -52,6 +52,8 @@ _ALONE = (
 
 @dataclass
 class Verdict:
+    """What limits a run and what to try, for the top of the page and for the terminal."""
+
     cause: str
     """One of PHASES, "straggler", "faults" or "unknown"."""
     sentence: str
@@ -61,8 +63,8 @@ class Verdict:
     """The worker that it names."""
 
 
-def judge(history: History) -> Verdict:
-    """Faults come first, then a worker that holds the others up, then the largest share of the workers' time."""
+def find_bottleneck(history: History) -> Verdict:
+    """Blames faults first, then a worker that holds the others up, then the largest share of the workers' time."""
     workers = [worker for worker in history.workers if worker.gradients and worker.seconds]
     compared = [worker for worker in workers if worker.gradients >= _FEWEST_GRADIENTS]
     is_cut = history.strategy.startswith("hybrid")
@@ -96,7 +98,8 @@ def judge(history: History) -> Verdict:
 
 
 def _absence(workers: list[Worker]) -> list[str]:
-    rarest, most = min(workers, key=lambda worker: worker.gradients), max(worker.gradients for worker in workers)
+    rarest = min(workers, key=lambda worker: worker.gradients)
+    most = max(worker.gradients for worker in workers)
     share = rarest.gradients / most
     return [f"Worker {rarest.index} took part in only {percent(share)} of the steps."] * (share < _PRESENT)
 

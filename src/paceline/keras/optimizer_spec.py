@@ -11,25 +11,27 @@ from paceline.keras.backends.base import Variable
 _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop", "SGD"}
 _ON_ADAMW = "on_adamw"
 
-Recipe = dict[str, Any]
+KerasOptimizerSpec = dict[str, Any]
 Traits = dict[str, bool]
 """How the optimizer treats one variable, which its config does not say."""
 
 
 def is_built_in(value: object) -> bool:
+    """Whether the value's class is Keras's own, and not the user's."""
     return type(value).__module__.startswith("keras.")
 
 
 def rate_of(optimizer: Any) -> Any:
     """The variable, schedule or function behind `learning_rate`, which gives only the present value."""
-    return optimizer._learning_rate
+    return optimizer._learning_rate  # noqa: SLF001
 
 
-def describe(optimizer: Any) -> Recipe:
-    """Without the learning rate, unless that is one of Keras's own schedules."""
+def describe(optimizer: Any) -> KerasOptimizerSpec:
+    """The optimizer's class and config as data. The rate is left out, unless it is one of Keras's own schedules."""
     import keras
 
-    rate, kind = rate_of(optimizer), type(optimizer)
+    rate = rate_of(optimizer)
+    kind = type(optimizer)
     is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
     # `get_config` would serialize the rate, which a lambda or a user's schedule may not allow.
     vars(optimizer)["_learning_rate"] = None
@@ -46,18 +48,20 @@ def describe(optimizer: Any) -> Recipe:
 
 
 def traits_of(optimizer: Any, variable: Variable) -> Traits:
-    traits = {"decays": bool(optimizer._use_weight_decay(variable))}
+    """Whether the optimizer decays this variable, and for Muon, whether it updates it with AdamW."""
+    traits = {"decays": bool(optimizer._use_weight_decay(variable))}  # noqa: SLF001
     if hasattr(optimizer, "_should_use_adamw"):  # Muon goes by the variable's path.
-        traits[_ON_ADAMW] = bool(optimizer._should_use_adamw(variable))
+        traits[_ON_ADAMW] = bool(optimizer._should_use_adamw(variable))  # noqa: SLF001
     return traits
 
 
-def is_elementwise(recipe: Recipe) -> bool:
-    return not recipe["module"] and recipe["name"] in _ELEMENTWISE and not recipe["config"].get("clipnorm")
+def is_elementwise(spec: KerasOptimizerSpec) -> bool:
+    """Whether each element is updated by itself, so that a variable can be cut across shards."""
+    return not spec["module"] and spec["name"] in _ELEMENTWISE and not spec["config"].get("clipnorm")
 
 
 def import_keras() -> Any:
-    """A bare server has PyTorch for certain, and every backend's optimizers do the same arithmetic."""
+    """Imports Keras, on torch if it is not loaded yet: every server has that, and the arithmetic is the same."""
     if "keras" not in sys.modules:
         os.environ |= {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": "cpu"}
     import keras
@@ -65,12 +69,13 @@ def import_keras() -> Any:
     return keras
 
 
-def rebuild(recipe: Recipe, values: Sequence[Any], traits: Sequence[Traits]) -> tuple[Any, list[Variable]]:
+def rebuild(spec: KerasOptimizerSpec, values: Sequence[Any], traits: Sequence[Traits]) -> tuple[Any, list[Variable]]:
     """The optimizer, built over new variables that start as `values`."""
     keras = import_keras()
-    config = recipe["config"] | {"learning_rate": 0.0}
-    if recipe["schedule"]:
-        (name, options), schedules = recipe["schedule"], keras.optimizers.schedules
+    config = spec["config"] | {"learning_rate": 0.0}
+    if spec["schedule"]:
+        name, options = spec["schedule"]
+        schedules = keras.optimizers.schedules
         config["learning_rate"] = _find(schedules, name, schedules.LearningRateSchedule).from_config(options)
     if config.get("global_clipnorm"):  # A shard cannot know the whole norm, so the Session clips.
         config["global_clipnorm"] = None
@@ -80,7 +85,7 @@ def rebuild(recipe: Recipe, values: Sequence[Any], traits: Sequence[Traits]) -> 
         keras.Variable(value, name=_ON_ADAMW if own.get(_ON_ADAMW) else "piece")
         for value, own in zip(values, traits, strict=True)
     ]
-    optimizer = _kind(keras, recipe).from_config(config)
+    optimizer = _kind(keras, spec).from_config(config)
     excluded = [variable for variable, own in zip(variables, traits, strict=True) if not own["decays"]]
     optimizer.exclude_from_weight_decay(var_list=excluded)
     if len(excluded) == len(variables):  # On torch, Keras fails to decay an empty list.
@@ -89,9 +94,9 @@ def rebuild(recipe: Recipe, values: Sequence[Any], traits: Sequence[Traits]) -> 
     return optimizer, variables
 
 
-def _kind(keras: Any, recipe: Recipe) -> Any:
+def _kind(keras: Any, spec: KerasOptimizerSpec) -> Any:
     """Looks only among modules that are loaded, and only for optimizers: a message runs no code of its choice."""
-    module, name = recipe["module"], recipe["name"]
+    module, name = spec["module"], spec["name"]
     if kind := _find(sys.modules.get(module) if module else keras.optimizers, name, keras.optimizers.Optimizer):
         return kind
     in_script = module == "__main__" or "<locals>" in name

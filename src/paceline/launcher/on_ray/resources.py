@@ -8,7 +8,7 @@ Resources = Mapping[str, float]
 
 
 def shares(plan: JobPlan, nodes: Sequence[Resources]) -> dict[tuple[str, int], dict[str, float]]:
-    """By role and index. The evaluator takes a worker's share."""
+    """The CPUs and GPUs that each task asks for, by role and index. The evaluator asks for a worker's."""
     assert plan.ray is not None
     gpus = plan.ray.gpus_per_worker
     if gpus is None:
@@ -21,15 +21,17 @@ def shares(plan: JobPlan, nodes: Sequence[Resources]) -> dict[tuple[str, int], d
 def could_fit(wanted: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
     """False only if no arrangement exists: all tasks of one size, or all together, outgrow the nodes."""
     for share in {tuple(share.items()): share for share in wanted}.values():
-        places = sum(min(int(node.get(kind, 0) / share[kind] + 1e-6) for kind in share) for node in nodes)
-        if places < sum(all(other.get(kind, 0) >= share[kind] for kind in share) for other in wanted):
+        slots = sum(min(int(node.get(kind, 0) / share[kind] + 1e-6) for kind in share) for node in nodes)
+        if slots < sum(all(other.get(kind, 0) >= share[kind] for kind in share) for other in wanted):
             return False
     return all(total(wanted, kind) <= total(nodes, kind) + 1e-6 for kind in ("CPU", "GPU"))
 
 
 def total(many: Sequence[Resources], kind: str) -> float:
-    return sum(resources.get(kind, 0) for resources in many)
+    """The sum of one resource, "CPU" or "GPU"."""
+    return sum(one.get(kind, 0) for one in many)
 
 
 def in_words(many: Sequence[Resources]) -> str:
+    """The totals for a message, such as "4 CPUs and 1 GPUs"."""
     return f"{total(many, 'CPU'):g} CPUs and {total(many, 'GPU'):g} GPUs"
