@@ -14,6 +14,7 @@ _GROWTH_INTERVAL = 2000
 
 
 def tallied(*tallies: list[float]) -> list[float]:
+    """The sum of tallies, element by element. A short one is padded with zeros."""
     return [sum(column) for column in zip_longest(*tallies, fillvalue=0.0)]
 
 
@@ -37,6 +38,8 @@ class Loop(Struct, frozen=True, order=True):
 
 
 class Progress(Struct):
+    """The journal: a session's counters, calls and results. The coordinator keeps it, and checkpoints store it."""
+
     step: int = 0
     updates: list[int] = []
     """Applied updates, for each optimizer."""
@@ -49,7 +52,7 @@ class Progress(Struct):
     steps_at_scale: int = 0
 
     def begin_call(self, signature: str, length: int | None) -> Call:
-        """Epoch numbers run on across calls, so that one call for each epoch shuffles anew each time."""
+        """Adds a call. Epoch numbers run on across calls, so that one call for each epoch shuffles anew each time."""
         epoch = 0
         if self.calls:
             epoch = max(self.calls[-1].ledger.next_epoch, self.calls[-1].first_epoch + 1)

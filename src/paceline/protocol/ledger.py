@@ -14,7 +14,7 @@ class Span(Struct, frozen=True, order=True, array_like=True):
 
 
 class Ledger(Struct):
-    """A cursor, and the spans before it that were dealt and came back.
+    """A cursor, and the spans before it that were assigned and came back.
 
     It counts positions and not steps, so that a resumed run may change its batch size.
     """
@@ -30,6 +30,7 @@ class Ledger(Struct):
 
     @property
     def empty(self) -> bool:
+        """Nothing is left to take."""
         owes = bool(self.owed) and self._wanted(self.owed[0].epoch)
         return not owes and (self.length == 0 or not self._wanted(self.epoch))
 
@@ -39,9 +40,11 @@ class Ledger(Struct):
         return self.epoch + (self.position > 0)
 
     def copy(self) -> "Ledger":
+        """A ledger that can change without changing this one."""
         return Ledger(self.epoch, self.stop_epoch, self.length, self.position, self.owed.copy(), self.within.copy())
 
     def serial(self, span: Span) -> int:
+        """The position of a span's start, counted on across epochs."""
         return span.epoch * (self.length or 0) + span.start
 
     def take(self, size: int) -> Span | None:
@@ -59,12 +62,14 @@ class Ledger(Struct):
         return span
 
     def peek(self, size: int, count: int) -> list[Span]:
+        """The spans that the next `count` calls of `take` would give."""
         if not count:
             return []
-        ahead = self.copy()
-        return [span for _ in range(count) if (span := ahead.take(size))]
+        copy = self.copy()
+        return [span for _ in range(count) if (span := copy.take(size))]
 
     def give_back(self, span: Span) -> None:
+        """Makes a span available again, before any new one."""
         insort(self.owed, span)
         while self.owed and self._touches_cursor(self.owed[-1]):
             last = self.owed.pop()

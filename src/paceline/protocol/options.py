@@ -96,6 +96,7 @@ def _compression(text: str) -> str:
 
 
 def parse_strategy(text: str) -> tuple[str, dict[str, Any]]:
+    """The strategy's name and its checked options."""
     name, _, rest = text.partition(":")
     name = name.strip().lower()
     if name not in _OPTIONS:
@@ -114,4 +115,5 @@ def parse_strategy(text: str) -> tuple[str, dict[str, Any]]:
 
 
 def needs_servers(text: str) -> bool:
+    """Whether the strategy keeps the weights on parameter servers."""
     return parse_strategy(text)[0] in _ON_SERVERS

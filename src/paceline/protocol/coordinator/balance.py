@@ -7,6 +7,7 @@ only for a clear gain that has shown twice running, and each move doubles the ti
 from statistics import median
 
 from paceline.protocol.coordinator.run import Run
+from paceline.protocol.coordinator.state import LoadBalance
 from paceline.protocol.messages import Ready, SliceShare
 
 EVEN = 1024
@@ -18,24 +19,25 @@ _CLEAR_GAIN = 1.15
 
 
 def of(run: Run, workers: list[str]) -> list[SliceShare | None]:
+    """Each worker's share of the next batch, in order. All are None while the slices are equal."""
     shares = run.data.balance.shares
     if len(shares) != len(workers) or not all(worker in shares for worker in workers):
         return [None] * len(workers)
-    dealt, before, total = list[SliceShare | None](), 0, sum(shares.values())
+    portions: list[SliceShare | None] = []
+    before, total = 0, sum(shares.values())
     for worker in workers:
-        dealt.append(SliceShare(before, shares[worker], total))
+        portions.append(SliceShare(before, shares[worker], total))
         before += shares[worker]
-    return dealt
+    return portions
 
 
 def observe(run: Run, parts: dict[str, Ready]) -> None:
-    """A step on slices of one batch has been decided."""
+    """Takes the timings of a step that has been decided, and moves the shares if that is a clear gain."""
     balance = run.data.balance
     if run.spec.mode.max_slice == 1 or not 1 < len(parts) == len(run.workers.admitted):
         return
     if balance.times.keys() != parts.keys():
-        balance.times, balance.shares = {worker: [] for worker in parts}, {}
-        balance.seconds, balance.moves, balance.has_seen_gain = 0.0, 0, False
+        balance = run.data.balance = LoadBalance(times={worker: [] for worker in parts})
     for worker, ready in parts.items():
         times = balance.times[worker]
         times[:] = [*times[1 - _SAMPLES :], ready.spent[0] + ready.spent[1]]
@@ -52,14 +54,18 @@ def observe(run: Run, parts: dict[str, Ready]) -> None:
     is_gain = max(busy.values()) > _CLEAR_GAIN * longest
     if is_gain and balance.has_seen_gain:
         is_even = max(EVEN / speed for speed in speeds.values()) <= _CLEAR_GAIN * longest
-        balance.shares, balance.moves, is_gain = {} if is_even else better, min(balance.moves + 1, 16), False
+        balance.shares = {} if is_even else better
+        balance.moves = min(balance.moves + 1, 16)
+        is_gain = False
     balance.has_seen_gain = is_gain
 
 
 def _by_speed(speeds: dict[str, float], most: float) -> dict[str, int]:
     """In proportion, except that none gets more than `most`. The others take what that leaves."""
-    left, pace, shares = float(EVEN * len(speeds)), sum(speeds.values()), {}
+    shares = {}
+    left, speed_left = float(EVEN * len(speeds)), sum(speeds.values())
     for worker, speed in sorted(speeds.items(), key=lambda item: -item[1]):
-        share = min(left * speed / max(pace, speed), most)
-        shares[worker], left, pace = max(int(share), _LEAST), left - share, pace - speed
+        share = min(left * speed / max(speed_left, speed), most)
+        shares[worker] = max(int(share), _LEAST)
+        left, speed_left = left - share, speed_left - speed
     return shares

@@ -1,4 +1,4 @@
-"""Brings all workers of a cut model together for work that any of them asks for.
+"""Brings all workers of a sharded model together for work that any of them asks for.
 
 No worker can run or read such a model alone. So once all are waiting, for whatever reason, each is
 told to take part. Those who had asked for something else then ask again.
@@ -9,36 +9,35 @@ from paceline.protocol.messages import RunCollective
 
 
 def advance(run: Run) -> bool:
-    waiting = (
-        len(run.workers.collective_requests) + len(run.workers.waiting) + len(run.workers.ready) + len(run.work.working)
-    )
-    if not run.workers.collective_requests or run.commit.round or waiting < len(run.workers.members):
+    """Starts one requested operation if every worker waits, and says whether it did."""
+    members = run.workers.members
+    requests = run.workers.collective_requests
+    waiting = len(requests) + len(run.workers.waiting) + len(run.workers.ready) + len(run.work.working)
+    if not requests or run.commit.round or waiting < len(members):
         return False
-    by_rank = sorted(run.workers.collective_requests.items(), key=lambda item: run.workers.members[item[0]].index)
+    by_rank = sorted(requests.items(), key=lambda item: members[item[0]].index)
     # Training comes last, so that a checkpoint or a score is of the step at which it was asked for.
     first, chosen = min(by_rank, key=lambda item: item[1].trains)
     callers = {first: chosen} if chosen.alone else {w: request for w, request in by_rank if request.job == chosen.job}
-    about = {run.workers.members[worker].index: request.about for worker, request in callers.items()}
-    gpus = {member.gpu for member in run.workers.members.values()} - {""}
-    name, adds = next(iter(run.workers.members)), bool(run.workers.ready)
-    for worker in run.workers.members:
-        run.answer(
-            worker,
-            RunCollective(chosen.job, about, worker in callers, adds, name, len(gpus) == len(run.workers.members)),
-        )
+    about = {members[worker].index: request.about for worker, request in callers.items()}
+    gpus = {member.gpu for member in members.values()} - {""}
+    own_gpus = len(gpus) == len(members)
+    adds = bool(run.workers.ready)
+    for worker in members:
+        run.answer(worker, RunCollective(chosen.job, about, worker in callers, adds, next(iter(members)), own_gpus))
     return True
 
 
 def missing_workers(run: Run) -> list[int]:
-    """The workers without which a cut model cannot start."""
+    """The workers without which a sharded model cannot start."""
     if len(run.workers.members) >= run.spec.mode.ranks:
         return []
     return sorted(set(range(run.spec.mode.ranks)) - {member.index for member in run.workers.members.values()})
 
 
 def on_loss(run: Run, index: int) -> None:
-    """A worker's pieces go with it."""
-    if run.spec.mode.ranks and (run.recovery.history or run.recovery.initializer):
+    """Fails the session if the worker that left had a part of the model, which no other worker has."""
+    if run.spec.mode.is_sharded and (run.recovery.history or run.recovery.initializer):
         origin = "the last checkpoint" if run.spec.directory else "the beginning, as the Session has no directory"
         run.fail(
             "RestartRequired",
@@ -48,6 +47,7 @@ def on_loss(run: Run, index: int) -> None:
 
 
 def on_absent(run: Run, absent: list[int]) -> None:
+    """Fails the session if a sharded model needs a worker that will not come."""
     if gone := [index for index in missing_workers(run) if index in absent]:
         run.fail(
             "JobError",

@@ -7,27 +7,12 @@ from operator import or_
 
 from msgspec import structs
 
+from paceline.protocol import messages as m
 from paceline.protocol.coordinator import balance, leases, speculation
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import Round
 from paceline.protocol.journal import tallied
-from paceline.protocol.messages import (
-    AllReduceStats,
-    Assignment,
-    Commit,
-    CommitPart,
-    Decision,
-    Drop,
-    Group,
-    MeasureNorm,
-    Ready,
-    Reason,
-    Reduce,
-    ReducedStats,
-    Resend,
-    Vote,
-)
 
 MAX_SKIPPED_IN_A_ROW = 100
 MAX_FAILED_ROUNDS = 8
@@ -39,48 +24,47 @@ def clipping_scale(norm: float, clip_norm: float | None) -> float:
     return 1.0 if clip_norm is None else min(1.0, clip_norm / (norm + 1e-6))
 
 
-def on_ready(run: Run, servers: Servers, worker: str, ready: Ready) -> None:
+def on_ready(run: Run, servers: Servers, worker: str, ready: m.Ready) -> None:
+    """Adds a gradient to those that wait for a round, or turns it away if it cannot count."""
     run.workers.ready[worker] = ready
     run.workers.running.pop(worker, None)
     speculation.on_ready(run, ready)
     _screen(run, servers, worker)
 
 
-def on_pool(run: Run, worker: str, pool: AllReduceStats) -> None:
+def on_reduce_stats(run: Run, worker: str, request: m.AllReduceStats) -> None:
+    """Makes `worker` wait for the others' statistics. One that takes no part in the step gets its own back."""
     if not run.is_current(worker) or run.workers.members[worker].is_leaving:
-        run.answer(worker, ReducedStats(pool.values))
+        run.answer(worker, m.ReducedStats(request.values))
         return
-    run.workers.reducing_stats[worker] = pool
+    run.workers.reducing_stats[worker] = request
     del run.workers.running[worker]
 
 
 def on_withdraw(run: Run, servers: Servers, worker: str) -> None:
-    """Ends each wait of its step for the other workers, of which one may hang."""
+    """`worker` is about to leave, so its step stops waiting for the other workers, of which one may hang."""
     run.workers.members[worker].is_leaving = True
     run.commit.speculation.weight = 0.0
     if worker in run.workers.reducing_stats:
-        run.answer(worker, ReducedStats(run.workers.reducing_stats[worker].values))
+        run.answer(worker, m.ReducedStats(run.workers.reducing_stats[worker].values))
     screen_all(run, servers)
 
 
-def _close_pool(run: Run) -> None:
-    """Nobody is left to add to it. Whoever is ready or parked has nothing for this key."""
-    pools = {
-        worker: run.workers.reducing_stats[worker]
-        for worker in run.workers.admitted
-        if worker in run.workers.reducing_stats
-    }
-    key = next(iter(pools.values())).key
-    pools = {worker: pool for worker, pool in pools.items() if pool.key == key}
-    total = ReducedStats([sum(column) for column in zip(*(pool.values for pool in pools.values()), strict=True)])
-    for worker in pools:
+def _sum_stats(run: Run) -> None:
+    """No worker is running, so the sum is complete. One that is ready or waiting has nothing for this key."""
+    asked = run.workers.reducing_stats
+    workers = [worker for worker in run.workers.admitted if worker in asked]
+    values = {worker: asked[worker].values for worker in workers if asked[worker].key == asked[workers[0]].key}
+    total = m.ReducedStats([sum(column) for column in zip(*values.values(), strict=True)])
+    for worker in values:
         run.answer(worker, total)
 
 
-def on_vote(run: Run, worker: str, vote: Vote) -> None:
+def on_vote(run: Run, worker: str, vote: m.Vote) -> None:
+    """Records how the all-reduce went on one worker. One failure aborts the round for all."""
     round_ = run.commit.round
     if round_ is None or round_.number != vote.round:
-        run.answer(worker, Resend())
+        run.answer(worker, m.Resend())
         return
     del round_.awaited[worker]
     round_.voted[worker] = None
@@ -99,6 +83,7 @@ def on_vote(run: Run, worker: str, vote: Vote) -> None:
 
 
 def on_measured(run: Run, number: int, squares: dict[int, float]) -> None:
+    """Records the squared norms that a server has measured for round `number`, by shard."""
     if run.commit.round and run.commit.round.number == number:
         for shard, value in squares.items():
             run.commit.round.awaited.pop(str(shard), None)
@@ -107,10 +92,11 @@ def on_measured(run: Run, number: int, squares: dict[int, float]) -> None:
 
 def abort_round(run: Run) -> None:
     """Gradients on servers stay ready. Those in a collective are offered again, in a new group."""
-    round_, run.commit.round, run.commit.group = run.commit.round, None, None
+    round_ = run.commit.round
+    run.commit.round = run.commit.group = None
     for worker in round_.voted if round_ else ():
         if worker in run.workers.members:
-            run.answer(worker, Resend())
+            run.answer(worker, m.Resend())
 
 
 def screen_all(run: Run, servers: Servers) -> None:
@@ -128,7 +114,7 @@ def advance(run: Run, servers: Servers) -> bool:
         _decide(run, servers, run.commit.round)
         return True
     if run.workers.reducing_stats and not run.workers.running:
-        _close_pool(run)
+        _sum_stats(run)
         return True
     if not run.workers.ready or (run.workers.running and len(run.workers.ready) < (run.spec.mode.quorum or math.inf)):
         return False
@@ -145,10 +131,11 @@ def advance(run: Run, servers: Servers) -> bool:
 
 
 def _screen(run: Run, servers: Servers, worker: str) -> None:
-    ready, mode = run.workers.ready[worker], run.spec.mode
+    ready = run.workers.ready[worker]
+    mode = run.spec.mode
     lease = leases.lease_of(run, worker)
     staleness = sum(run.progress.updates[optimizer] for optimizer in ready.optimizers) - ready.basis
-    reason: Reason
+    reason: m.Reason
     if not run.takes_updates:
         reason = "stale"
     elif (
@@ -164,15 +151,15 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
             leases.cancel(run, worker)
     else:
         if mode.servers and ready.shard_map < servers.widened:
-            run.answer(worker, Resend())
+            run.answer(worker, m.Resend())
         return
     if mode.servers:
-        servers.append(Drop(worker, ready.gradient))
-    run.answer(worker, Decision(reason))
+        servers.append(m.Drop(worker, ready.gradient))
+    run.answer(worker, m.Decision(reason))
 
 
-def _lockstep_parts(run: Run) -> dict[str, Ready]:
-    """Every member is ready or parked. Gradients are summed in order of seniority, so that runs repeat."""
+def _lockstep_parts(run: Run) -> dict[str, m.Ready]:
+    """Every admitted worker is ready or waiting. Gradients are summed by seniority, so that runs repeat."""
     parts = {worker: run.workers.ready[worker] for worker in run.workers.admitted if worker in run.workers.ready}
     leased = [worker for worker, ready in parts.items() if ready.assignment]
     if leased and run.shares_batches:
@@ -193,9 +180,9 @@ def _lockstep_parts(run: Run) -> dict[str, Ready]:
     return parts
 
 
-def _quorum_parts(run: Run) -> dict[str, Ready]:
+def _quorum_parts(run: Run) -> dict[str, m.Ready]:
     """A full quorum for one set of optimizers, or whatever there is if nobody is left to fill it."""
-    groups: dict[tuple[int, ...], dict[str, Ready]] = {}
+    groups: dict[tuple[int, ...], dict[str, m.Ready]] = {}
     for worker, ready in run.workers.ready.items():
         group = groups.setdefault(ready.optimizers, {})
         group[worker] = ready
@@ -204,17 +191,17 @@ def _quorum_parts(run: Run) -> dict[str, Ready]:
     return {} if run.workers.running else next(iter(groups.values()))
 
 
-def _open_round(run: Run, servers: Servers, parts: dict[str, Ready]) -> None:
+def _open_round(run: Run, servers: Servers, parts: dict[str, m.Ready]) -> None:
     round_ = run.commit.round = Round(run.number(), parts)
     counted = [ready for ready in parts.values() if ready.weight]
-    # A sum that was made ahead may lack terms, so its norm says nothing until that is ruled out.
+    # A speculative sum may lack terms, so its norm says nothing until that is ruled out.
     if not counted or not all(
         math.isfinite(ready.loss + (0 if ready.assumed_weight else ready.squares)) for ready in counted
     ):
         round_.squares[""] = math.nan
     elif not (run.spec.mode.servers or counted[0].alone):
         present = _union(ready.present for ready in parts.values())
-        round_.assumed_weight = speculation.guessed_weight(run, parts, present)
+        round_.assumed_weight = speculation.confirmed_weight(run, parts, present)
         if round_.assumed_weight:
             round_.squares[""] = counted[0].squares
         else:
@@ -224,7 +211,7 @@ def _open_round(run: Run, servers: Servers, parts: dict[str, Ready]) -> None:
     elif run.spec.clip_norm is not None:
         # The norm of a sum cannot be had from the norms of its terms.
         round_.awaited = {str(shard): None for shard in range(len(servers.holders))}
-        servers.append(MeasureNorm(round_.number, _log_parts(parts)))
+        servers.append(m.MeasureNorm(round_.number, _log_parts(parts)))
 
 
 def _union(flags: Iterable[bytes]) -> bytes:
@@ -238,7 +225,7 @@ def _start_collective(run: Run, round_: Round, present: bytes) -> None:
     if run.commit.group is None or run.commit.ranks != workers:
         gpus = {run.workers.members[worker].gpu for worker in workers}
         run.commit.ranks = workers
-        run.commit.group = Group(
+        run.commit.group = m.Group(
             run.number(),
             workers[0],
             len(workers),
@@ -252,16 +239,19 @@ def _start_collective(run: Run, round_: Round, present: bytes) -> None:
         group = structs.replace(run.commit.group, rank=rank)
         share = round_.parts[worker].weight / total if worker in round_.parts else 0.0
         round_.awaited[worker] = None
-        run.answer(worker, Reduce(round_.number, group, share, first.optimizers, present, total))
+        run.answer(worker, m.Reduce(round_.number, group, share, first.optimizers, present, total))
 
 
-def _log_parts(parts: dict[str, Ready]) -> list[CommitPart]:
-    return [CommitPart(worker, ready.gradient, ready.weight) for worker, ready in parts.items()]
+def _log_parts(parts: dict[str, m.Ready]) -> list[m.CommitPart]:
+    return [m.CommitPart(worker, ready.gradient, ready.weight) for worker, ready in parts.items()]
 
 
 def _decide(run: Run, servers: Servers, round_: Round) -> None:
-    run.commit.round, run.commit.failed_rounds = None, 0
-    parts, spec = round_.parts, run.spec
+    """Commits the round's update, or skips it if it is not finite, and tells its workers."""
+    run.commit.round = None
+    run.commit.failed_rounds = 0
+    parts = round_.parts
+    spec = run.spec
     first = next(iter(parts.values()))
     weight = sum(ready.weight for ready in parts.values())
     loss = sum(ready.loss * (ready.weight / weight) for ready in parts.values() if ready.weight) if weight else math.nan
@@ -280,18 +270,21 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     if finite:
         _count_update(run, parts)
         if spec.mode.servers:
-            servers.append(Commit(_log_parts(parts), first.optimizers, first.rates, scale))
+            servers.append(m.Commit(_log_parts(parts), first.optimizers, first.rates, scale))
     elif spec.mode.servers:
         for worker, ready in parts.items():
-            servers.append(Drop(worker, ready.gradient))
+            servers.append(m.Drop(worker, ready.gradient))
     run.commit.skipped_in_a_row = 0 if finite else run.commit.skipped_in_a_row + 1
 
-    assignments = _deal_next(run, parts)
+    assignments = _assign_next(run, parts)
     same_batches = len(parts) > 1 and all(ready.digest and ready.digest == first.digest for ready in parts.values())
-    leader, tally = run.leader, tallied(*(ready.tally for ready in parts.values()))
+    leader = run.leader
+    tally = tallied(*(ready.tally for ready in parts.values()))
     for worker in parts | round_.voted:
-        decision = Decision(None if finite else "nonfinite", loss, norm, scale, assignments.get(worker))
-        decision.same_batches, decision.weight, decision.tally = same_batches, weight, tally
+        decision = m.Decision(None if finite else "nonfinite", loss, norm, scale, assignments.get(worker))
+        decision.same_batches = same_batches
+        decision.weight = weight
+        decision.tally = tally
         if run.lockstep and (worker not in parts or parts[worker].rates != first.rates):
             decision.rates = first.rates
         if worker == leader:
@@ -305,8 +298,9 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
         )
 
 
-def _count_update(run: Run, parts: dict[str, Ready]) -> None:
-    progress, first = run.progress, next(iter(parts.values()))
+def _count_update(run: Run, parts: dict[str, m.Ready]) -> None:
+    progress = run.progress
+    first = next(iter(parts.values()))
     progress.step += 1
     progress.updates = [count + (number in first.optimizers) for number, count in enumerate(progress.updates)]
     run.recovery.has_copy, run.recovery.copying = False, None
@@ -316,21 +310,19 @@ def _count_update(run: Run, parts: dict[str, Ready]) -> None:
             run.commit.scores.append(ready.scores)
     if not first.point.after and first.point.call == len(progress.calls):
         call = progress.calls[-1]
-        call.last_step, call.tally = progress.step, tallied(call.tally, *(ready.tally for ready in parts.values()))
+        call.last_step = progress.step
+        call.tally = tallied(call.tally, *(ready.tally for ready in parts.values()))
     if run.lockstep:
         run.recovery.transfer = None
         if len(parts) < len(run.workers.admitted):
             for worker in run.workers.admitted:
                 if worker not in parts and worker not in run.workers.behind:
-                    run.set_behind(
-                        worker,
-                        "script",
-                        sat_out=run.workers.members[worker].point == first.point and not first.point.after,
-                    )
+                    sat_out = run.workers.members[worker].point == first.point and not first.point.after
+                    run.set_behind(worker, "script", sat_out)
 
 
-def _deal_next(run: Run, parts: dict[str, Ready]) -> dict[str, Assignment]:
-    """Uses up the round's leases. The next ones ride on the decision, which saves a round trip."""
+def _assign_next(run: Run, parts: dict[str, m.Ready]) -> dict[str, m.Assignment]:
+    """Uses up the round's leases. The next ones are sent with the decision, which saves a round trip."""
     leased = [worker for worker, ready in parts.items() if ready.assignment and leases.lease_of(run, worker)]
     if not leased:
         return {}

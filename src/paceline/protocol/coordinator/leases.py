@@ -1,4 +1,4 @@
-"""Deals the spans of the live `batches` call, and takes back those that were not used."""
+"""Assigns the spans of the live `batches` call, and takes back those that were not used."""
 
 from itertools import cycle, islice
 
@@ -12,32 +12,35 @@ from paceline.protocol.ledger import Span
 from paceline.protocol.messages import Assignment
 
 SHARED = ""
+"""The key of the lease that all workers hold together."""
 
 
 def lease_of(run: Run, worker: str) -> Lease | None:
+    """The lease that `worker` trains on: the shared one, or its own."""
     return run.data.leases.get(SHARED if run.shares_batches else worker)
 
 
 def assign(run: Run, workers: list[str]) -> dict[str, Assignment]:
-    """Something for each of `workers`, as far as the data goes."""
+    """An assignment for each of `workers`, as far as the data goes."""
     if run.shares_batches:
-        return _deal_slices(run, workers)
+        return _assign_slices(run, workers)
     if run.by_files:
-        return _deal_files(run, workers)
-    if run.spec.mode.period:
-        return _deal_periods(run, workers, run.spec.mode.period)
-    return {worker: whole for worker in workers if (whole := _deal_whole(run, worker))}
+        return _assign_files(run, workers)
+    if run.spec.mode.is_local:
+        return _assign_periods(run, workers)
+    return {worker: assignment for worker in workers if (assignment := _assign_span(run, worker))}
 
 
-def _deal_files(run: Run, workers: list[str]) -> dict[str, Assignment]:
+def _assign_files(run: Run, workers: list[str]) -> dict[str, Assignment]:
     """Each goes on in the file that it has. In lockstep, those that have one make up the batch between them."""
     assert run.data.spec is not None
-    mode, ledger = run.spec.mode, run.ledger
+    mode = run.spec.mode
+    ledger = run.ledger
     for worker in workers:
         if spans := run.data.reserved.pop(worker, None) or list(filter(None, [ledger.take(1)])):
             run.data.leases[worker] = Lease(run.number(), spans, {worker: None})
     leases = {worker: run.data.leases[worker] for worker in workers if worker in run.data.leases}
-    parts = 1 if mode.period else mode.quorum or len(leases)
+    parts = 1 if mode.is_local else mode.quorum or len(leases)
     return {
         worker: Assignment(
             lease.number,
@@ -49,22 +52,23 @@ def _deal_files(run: Run, workers: list[str]) -> dict[str, Assignment]:
     }
 
 
-def _deal_periods(run: Run, workers: list[str], period: int) -> dict[str, Assignment]:
-    """A batch for each local step, dealt in turns so that the end of the data is shared evenly."""
-    assert run.data.spec is not None
-    hands: dict[str, list[Span]] = {}
-    for worker in islice(cycle(workers), period * len(workers)):
+def _assign_periods(run: Run, workers: list[str]) -> dict[str, Assignment]:
+    """A batch for each local step, assigned in turns so that the end of the data is shared evenly."""
+    assert run.data.spec is not None and run.spec.mode.period is not None
+    batches: dict[str, list[Span]] = {}
+    for worker in islice(cycle(workers), run.spec.mode.period * len(workers)):
         if (span := run.ledger.take(run.data.spec.batch_size)) is None:
             break
-        hands.setdefault(worker, []).append(span)
-    for worker, spans in hands.items():
+        batches.setdefault(worker, []).append(span)
+    for worker, spans in batches.items():
         run.data.leases[worker] = Lease(run.number(), spans, {worker: None})
     return {
-        worker: Assignment(run.data.leases[worker].number, spans[0], more=spans[1:]) for worker, spans in hands.items()
+        worker: Assignment(run.data.leases[worker].number, spans[0], more=spans[1:])
+        for worker, spans in batches.items()
     }
 
 
-def _deal_slices(run: Run, workers: list[str]) -> dict[str, Assignment]:
+def _assign_slices(run: Run, workers: list[str]) -> dict[str, Assignment]:
     """One global batch, as a slice for each of `workers`."""
     assert run.data.spec is not None
     span = run.ledger.take(run.data.spec.batch_size)
@@ -78,7 +82,7 @@ def _deal_slices(run: Run, workers: list[str]) -> dict[str, Assignment]:
     }
 
 
-def _deal_whole(run: Run, worker: str) -> Assignment | None:
+def _assign_span(run: Run, worker: str) -> Assignment | None:
     """A span for `worker` alone, and more that it may prefetch."""
     assert run.data.spec is not None and run.spec.mode.quorum is not None
     size = -(-run.data.spec.batch_size // run.spec.mode.quorum)
@@ -88,7 +92,7 @@ def _deal_whole(run: Run, worker: str) -> Assignment | None:
     if not queue:
         if not run.data.reserved:
             return None
-        slowest, spans = next(iter(run.data.reserved.items()))  # They are in the order of their last deals.
+        slowest, spans = next(iter(run.data.reserved.items()))  # They are in the order of their last assignments.
         queue.append(spans.pop())
         if not spans:
             del run.data.reserved[slowest]
@@ -99,13 +103,14 @@ def _deal_whole(run: Run, worker: str) -> Assignment | None:
 
 
 def use_up(run: Run, worker: str, used: int | None = None) -> None:
-    """With `used`, only so many of its batches or examples; the others stay to be done."""
+    """Ends a lease as done. With `used`, only so many of its batches or examples are; the others stay to be done."""
     lease = run.data.leases.pop(SHARED if run.shares_batches else worker)
     if run.by_files:
         serial = run.ledger.serial(lease.spans[0])
         offset = run.ledger.within.pop(serial, 0)
         if used is not None:
-            run.ledger.within[serial], run.data.reserved[worker] = offset + used, lease.spans
+            run.ledger.within[serial] = offset + used
+            run.data.reserved[worker] = lease.spans
         return
     for span in [] if used is None else lease.spans[used:]:
         run.ledger.give_back(span)
@@ -121,6 +126,7 @@ def let_pass(run: Run, worker: str, number: int, used: int | None) -> None:
 
 
 def cancel(run: Run, holder: str) -> None:
+    """Returns the lease of `holder`, if it has one, to the ledger."""
     if lease := run.data.leases.pop(holder, None):
         for span in reversed(lease.spans):
             run.ledger.give_back(span)
@@ -138,7 +144,7 @@ def pause(run: Run, worker: str) -> None:
 
 
 def release(run: Run, worker: str) -> None:
-    """Takes back all that `worker` holds. A batch that it shared will be dealt again."""
+    """Takes back all that `worker` holds. A batch that it shared will be assigned again."""
     shared = run.data.leases.get(SHARED)
     if shared and worker in shared.holders and worker not in shared.passed:
         cancel(run, SHARED)
@@ -148,12 +154,15 @@ def release(run: Run, worker: str) -> None:
 
 
 def release_all(run: Run) -> None:
+    """Returns every lease and every reserved span to the ledger."""
     cancel(run, SHARED)
     for worker in [*run.data.leases, *run.data.reserved]:
         release(run, worker)
 
 
 def end_epoch(run: Run, epoch: int, length: int) -> None:
+    """A worker has found that `epoch` has only `length` positions. Forgets the spans beyond them."""
+
     def exists(span: Span) -> bool:
         return span.epoch != epoch or span.start < length
 

@@ -16,6 +16,8 @@ _REMEMBERED = 200
 
 
 class Machine(Struct):
+    """All that the coordinator knows of a job. `CoordinatorCore` and the simulator feed it events."""
+
     tasks: dict[str, TaskRecord] = {}
     names: dict[tuple[m.Role, int], str] = {}
     """Of `tasks`, by role and index."""
@@ -34,6 +36,7 @@ class Machine(Struct):
 
     @property
     def latest(self) -> Run | None:
+        """The newest session, live or not."""
         return next(reversed(self.runs.values()), None)
 
     @property
@@ -43,12 +46,14 @@ class Machine(Struct):
         return run if run and run.live else None
 
     def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
+        """Applies one event, and gives the replies that are due, each with the name of its task."""
         touched = self._apply(event)
         self._settle(touched)
         replies, self.replies = self.replies, []
         return replies
 
     def run_of(self, name: str) -> Run | None:
+        """The session of which a task is a member."""
         task = self.tasks.get(name)
         return None if task is None or task.session is None else self.runs[task.session]
 
@@ -60,10 +65,9 @@ class Machine(Struct):
             case m.Lost() if event.task in self.tasks:
                 run = self.run_of(event.task)
                 self._remove_task(event.task, event.why)
-            case m.LeftLoop() if (
-                run and event.task in run.workers.members and run.workers.members[event.task].point == event.point
-            ):
-                requests.move(run, event.task, m.ProgramPoint(event.point.call, True))
+            case m.LeftLoop() if run and (member := run.workers.members.get(event.task)):
+                if member.point == event.point:
+                    requests.move(run, event.task, m.ProgramPoint(event.point.call, True))
             case m.Withdraw() if run and self.servers and event.task in run.workers.members:
                 commits.on_withdraw(run, self.servers, event.task)
             case m.Absent(index=None):
@@ -74,7 +78,7 @@ class Machine(Struct):
                 self.absent = [*self.absent[-_REMEMBERED:], index]
                 self._stop_expecting(index)
             case m.Published() if self.servers:
-                self._dismiss_draining(saved_step=event.step)
+                self._release_draining(saved_step=event.step)
             case m.SessionFailed() if run:
                 run.fail(event.error, event.text)
             case m.Trace() if self.servers:
@@ -139,9 +143,11 @@ class Machine(Struct):
             self.replies.append((name, m.Reply(number, m.IndexTaken(theirs.host, theirs.pid))))
             return
         if self.servers is None:
-            self.first, self.servers = hello, Servers([None] * hello.servers, hello.copies)
+            self.first = hello
+            self.servers = Servers([None] * hello.servers, hello.copies)
             self.expected = {index: None for index in range(hello.workers) if index not in self.absent}
-        self.tasks[name], self.names[hello.role, hello.index] = TaskRecord(hello, number), name
+        self.tasks[name] = TaskRecord(hello, number)
+        self.names[hello.role, hello.index] = name
         if hello.role == "ps":
             self.servers.join(hello.index, name, hello.address)
         self._reply(name, m.Ok())
@@ -172,7 +178,8 @@ class Machine(Struct):
 
     def _open(self, name: str, request: m.Open) -> None:
         task = self.tasks[name]
-        index, run = task.hello.index, self.runs.get(request.session)
+        index = task.hello.index
+        run = self.runs.get(request.session)
         if run is None and request.session < max(self.runs, default=0):
             text = "The coordinator has lost its record of this session. Start the whole job again."
             self._reply(name, m.Refused("JobError", text))
@@ -184,7 +191,7 @@ class Machine(Struct):
             run.progress.updates = [0] * request.spec.optimizers
             self.expected = {}
         run.workers.expected.pop(index, None)
-        if 0 < run.spec.mode.ranks <= index:
+        if run.spec.mode.is_sharded and index >= run.spec.mode.ranks:
             text = f"Worker {index} cannot join, as the model is cut across {run.spec.mode.ranks} workers."
             self._reply(name, m.Refused("ClusterError", f"{text} Start the job again with more; it resumes."))
         elif refusal := run.failure or recovery.refusal_of_spec(run, index, request.spec.agreed):
@@ -194,25 +201,27 @@ class Machine(Struct):
                 self.expected[index] = None
             self._reply(name, refusal)
         else:
-            task.session, task.device = request.session, request.device
+            task.session = request.session
+            task.device = request.device
             task.steps = task.examples = task.sent = task.unpacked = 0
-            memory = None if run.recovery.history else request.journal_copy
+            journal_copy = None if run.recovery.history else request.journal_copy
             run.workers.members[name] = Member(
                 index,
                 request.gpu,
                 keeps_journal=request.keeps_journal,
-                journal_copy=memory,
+                journal_copy=journal_copy,
                 may_share=request.may_share,
             )
-            if memory and memory.stop_at is not None:
-                run.stop_at = memory.stop_at
+            if journal_copy and journal_copy.stop_at is not None:
+                run.stop_at = journal_copy.stop_at
             if run.directory is None or (index == 0 and not run.recovery.history):
                 run.directory = request.directory
             run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.data.spec is not None))
         self._flush(run)
 
     def _remove_member(self, name: str) -> None:
-        run, task = self.run_of(name), self.tasks[name]
+        run = self.run_of(name)
+        task = self.tasks[name]
         for waiting in self.opening.values():
             waiting.pop(name, None)
         task.session = None
@@ -222,27 +231,21 @@ class Machine(Struct):
         collectives.on_loss(run, task.hello.index)
         if run.failure or not run.recovery.history:
             self.expected[task.hello.index] = None
-        underway = (run.commit.round is not None, leases.SHARED in run.data.leases)
-        if run.commit.round and (
-            name in run.commit.round.parts or name in run.commit.round.awaited or name in run.commit.round.voted
-        ):
-            run.commit.round.voted.pop(name, None)
+        round_ = run.commit.round
+        underway = (round_ is not None, leases.SHARED in run.data.leases)
+        if round_ and (name in round_.parts or name in round_.awaited or name in round_.voted):
+            round_.voted.pop(name, None)
             commits.abort_round(run)
         if run.live:
             recovery.on_done(run, name, m.Next(m.END, "close"))
             leases.release(run, name)
         work.release(run, name)
         run.stop_waiting(name)
-        for table in (
-            run.workers.members,
-            run.workers.admitted,
-            run.workers.behind,
-            run.workers.running,
-            run.workers.ready,
-            run.workers.reducing_stats,
-        ):
+        workers = run.workers
+        for table in (workers.members, workers.admitted, workers.behind, workers.running, workers.ready):
             table.pop(name, None)
-        run.workers.collective_requests.pop(name, None)
+        workers.reducing_stats.pop(name, None)
+        workers.collective_requests.pop(name, None)
         # The others' gradients are affected only through those two, so many deaths at once cost one screening.
         if run.live and underway != (run.commit.round is not None, leases.SHARED in run.data.leases):
             commits.screen_all(run, self.servers)
@@ -266,7 +269,7 @@ class Machine(Struct):
         run = self.run
         if run and run.spec.mode.servers:
             commits.abort_round(run)
-            if not (self.servers.whole and run.recovery.initialized):
+            if not (self.servers.has_every_shard and run.recovery.initialized):
                 recovery.forget_state(run, self.servers)
                 commits.screen_all(run, self.servers)
 
@@ -276,6 +279,7 @@ class Machine(Struct):
             self.run.workers.expected.pop(index, None)
 
     def _settle(self, touched: Run | None) -> None:
+        """Makes every decision that the last event has made possible."""
         servers = self.servers
         if servers is None:
             return
@@ -303,18 +307,16 @@ class Machine(Struct):
         if servers.slots:
             if self.run is None:
                 servers.end_generation()
-            self._dismiss_draining(saved_step=-1)
+            self._release_draining(saved_step=-1)
             for name, records in servers.deliveries():
                 self._reply(name, records)
 
-    def _dismiss_draining(self, saved_step: int) -> None:
+    def _release_draining(self, saved_step: int) -> None:
         """A server that was told to stop goes once its shards are safe, or cannot be made so."""
         assert self.servers is not None
         run = self.run
-        needed, step = (
-            run and run.spec.directory and run.recovery.initialized and run.donor,
-            run.progress.step if run else 0,
-        )
+        needed = run and run.spec.directory and run.recovery.initialized and run.donor
+        step = run.progress.step if run else 0
         for index, server in enumerate(self.servers.slots):
             if not (server and server.draining):
                 continue
@@ -326,19 +328,22 @@ class Machine(Struct):
                 self._remove_task(server.name, "left")
 
     def _flush(self, run: Run) -> None:
+        """Turns a session's answers into replies, each with its worker's view."""
         assert self.servers is not None
         if not run.answers:
             return
-        answers, run.answers, viewer = run.answers, [], requests.ViewBuilder(run, self.servers)
+        answers, run.answers = run.answers, []
+        views = requests.ViewBuilder(run, self.servers)
         for name, answer in answers:
             if name not in run.workers.members:
                 continue
             if isinstance(answer, m.Decision) and answer.reason is None:
                 task = self.tasks[name]
-                task.steps, task.examples, task.offered = task.steps + 1, task.examples + task.offered, 0
+                task.steps += 1
+                task.examples, task.offered = task.examples + task.offered, 0
             run.workers.members[name].step = answer.step if isinstance(answer, m.End) else run.progress.step
             run.workers.members[name].told_to_stop |= run.stopped
-            self._reply(name, answer, viewer.view(name))
+            self._reply(name, answer, views.view(name))
 
     def _reply(self, name: str, answer: m.Answer, view: m.View | None = None) -> None:
         task = self.tasks[name]

@@ -10,28 +10,29 @@ _OUTSTANDING = 3
 """How many pieces a worker may have made that the receiver has not taken."""
 
 
-def on_stream(run: Run, worker: str, stream: Predict) -> None:
-    if prediction := run.work.predictions.get(stream.key):
-        _take_note(run, prediction, worker, stream)
-    _enqueue(run, worker, stream)
+def on_predict(run: Run, worker: str, request: Predict) -> None:
+    """Records what `worker` has made or taken, and queues it for its next answer."""
+    if prediction := run.work.predictions.get(request.key):
+        _record_progress(run, prediction, worker, request)
+    _enqueue(run, worker, request)
 
 
-def _take_note(run: Run, prediction: SharedPrediction, worker: str, stream: Predict) -> None:
-    if (piece := prediction.taken.pop(worker, None)) is not None and stream.made is not None:
-        prediction.made[piece] = (worker, stream.made)
-    if stream.pieces is not None and stream.version == prediction.version:
-        prediction.pieces = stream.pieces if prediction.pieces is None else min(prediction.pieces, stream.pieces)
-    if worker == prediction.receiver and stream.cursor is not None:
-        prediction.cursor = stream.cursor
-        for maker, _ in [prediction.made.pop(piece) for piece in list(prediction.made) if piece < stream.cursor]:
+def _record_progress(run: Run, prediction: SharedPrediction, worker: str, request: Predict) -> None:
+    if (piece := prediction.taken.pop(worker, None)) is not None and request.made is not None:
+        prediction.made[piece] = (worker, request.made)
+    if request.pieces is not None and request.version == prediction.version:
+        prediction.pieces = request.pieces if prediction.pieces is None else min(prediction.pieces, request.pieces)
+    if worker == prediction.receiver and request.cursor is not None:
+        prediction.cursor = request.cursor
+        for maker, _ in [prediction.made.pop(piece) for piece in list(prediction.made) if piece < request.cursor]:
             if isinstance(waiting := run.work.working.get(maker), Predict):
                 _enqueue(run, maker, waiting)
 
 
-def _enqueue(run: Run, worker: str, stream: Predict) -> None:
-    prediction = run.work.predictions.get(stream.key)
+def _enqueue(run: Run, worker: str, request: Predict) -> None:
+    prediction = run.work.predictions.get(request.key)
     role = prediction and (worker == prediction.receiver, len(_full_slots(prediction, worker)) < _OUTSTANDING)
-    run.work.queues.put(worker, stream.key, stream.version, stream.step, worker in run.workers.admitted, role)
+    run.work.queues.put(worker, request.key, request.version, request.step, worker in run.workers.admitted, role)
 
 
 def _full_slots(prediction: SharedPrediction, worker: str) -> set[int]:
@@ -39,7 +40,7 @@ def _full_slots(prediction: SharedPrediction, worker: str) -> set[int]:
 
 
 def release(run: Run, worker: str) -> None:
-    """A flow ends with its receiver. Those who wait then begin another."""
+    """Forgets a worker's piece. A prediction ends with its receiver, and those who wait then begin another."""
     run.work.predictions = {
         key: prediction for key, prediction in run.work.predictions.items() if prediction.receiver != worker
     }
@@ -47,15 +48,16 @@ def release(run: Run, worker: str) -> None:
         prediction.taken.pop(worker, None)
 
 
-def begin(run: Run, worker: str, stream: Predict) -> Answer:
-    assert stream.version is not None
-    run.work.predictions[stream.key] = SharedPrediction(worker, stream.version, stream.pieces)
+def begin(run: Run, worker: str, request: Predict) -> Answer:
+    """Starts a prediction, with `worker` as its receiver."""
+    assert request.version is not None
+    run.work.predictions[request.key] = SharedPrediction(worker, request.version, request.pieces)
     return ReceiveOutputs()
 
 
-def answer(prediction: SharedPrediction, worker: str, stream: Predict) -> Answer | None:
-    """No worker gets far ahead of the receiver, which bounds the memory that outputs take."""
-    if prediction.cursor is None or prediction.version != stream.version:
+def answer(prediction: SharedPrediction, worker: str, request: Predict) -> Answer | None:
+    """A piece to make or to take, or None to wait. No worker gets far ahead of the receiver, which bounds memory."""
+    if prediction.cursor is None or prediction.version != request.version:
         return None
     receives = worker == prediction.receiver
     if receives and prediction.pieces is not None and prediction.cursor >= prediction.pieces:

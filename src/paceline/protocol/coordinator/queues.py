@@ -22,16 +22,20 @@ class Queues(Struct):
             self.queues.setdefault(kind, {})[worker] = None
 
     def drop(self, worker: str) -> None:
+        """Takes `worker` out of its queue, if it is in one."""
         if (kind := self.kinds.pop(worker, None)) is not None:
             del self.queues[kind][worker]
             if not self.queues[kind]:
                 del self.queues[kind]
 
     def heads(self) -> list[str]:
+        """The first worker of each queue."""
         return [next(iter(queue)) for queue in self.queues.values()]
 
     def head_of(self, worker: str | None) -> str | None:
+        """The first of the queue that `worker` is in; None if it is in none."""
         return next(iter(self.queues[self.kinds[worker]])) if worker in self.kinds else None
 
     def everyone(self, heads: Iterable[str]) -> list[str]:
+        """All workers in the queues of these heads."""
         return [worker for head in heads for worker in self.queues[self.kinds[head]]]

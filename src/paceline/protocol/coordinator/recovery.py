@@ -1,18 +1,19 @@
 """Gives a session its state: at its start, after a loss, and to each worker that joins or falls behind.
 
-All are the same two moves. A founder restores the state if nobody has it. Then a donor leaves a
-parcel, and those who are behind take it over.
+All take the same two steps. If nobody has the state, one worker initializes it. Then a worker that
+has it, the donor, sends it, and those who are behind load it.
 """
 
 from paceline.protocol.coordinator import collectives, journal_copies, leases
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import StateTransfer
+from paceline.protocol.journal import Progress
 from paceline.protocol.messages import END, Initialize, Initialized, LoadState, Next, Ok, Refused, SendState
 
 
 def forget_state(run: Run, servers: Servers) -> None:
-    """The shared state is lost."""
+    """The shared state is lost, so the session has to be initialized again."""
     run.recovery.initialized = False
     run.recovery.initializer = run.recovery.transfer = run.recovery.copying = run.recovery.finalizing = None
     leases.release_all(run)
@@ -20,33 +21,26 @@ def forget_state(run: Run, servers: Servers) -> None:
 
 
 def initialize(run: Run, servers: Servers) -> bool:
-    """Asks a founder to restore the state, once the listed tasks are there."""
-    if (
-        run.recovery.initializer
-        or run.workers.expected
-        or not run.workers.waiting
-        or (run.spec.mode.servers and servers.missing)
-    ):
+    """Tells one worker to initialize the state, once the listed tasks are there. Says whether it did."""
+    workers = run.workers
+    recovery = run.recovery
+    if recovery.initializer or workers.expected or not workers.waiting or (run.spec.mode.servers and servers.missing):
         return False
-    if not run.recovery.history and (
-        len(run.workers.waiting) < len(run.workers.members) or collectives.missing_workers(run)
-    ):
+    if not recovery.history and (len(workers.waiting) < len(workers.members) or collectives.missing_workers(run)):
         return False
-    if not run.recovery.history or not run.workers.admitted:
-        if not run.recovery.history:
-            journal_copies.recall(run)
-        for worker in sorted(run.workers.waiting, key=lambda worker: run.workers.members[worker].index):
+    if not recovery.history or not workers.admitted:
+        if not recovery.history:
+            journal_copies.restore(run)
+        for worker in sorted(workers.waiting, key=lambda worker: workers.members[worker].index):
             run.admit(worker)
     initializer = run.donor or run.chief
     assert initializer is not None
-    if initializer not in run.workers.waiting:
+    if initializer not in workers.waiting:
         return False
     if run.spec.mode.servers:
         servers.begin_generation()
-    run.recovery.initializer = (initializer, run.number())
-    run.answer(
-        initializer, Initialize(run.recovery.initializer[1], run.progress.step if run.recovery.history else None)
-    )
+    recovery.initializer = (initializer, run.number())
+    run.answer(initializer, Initialize(recovery.initializer[1], run.progress.step if recovery.history else None))
     return True
 
 
@@ -54,60 +48,69 @@ def copy_missing_shards(run: Run, servers: Servers) -> bool:
     """Starts the copies that are missing, but not during a round, whose gradients they would lack."""
     index = servers.index
     if servers.copies > 1 and run.recovery.initialized and run.commit.round is None:
-        servers.refill()
+        servers.start_missing_copies()
     return servers.index > index
 
 
-def on_initialized(run: Run, worker: str, restored: Initialized) -> None:
-    if run.recovery.initializer == (worker, restored.command_id):
-        run.recovery.initialized, run.recovery.initializer, run.recovery.has_copy = True, None, True
+def on_initialized(run: Run, worker: str, initialized: Initialized) -> None:
+    """The session has its state, unless the command was given up meanwhile."""
+    if run.recovery.initializer == (worker, initialized.command_id):
+        run.recovery.initializer = None
+        run.recovery.initialized = run.recovery.has_copy = True
         run.workers.behind.pop(worker, None)
-        if restored.progress is not None:
-            steps_lost = restored.progress.step != run.progress.step or not run.recovery.history
-            if steps_lost:  # Otherwise the journal stands, with the calls that it has gained since.
-                run.progress, run.hook_state = restored.progress, None
-            run.recovery.history, run.recovery.initialized_at, run.data.spec = (
-                run.recovery.history + 1,
-                run.progress.step,
-                None,
-            )
-            for other in run.workers.admitted:
-                if other != worker:
-                    run.set_behind(other, "model")
-            run.commit.scores = []
-            for member in run.workers.members.values():
-                member.command = 0
-            if steps_lost and any(_is_past_return(run, member) for member in run.workers.members):
-                run.fail(
-                    "RestartRequired",
-                    f"The job went back to the checkpoint of step {run.progress.step}, which lies before the "
-                    "`batches` call that this script is in. Start the script again; it will resume from there.",
-                )
+        if initialized.progress is not None:
+            _begin_history(run, worker, initialized.progress)
     run.answer(worker, run.failure or Ok())
 
 
-def _is_past_return(run: Run, worker: str) -> bool:
+def _begin_history(run: Run, initializer: str, progress: Progress) -> None:
+    """The state is new or a checkpoint's, so every other worker has to load it."""
+    steps_lost = progress.step != run.progress.step or not run.recovery.history
+    if steps_lost:  # Otherwise the journal stands, with the calls that it has gained since.
+        run.progress = progress
+        run.hook_state = None
+    run.recovery.history += 1
+    run.recovery.initialized_at = run.progress.step
+    run.data.spec = None
+    for other in run.workers.admitted:
+        if other != initializer:
+            run.set_behind(other, "model")
+    run.commit.scores = []
+    for member in run.workers.members.values():
+        member.command = 0
+    if steps_lost and any(_cannot_roll_back(run, member) for member in run.workers.members):
+        run.fail(
+            "RestartRequired",
+            f"The job went back to the checkpoint of step {run.progress.step}, which lies before the "
+            "`batches` call that this script is in. Start the script again; it will resume from there.",
+        )
+
+
+def _cannot_roll_back(run: Run, worker: str) -> bool:
     """A script cannot be rewound, so one that has left a call cannot train on the rest of its data."""
     if run.workers.members[worker].told_to_stop and not run.stopped:
         return True  # It may have left a loop on hearing that.
-    point, calls = run.workers.members[worker].point, run.progress.calls
+    point = run.workers.members[worker].point
+    calls = run.progress.calls
     left = point.call - (not point.after)
     return point == END or left > len(calls) or (left == len(calls) > 0 and not calls[-1].ledger.empty)
 
 
 def on_done(run: Run, worker: str, request: Next) -> None:
-    """Takes note of the duty that a worker says it has carried out."""
-    member, command_id = run.workers.members[worker], request.done
-    if run.recovery.initializer and run.recovery.initializer[0] == worker:
-        run.recovery.initializer = None
-    if run.recovery.finalizing == worker:
-        run.recovery.finalizing = None
-    if run.recovery.copying and run.recovery.copying[0] == worker:
-        run.recovery.has_copy, run.recovery.copying = run.recovery.copying[1] == command_id, None
-    if run.recovery.transfer and run.recovery.transfer.donor == worker and not run.recovery.transfer.left:
-        run.recovery.transfer.left = True
-        if run.recovery.transfer.command_id != command_id:
-            run.recovery.transfer = None
+    """Records the command that a worker says it has carried out. Any other that it had is given up."""
+    recovery = run.recovery
+    member = run.workers.members[worker]
+    command_id = request.done
+    if recovery.initializer and recovery.initializer[0] == worker:
+        recovery.initializer = None
+    if recovery.finalizing == worker:
+        recovery.finalizing = None
+    if recovery.copying and recovery.copying[0] == worker:
+        recovery.has_copy, recovery.copying = recovery.copying[1] == command_id, None
+    if recovery.transfer and recovery.transfer.donor == worker and not recovery.transfer.is_sent:
+        recovery.transfer.is_sent = True
+        if recovery.transfer.command_id != command_id:
+            recovery.transfer = None
     if request.needs_model and worker in run.workers.admitted:
         run.set_behind(worker, "model")
     elif member.command and member.command == command_id and worker in run.workers.behind:
@@ -117,15 +120,15 @@ def on_done(run: Run, worker: str, request: Next) -> None:
     member.command = 0
 
 
-def hand_over(run: Run, servers: Servers, receivers: list[str]) -> bool:
-    """Takes the next move that brings the queues of `receivers` up to date; says whether it moved."""
+def transfer_state(run: Run, servers: Servers, receivers: list[str]) -> bool:
+    """Gives the next command that brings the queues of `receivers` up to date, and says whether it did."""
     donor = run.donor
     if donor is None:
         return _promote(run, servers, receivers)
-    lives_on_workers = not run.spec.mode.servers or run.spec.mode.period is not None
+    lives_on_workers = not run.spec.mode.servers or run.spec.mode.is_local
     model = lives_on_workers and any(run.workers.behind.get(worker) != "script" for worker in receivers)
     transfer = run.recovery.transfer
-    if transfer and not transfer.left:
+    if transfer and not transfer.is_sent:
         return False
     if transfer is None or (model and not transfer.model):
         if donor not in run.workers.waiting:
@@ -135,20 +138,16 @@ def hand_over(run: Run, servers: Servers, receivers: list[str]) -> bool:
         return True
     for worker in run.workers.wait_queues.everyone(receivers):
         run.admit(worker)
-        # One that only wants a look, from an earlier place, will need the script's state again.
-        _catch_up(
-            run,
-            worker,
-            transfer.command_id,
-            for_good=run.workers.waiting[worker].wants != "look" or run.workers.members[worker].point >= transfer.point,
-        )
+        # One that only wants a look, from an earlier point, will need the script's state again.
+        is_early = run.workers.waiting[worker].wants == "look" and run.workers.members[worker].point < transfer.point
+        _send_load_state(run, worker, transfer.command_id, makes_current=not is_early)
     run.recovery.transfer = None
     return True
 
 
-def _catch_up(run: Run, worker: str, transfer: int | None, for_good: bool) -> None:
+def _send_load_state(run: Run, worker: str, transfer: int | None, makes_current: bool) -> None:
     member = run.workers.members[worker]
-    member.command, member.load_makes_current = run.number(), for_good
+    member.command, member.load_makes_current = run.number(), makes_current
     run.answer(worker, LoadState(member.command, transfer))
 
 
@@ -157,26 +156,25 @@ def _promote(run: Run, servers: Servers, receivers: list[str]) -> bool:
 
     A checkpoint does better than the model alone if the script has state.
     """
-    if any(member.command for member in run.workers.members.values()):
+    workers = run.workers
+    if any(member.command for member in workers.members.values()):
         return False
-    heirs = [worker for worker in run.workers.admitted if run.workers.members[worker].sat_out]
-    if not heirs and not (run.spec.stateful and run.spec.directory):
-        heirs = (
-            receivers
-            if run.spec.mode.servers
-            else [w for w in run.workers.admitted if run.workers.behind[w] == "script"]
-        )
-    if not heirs:
+    candidates = [worker for worker in workers.admitted if workers.members[worker].sat_out]
+    if not candidates and not (run.spec.stateful and run.spec.directory):
+        with_model = (worker for worker in workers.admitted if workers.behind[worker] == "script")
+        candidates = receivers if run.spec.mode.servers else list(with_model)
+    if not candidates:
         forget_state(run, servers)
         return True
-    if heirs[0] not in run.workers.waiting:
+    if candidates[0] not in workers.waiting:
         return False
-    run.admit(heirs[0])
-    _catch_up(run, heirs[0], None, for_good=True)
+    run.admit(candidates[0])
+    _send_load_state(run, candidates[0], None, makes_current=True)
     return True
 
 
 def refusal_of_spec(run: Run, index: int, agreed: dict[str, str]) -> Refused | None:
+    """The error for worker `index`, if it describes the session unlike the first worker."""
     ours = run.spec.agreed
     for key in ours | agreed:
         if ours.get(key) != agreed.get(key):

@@ -1,4 +1,4 @@
-"""A seated worker's dealings with its session: where each request goes, and the view that comes back."""
+"""Routes a member's requests to the modules that decide them, and builds the view that goes with each answer."""
 
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator import boundaries, commits, journal_copies, leases, recovery, speculation, work
@@ -10,6 +10,7 @@ _BESIDE_WORK = (m.Work, m.TakeSnapshot, m.Stop, m.HookState, m.Epochs, m.Collect
 
 
 def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> None:
+    """Handles a request from a member of `run`. The answer may come now, or after later events."""
     # A new request replaces one that its sender has stopped waiting for.
     if run.stop_waiting(name) and name in run.workers.admitted:
         run.workers.running[name] = None
@@ -25,7 +26,7 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             move(run, name, body.point)
             commits.on_ready(run, servers, name, body)
         case m.AllReduceStats():
-            commits.on_pool(run, name, body)
+            commits.on_reduce_stats(run, name, body)
         case m.CollectiveRequest() if run.closed:
             run.answer(name, run.closed)
         case m.CollectiveRequest():
@@ -81,6 +82,7 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
 
 
 def move(run: Run, name: str, point: m.ProgramPoint) -> None:
+    """Records where a worker's script is. One that has moved on gives its leases back, unless a round has them."""
     member = run.workers.members[name]
     if point != member.point:
         member.point = point
@@ -92,15 +94,20 @@ class ViewBuilder:
     """Makes the views for one event's answers. What they have in common is worked out once."""
 
     def __init__(self, run: Run, servers: Servers) -> None:
-        self._run, self._servers = run, servers
+        self._run = run
+        self._servers = servers
         self._leader = run.leader if run.live else None
-        self._guess = speculation.guess(run)
+        self._assumed_weight = speculation.weight_to_assume(run)
         self._boundaries: dict[m.ProgramPoint, bool] = {}
         self._deltas: dict[tuple[int, int, int], JournalDelta] = {}
 
     def view(self, name: str) -> m.View:
-        run, servers, leader = self._run, self._servers, name == self._leader
-        progress, member, current = run.progress, run.workers.members[name], run.is_current(name)
+        """The session as worker `name` should see it."""
+        run, servers = self._run, self._servers
+        progress = run.progress
+        member = run.workers.members[name]
+        leader = name == self._leader
+        current = run.is_current(name)
         return m.View(
             progress.step,
             progress.updates,
@@ -118,7 +125,7 @@ class ViewBuilder:
             stop_at=run.stop_at,
             tally=progress.calls[member.point.call - 1].tally if 0 < member.point.call <= len(progress.calls) else [],
             delta=journal_copies.delta_for(run, member, self._deltas),
-            assumed_weight=self._guess,
+            assumed_weight=self._assumed_weight,
         )
 
     def _needs_boundary(self, point: m.ProgramPoint) -> bool:

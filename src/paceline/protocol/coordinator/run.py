@@ -1,5 +1,8 @@
 """The coordinator's state for one session, and the changes that keep its parts consistent."""
 
+from collections.abc import Collection
+from itertools import chain
+
 from msgspec import Struct, field
 
 from paceline.protocol.coordinator.state import CommitState, DataState, Lag, RecoveryState, Workers, WorkState
@@ -32,47 +35,57 @@ class Run(Struct):
 
     @property
     def lockstep(self) -> bool:
+        """Every update waits for all workers."""
         return self.spec.mode.is_lockstep
 
     @property
     def shares_batches(self) -> bool:
+        """The workers have one lease between them, and each trains on a slice of it."""
         return self.spec.mode.slices_batches and not self.by_files
 
     @property
     def by_files(self) -> bool:
+        """The live call's positions are files, each of which one worker reads."""
         return self.data.spec is not None and self.data.spec.by_files
 
     @property
     def settled_directory(self) -> str | None:
+        """None while worker 0, whose name for the directory counts, may still come."""
         return None if 0 in self.workers.expected else self.directory
 
     @property
     def live(self) -> bool:
+        """The session has neither closed nor failed."""
         return self.closed is None and self.failure is None
 
     @property
     def must_restart(self) -> bool:
+        """The session has failed in a way that starting the scripts again will mend."""
         return self.failure is not None and self.failure.error == "RestartRequired"
 
     @property
     def stopped(self) -> bool:
+        """A stop was requested, and its step has been reached."""
         return self.stop_at is not None and self.progress.step >= self.stop_at
 
     @property
     def takes_updates(self) -> bool:
         """A stop that is not for an exact step lets in the local steps that workers have taken already."""
-        return not self.stopped or (self.stop_at == 0 and self.spec.mode.period is not None)
+        return not self.stopped or (self.stop_at == 0 and self.spec.mode.is_local)
 
     @property
     def ledger(self) -> Ledger:
+        """Of the latest `batches` call."""
         return self.progress.calls[-1].ledger
 
     @property
     def chief(self) -> str | None:
+        """The most senior admitted worker."""
         return next(iter(self.workers.admitted), None)
 
     @property
     def leader(self) -> str | None:
+        """The worker that runs the chief's hooks: the chief, unless it is behind or closing."""
         for worker in self.workers.admitted:
             if worker not in self.workers.behind and self.workers.members[worker].point != END:
                 return worker
@@ -80,50 +93,63 @@ class Run(Struct):
 
     @property
     def donor(self) -> str | None:
-        """The most senior member whose state is the session's."""
+        """The most senior worker whose state is the session's. It sends that to those who are behind."""
         return next((worker for worker in self.workers.admitted if worker not in self.workers.behind), None)
 
+    @property
+    def unanswered(self) -> tuple[Collection[str], ...]:
+        """The workers that wait for an answer, by their kind of request. A round has those that have voted."""
+        workers = self.workers
+        return workers.waiting, workers.ready, self.work.working, workers.reducing_stats, workers.collective_requests
+
     def is_current(self, worker: str) -> bool:
+        """Whether `worker` is admitted and has the session's state."""
         return worker in self.workers.admitted and worker not in self.workers.behind
 
     def needs_boundary(self, point: ProgramPoint) -> bool:
-        """Whether someone has to join or catch up before the step after `place`."""
+        """Whether someone has to join or catch up before the step after `point`."""
+        workers = self.workers
+        joining = (head for head in workers.wait_queues.heads() if head not in workers.admitted)
         return (
             not self.recovery.initialized
-            or any(self.workers.members[worker].point <= point for worker in self.workers.behind)
-            or any(
-                head not in self.workers.admitted and self.workers.waiting[head].point <= point
-                for head in self.workers.wait_queues.heads()
-            )
+            or any(workers.members[worker].point <= point for worker in workers.behind)
+            or any(workers.waiting[head].point <= point for head in joining)
         )
 
     def number(self) -> int:
+        """A new id for a lease, a round, a group or a command."""
         self.counter += 1
         return self.counter
 
     def start_waiting(self, worker: str, request: Next) -> None:
-        self.workers.waiting[worker] = request
-        self.workers.running.pop(worker, None)
-        standing, has_caught_up = (worker in self.workers.admitted, self.workers.behind.get(worker)), bool(request.done)
-        self.workers.wait_queues.put(worker, standing, request.point, request.wants, request.data, has_caught_up)
+        """Puts `worker` in the queue of those who would get the same answer."""
+        workers = self.workers
+        workers.waiting[worker] = request
+        workers.running.pop(worker, None)
+        standing = (worker in workers.admitted, workers.behind.get(worker))
+        workers.wait_queues.put(worker, standing, request.point, request.wants, request.data, bool(request.done))
 
     def stop_waiting(self, worker: str) -> bool:
-        """Says whether it was parked."""
+        """Takes `worker` out of the wait queues, and says whether it was in one."""
         if self.workers.waiting.pop(worker, None) is None:
             return False
         self.workers.wait_queues.drop(worker)
         return True
 
     def stop_working(self, worker: str) -> None:
+        """Forgets that `worker` waits for a piece of shared work."""
         if self.work.working.pop(worker, None):
             self.work.queues.drop(worker)
 
-    def set_behind(self, worker: str, how: Lag, sat_out: bool = False) -> None:
-        self.workers.behind[worker], self.workers.members[worker].sat_out = how, sat_out
+    def set_behind(self, worker: str, lag: Lag, sat_out: bool = False) -> None:
+        """Records what `worker` lacks, and moves it to the matching queue if it waits."""
+        self.workers.behind[worker] = lag
+        self.workers.members[worker].sat_out = sat_out
         if request := self.workers.waiting.get(worker):
             self.start_waiting(worker, request)
 
     def answer(self, worker: str, answer: Answer) -> None:
+        """Queues the reply to `worker`, which then counts as running and no longer as waiting for anything."""
         self.stop_waiting(worker)
         self.stop_working(worker)
         self.workers.ready.pop(worker, None)
@@ -134,6 +160,7 @@ class Run(Struct):
         self.answers.append((worker, answer))
 
     def admit(self, worker: str) -> None:
+        """Lets a member take part in steps. It lacks the model until it has loaded the state."""
         if worker not in self.workers.admitted:
             self.workers.admitted[worker] = None
             self.set_behind(worker, "model")
@@ -145,17 +172,9 @@ class Run(Struct):
         self.failure = Refused(error, text)
         voted = self.commit.round.voted if self.commit.round else {}
         self.commit.round = None
-        for worker in dict.fromkeys(
-            [
-                *self.workers.waiting,
-                *self.workers.ready,
-                *self.work.working,
-                *self.workers.reducing_stats,
-                *self.workers.collective_requests,
-                *voted,
-            ]
-        ):
+        for worker in dict.fromkeys(chain(*self.unanswered, voted)):
             self.answer(worker, self.failure)
 
     def name(self, worker: str) -> str:
+        """As messages call it, such as "worker 2"."""
         return f"worker {self.workers.members[worker].index}"

@@ -6,6 +6,8 @@ from paceline.protocol.messages import CopyShard, Drop, FetchLog, Record, Record
 
 
 class Server(Struct):
+    """One live parameter server, and how far it has followed the log."""
+
     name: str
     address: str
     acknowledged: int
@@ -16,36 +18,40 @@ class Server(Struct):
 
 
 class Servers(Struct):
-    """Shard `s` belongs on servers `s` to `s + copies - 1`, counted round."""
+    """The job's servers, by index, and their log. Shard `s` belongs on `copies` servers from `s` on, wrapping round."""
 
     slots: list[Server | None]
     copies: int
     generation: int = 0
     holders: list[list[int]] = []
-    refills: dict[int, tuple[int, int]] = {}
-    """Shard and target, by the index of their Refill record."""
+    shard_copies: dict[int, tuple[int, int]] = {}
+    """Shard and target, by the index of their CopyShard record."""
     log: list[Record] = []
     """The records that some server has yet to acknowledge."""
     index: int = 0
     """Of the last record."""
     widened: int = 0
-    """The last roster version that added a target. A gradient staged before it has missed that target."""
+    """The last shard map version that added a copy's target. A gradient staged before it has missed that server."""
     shard_map: ShardMap = ShardMap(0, 0, [], [], [], [])
 
     @property
     def missing(self) -> list[int]:
+        """The indices at which no server runs."""
         return [index for index, server in enumerate(self.slots) if server is None]
 
     @property
-    def whole(self) -> bool:
+    def has_every_shard(self) -> bool:
+        """Each shard is whole on at least one server."""
         return bool(self.holders) and all(self.holders)
 
     def append(self, record: Record) -> None:
+        """Adds a record to the log. With no server to read it, it is only counted."""
         self.index += 1
         if any(self.slots):
             self.log.append(record)
 
     def snapshot(self, reader: str, optimizer: bool) -> None:
+        """Has the servers keep their present state for `reader`."""
         self.append(Snapshot(reader, optimizer, self.sources))
 
     @property
@@ -54,52 +60,57 @@ class Servers(Struct):
         return [self.shard_map.names[holders[0]] for holders in self.holders]
 
     def begin_generation(self) -> None:
-        """Empties every server, for a founder to fill."""
+        """Empties every server, for the initializer to fill."""
         self.generation += 1
         self.append(Reset(self.generation))
-        self.holders = [self._homes(shard) for shard in range(len(self.slots))]
-        self.refills = {}
+        self.holders = [self._intended_holders(shard) for shard in range(len(self.slots))]
+        self.shard_copies = {}
         self._publish()
 
     def end_generation(self) -> None:
+        """Empties every server, if they hold a model."""
         if self.holders:
             self.generation += 1
             self.append(Reset(self.generation))
-            self.holders, self.refills = [], {}
+            self.holders, self.shard_copies = [], {}
             self._publish()
 
     def join(self, index: int, name: str, address: str) -> None:
+        """Adds an empty server, which follows the log from its present end."""
         self.slots[index] = Server(name, address, self.index)
         self._publish()
 
     def lose(self, index: int) -> None:
+        """Removes a server, with the shards that it held."""
         server, self.slots[index] = self.slots[index], None
         assert server is not None
         self.holders = [[holder for holder in holders if holder != index] for holders in self.holders]
-        self.refills = {}  # It may have been a source, so they all start again.
+        self.shard_copies = {}  # It may have been a source, so they all start again.
         self.append(Drop(server.name, None))
         self._trim()
         self._publish()
 
-    def refill(self) -> None:
+    def start_missing_copies(self) -> None:
         """Starts a copy of each shard that a live server should hold and does not."""
         for shard, holders in enumerate(self.holders):
-            for target in self._homes(shard):
+            for target in self._intended_holders(shard):
                 server, source = self.slots[target], self.slots[holders[0]]
-                if server and source and target not in holders and (shard, target) not in self.refills.values():
+                if server and source and target not in holders and (shard, target) not in self.shard_copies.values():
                     self.append(CopyShard(shard, source.name, source.address, server.name))
-                    self.refills[self.index] = (shard, target)
+                    self.shard_copies[self.index] = (shard, target)
                     self._publish()
                     self.widened = self.shard_map.version
 
     def fetch(self, index: int, request: FetchLog) -> None:
+        """Records what a server has applied and copied, and that it waits for more records."""
         server = self.slots[index]
         assert server is not None
         server.acknowledged = max(server.acknowledged, request.after)
-        server.fetching, server.draining = True, request.draining
+        server.fetching = True
+        server.draining = request.draining
         for record in request.filled:
-            if record in self.refills:
-                shard, target = self.refills.pop(record)
+            if record in self.shard_copies:
+                shard, target = self.shard_copies.pop(record)
                 self.holders[shard].append(target)
                 self._publish()
         self._trim()
@@ -110,19 +121,16 @@ class Servers(Struct):
         return all(staying.intersection(holders) for holders in self.holders)
 
     def deliveries(self) -> list[tuple[str, Records]]:
+        """The new records for each server that waits for some. Those servers then count as answered."""
         due = []
         for server in self.slots:
             if server and server.fetching and server.acknowledged < self.index:
                 server.fetching = False
-                due.append(
-                    (
-                        server.name,
-                        Records(server.acknowledged + 1, self.log[server.acknowledged - self.index :]),
-                    )
-                )
+                records = self.log[server.acknowledged - self.index :]
+                due.append((server.name, Records(server.acknowledged + 1, records)))
         return due
 
-    def _homes(self, shard: int) -> list[int]:
+    def _intended_holders(self, shard: int) -> list[int]:
         return [(shard + offset) % len(self.slots) for offset in range(self.copies)]
 
     def _trim(self) -> None:
@@ -136,5 +144,8 @@ class Servers(Struct):
             [server.address if server else None for server in self.slots],
             [server.name if server else None for server in self.slots],
             [holders.copy() for holders in self.holders],
-            [[target for of, target in self.refills.values() if of == shard] for shard in range(len(self.holders))],
+            [
+                [target for of, target in self.shard_copies.values() if of == shard]
+                for shard in range(len(self.holders))
+            ],
         )

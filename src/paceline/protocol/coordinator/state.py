@@ -138,7 +138,7 @@ class StateTransfer(Struct):
     donor: str
     point: m.ProgramPoint
     model: bool
-    left: bool = False
+    is_sent: bool = False
     """The donor has left it in the blob store."""
 
 

@@ -13,6 +13,8 @@ _NAMED = 4
 
 
 class TaskStatus(Struct):
+    """One worker or server in a `Status`."""
+
     role: str
     index: int
     host: str
@@ -28,6 +30,8 @@ class TaskStatus(Struct):
 
 
 class Fault(Struct):
+    """Something that went wrong with a task, and when."""
+
     time: float
     step: int
     role: str
@@ -36,6 +40,8 @@ class Fault(Struct):
 
 
 class Status(Struct):
+    """A job at one moment, as `paceline status` shows it and `run.json` stores it."""
+
     state: Literal["starting", "training", "finished", "failed", "stopped"]
     strategy: str = ""
     global_step: int = 0
@@ -59,7 +65,8 @@ def describe(machine: Machine) -> Status:
         latest[task.hello.role, task.hello.index].connected = True
     status = Status("starting", tasks=sorted(latest.values(), key=lambda task: (task.role != "worker", task.index)))
     if run := machine.latest:
-        status.strategy, status.global_step = run.spec.strategy, run.progress.step
+        status.strategy = run.spec.strategy
+        status.global_step = run.progress.step
         if run.failure:
             status.state, status.failure = "failed", run.failure.text
         elif run.closed:
@@ -79,22 +86,12 @@ def awaited(machine: Machine) -> str:
         return _few([f"worker {index} (not started)" for index in absent])
     if run.spec.mode.servers and not run.recovery.initialized and machine.servers.missing:
         return _few([f"ps {index} (not running)" for index in machine.servers.missing])
-    if not (
-        run.workers.waiting
-        or run.workers.ready
-        or run.work.working
-        or run.workers.reducing_stats
-        or run.workers.collective_requests
-        or run.commit.round
-    ):
+    if not (any(run.unanswered) or run.commit.round):
         return ""
     if run.commit.round and run.spec.mode.servers:
         return "the servers (measuring a gradient)"
-    names = (
-        run.commit.round.awaited
-        if run.commit.round
-        else [n for n in run.workers.running if n not in run.work.working and n not in run.workers.collective_requests]
-    )
+    busy = (n for n in run.workers.running if n not in run.work.working and n not in run.workers.collective_requests)
+    names = run.commit.round.awaited if run.commit.round else busy
     return _few([_alive(machine, run, name) for name in names])
 
 
@@ -107,20 +104,8 @@ def _few(names: list[str]) -> str:
 
 
 def _task_status(task: TaskRecord, state: str) -> TaskStatus:
-    hello = task.hello
-    return TaskStatus(
-        hello.role,
-        hello.index,
-        hello.host,
-        hello.pid,
-        state,
-        task.steps,
-        task.examples,
-        0.0,
-        task.device,
-        task.sent,
-        task.unpacked,
-    )
+    who = (task.hello.role, task.hello.index, task.hello.host, task.hello.pid)
+    return TaskStatus(*who, state, task.steps, task.examples, 0.0, task.device, task.sent, task.unpacked)
 
 
 def _state(machine: Machine, name: str) -> str:

@@ -8,6 +8,8 @@ MAX_TASKS = 65536
 
 
 class TaskRecord(Struct):
+    """One incarnation of a task: its latest request and reply, and its counts for `Status`."""
+
     hello: m.Hello
     number: int = 0
     reply: m.Reply | None = None
@@ -23,6 +25,8 @@ class TaskRecord(Struct):
 
 
 class Departure(Struct):
+    """A task that has left or was lost, with why and at which step."""
+
     task: TaskRecord
     why: str
     step: int

@@ -12,43 +12,44 @@ _RECENT_RESULTS = 64
 
 
 def on_work(run: Run, worker: str, work: Work) -> None:
-    task = run.work.jobs.get(work.key)
+    """Records the piece or the result that `worker` brings, and queues it for its next answer."""
+    job = run.work.jobs.get(work.key)
     if isinstance(work, Predict):
-        predictions.on_stream(run, worker, work)
+        predictions.on_predict(run, worker, work)
         if work.result is not None:
             run.work.predictions.pop(work.key, None)
             _record(run, work, work.result, own_copy=False)
     else:
         run.work.queues.put(worker, work.key, work.version, work.step, worker in run.workers.admitted, work.chief_first)
-        if task and worker in task.taken:
-            _take_note(run, task, worker, work)
+        if job and worker in job.taken:
+            _record_progress(run, job, worker, work)
     run.work.working[worker] = work
 
 
-def _take_note(run: Run, task: SharedJob, worker: str, work: Work) -> None:
+def _record_progress(run: Run, job: SharedJob, worker: str, work: Work) -> None:
     if work.pieces is not None:
-        task.pieces = work.pieces if task.pieces is None else min(task.pieces, work.pieces)
+        job.pieces = work.pieces if job.pieces is None else min(job.pieces, work.pieces)
     if work.finished:
-        task.states[work.finished[0]] = work.finished[1]
-    _take_back(task, worker)
+        job.states[work.finished[0]] = work.finished[1]
+    _take_back(job, worker)
     if work.result is not None:
         del run.work.jobs[work.key]
-        _record(run, work, work.result, task.own_copy)
+        _record(run, work, work.result, job.own_copy)
 
 
-def _take_back(task: SharedJob, worker: str) -> None:
-    piece = task.taken.pop(worker, _MERGE)
-    if piece != _MERGE and piece not in task.states:
-        insort(task.returned, piece)
+def _take_back(job: SharedJob, worker: str) -> None:
+    piece = job.taken.pop(worker, _MERGE)
+    if piece != _MERGE and piece not in job.states:
+        insort(job.returned, piece)
 
 
 def release(run: Run, worker: str) -> None:
     """Puts back the piece of a worker that died or gave up."""
     run.stop_working(worker)
     predictions.release(run, worker)
-    for key, task in list(run.work.jobs.items()):
-        _take_back(task, worker)
-        if not task.taken and not any(work.key == key for work in run.work.working.values()):
+    for key, job in list(run.work.jobs.items()):
+        _take_back(job, worker)
+        if not job.taken and not any(work.key == key for work in run.work.working.values()):
             del run.work.jobs[key]
 
 
@@ -78,33 +79,34 @@ def _answer(run: Run, worker: str, work: Work) -> Answer | None:
         return Result(value, replayed=work.version is None and worker not in run.workers.admitted, own_copy=own_copy)
     if work.key in run.progress.results:
         return Result(run.progress.results[work.key], replayed=True)
-    task = run.work.jobs.get(work.key)
+    job = run.work.jobs.get(work.key)
     if work.version is None:
-        return None if task and task.taken and worker not in run.workers.admitted else WorkItem(None)
+        return None if job and job.taken and worker not in run.workers.admitted else WorkItem(None)
     if isinstance(work, Predict):
         if prediction := run.work.predictions.get(work.key):
             return predictions.answer(prediction, worker, work)
         return None if worker != run.chief and _chief_may_come(run, work) else predictions.begin(run, worker, work)
-    if task is None or (task.version != work.version and not _is_attended(run, work.key, task)):
+    if job is None or (job.version != work.version and not _has_workers(run, work.key, job)):
         own_copy = work.chief_first and worker != run.chief
         if own_copy and _chief_may_come(run, work):
             return None
-        task = run.work.jobs[work.key] = SharedJob(work.version, work.pieces, own_copy)
-    if task.version != work.version or (len(task.taken) == 1 and _MERGE in task.taken.values()):
+        job = run.work.jobs[work.key] = SharedJob(work.version, work.pieces, own_copy)
+    if job.version != work.version or (len(job.taken) == 1 and _MERGE in job.taken.values()):
         return None
-    piece = task.returned[0] if task.returned else task.issued
-    if task.pieces is None or piece < task.pieces:
-        del task.returned[:1]
-        task.taken[worker], task.issued = piece, max(task.issued, piece + 1)
+    piece = job.returned[0] if job.returned else job.issued
+    if job.pieces is None or piece < job.pieces:
+        del job.returned[:1]
+        job.taken[worker] = piece
+        job.issued = max(job.issued, piece + 1)
         return WorkItem(piece)
-    if task.taken:
+    if job.taken:
         return None
-    task.taken[worker] = _MERGE
-    return Merge([task.states[number] for number in range(task.pieces)])
+    job.taken[worker] = _MERGE
+    return Merge([job.states[number] for number in range(job.pieces)])
 
 
-def _is_attended(run: Run, key: str, task: SharedJob) -> bool:
-    return bool(task.taken) or any(w.key == key and w.version == task.version for w in run.work.working.values())
+def _has_workers(run: Run, key: str, job: SharedJob) -> bool:
+    return bool(job.taken) or any(w.key == key and w.version == job.version for w in run.work.working.values())
 
 
 def _chief_may_come(run: Run, work: Work) -> bool:
