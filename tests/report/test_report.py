@@ -145,7 +145,7 @@ def test_a_metric_that_nobody_asked_for_neither_raises_nor_draws_the_scripts_ran
 
 
 def test_a_running_job_has_a_page_and_after_a_kill_its_abandoned_steps_do_not_count(tmp_path, monkeypatch):
-    monkeypatch.setattr("paceline.coordinator.client._RECORD_EVERY", 0.0)
+    monkeypatch.setattr("paceline.coordinator.core.CoordinatorCore.record_every", 0.0)
     live, killed, offset = tmp_path / "live", tmp_path / "killed", 0
 
     def loss(outputs, targets):
@@ -224,7 +224,7 @@ class Stuck(MemoryFileSystem):
 
 def test_a_slow_store_holds_up_no_step(tmp_path, monkeypatch):
     fsspec.register_implementation("stuck", Stuck, clobber=True)
-    monkeypatch.setattr("paceline.coordinator.client._RECORD_EVERY", 0.0)
+    monkeypatch.setattr("paceline.coordinator.core.CoordinatorCore.record_every", 0.0)
     url = f"stuck://{tmp_path.name}/run"
     Stuck.flows.set()
     with open_session(url) as session:

@@ -16,6 +16,7 @@ from paceline.transport.listener import Listener
 
 
 def main() -> None:
+    """Serves on the inherited socket until the launcher ends it, or with `--detach` until the job is over."""
     parser = argparse.ArgumentParser(prog="python -m paceline.coordinator")
     parser.add_argument("--fd", type=int, required=True, help="an inherited socket that listens")
     parser.add_argument("--scratch", type=Path, required=True, help="a private folder that outlives this process")
@@ -26,15 +27,15 @@ def main() -> None:
     for number in (*ENDINGS, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     settings = Settings.read()
-    life = _become_supervised(arguments.scratch) if arguments.detach else None
-    if life == 0:
+    attempt = _become_supervised(arguments.scratch) if arguments.detach else None
+    if attempt == 0:
         return
 
     inherited = socket.socket(fileno=arguments.fd)
     inherited.setblocking(False)
     host, port = inherited.getsockname()[:2]
     listener = Listener(addresses.join(host, port), settings.lease, descriptor=inherited.detach(), heartbeats=True)
-    if life == 1:
+    if attempt == 1:
         forget_unless_claimed(arguments.scratch, listener, settings.lease)
     job = os.environ.get("PACELINE_JOB", "").strip()
     Service(listener, arguments.scratch, settings, arguments.address, job).serve(until_over=arguments.detach)
@@ -42,17 +43,20 @@ def main() -> None:
 
 
 def _become_supervised(scratch: Path) -> int:
-    """Which life this is, from 1, in a process that is to serve. Its parent keeps the port, and replaces it."""
+    """Forks a supervisor, which keeps the port and replaces a killed coordinator.
+
+    In a process that is to serve, it gives the number of the attempt, from 1. In the others it gives 0.
+    """
     if os.fork():
         return 0
     os.setsid()
-    life = 1
+    attempt = 1
     while child := os.fork():
         if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGKILL:
             shutil.rmtree(scratch)
             return 0
-        life += 1
-    return life
+        attempt += 1
+    return attempt
 
 
 if __name__ == "__main__":

@@ -15,12 +15,15 @@ _CAPACITY: dict[BlobKind, int | None] = {"state": 2, "store": 8192, "output": 81
 
 
 class BlobStore:
+    """The blobs in the coordinator's scratch folder. When a kind has too many, its oldest goes."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._kept: dict[BlobKind, dict[Path, None]] = {box: {} for box in _CAPACITY}
+        self._kept: dict[BlobKind, dict[Path, None]] = {kind: {} for kind in _CAPACITY}
         self._in_memory: dict[Path, BytesIO] = {}
 
     def put(self, request: Put) -> None:
+        """Writes one chunk. The blob can be read once its last chunk has come."""
         path = self._path(request.box, request.key)
         draft = path.with_suffix(".draft")
         if request.offset and draft not in self._in_memory and not draft.exists():
@@ -41,6 +44,7 @@ class BlobStore:
             self._remove(oldest.with_suffix(".draft"))
 
     def get(self, request: Get) -> Chunk:
+        """Reads one chunk."""
         path = self._path(request.box, request.key)
         try:
             with BytesIO(self._in_memory[path].getvalue()) if path in self._in_memory else path.open("rb") as file:
@@ -69,5 +73,5 @@ class BlobStore:
         self._in_memory.pop(path, None)
         path.unlink(missing_ok=True)
 
-    def _path(self, box: BlobKind, key: str) -> Path:
-        return self._folder / f"{box}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    def _path(self, kind: BlobKind, key: str) -> Path:
+        return self._folder / f"{kind}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"

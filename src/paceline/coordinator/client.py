@@ -13,8 +13,6 @@ from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.coordinator.status import Status
 from paceline.storage.archive import Archive
 
-_RECORD_EVERY = 10.0
-
 
 class CoordinatorClient(ABC):
     """One task's connection. It carries requests and RPCs, and acts on no answer."""
@@ -37,17 +35,21 @@ class CoordinatorClient(ABC):
         return self.exchange(body, idle).answer()
 
     def put(self, kind: m.BlobKind, key: str, data: bytes) -> None:
+        """Leaves bytes in the blob store, for other tasks."""
         e.put(self.rpc, kind, key, data)
 
     def get(self, kind: m.BlobKind, key: str) -> bytes | None:
+        """The bytes that a task has left in the blob store, if one has."""
         return e.get(self.rpc, kind, key)
 
     def wait_status(self) -> m.WaitStatus:
+        """Asks whether it still makes sense to wait for a peer or a server."""
         wait_status = self.rpc(e.AskWaitStatus(self.name))
         assert isinstance(wait_status, m.WaitStatus)
         return wait_status
 
     def status(self) -> Status:
+        """The job's present state."""
         described = self.rpc(e.Describe())
         assert isinstance(described, e.Described)
         return described.status
@@ -64,21 +66,23 @@ class CoordinatorClient(ABC):
         """Becomes a new incarnation of this task."""
 
     @abstractmethod
-    def close(self, finished: bool) -> None: ...
+    def close(self, finished: bool) -> None:
+        """Leaves the job. `finished` says that this task has done all its work."""
 
     @abstractmethod
     def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None) -> m.Reply: ...
 
     @abstractmethod
     def rpc(self, body: e.RpcBody) -> e.RpcResult:
-        """Safe to call from any thread."""
+        """Makes a request that is served beside the state machine. Any thread may."""
 
 
 class LocalClient(CoordinatorClient):
     """For a lone process: the same machine, by direct calls. It opens no port."""
 
     def __init__(self, hello: m.Hello) -> None:
-        self.name, self.view = "alone", m.View()
+        self.name = "alone"
+        self.view = m.View()
         self._hello = hello
         self._core = _LocalCore()
         self._number = 0
@@ -91,7 +95,7 @@ class LocalClient(CoordinatorClient):
 
     def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None) -> m.Reply:
         if time.monotonic() >= self._core.due:
-            self._core.attend()
+            self._core.maintain()
         self._number += 1
         return self._core.handle(m.Request(self.name, self._number, body))[-1][1]
 
@@ -110,44 +114,50 @@ class _LocalCore(CoordinatorCore):
     def __init__(self) -> None:
         super().__init__(Machine())
         self.due = 0.0
-        """When `attend` has something to do."""
-        self._kept: float | None = None
-        self._keeper: threading.Thread | None = None
-        self._lost: CheckpointError | None = None
-        self._archiving = threading.Lock()  # The archive, between the keeper and a checkpoint's writer.
+        """When `maintain` has something to do."""
+        self._written_at: float | None = None
+        self._writer: threading.Thread | None = None
+        self._lock_error: CheckpointError | None = None
+        self._archiving = threading.Lock()  # The archive, between `_writer` and a checkpoint's writer.
 
-    def attend(self) -> None:
-        """Raises if the lock on the directory was lost."""
-        if self._lost:
-            lost, self._lost, self.due = self._lost, None, time.monotonic() + _RECORD_EVERY
-            raise lost
-        if self.archive is None or (self._keeper and self._keeper.is_alive()):
+    def maintain(self) -> None:
+        """Starts writing the run's records. Raises if the lock on the directory was lost."""
+        if self._lock_error:
+            error, self._lock_error = self._lock_error, None
+            self.due = time.monotonic() + self.record_every
+            raise error
+        if self.archive is None or (self._writer and self._writer.is_alive()):
             return
         self.flush()
-        is_first, self._kept = self._kept is None, time.monotonic()
-        self.due = self._kept + _RECORD_EVERY
+        is_first = self._written_at is None
+        self._written_at = time.monotonic()
+        self.due = self._written_at + self.record_every
         if is_first:  # No step waits yet, and whoever has seen the session open finds its record.
-            self.keep(self.archive, self.sample())
+            self.write_records(self.archive, self.sample())
         elif threading.main_thread().is_alive():  # At exit no thread may start, and the last record is near.
             arguments = (self.archive, self.sample())
-            self._keeper = threading.Thread(target=self._keep_aside, args=arguments, name="paceline-archive")
-            self._keeper.start()
+            self._writer = threading.Thread(target=self._write_in_background, args=arguments, name="paceline-archive")
+            self._writer.start()
 
     def publish(self, request: e.Publish) -> str:
+        """Publishes a checkpoint and gives its path, which is empty if the checkpoint is out of date."""
         with self._archiving:
             archive = self.archive_for(request)
             path = archive.publish(request.manifest, request.retention) if archive else ""
-        self.due = min(self.due, (self._kept or 0.0) + 1)  # A job that resumes there should find the steps before.
+        self.due = min(
+            self.due, (self._written_at or 0.0) + 1
+        )  # A job that resumes there should find the steps before.
         return path
 
     def flush(self) -> None:
-        if self._keeper:
-            self._keeper.join()
-            self._keeper = None
+        if self._writer:
+            self._writer.join()
+            self._writer = None
 
-    def _keep_aside(self, archive: Archive, status: Status) -> None:
+    def _write_in_background(self, archive: Archive, status: Status) -> None:
         try:
             with self._archiving:
-                self.keep(archive, status)
+                self.write_records(archive, status)
         except CheckpointError as error:
-            self._lost, self.due = error, 0.0
+            self._lock_error = error
+            self.due = 0.0

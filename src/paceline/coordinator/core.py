@@ -37,13 +37,17 @@ class RunRecord(msgspec.Struct):
 
 
 class CoordinatorCore:
-    """Only this holds the directory's lock and publishes checkpoints, so a retired chief can do neither."""
+    """The machine, with the directory's lock, records and checkpoints. An evicted chief can touch none of those."""
+
+    record_every = 10.0
+    """Seconds between routine writes of `run.json` and `history.json`."""
 
     def __init__(
         self, machine: Machine, address: str = "", log: Callable[[m.Event, Machine], None] | None = None
     ) -> None:
         self.machine = machine
-        self._address, self._log = address, log
+        self._address = address
+        self._log = log
         self.archive: Archive | None = None
         self._directory: str | None = None
         self._published = (0, 0)
@@ -51,11 +55,12 @@ class CoordinatorCore:
         self._samples: deque[tuple[float, int, dict[int, int]]] = deque(maxlen=_SPEED_WINDOW)
         self._recorder: Recorder | None = None
         self._history: bytes | None = None
-        """As of the last sample. `keep` reads it, perhaps on another thread."""
+        """As of the last sample. `write_records` reads it, perhaps on another thread."""
         self._closed_at = 0.0
         """Faults before this were an earlier session's."""
 
     def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
+        """Gives `event` to the machine, logs and records it, and gives the replies to send."""
         if isinstance(event, m.Request) and isinstance(event.body, m.Leave) and event.body.error:  # noqa: SIM102
             if run := self.machine.run_of(event.sender):
                 self.note_fault("worker", run.workers.members[event.sender].index, f"it raised {event.body.error}")
@@ -70,26 +75,27 @@ class CoordinatorCore:
         run = self.machine.run
         if run is None and self.machine.latest and self.machine.latest.closed:
             self._closed_at = time.time()
-        if (
-            directory := run.settled_directory if run and run.workers.members and run.spec.directory else None
-        ) != self._directory:
-            replies += self._move_to(directory)
+        directory = run.settled_directory if run and run.workers.members and run.spec.directory else None
+        if directory != self._directory:
+            replies += self.use_directory(directory)
         return replies
 
     def note_fault(self, role: str, index: int, what: str) -> None:
+        """Adds a fault to the status and the history."""
         step = self.machine.latest.progress.step if self.machine.latest else 0
         self.faults.append(Fault(time.time(), step, role, index, what))
         if self._recorder:
             with self._recording():
                 self._recorder.note_fault(self.faults[-1])
 
-    def note(self, news: Scored | Placed) -> None:
-        """Adds to the history, unless the sender is retired or in another session."""
-        if self._recorder and self.machine.run_of(news.task) is self.machine.latest:
+    def note(self, rpc: Scored | Placed) -> None:
+        """Adds to the history, unless the sender is evicted or in another session."""
+        if self._recorder and self.machine.run_of(rpc.task) is self.machine.latest:
             with self._recording():
-                self._recorder.take(self.machine, news)
+                self._recorder.take(self.machine, rpc)
 
     def wait_status(self, task: str) -> m.WaitStatus:
+        """Tells a worker that waits for a peer or a server whether that still makes sense."""
         run = self.machine.run_of(task)
         if run is None or not run.live or self.machine.servers is None:
             return m.WaitStatus(wanted=False)
@@ -101,19 +107,22 @@ class CoordinatorCore:
         )
 
     def locate(self, session: int | None) -> Located:
+        """The directory of a session, or with None of the latest that has one."""
         runs = [run for number, run in self.machine.runs.items() if session in (None, number) and run.directory]
-        home = runs[-1].settled_directory if runs else None
-        return Located(home, mark_of(home) if home else "")
+        directory = runs[-1].settled_directory if runs else None
+        return Located(directory, mark_of(directory) if directory else "")
 
     def archive_for(self, request: Publish) -> Archive | None:
         """Where to publish, if the checkpoint is from a live worker, of the present history and not overtaken."""
-        run, point = self.machine.run_of(request.task), (request.history, request.manifest.step)
+        run = self.machine.run_of(request.task)
+        point = (request.history, request.manifest.step)
         if not (run and run.live and run.recovery.history == request.history) or point < self._published:
             return None
         self._published = point
         return self.archive
 
     def status(self) -> Status:
+        """The machine's description of the job, with speeds and faults added."""
         status = describe(self.machine)
         status.faults = list(self.faults)
         if self._samples and status.state == "training":
@@ -125,7 +134,7 @@ class CoordinatorCore:
         return status
 
     def sample(self) -> Status:
-        """Call about once a second, for the speeds; and before `keep`."""
+        """Notes the steps and the history so far. Call it about once a second, and before `write_records`."""
         if self._recorder:
             with self._recording():
                 self._history = self._recorder.encode()
@@ -135,7 +144,7 @@ class CoordinatorCore:
         self._samples.append((time.monotonic(), status.global_step, {task.pid: task.steps for task in status.tasks}))
         return status
 
-    def keep(self, archive: Archive, status: Status) -> None:
+    def write_records(self, archive: Archive, status: Status) -> None:
         """Renews the lock, which raises if it is lost, and writes the record and history. Any thread may."""
         archive.renew()
         try:
@@ -152,7 +161,8 @@ class CoordinatorCore:
     def flush(self) -> None:
         """Waits for whatever uses the archive in the background."""
 
-    def _move_to(self, directory: str | None) -> list[tuple[str, m.Reply]]:
+    def use_directory(self, directory: str | None) -> list[tuple[str, m.Reply]]:
+        """Writes the last records and unlocks the present directory, then locks `directory`. Gives replies to send."""
         if self.archive:
             self.flush()
             if self._recorder:
@@ -160,12 +170,13 @@ class CoordinatorCore:
                     self._recorder.end(self.machine)
                     self._history = self._recorder.encode()
             with suppress(CheckpointError):  # The directory is another job's now, and so is its record.
-                self.keep(self.archive, self.status())
+                self.write_records(self.archive, self.status())
                 if self.machine.latest and self.machine.latest.closed:
                     self.archive.sweep()
             self.archive.unlock()
-        self.archive, self._directory, self._published = None, directory, (0, 0)
-        self._recorder = self._history = None
+        self._directory = directory
+        self._published = (0, 0)
+        self.archive = self._recorder = self._history = None
         if directory is None:
             return []
         try:

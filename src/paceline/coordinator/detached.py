@@ -25,6 +25,7 @@ _log = logging.getLogger("paceline")
 
 
 def ensure_running(cluster: Cluster, lease: float) -> None:
+    """Starts a coordinator at the cluster's address, unless one answers there."""
     assert cluster.coordinator is not None
     if listener := _take_port(cluster, lease):
         with listener:
@@ -40,9 +41,10 @@ def ensure_running(cluster: Cluster, lease: float) -> None:
             )
 
 
-def outstay(address: str, lease: float) -> None:
-    """For a chief that has finished. A container or a Slurm step would take the coordinator with it."""
-    began, notice = time.monotonic(), 3 * lease
+def wait_for_other_tasks(address: str, lease: float) -> None:
+    """Keeps a finished chief alive, since a container or a Slurm step would take the coordinator with it."""
+    began = time.monotonic()
+    notice = 3 * lease
     while (now := status(address, timeout=0.5)) and (left := [task for task in now.tasks if task.connected]):
         if now.state == "training" and any((task.role, task.index) == ("worker", 0) for task in left):
             return  # Another process has taken this one's place.
@@ -55,7 +57,7 @@ def outstay(address: str, lease: float) -> None:
 
 
 def forget_unless_claimed(scratch: Path, listener: Listener, lease: float) -> None:
-    """A log that was left behind is this job's only if one of its tasks is still there, and connects."""
+    """Deletes a log that was left behind, unless one of its tasks connects and so shows that it is this job's."""
     events = EventLog(scratch / "events")
     tasks = list(events.recover().tasks)
     events.close()
@@ -72,7 +74,8 @@ def forget_unless_claimed(scratch: Path, listener: Listener, lease: float) -> No
 def _take_port(cluster: Cluster, lease: float) -> socket.socket | None:
     """None if a coordinator has it."""
     assert cluster.coordinator is not None
-    address, deadline = cluster.coordinator_listen_address, time.monotonic() + lease / 2
+    address = cluster.coordinator_listen_address
+    deadline = time.monotonic() + lease / 2
     while True:
         try:
             return addresses.listen(address)

@@ -23,8 +23,11 @@ _HEAD = 8
 
 
 class EventLog:
+    """The log in memory, and as much of it on disk as fits. `Service` appends to it and recovers from it."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._draft = path, path.with_suffix(".draft")
+        self._path = path
+        self._draft = path.with_suffix(".draft")
         self._encode = msgspec.msgpack.Encoder().encode
         self._data = bytearray(path.read_bytes() if path.exists() else b"")
         self._file: BinaryIO | None = None
@@ -34,6 +37,7 @@ class EventLog:
         """The latest gradient's rates and flags. They grow with the model, and most gradients repeat them."""
 
     def recover(self) -> Machine:
+        """Rebuilds the machine from the snapshot and the events, and begins a new log with it."""
         entries = _entries(bytes(self._data))
         _, snapshot = next(entries, (False, b""))
         machine = msgspec.msgpack.decode(snapshot, type=Machine) if snapshot else Machine()
@@ -48,10 +52,11 @@ class EventLog:
         return machine
 
     def append(self, event: Event, machine: Machine) -> None:
-        """`machine` has handled `event`."""
+        """Adds an event that `machine` has handled. A log that has grown long is replaced by a snapshot."""
         is_abridged = False
         if isinstance(event, Request) and isinstance(ready := event.body, Ready):
-            is_abridged, self._usual = (ready.rates, ready.present) == self._usual, (ready.rates, ready.present)
+            is_abridged = (ready.rates, ready.present) == self._usual
+            self._usual = (ready.rates, ready.present)
             if is_abridged:
                 event = Request(event.sender, event.number, msgspec.structs.replace(ready, rates=b"", present=b""))
         self._data += _framed(self._encode(event), is_abridged)
@@ -59,6 +64,7 @@ class EventLog:
             self._compact(machine)
 
     def flush(self) -> None:
+        """Writes the new events to the file."""
         try:
             while self._file and self._written < len(self._data):
                 self._written += self._file.write(self._data[self._written :])
@@ -66,6 +72,7 @@ class EventLog:
             self._give_up_file(error)
 
     def close(self) -> None:
+        """Flushes and closes the file."""
         self.flush()
         self._close_file()
 
@@ -76,7 +83,8 @@ class EventLog:
 
     def _compact(self, machine: Machine) -> None:
         """The room grows with the snapshot, so that writing those takes a fixed share however large the job."""
-        self._data, self._usual = bytearray(_framed(self._encode(machine), False)), (b"", b"")
+        self._data = bytearray(_framed(self._encode(machine), False))
+        self._usual = (b"", b"")
         self._limit = _COMPACT_AFTER + 2 * len(self._data)
         self._close_file()
         try:

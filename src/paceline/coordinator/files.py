@@ -31,13 +31,14 @@ def mark_of(directory: str) -> str:
     return ""
 
 
-def serve_file(request: e.FileRequest, homes: Iterable[str]) -> e.RpcResult:
+def serve_file(request: e.FileRequest, directories: Iterable[str]) -> e.RpcResult:
+    """Carries out a request on a path inside one of `directories`, and refuses any other."""
     if len(request.path) > _MAX_PATH:
         return Refused("CheckpointError", f"A path has more than {_MAX_PATH} characters. Use a shorter one.")
     path = Path(os.path.normpath(request.path))
     only_looks = request.action in ("list", "look")
     folders = [path, *path.parents] if only_looks else [] if path.name == LOCK else path.parents
-    if not (path.is_absolute() and any(Path(home) in folders for home in homes)):
+    if not (path.is_absolute() and any(Path(directory) in folders for directory in directories)):
         return Refused("CheckpointError", f"{path} is not a file of this job. Use a path in its directory.")
     try:
         return _serve(request, path)
@@ -51,7 +52,7 @@ def serve_file(request: e.FileRequest, homes: Iterable[str]) -> e.RpcResult:
 
 
 def seek_within(file: BinaryIO, offset: int) -> None:
-    """A write beyond the end would make a file of any size from a few bytes."""
+    """Seeks, but not beyond the end, where a write would make a file of any size from a few bytes."""
     size = file.seek(0, os.SEEK_END)
     if not 0 <= offset <= size:
         raise UsageError(f"The offset {offset} lies outside the {size} bytes that are there. Send chunks in order.")

@@ -64,10 +64,13 @@ class Worker(Struct):
 
     @property
     def seconds(self) -> float:
+        """All the time that was measured."""
         return self.data + self.compute + self.exchange + self.waiting + self.other
 
 
 class Event(Struct, omit_defaults=True):
+    """Something that happened to the run, for the report's timeline."""
+
     kind: str
     """One of start, resume, join, leave, fault, rollback, recovery, failure and finish."""
     at: Seconds
@@ -82,19 +85,25 @@ class Event(Struct, omit_defaults=True):
 
 
 class Series(Struct):
+    """One metric's values, by step."""
+
     name: str
     evaluation: str | None = None
     """None for a metric of the training."""
     points: list[tuple[Count, float]] = []
 
 
-class Homes(Struct):
+class Locations(Struct):
+    """Which tasks hold each parameter."""
+
     parameters: dict[str, list[str]] = {}
     omitted: Count = 0
     layout: str = ""
 
 
 class History(Struct):
+    """The whole file. `Recorder` adds to it, and `paceline report` reads it."""
+
     version: int = VERSION
     time: Date = 0.0
     at: Seconds = 0.0
@@ -117,14 +126,15 @@ class History(Struct):
     series: list[Series] = []
     events: list[Event] = []
     omitted_events: Count = 0
-    homes: Homes = msgspec.field(default_factory=Homes)
+    homes: Locations = msgspec.field(default_factory=Locations)
 
     @property
     def step(self) -> int:
+        """The last step that is recorded."""
         return self.intervals[-1].stop if self.intervals else 0
 
     def add_interval(self, interval: Interval) -> int:
-        """Gives the number of steps that the next one should have."""
+        """Appends an interval, and gives the number of steps that the next one should have."""
         self.intervals.append(interval)
         span = max(self.step - self.intervals[0].start, 1)
         if len(self.intervals) >= MAX_INTERVALS:
@@ -183,6 +193,7 @@ def coarsened(intervals: list[Interval], most: int) -> list[Interval]:
 
 
 def merged(group: list[Interval]) -> Interval:
+    """One interval that covers consecutive ones."""
     whole = Interval(group[0].start, group[-1].stop, group[0].began, group[-1].ended)
     for field in ("seconds", "steps", "examples", "gradients", "staleness", "stale", "nonfinite", "stalled"):
         setattr(whole, field, sum(getattr(part, field) for part in group))
@@ -202,6 +213,7 @@ class _HistoryVersion(Struct):
 
 
 def read_history(archive: Archive) -> History | None:
+    """None if the directory has none. Raises if it is damaged, or of a later format."""
     if (data := archive.read_history()) is None:
         return None
     path = f"{archive.directory}/{HISTORY}"

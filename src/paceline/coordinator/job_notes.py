@@ -8,10 +8,12 @@ from paceline.errors import UsageError
 from paceline.settings import Settings
 from paceline.storage.folder import Folder, Location
 
-_GLANCE_SECONDS = 1.0
+_PROBE_SECONDS = 1.0
 
 
 class JobNotes:
+    """A task's access to the notes, which lie in the coordinator's blob store."""
+
     def __init__(self, cluster: Cluster) -> None:
         if cluster.coordinator is None:
             raise UsageError("This process is alone, so there is nobody to leave a note for.")
@@ -19,10 +21,12 @@ class JobNotes:
         self._rpc_client = RpcClient(self._address, Settings.read())
 
     def post(self, key: str, note: bytes) -> None:
-        e.put(self._rpc_client.run, "final", f"board/{key}", note)
+        """Leaves a note, in place of any with that key."""
+        e.put(self._rpc_client.run, "final", f"notes/{key}", note)
 
     def read(self, key: str) -> bytes | None:
-        return e.get(self._rpc_client.run, "final", f"board/{key}")
+        """None if no task has posted that key."""
+        return e.get(self._rpc_client.run, "final", f"notes/{key}")
 
     def store(self, directory: Location) -> str | None:
         """A URL by which this task reaches the job's directory; None until the job has opened one."""
@@ -30,7 +34,9 @@ class JobNotes:
         return store.url if store else None
 
     def is_reachable(self) -> bool:
-        return self._rpc_client.run_within(e.Clock(), _GLANCE_SECONDS) is not None
+        """Whether the coordinator answers within about a second."""
+        return self._rpc_client.run_within(e.Clock(), _PROBE_SECONDS) is not None
 
     def close(self) -> None:
+        """Ends the connections."""
         self._rpc_client.close()

@@ -46,13 +46,13 @@ def read_status(directory: Location) -> Status:
     status = record.status
     if status.state not in ("finished", "failed"):
         fresh = time.time() - record.time < _FRESH_SECONDS
-        is_shut_out = False
+        is_refused = False
         try:
             if fresh and record.address and (live := remote.status(record.address, timeout=1)):
                 return live
         except ClusterError:
-            is_shut_out = True  # Without the job's secret, the record is all there is.
-        if not fresh or (record.address and not is_shut_out):
+            is_refused = True  # Without the job's secret, the record is all there is.
+        if not fresh or (record.address and not is_refused):
             status.state, status.waiting = "stopped", ""
     if status.state not in ("starting", "training"):
         for task in status.tasks:

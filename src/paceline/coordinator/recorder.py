@@ -14,8 +14,8 @@ from paceline.coordinator.history import (
     MAX_TEXT,
     Event,
     History,
-    Homes,
     Interval,
+    Locations,
     Worker,
 )
 from paceline.protocol import messages as m
@@ -39,43 +39,46 @@ class _Sender(msgspec.Struct):
 
 
 class Recorder:
-    """Lives for as long as the desk holds the directory. `observe` is called for every event, so it is brief."""
+    """Lives while the core holds the directory. `observe` is called for every event, so it is brief."""
 
     def __init__(self, history: History, machine: Machine, faults: Iterable[Fault]) -> None:
-        self._history, self._session = history, next(reversed(machine.runs))
+        self._history = history
+        self._session = next(reversed(machine.runs))
         self._run: Run = machine.runs[self._session]
         """Looked up anew in each call, as the service replaces a machine that has raised."""
         pause = time.time() - history.time
         is_restart = history.state != "finished" and 0 <= pause <= _LONGEST_RESTART
         self._origin = time.monotonic() - history.at - pause * is_restart
-        self._moved = history.at
-        """When training or an evaluation last got on."""
-        self._calm_since = self._now()
+        self._progressed_at = history.at
+        """When training or an evaluation last made progress."""
+        self._undisturbed_since = self._now()
         """The end of the last start or fault; infinite while a fault holds training up."""
-        self._era = 0
+        self._generation = 0
         """The run's `history` that is being recorded; 0 until it has a state."""
         self._senders: dict[str, _Sender] = {}
         self._workers = {worker.index: worker for worker in history.workers}
-        self._stride, self._examples = 1, 0
+        self._stride = 1
+        self._examples = 0
         self._loss = self._weight = 0.0
         self._open = Interval(history.step, history.step, history.at, history.at)
         if history.state == "open" and history.time and not self._run.recovery.history:
             text = "it was stopped without closing its session"
             history.add_event(Event("fault", history.at, history.time, history.step, "the job", text))
         if is_restart:
-            self._calm_since = math.inf
+            self._undisturbed_since = math.inf
         for fault in faults:
             if fault.time > history.time:
                 self.note_fault(fault)
-        history.state, history.generation = "open", history.generation if self._run.recovery.history else 0
+        history.state = "open"
+        history.generation = history.generation if self._run.recovery.history else 0
 
     def observe(self, machine: Machine, event: m.Event, replies: list[tuple[str, m.Reply]]) -> None:
-        """`machine` has handled `event`."""
+        """Records an event that `machine` has handled, and its replies."""
         now = time.monotonic() - self._origin
         run = self._run = machine.runs[self._session]
-        if run.recovery.history != self._era:
+        if run.recovery.history != self._generation:
             self._begin(machine, now)
-        if not self._era:
+        if not self._generation:
             return
         if type(event) is m.Request:
             if type(event.body) is m.Ready:
@@ -95,23 +98,26 @@ class Recorder:
             self._on_commit(now)
 
     def note_fault(self, fault: Fault) -> None:
+        """Records a fault. Training counts as held up until it next makes progress."""
         who = "the coordinator" if fault.role == "coordinator" else f"{fault.role} {fault.index}"
         at = max(self._now() - max(time.time() - fault.time, 0), self._history.at)
         self._history.add_event(Event("fault", at, fault.time, fault.step, who, fault.what[:MAX_TEXT]))
-        self._calm_since = math.inf
+        self._undisturbed_since = math.inf
 
-    def take(self, machine: Machine, news: e.Scored | e.Placed) -> None:
+    def take(self, machine: Machine, rpc: e.Scored | e.Placed) -> None:
+        """Records the scores, or the parameters' locations, that a worker has sent."""
         self._run = machine.runs[self._session]
-        if isinstance(news, e.Placed):
-            names = list(news.parameters)[:MAX_PARAMETERS]
-            homes = {name[:MAX_TEXT]: [home[:MAX_TEXT] for home in news.parameters[name][:64]] for name in names}
-            self._history.homes = Homes(homes, max(news.count - len(homes), 0), news.layout[:MAX_LAYOUT])
-        elif news.history == self._era and 0 <= news.step <= self._run.progress.step:
-            evaluation = news.evaluation and news.evaluation[:MAX_TEXT]
-            for name, value in list(news.values.items())[:MAX_SERIES]:
-                self._history.add_point(evaluation, name[:MAX_TEXT], news.step, value)
+        if isinstance(rpc, e.Placed):
+            names = list(rpc.parameters)[:MAX_PARAMETERS]
+            locations = {name[:MAX_TEXT]: [task[:MAX_TEXT] for task in rpc.parameters[name][:64]] for name in names}
+            self._history.homes = Locations(locations, max(rpc.count - len(locations), 0), rpc.layout[:MAX_LAYOUT])
+        elif rpc.history == self._generation and 0 <= rpc.step <= self._run.progress.step:
+            evaluation = rpc.evaluation and rpc.evaluation[:MAX_TEXT]
+            for name, value in list(rpc.values.items())[:MAX_SERIES]:
+                self._history.add_point(evaluation, name[:MAX_TEXT], rpc.step, value)
 
     def end(self, machine: Machine) -> None:
+        """Records how the session ended."""
         run, history = machine.runs[self._session], self._history
         history.state = "finished" if run.closed else "left"
         if run.closed:
@@ -120,8 +126,10 @@ class Recorder:
             self._note("failure", text=run.failure.text)
 
     def encode(self) -> bytes:
+        """The contents of `history.json`, with the unfinished interval."""
         history = self._history
-        history.time, history.at, history.workers = time.time(), self._now(), list(self._workers.values())
+        history.time, history.at = time.time(), self._now()
+        history.workers = list(self._workers.values())
         unfinished = [self._with_loss()] if self._open.steps else []
         return msgspec.json.encode(msgspec.structs.replace(history, intervals=history.intervals + unfinished))
 
@@ -134,33 +142,35 @@ class Recorder:
 
     def _begin(self, machine: Machine, now: float) -> None:
         """The session has got its state: a new one, a checkpoint's, or that of workers who outlived a coordinator."""
-        run, history, step = self._run, self._history, self._run.progress.step
-        self._cut()
+        run, history = self._run, self._history
+        step = run.progress.step
+        self._close_interval()
         reached = history.step
-        kept, history.generation = (
-            step if history.generation == run.recovery.history else run.recovery.initialized_at,
-            run.recovery.history,
-        )
+        kept = step if history.generation == run.recovery.history else run.recovery.initialized_at
+        history.generation = run.recovery.history
         seconds = history.rewind(kept)
         if reached > kept:
             history.add_event(Event("rollback", now, time.time(), kept, steps=reached - kept, seconds=seconds))
-        if not self._era:
+        if not self._generation:
             assert machine.first is not None
             shape = (run.spec.strategy[:MAX_TEXT], machine.first.workers, machine.first.servers)
             if shape != (history.strategy, history.listed, history.servers):
                 history.strategy, history.listed, history.servers = shape
-                history.lockstep, history.timed_since, self._workers = run.lockstep, step, {}
+                history.lockstep = run.lockstep
+                history.timed_since = step
+                self._workers = {}
             self._note("resume" if step or reached else "start", text=run.spec.strategy)
-        if not self._era and (self._calm_since != math.inf or step > reached):
-            self._moved = now  # Nothing was amiss, or unrecorded steps were taken meanwhile.
-        self._era, self._examples = run.recovery.history, run.progress.examples
-        self._open = Interval(step, step, self._moved, self._moved)
+        if not self._generation and (self._undisturbed_since != math.inf or step > reached):
+            self._progressed_at = now  # Nothing was amiss, or unrecorded steps were taken meanwhile.
+        self._generation = run.recovery.history
+        self._examples = run.progress.examples
+        self._open = Interval(step, step, self._progressed_at, self._progressed_at)
 
     def _on_request(self, machine: Machine, name: str, body: m.RequestBody, now: float) -> None:
         if isinstance(body, m.Work):
             self._on_progress(now)
         elif isinstance(body, m.TakeSnapshot) and body.optimizer:
-            self._cut()  # A checkpoint, so a rollback may come to just this step.
+            self._close_interval()  # A checkpoint, so a rollback may come to just this step.
         elif isinstance(body, m.Leave | m.Bye):
             self._senders.pop(name, None)
             if isinstance(body, m.Leave) and not body.error and self._run.live and name in machine.tasks:
@@ -178,7 +188,7 @@ class Recorder:
             return
         data, compute, exchange, waiting = ready.spent
         is_sane = min(ready.spent) >= 0 and data + compute + exchange + waiting < 1e8
-        if is_sane and sender.arrived >= self._calm_since:
+        if is_sane and sender.arrived >= self._undisturbed_since:
             if sender.held and (hidden := min(sender.held - waiting, exchange)) > 0:
                 exchange, waiting = exchange - hidden, waiting + hidden
             totals = sender.totals
@@ -190,10 +200,11 @@ class Recorder:
             totals.waiting += waiting
             # The rest, such as evaluating. A term may be below zero, so that the jitter of messages cancels out.
             totals.other = max(totals.other + now - sender.arrived - data - compute - exchange - waiting, 0.0)
-        sender.gradient, sender.arrived, sender.undecided, sender.held = ready.gradient, now, ready, None
+        self._senders[name] = _Sender(sender.totals, ready.gradient, now, ready)
 
     def _totals_of(self, hello: m.Hello) -> Worker:
-        known, host = self._workers.get(hello.index), hello.host[:MAX_TEXT]
+        known = self._workers.get(hello.index)
+        host = hello.host[:MAX_TEXT]
         if known is None or known.host != host:
             known = self._workers[hello.index] = Worker(hello.index, host)
         return known
@@ -205,7 +216,7 @@ class Recorder:
             if ready.weight:
                 self._loss += ready.loss * ready.weight
                 self._weight += ready.weight
-            if run.spec.mode.quorum is not None:
+            if not run.lockstep:
                 staleness = -ready.basis
                 for optimizer in ready.optimizers:
                     staleness += run.progress.updates[optimizer] - 1  # Less this update itself.
@@ -221,25 +232,27 @@ class Recorder:
         interval, progress = self._open, self._run.progress
         interval.steps += progress.step - interval.stop
         interval.examples += progress.examples - self._examples
-        interval.stop, interval.ended, self._examples = progress.step, now, progress.examples
+        interval.stop, interval.ended = progress.step, now
+        self._examples = progress.examples
         self._on_progress(now)
         if interval.steps >= self._stride:
-            self._cut()
+            self._close_interval()
 
     def _on_progress(self, now: float) -> None:
-        if self._calm_since == math.inf:
-            self._open.stalled += now - self._moved
-            self._calm_since = now
-            self._note("recovery", seconds=now - self._moved)
-        self._moved = now
+        if self._undisturbed_since == math.inf:
+            self._open.stalled += now - self._progressed_at
+            self._undisturbed_since = now
+            self._note("recovery", seconds=now - self._progressed_at)
+        self._progressed_at = now
 
     def _with_loss(self) -> Interval:
         interval = self._open
         loss = self._loss / self._weight if self._weight else math.nan
-        interval.seconds, interval.loss = interval.ended - interval.began, loss if math.isfinite(loss) else None
+        interval.seconds = interval.ended - interval.began
+        interval.loss = loss if math.isfinite(loss) else None
         return interval
 
-    def _cut(self) -> None:
+    def _close_interval(self) -> None:
         if (interval := self._open).steps:
             self._stride = self._history.add_interval(self._with_loss())
             self._open = Interval(interval.stop, interval.stop, interval.ended, interval.ended)

@@ -17,14 +17,16 @@ from paceline.settings import Settings
 class RunDirectory(NamedTuple):
     """One directory, as the coordinator names it and as this task reaches it."""
 
-    home: str
+    original: str
     url: str
 
     def reach(self, path: str) -> str:
-        return self.url + path.removeprefix(self.home) if path.startswith(self.home) else path
+        """This task's name for a path that the coordinator has named."""
+        return self.url + path.removeprefix(self.original) if path.startswith(self.original) else path
 
     def on_coordinator(self, path: str) -> str:
-        return self.home + path.removeprefix(self.url) if path.startswith(self.url) else path
+        """The coordinator's name for a path that this task has named."""
+        return self.original + path.removeprefix(self.url) if path.startswith(self.url) else path
 
 
 def find_directory(
@@ -36,20 +38,23 @@ def find_directory(
     """
     before = None
     # The mark changes when a session takes the lock. So a mismatch counts only if the coordinator's stood still.
-    while (home := rpc(e.Locate(session))) != before:
-        assert isinstance(home, e.Located)
-        if home.directory is None:
+    while (located := rpc(e.Locate(session))) != before:
+        assert isinstance(located, e.Located)
+        if located.directory is None:
             return None
-        if "://" in home.directory:
-            return RunDirectory(home.directory, home.directory)
-        for path in (directory, home.directory):
-            if path and "://" not in path and mark_of(path) == home.mark:
-                return RunDirectory(home.directory, path)
-        before, relayed = home, RunDirectory(home.directory, f"paceline://{address}{home.directory}")
+        if "://" in located.directory:
+            return RunDirectory(located.directory, located.directory)
+        for path in (directory, located.directory):
+            if path and "://" not in path and mark_of(path) == located.mark:
+                return RunDirectory(located.directory, path)
+        before = located
+        relayed = RunDirectory(located.directory, f"paceline://{address}{located.directory}")
     return relayed
 
 
 class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    """Turns fsspec's calls into file requests, for a task that does not see the coordinator's disk."""
+
     protocol = "paceline"
     root_marker = "/"
 
@@ -72,10 +77,11 @@ class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         self._rpc_client.close()
 
     def ask(self, action: e.FileAction, path: str, **details: Any) -> Any:
-        outcome = self._rpc_client.run(e.FileRequest(action, self._strip_protocol(path), **details))
-        if isinstance(outcome, e.Chunk) and outcome.data is None:
+        """Makes one file request. Raises FileNotFoundError if the path is not there."""
+        result = self._rpc_client.run(e.FileRequest(action, self._strip_protocol(path), **details))
+        if isinstance(result, e.Chunk) and result.data is None:
             raise FileNotFoundError(path)
-        return outcome
+        return result
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         return [_details(entry) if detail else entry.path for entry in self.ask("list", path).entries]

@@ -27,10 +27,14 @@ _decode_reply = msgspec.msgpack.Decoder(m.Reply).decode
 
 
 class RemoteClient(CoordinatorClient):
+    """A worker's or a server's connection to the coordinator's process."""
+
     def __init__(self, address: str, hello: m.Hello, settings: Settings) -> None:
-        self.name, self.view = "", m.View()
+        self.name = ""
+        self.view = m.View()
         self.hello = hello
-        self._address, self._settings = address, settings
+        self._address = address
+        self._settings = settings
         self.channel: Channel
         self._number = 0
         self._rpc_client = RpcClient(address, settings)
@@ -40,7 +44,8 @@ class RemoteClient(CoordinatorClient):
         while True:
             if self.name:
                 self.channel.close()
-            self.name, self.view = secrets.token_hex(6), m.View()
+            self.name = secrets.token_hex(6)
+            self.view = m.View()
             self.channel = Channel(self._address, self._settings.lease, name=self.name, heartbeats=True)
             with suppress(EvictedError):
                 answer = self.call(self.hello, idle)
@@ -57,7 +62,7 @@ class RemoteClient(CoordinatorClient):
                 time.sleep(2 * TICK)
 
     def send(self, body: m.RequestBody) -> None:
-        """With `take`, for a caller that polls `channel` itself."""
+        """Sends a request without waiting. The caller polls `channel`, and gets the reply from `take`."""
         self._number += 1
         self.channel.send(*split(_encode(m.Request(self.name, self._number, body))))
 
@@ -75,6 +80,7 @@ class RemoteClient(CoordinatorClient):
         return reply
 
     def check(self) -> None:
+        """Raises if the coordinator has been out of reach for longer than the job's patience."""
         if self.channel.down_for > self._settings.patience:
             raise lost(self._address, self._settings.patience)
 
@@ -95,12 +101,12 @@ class RemoteClient(CoordinatorClient):
         """A task on its way out does not wait for a coordinator that is gone. Its lease will run out instead."""
         deadline = time.monotonic() + 2
 
-        def hurry() -> None:
+        def check_deadline() -> None:
             if time.monotonic() > deadline:
                 raise lost(self._address, 2)
 
         with suppress(PacelineError, EvictedError):
-            self.call(body, hurry)
+            self.call(body, check_deadline)
 
     def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None) -> m.Reply:
         self.send(body)

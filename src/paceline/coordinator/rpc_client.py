@@ -1,4 +1,4 @@
-"""Takes errands to a coordinator in another process, for a task of its job or for any other caller."""
+"""Sends RPCs to a coordinator in another process, for a task of its job or for any other caller."""
 
 import threading
 import time
@@ -18,6 +18,7 @@ _decode = msgspec.msgpack.Decoder(e.RpcReply).decode
 
 
 def lost(address: str, seconds: float) -> ClusterError:
+    """The error for a coordinator that has been out of reach for `seconds`."""
     return ClusterError(
         f"The coordinator at {address} has been out of reach for {seconds:g} s. Check that the chief or the launcher "
         "is running, that the job has not ended, and that this host can reach it; or raise PACELINE_PATIENCE."
@@ -25,6 +26,7 @@ def lost(address: str, seconds: float) -> ClusterError:
 
 
 def foreign(address: str) -> ClusterError:
+    """The error for a reply that cannot be decoded."""
     return ClusterError(
         f"What listens at {address} is another program, or another version of Paceline. "
         "Use a free port, and install one version everywhere."
@@ -32,11 +34,12 @@ def foreign(address: str) -> ClusterError:
 
 
 class RpcClient:
-    """Safe to use from any thread."""
+    """A pool of connections on which to make RPCs. Any thread may use it."""
 
     def __init__(self, address: str, settings: Settings) -> None:
-        self._address, self._settings = address, settings
-        self._idle: list[Channel] = []  # One for each thread that has had an errand at the same time.
+        self._address = address
+        self._settings = settings
+        self._idle: list[Channel] = []  # One for each thread that has made an RPC at the same time.
         self._number = 0
         self._lock = threading.RLock()  # Guards both. A signal handler may come in while its thread holds it.
 
@@ -49,11 +52,12 @@ class RpcClient:
         return outcome
 
     def run_within(self, body: e.RpcBody, seconds: float) -> e.RpcResult | None:
-        """It waits a little longer where that may tell a wrong secret from a coordinator that is gone."""
+        """None after `seconds`, or a little later where that may tell a wrong secret from a dead coordinator."""
         deadline = time.monotonic() + seconds
         return self._run(body, lambda channel: time.monotonic() > deadline + 3 * channel.may_be_refused)
 
     def close(self) -> None:
+        """Ends the idle connections. The next RPC makes a new one."""
         with self._lock:
             while self._idle:
                 self._idle.pop().close()
@@ -67,14 +71,14 @@ class RpcClient:
             channel.send(*split(_encode(e.RpcRequest(number, body))))
             while outcome is None and not is_late(channel):
                 if header := channel.receive():
-                    report = _decode(joined(header, channel.receive_rest()))
-                    outcome = report.outcome if report.number in (number, m.UNNUMBERED) else None
+                    reply = _decode(joined(header, channel.receive_rest()))
+                    outcome = reply.outcome if reply.number in (number, m.UNNUMBERED) else None
         except msgspec.DecodeError:
             raise foreign(self._address) from None
         finally:
             channel.answered()
             if outcome is None:
-                channel.close()  # It may still deliver the errand.
+                channel.close()  # It may still deliver the RPC.
             else:
                 with self._lock:
                     self._idle.append(channel)

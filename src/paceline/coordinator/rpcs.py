@@ -16,6 +16,8 @@ CHUNK = 4 << 20
 
 
 class Put(Message):
+    """Writes one chunk of a blob."""
+
     box: BlobKind
     key: str
     offset: int
@@ -24,6 +26,8 @@ class Put(Message):
 
 
 class Get(Message):
+    """Asks for the Chunk of a blob that starts at `offset`."""
+
     box: BlobKind
     key: str
     offset: int
@@ -36,10 +40,12 @@ class AskWaitStatus(Message):
 
 
 class Describe(Message):
-    pass
+    """Asks for the job's status. The answer is Described."""
 
 
 class Publish(Message):
+    """Asks to publish a checkpoint whose files are written. The answer is Stored."""
+
     task: str
     history: int
     manifest: Manifest
@@ -59,10 +65,14 @@ class GiveUp(Message):
 
 
 class Locate(Message):
+    """Asks for a session's directory, or with None for the latest. The answer is Located."""
+
     session: int | None
 
 
 class FileRequest(Message):
+    """One operation on a path in the run's directory, from a task that does not see that disk."""
+
     action: FileAction
     path: str
     offset: int = 0
@@ -72,7 +82,7 @@ class FileRequest(Message):
 
 
 class Clock(Message):
-    pass
+    """Asks for the coordinator's Time."""
 
 
 class Scored(Message):
@@ -86,7 +96,7 @@ class Scored(Message):
 
 
 class Placed(Message):
-    """For the run's history: the homes of the first of `count` parameters."""
+    """For the run's history: the locations of the first of `count` parameters."""
 
     task: str
     parameters: dict[str, list[str]]
@@ -95,6 +105,8 @@ class Placed(Message):
 
 
 class Reservation(Message):
+    """The indices for workers that join, and the settings that they must share with the job."""
+
     indices: list[int]
     workers: int
     servers: int
@@ -106,11 +118,15 @@ class Reservation(Message):
 
 
 class Located(Message):
+    """A directory as the coordinator names it, and its `files.mark_of` there."""
+
     directory: str | None
     mark: str = ""
 
 
 class FileEntry(Struct, array_like=True):
+    """A file or a folder in a Listing."""
+
     path: str
     size: int
     is_folder: bool
@@ -118,24 +134,34 @@ class FileEntry(Struct, array_like=True):
 
 
 class Listing(Message):
+    """A folder's contents, or the one entry that was looked at."""
+
     entries: list[FileEntry]
 
 
 class Time(Message):
+    """The coordinator's `time.perf_counter()`."""
+
     seconds: float
 
 
 class Chunk(Message):
+    """A part of a blob or a file."""
+
     data: bytes | None
     """None if there is no such key."""
     last: bool = True
 
 
 class Described(Message):
+    """The job's status."""
+
     status: Status
 
 
 class Stored(Message):
+    """The RPC is done. For Publish, it has the checkpoint's path."""
+
     path: str = ""
     """Empty for a checkpoint of a history that the job has abandoned."""
 
@@ -148,11 +174,15 @@ RpcResult = Chunk | WaitStatus | Described | Stored | Refused | Reservation | Lo
 
 
 class RpcRequest(Message):
+    """An RPC, numbered so that its reply can be told from a late one."""
+
     number: int
     body: RpcBody
 
 
 class RpcReply(Struct, array_like=True):
+    """To the RPC of that number."""
+
     number: int
     outcome: RpcResult
 
@@ -161,19 +191,22 @@ Incoming = Request | LeftLoop | RpcRequest
 
 
 def unreadable(reader: str, error: Exception) -> Refused:
+    """The refusal of a message that `reader` could not decode."""
     text = f"{reader} cannot read this message: {str(error)[:200]}. Install one version of Paceline everywhere."
     return Refused("ClusterError", text)
 
 
-def put(rpc: Callable[[RpcBody], RpcResult], box: BlobKind, key: str, data: bytes) -> None:
+def put(rpc: Callable[[RpcBody], RpcResult], kind: BlobKind, key: str, data: bytes) -> None:
+    """Stores a blob, chunk by chunk."""
     for offset in range(0, len(data) or 1, CHUNK):
-        rpc(Put(box, key, offset, data[offset : offset + CHUNK], offset + CHUNK >= len(data)))
+        rpc(Put(kind, key, offset, data[offset : offset + CHUNK], offset + CHUNK >= len(data)))
 
 
-def get(rpc: Callable[[RpcBody], RpcResult], box: BlobKind, key: str) -> bytes | None:
+def get(rpc: Callable[[RpcBody], RpcResult], kind: BlobKind, key: str) -> bytes | None:
+    """Fetches a blob, chunk by chunk; None if there is none."""
     data = bytearray()
     while True:
-        chunk = rpc(Get(box, key, len(data)))
+        chunk = rpc(Get(kind, key, len(data)))
         assert isinstance(chunk, Chunk)
         if chunk.data is None:
             return None

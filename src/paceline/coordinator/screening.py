@@ -13,11 +13,11 @@ MAX_COUNT = 2**56
 """Of steps, examples and bytes. MessagePack has room for the sum of many such."""
 MAX_RUN = 65536
 """Of whatever the machine makes one by one: optimizers, local steps and skipped calls."""
-MAX_AHEAD = 4096
-"""Batches to prefetch, which every deal lists."""
+MAX_PREFETCH = 4096
+"""Batches to prefetch, which every assignment lists."""
 MAX_TEXT = 1024
 _FILES_EACH = 3
-"""A task's connections: one for its requests, and one for each thread that has an errand."""
+"""A task's connections: one for its requests, and one for each thread that makes an RPC."""
 _OWN_FILES = 64
 
 _Range = tuple[str, int, int, int]
@@ -25,6 +25,7 @@ _Range = tuple[str, int, int, int]
 
 
 def refusal_of(request: m.Request, machine: Machine, job: str) -> m.Refused | None:
+    """Why the machine must not see `request`, if it is of another job or asks for too much."""
     body = request.body
     if isinstance(body, m.Hello) and body.job and job and body.job != job:
         return m.Refused(
@@ -84,15 +85,15 @@ def _ranges(body: m.RequestBody, machine: Machine) -> Iterator[_Range]:
 
 def _ranges_of_next(body: m.Next, machine: Machine) -> Iterator[_Range]:
     run = machine.run
-    if reading := body.data:
-        yield "the batch size", reading.batch_size, 1, MAX_COUNT
-        yield "the number of batches to prefetch", reading.lookahead, 0, MAX_AHEAD
-        yield "the length of the data", reading.length or 0, 0, MAX_COUNT
-        yield "the number of epochs", reading.epochs or 0, 0, 2**63 - 1
+    if spec := body.data:
+        yield "the batch size", spec.batch_size, 1, MAX_COUNT
+        yield "the number of batches to prefetch", spec.lookahead, 0, MAX_PREFETCH
+        yield "the length of the data", spec.length or 0, 0, MAX_COUNT
+        yield "the number of epochs", spec.epochs or 0, 0, 2**63 - 1
         if run and not run.stopped:
             # A coordinator that has lost its log does not know yet how far the scripts have come.
-            ahead = MAX_RUN if run.recovery.history else 16 * MAX_RUN
-            yield "the number of a `batches` call", body.point.call, 1, len(run.progress.calls) + ahead
+            margin = MAX_RUN if run.recovery.history else 16 * MAX_RUN
+            yield "the number of a `batches` call", body.point.call, 1, len(run.progress.calls) + margin
     if body.exhausted and run and run.progress.calls and run.ledger.epoch == body.exhausted[0]:
         yield "the length of an epoch", body.exhausted[1], 0, run.ledger.position + 16 * MAX_RUN
 

@@ -16,7 +16,7 @@ from paceline.coordinator.core import CoordinatorCore
 from paceline.coordinator.event_log import EventLog
 from paceline.coordinator.files import WITHOUT_SECRET, serve_file
 from paceline.coordinator.screening import refusal_of
-from paceline.coordinator.traces import hand_in
+from paceline.coordinator.traces import submit_trace
 from paceline.errors import CheckpointError, UsageError
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator import collectives
@@ -31,36 +31,38 @@ from paceline.transport.sockets import MAX_REQUEST, joined, split
 
 _log = logging.getLogger("paceline")
 _TICK = 0.025
-_RECORD_EVERY = 10.0
 
 
 class Service(CoordinatorCore):
+    """The core behind a socket: it serves requests and RPCs, logs events, and watches the tasks' leases."""
+
     def __init__(self, listener: Listener, scratch: Path, settings: Settings, address: str = "", job: str = "") -> None:
         self._job = job
         self._events = EventLog(scratch / "events")
         super().__init__(self._events.recover(), address or listener.address, self._events.append)
-        self._listener, self._settings = listener, settings
-        self._mailbox = BlobStore(scratch)
+        self._listener = listener
+        self._settings = settings
+        self._blobs = BlobStore(scratch)
         self._liveness = Liveness(settings.lease, lambda name: listener.send(name.encode(), b""), self._local_pid)
         self._space = process_space()
         self._decoder: msgspec.msgpack.Decoder[e.Incoming] = msgspec.msgpack.Decoder(e.Incoming)
         self._encode = msgspec.msgpack.Encoder().encode
         # The archive may be a slow store, which must not hold up commits. Only this thread uses it meanwhile.
-        self._archivist = ThreadPoolExecutor(1, "paceline-archive")
-        self._filer = ThreadPoolExecutor(2, "paceline-files")
+        self._archive_thread = ThreadPoolExecutor(1, "paceline-archive")
+        self._file_threads = ThreadPoolExecutor(2, "paceline-files")
         self._pending: dict[Future[e.RpcResult], tuple[bytes, e.RpcRequest]] = {}
         self._reserved = self._joiners = 0
-        self._keeping: Future[None] | None = None
-        self._sampled = self._recorded = -_RECORD_EVERY
+        self._writing: Future[None] | None = None
+        self._sampled = self._recorded = -self.record_every
         self._outline: object = None
         """What the record last said, apart from counts. When that changes it is written at once."""
-        self._expecting_since = self._attended = 0.0
+        self._expecting_since = self._worker_seen_at = 0.0
         self._faults_file = scratch / "faults"
         with suppress(FileNotFoundError):
             self.faults += msgspec.json.Decoder(Fault).decode_lines(self._faults_file.read_bytes())
         if self.machine.tasks:
             self.note_fault("coordinator", 0, "it was restarted")
-            self._feed(m.Absent(-1))  # An event without effect, after which the desk takes the lock again.
+            self.feed(m.Absent(-1))  # An event without effect, after which the core takes the lock again.
 
     def serve(self, until_over: bool) -> None:
         """Runs for ever under a launcher that will end it; with `until_over`, until no worker is to come."""
@@ -76,18 +78,22 @@ class Service(CoordinatorCore):
                 pass
             else:
                 phases.enter("decide")
-                self._on_message(peer, header, frames)
+                self.on_message(peer, header, frames)
             if self._pending:
-                self._report_finished()
+                self._answer_finished_rpcs()
             if (now := time.monotonic()) - ticked >= _TICK:
-                self._tick(now - ticked)
+                self.tick(now - ticked)
                 ticked = now
                 if until_over and self._is_over():
-                    self._feed(m.JobOver())
+                    self.feed(m.JobOver())
                     if not self.machine.tasks:
                         break
-        self._archivist.shutdown()
-        self._filer.shutdown()
+        self.close()
+
+    def close(self) -> None:
+        """Waits for the background threads, and closes the event log."""
+        self._archive_thread.shutdown()
+        self._file_threads.shutdown()
         self._events.close()
 
     def note_fault(self, role: str, index: int, what: str) -> None:
@@ -101,9 +107,10 @@ class Service(CoordinatorCore):
         return msgspec.structs.replace(super().status(), reserved=self._joiners)
 
     def flush(self) -> None:
-        self._archivist.submit(lambda: None).result()
+        self._archive_thread.submit(lambda: None).result()
 
-    def _on_message(self, peer: bytes, header: bytes, frames: list[zmq.Frame]) -> None:
+    def on_message(self, peer: bytes, header: bytes, frames: list[zmq.Frame]) -> None:
+        """Decodes, screens and handles one message, and sends whatever answers are due."""
         try:
             if len(header) + sum(map(len, frames)) > MAX_REQUEST:
                 raise msgspec.DecodeError(f"it is longer than {MAX_REQUEST} bytes")
@@ -113,54 +120,59 @@ class Service(CoordinatorCore):
             return
         if isinstance(message, e.RpcRequest):
             try:
-                outcome = self._run_errand(peer, message)
+                outcome = self._serve_rpc(peer, message)
             except Exception as error:
-                outcome = self._step_back(error)
+                outcome = self._refuse_and_recover(error)
             if outcome:
-                self._listener.send(peer, *split(self._encode(e.RpcReply(message.number, outcome))))
+                self._send(peer, e.RpcReply(message.number, outcome))
         elif (name := message.sender if isinstance(message, m.Request) else message.task).encode() == peer:
             self._liveness.heard(name)
             if isinstance(message, m.Request) and (refusal := refusal_of(message, self.machine, self._job)):
                 self._listener.send(peer, self._encode(m.Reply(message.number, refusal)))
             else:
-                self._feed(message)
+                self.feed(message)
 
-    def _feed(self, event: m.Event) -> None:
+    def feed(self, event: m.Event) -> None:
+        """Handles an event and sends the replies, once the event is in the log."""
         try:
             replies = self.handle(event)
         except Exception as error:
             if not isinstance(event, m.Request | m.LeftLoop):
                 raise
-            refusal = self._step_back(error)
+            refusal = self._refuse_and_recover(error)
             replies = [(event.sender, m.Reply(event.number, refusal))] if isinstance(event, m.Request) else []
         if replies or not isinstance(event, m.Request):
             self._events.flush()
         for name, reply in replies:
-            self._listener.send(name.encode(), *split(self._encode(reply)))
+            self._send(name.encode(), reply)
 
-    def _step_back(self, error: Exception) -> m.Refused:
+    def _send(self, peer: bytes, reply: m.Reply | e.RpcReply) -> None:
+        self._listener.send(peer, *split(self._encode(reply)))
+
+    def _refuse_and_recover(self, error: Exception) -> m.Refused:
         """An event on which the machine raised is not in the log, so the log gives the state from before it."""
         _log.exception("The coordinator refused a request that made no sense to it.")
         self.machine = self._events.recover()
         return m.Refused("JobError", f"The coordinator cannot follow this task: {error!r:.200}.")
 
-    def _run_errand(self, peer: bytes, rpc: e.RpcRequest) -> e.RpcResult | None:
+    def _serve_rpc(self, peer: bytes, rpc: e.RpcRequest) -> e.RpcResult | None:
+        """None if a thread works on it, and the answer is sent later."""
         match body := rpc.body:
             case e.AskWaitStatus():
                 return self.wait_status(body.task)
             case e.Describe():
                 return e.Described(self.status())
             case m.Absent() | m.Withdraw():
-                self._feed(body)
+                self.feed(body)
             case e.Publish():
                 if archive := self.archive_for(body):
-                    self._pending[self._archivist.submit(_publish, archive, body)] = (peer, rpc)
+                    self._pending[self._archive_thread.submit(_publish, archive, body)] = (peer, rpc)
                     return None
             case e.FileRequest() if not read_secret():
                 return WITHOUT_SECRET
             case e.FileRequest():
-                homes = [run.directory for run in self.machine.runs.values() if run.directory]
-                self._pending[self._filer.submit(serve_file, body, homes)] = (peer, rpc)
+                directories = [run.directory for run in self.machine.runs.values() if run.directory]
+                self._pending[self._file_threads.submit(serve_file, body, directories)] = (peer, rpc)
                 return None
             case e.GiveUp():
                 self._give_up(body.text)
@@ -173,18 +185,18 @@ class Service(CoordinatorCore):
             case e.Clock():
                 return e.Time(time.perf_counter())
             case m.Trace():
-                self._feed(body)
+                self.feed(body)
                 if body.on:
                     phases.record()
                 else:
-                    hand_in(
-                        lambda own: self._run_errand(b"", e.RpcRequest(0, own)) or e.Stored(), body.name, "coordinator"
+                    submit_trace(
+                        lambda own: self._serve_rpc(b"", e.RpcRequest(0, own)) or e.Stored(), body.name, "coordinator"
                     )
             case e.Get() | e.Put():
                 try:
                     if isinstance(body, e.Get):
-                        return self._mailbox.get(body)
-                    self._mailbox.put(body)
+                        return self._blobs.get(body)
+                    self._blobs.put(body)
                 except UsageError as error:
                     return m.Refused("UsageError", str(error))
                 except OSError as error:
@@ -196,49 +208,45 @@ class Service(CoordinatorCore):
         hello = self.machine.tasks[name].hello
         return hello.pid if hello.local_to == self._space else None
 
-    def _tick(self, elapsed: float) -> None:
+    def tick(self, elapsed: float) -> None:
+        """Does what depends on the clock: finds lost and overdue tasks, and writes the run's records."""
         for name, why in self._liveness.tick(elapsed, self.machine.tasks.keys()):
-            self._feed(m.Lost(name, why))
-        now, run = self._liveness.now, self.machine.run
+            self.feed(m.Lost(name, why))
+        now = self._liveness.now
+        run = self.machine.run
         if any(task.hello.role == "worker" for task in self.machine.tasks.values()):
-            self._attended = now
-        if not (
-            run
-            and run.workers.members
-            and (run.workers.expected or not run.recovery.initialized)
-            and run.recovery.initializer is None
-        ):
+            self._worker_seen_at = now
+        is_starting = run and (run.workers.expected or not run.recovery.initialized)
+        if not (run and is_starting and run.workers.members and run.recovery.initializer is None):
             self._expecting_since = now
         elif now - self._expecting_since > self._settings.patience:
             self._expecting_since = now
             self._on_overdue()
         if now - self._sampled >= 1:
-            self._sampled, status = now, self.sample()
-            if self._keeping and self._keeping.done():
-                keeping, self._keeping = self._keeping, None
-                if error := keeping.exception():
-                    self._feed(m.SessionFailed("CheckpointError", str(error)))
+            self._sampled = now
+            status = self.sample()
+            if self._writing and self._writing.done():
+                writing, self._writing = self._writing, None
+                if error := writing.exception():
+                    self.feed(m.SessionFailed("CheckpointError", str(error)))
             outline = (status.state, [task.pid for task in status.tasks], len(status.faults), self._published)
-            if (
-                self.archive
-                and not self._keeping
-                and (outline != self._outline or now - self._recorded >= _RECORD_EVERY)
-            ):
+            is_due = outline != self._outline or now - self._recorded >= self.record_every
+            if self.archive and is_due and not self._writing:
                 self._outline, self._recorded = outline, now
-                self._keeping = self._archivist.submit(self.keep, self.archive, status)
+                self._writing = self._archive_thread.submit(self.write_records, self.archive, status)
 
-    def _move_to(self, directory: str | None) -> list[tuple[str, m.Reply]]:
-        replies = super()._move_to(directory)
-        self._sampled = self._recorded = -_RECORD_EVERY
+    def use_directory(self, directory: str | None) -> list[tuple[str, m.Reply]]:
+        replies = super().use_directory(directory)
+        self._sampled = self._recorded = -self.record_every
         return replies
 
-    def _report_finished(self) -> None:
+    def _answer_finished_rpcs(self) -> None:
         for future in [future for future in self._pending if future.done()]:
             peer, rpc = self._pending.pop(future)
             outcome = future.result()
-            self._listener.send(peer, *split(self._encode(e.RpcReply(rpc.number, outcome))))
+            self._send(peer, e.RpcReply(rpc.number, outcome))
             if isinstance(rpc.body, e.Publish) and isinstance(outcome, e.Stored):
-                self._feed(m.Published(rpc.body.manifest.step))
+                self.feed(m.Published(rpc.body.manifest.step))
         self._listener.socket.rcvtimeo = 1 if self._pending else int(_TICK * 1000)
 
     def _reserve(self, first: m.Hello, count: int) -> e.RpcResult:
@@ -246,7 +254,8 @@ class Service(CoordinatorCore):
         start = max(first.workers, self._reserved, *(t.hello.index + 1 for t in known if t.hello.role == "worker"))
         if not 0 < count <= MAX_TASKS - start:
             return m.Refused("ClusterError", f"{count} workers cannot join: a job has at most {MAX_TASKS}. Add fewer.")
-        self._reserved, settings = start + count, self._settings
+        self._reserved = start + count
+        settings = self._settings
         indices = list(range(start, self._reserved))
         self._joiners += count
         counts = (first.workers, first.servers, first.copies)
@@ -255,34 +264,33 @@ class Service(CoordinatorCore):
     def _give_up(self, text: str) -> None:
         run = self.machine.latest
         if run and run.live:
-            self._feed(m.SessionFailed("JobError", text))
+            self.feed(m.SessionFailed("JobError", text))
             if run.spec.directory and run.directory:
                 with suppress(CheckpointError):  # Another job may have the directory by now.
-                    self._move_to(run.directory)
-                    self._move_to(None)
+                    self.use_directory(run.directory)
+                    self.use_directory(None)
 
     def _on_overdue(self) -> None:
-        run, servers, waited = self.machine.run, self.machine.servers, f"{self._settings.patience:g} s"
+        run, servers = self.machine.run, self.machine.servers
+        waited = f"{self._settings.patience:g} s"
         assert run is not None and servers is not None
         if run.spec.mode.servers and servers.missing:
             text = f"ps {servers.missing[0]} has not come within {waited}. Start it, or raise PACELINE_PATIENCE."
-            self._feed(m.SessionFailed("ClusterError", text))
+            self.feed(m.SessionFailed("ClusterError", text))
         elif absent := collectives.missing_workers(run):
             text = f"Worker {absent[0]} has not come within {waited}, and this layout needs every worker."
-            self._feed(m.SessionFailed("ClusterError", f"{text} Start it, or raise PACELINE_PATIENCE."))
+            self.feed(m.SessionFailed("ClusterError", f"{text} Start it, or raise PACELINE_PATIENCE."))
         elif run.workers.expected:
             for index in run.workers.expected:
                 _log.warning(
-                    "Going on without worker %d, which has not come within %s. It may join later.",
-                    index,
-                    waited,
+                    "Going on without worker %d, which has not come within %s. It may join later.", index, waited
                 )
                 self.note_fault("worker", index, f"it did not come within {waited}")
-            self._feed(m.Absent(None))
+            self.feed(m.Absent(None))
 
     def _is_over(self) -> bool:
         """Every listed worker has finished, or none has been here for too long."""
-        idle = self._liveness.now - self._attended
+        idle = self._liveness.now - self._worker_seen_at
         if not idle or self.machine.first is None:
             return idle > self._settings.patience
         gone = {d.task.hello.index: d.why for d in self.machine.departed.values() if d.task.hello.role == "worker"}

@@ -1,4 +1,4 @@
-"""Brings each task's recorded phases onto the coordinator's clock, and leaves them in its mailbox."""
+"""Brings each task's recorded phases onto the coordinator's clock, and leaves them in its blob store."""
 
 import time
 from collections.abc import Callable
@@ -8,10 +8,10 @@ import msgspec
 from paceline.coordinator import rpcs as e
 from paceline.tracing import Span, phases
 
-Errands = Callable[[e.RpcBody], e.RpcResult]
+Rpc = Callable[[e.RpcBody], e.RpcResult]
 
 
-def clock_offset(rpc: Errands) -> float:
+def clock_offset(rpc: Rpc) -> float:
     """What to add to this task's clock, from the quickest of a few round trips."""
     trips = []
     for _ in range(5):
@@ -22,14 +22,15 @@ def clock_offset(rpc: Errands) -> float:
     return min(trips)[1]
 
 
-def hand_in(rpc: Errands, trace: str, task: str, extra: list[Span] | None = None) -> None:
-    """Ends this task's recording, if there is one. `extra` are spans inside its phases."""
+def submit_trace(rpc: Rpc, trace: str, task: str, extra: list[Span] | None = None) -> None:
+    """Ends this task's recording, if there is one, and stores it. `extra` are spans inside its phases."""
     if (spans := phases.take()) is not None:
         offset = clock_offset(rpc)
         moved = [(name, began + offset, ended + offset) for name, began, ended in spans + (extra or [])]
         e.put(rpc, "final", f"trace/{trace}/{task}", msgspec.msgpack.encode(moved))
 
 
-def collect(rpc: Errands, trace: str, task: str) -> list[Span] | None:
+def collect(rpc: Rpc, trace: str, task: str) -> list[Span] | None:
+    """The spans that `task` has submitted; None until it has."""
     data = e.get(rpc, "final", f"trace/{trace}/{task}")
     return None if data is None else msgspec.msgpack.decode(data, type=list[Span])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Container, Iterator
+from functools import partial
 from itertools import count
 
 import torch
@@ -28,11 +29,11 @@ _numbers = count(1)
 
 
 class ShardLost(Exception):
-    """A server is gone, or the era is over. The coordinator knows what comes next."""
+    """A server is gone, or the generation is over. The coordinator knows what comes next."""
 
 
 class ShardClient:
-    """Valid for one incarnation of this worker and one era."""
+    """A worker's connections to all servers. It is valid for one incarnation and one server generation."""
 
     def __init__(
         self,
@@ -46,8 +47,12 @@ class ShardClient:
         assert job.view.shard_map is not None
         self.shard_map: ShardMap = job.view.shard_map
         self.task = job.name
-        self.compressor, self._traffic = Compressor(compression) if compression else None, traffic
-        self._replica, self._job, self._settings, self._shards = replica, job, settings, shards
+        self.compressor = Compressor(compression) if compression else None
+        self._traffic = traffic
+        self._replica = replica
+        self._job = job
+        self._settings = settings
+        self._shards = shards
         self._have = [[-1] * len(pieces) for pieces in shards]
         self._connections: dict[_Key, ShardConnection] = {}
         self._staging: dict[_Key, Staging] = {}
@@ -57,6 +62,7 @@ class ShardClient:
         self._on_gpu = any(parameter.is_cuda for parameter in replica.inventory.parameters)
 
     def follow(self, shard_map: ShardMap) -> None:
+        """Takes over a newer shard map. Raises ShardLost if a shard is gone, or the generation is over."""
         if shard_map.generation != self.shard_map.generation or not all(shard_map.holders) or not shard_map.holders:
             raise ShardLost
         if shard_map.version > self.shard_map.version:
@@ -64,6 +70,7 @@ class ShardClient:
             self._drop([key for key in self._connections if key[1] not in shard_map.names])
 
     def close(self) -> None:
+        """Ends the connections, and frees the staging memory."""
         self._drop(list(self._connections))
 
     def forget(self, indices: Container[int]) -> None:
@@ -72,8 +79,9 @@ class ShardClient:
             have[:] = [-1 if piece.index in indices else had for piece, had in zip(pieces, have, strict=True)]
 
     def stage(self, number: int, tensors: dict[int, Tensor]) -> int:
-        """Leaves gradients and changed buffers on every server that has their shard. Gives the roster's version."""
-        shard_map, sent = self.shard_map, []
+        """Leaves gradients and changed buffers on every server that has their shard. Gives the map's version."""
+        shard_map = self.shard_map
+        sent = []
         stagings = [self._staging_of(shard, shard_map) for shard in range(len(self._shards))]
         for shard, staging in enumerate(stagings):
             stage, dense, packed, uncompressed = self._pack(shard, staging, number, tensors)
@@ -94,18 +102,18 @@ class ShardClient:
 
     def pull(self, index: int, skip: Callable[[int], bool] | None = None) -> float:
         """Brings the tensors that changed, as of log `index` or later. Gives the last sum's squared norm."""
-        squares, pending = 0.0, list(range(len(self._shards)))
+        squares = 0.0
+        pending = list(range(len(self._shards)))
+        compressed = self.compressor is not None and self.compressor.method == "zstd"
         while pending:
-            shard_map, asked = self.shard_map, []
+            shard_map = self.shard_map
+            asked = []
             for shard, staging in [(shard, self._staging_of(shard, shard_map)) for shard in pending]:
                 have = self._have[shard]
                 if skip:
                     have = [s.SKIP if skip(p.index) else had for p, had in zip(self._shards[shard], have, strict=True)]
                 key, connection = self._connect(shard, shard_map.holders[shard][0], shard_map)
-                connection.send(
-                    s.Pull(have, staging.shared, self.compressor is not None and self.compressor.method == "zstd"),
-                    index=index,
-                )
+                connection.send(s.Pull(have, staging.shared, compressed), index=index)
                 asked.append((key, connection, staging))
             for key, connection, staging in asked:
                 if isinstance(pulled := self._wait(key, connection), s.Pulled):
@@ -117,10 +125,12 @@ class ShardClient:
         return squares
 
     def install(self, state: SharedState, by_row: bool, index: int) -> None:
-        entries, shard_map, sent = self._replica.inventory.entries, self.shard_map, []
-        tables = [
-            _rows_of(table, state.weights.get(table.name, table.rows)) for table in self._replica.inventory.tables
-        ]
+        """Fills the empty servers with weights, optimizer state and tables, once they have reached log `index`."""
+        inventory = self._replica.inventory
+        entries = inventory.entries
+        shard_map = self.shard_map
+        sent = []
+        tables = [_rows_of(table, state.weights.get(table.name, table.rows)) for table in inventory.tables]
         recipes = [optimizers.recipe_of(optimizer) for optimizer in self._replica.optimizers]
         for shard, pieces in enumerate(self._shards):
             values = [piece.of(state.weights[piece.entry.name]) for piece in pieces]
@@ -133,18 +143,11 @@ class ShardClient:
                 for of in state.optimizers
             ]
             packed, frames = codec.pack(tree.detach((values, states)))
+            layout = s.ShardLayout(pieces, recipes, by_row, self._table_entries)
+            install = s.Install(layout, packed, self._replica.rates(), [(rows.spec, rows.steps, 0) for rows in tables])
             for server in shard_map.holders[shard]:
                 key, connection = self._connect(shard, server, shard_map)
-                connection.send(
-                    s.Install(
-                        s.ShardLayout(pieces, recipes, by_row, self._table_entries),
-                        packed,
-                        self._replica.rates(),
-                        [(rows.spec, rows.steps, 0) for rows in tables],
-                    ),
-                    frames,
-                    index,
-                )
+                connection.send(install, frames, index)
                 sent.append((key, connection))
         for key, connection in sent:
             self._wait(key, connection)
@@ -185,8 +188,8 @@ class ShardClient:
     def _by_shard(self, ids: Tensor) -> list[Tensor | slice]:
         if len(self._shards) == 1:
             return [slice(None)]
-        homes = shard_of(ids, len(self._shards))
-        return [(homes == shard).nonzero()[:, 0] for shard in range(len(self._shards))]
+        shards = shard_of(ids, len(self._shards))
+        return [(shards == shard).nonzero()[:, 0] for shard in range(len(self._shards))]
 
     def _add_rows(self, table: int, piece: RowBlock) -> None:
         sent = []
@@ -208,15 +211,15 @@ class ShardClient:
             now = self._job.wait_status().shard_map
             return now is not None and now.generation == shard_map.generation and name in now.names
 
-        return lambda: ShardConnection(
-            address, name, task, shard_map.generation, shard, _numbers, self._settings
-        ), is_there
+        connect = partial(ShardConnection, address, name, task, shard_map.generation, shard, _numbers, self._settings)
+        return connect, is_there
 
     def _pack(
         self, shard: int, staging: Staging, number: int, tensors: dict[int, Tensor]
     ) -> tuple[s.StageGradient, list[memoryview], list[memoryview], int | None]:
         """The header, the dense chunks, the packed ones, and with compression the size that all would have had."""
-        stage, uncompressed = s.StageGradient(number, [], [], staging.shared), 0
+        stage = s.StageGradient(number, [], [], staging.shared)
+        uncompressed = 0
         dense: list[memoryview] = []
         packed: list[memoryview] = []
         pieces = list(self._pieces_of(shard, tensors))
@@ -241,18 +244,16 @@ class ShardClient:
 
     def _pieces_of(self, shard: int, tensors: dict[int, Tensor]) -> Iterator[tuple[int, Tensor, bool]]:
         """With its position, and whether it is a buffer. Every shard hears of a table's step, rows or none."""
-        pieces, first = self._shards[shard], len(self._replica.inventory.entries)
+        pieces = self._shards[shard]
+        first = len(self._replica.inventory.entries)
         for position, piece in enumerate(pieces):
             if (tensor := tensors.get(piece.index)) is not None:
                 yield position, piece.of(tensor), piece.entry.kind != "parameter"
         for number in range(len(self._table_entries)):
             if (tensor := tensors.get(first + number)) is not None:
                 pick = self._by_shard(tensor.indices()[0])[shard]
-                yield (
-                    len(pieces) + number,
-                    rules.sparse(tensor.indices()[:, pick], tensor.values()[pick], tensor.shape),
-                    False,
-                )
+                rows = rules.sparse(tensor.indices()[:, pick], tensor.values()[pick], tensor.shape)
+                yield len(pieces) + number, rows, False
 
     def _unpack(self, shard: int, pulled: s.Pulled, connection: ShardConnection, staging: Staging) -> None:
         for position in pulled.positions:
@@ -281,7 +282,8 @@ class ShardClient:
         """Shared with the shard's first holder if that is on this host. Untouched pages cost nothing."""
         key, connection = self._connect(shard, shard_map.holders[shard][0], shard_map)
         if key not in self._staging:
-            entries, memory = [piece.entry for piece in self._shards[shard]], None
+            entries = [piece.entry for piece in self._shards[shard]]
+            memory = None
             may_share = self._settings.transport == "auto" and not self.compressor
             if may_share and (created := shared_memory.create(Staging.shared_size(entries))):
                 try:

@@ -16,6 +16,8 @@ _decode = msgspec.msgpack.Decoder(s.ShardReply).decode
 
 
 class ShardConnection:
+    """Sends numbered requests and waits for their answers, one at a time. Workers and copying servers use it."""
+
     def __init__(
         self,
         address: str,
@@ -27,15 +29,19 @@ class ShardConnection:
         settings: Settings,
     ) -> None:
         self.channel = Channel(address, settings.lease)
-        self._server, self._task, self._era, self._shard = server, task, generation, shard
-        self._numbers, self._number = numbers, 0
+        self._server = server
+        self._task = task
+        self._generation = generation
+        self._shard = shard
+        self._numbers = numbers
+        self._number = 0
         self._patience = settings.patience
 
     def send(self, body: s.Body, frames: Sequence[Buffer] = (), index: int = 0) -> None:
+        """Sends a request, which the server answers once it has applied its log up to `index`."""
         self._number = next(self._numbers)
-        self.channel.send(
-            _encode(s.ShardRequest(self._server, self._task, self._number, self._era, index, self._shard, body)), frames
-        )
+        request = s.ShardRequest(self._server, self._task, self._number, self._generation, index, self._shard, body)
+        self.channel.send(_encode(request), frames)
 
     def wait(self, is_worthwhile: Callable[[], bool]) -> s.Answer:
         """The answer, whose frames the caller must take next; or Gone, once waiting is not worthwhile."""
@@ -58,4 +64,5 @@ class ShardConnection:
                 return reply.body
 
     def close(self) -> None:
+        """Ends the connection."""
         self.channel.close()

@@ -16,6 +16,8 @@ SKIP = 2**62
 
 
 class ShardLayout(Struct, array_like=True):
+    """What a shard consists of: its pieces of tensors, its optimizers and its tables."""
+
     pieces: list[TensorPart]
     recipes: list[OptimizerSpec]
     by_row: bool
@@ -43,17 +45,21 @@ class Snapshotted(Struct, frozen=True, array_like=True):
 
 
 class AddRows(Message):
-    """It is also the answer to NextRows, until that is Ok."""
+    """Writes a block of rows into a table. It is also the answer to NextRows, until that is Ok."""
 
     table: int
     piece: Packed
 
 
 class NextRows(Message):
+    """Asks for the next block of rows of a table's snapshot."""
+
     which: Snapshotted
 
 
 class SaveRows(Message):
+    """Has the server write its rows of a table's snapshot into a checkpoint. The answer is Saved."""
+
     which: Snapshotted
     folder: str
     """As the coordinator names it."""
@@ -61,11 +67,13 @@ class SaveRows(Message):
 
 
 class Saved(Message):
+    """The files that the server has written."""
+
     files: dict[str, File]
 
 
 class LookUp(Message):
-    """The ids follow, and the answer's frames are their rows."""
+    """Asks for rows of tables. The ids follow, and the answer's frames are their rows."""
 
     counts: list[tuple[int, int]]
     """A table, and how many distinct ids of it."""
@@ -73,11 +81,13 @@ class LookUp(Message):
 
 
 class Attach(Message):
+    """Offers the server a worker's shared memory. The answer is Gone from another host."""
+
     memory: Handle
 
 
 class StageGradient(Message):
-    """Pieces are named by their position in the shard."""
+    """Leaves a gradient until the log commits or drops it. Pieces are named by their position in the shard."""
 
     gradient: int
     dense: list[int]
@@ -87,6 +97,8 @@ class StageGradient(Message):
 
 
 class Pull(Message):
+    """Asks for the pieces that have changed. The answer is Pulled."""
+
     have: list[int]
     """For each piece, the log index at which the worker got it."""
     shared: bool
@@ -94,24 +106,26 @@ class Pull(Message):
 
 
 class Read(Message):
-    """The snapshot that was taken for this task."""
+    """Asks for the snapshot that was taken for this task. The answer is Install."""
 
 
 class Release(Message):
-    """The snapshot is read."""
+    """Frees the snapshot, which has been read."""
 
 
 class Pulled(Message):
+    """The pieces that have changed, as of log `index`. Their values follow, or lie in shared memory."""
+
     index: int
     positions: list[int]
     squares: float
     """Of the sum that this worker's latest gradient went into, if there were several."""
     packed: list[tuple[int, int]]
-    """As in Stage: pieces that are compressed, or of which only some rows have changed."""
+    """As in StageGradient: pieces that are compressed, or of which only some rows have changed."""
 
 
 class Gone(Message):
-    """The era is over, or this server does not have what was asked for."""
+    """The generation is over, or this server does not have what was asked for."""
 
 
 Body = Install | Attach | StageGradient | Pull | Read | Release | AddRows | NextRows | SaveRows | LookUp
@@ -119,6 +133,8 @@ Answer = Ok | Refused | Gone | Pulled | Install | AddRows | Saved
 
 
 class ShardRequest(Struct, array_like=True):
+    """The header of every request. A repeat under the same number has no further effect."""
+
     server: str
     """Its incarnation's random name, which only the job's tasks are told."""
     task: str
@@ -131,5 +147,7 @@ class ShardRequest(Struct, array_like=True):
 
 
 class ShardReply(Struct, array_like=True):
+    """To the request of that number."""
+
     number: int
     body: Answer

@@ -15,6 +15,8 @@ Source = tuple[Callable[[], ShardConnection], Callable[[], bool]]
 
 
 class ServerRows(Storable):
+    """A table whose rows stay in the servers' snapshots until they are read or saved."""
+
     def __init__(
         self,
         spec: Spec,
@@ -25,7 +27,9 @@ class ServerRows(Storable):
         on_coordinator: Callable[[str], str],
     ) -> None:
         super().__init__(spec, steps, touched)
-        self._which, self._sources, self._at_home = which, sources, on_coordinator
+        self._which = which
+        self._sources = sources
+        self._on_coordinator = on_coordinator
 
     def pieces(self) -> Iterator[RowBlock]:
         for connect, is_there in self._sources:
@@ -38,7 +42,7 @@ class ServerRows(Storable):
         with ExitStack() as stack:
             connections = [stack.enter_context(closing(connect())) for connect, _ in self._sources]
             for shard, connection in enumerate(connections):
-                connection.send(s.SaveRows(self._which, self._at_home(folder.url), f"{prefix}-{shard}"))
+                connection.send(s.SaveRows(self._which, self._on_coordinator(folder.url), f"{prefix}-{shard}"))
             for connection, (_, is_there) in zip(connections, self._sources, strict=True):
                 if not isinstance(saved := connection.wait(is_there), s.Saved):
                     raise _lost()
@@ -47,6 +51,7 @@ class ServerRows(Storable):
 
 
 def read_pieces(connection: ShardConnection, which: s.Snapshotted, is_there: Callable[[], bool]) -> Iterator[RowBlock]:
+    """One server's rows of a table's snapshot, block by block. Raises RowsLost if the server is lost."""
     while True:
         connection.send(s.NextRows(which))
         answer = connection.wait(is_there)

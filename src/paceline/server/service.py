@@ -18,7 +18,7 @@ import zmq
 from paceline.cluster import Cluster, share_cores
 from paceline.coordinator.remote import RemoteClient
 from paceline.coordinator.rpcs import unreadable
-from paceline.coordinator.traces import hand_in
+from paceline.coordinator.traces import submit_trace
 from paceline.errors import PacelineError, UsageError
 from paceline.protocol import messages as m
 from paceline.protocol.exceptions import EvictedError
@@ -38,7 +38,7 @@ from paceline.transport.liveness import process_space
 
 _log = logging.getLogger("paceline")
 _DRAIN_SECONDS = 60
-_MAX_PARKED = 65536
+_MAX_WAITING = 65536
 
 
 def serve(cluster: Cluster, settings: Settings) -> None:
@@ -72,63 +72,73 @@ def serve(cluster: Cluster, settings: Settings) -> None:
 
 
 class ServerService:
-    def __init__(self, listener: Listener, link: RemoteClient, coordinator: str, settings: Settings) -> None:
-        self._listener, self._link, self._settings = listener, link, settings
-        self._store = ShardStore("", 0, 0)
+    """One server's sockets and threads, around its `ShardStore`."""
+
+    def __init__(self, listener: Listener, client: RemoteClient, coordinator: str, settings: Settings) -> None:
+        self._listener = listener
+        self._client = client
+        self._settings = settings
+        self.store = ShardStore("", 0, 0)
         self._decode = msgspec.msgpack.Decoder(s.ShardRequest).decode
         self._encode = msgspec.msgpack.Encoder().encode
-        self._parked: dict[tuple[str, int], tuple[bytes, s.ShardRequest, list[zmq.Frame]]] = {}
-        self._copier = ThreadPoolExecutor(thread_name_prefix="paceline-refill")
+        self._waiting: dict[tuple[str, int], tuple[bytes, s.ShardRequest, list[zmq.Frame]]] = {}
+        self._copier = ThreadPoolExecutor(thread_name_prefix="paceline-copy-shard")
         self._copies: dict[Future[Shard | None], tuple[int, int]] = {}
-        self._saver = TableSaver(link, coordinator)
+        self._saver = TableSaver(client, coordinator)
         self._numbers = count(1)
         self._broken = False
         self.draining_since = 0.0
 
     def run(self) -> None:
-        self._link.enter()
+        """Joins the job and serves until it may go. If it is evicted, it joins again."""
+        self._client.enter()
         if threading.current_thread() is threading.main_thread():
             for number in ENDINGS:
                 if number == signal.SIGTERM or signal.getsignal(number) == signal.SIG_DFL:  # Not under nohup.
-                    signal.signal(number, lambda *_: setattr(self, "draining_since", time.monotonic()))
+                    signal.signal(number, self._start_draining)
         while True:
             try:
                 return self._serve()
             except EvictedError:
                 _log.warning("The job went on without this server. It joins again, empty.")
-                self._link.enter()
+                self._client.enter()
 
     def close(self) -> None:
-        self._store.filling = {}
+        """Gives up copies and saves that are under way, and leaves the job."""
+        self.store.drop_shards()
         self._copier.shutdown()
         self._saver.close()
-        self._link.close(finished=False)
+        self._client.close(finished=False)
         self._listener.close()
 
+    def _start_draining(self, *_: object) -> None:
+        self.draining_since = time.monotonic()
+
     def _serve(self) -> None:
-        view = self._link.view
+        view = self._client.view
         assert view.shard_map is not None
-        self._store = ShardStore(self._link.name, view.shard_map.generation, view.index)
+        self.store = ShardStore(self._client.name, view.shard_map.generation, view.index)
         poller = zmq.Poller()
-        poller.register(self._link.channel.socket, zmq.POLLIN)
+        poller.register(self._client.channel.socket, zmq.POLLIN)
         poller.register(self._listener.socket, zmq.POLLIN)
         self._fetch()
-        told_draining, checked = False, 0.0
+        told_draining = False
+        checked = 0.0
         while True:
             phases.enter("wait")
             for ready, _ in poller.poll(int(TICK * 1000)):
                 if ready is self._listener.socket:
-                    self._on_request(*self._listener.receive())
-                elif reply := self._link.take():
+                    self.on_request(*self._listener.receive())
+                elif reply := self._client.take():
                     if isinstance(reply.body, m.Exit):
                         return
                     self._on_records(reply.body)
             if (now := time.monotonic()) - checked >= TICK:
                 checked = now
-                self._link.channel.mend()
-                self._link.check()
+                self._client.channel.check_connection()
+                self._client.check()
                 for peer, request, saved in self._saver.finished():
-                    self._store.remember(request, (saved, ()))
+                    self.store.remember(request, (saved, ()))
                     self._listener.send(peer, self._encode(s.ShardReply(request.number, saved)))
                 if self._finish_copies() or (self.draining_since and not told_draining):
                     told_draining = bool(self.draining_since)
@@ -137,20 +147,21 @@ class ServerService:
                     return
 
     def _fetch(self) -> None:
-        store = self._store
-        self._link.send(m.FetchLog(store.index, store.measured, store.filled, bool(self.draining_since)))
+        store = self.store
+        self._client.send(m.FetchLog(store.index, store.measured, store.filled, bool(self.draining_since)))
 
     def _on_records(self, answer: m.Answer) -> None:
         if not isinstance(answer, m.Records):
             raise EvictedError
-        store = self._store
+        store = self.store
         for record in answer.records[store.index + 1 - answer.first :]:
             phases.enter("apply")
             if isinstance(record, m.Trace):
-                phases.record() if record.on else hand_in(self._link.rpc, record.name, f"ps {self._link.hello.index}")
+                task = f"ps {self._client.hello.index}"
+                phases.record() if record.on else submit_trace(self._client.rpc, record.name, task)
             self._broken &= not isinstance(record, m.Reset)
             if self._broken:
-                store.index += 1
+                store.skip()
                 continue
             try:
                 store.apply(record)
@@ -159,33 +170,35 @@ class ServerService:
             if isinstance(record, m.CopyShard) and record.target == store.name:
                 future = self._copier.submit(self._copy, store, record, store.generation, store.index)
                 self._copies[future] = (record.shard, store.index)
-        for key in [key for key, (_, request, _) in self._parked.items() if store.is_due(request)]:
-            self._answer(*self._parked.pop(key))
+        for key in [key for key, (_, request, _) in self._waiting.items() if store.is_due(request)]:
+            self._answer(*self._waiting.pop(key))
         self._fetch()
 
     def _fail(self) -> None:
         """An update is committed but applied on some shards only, so nothing here may be used or saved."""
-        self._broken, self._store.shards, self._store.filling = True, {}, {}
-        text = f"ps {self._link.hello.index} could not apply an update:\n{traceback.format_exc()}"
-        self._link.call(m.Fail("UsageError", text + "Use an optimizer that can take this model's gradients."))
+        self._broken = True
+        self.store.drop_shards()
+        text = f"ps {self._client.hello.index} could not apply an update:\n{traceback.format_exc()}"
+        self._client.call(m.Fail("UsageError", text + "Use an optimizer that can take this model's gradients."))
 
-    def _on_request(self, peer: bytes, header: bytes, frames: list[zmq.Frame]) -> None:
+    def on_request(self, peer: bytes, header: bytes, frames: list[zmq.Frame]) -> None:
+        """Answers a request now, or keeps it until the log has come as far as it asks."""
         try:
             request = self._decode(header)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             self._listener.send(peer, self._encode(s.ShardReply(m.UNNUMBERED, unreadable("A server", error))))
             return
-        if self._store.is_due(request):
+        if self.store.is_due(request):
             self._answer(peer, request, frames)
-        elif len(self._parked) < _MAX_PARKED:
-            self._parked[request.task, request.shard] = (peer, request, frames)
+        elif len(self._waiting) < _MAX_WAITING:
+            self._waiting[request.task, request.shard] = (peer, request, frames)
 
     def _answer(self, peer: bytes, request: s.ShardRequest, frames: list[zmq.Frame]) -> None:
         phases.enter("answer")
         try:
-            if pieces := self._store.to_save(request):
+            if pieces := self.store.to_save(request):
                 self._saver.start(peer, request, pieces)
-            outgoing = self._store.answer(request, frames)
+            outgoing = self.store.answer(request, frames)
         except Exception as error:
             text = str(error) if isinstance(error, PacelineError) else f"A server refused a request: {error!r}."
             outgoing = m.Refused(type(error).__name__, text), ()
@@ -196,15 +209,15 @@ class ServerService:
                 peer, self._encode(s.ShardReply(request.number, outgoing[0])), outgoing[1], copy=is_live
             )
 
-    def _copy(self, store: ShardStore, refill: m.CopyShard, generation: int, record: int) -> Shard | None:
+    def _copy(self, store: ShardStore, order: m.CopyShard, generation: int, record: int) -> Shard | None:
         """On another thread, so that training goes on. It only reads `store`."""
 
         def is_wanted() -> bool:
-            filling = store.filling.get(refill.shard)
-            return store is self._store and filling is not None and filling.record == record
+            filling = store.filling.get(order.shard)
+            return store is self.store and filling is not None and filling.record == record
 
         connection = ShardConnection(
-            refill.address, refill.source, store.name, generation, refill.shard, self._numbers, self._settings
+            order.address, order.source, store.name, generation, order.shard, self._numbers, self._settings
         )
         try:
             connection.send(s.Read(), index=record)
@@ -228,5 +241,5 @@ class ServerService:
         for future in done:
             shard, record = self._copies.pop(future)
             if copy := future.result():
-                self._store.finish_filling(shard, record, copy)
+                self.store.finish_filling(shard, record, copy)
         return bool(done)

@@ -27,6 +27,8 @@ class Staged:
 
 
 class Shard:
+    """Pieces of tensors, rows of tables, and the optimizers that update them. `ShardStore` calls it."""
+
     def __init__(self, install: Install, frames: Iterable[Any], index: int) -> None:
         self.layout: ShardLayout = install.layout
         self.entries = [piece.entry for piece in self.layout.pieces]
@@ -45,17 +47,20 @@ class Shard:
         self._states: list[dict[int, dict[str, Any]]] = states
         self._optimizers: list[optim.Optimizer | None] = [None] * len(self._kinds)
         self._scopes: list[list[list[int]]] = [[] for _ in self._kinds]
-        self._rates, self._spare = b"", Spare()
+        self._rates = b""
+        self._spare = Spare()
         self._moved_by_rows: set[int] = set()
         self._measured: tuple[list[CommitPart], dict[int, Tensor]] | None = None
-        self._inboxes: list[tuple[list[Tensor], list[list[memoryview]]]] = []
+        self._receive_buffers: list[tuple[list[Tensor], list[list[memoryview]]]] = []
         self._set_rates(install.rates)
 
     @cached_property
     def chunks(self) -> list[list[memoryview]]:
+        """Each piece's memory, as frames to send."""
         return [codec.chunks(value) for value in self.values]
 
     def expect_export(self) -> None:
+        """Gets the memory for the next `export` ready."""
         states = (state for number in range(len(self._kinds)) for state in self._state_of(number).values())
         self._spare.prepare([*self.values, *(value for state in states for value in state.values())])
 
@@ -67,7 +72,7 @@ class Shard:
         return Install(self.layout, packed, self._rates, tables), frames
 
     def checked_ids(self, table: int, ids: Tensor) -> Tensor:
-        """From another process, which must not be able to spoil the table."""
+        """Raises unless the table has all `ids`. They come from another process, which must not spoil it."""
         if ids.dtype != torch.int64 or (
             len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < len(self.tables[table])
         ):
@@ -75,11 +80,13 @@ class Shard:
         return ids
 
     def measure(self, parts: list[CommitPart], staged: list[Staged]) -> float:
+        """The squared norm of the gradients' weighted mean, which is kept for the commit that follows."""
         gradients = self._combine(parts, staged)
         self._measured = (parts, gradients)
         return self._squares_of(gradients)
 
     def commit(self, record: Commit, staged: list[Staged], index: int) -> None:
+        """Applies the update that is record `index` of the log."""
         measured, self._measured = self._measured, None
         if measured and measured[0] == record.parts:
             gradients = measured[1]
@@ -112,7 +119,8 @@ class Shard:
         first, changes = self._row_changes.get(position, (None, None))
         if first is None or changes is None or since < first:
             return None
-        rows, value = (changes > since).nonzero().T, self.values[position]
+        rows = (changes > since).nonzero().T
+        value = self.values[position]
         return rules.sparse(rows, value[rows[0]], value.shape) if rows.shape[1] < 0.75 * len(value) else None
 
     def _note_change(self, position: int, gradient: Tensor, index: int) -> None:
@@ -163,12 +171,13 @@ class Shard:
         return [torch.empty_like(value) for value in self.values]
 
     def _read(self, staged: Staged, slot: int) -> dict[int, Tensor]:
-        frames, dense = iter(staged.frames), staged.memory
+        frames = iter(staged.frames)
+        dense = staged.memory
         if dense is None:
-            while len(self._inboxes) <= slot:
+            while len(self._receive_buffers) <= slot:
                 tensors = [torch.empty_like(value) for value in self.values]
-                self._inboxes.append((tensors, [codec.chunks(tensor) for tensor in tensors]))
-            dense, chunks = self._inboxes[slot]
+                self._receive_buffers.append((tensors, [codec.chunks(tensor) for tensor in tensors]))
+            dense, chunks = self._receive_buffers[slot]
             for position in staged.stage.dense:
                 codec.fill(chunks[position], frames)
         received = {position: dense[position] for position in staged.stage.dense}
@@ -188,7 +197,8 @@ class Shard:
         """Builds an optimizer anew, with its state, when its groups have gained parameters of this shard."""
         if rates == self._rates:
             return
-        self._rates, self._moved_by_rows = rates, set()
+        self._rates = rates
+        self._moved_by_rows = set()
         for number, groups in enumerate(decode_rates(rates)):
             scopes = [[self._positions[i] for i in group.pop("params") if i in self._positions] for group in groups]
             for group, scope in zip(groups, scopes, strict=True):
@@ -196,16 +206,15 @@ class Shard:
                 if optimizers.moves_only_given_rows(self._kinds[number], group):
                     self._moved_by_rows.update(scope)
             groups = [group for group, scope in zip(groups, scopes, strict=True) if scope]
-            scopes, optimizer = [scope for scope in scopes if scope], self._optimizers[number]
+            scopes = [scope for scope in scopes if scope]
+            optimizer = self._optimizers[number]
             if optimizer and scopes == self._scopes[number]:
                 for own, group in zip(optimizer.param_groups, groups, strict=True):
                     own.update(optimizers.for_cpu(group))
                 continue
-            self._states[number], self._scopes[number], self._optimizers[number] = (
-                self._state_of(number),
-                scopes,
-                None,
-            )
+            self._states[number] = self._state_of(number)
+            self._scopes[number] = scopes
+            self._optimizers[number] = None
             if scopes:
                 for group, scope in zip(groups, scopes, strict=True):
                     group["params"] = [self.values[position] for position in scope]

@@ -39,7 +39,8 @@ def read_snapshot(
                     by_name.setdefault(piece.entry.name, []).append((piece, value))
     weights: dict[str, Any] = {name: placement.join(parts) for name, parts in values.items()}
     for number, (spec, steps, _) in enumerate(shards[0].tables if rows else ()):
-        which, touched = s.Snapshotted(reader, index, number), sum(shard.tables[number][2] for shard in shards)
+        which = s.Snapshotted(reader, index, number)
+        touched = sum(shard.tables[number][2] for shard in shards)
         weights[shards[0].layout.tables[number].name] = ServerRows(
             spec, steps, touched, which, rows or [], on_coordinator
         )

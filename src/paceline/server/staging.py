@@ -16,7 +16,7 @@ _decode = msgspec.msgpack.Decoder(StageGradient).decode
 class Staging:
     """One block serves both ways: a server has used a gradient before it answers the pull that follows.
 
-    A shared block also has room for the Stage that describes its gradient. The server owns that as
+    A shared block also has room for the message that describes its gradient. The server owns that as
     soon as it is written, even if the worker dies, so no round trip is needed to stage it.
     """
 
@@ -27,7 +27,7 @@ class Staging:
         if shared is None:
             block = torch.empty(size, dtype=torch.uint8, pin_memory=pin)
         else:
-            block, self._note = torch.frombuffer(shared[:size], dtype=torch.uint8), shared[size:]
+            block, self._header = torch.frombuffer(shared[:size], dtype=torch.uint8), shared[size:]
             if pin and int(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), block.nbytes, 0)) == 0:
                 self._registered = block.data_ptr()
         self.tensors: list[Tensor] = codec.views(block, entries)
@@ -35,16 +35,20 @@ class Staging:
 
     @staticmethod
     def shared_size(entries: Sequence[Entry]) -> int:
+        """The bytes that a shared block needs: the tensors, and the message after them."""
         return codec.block_size(entries) + 64 + 5 * len(entries)  # MessagePack's most for a position
 
     def post(self, stage: StageGradient) -> None:
+        """Stages the gradient that is in the block, by writing its message there."""
         data = msgspec.msgpack.encode(stage)
-        self._note[: 4 + len(data)] = len(data).to_bytes(4) + data
+        self._header[: 4 + len(data)] = len(data).to_bytes(4) + data
 
     def posted(self) -> StageGradient:
-        return _decode(self._note[4 : 4 + int.from_bytes(self._note[:4])])
+        """The message that the worker last wrote."""
+        return _decode(self._header[4 : 4 + int.from_bytes(self._header[:4])])
 
     def close(self) -> None:
+        """Unpins the block, if it was pinned for a GPU."""
         if self._registered:
             torch.cuda.cudart().cudaHostUnregister(self._registered)
             self._registered = 0

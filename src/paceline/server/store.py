@@ -20,7 +20,7 @@ Outgoing = tuple[s.Answer, Sequence[memoryview]]
 
 @dataclass
 class Requester:
-    """What is kept for one task about one shard, until the log says that the task is retired."""
+    """What is kept for one task about one shard, until the log says that the task is evicted."""
 
     staged: dict[int, Staged] = field(default_factory=dict)
     memory: Staging | None = None
@@ -41,16 +41,21 @@ class Filling:
 
 
 class ShardStore:
+    """A server's shards, and what it keeps for each task. `ServerService` gives it records and requests."""
+
     def __init__(self, name: str, generation: int, index: int) -> None:
-        self.name, self.generation, self.index = name, generation, index
+        self.name = name
+        self.generation = generation
+        self.index = index
         self.shards: dict[int, Shard] = {}
         self.filling: dict[int, Filling] = {}
         self.filled: list[int] = []
         self.measured: tuple[int, dict[int, float]] | None = None
-        self._clients: dict[tuple[str, int], Requester] = {}
-        self._retired: dict[str, None] = {}
+        self._requesters: dict[tuple[str, int], Requester] = {}
+        self._evicted: dict[str, None] = {}
 
     def apply(self, record: m.Record) -> None:
+        """Applies the next record of the log."""
         self.index += 1
         match record:
             case m.Commit():
@@ -80,16 +85,22 @@ class ShardStore:
                 self.shards.pop(record.shard, None)
                 self.filling[record.shard] = Filling(self.index)
             case m.Reset():
-                self.generation, self.shards, self.filling, self.filled, self._clients = (
-                    record.generation,
-                    {},
-                    {},
-                    [],
-                    {},
-                )
+                self.generation = record.generation
+                self.drop_shards()
+                self.filled = []
+                self._requesters = {}
                 self.measured = None
 
+    def skip(self) -> None:
+        """Passes over the next record of the log."""
+        self.index += 1
+
+    def drop_shards(self) -> None:
+        """Forgets every shard, and gives up the copies that are on their way here."""
+        self.shards, self.filling = {}, {}
+
     def finish_filling(self, number: int, record: int, shard: Shard) -> None:
+        """Takes over a shard that has been copied here, if it is still wanted, and applies the updates since."""
         if number in self.filling and self.filling[number].record == record:
             self.shards[number] = shard
             for update in self.filling.pop(number).backlog:
@@ -97,71 +108,77 @@ class ShardStore:
             self.filled = [*self.filled[-len(self.shards) :], record]
 
     def is_due(self, request: s.ShardRequest) -> bool:
+        """Whether `request` can be answered now, or has to wait for more of the log."""
         return self._is_foreign(request) or (request.generation == self.generation and request.index <= self.index)
 
     def answer(self, request: s.ShardRequest, frames: Sequence[Any]) -> Outgoing | None:
-        """None for a late repeat of an old request, and for one that is being worked on."""
+        """The answer and its frames. None for a late repeat of an old request, and for one that is being worked on."""
         if self._is_foreign(request):
             return s.Gone(), ()
-        client = self._client(request.task, request.shard)
-        number, answer = client.answered
-        if request.number < number or request.number == client.saving != number:
+        requester = self._requester(request.task, request.shard)
+        number, answer = requester.answered
+        if request.number < number or request.number == requester.saving != number:
             return None
         # Working a Pull out again would write to shared memory that may hold the next gradient by now.
         if request.number == number and answer is not None:
             return answer
-        answer = self._answer(client, request, frames)
+        answer = self._answer(requester, request, frames)
         body = request.body
         is_repeatable = answer[1] and not (isinstance(body, s.NextRows) or (isinstance(body, s.Pull) and body.shared))
-        client.answered = (request.number, None if is_repeatable else answer)
+        requester.answered = (request.number, None if is_repeatable else answer)
         return answer
 
     def to_save(self, request: s.ShardRequest) -> Iterator[RowBlock] | None:
         """The rows that a new SaveRows asks for. It then has no answer until `remember` is told one."""
         if not isinstance(request.body, s.SaveRows) or self._is_foreign(request):
             return None
-        client, pieces = self._client(request.task, request.shard), self.rows_of(request.body.which, request.shard)
-        if pieces is None or request.number <= max(client.saving, client.answered[0]):
+        requester = self._requester(request.task, request.shard)
+        pieces = self.rows_of(request.body.which, request.shard)
+        if pieces is None or request.number <= max(requester.saving, requester.answered[0]):
             return None
-        client.saving = request.number
+        requester.saving = request.number
         return pieces
 
     def remember(self, request: s.ShardRequest, answer: Outgoing) -> None:
-        if client := self._clients.get((request.task, request.shard)):
-            client.answered = (request.number, answer)
+        """Keeps an answer that was worked out on another thread, for repeats of its request."""
+        if requester := self._requesters.get((request.task, request.shard)):
+            requester.answered = (request.number, answer)
 
     def rows_of(self, which: s.Snapshotted, shard: int) -> Iterator[RowBlock] | None:
-        client = self._clients.get((which.reader, shard))
-        return client.table_snapshots[1][which.table] if client and client.table_snapshots[0] == which.index else None
+        """What is left to read of a table's snapshot; None if this server does not have it."""
+        requester = self._requesters.get((which.reader, shard))
+        index, tables = requester.table_snapshots if requester else (None, [])
+        return tables[which.table] if index == which.index else None
 
     def _snapshot(self, reader: str, number: int, with_optimizers: bool) -> None:
-        client, shard = self._client(reader, number), self.shards[number]
-        client.snapshot = shard.export(with_optimizers)
+        requester = self._requester(reader, number)
+        shard = self.shards[number]
+        requester.snapshot = shard.export(with_optimizers)
         if with_optimizers:
-            client.table_snapshots = (self.index, [table.frozen().pieces() for table in shard.tables])
+            requester.table_snapshots = (self.index, [table.frozen().pieces() for table in shard.tables])
 
     def _is_foreign(self, request: s.ShardRequest) -> bool:
         return (
-            request.server != self.name or request.generation < self.generation or _owner(request.task) in self._retired
+            request.server != self.name or request.generation < self.generation or _owner(request.task) in self._evicted
         )
 
-    def _answer(self, client: Requester, request: s.ShardRequest, frames: Sequence[Any]) -> Outgoing:
+    def _answer(self, requester: Requester, request: s.ShardRequest, frames: Sequence[Any]) -> Outgoing:
         shard = self.shards.get(request.shard)
         match body := request.body:
-            case s.StageGradient() if client.memory is not None or not body.shared:
-                client.staged[body.gradient] = Staged(
-                    body, frames, client.memory.tensors if client.memory and body.shared else None
+            case s.StageGradient() if requester.memory is not None or not body.shared:
+                requester.staged[body.gradient] = Staged(
+                    body, frames, requester.memory.tensors if requester.memory and body.shared else None
                 )
-            case s.Pull() if shard and (client.memory is not None or not body.shared):
-                return self._pull(shard, client, request.task, body)
+            case s.Pull() if shard and (requester.memory is not None or not body.shared):
+                return self._pull(shard, requester, request.task, body)
             case s.Install():
                 self.shards[request.shard] = Shard(body, frames, self.index)
             case s.Attach() if shard:
                 memory = shared_memory.attach(body.memory, Staging.shared_size(shard.entries))
                 if memory is None:
                     return s.Gone(), ()
-                client.memory = Staging(shard.entries, memory)
-            case s.Read() if snapshot := self._client(_owner(request.task), request.shard).snapshot:
+                requester.memory = Staging(shard.entries, memory)
+            case s.Read() if snapshot := self._requester(_owner(request.task), request.shard).snapshot:
                 return snapshot
             case s.LookUp() if shard:
                 return m.Ok(), _look_up(shard, body, iter(frames))
@@ -173,16 +190,17 @@ class ShardStore:
                     packed, chunks = codec.pack(tuple(following))
                     return s.AddRows(body.which.table, packed), chunks
             case s.Release():
-                self._client(_owner(request.task), request.shard).snapshot = None
+                self._requester(_owner(request.task), request.shard).snapshot = None
             case _:
                 return s.Gone(), ()
         return m.Ok(), ()
 
-    def _pull(self, shard: Shard, client: Requester, task: str, pull: s.Pull) -> Outgoing:
+    def _pull(self, shard: Shard, requester: Requester, task: str, pull: s.Pull) -> Outgoing:
         positions = [
             p for p, (have, changed) in enumerate(zip(pull.have, shard.changed, strict=True)) if have < changed
         ]
-        pulled, packed = s.Pulled(self.index, [], shard.squares.get(task, 0.0), []), []
+        pulled = s.Pulled(self.index, [], shard.squares.get(task, 0.0), [])
+        packed = []
         for position in positions:
             rows = shard.changed_rows(position, pull.have[position])
             if rows is None and not pull.compressed:
@@ -193,42 +211,41 @@ class ShardStore:
             packed += codec.byte_chunks(data)
         if not pull.shared:
             return pulled, [chunk for position in pulled.positions for chunk in shard.chunks[position]] + packed
-        assert client.memory is not None
+        assert requester.memory is not None
         for position in pulled.positions:
-            client.memory.tensors[position].copy_(shard.values[position])
+            requester.memory.tensors[position].copy_(shard.values[position])
         return pulled, packed
 
-    def _client(self, task: str, shard: int) -> Requester:
-        client = self._clients.get((task, shard))
-        if client is None:
-            client = self._clients[task, shard] = Requester()
-        return client
+    def _requester(self, task: str, shard: int) -> Requester:
+        if (task, shard) not in self._requesters:
+            self._requesters[task, shard] = Requester()
+        return self._requesters[task, shard]
 
     def _take(self, parts: list[m.CommitPart], shard: int) -> list[Staged]:
         found = [self._find(part, shard) for part in parts]
         for part in parts:
-            self._clients[part.worker, shard].staged.pop(part.gradient, None)
+            self._requesters[part.worker, shard].staged.pop(part.gradient, None)
         return found
 
     def _find(self, part: m.CommitPart, shard: int) -> Staged:
-        client = self._clients[part.worker, shard]
-        if part.gradient in client.staged:
-            return client.staged[part.gradient]
-        if client.memory is None or (stage := client.memory.posted()).gradient != part.gradient:
+        requester = self._requesters[part.worker, shard]
+        if part.gradient in requester.staged:
+            return requester.staged[part.gradient]
+        if requester.memory is None or (stage := requester.memory.posted()).gradient != part.gradient:
             raise LookupError(f"The log names gradient {part.gradient} of {part.worker}, which is not staged.")
-        return Staged(stage, (), client.memory.tensors)
+        return Staged(stage, (), requester.memory.tensors)
 
     def _drop(self, task: str, gradient: int | None) -> None:
         if gradient is not None:
             for number in (*self.shards, *self.filling):
-                self._client(task, number).staged.pop(gradient, None)
+                self._requester(task, number).staged.pop(gradient, None)
             return
-        self._clients = {key: client for key, client in self._clients.items() if _owner(key[0]) != task}
+        self._requesters = {key: requester for key, requester in self._requesters.items() if _owner(key[0]) != task}
         for shard in self.shards.values():
             shard.squares.pop(task, None)
-        self._retired[task] = None
-        if len(self._retired) > _REMEMBERED:
-            del self._retired[next(iter(self._retired))]
+        self._evicted[task] = None
+        if len(self._evicted) > _REMEMBERED:
+            del self._evicted[next(iter(self._evicted))]
 
 
 def _owner(task: str) -> str:

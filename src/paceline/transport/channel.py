@@ -22,7 +22,7 @@ TICK = 0.05
 
 
 class Channel:
-    """A message is lost only when a connection breaks, so that is when the last one is repeated."""
+    """A client's connection. A message is lost only when it breaks, so that is when the last one is repeated."""
 
     def __init__(self, address: str, lease: float, *, name: str | None = None, heartbeats: bool = False) -> None:
         self.address = address
@@ -38,27 +38,28 @@ class Channel:
         self._monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{secrets.token_hex(8)}")
         self._down_since: float | None = time.monotonic()
         self._broke = False
-        self._failed_handshakes, self._hung_up_at = 0, -math.inf
+        self._failed_handshakes = 0
+        self._hung_up_at = -math.inf
         self._is_suspect = self._is_refused = False
         self._last: tuple[bytes, Sequence[Buffer]] | None = None
         self.socket.connect(endpoint(address))
 
     def send(self, header: bytes, frames: Sequence[Buffer] = (), *, copy: bool = False) -> None:
-        """Without `copy`, `frames` must not change until the answer has come."""
+        """Sends a request. Without `copy`, `frames` must not change until the answer has come."""
         self._last = (header, frames)
         try:
             send_frames(self.socket, header, frames, copy)
         except zmq.Again:  # With no high-water mark, this means that ZeroMQ has given the peer up.
-            self.mend()
+            self.check_connection()
             raise self._turned_away() from None
 
     def receive(self) -> bytes | None:
         """The header of the next message, or None after a tick without one."""
         with suppress(zmq.Again):
             header = self.socket.recv()
-            self._down_since = None  # A channel whose answers all come within a tick is never mended.
+            self._down_since = None  # A channel whose answers all come within a tick is never checked.
             return header
-        self.mend()
+        self.check_connection()
         return None
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
@@ -67,15 +68,18 @@ class Channel:
             self.socket.recv_into(buffer)
 
     def receive_rest(self) -> list[zmq.Frame]:
+        """The frames of the present message that have not been read."""
         frames = []
         while self.socket.rcvmore:
             frames.append(self.socket.recv(copy=False))
         return frames
 
     def answered(self) -> None:
+        """Forgets the request, so that it is not sent again."""
         self._last = None
 
-    def mend(self) -> None:
+    def check_connection(self) -> None:
+        """Repeats the request if the connection has broken and come back. Raises if the peer refuses this task."""
         repeat = False
         while self._monitor.poll(0):
             event = recv_monitor_message(self._monitor)["event"]
@@ -83,7 +87,8 @@ class Channel:
                 self._broke = True
                 self._down_since = self._down_since or time.monotonic()
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                repeat, self._broke, self._down_since = repeat or self._broke, False, None
+                repeat |= self._broke
+                self._broke, self._down_since = False, None
                 self._failed_handshakes, self._is_suspect = 0, False
             elif event & _REFUSED:
                 self._is_refused = True
@@ -118,6 +123,7 @@ class Channel:
         return time.monotonic() - self._down_since if self._down_since else 0.0
 
     def close(self, linger: float = 0.0) -> None:
+        """Gives unsent messages up to `linger` seconds to leave."""
         self._last = None
         self.socket.disable_monitor()
         self._monitor.close(0)

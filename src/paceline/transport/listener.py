@@ -12,6 +12,8 @@ from paceline.transport.sockets import Buffer, endpoint, open_socket, send_frame
 
 
 class Listener:
+    """The socket on which a coordinator or a server takes requests, from tasks that know the job's secret."""
+
     def __init__(self, address: str, lease: float, *, descriptor: int | None = None, heartbeats: bool = False) -> None:
         """Binds `address`, whose port may be `*`; or takes over a `descriptor` that listens there."""
         keys = job_keys()

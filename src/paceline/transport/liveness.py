@@ -41,11 +41,13 @@ class Liveness:
     def __init__(self, lease: float, is_connected: Callable[[str], bool], pid_of: Callable[[str], int | None]) -> None:
         """A task has a pid only if it is on this host."""
         self._lease = lease
-        self._is_connected, self._pid_of = is_connected, pid_of
+        self._is_connected = is_connected
+        self._pid_of = pid_of
         self._peers: dict[str, _Peer] = {}
         self.now = 0.0
 
     def heard(self, name: str) -> None:
+        """Notes a sign of life from a task."""
         if peer := self._peers.get(name):
             peer.heard, peer.out_of_reach = self.now, None
 
@@ -55,7 +57,8 @@ class Liveness:
         if tasks != self._peers.keys():
             known = self._peers
             self._peers = {name: known.get(name) or _Peer(self._pid_of(name), self.now, self.now) for name in tasks}
-        lost, long_ago = [], self.now - self._lease / 20
+        lost = []
+        long_ago = self.now - self._lease / 20
         for name, peer in self._peers.items():
             if peer.heard >= before:
                 continue

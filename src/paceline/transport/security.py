@@ -23,6 +23,8 @@ _USER = "paceline"
 
 @dataclass(frozen=True)
 class Keys:
+    """What both ends of a connection derive from the job's secret."""
+
     encrypts: bool
     server: bytes = field(repr=False)
     client: bytes = field(repr=False)
@@ -30,7 +32,7 @@ class Keys:
     """Sent in the clear where encryption is off. It tells nothing of the secret or the other keys."""
 
     def present(self, socket: zmq.SyncSocket) -> None:
-        """For the end that connects."""
+        """Makes a socket that connects prove that it knows the secret."""
         if self.encrypts:
             socket.curve_serverkey = zmq.curve_public(self.server)
             socket.curve_secretkey, socket.curve_publickey = self.client, zmq.curve_public(self.client)
@@ -38,7 +40,7 @@ class Keys:
             socket.plain_username, socket.plain_password = _USER.encode(), self.token.encode()
 
     def demand(self, socket: zmq.SyncSocket) -> "ThreadAuthenticator":
-        """For the end that listens. Without ZAP, CURVE would let in any client that knew its public key."""
+        """Makes a listening socket ask for that proof. CURVE alone lets in any client that knows its public key."""
         from zmq.auth.thread import ThreadAuthenticator  # It imports asyncio, which slows every start.
 
         # Its own log would show the token.
@@ -54,6 +56,7 @@ class Keys:
         return authenticator
 
     def callback(self, domain: str, key: bytes) -> bool:
+        """Tells ZeroMQ's authenticator whether a client's public key is the job's."""
         return hmac.compare_digest(key, zmq.curve_public(self.client))
 
 

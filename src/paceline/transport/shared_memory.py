@@ -17,6 +17,8 @@ _HEADER = 64
 
 
 class Handle(Struct, frozen=True, array_like=True):
+    """What another process on this host needs in order to attach to the memory."""
+
     pid: int
     descriptor: int
     nonce: bytes

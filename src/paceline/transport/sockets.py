@@ -17,6 +17,7 @@ _SHORT_FRAME = 32 << 10
 
 
 def endpoint(address: str) -> str:
+    """ZeroMQ's name for `host:port`."""
     return f"tcp://{address}"
 
 
@@ -27,10 +28,12 @@ def split(data: bytes) -> tuple[bytes, list[bytes]]:
 
 
 def joined(header: bytes, frames: Sequence[zmq.Frame]) -> bytes:
+    """The message that `split` cut up."""
     return b"".join([header, *(frame.buffer for frame in frames)]) if frames else header
 
 
 def open_socket(context: zmq.SyncContext, kind: int, address: str, lease: float, heartbeats: bool) -> zmq.SyncSocket:
+    """A socket with Paceline's limits and timeouts. Raises if `address` needs a secret and there is none."""
     require_secret(address.replace(":*", ":0"))
     socket = context.socket(kind)
     socket.ipv6 = _needs_ipv6(address)
@@ -59,6 +62,7 @@ def _needs_ipv6(address: str) -> bool:
 
 
 def send_frames(socket: zmq.SyncSocket, header: bytes, frames: Sequence[Buffer], copy: bool) -> None:
+    """Sends a header and its frames as one message."""
     if not frames:
         socket.send(header)
         return

@@ -17,7 +17,7 @@ import torch
 
 from paceline.cluster import Cluster, share_cores
 from paceline.coordinator.client import CoordinatorClient, LocalClient
-from paceline.coordinator.detached import ensure_running, outstay
+from paceline.coordinator.detached import ensure_running, wait_for_other_tasks
 from paceline.coordinator.record import has_finished_without
 from paceline.coordinator.remote import RemoteClient
 from paceline.errors import UsageError
@@ -149,7 +149,7 @@ class WorkerProcess:
         if self.client:
             self.client.close(self.finished)
             if self.finished and self.cluster.is_chief and not self.cluster.supervised:
-                outstay(self.cluster.coordinator or "", self.settings.lease)
+                wait_for_other_tasks(self.cluster.coordinator or "", self.settings.lease)
         self.client = None
 
     def _at_end_of_script(self) -> None:

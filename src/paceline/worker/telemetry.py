@@ -28,7 +28,7 @@ class Telemetry:
 
     def hand_in_trace(self, task: str, extra: list[Span]) -> None:
         """Ends this task's recording, and leaves it for the chief with the `extra` spans."""
-        traces.hand_in(self._client.rpc, self._trace, task, extra)
+        traces.submit_trace(self._client.rpc, self._trace, task, extra)
 
     def traced_tasks(self) -> list[str]:
         """Those that will hand a recording in."""
