@@ -41,13 +41,15 @@ class Plan:
     """The workers of which a gradient has been applied."""
 
     @property
-    def reading(self) -> m.DataSpec:
-        batch = 1 if self.mode.quorum == 1 or self.mode.period else self.workers
+    def data_spec(self) -> m.DataSpec:
+        """The arguments of each `batches` call, with enough data for `steps_each` steps."""
+        batch = 1 if self.mode.quorum == 1 or self.mode.is_local else self.workers
         length = self.workers * (1 if self.by_files else self.steps_each * (self.mode.period or 1))
         return m.DataSpec("data", "", length, batch, 1, self.lookahead, self.by_files)
 
 
 def server(plan: Plan, index: int) -> Script:
+    """Acknowledges the log's records until it is told to exit."""
     reply = yield m.Hello("ps", index, plan.workers, plan.servers, address=f"127.0.0.1:{index}")
     applied = reply.view.index
     while isinstance(records := (yield m.FetchLog(applied)).body, m.Records):
@@ -68,13 +70,18 @@ def _expect(answer: m.Answer, kind: type) -> None:
 
 
 class _Session:
+    """One light worker's way through one session."""
+
     def __init__(self, plan: Plan, index: int) -> None:
-        self._plan, self._index, self._view, self._gradients = plan, index, m.View(), 0
+        self._plan = plan
+        self._index = index
+        self._view = m.View()
+        self._gradients = 0
 
     def run(self, session: int) -> Script:
         plan = self._plan
         spec = m.SessionSpec(plan.mode, _AGREED, directory=plan.directory)
-        opened = yield from self._call(m.Open(session, spec, home=plan.directory, keeps_journal=True))
+        opened = yield from self._call(m.Open(session, spec, directory=plan.directory, keeps_journal=True))
         _expect(opened, m.Opened)
         if not opened.replaying:
             yield from self._wait(m.START, "look")
@@ -87,7 +94,7 @@ class _Session:
     def _batches(self, point: m.ProgramPoint) -> Script:
         plan, assignment, details = self._plan, None, {}
         while isinstance(
-            assignment := assignment or (yield from self._wait(point, "batch", plan.reading, **details)), m.Assignment
+            assignment := assignment or (yield from self._wait(point, "batch", plan.data_spec, **details)), m.Assignment
         ):
             if plan.by_files and assignment.offset >= plan.steps_each:
                 assignment, details = None, {"passed": assignment.number}
@@ -130,10 +137,10 @@ class _Session:
                     return _expect(answer, m.Result)
 
     def _wait(
-        self, point: m.ProgramPoint, wants: str, reading: m.DataSpec | None = None, **details: int
+        self, point: m.ProgramPoint, wants: str, data_spec: m.DataSpec | None = None, **details: int
     ) -> Generator[m.RequestBody, m.Reply, m.Answer]:
         while True:
-            answer, details = (yield from self._call(m.Next(point, wants, reading, **details))), {}
+            answer, details = (yield from self._call(m.Next(point, wants, data_spec, **details))), {}
             match answer:
                 case m.Initialize():
                     yield from self._call(m.Initialized(answer.command_id, Progress(updates=[0])))

@@ -49,6 +49,7 @@ class Figures:
 
 
 def measure(run: Run) -> None:
+    """Runs the chosen measurements, and prints their tables."""
     rounds, seconds = run.rounds or 1, run.seconds or 3
     for name in run.chosen(list(_MODES)):
         figures: dict[int, list[Figures]] = {workers: [] for workers in _SIZES}
@@ -99,7 +100,7 @@ def drive(mode: Mode, workers: int, folder: Path, seconds: float, lease: float) 
         for index in range(workers, workers + len(doomed)):
             crowd.start(light_tasks.worker(plan, index))
         joining = until_all_contribute(workers + len(doomed))
-        if mode.quorum:  # It has gone on without the dead, but would not close until they are missed.
+        if not mode.is_lockstep:  # It has gone on without the dead, but would not close until they are missed.
             until_commit(time.monotonic() + lease * 0.4)
         plan.stopping = True
         closing = crowd.run_until("every worker had left", lambda: crowd.alive == plan.servers)

@@ -89,7 +89,7 @@ def job(tmp_path_factory, nothing_left_behind):
 
 @pytest.fixture
 def coordinator(job):
-    """Gives the answer to a request or an errand of one new task, which says goodbye in the end."""
+    """Gives the answer to a request or an RPC of one new task, which says goodbye in the end."""
     name, numbers = secrets.token_hex(6), iter(range(1, 1000))
 
     def answer(body):
@@ -111,10 +111,10 @@ def assert_refused(answer, text):
 )
 def test_strangers_are_turned_away_by_name(job, variables):
     with environment(**variables):
-        link = remote.RemoteClient(job.coordinator, HELLO, Settings())
+        client = remote.RemoteClient(job.coordinator, HELLO, Settings())
         with pytest.raises(ClusterError, match="PACELINE_SECRET"):
-            link.enter()
-        link.close(finished=False)
+            client.enter()
+        client.close(finished=False)
         with closing(Channel(job.server, 10)) as channel, pytest.raises(ClusterError, match="PACELINE_SECRET"):
             ask(channel, b"hello")
         assert read_status(job.directory).state in ("starting", "training")  # From the record.
@@ -183,11 +183,11 @@ def test_absurd_requests_to_the_coordinator_are_refused(job, coordinator):
     ready = m.Ready(1, m.ProgramPoint(2, False), 1, (99,), 0, 1.0, 0.0)
     assert coordinator(ready) == m.Evicted()
     assert coordinator(HELLO) == m.Ok()
-    terms = m.SessionSpec(m.Mode(True), {})
+    spec = m.SessionSpec(m.Mode(True), {})
     for body, text in [
         (ready, "outside a session"),
-        (m.Open(0, replace(terms, agreed={"tensor": "other"})), "differ"),
-        (m.Open(1, replace(terms, optimizers=2**33)), "optimizers"),
+        (m.Open(0, replace(spec, agreed={"tensor": "other"})), "differ"),
+        (m.Open(1, replace(spec, optimizers=2**33)), "optimizers"),
         (m.Next(m.ProgramPoint(2**60, False), "batch", m.DataSpec("", "", 1, 1, 1)), "`batches` call"),
         (m.Next(m.ProgramPoint(2, False), "batch", m.DataSpec("", "", 1, 1, 1, 2**40)), "prefetch"),
         (e.Reserve(2**40), "at most"),

@@ -4,7 +4,7 @@ import io
 import logging
 import os
 from collections import OrderedDict, deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from random import Random
 
 import msgspec
@@ -22,6 +22,7 @@ from paceline.checkpoint.write import write
 from paceline.cli.status_view import render
 from paceline.coordinator import rpcs as e
 from paceline.coordinator.core import RunRecord
+from paceline.coordinator.event_log import EventLog
 from paceline.coordinator.record import read_status
 from paceline.coordinator.service import Service
 from paceline.errors import CheckpointError, UsageError
@@ -29,7 +30,6 @@ from paceline.protocol import messages as m
 from paceline.protocol.coordinator.status import Fault, Status, TaskStatus
 from paceline.server import messages as s
 from paceline.server.service import ServerService
-from paceline.server.store import ShardStore
 from paceline.settings import Settings
 from paceline.storage import manifest
 from paceline.storage.archive import Archive
@@ -73,11 +73,11 @@ def conversation(seed):
     events = [msgspec.msgpack.decode(event, type=m.Event) for event in events[:150]]
     for event in events:
         if isinstance(body := getattr(event, "body", None), m.Open):
-            body.home = None
+            body.directory = None
     return events
 
 
-ERRANDS = [
+RPCS = [
     e.Put("store", "key", 0, b"data", False),
     e.Put("store", "key", 4, b"more", True),
     e.Get("store", "key", 2),
@@ -102,21 +102,22 @@ def test_the_coordinator_outlives_any_message(seed, tmp_path, monkeypatch, caplo
         with little_memory():
             for number, event in enumerate(events):
                 if not isinstance(event, m.Request):
-                    service._feed(event)
+                    service.feed(event)
                     continue
                 is_harmed = number >= start and rng.random() < 0.3
-                service._on_message(
+                service.on_message(
                     event.sender.encode(), mutated(encode(event), rng) if is_harmed else encode(event), []
                 )
                 if is_harmed:
-                    service._on_message(b"caller", mutated(encode(e.RpcRequest(1, rng.choice(ERRANDS))), rng), [])
+                    service.on_message(b"caller", mutated(encode(e.RpcRequest(1, rng.choice(RPCS))), rng), [])
                     assert b"cannot follow" not in outbox.sent[-1]
-            service._tick(1.0)
-            service._on_message(b"caller", encode(e.RpcRequest(1, e.Describe())), [])
+            service.tick(1.0)
+            service.on_message(b"caller", encode(e.RpcRequest(1, e.Describe())), [])
         assert isinstance(msgspec.msgpack.decode(outbox.sent[-1], type=e.RpcReply).outcome, e.Described)
         assert not any(b"MemoryError" in header for header in outbox.sent)
-        service._events.recover()
-        service._events.close()
+        service.close()
+        with closing(EventLog(scratch / "events")) as log:
+            log.recover()
 
 
 def test_a_server_answers_any_message_and_keeps_its_weights():
@@ -130,10 +131,12 @@ def test_a_server_answers_any_message_and_keeps_its_weights():
         s.ShardLayout(pieces, [optimizers.recipe_of(optimizer)], False, []), packed, replica.rates(), []
     )
     service = ServerService(outbox := Outbox(), None, outbox.address, Settings())
-    service._store = ShardStore("server", 1, 0)
+    service.store.apply(m.Reset(1))
 
     def send(task, number, shard, body, harm=lambda data: data):
-        service._on_request(b"peer", harm(encode(s.ShardRequest("server", task, number, 1, 0, shard, body))), frames)
+        service.on_request(
+            b"peer", harm(encode(s.ShardRequest(service.store.name, task, number, 1, 0, shard, body))), frames
+        )
 
     for shard in (0, 7):
         send("worker", 1, shard, install)
@@ -151,7 +154,7 @@ def test_a_server_answers_any_message_and_keeps_its_weights():
     answers = [msgspec.msgpack.decode(header, type=s.ShardReply).body for header in outbox.sent]
     assert {m.Ok, m.Refused, s.Gone, s.Pulled} <= set(map(type, answers))
     assert_did_not_run_out_of_memory(str([answer for answer in answers if isinstance(answer, m.Refused)]))
-    assert all(map(torch.equal, service._store.shards[0].values, values))
+    assert all(map(torch.equal, service.store.shards[0].values, values))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -60,7 +60,7 @@ class Job:
     def kill(self, name):
         del self._scripts[name]
         with self._counting():
-            self.service._feed(m.Lost(name, "killed"))
+            self.service.feed(m.Lost(name, "killed"))
 
     def run_until(self, condition=lambda: False):
         while self._replies and not condition():
@@ -75,12 +75,11 @@ class Job:
             self._numbers[name] += 1
             request = encode(m.Request(name, self._numbers[name], body))
             with self._counting():
-                self.service._on_message(name.encode(), request, [])
+                self.service.on_message(name.encode(), request, [])
 
     def close(self):
-        self.service._move_to(None)
-        self.service._archivist.shutdown()
-        self.service._events.close()
+        self.service.use_directory(None)
+        self.service.close()
 
     @contextmanager
     def _counting(self):
@@ -124,7 +123,7 @@ def test_one_more_worker_costs_a_large_job_no_more_than_a_small_one(name, tmp_pa
 
 
 def predictor(index, slots, taken):
-    """`slots` stands for the mailbox, and `taken` gets what the receiver finds there."""
+    """`slots` stands for the blob store, and `taken` gets what the receiver finds there."""
     yield m.Hello("worker", index, 12, 0)
     yield m.Open(0, m.SessionSpec(LOCKSTEP, {}))
     made = cursor = result = None
@@ -156,11 +155,11 @@ def test_no_worker_of_a_prediction_is_forgotten_in_its_queue(seed):
             due += machine.handle(m.Request(name, reply.number + 1, scripts[name].send(reply.body)))
         except StopIteration:
             del scripts[name]
-        for flow in machine.run.flows.values() if machine.run else ():
-            dealt = {*taken, *flow.made, *flow.taken.values(), *range(flow.cursor or 0)}
-            full = Counter(maker for maker, _ in flow.made.values())
+        for prediction in machine.run.work.predictions.values() if machine.run else ():
+            assigned = {*taken, *prediction.made, *prediction.taken.values(), *range(prediction.cursor or 0)}
+            full = Counter(maker for maker, _ in prediction.made.values())
             idle = [worker for worker in machine.run.work.working if full[worker] < 3]
-            assert flow.cursor is None or len(dealt) == 150 or not idle
+            assert prediction.cursor is None or len(assigned) == 150 or not idle
     assert taken == list(range(150)) and not scripts
 
 

@@ -49,10 +49,10 @@ def test_eight_workers_and_four_servers():
     assert_close(outcomes[0]["sync"][0], net.state_dict())
     assert {len(outcome["sync"][1]) for outcome in outcomes} == {EXAMPLES * EPOCHS // 8}
     for strategy in ("sync", "async"):
-        weights, used, homes = zip(*(outcome[strategy] for outcome in outcomes), strict=True)
+        weights, used, locations = zip(*(outcome[strategy] for outcome in outcomes), strict=True)
         assert_close(weights, [weights[0]] * 8, rtol=0, atol=0)
         assert sorted(example for some in used for example in some) == sorted([*range(EXAMPLES)] * EPOCHS)
-        assert {home[:4] for home in homes[0]["0.weight"]} == {"ps 0", "ps 1", "ps 2", "ps 3"}
+        assert {location[:4] for location in locations[0]["0.weight"]} == {"ps 0", "ps 1", "ps 2", "ps 3"}
     net.load_state_dict(outcomes[0]["async"][0])
     assert F.cross_entropy(net(inputs), targets) < untrained
 
@@ -86,16 +86,16 @@ def update_on_a_server():
     session = huge_session()
     session.update(huge_loss(session.model.weight, torch.arange(ROWS)))
     assert_is_plain_pytorch(session.model.weight, steps=1)
-    homes = session.placement().parameters
+    locations = session.placement().parameters
     session.abandon()  # Closing would take a snapshot, which is three more copies.
-    return homes
+    return locations
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_a_tensor_over_2_gib_goes_to_a_server_and_back(transport, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # Frames go back to the kernel, so it fits in 11 GiB.
-    homes = paceline.launch(update_on_a_server, workers=1, servers=1, transport=transport, max_restarts=0, lease=60)
-    assert homes == [{"weight": ["ps 0"]}]
+    locations = paceline.launch(update_on_a_server, workers=1, servers=1, transport=transport, max_restarts=0, lease=60)
+    assert locations == [{"weight": ["ps 0"]}]
 
 
 def save_and_resume(directory):
