@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from paceline.coordinator.history import History
 from released import scripts
 
 HERE = Path(__file__).parent
@@ -49,3 +51,8 @@ def test_report_and_status_read_a_released_folder(folder, tmp_path):
     assert re.search(rf"Step Size Written {step} [\d.]+ kB", text), "the page does not list the checkpoint"
     status = json.loads(command("status", folder, "--json"))
     assert (status["state"], status["global_step"]) == ("finished", step)
+
+
+def test_a_released_history_is_written_back_with_all_that_it_had():
+    stored = (HERE / "folders" / "diloco" / "history.json").read_bytes()
+    assert json.loads(msgspec.json.encode(msgspec.json.decode(stored, type=History))) == json.loads(stored)

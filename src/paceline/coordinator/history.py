@@ -110,7 +110,7 @@ class History(Struct):
     """With `time`, when it was written."""
     state: str = "open"
     """Then "finished", or "left" if the session was given up."""
-    generation: Count = 0
+    generation: Count = msgspec.field(default=0, name="era")
     """How often the session had been given a state. A restarted coordinator tells a rollback that it missed by it."""
     strategy: str = ""
     lockstep: bool = True
