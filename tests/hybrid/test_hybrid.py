@@ -170,7 +170,7 @@ def test_a_model_that_does_not_fit_is_left_to_the_chief_and_the_checkpoint(job):
 
 
 def test_the_groups_listen_on_loopback_and_end_with_the_session(job):
-    assert job.results("listeners") == [({"127.0.0.1"}, False, False)] * 2
+    assert job.results("listeners") == [({"127.0.0.1"}, False)] * 2
 
 
 @pytest.mark.parametrize(

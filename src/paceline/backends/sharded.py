@@ -135,7 +135,7 @@ class ShardedBackend(Backend):
         """A stage's changes count for all the examples of its pipeline."""
         if not self.replica.inventory.buffers:
             return {}
-        everyones = self._group.world.everyones((share, self.replica.buffers.changed()))
+        everyones = self._group.world.all_gather((share, self.replica.buffers.changed()))
         terms: dict[int, list[rules.Term]] = {}
         for rank, (_, theirs) in enumerate(everyones):
             if weight := sum(everyones[other][0] for other in self._layout.grid.line("stage", rank)):

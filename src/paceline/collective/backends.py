@@ -1,4 +1,4 @@
-"""Builds, checks and aborts Gloo and NCCL groups. All use of torch's private options is here."""
+"""Builds and checks the Gloo and NCCL backends of all process groups, private or registered with torch."""
 
 import os
 from collections.abc import Iterator
@@ -20,12 +20,22 @@ _SURVIVING = {
 
 
 def gloo(store: dist.Store, rank: int, size: int, host: str, timeout: float) -> Any:
-    kind: Any = dist.ProcessGroupGloo
-    options = kind._Options()
-    options._devices = [kind.create_device(hostname=host)]
-    options._timeout = timedelta(seconds=timeout)
-    options._threads = 2
+    kind: Any = dist.ProcessGroupGloo  # noqa: TID251
+    options = kind._Options()  # noqa: SLF001
+    options._devices = [kind.create_device(hostname=host)]  # noqa: SLF001
+    options._timeout = timedelta(seconds=timeout)  # noqa: SLF001
+    options._threads = 2  # noqa: SLF001
     return kind(store, rank, size, options)
+
+
+def register_gloo(host: str) -> str:
+    """Gives a backend name under which torch builds its groups with `gloo`, and so on the address `host`."""
+
+    def build(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+        return gloo(store, rank, size, host, timeout.total_seconds())
+
+    dist.Backend.register_backend("paceline_gloo", build, devices=["cpu", "cuda"])
+    return "paceline_gloo"
 
 
 def name_for_nccl(device: torch.device) -> str:
@@ -54,9 +64,9 @@ def surviving_errors() -> Iterator[None]:
 
 def nccl(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
     """It does not connect until its first operation."""
-    kind: Any = dist.ProcessGroupNCCL
+    kind: Any = dist.ProcessGroupNCCL  # noqa: TID251
     options = kind.Options()
-    options._timeout = timedelta(seconds=timeout)
+    options._timeout = timedelta(seconds=timeout)  # noqa: SLF001
     with surviving_errors():
         return kind(store, rank, size, options)
 
@@ -68,10 +78,6 @@ def check(backend: Any) -> None:
         raise dist.DistBackendError(f"NCCL has aborted an operation: {error}.")
 
 
-def backend_of(group: Any, device: torch.device) -> Any:
-    return group._get_backend(device)
-
-
-def abort_world() -> None:
-    """Like `destroy_process_group`, which would wait for operations that may never end."""
-    dist.distributed_c10d._abort_process_group()
+def is_connection_error(error: Exception) -> bool:
+    """Whether an operation failed because of a peer or the network. Gloo raises plain RuntimeErrors."""
+    return isinstance(error, dist.DistError) or "gloo" in str(error).lower()

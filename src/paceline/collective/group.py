@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.collective import backends
+from paceline.collective.operations import cost_of_sum, gather_bytes
 from paceline.collective.store import CoordinatorStore
 from paceline.protocol.step import Group
 from paceline.protocol.view import JobAccess
@@ -38,29 +39,22 @@ class Collective:
     ) -> None:
         self.group = group
         self.sent = 0
-        self.backend = "nccl" if group.own_gpus else "gloo"
+        """Bytes, since the group was made."""
         self.rank, self.size = group.rank, group.size
         self._host, self._device = host, device
         # A sum that times out on a slow rank is ordered again once all are here, so this need not allow for them.
         self.timeout = max(lease, 2.0)
-        self._dropped = threading.Event()
-        dropped = self._dropped
+        self._dropped = dropped = threading.Event()  # The store must not refer to this object.
         self._store = CoordinatorStore(
-            job,
-            f"{session}/{group.first}/{group.number}",
-            lambda: not dropped.is_set(),
-            6 * self.timeout,
+            job, f"{session}/{group.first}/{group.number}", lambda: not dropped.is_set(), 6 * self.timeout
         )
         self._groups: dict[str, Future[Any]] = {}
         self._work: list[tuple[Any, bool]] = []
 
     def start_sum(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> None:
-        on_nccl = self.backend == "nccl" and tensor.device.type == self._device.type
+        on_nccl = self.group.own_gpus and tensor.device.type == self._device.type
         self._start(lambda group: group.allreduce([tensor]), on_nccl, is_wanted)
-        self.sent += self.cost_of_sum(tensor)
-
-    def cost_of_sum(self, tensor: Tensor) -> int:
-        return 2 * tensor.nbytes * (self.size - 1) // self.size
+        self.sent += cost_of_sum(tensor, self.size)
 
     def swap(self, outgoing: list[bytes], is_wanted: Callable[[], bool]) -> list[bytes]:
         """Sends each rank its own bytes, and gives those that each had for this one."""
@@ -75,11 +69,7 @@ class Collective:
 
     def gather(self, data: bytes, is_wanted: Callable[[], bool]) -> list[bytes]:
         """Every rank's bytes, in rank order."""
-        sizes = [int(size) for size in self._gather(torch.tensor([len(data)]), is_wanted)]
-        padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
-        return [
-            part[:size].numpy().tobytes() for part, size in zip(self._gather(padded, is_wanted), sizes, strict=True)
-        ]
+        return gather_bytes(data, lambda tensor: self._gather(tensor, is_wanted))
 
     def finish(self, is_wanted: Callable[[], bool]) -> None:
         """Waits for all that was started."""

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from paceline.collective.buckets import BucketSum
 from paceline.collective.flats import bytes_for
 from paceline.collective.group import Collective, CollectiveFailed
+from paceline.collective.operations import cost_of_sum
 from paceline.collective.ring import Ring, RingSum
 from paceline.protocol.step import Reduce
 from paceline.tensors import rules, tree
@@ -55,6 +56,8 @@ class Reducer:
         self._begun: BucketSum | None = None
         self._is_spoiled = False
         self._may_overlap = True
+        self._counted = 0
+        """How much of `collective.sent` has been accounted for."""
 
     @property
     def has_begun(self) -> bool:
@@ -82,16 +85,17 @@ class Reducer:
             raise CollectiveFailed("Other gradients have been sent already.")
         dense = self._dense(reduce, is_wanted)
         total = Total(dense.finish(gradients, reduce.share, is_wanted), {}, dense)
-        uncompressed = sum(map(collective.cost_of_sum, dense.views.values())) if self._ring or self._compressor else 0
-        collective.sent += uncompressed if self._ring else 0
+        views = dense.views.values() if self._ring or self._compressor else ()
+        uncompressed = sum(cost_of_sum(view, collective.size) for view in views)
+        in_memory = uncompressed if self._ring else 0
         if GATHERED in reduce.present:
             own = {
                 index: tensor for index, tensor in (gradients | buffers).items() if reduce.present[index] == GATHERED
             }
             uncompressed += sum(map(size_of, own.values())) * (collective.size - 1)
             self._gather(total, own, reduce.share, is_wanted)
-        self._traffic.add(collective.sent, uncompressed if self._compressor else None)
-        collective.sent = 0
+        self._traffic.add(collective.sent - self._counted + in_memory, uncompressed if self._compressor else None)
+        self._counted = collective.sent
         return total
 
     def close(self) -> None:
@@ -144,7 +148,8 @@ class Reducer:
                 self._ring.close()
             self._ring, self._sums, sent = None, {}, self.collective.sent
             self._ring = Ring.among(self.collective, size, is_wanted)
-            self._may_share, self.collective.sent = self._ring is not None, sent
+            self._may_share = self._ring is not None
+            self._counted += self.collective.sent - sent  # Setting the ring up is not gradient traffic.
         return self._ring
 
     def _gather(self, total: Total, own: Tensors, share: float, is_wanted: Callable[[], bool]) -> None:

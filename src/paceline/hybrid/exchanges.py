@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from paceline.hybrid.world import World
+from paceline.collective.default_group import DefaultGroup, Ranks
 
 
 def widths(total: int, parts: int) -> list[int]:
@@ -21,15 +19,15 @@ def starts(sizes: Sequence[int]) -> list[int]:
 
 
 class Peers:
-    def __init__(self, world: "World", ranks: tuple[int, ...], gate: Callable[[], None]) -> None:
+    def __init__(self, groups: DefaultGroup, ranks: Ranks, gate: Callable[[], None]) -> None:
         """`gate` returns once all workers are known to be about to trade."""
-        self.size, self.part = len(ranks), ranks.index(world.rank)
-        self._world, self._group, self._gate = world, world.group(ranks), gate
+        self.size, self.part = len(ranks), ranks.index(groups.rank)
+        self._groups, self._ranks, self._gate = groups, ranks, gate
 
     def swap(self, outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor:
         """Gives each peer its run of rows, and joins those that each had for this worker."""
         self._gate()
-        swapped: Tensor = _Swap.apply(outgoing, self, send, receive)
+        swapped: Tensor = _AllToAll.apply(outgoing, send, receive, self._groups, self._ranks)
         return swapped
 
     def tell(self, numbers: Sequence[Any]) -> list[Any]:
@@ -71,20 +69,15 @@ class Peers:
         made = work(*(self.swap(tensor[order], send, receive) for tensor in rows))
         return self.swap(made, receive, send)[order.argsort()]
 
-    def all_to_all(self, outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor:
-        carried = outgoing.to("cpu" if outgoing.is_cpu else self._world.carrier).contiguous()
-        incoming = carried.new_empty(sum(receive), *carried.shape[1:])
-        dist.all_to_all_single(incoming, carried, receive, send, self._group)
-        self._world.sent += carried.nbytes - carried[: send[self.part]].nbytes
-        return incoming.to(outgoing.device)
 
-
-class _Swap(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, outgoing: Tensor, peers: Peers, send: list[int], receive: list[int]) -> Tensor:
-        context.peers, context.way_back = peers, (receive, send)
-        return peers.all_to_all(outgoing, send, receive)
+    def forward(
+        context: Any, outgoing: Tensor, send: list[int], receive: list[int], groups: DefaultGroup, ranks: Ranks
+    ) -> Tensor:
+        context.reverse = receive, send, groups, ranks
+        return groups.all_to_all(outgoing, send, receive, ranks)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Swap.apply(gradient, context.peers, *context.way_back), None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _AllToAll.apply(gradient, *context.reverse), None, None, None, None

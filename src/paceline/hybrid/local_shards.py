@@ -61,7 +61,7 @@ class LocalShards:
         """Takes the pieces out of the dict, so that none exists twice."""
         world, layout, inventory = self._world, self._layout, self._replica.inventory
         grid = layout.grid
-        world.make_groups([ranks for sets in self._all_twins for ranks in sets if len(ranks) > 1], "sums")
+        world.groups.make_subgroups([ranks for sets in self._all_twins for ranks in sets if len(ranks) > 1], "sums")
         for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False):
             stays = layout.offload and (parameter in layout.in_shards or parameter in layout.in_offloaded)
             value = (
@@ -72,8 +72,8 @@ class LocalShards:
         peers: dict[Axis, Peers] = {}
         axes: dict[Axis, bool] = {"part": grid.parts > 1, "replica": bool(layout.sharded)}
         for axis in filter(axes.__getitem__, axes):
-            world.make_groups(grid.lines(axis))
-            peers[axis] = Peers(world, grid.line(axis, world.rank), gate)
+            world.groups.make_subgroups(grid.lines(axis))
+            peers[axis] = Peers(world.groups, grid.line(axis, world.rank), gate)
         if grid.parts > 1:
             layout.splits.apply(peers["part"], self._overrides)
         recompute(layout.recomputed, self._overrides)
@@ -82,7 +82,7 @@ class LocalShards:
         ShardedModule.share_buffers(self._shards)
         if self.cuts:
             for purpose in ("", "back"):
-                world.make_groups(grid.lines("stage"), purpose)
+                world.groups.make_subgroups(grid.lines("stage"), purpose)
             self.stage = Stage(world, grid.line("stage", world.rank), self.cuts, layout.blocks, self._overrides)
         self.guards = Guards(self._places(peers))
 
@@ -155,28 +155,21 @@ class LocalShards:
         return piece
 
     def _sum(self, gradients: dict[int, Tensor]) -> None:
-        world, works = self._world, list[Any]()
+        start = partial(self._world.groups.start_sum, purpose="sums")
+        works = []
         small: dict[tuple[Any, ...], list[Tensor]] = {}
-
-        def start(tensor: Tensor, ranks: tuple[int, ...]) -> None:
-            works.append(dist.all_reduce(tensor, group=world.group(ranks, "sums"), async_op=True))
-            size = tensor.values().nbytes if tensor.is_sparse else tensor.nbytes
-            world.sent += 2 * size * (len(ranks) - 1) // len(ranks)
-
         for index, gradient in gradients.items():
             if len(ranks := self._twins[index]) == 1:
                 continue
             if gradient.is_sparse:  # Only Gloo sums those.
-                start(on_cpu := gradient.cpu(), ranks)
-                works.pop().wait()
+                start(on_cpu := gradient.cpu(), ranks).wait()
                 gradients[index] = on_cpu.to(gradient.device)
             elif gradient.nbytes < _JOINED_BELOW:
                 small.setdefault((ranks, gradient.dtype, gradient.device), []).append(gradient)
             else:
-                start(gradient, ranks)
+                works.append(start(gradient, ranks))
         joined = [(torch.cat([gradient.view(-1) for gradient in some]), some) for some in small.values()]
-        for (ranks, *_), (flat, _) in zip(small, joined, strict=True):
-            start(flat, ranks)
+        works += [start(flat, ranks) for (ranks, *_), (flat, _) in zip(small, joined, strict=True)]
         for work in works:
             work.wait()
         for flat, some in joined:
@@ -187,8 +180,8 @@ class LocalShards:
         if not chosen:
             return
         world, index_of = self._world, self._replica.inventory.index_of
-        world.make_groups(lines, "shards")
-        group = world.group(next(line for line in lines if world.rank in line), "shards")
+        world.groups.make_subgroups(lines, "shards")
+        group = world.groups.subgroup(next(line for line in lines if world.rank in line), "shards")
         mesh = DeviceMesh.from_group(group, world.device.type)
         for name, module in chosen.items():
             boxes = {

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 from paceline.cluster import Cluster
+from paceline.collective.backends import is_connection_error
+from paceline.collective.default_group import DefaultGroup
 from paceline.collective.store import CoordinatorStore
 from paceline.errors import RESTART_STATUS, PacelineError, RestartRequired, UsageError
 from paceline.hybrid.calls import Collectives
@@ -60,7 +62,7 @@ class ReplicaGroup:
 
     @property
     def sent(self) -> int:
-        return self._world.sent if self._world else 0
+        return self._world.sent + self._world.groups.sent if self._world else 0
 
     @property
     def is_together(self) -> bool:
@@ -88,10 +90,10 @@ class ReplicaGroup:
         try:
             yield
             if self._world:
-                self._world.check()
+                self._world.groups.check()
         except Exception as error:
             self._working = None
-            is_echo = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+            is_echo = is_connection_error(error)
             cause = f"Worker {self._cluster.index} " + (
                 f"lost touch with another ({error!s:.1000})" if is_echo else f"raised {error!r:.200}"
             )
@@ -109,7 +111,7 @@ class ReplicaGroup:
         if self._watchdog.is_alive():
             self._watchdog.join()
         if self._world:
-            self._world.close(finished)
+            self._world.groups.close(finished)
         self._world = None
 
     def run(self, order: RunCollective, handlers: Handlers, own: Any) -> Any:
@@ -134,7 +136,10 @@ class ReplicaGroup:
         if cluster.num_workers > 1:
             store = CoordinatorStore(self._job, f"{self._session}/{order.group}", self._is_wanted, timeout)
             self._watchdog.start()
-        return World(store, cluster.index, cluster.num_workers, self._device, order.own_gpus, cluster.host, timeout)
+        groups = DefaultGroup(
+            store, cluster.index, cluster.num_workers, self._device, order.own_gpus, cluster.host, timeout
+        )
+        return World(groups, self._device)
 
     def _is_wanted(self) -> bool:
         return self._job.wait_status().wanted

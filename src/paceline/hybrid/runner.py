@@ -203,12 +203,15 @@ class Runner(Uncopyable):
             )
         if pads or is_uncut:
             first = own and (*batch.cut(own[0][:2], 0, 2, own[0].size), min(own[0].size, 2))
-            sample = self._received(world.share(first, min(specs), range(world.size)))
+            sample = self._received(world.broadcast(first, min(specs), range(world.size)))
         if is_uncut:
             self._state.deal_stages(lambda: run(sample), trains)
         line = grid.line("stage", world.rank)
         turns: list[tuple[int | None, MicroBatch]] = [
-            (rank, self._received(micro)) for rank in line if rank in specs for micro in world.share(own, rank, line)
+            (rank, self._received(micro))
+            for rank in line
+            if rank in specs
+            for micro in world.broadcast(own, rank, line)
         ]
         return turns + [(None, sample)] * (max(counts) - len(turns)) if pads else turns
 

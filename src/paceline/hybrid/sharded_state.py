@@ -164,17 +164,17 @@ class ShardedState:
             for tensor in (held.weights.values() if held else ())
             if isinstance(tensor, Tensor) and not is_blank(tensor)
         ]
-        return batch.digest(self._group.world.everyones(batch.digest(tensors)))
+        return batch.digest(self._group.world.all_gather(batch.digest(tensors)))
 
     def _on_join(self, order: RunCollective, callers: Callers, state: SharedState | None) -> None:
         world, entries, source = self._group.world, self._replica.inventory.entries, min(callers)
         self._let_go()
         size, hosts = (
-            world.share(state and _size_of(state), source, range(world.size)),
-            world.everyones(socket.gethostname()),
+            world.broadcast(state and _size_of(state), source, range(world.size)),
+            world.all_gather(socket.gethostname()),
         )
         room = self._room_for(size, hosts.count(socket.gethostname()))
-        takers = [rank for rank, has_room in enumerate(world.everyones(room is not None)) if has_room]
+        takers = [rank for rank, has_room in enumerate(world.all_gather(room is not None)) if has_room]
         boxes: list[transfer.Boxes] = [dict.fromkeys(takers, ()) for _ in entries]
         whole = transfer.scatter(world, source, entries, boxes, lambda name: transfer.item_of(state, name))  # type: ignore[arg-type]
         if room is None and state:

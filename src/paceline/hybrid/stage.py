@@ -58,7 +58,7 @@ class Stage(Uncopyable):
         self.is_last = self.number == len(ranks) - 1
         self._world, self._cuts, self._own = world, cuts, cuts.calls_of(self.number)
         # On NCCL a send holds up a later receive in the same group.
-        self._onward, self._back = world.group(ranks), world.group(ranks, "back")
+        self._onward, self._back = world.groups.subgroup(ranks), world.groups.subgroup(ranks, "back")
         self._pass: StagePass | None = None
         self._is_training = self._is_inside = False
         self._returning: Sending = []
@@ -133,7 +133,9 @@ class Stage(Uncopyable):
             outputs = self._in_training(name, work, compute)
         elif has_weights:
             source = self.ranks[self._cuts.runners[name]]
-            outputs = self._world.share(gathered(compute()) if source == self._world.rank else None, source, self.ranks)
+            outputs = self._world.broadcast(
+                gathered(compute()) if source == self._world.rank else None, source, self.ranks
+            )
             outputs = batch.to_device(outputs, self._world.device, torch.float32)
         else:
             outputs = compute()

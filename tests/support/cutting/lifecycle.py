@@ -1,7 +1,6 @@
 """What a script does around its steps, under a layout. Each case runs on every worker."""
 
 import copy
-import os
 from unittest import mock
 
 import numpy as np
@@ -185,7 +184,7 @@ def listeners(worker):
     model, optimizer, loss, _ = prepared("tower")
     with paceline.Session(model, optimizer, loss, strategy=Hybrid(shard=True)):
         hosts = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
-    return hosts, torch.distributed.is_initialized(), "GLOO_SOCKET_IFNAME" in os.environ
+    return hosts, torch.distributed.is_initialized()
 
 
 class Whisperer(nn.Module):

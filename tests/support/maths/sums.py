@@ -1,7 +1,8 @@
-"""Runs in which the workers sum ahead of the coordinator's order, guess wrong, or differ in speed."""
+"""Runs in which the workers all-reduce speculatively, assume a wrong weight, or differ in speed."""
 
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import paceline
+from paceline.collective.group import Collective
 
 BATCH, STEPS = 8, 12
 
@@ -57,20 +59,22 @@ def plain(skipped=(), steps=STEPS, **options):
 def steady(worker, skipped=(), fails_at=None, **options):
     """Worker 1 skips its slice at some steps, and its backward pass fails once, after some buckets have left."""
     model, optimizer, data = problem(**options)
-    failures, left_early = [fails_at] * worker.index, []
+    failures = [fails_at] * worker.index
+    left_early = []  # For each backward pass, the bytes whose sum had started when it ended.
+    spy = mock.patch.object(Collective, "start_sum", autospec=True, side_effect=Collective.start_sum)
 
     def at_the_end_of_backward(_):
-        reducer = session._runtime.backend._reducer
-        left_early.append(reducer.collective.sent if reducer else 0)
+        left_early.append(sum(call.args[1].nbytes for call in start_sum.call_args_list))
         if session.global_step in failures:
             failures.clear()
             raise MemoryError
 
     model.first.weight.register_hook(at_the_end_of_backward)
-    with paceline.Session(model, optimizer, loss, clip_norm=1.0) as session:
+    with spy as start_sum, paceline.Session(model, optimizer, loss, clip_norm=1.0) as session:
         for inputs, labels in session.batches(data, BATCH, shuffle=False):
             if worker.index and session.global_step in skipped:
                 continue
+            start_sum.reset_mock()
             try:
                 step = session.step(inputs, labels)
             except MemoryError:
