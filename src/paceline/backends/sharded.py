@@ -19,65 +19,70 @@ from paceline.tensors.replica import SharedState, decode_rates
 
 
 class CutModelState(ModelState):
-    """No worker has the whole model, so reading it is a collective operation."""
+    """The state of a cut model, for the session. No worker has all of it, so reading it is a collective operation."""
 
-    def __init__(self, context: Context, pieces: ShardedState) -> None:
+    def __init__(self, context: Context, sharded: ShardedState) -> None:
         super().__init__(context)
-        self._pieces = pieces
+        self._sharded = sharded
 
     @property
     def is_final(self) -> bool:
-        return self._pieces.is_whole
+        return self._sharded.is_whole
 
     def initialize(self, state: SharedState | None) -> None:
-        self._pieces.initialize(state or self.replica.export(with_optimizers=True, copy=False))
+        self._sharded.initialize(state or self.replica.export(with_optimizers=True, copy=False))
 
     def load(self, state: SharedState) -> None:
-        self._pieces.become(state)
+        self._sharded.load_whole(state)
 
     def expect_snapshot(self) -> None:
-        """It goes to files."""
+        """Prepares no memory, since a snapshot is gathered into files."""
 
     def snapshot(self, with_optimizers: bool) -> Callable[[], SharedState]:
-        state = self._pieces.gather(with_optimizers)
+        state = self._sharded.gather(with_optimizers)
         return lambda: state
 
     def weights(self) -> SharedState:
-        return self._pieces.gather(with_optimizers=False)
+        return self._sharded.gather(with_optimizers=False)
 
     def digest(self) -> str | None:
-        return None if self.is_final else self._pieces.digest()
+        return None if self.is_final else self._sharded.digest()
 
     def finalize(self, state: SharedState) -> None:
-        self._pieces.join(state)
+        self._sharded.reassemble(state)
 
     def locations(self) -> dict[str, list[str]]:
-        inventory, shards = self.replica.inventory, self._pieces.shards
+        inventory = self.replica.inventory
+        shards = self._sharded.shards
         names = [entry.name for entry in inventory.entries[: len(inventory.parameters)]]
         if shards is None:
             return {name: ["worker 0, until the first batch"] for name in names}
-        return {name: ownership.homes() for name, ownership in zip(names, shards.holdings, strict=True)}
+        return {name: ownership.locations() for name, ownership in zip(names, shards.ownerships, strict=True)}
 
     def drawing(self) -> str:
         assert self.context.plan is not None
-        return self.context.plan.layout.draw(self._pieces.shards.cuts if self._pieces.shards else None)
+        return self.context.plan.layout.draw(self._sharded.shards.cuts if self._sharded.shards else None)
 
 
 class ShardedBackend(Backend):
-    """An update is an ordinary all-reduce round, in which each piece is summed over the workers that have it."""
+    """The backend of `Hybrid`. It holds the replica group, the sharded state and the runner.
+
+    An update is an ordinary all-reduce round, in which each piece is summed over the workers that have it.
+    """
 
     runner: Runner
 
     def __init__(self, context: Context) -> None:
-        plan, replica = context.plan, context.replica
+        plan = context.plan
+        replica = context.replica
         assert plan is not None
         self._layout = plan.layout
         self._group = ReplicaGroup(
             context.job, context.collectives, context.cluster, context.settings, context.device, context.session
         )
-        self._pieces = ShardedState(self._group, plan.layout, replica, plan.meta_init, context.device)
-        super().__init__(context, CutModelState(context, self._pieces))
-        self.runner = Runner(self._group, self._pieces, plan.layout, replica, context.forward_and_loss)
+        self._sharded = ShardedState(self._group, plan.layout, replica, plan.meta_init, context.device)
+        super().__init__(context, CutModelState(context, self._sharded))
+        self.runner = Runner(self._group, self._sharded, plan.layout, replica, context.forward_and_loss)
         self._overrides = Overrides()
         if is_called(model := plan.layout.model):
             self._overrides.wrap(model, self.runner.call)
@@ -91,19 +96,20 @@ class ShardedBackend(Backend):
         return structs.replace(ready, sent=self._group.sent, unpacked=self._group.sent)
 
     def reduce(self, order: Reduce) -> Vote:
-        shards = self._pieces.shards
+        shards = self._sharded.shards
         assert shards is not None
-        with shards.guards.down(), self._group.together():
+        with shards.guards.disabled(), self._group.operation():
             gradients, squares = shards.sum_gradients(order.optimizers, self.runner.unit / order.weight)
             self._reduced = order, gradients, self._changed_buffers(order.share)
         self.runner.note_reduced(order.weight)
         return Vote(order.round, squares, self._group.sent, self._group.sent)
 
     def apply(self, decision: Decision) -> Decision:
-        replica, shards = self.replica, self._pieces.shards
+        replica = self.replica
+        shards = self._sharded.shards
         if self._reduced and shards and not decision.reason:
             (order, gradients, buffers), self._reduced = self._reduced, None
-            with shards.guards.down():
+            with shards.guards.disabled():
                 if decision.rates is not None:
                     replica.set_groups(decode_rates(decision.rates), add_missing=not order.share)
                 replica.apply(order.optimizers, gradients, decision.scale)
@@ -121,33 +127,34 @@ class ShardedBackend(Backend):
             self.replica.buffers.restore()
 
     def run_collective(self, order: RunCollective) -> None:
-        self._group.run(order, {**self._pieces.handlers, **self.runner.handlers}, None)
+        self._group.run(order, {**self._sharded.handlers, **self.runner.handlers}, None)
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
         finished = self.state.is_final
-        self._pieces.close()
+        self._sharded.close()
         self._overrides.undo()
         self._group.close(finished)
 
     def _changed_buffers(self, share: float) -> dict[int, list[rules.Term]]:
-        """A stage's changes count for all the examples of its pipeline."""
+        """All workers' changed buffers, each weighted by the share of the examples that its pipeline had."""
         if not self.replica.inventory.buffers:
             return {}
-        everyones = self._group.world.all_gather((share, self.replica.buffers.changed()))
+        changes = self._group.world.all_gather((share, self.replica.buffers.changed()))
         terms: dict[int, list[rules.Term]] = {}
-        for rank, (_, theirs) in enumerate(everyones):
-            if weight := sum(everyones[other][0] for other in self._layout.grid.line("stage", rank)):
+        for rank, (_, theirs) in enumerate(changes):
+            if weight := sum(changes[other][0] for other in self._layout.grid.line("stage", rank)):
                 for index, value in theirs.items():
                     terms.setdefault(index, []).append((value, weight))
         return terms
 
     def _whole_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-        """So that whatever saves the model gets its weights, and not this worker's pieces."""
+        """Puts the whole weights into the model's `state_dict()`, in place of this worker's pieces."""
         is_cut = self.context.job.view.history > 0 and not self.state.is_final
-        if module is self._layout.model and is_cut and not self._group.is_together:
-            inventory, whole = self.replica.inventory, self.state.weights().weights
+        if module is self._layout.model and is_cut and not self._group.is_in_operation:
+            inventory = self.replica.inventory
+            whole = self.state.weights().weights
             for key, value in state.items():
                 if isinstance(value, Tensor) and (name := own_name(key.removeprefix(prefix))) in inventory.names:
                     state[key] = whole[inventory.entries[inventory.names[name]].name]

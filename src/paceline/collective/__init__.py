@@ -1,1 +1,1 @@
-"""Collectives among workers, on private process groups."""
+"""Makes, checks and ends every process group, and sums gradients over them."""

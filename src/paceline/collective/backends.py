@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_SURVIVING = {
+_RECOVERABLE = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # After an error, abort the group. torchrun presets 1, to end the process.
     "TORCH_NCCL_BLOCKING_WAIT": "0",  # It would turn off the watchdog that aborts.
     "TORCH_NCCL_ENABLE_MONITORING": "0",
@@ -20,6 +20,7 @@ _SURVIVING = {
 
 
 def gloo(store: dist.Store, rank: int, size: int, host: str, timeout: float) -> Any:
+    """A Gloo backend that listens only on `host`. It blocks until all ranks have connected."""
     kind: Any = dist.ProcessGroupGloo  # noqa: TID251
     options = kind._Options()  # noqa: SLF001
     options._devices = [kind.create_device(hostname=host)]  # noqa: SLF001
@@ -39,19 +40,19 @@ def register_gloo(host: str) -> str:
 
 
 def name_for_nccl(device: torch.device) -> str:
-    """NCCL refuses two ranks of one name. Empty if it cannot be used on this device."""
+    """Identifies a GPU, since NCCL refuses two ranks on the same one. Empty if NCCL cannot use this device."""
     if device.type != "cuda" or not dist.is_nccl_available():
         return ""
     return f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
 
 
 @contextmanager
-def surviving_errors() -> Iterator[None]:
-    """For the NCCL groups that are made inside. The script's own keep their settings."""
+def recoverable_errors() -> Iterator[None]:
+    """An error in an NCCL group that is made inside aborts the group, not the process. Other groups are unaffected."""
     # Otherwise any operation may be the first of its kind and connect, which blocks for ever on a dead peer.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
-    before = {name: os.environ.get(name) for name in _SURVIVING}
-    os.environ.update(_SURVIVING)
+    before = {name: os.environ.get(name) for name in _RECOVERABLE}
+    os.environ.update(_RECOVERABLE)
     try:
         yield
     finally:
@@ -63,16 +64,16 @@ def surviving_errors() -> Iterator[None]:
 
 
 def nccl(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
-    """It does not connect until its first operation."""
+    """An NCCL backend whose errors are recoverable. It does not connect until its first operation."""
     kind: Any = dist.ProcessGroupNCCL  # noqa: TID251
     options = kind.Options()
     options._timeout = timedelta(seconds=timeout)  # noqa: SLF001
-    with surviving_errors():
+    with recoverable_errors():
         return kind(store, rank, size, options)
 
 
 def check(backend: Any) -> None:
-    """An operation that NCCL has aborted seems complete, and leaves partial sums. Gloo's operations raise."""
+    """Raises if NCCL has aborted an operation, which then seems complete but leaves partial sums. Gloo's raise."""
     is_nccl = isinstance(backend, getattr(dist, "ProcessGroupNCCL", ()))
     if is_nccl and (error := backend.get_error().name) != "SUCCESS":
         raise dist.DistBackendError(f"NCCL has aborted an operation: {error}.")

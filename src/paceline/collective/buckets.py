@@ -1,4 +1,4 @@
-"""Sums dense gradients over the network, bucket by bucket. The worker's own stay whole, in case it fails."""
+"""Sums dense gradients over the network, bucket by bucket. The worker's own are not changed, in case it fails."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from paceline.tensors import rules
 from paceline.tensors.compression import Compressor
 
 BUCKET_BYTES = 16 << 20
-"""The most. It bounds one operation, so that each fits its timeout on a slow link."""
+"""The largest bucket, so that each operation fits its timeout on a slow network."""
 _LEAST_BYTES = 2 << 20
 _BUCKETS = 8
 
@@ -26,7 +26,10 @@ class _Bucket:
 
 
 class BucketSum:
-    """Buckets go in the order in which a backward pass tends to fill them, which is the same on every rank."""
+    """Scratch memory for one set of dense gradients, in buckets that are all-reduced one by one. A `Reducer` owns it.
+
+    Buckets go in the order in which a backward pass tends to fill them, which is the same on every rank.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,9 @@ class BucketSum:
         compressor: Compressor | None,
         key: Hashable,
     ) -> None:
-        self._collective, self._compressor, self._key = collective, compressor, key
+        self._collective = collective
+        self._compressor = compressor
+        self._key = key
         flats = make_flats(parameters, indices[::-1])
         self.views = {index: view for flat in flats for index, view in flat.views.items()}
         even = sum(flat.tensor.nbytes for flat in flats) // _BUCKETS
@@ -52,10 +57,11 @@ class BucketSum:
 
     @property
     def can_overlap(self) -> bool:
+        """Whether a bucket can be sent before the backward pass has ended."""
         return len(self._buckets) > 1
 
     def add(self, index: int, gradient: Tensor | None, share: float, is_wanted: Callable[[], bool]) -> None:
-        """Starts every bucket that this completes."""
+        """Copies one gradient in, times `share`, and starts the sum of every bucket that this completes."""
         self.added[index] = gradient
         if gradient is None:
             self.views[index].zero_()
@@ -75,10 +81,12 @@ class BucketSum:
             if index not in self.added:
                 self.add(index, gradients.get(index), share, is_wanted)
         self._collective.finish(is_wanted)
-        self.added, self._started = {}, 0
+        self.added = {}
+        self._started = 0
         return rules.squared_norm(bucket.flat for bucket in self._buckets)
 
     def take(self, own: Mapping[int, Tensor], scale: float) -> dict[int, Tensor]:
+        """The sums times `scale`, by parameter. They are views of the buckets, valid until the next sum."""
         for bucket in self._buckets if scale != 1 else ():
             bucket.flat.mul_(scale)
         return dict(self.views)

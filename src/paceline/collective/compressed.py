@@ -12,13 +12,13 @@ from paceline.tensors.compression import Compressor, unpack
 def compressed_sum(
     collective: Collective, compressor: Compressor, key: Hashable, flat: Tensor, is_wanted: Callable[[], bool]
 ) -> None:
-    """In place. Each rank sums one part and hands that round, so its traffic does not grow with their number."""
+    """Sums `flat` in place. Each rank sums one part and sends that to all, so its traffic does not grow with them."""
     if compressor.method == "topk":  # The sum of sparse terms is not sparse, so each rank adds them all itself.
         flat.copy_(_total(collective.gather(compressor.pack(key, flat), is_wanted), flat))
         return
     parts = flat.tensor_split(collective.size)
     packed = [compressor.pack((key, collective.size, rank), part) for rank, part in enumerate(parts)]
-    total = _total(collective.swap(packed, is_wanted), parts[collective.rank]).to(flat.dtype)
+    total = _total(collective.all_to_all(packed, is_wanted), parts[collective.rank]).to(flat.dtype)
     sums = collective.gather(compressor.pack((key, collective.size, collective.rank, "sum"), total), is_wanted)
     for part, data in zip(parts, sums, strict=True):
         part.copy_(unpack(data, part.dtype, part.shape))

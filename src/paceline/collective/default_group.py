@@ -25,7 +25,8 @@ class DefaultGroup:
     def __init__(
         self, store: dist.Store, rank: int, size: int, device: torch.device, on_nccl: bool, host: str, timeout: float
     ) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self.device = device if on_nccl else torch.device("cpu")
         """Where a tensor has to be to be sent. Gloo cannot send from a GPU."""
         self.sent = 0
@@ -35,7 +36,7 @@ class DefaultGroup:
         gloo = backends.register_gloo(host)
         backend = f"cpu:{gloo},cuda:nccl" if on_nccl else gloo
         hook = sys.excepthook
-        with backends.surviving_errors():
+        with backends.recoverable_errors():
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=self._timeout)  # noqa: TID251
         sys.excepthook = hook  # torch's puts the rank before each line of a traceback.
 
@@ -43,7 +44,7 @@ class DefaultGroup:
         """Every worker calls it with the same sets. The same ranks get a separate group for each purpose."""
         for ranks in sets:
             if (ranks, purpose) not in self._subgroups:
-                with backends.surviving_errors():
+                with backends.recoverable_errors():
                     self._subgroups[ranks, purpose] = dist.new_group(list(ranks), self._timeout)  # noqa: TID251
 
     def subgroup(self, ranks: Ranks, purpose: str = "") -> Any:
@@ -70,8 +71,9 @@ class DefaultGroup:
     def check(self) -> None:
         """Raises unless all that was started has really arrived. With NCCL, `wait` only orders the device's work."""
         torch.get_device_module(self.device).synchronize(self.device)
-        own = (group for (ranks, _), group in self._subgroups.items() if self.rank in ranks)
-        for group in (dist.group.WORLD, *own):
+        groups: list[Any] = [dist.group.WORLD]
+        groups += [group for (ranks, _), group in self._subgroups.items() if self.rank in ranks]
+        for group in groups:
             backends.check(group._get_backend(self.device))  # noqa: SLF001
 
     def close(self, finished: bool) -> None:

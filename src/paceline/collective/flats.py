@@ -15,13 +15,14 @@ _ALIGNMENT = 64
 
 @dataclass
 class Flat:
-    """Of one dtype and device."""
+    """One buffer that holds the gradients of all parameters of one dtype and device."""
 
     tensor: Tensor
     views: dict[int, Tensor]
     """By parameter, with its strides, which fused optimizers need."""
 
     def parts(self, count: int) -> list[tuple[Tensor, list[Piece]]]:
+        """Cuts the buffer into `count` even parts, each with the ranges of the parameters that lie in it."""
         indices, ends = list(self.views), [0, *accumulate(view.numel() for view in self.views.values())]
         parts = []
         for start, stop in pairwise(len(self.tensor) * part // max(count, 1) for part in range(count + 1)):
@@ -34,11 +35,14 @@ class Flat:
 
 
 def bytes_for(parameters: Sequence[Tensor], indices: Sequence[int]) -> int:
+    """How much memory `make_flats` needs for these parameters."""
     return sum(_padded(parameters, members) for members in _kinds(parameters, indices).values())
 
 
 def make_flats(parameters: Sequence[Tensor], indices: Sequence[int], memory: memoryview | None = None) -> list[Flat]:
-    flats, used = [], 0
+    """Uninitialized buffers for the parameters at `indices`, in `memory` if that is given."""
+    flats = []
+    used = 0
     for (dtype, device), members in _kinds(parameters, indices).items():
         count = sum(parameters[index].numel() for index in members)
         if memory is None or not count:
@@ -46,7 +50,8 @@ def make_flats(parameters: Sequence[Tensor], indices: Sequence[int], memory: mem
         else:
             tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=used)
         used += _padded(parameters, members)
-        views, start = {}, 0
+        views = {}
+        start = 0
         for index in members:
             like = torch.empty_like(parameters[index], device="meta")
             views[index] = tensor.as_strided(like.shape, like.stride(), start)

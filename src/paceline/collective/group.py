@@ -1,7 +1,7 @@
-"""One membership's process group, whose every wait can be given up.
+"""The private process group of one membership under `allreduce`. Every wait on it can be cancelled.
 
-Gloo cannot be aborted, and both building and deleting a group may block until its timeout. So those
-run on helper threads, and operations are polled. NCCL can be aborted, but may block for ever while it connects.
+Gloo cannot be aborted, and both building and deleting a group may block until its timeout. So those run on
+background threads, and operations are polled. NCCL can be aborted, but may block for ever while it connects.
 """
 
 import threading
@@ -25,8 +25,8 @@ from paceline.protocol.view import JobAccess
 _POLL = 0.05
 _CONNECT_SECONDS = 300
 """NCCL takes minutes to connect thousands of ranks."""
-_helpers: list[threading.Thread] = []
-"""The interpreter joins all but those that may hang: it crashes if it exits under a group's destructor."""
+_threads: list[threading.Thread] = []
+"""Only those that may hang are daemons: the interpreter crashes if it exits while a group is being deleted."""
 
 
 class CollectiveFailed(Exception):
@@ -34,14 +34,21 @@ class CollectiveFailed(Exception):
 
 
 class Collective:
+    """One rank's Gloo and NCCL backends, each built at first use, and its pending operations. A `Reducer` owns it.
+
+    A method that waits calls `is_wanted` now and then, and raises CollectiveFailed once that gives False.
+    """
+
     def __init__(
         self, job: JobAccess, session: int, group: Group, host: str, device: torch.device, lease: float
     ) -> None:
         self.group = group
         self.sent = 0
         """Bytes, since the group was made."""
-        self.rank, self.size = group.rank, group.size
-        self._host, self._device = host, device
+        self.rank = group.rank
+        self.size = group.size
+        self._host = host
+        self._device = device
         # A sum that times out on a slow rank is ordered again once all are here, so this need not allow for them.
         self.timeout = max(lease, 2.0)
         self._dropped = dropped = threading.Event()  # The store must not refer to this object.
@@ -52,11 +59,12 @@ class Collective:
         self._work: list[tuple[Any, bool]] = []
 
     def start_sum(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> None:
+        """Starts an all-reduce in place. `finish` waits for it."""
         on_nccl = self.group.own_gpus and tensor.device.type == self._device.type
         self._start(lambda group: group.allreduce([tensor]), on_nccl, is_wanted)
         self.sent += cost_of_sum(tensor, self.size)
 
-    def swap(self, outgoing: list[bytes], is_wanted: Callable[[], bool]) -> list[bytes]:
+    def all_to_all(self, outgoing: list[bytes], is_wanted: Callable[[], bool]) -> list[bytes]:
         """Sends each rank its own bytes, and gives those that each had for this one."""
         lengths = [len(data) for data in outgoing]
         sizes = [int(row[self.rank]) for row in self._gather(torch.tensor(lengths), is_wanted)]
@@ -91,8 +99,9 @@ class Collective:
             del self._work[0]
 
     def close(self) -> None:
+        """Returns at once, and aborts or deletes the backends in the background."""
         self._dropped.set()
-        _on_helper("paceline-drop-group", self._drop)
+        _in_background("paceline-drop-group", self._drop)
 
     def _drop(self) -> None:
         if on_nccl := self._groups.pop("nccl", None):
@@ -112,8 +121,9 @@ class Collective:
         backend = "nccl" if on_nccl else "gloo"
         if backend not in self._groups:
             self._groups[backend] = future = Future[Any]()
-            _on_helper("paceline-build-group", lambda: self._build(on_nccl, future), may_hang=on_nccl)
-        future, deadline = self._groups[backend], time.monotonic() + _CONNECT_SECONDS + 6 * self.timeout
+            _in_background("paceline-build-group", lambda: self._build(on_nccl, future), may_hang=on_nccl)
+        future = self._groups[backend]
+        deadline = time.monotonic() + _CONNECT_SECONDS + 6 * self.timeout
         while not future.done() and not wait([future], _POLL).done:
             if not is_wanted():
                 raise CollectiveFailed("The membership changed.")
@@ -165,10 +175,10 @@ def _abort(built: Future[Any]) -> None:
         built.result().abort()
 
 
-def _on_helper(name: str, job: Callable[[], None], may_hang: bool = False) -> None:
-    _helpers[:] = [thread for thread in _helpers if thread.is_alive()]
+def _in_background(name: str, target: Callable[[], None], may_hang: bool = False) -> None:
+    _threads[:] = [thread for thread in _threads if thread.is_alive()]
     if not threading.main_thread().is_alive():  # No thread can start while the interpreter exits.
-        job()
+        target()
         return
-    _helpers.append(threading.Thread(target=job, name=name, daemon=may_hang))
-    _helpers[-1].start()
+    _threads.append(threading.Thread(target=target, name=name, daemon=may_hang))
+    _threads[-1].start()

@@ -24,6 +24,8 @@ Tensors = dict[int, Tensor]
 
 @dataclass
 class Total:
+    """The result of one all-reduce, which the backend keeps until the coordinator's decision."""
+
     squares: float
     own: Tensors
     """The gradients that need no dense sum: the sparse ones, or all of a worker that is alone."""
@@ -31,12 +33,16 @@ class Total:
     buffers: dict[int, list[rules.Term]] = field(default_factory=dict)
 
     def gradients(self, offered: Tensors, scale: float) -> Tensors:
+        """The summed gradients times `scale`. They may reuse the memory of the worker's `offered` ones."""
         own = {index: gradient if scale == 1 else gradient.mul_(scale) for index, gradient in self.own.items()}
         return own | self.dense.take(offered, scale) if self.dense else own
 
 
 class Reducer:
-    """For one group. After CollectiveFailed it can only be closed."""
+    """The buffers and gradient hooks for one group's all-reduces. `AllReduceBackend` makes one for each membership.
+
+    After CollectiveFailed it can only be closed.
+    """
 
     def __init__(
         self,
@@ -46,7 +52,10 @@ class Reducer:
         traffic: Traffic,
         may_share: bool,
     ) -> None:
-        self.collective, self._inventory, self._compressor, self._traffic = collective, inventory, compressor, traffic
+        self.collective = collective
+        self._inventory = inventory
+        self._compressor = compressor
+        self._traffic = traffic
         self._may_share = may_share and not compressor
         self._ring: Ring | None = None
         self._sums: dict[tuple[int, ...], tuple[bytes, BucketSum | RingSum]] = {}
@@ -54,22 +63,23 @@ class Reducer:
         self._hooks: dict[int, RemovableHandle] = {}
         self._overlap: Callable[[int, Tensor | None], None] | None = None
         self._begun: BucketSum | None = None
-        self._is_spoiled = False
+        self._is_invalid = False
         self._may_overlap = True
         self._counted = 0
         """How much of `collective.sent` has been accounted for."""
 
     @property
     def has_begun(self) -> bool:
-        return self._begun is not None or self._is_spoiled
+        """Whether a backward pass has started a sum that `sum` has not finished."""
+        return self._begun is not None or self._is_invalid
 
     @contextmanager
     def overlapping(self, reduce: Reduce, is_wanted: Callable[[], bool]) -> Iterator[None]:
-        """Around a backward pass: each bucket leaves as soon as its gradients are there."""
+        """Around a backward pass: each bucket is sent as soon as its gradients are there."""
         present, dense = self._sums.get(reduce.optimizers, (None, None))
-        self._is_spoiled |= self._begun is not None
-        is_fit = present == reduce.present and self._may_overlap and not self._is_spoiled
-        if is_fit and isinstance(dense, BucketSum) and dense.can_overlap:
+        self._is_invalid |= self._begun is not None
+        is_usable = present == reduce.present and self._may_overlap and not self._is_invalid
+        if is_usable and isinstance(dense, BucketSum) and dense.can_overlap:
             for index in dense.views.keys() - self._hooks.keys():
                 if (parameter := self._inventory.parameters[index]).requires_grad:
                     self._hooks[index] = parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
@@ -80,8 +90,11 @@ class Reducer:
             self._overlap = None
 
     def sum(self, reduce: Reduce, gradients: Tensors, buffers: Tensors, is_wanted: Callable[[], bool]) -> Total:
-        begun, self._begun, collective = self._begun, None, self.collective
-        if self._is_spoiled or (begun and any(gradients.get(index) is not g for index, g in begun.added.items())):
+        """Finishes or makes the weighted sum: dense gradients are all-reduced, sparse ones and buffers gathered."""
+        begun = self._begun
+        self._begun = None
+        collective = self.collective
+        if self._is_invalid or (begun and any(gradients.get(index) is not g for index, g in begun.added.items())):
             raise CollectiveFailed("Other gradients have been sent already.")
         dense = self._dense(reduce, is_wanted)
         total = Total(dense.finish(gradients, reduce.share, is_wanted), {}, dense)
@@ -99,6 +112,7 @@ class Reducer:
         return total
 
     def close(self) -> None:
+        """Removes the gradient hooks and closes the group."""
         for hook in self._hooks.values():
             hook.remove()
         if self._ring:
@@ -112,18 +126,20 @@ class Reducer:
     def _add(
         self, dense: BucketSum, share: float, is_wanted: Callable[[], bool], index: int, gradient: Tensor | None
     ) -> None:
-        if index in dense.added:  # Reentrant checkpointing adds to a shared weight's gradient in several goes.
-            self._is_spoiled, self._may_overlap = True, False
-        if self._is_spoiled or index not in dense.views or gradient is None or gradient.is_sparse:
+        if index in dense.added:  # Reentrant checkpointing adds to a shared weight's gradient several times.
+            self._is_invalid = True
+            self._may_overlap = False
+        if self._is_invalid or index not in dense.views or gradient is None or gradient.is_sparse:
             return
         self._begun = dense
         try:
             dense.add(index, gradient, share, is_wanted)
         except CollectiveFailed:
-            self._is_spoiled = True
+            self._is_invalid = True
 
     def _dense(self, reduce: Reduce, is_wanted: Callable[[], bool]) -> BucketSum | RingSum:
-        key, parameters = reduce.optimizers, self._inventory.parameters
+        key = reduce.optimizers
+        parameters = self._inventory.parameters
         if key in self._sums and self._sums[key][0] == reduce.present:
             return self._sums[key][1]
         indices = [index for index, flags in enumerate(reduce.present) if flags & DENSE]
@@ -146,14 +162,17 @@ class Reducer:
         if self._may_share and (self._ring is None or len(self._ring.memory) < size):
             if self._ring:
                 self._ring.close()
-            self._ring, self._sums, sent = None, {}, self.collective.sent
-            self._ring = Ring.among(self.collective, size, is_wanted)
+            self._ring = None
+            self._sums = {}
+            sent = self.collective.sent
+            self._ring = Ring.connect(self.collective, size, is_wanted)
             self._may_share = self._ring is not None
             self._counted += self.collective.sent - sent  # Setting the ring up is not gradient traffic.
         return self._ring
 
     def _gather(self, total: Total, own: Tensors, share: float, is_wanted: Callable[[], bool]) -> None:
-        parameters, compressor = self._inventory.parameters, self._compressor
+        parameters = self._inventory.parameters
+        compressor = self._compressor
         packed = {
             index: compressor.pack(index, tensor, index >= len(parameters)) if compressor else pack(tensor, "")
             for index, tensor in own.items()

@@ -34,21 +34,25 @@ class _RingOffer(msgspec.Struct, array_like=True):
 
 
 class Ring:
-    """The memory, and a pipe for each worker on which the others say how far they are."""
+    """The shared memory, and a pipe for each worker on which the others signal their progress. A `Reducer` owns it."""
 
-    def __init__(self, rank: int, memory: memoryview, inbox: int, outboxes: list[int], timeout: float) -> None:
-        self.rank, self.size = rank, len(outboxes)
+    def __init__(self, rank: int, memory: memoryview, read_pipe: int, write_pipes: list[int], timeout: float) -> None:
+        self.rank = rank
+        self.size = len(write_pipes)
         header = _header(self.size)
-        self.squares, self.memory = memory[: 8 * self.size].cast("d"), memory[header:]
-        self._inbox, self._outboxes, self._timeout = inbox, outboxes, timeout
+        self.squares = memory[: 8 * self.size].cast("d")
+        self.memory = memory[header:]
+        self._read_pipe = read_pipe
+        self._write_pipes = write_pipes
+        self._timeout = timeout
         self._poller = select.poll()
-        self._poller.register(inbox, select.POLLIN)
-        self._heard: Counter[int] = Counter()
+        self._poller.register(read_pipe, select.POLLIN)
+        self._received: Counter[int] = Counter()
         self._has_released = False
 
     @classmethod
-    def among(cls, collective: Collective, size: int, is_wanted: Callable[[], bool]) -> "Ring | None":
-        """None, on every rank, unless all are on one host that has the memory."""
+    def connect(cls, collective: Collective, size: int, is_wanted: Callable[[], bool]) -> "Ring | None":
+        """Maps `size` bytes on all ranks. None, on every rank, unless all are on one host that has the memory."""
         size += _header(collective.size)
         created = shared_memory.create(size) if collective.rank == 0 else None
         opened = [*os.pipe(), *([created[0].descriptor] if created else [])]
@@ -57,64 +61,70 @@ class Ring:
             gathered = collective.gather(msgspec.msgpack.encode(own), is_wanted)
             offers = [msgspec.msgpack.decode(data, type=_RingOffer) for data in gathered]
             memory = shared_memory.attach(offers[0].memory, size) if offers[0].memory else None
-            outboxes = [pipe for offer in offers if memory and (pipe := _open(offer)) is not None]
-            opened += outboxes
-            is_ready = memory is not None and len(outboxes) == len(offers)
+            write_pipes = [pipe for offer in offers if memory and (pipe := _open(offer)) is not None]
+            opened += write_pipes
+            is_ready = memory is not None and len(write_pipes) == len(offers)
             if set(collective.gather(bytes([is_ready]), is_wanted)) != {b"\1"}:
                 return None
             assert memory is not None
             return cls(
-                collective.rank, memory, os.dup(opened[0]), [os.dup(pipe) for pipe in outboxes], collective.timeout
+                collective.rank, memory, os.dup(opened[0]), [os.dup(pipe) for pipe in write_pipes], collective.timeout
             )
         finally:
             for descriptor in opened:
                 os.close(descriptor)
 
     def release(self) -> None:
-        """This worker reads the last sum no more."""
+        """Tells the others that this worker has finished reading the last sum."""
         if not self._has_released:
-            self._tell_all(_RELEASED)
+            self._signal_all(_RELEASED)
         self._has_released = True
 
     def begin(self, is_wanted: Callable[[], bool]) -> None:
+        """Waits until no worker reads the last sum any more."""
         self.release()
         self._await(_RELEASED, self.size - 1, is_wanted)
         self._has_released = False
 
     def end(self, is_wanted: Callable[[], bool]) -> None:
-        self._tell_all(_DONE)
+        """Waits until every worker has added to every part."""
+        self._signal_all(_DONE)
         self._await(_DONE, self.size - 1, is_wanted)
 
     def pass_on(self, is_wanted: Callable[[], bool]) -> None:
-        os.write(self._outboxes[self.rank - 1], bytes([_PASSED]))
+        """Gives this worker's part to the previous rank, and waits for that of the next rank."""
+        os.write(self._write_pipes[self.rank - 1], bytes([_PASSED]))
         self._await(_PASSED, 1, is_wanted)
 
     def close(self) -> None:
-        for descriptor in (self._inbox, *self._outboxes):
+        """Closes the pipes. The memory is unmapped when its last tensor is freed."""
+        for descriptor in (self._read_pipe, *self._write_pipes):
             os.close(descriptor)
 
-    def _tell_all(self, signal: int) -> None:
-        for rank, outbox in enumerate(self._outboxes):
+    def _signal_all(self, signal: int) -> None:
+        for rank, pipe in enumerate(self._write_pipes):
             if rank != self.rank:
-                os.write(outbox, bytes([signal]))
+                os.write(pipe, bytes([signal]))
 
     def _await(self, signal: int, count: int, is_wanted: Callable[[], bool]) -> None:
         before = phases.enter("wait")
         waits, deadline = pauses(), time.monotonic() + self._timeout
         spins_until = time.monotonic() + _SPIN_SECONDS
-        while self._heard[signal] < count:
+        while self._received[signal] < count:
             spins = time.monotonic() < spins_until
             if self._poller.poll(0 if spins else 1000 * next(waits)):
-                self._heard.update(os.read(self._inbox, 4096))
+                self._received.update(os.read(self._read_pipe, 4096))
             elif spins:
                 os.sched_yield()
             elif time.monotonic() > deadline or not is_wanted():
                 raise CollectiveFailed("A worker is late, or the membership changed.")
-        self._heard[signal] -= count
+        self._received[signal] -= count
         phases.enter(before)
 
 
 class RingSum:
+    """Lays one set of dense gradients out in a `Ring` and sums them there. A `Reducer` uses it like a `BucketSum`."""
+
     def __init__(self, ring: Ring, parameters: Sequence[Tensor], indices: Sequence[int]) -> None:
         assert bytes_for(parameters, indices) <= len(ring.memory)
         self._ring = ring
@@ -122,9 +132,9 @@ class RingSum:
         self.views = {index: view for flat in flats for index, view in flat.views.items()}
         parts = list(zip(*(flat.parts(ring.size) for flat in flats), strict=True)) or [()] * ring.size
         order = parts[ring.rank :] + parts[: ring.rank]
-        self._turns = [
+        self._rounds = [
             [
-                (index, start, stop, _row(self.views[index], start, stop))
+                (index, start, stop, _elements(self.views[index], start, stop))
                 for _, some in part
                 for index, start, stop in some
             ]
@@ -137,22 +147,22 @@ class RingSum:
         ring = self._ring
         own = {index: _like(view, gradients[index]) for index, view in self.views.items() if index in gradients}
         ring.begin(is_wanted)
-        for turn, pieces in enumerate(self._turns):
-            if turn:
+        for number, pieces in enumerate(self._rounds):
+            if number:
                 ring.pass_on(is_wanted)
             for index, start, stop, total in pieces:
-                if index in own and turn:
-                    total.add_(_row(own[index], start, stop), alpha=share)
+                if index in own and number:
+                    total.add_(_elements(own[index], start, stop), alpha=share)
                 elif index in own:
-                    torch.mul(_row(own[index], start, stop), share, out=total)
-                elif not turn:
+                    torch.mul(_elements(own[index], start, stop), share, out=total)
+                elif not number:
                     total.zero_()
         ring.squares[ring.rank] = rules.squared_norm(self._last)
         ring.end(is_wanted)
         return sum(ring.squares)
 
     def take(self, own: Mapping[int, Tensor], scale: float) -> dict[int, Tensor]:
-        """Into the worker's own gradients, since optimizers and scripts may change what they are given."""
+        """Copies the sums, times `scale`, into the worker's own gradients: optimizers and scripts may change them."""
         taken = {}
         for index, view in self.views.items():
             target = own.get(index)
@@ -163,7 +173,7 @@ class RingSum:
         return taken
 
 
-def _row(tensor: Tensor, start: int, stop: int) -> Tensor:
+def _elements(tensor: Tensor, start: int, stop: int) -> Tensor:
     return tensor.as_strided((stop - start,), (1,), tensor.storage_offset() + start)
 
 

@@ -10,15 +10,21 @@ from paceline.protocol.view import JobAccess
 
 
 class CoordinatorStore(dist.Store):
+    """A `torch.distributed` store whose keys the coordinator keeps under `prefix`. All groups rendezvous in one."""
+
     def __init__(self, job: JobAccess, prefix: str, is_wanted: Callable[[], bool], timeout: float) -> None:
         super().__init__()
-        self._job, self._prefix, self._is_wanted, self._timeout = job, prefix, is_wanted, timeout
+        self._job = job
+        self._prefix = prefix
+        self._is_wanted = is_wanted
+        self._timeout = timeout
 
     def set(self, key: str, value: str | bytes) -> None:
+        """Publishes a key to the other ranks."""
         self._job.put("store", f"{self._prefix}/{key}", value.encode() if isinstance(value, str) else value)
 
     def get(self, key: str) -> bytes:
-        """Raising here cancels the group's construction."""
+        """Waits for a key. It raises on a timeout or if the group is not wanted, which cancels the construction."""
         deadline, pause = time.monotonic() + self._timeout, 0.001
         while (value := self._job.get("store", f"{self._prefix}/{key}")) is None:
             if not self._is_wanted() or time.monotonic() > deadline:
@@ -28,8 +34,10 @@ class CoordinatorStore(dist.Store):
         return value
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        """Waits for all keys, with the store's own timeout."""
         for key in keys:
             self.get(key)
 
     def check(self, keys: list[str]) -> bool:
+        """Whether all keys are set, without waiting."""
         return all(self._job.get("store", f"{self._prefix}/{key}") is not None for key in keys)

@@ -13,6 +13,8 @@ Forward = Callable[[Any], Any]
 
 
 class MicroBatch(NamedTuple):
+    """The examples of one forward pass. `seed` makes all stages of a pipeline draw the same random numbers."""
+
     inputs: Any
     targets: Any
     size: int
@@ -20,19 +22,19 @@ class MicroBatch(NamedTuple):
 
 
 class CallSpec(NamedTuple):
-    """What a caller says of its part in a job."""
+    """What a worker that asks for a pass tells the others about its part of it."""
 
     batches: int = 1
     gathers: bool = False
     examples: int = 0
     is_first: bool = False
-    """Of the calls that make up one update."""
+    """It is the first of the calls that make up one update."""
     loss_scale: float = 1.0
 
 
 @dataclass
 class ForwardAndLoss:
-    """The session's way from a batch to a loss."""
+    """The session's functions from a batch to a loss, which the runner also calls on other workers' batches."""
 
     forward: Forward
     loss: Callable[[Any, Any, Any, int], tuple[Tensor, float]]

@@ -11,61 +11,74 @@ from paceline.errors import UsageError
 from paceline.hybrid.modules import Named, parents
 from paceline.hybrid.probe import ModelTrace, Origin
 
-_PRICE_OF_A_TENSOR = 0.03
-"""In shares of the whole model's cost, for each of the largest outputs that a cut has to send."""
+_COST_PER_TENSOR = 0.03
+"""What it costs to send the largest block output across a cut, as a fraction of the whole model's cost."""
 
 
 @dataclass(frozen=True)
 class Cuts:
+    """A pipeline's stages, as ranges of the forward pass's block calls. Every worker computes the same."""
+
     calls: list[str]
     starts: list[int]
     """The first call of each stage."""
     crossing: list[set[int]]
     """For each stage, the earlier calls whose outputs it or a later stage needs."""
-    homes: dict[Tensor, frozenset[int]]
+    parameter_stages: dict[Tensor, frozenset[int]]
     """The stages that hold each parameter."""
-    runners: dict[str, int]
+    block_stages: dict[str, int]
     """A stage that holds all weights of each block."""
 
     def calls_of(self, stage: int) -> range:
+        """The positions in `calls` that a stage runs."""
         return range(*[*self.starts, len(self.calls)][stage : stage + 2])
 
 
 def cut(trace: ModelTrace, blocks: Named, parameters: Sequence[Tensor], stages: int | Sequence[str]) -> Cuts:
-    if sum(weight.numel() for weight in trace.loose) > 0.9 * sum(parameter.numel() for parameter in parameters):
+    """Makes `stages` balanced stages, or starts a new stage at each of the named modules."""
+    if sum(weight.numel() for weight in trace.outside_weights) > 0.9 * sum(
+        parameter.numel() for parameter in parameters
+    ):
         raise UsageError(
             "Most weights are used outside their blocks, by the loss or by hooks, so every stage would hold them. "
             "For a penalty on the weights, use the optimizer's weight_decay; or use `shard` in place of `stages`."
         )
     crossing = _crossing(trace)
-    weighty = [number for number, call in enumerate(trace.calls) if call.weights]
+    with_weights = [number for number, call in enumerate(trace.calls) if call.weights]
     possible = [
         number
         for number in range(1, len(trace.calls))
-        if weighty and weighty[0] < number <= weighty[-1] and all(is_output for _, is_output in crossing[number])
+        if with_weights
+        and with_weights[0] < number <= with_weights[-1]
+        and all(is_output for _, is_output in crossing[number])
     ]
     starts = (
         _balanced(trace, crossing, possible, stages) if isinstance(stages, int) else _named(trace, possible, stages)
     )
-    homes: dict[Tensor, frozenset[int]] = dict.fromkeys(trace.loose, frozenset(range(len(starts))))
-    runners: dict[str, int] = {}
+    parameter_stages: dict[Tensor, frozenset[int]] = dict.fromkeys(trace.outside_weights, frozenset(range(len(starts))))
+    block_stages: dict[str, int] = {}
     for stage, (start, stop) in enumerate(pairwise([*starts, len(trace.calls)])):
         for call in trace.calls[start:stop]:
-            runners.setdefault(call.name, stage)
-            homes |= {weight: homes.get(weight, frozenset()) | {stage} for weight in call.weights}
+            block_stages.setdefault(call.name, stage)
+            parameter_stages |= {weight: parameter_stages.get(weight, frozenset()) | {stage} for weight in call.weights}
     stage = 0
     for name, module in blocks.items():  # One that was not called stays with its neighbour.
-        stage = runners.setdefault(name, stage)
-        if name not in (call.name for call in trace.calls) and trace.loose.isdisjoint(module.parameters()):
-            homes |= {weight: homes.get(weight, frozenset()) | {stage} for weight in module.parameters()}
-    homes = {parameter: homes.get(parameter, frozenset(range(len(starts)))) for parameter in parameters}
+        stage = block_stages.setdefault(name, stage)
+        if name not in (call.name for call in trace.calls) and trace.outside_weights.isdisjoint(module.parameters()):
+            parameter_stages |= {
+                weight: parameter_stages.get(weight, frozenset()) | {stage} for weight in module.parameters()
+            }
+    parameter_stages = {
+        parameter: parameter_stages.get(parameter, frozenset(range(len(starts)))) for parameter in parameters
+    }
     needed = [{number for number, _ in crossing[start]} for start in starts]
-    return Cuts([call.name for call in trace.calls], starts, needed, homes, runners)
+    return Cuts([call.name for call in trace.calls], starts, needed, parameter_stages, block_stages)
 
 
 def _crossing(trace: ModelTrace) -> list[set[Origin]]:
     """For each call, what it or anything after it reads of the calls before it."""
-    crossing, wanted = [], set(trace.result)
+    crossing = []
+    wanted = set(trace.result)
     for number in reversed(range(len(trace.calls))):
         wanted = {origin for origin in wanted | trace.calls[number].reads if origin[0] < number}
         crossing.append(wanted)
@@ -73,7 +86,7 @@ def _crossing(trace: ModelTrace) -> list[set[Origin]]:
 
 
 def _balanced(trace: ModelTrace, crossing: list[set[Origin]], possible: list[int], stages: int) -> list[int]:
-    """Makes the dearest stage as cheap as can be. A stage costs its share of the arithmetic or of the weights."""
+    """Minimizes the cost of the costliest stage. A stage costs its share of the arithmetic or of the weights."""
     operations = [0, *accumulate(call.operations for call in trace.calls)]
     weights = [0, *accumulate(sum(weight.numel() for weight in call.weights) for call in trace.calls)]
     largest = max((call.output_bytes for call in trace.calls), default=0) or 1
@@ -83,7 +96,7 @@ def _balanced(trace: ModelTrace, crossing: list[set[Origin]], possible: list[int
             return math.inf
         work = (operations[stop] - operations[start]) / (operations[-1] or 1)
         received = sum(trace.calls[number].output_bytes for number, _ in crossing[start]) / largest
-        return max(work, (weights[stop] - weights[start]) / weights[-1]) + _PRICE_OF_A_TENSOR * received
+        return max(work, (weights[stop] - weights[start]) / weights[-1]) + _COST_PER_TENSOR * received
 
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
     for stage in range(stages):

@@ -1,4 +1,4 @@
-"""What the workers of a split group trade, with gradients. Each has examples of its own, in any number."""
+"""Differentiable all-to-all exchanges within a split group, whose workers may each have any number of examples."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -11,63 +11,71 @@ from paceline.collective.default_group import DefaultGroup, Ranks
 
 
 def widths(total: int, parts: int) -> list[int]:
+    """The sizes of `parts` even parts of `total`, the larger ones first."""
     return [(total + parts - 1 - part) // parts for part in range(parts)]
 
 
 def starts(sizes: Sequence[int]) -> list[int]:
+    """Where each part begins, if parts of these sizes lie end to end."""
     return [0, *accumulate(sizes)][:-1]
 
 
 class Peers:
-    def __init__(self, groups: DefaultGroup, ranks: Ranks, gate: Callable[[], None]) -> None:
-        """`gate` returns once all workers are known to be about to trade."""
-        self.size, self.part = len(ranks), ranks.index(groups.rank)
-        self._groups, self._ranks, self._gate = groups, ranks, gate
+    """The workers that share a split or sharded layer, as one of them sees it. The layer exchanges rows through it."""
 
-    def swap(self, outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor:
+    def __init__(self, groups: DefaultGroup, ranks: Ranks, barrier: Callable[[], None]) -> None:
+        """`barrier` returns once all workers are known to be about to exchange."""
+        self.size = len(ranks)
+        self.part = ranks.index(groups.rank)
+        self._groups = groups
+        self._ranks = ranks
+        self._barrier = barrier
+
+    def exchange(self, outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor:
         """Gives each peer its run of rows, and joins those that each had for this worker."""
-        self._gate()
-        swapped: Tensor = _AllToAll.apply(outgoing, send, receive, self._groups, self._ranks)
-        return swapped
+        self._barrier()
+        exchanged: Tensor = _AllToAll.apply(outgoing, send, receive, self._groups, self._ranks)
+        return exchanged
 
-    def tell(self, numbers: Sequence[Any]) -> list[Any]:
-        """Gives each peer its number, or its list of numbers."""
+    def exchange_numbers(self, numbers: Sequence[Any]) -> list[Any]:
+        """Gives each peer its number, or its list of numbers, and returns those that each had for this worker."""
         ones = [1] * self.size
-        return self.swap(torch.tensor(numbers, device="cpu"), ones, ones).tolist()
+        return self.exchange(torch.tensor(numbers, device="cpu"), ones, ones).tolist()
 
     def counts(self, rows: int) -> list[int]:
-        return self.tell([rows] * self.size)
+        """How many rows each peer has."""
+        return self.exchange_numbers([rows] * self.size)
 
     def gather(self, own: Tensor, counts: list[int]) -> Tensor:
-        """Everyone's rows."""
-        return self.swap(torch.cat([own] * self.size), [len(own)] * self.size, counts)
+        """All peers' rows, in order. `counts` says how many each has."""
+        return self.exchange(torch.cat([own] * self.size), [len(own)] * self.size, counts)
 
-    def deliver(self, everyones: Tensor, counts: list[int]) -> Tensor:
-        """From each peer its values for this worker's rows, stacked."""
+    def scatter_rows(self, all_rows: Tensor, counts: list[int]) -> Tensor:
+        """Takes values for all peers' rows, and gives each peer's values for this worker's rows, stacked."""
         own = counts[self.part]
-        return self.swap(everyones, counts, [own] * self.size).view(self.size, own, *everyones.shape[1:])
+        return self.exchange(all_rows, counts, [own] * self.size).view(self.size, own, *all_rows.shape[1:])
 
     def to_rows(self, block: Tensor, counts: list[int], columns: list[int]) -> Tensor:
         """From everyone's rows of this worker's columns, to its own rows of all columns."""
         own = counts[self.part]
         receive = [own * width for width in columns]
-        flat = self.swap(block.reshape(-1), [rows * columns[self.part] for rows in counts], receive)
+        flat = self.exchange(block.reshape(-1), [rows * columns[self.part] for rows in counts], receive)
         return torch.cat([part.view(own, width) for part, width in zip(flat.split(receive), columns, strict=True)], 1)
 
     def to_columns(self, own: Tensor, counts: list[int], columns: list[int]) -> Tensor:
         """The reverse of `to_rows`."""
         flat = torch.cat([part.reshape(-1) for part in own.split(columns, 1)])
         width = columns[self.part]
-        swapped = self.swap(flat, [len(own) * each for each in columns], [rows * width for rows in counts])
-        return swapped.view(sum(counts), width)
+        exchanged = self.exchange(flat, [len(own) * each for each in columns], [rows * width for rows in counts])
+        return exchanged.view(sum(counts), width)
 
     def route(self, rows: Sequence[Tensor], owners: Tensor, work: Callable[..., Tensor]) -> Tensor:
         """Takes each row of these tensors to the peer that owns it, and brings back what `work` makes of it."""
         order = owners.argsort(stable=True)
         send = torch.bincount(owners, minlength=self.size).tolist()
-        receive = self.tell(send)
-        made = work(*(self.swap(tensor[order], send, receive) for tensor in rows))
-        return self.swap(made, receive, send)[order.argsort()]
+        receive = self.exchange_numbers(send)
+        made = work(*(self.exchange(tensor[order], send, receive) for tensor in rows))
+        return self.exchange(made, receive, send)[order.argsort()]
 
 
 class _AllToAll(torch.autograd.Function):

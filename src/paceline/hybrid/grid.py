@@ -10,6 +10,8 @@ Axis = Literal["stage", "replica", "part"]
 
 
 class Cell(NamedTuple):
+    """A worker's position in the `Grid`. `part` is its position within its split group."""
+
     stage: int
     replica: int
     part: int
@@ -17,7 +19,10 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """Workers that talk most have neighbouring indices, and so tend to share a host."""
+    """How many stages, replicas and parts a layout has, and which rank is where.
+
+    Workers that communicate most have neighbouring ranks, and so tend to share a host.
+    """
 
     stages: int
     replicas: int
@@ -25,6 +30,7 @@ class Grid:
 
     @classmethod
     def of(cls, workers: int, stages: int, splits: bool, split_size: int | None) -> "Grid":
+        """Gives stages and splits their workers, and makes replicas of the rest. Raises if that does not divide."""
         parts = (split_size or max(workers // stages, 2)) if splits else 1
         if workers % (stages * parts):
             asked = " and ".join([f"{stages} stages"] * (stages > 1) + [f"a {parts}-way split"] * (parts > 1))
@@ -36,10 +42,11 @@ class Grid:
 
     @property
     def cells(self) -> list[Cell]:
-        """By rank."""
+        """Every worker's position, by rank."""
         return [Cell(*cell) for cell in product(range(self.stages), range(self.replicas), range(self.parts))]
 
     def rank(self, cell: Cell) -> int:
+        """The worker at a position."""
         return (cell.stage * self.replicas + cell.replica) * self.parts + cell.part
 
     def lines(self, axis: Axis) -> list[tuple[int, ...]]:
@@ -50,6 +57,7 @@ class Grid:
         return [tuple(line) for line in lines.values()]
 
     def line(self, axis: Axis, rank: int) -> tuple[int, ...]:
+        """The one of `lines` that has `rank` in it."""
         return next(line for line in self.lines(axis) if rank in line)
 
 

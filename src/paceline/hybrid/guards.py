@@ -17,44 +17,21 @@ from paceline.errors import UsageError
 
 _OF_THE_SHAPE = {"shape", "size", "numel", "nelement", "nbytes", "__len__"}
 _OF_THE_PIECE = {
-    *[
-        "dtype",
-        "device",
-        "layout",
-        "ndim",
-        "dim",
-        "ndimension",
-        "itemsize",
-        "element_size",
-        "grad",
-        "grad_fn",
-        "names",
-        "_version",
-    ],
-    *["requires_grad", "requires_grad_", "retains_grad", "register_hook", "__hash__", "_backward_hooks"],
+    *["dtype", "device", "layout", "ndim", "dim", "ndimension", "itemsize", "element_size", "grad", "grad_fn", "names"],
+    *["_version", "requires_grad", "requires_grad_", "retains_grad", "register_hook", "__hash__", "_backward_hooks"],
 }
 _ALIASES = {"data", "detach"}
 _POINTWISE_WRITES = {
-    *[
-        "copy_",
-        "fill_",
-        "zero_",
-        "add_",
-        "sub_",
-        "mul_",
-        "div_",
-        "clamp_",
-        "clamp_min_",
-        "clamp_max_",
-        "lerp_",
-        "masked_fill_",
-    ]
+    *["copy_", "fill_", "zero_", "add_", "sub_", "mul_", "div_", "lerp_", "masked_fill_"],
+    *["clamp_", "clamp_min_", "clamp_max_"],
 }
-_PLACE = "_paceline_place"
+_SITE = "_paceline_site"
 
 
 @dataclass(frozen=True)
 class ParameterSite:
+    """What a guarded parameter knows of the whole: its shape, this worker's box of it, and how to gather it."""
+
     name: str
     shape: tuple[int, ...]
     box: tuple[slice, ...] | None
@@ -63,93 +40,104 @@ class ParameterSite:
 
 
 class Guards:
-    def __init__(self, places: dict[Tensor, ParameterSite]) -> None:
-        self._places, self._classes = places, {parameter: type(parameter) for parameter in places}
+    """Switches the class of a worker's cut parameters to `Guarded` and back. `LocalShards` owns it."""
 
-    def put_up(self) -> None:
-        for parameter, place in self._places.items():
-            vars(parameter)[_PLACE], parameter.__class__ = place, Guarded
+    def __init__(self, sites: dict[Tensor, ParameterSite]) -> None:
+        self._sites = sites
+        self._classes = {parameter: type(parameter) for parameter in sites}
 
-    def take_down(self) -> None:
+    def enable(self) -> None:
+        """From now on the parameters act as whole ones."""
+        for parameter, site in self._sites.items():
+            vars(parameter)[_SITE] = site
+            parameter.__class__ = Guarded
+
+    def disable(self) -> None:
+        """Gives the parameters their own classes back, so that they act as the pieces that they are."""
         for parameter, kind in self._classes.items():
             parameter.__class__ = kind
-            vars(parameter).pop(_PLACE, None)
+            vars(parameter).pop(_SITE, None)
 
     @contextmanager
-    def down(self) -> Iterator[None]:
-        self.take_down()
+    def disabled(self) -> Iterator[None]:
+        """Around Paceline's own work on the pieces, such as the optimizer's step."""
+        self.disable()
         try:
             yield
         finally:
-            self.put_up()
+            self.enable()
 
 
 def piece(tensor: Tensor) -> Tensor:
-    """What this worker has of it, with the way back for a gradient."""
+    """This worker's piece of a parameter as a plain tensor, through which gradients still reach it."""
     return tensor.as_subclass(Tensor) if isinstance(tensor, Guarded) else tensor
 
 
 class Guarded(nn.Parameter):
+    """A piece of a parameter that acts as the whole. What cannot be done that way raises UsageError."""
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, function.__name__
+        kwargs = kwargs or {}
+        name = function.__name__
         first = args[0] if args else kwargs.get("tensor")  # torch.nn.init passes it by keyword.
         if not isinstance(first, Guarded):
             return function(*map_leaves(_whole, args), **map_leaves(_whole, kwargs))
-        place, is_setter = _place(first), name == "__set__"
+        site = _site(first)
+        is_setter = name == "__set__"
         name = function.__self__.__name__ if name in ("__get__", "__set__") else name
         if name in _OF_THE_PIECE or name.startswith("is_"):
             return nn.Parameter.__torch_function__(function, types, args, kwargs)
         if name in _OF_THE_SHAPE:
-            return function(torch.empty(place.shape, dtype=first.dtype, device="meta"), *args[1:], **kwargs)
+            return function(torch.empty(site.shape, dtype=first.dtype, device="meta"), *args[1:], **kwargs)
         if name in _ALIASES and not is_setter:
             alias = piece(first).detach().as_subclass(Guarded)
-            vars(alias)[_PLACE] = place
+            vars(alias)[_SITE] = site
             return alias
         if name in _POINTWISE_WRITES and args and not any(isinstance(leaf, Guarded) for leaf in leaves(args[1:])):
             _write(function, first, args[1:], kwargs)
             return first
         is_write = name.endswith("_") and not name.startswith("__")
         if is_setter or is_write or name in ("__setitem__", "data_ptr", "untyped_storage") or name[:3] == "__i":
-            _refuse(place, f"`{name}` cannot work on it")
+            _refuse(site, f"`{name}` cannot work on it")
         return function(*map_leaves(_whole, args), **map_leaves(_whole, kwargs))
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        _refuse(_place(self), "it cannot be saved by itself")
+        _refuse(_site(self), "it cannot be saved by itself")
 
     def __deepcopy__(self, memo: object) -> NoReturn:
-        _refuse(_place(self), "it cannot be copied")
+        _refuse(_site(self), "it cannot be copied")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"<{_place(self).name}, cut across workers>"
+        return f"<{_site(self).name}, cut across workers>"
 
 
-def _place(guarded: Guarded) -> ParameterSite:
-    place: ParameterSite = vars(guarded)[_PLACE]
-    return place
+def _site(guarded: Guarded) -> ParameterSite:
+    site: ParameterSite = vars(guarded)[_SITE]
+    return site
 
 
 def _whole(leaf: Any) -> Any:
     if not isinstance(leaf, Guarded):
         return leaf
-    if (place := _place(leaf)).box is None:
-        _refuse(place, "this worker, which has none of it, cannot read it")
-    return place.gather(piece(leaf))
+    if (site := _site(leaf)).box is None:
+        _refuse(site, "this worker, which has none of it, cannot read it")
+    return site.gather(piece(leaf))
 
 
 def _write(function: Callable[..., Any], target: Guarded, args: Any, kwargs: Any) -> None:
-    place = _place(target)
+    site = _site(target)
 
     def cut(leaf: Any) -> Any:
-        return leaf.expand(place.shape)[place.box].to(target.device) if isinstance(leaf, Tensor) else leaf
+        return leaf.expand(site.shape)[site.box].to(target.device) if isinstance(leaf, Tensor) else leaf
 
-    if place.box is not None:
+    if site.box is not None:
         with torch.no_grad():
             function(piece(target), *map_leaves(cut, args), **map_leaves(cut, kwargs))
 
 
-def _refuse(place: ParameterSite, consequence: str) -> NoReturn:
+def _refuse(site: ParameterSite, consequence: str) -> NoReturn:
     raise UsageError(
-        f"{place.name} is cut across workers while the Session is open, so {consequence}. For the weights, use the "
+        f"{site.name} is cut across workers while the Session is open, so {consequence}. For the weights, use the "
         "whole model's state_dict() and load_state_dict(); for a penalty on them, the optimizer's weight_decay."
     )

@@ -19,27 +19,48 @@ Box = tuple[slice, ...]
 Patterns = tuple[object, ...]
 
 
-class Options(Protocol):
+class HybridOptions(Protocol):
+    """The fields of `paceline.Hybrid`, which documents them and which this package cannot import."""
+
     @property
-    def stages(self) -> int | Patterns: ...
+    def stages(self) -> int | Patterns:
+        """How many pipeline stages there are, or the modules at which they start."""
+
     @property
-    def split(self) -> Patterns: ...
+    def split(self) -> Patterns:
+        """The modules whose layers are cut across a split group."""
+
     @property
-    def split_size(self) -> int | None: ...
+    def split_size(self) -> int | None:
+        """The workers in a split group."""
+
     @property
-    def shard(self) -> bool | Patterns: ...
+    def shard(self) -> bool | Patterns:
+        """The modules that are sharded across replicas; True for every block."""
+
     @property
-    def recompute(self) -> bool | Patterns: ...
+    def recompute(self) -> bool | Patterns:
+        """The modules with activation checkpointing; True for every block."""
+
     @property
-    def offload(self) -> bool: ...
+    def offload(self) -> bool:
+        """Whether weights stay on the CPU between passes."""
+
     @property
-    def schedule(self) -> str: ...
-    def cuts(self, workers: int) -> bool: ...
+    def schedule(self) -> str:
+        """The pipeline's schedule: 1f1b or gpipe."""
+
+    def cuts(self, workers: int) -> bool:
+        """Whether the model is cut or offloaded at all, with this many workers."""
 
 
 @dataclass(frozen=True)
 class Ownership:
-    """Where one parameter is."""
+    """Which workers hold which piece of one parameter.
+
+    It is on `stages`. Within a split group it is cut along `axis`, or only the part `owner` has it. If it is
+    `sharded`, its rows are also cut across the replicas.
+    """
 
     grid: Grid
     shape: tuple[int, ...]
@@ -49,6 +70,7 @@ class Ownership:
     sharded: bool = False
 
     def box(self, cell: Cell, sharded: bool = True) -> Box | None:
+        """The slices of the parameter that a worker holds, or None. With `sharded=False`, those before sharding."""
         if cell.stage not in self.stages or self.owner not in (None, cell.part):
             return None
         box = [slice(0, size) for size in self.shape]
@@ -62,7 +84,7 @@ class Ownership:
             box[0] = slice(*(min(rows.start + each * (cell.replica + end), rows.stop) for end in (0, 1)))
         return tuple(box)
 
-    def twins(self) -> list[tuple[int, ...]]:
+    def holders(self) -> list[tuple[int, ...]]:
         """The sets of ranks that hold one and the same piece."""
         found: dict[tuple[int, int], list[int]] = {}
         for rank, cell in enumerate(self.grid.cells):
@@ -70,7 +92,8 @@ class Ownership:
                 found.setdefault((cell.part * (self.axis is not None), cell.replica * self.sharded), []).append(rank)
         return [tuple(ranks) for ranks in found.values()]
 
-    def homes(self) -> list[str]:
+    def locations(self) -> list[str]:
+        """Its holders and their pieces, in words."""
         boxes = {rank: box for rank, cell in enumerate(self.grid.cells) if (box := self.box(cell)) is not None}
         if self.axis is None and not self.sharded:
             return ["every worker"] if len(boxes) == len(self.grid.cells) > 1 else [f"worker {rank}" for rank in boxes]
@@ -82,10 +105,17 @@ class Ownership:
 
 
 class Layout:
-    """Refuses what it can without a batch. Names are checked for one worker too, as the script is the same."""
+    """The grid, and which modules are split, sharded, recomputed or offloaded. Every worker computes the same.
 
-    def __init__(self, options: Options, model: nn.Module, optimizers: Sequence[optim.Optimizer], workers: int) -> None:
-        self.model, self.schedule, self.offload = model, options.schedule, options.offload
+    It refuses what it can without a batch. Names are checked for one worker too, as the script is the same.
+    """
+
+    def __init__(
+        self, options: HybridOptions, model: nn.Module, optimizers: Sequence[optim.Optimizer], workers: int
+    ) -> None:
+        self.model = model
+        self.schedule = options.schedule
+        self.offload = options.offload
         if options.cuts(workers) and any("_orig_mod" in name for name, _ in model.named_modules()):
             raise UsageError("Hybrid cannot cut a model that torch.compile has wrapped. Pass the plain model.")
         chosen = modules.matching(model, options.split, "split")
@@ -101,33 +131,37 @@ class Layout:
         }
         whole = {*self.splits.whole, *(name for some in named.values() for name in some)}
         self.blocks = modules.blocks(model, whole, self._opened(whole))
-        weighty = {name: module for name, module in self.blocks.items() if modules.has_weights(module)}
-        self.recomputed = named.get("recompute", weighty if options.recompute else {})
-        self.sharded = named.get("shard", weighty if options.shard else {}) if self.grid.replicas > 1 else {}
-        self.offloaded = self._outside(self.sharded, weighty) if options.offload else {}
+        weighted = {name: module for name, module in self.blocks.items() if modules.has_weights(module)}
+        self.recomputed = named.get("recompute", weighted if options.recompute else {})
+        self.sharded = named.get("shard", weighted if options.shard else {}) if self.grid.replicas > 1 else {}
+        self.offloaded = self._outside(self.sharded, weighted) if options.offload else {}
         """What is kept on the CPU without being sharded."""
-        self.in_shards, self.in_offloaded = self._only_in(self.sharded), self._only_in(self.offloaded)
+        self.in_shards = self._only_in(self.sharded)
+        self.in_offloaded = self._only_in(self.offloaded)
         if self.grid.stages > 1 and not modules.is_called(model):
             raise UsageError(
                 "The model cannot be cut into stages, as it has no forward method. Use `shard` or `split`."
             )
-        if len(weighty) < self.grid.stages > 1:
+        if len(weighted) < self.grid.stages > 1:
             raise UsageError(
                 f"The model cannot be cut into {self.grid.stages} stages, as its only blocks with weights are: "
-                f"{', '.join(weighty) or 'none'}. Use fewer, name modules inside a block as `stages`, or use `shard`."
+                f"{', '.join(weighted) or 'none'}. Use fewer, name modules inside a block as `stages`, or use `shard`."
             )
         if options.shard and self.grid.replicas == 1 < workers:
             text = f"Nothing is sharded, as stages and splits take all {workers} workers. Use twice as many."
             warnings.warn(text, PacelineWarning, stacklevel=5)
         self._check_optimizers(optimizers)
 
-    def holding(self, parameter: Tensor, shape: tuple[int, ...], cuts: Cuts | None) -> Ownership:
-        stages = cuts.homes[parameter] if cuts else frozenset([0])
+    def ownership(self, parameter: Tensor, shape: tuple[int, ...], cuts: Cuts | None) -> Ownership:
+        """Who holds a parameter, whose whole has this shape."""
+        stages = cuts.parameter_stages[parameter] if cuts else frozenset([0])
         axis, owner = self.splits.axes.get(parameter), self.splits.owners.get(parameter)
         return Ownership(self.grid, shape, stages, axis, owner, parameter in self.in_shards)
 
     def draw(self, cuts: Cuts | None) -> str:
-        grid, rows = self.grid, [["", *(f"replica {replica}" for replica in range(self.grid.replicas)), ""]]
+        """A table of the workers by stage and replica, for `session.placement()`."""
+        grid = self.grid
+        rows = [["", *(f"replica {replica}" for replica in range(self.grid.replicas)), ""]]
         for stage in range(grid.stages):
             groups = (
                 " | ".join(f"worker {grid.rank(Cell(stage, replica, part))}" for part in range(grid.parts))
@@ -175,10 +209,11 @@ class Layout:
         for module in self.model.modules():
             is_dense = getattr(module, "sparse", False) is not True
             for parameter in module.parameters(recurse=False):
-                is_fit = module in inside and is_dense and parameter.dim() > 0 and parameter.is_floating_point()
-                is_fit &= not parameter._backward_hooks  # FSDP2's gradients would not pass through them.
-                takes[parameter] = takes.get(parameter, True) and is_fit
-        return {parameter for parameter, is_fit in takes.items() if is_fit}
+                is_shardable = module in inside and is_dense and parameter.dim() > 0 and parameter.is_floating_point()
+                # FSDP2's gradients would not pass through a parameter's hooks.
+                is_shardable &= not parameter._backward_hooks  # noqa: SLF001
+                takes[parameter] = takes.get(parameter, True) and is_shardable
+        return {parameter for parameter, is_shardable in takes.items() if is_shardable}
 
     def _check_optimizers(self, optimizers: Sequence[optim.Optimizer]) -> None:
         cut = self.in_shards | self.splits.axes.keys()

@@ -30,19 +30,25 @@ _JOINED_BELOW = 1 << 20
 
 
 class LocalShards:
+    """This worker's pieces, and the changes that make the model run on them. `ShardedState` owns it."""
+
     def __init__(self, world: World, layout: Layout, replica: Replica, cuts: Cuts | None) -> None:
-        self._world, self._layout, self._replica, self.cuts = world, layout, replica, cuts
-        self._cell, inventory = layout.grid.cells[world.rank], replica.inventory
-        self.holdings = [
-            layout.holding(parameter, entry.shape, cuts)
+        self._world = world
+        self._layout = layout
+        self._replica = replica
+        self.cuts = cuts
+        self._cell = layout.grid.cells[world.rank]
+        inventory = replica.inventory
+        self.ownerships = [
+            layout.ownership(parameter, entry.shape, cuts)
             for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False)
         ]
-        twins = {holding: holding.twins() for holding in self.holdings}
-        self._all_twins = [twins[holding] for holding in self.holdings]
-        self._twins = {
-            index: ranks for index, sets in enumerate(self._all_twins) for ranks in sets if world.rank in ranks
+        holders = {ownership: ownership.holders() for ownership in self.ownerships}
+        self._holder_sets = [holders[ownership] for ownership in self.ownerships]
+        self._holders = {
+            index: ranks for index, sets in enumerate(self._holder_sets) for ranks in sets if world.rank in ranks
         }
-        """For each parameter that this worker has a piece of, all who have that piece."""
+        """For each parameter that this worker has a piece of, the ranks that have the same piece."""
         self.stage: Stage | None = None
         self._shards: list[ShardedModule] = []
         self._overrides = Overrides()
@@ -50,18 +56,21 @@ class LocalShards:
         self._had_fast_path = torch.backends.mha.get_fastpath_enabled()
 
     def boxes(self, once: bool) -> list[transfer.Boxes]:
-        """For each parameter, its holders; with `once`, one for each piece."""
+        """For each parameter, the slices that each rank holds; with `once`, only one rank for each piece."""
         cells = self._layout.grid.cells
         return [
-            {rank: holding.box(cells[rank]) or () for ranks in sets for rank in (ranks[:1] if once else ranks)}
-            for holding, sets in zip(self.holdings, self._all_twins, strict=True)
+            {rank: ownership.box(cells[rank]) or () for ranks in sets for rank in (ranks[:1] if once else ranks)}
+            for ownership, sets in zip(self.ownerships, self._holder_sets, strict=True)
         ]
 
-    def install(self, pieces: dict[str, Tensor], gate: Callable[[], None]) -> None:
-        """Takes the pieces out of the dict, so that none exists twice."""
+    def install(self, pieces: dict[str, Tensor], barrier: Callable[[], None]) -> None:
+        """Puts the pieces into the model, makes the subgroups, and splits, shards and stages the modules.
+
+        It takes the pieces out of the dict, so that none exists twice.
+        """
         world, layout, inventory = self._world, self._layout, self._replica.inventory
         grid = layout.grid
-        world.groups.make_subgroups([ranks for sets in self._all_twins for ranks in sets if len(ranks) > 1], "sums")
+        world.groups.make_subgroups([ranks for sets in self._holder_sets for ranks in sets if len(ranks) > 1], "sums")
         for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False):
             stays = layout.offload and (parameter in layout.in_shards or parameter in layout.in_offloaded)
             value = (
@@ -73,39 +82,44 @@ class LocalShards:
         axes: dict[Axis, bool] = {"part": grid.parts > 1, "replica": bool(layout.sharded)}
         for axis in filter(axes.__getitem__, axes):
             world.groups.make_subgroups(grid.lines(axis))
-            peers[axis] = Peers(world.groups, grid.line(axis, world.rank), gate)
+            peers[axis] = Peers(world.groups, grid.line(axis, world.rank), barrier)
         if grid.parts > 1:
             layout.splits.apply(peers["part"], self._overrides)
         recompute(layout.recomputed, self._overrides)
-        self._shard(layout.sharded, layout.in_shards, grid.lines("replica"), gate)
+        self._shard(layout.sharded, layout.in_shards, grid.lines("replica"), barrier)
         self._shard(layout.offloaded, layout.in_offloaded, [(rank,) for rank in range(world.size)], lambda: None)
         ShardedModule.share_buffers(self._shards)
         if self.cuts:
-            for purpose in ("", "back"):
+            for purpose in ("", "backward"):
                 world.groups.make_subgroups(grid.lines("stage"), purpose)
             self.stage = Stage(world, grid.line("stage", world.rank), self.cuts, layout.blocks, self._overrides)
-        self.guards = Guards(self._places(peers))
+        self.guards = Guards(self._sites(peers))
 
     def remove(self) -> None:
-        self.guards.take_down()
+        """Undoes `install`'s changes to the modules. The parameters stay pieces."""
+        self.guards.disable()
         self.guards = Guards({})
-        self.rest()
+        self.restore_parameters()
         self._overrides.undo()
         torch.backends.mha.set_fastpath_enabled(self._had_fast_path)
-        self._shards, self.stage = [], None
+        self._shards = []
+        self.stage = None
 
-    def rest(self) -> None:
+    def restore_parameters(self) -> None:
+        """After a pass: every sharded module shows its own parameters again."""
         for shard in self._shards:
-            shard.rest()
+            shard.restore_parameters()
 
     def clear_gradients(self) -> None:
+        """Clears the model's gradients and FSDP2's."""
         self._replica.clear_gradients()
         for shard in self._shards:
             shard.clear_gradients()
 
     def sum_gradients(self, optimizers: tuple[int, ...], factor: float) -> tuple[dict[int, Tensor], float]:
         """The gradients of this worker's pieces, times `factor`, and the squared norm of the whole."""
-        parameters, padded = self._replica.inventory.parameters, set[Tensor]()
+        parameters = self._replica.inventory.parameters
+        padded = set[Tensor]()
         for shard in self._shards:
             padded.update(shard.padded)
             for parameter, gradient in shard.take_gradients():
@@ -120,37 +134,40 @@ class LocalShards:
         gradients = {
             index: _as_kind(own.get(index), parameters[index], kind)
             for index, kind in enumerate(flags.tolist())
-            if kind and index in self._twins
+            if kind and index in self._holders
         }
         self._sum(gradients)
         for gradient in gradients.values() if factor != 1 else ():
             gradient.mul_(factor)
         gradients = {index: g.coalesce() if g.is_sparse else g for index, g in gradients.items()}
-        firsts = (gradient for index, gradient in gradients.items() if self._twins[index][0] == self._world.rank)
+        firsts = (gradient for index, gradient in gradients.items() if self._holders[index][0] == self._world.rank)
         squares = torch.tensor(rules.squared_norm(firsts), dtype=torch.float64)
         dist.all_reduce(squares)
         return gradients, float(squares)
 
     def after_update(self) -> None:
+        """Makes sure that FSDP2 has the weights that the optimizer has just written."""
         for shard in self._shards:
             shard.take_weights()
 
-    def _places(self, peers: dict[Axis, Peers]) -> dict[Tensor, ParameterSite]:
-        """Of the parameters that are not whole on this worker's device."""
-        inventory, places = self._replica.inventory, dict[Tensor, ParameterSite]()
-        for parameter, entry, holding in zip(inventory.parameters, inventory.entries, self.holdings, strict=False):
-            box = holding.box(self._cell)
-            if box is None or holding.sharded or holding.axis is not None or parameter.device != self._world.device:
-                places[parameter] = ParameterSite(entry.name, entry.shape, box, partial(self._whole, holding, peers))
-        return places
+    def _sites(self, peers: dict[Axis, Peers]) -> dict[Tensor, ParameterSite]:
+        """For the parameters that are not whole on this worker's device, and so need a guard."""
+        inventory = self._replica.inventory
+        sites = dict[Tensor, ParameterSite]()
+        for parameter, entry, ownership in zip(inventory.parameters, inventory.entries, self.ownerships, strict=False):
+            box = ownership.box(self._cell)
+            if box is None or ownership.sharded or ownership.axis is not None or parameter.device != self._world.device:
+                sites[parameter] = ParameterSite(entry.name, entry.shape, box, partial(self._whole, ownership, peers))
+        return sites
 
-    def _whole(self, holding: Ownership, peers: dict[Axis, Peers], piece: Tensor) -> Tensor:
-        grid, piece = self._layout.grid, piece.to(self._world.device)
-        if holding.sharded:
-            boxes = (holding.box(self._cell._replace(replica=replica)) for replica in range(grid.replicas))
+    def _whole(self, ownership: Ownership, peers: dict[Axis, Peers], piece: Tensor) -> Tensor:
+        grid = self._layout.grid
+        piece = piece.to(self._world.device)
+        if ownership.sharded:
+            boxes = (ownership.box(self._cell._replace(replica=replica)) for replica in range(grid.replicas))
             piece = peers["replica"].gather(piece, [box[0].stop - box[0].start for box in boxes if box])
-        if (axis := holding.axis) is not None:
-            piece = peers["part"].gather(piece.movedim(axis, 0), widths(holding.shape[axis], grid.parts))
+        if (axis := ownership.axis) is not None:
+            piece = peers["part"].gather(piece.movedim(axis, 0), widths(ownership.shape[axis], grid.parts))
             piece = piece.movedim(0, axis).contiguous()
         return piece
 
@@ -159,7 +176,7 @@ class LocalShards:
         works = []
         small: dict[tuple[Any, ...], list[Tensor]] = {}
         for index, gradient in gradients.items():
-            if len(ranks := self._twins[index]) == 1:
+            if len(ranks := self._holders[index]) == 1:
                 continue
             if gradient.is_sparse:  # Only Gloo sums those.
                 start(on_cpu := gradient.cpu(), ranks).wait()
@@ -176,31 +193,35 @@ class LocalShards:
             for gradient, part in zip(some, flat.split([gradient.numel() for gradient in some]), strict=True):
                 gradient.view(-1).copy_(part)
 
-    def _shard(self, chosen: Named, taken: set[Tensor], lines: list[tuple[int, ...]], gate: Callable[[], None]) -> None:
+    def _shard(
+        self, chosen: Named, taken: set[Tensor], lines: list[tuple[int, ...]], barrier: Callable[[], None]
+    ) -> None:
         if not chosen:
             return
-        world, index_of = self._world, self._replica.inventory.index_of
+        world = self._world
+        index_of = self._replica.inventory.index_of
         world.groups.make_subgroups(lines, "shards")
         group = world.groups.subgroup(next(line for line in lines if world.rank in line), "shards")
         mesh = DeviceMesh.from_group(group, world.device.type)
         for name, module in chosen.items():
             boxes = {
-                p: self.holdings[index_of[id(p)]].box(self._cell, False) for p in module.parameters() if p in taken
+                p: self.ownerships[index_of[id(p)]].box(self._cell, False) for p in module.parameters() if p in taken
             }
             shapes: dict[Tensor, tuple[int, ...]] = {
                 p: tuple(part.stop - part.start for part in box) for p, box in boxes.items() if box
             }
             if shapes and self._runs_here(name):
-                self._shards.append(ShardedModule(module, shapes, mesh, self._layout.offload, gate, self._overrides))
+                self._shards.append(ShardedModule(module, shapes, mesh, self._layout.offload, barrier, self._overrides))
                 self._shards[-1].take_weights()
 
     def _runs_here(self, name: str) -> bool:
-        cuts, stage = self.cuts, self._cell.stage
+        cuts = self.cuts
+        stage = self._cell.stage
         if cuts is None:
             return True
         blocks = {name, *modules.parents(name)}
         is_called = any(cuts.calls[number] in blocks for number in cuts.calls_of(stage))
-        return is_called or any(cuts.runners.get(block) == stage for block in blocks)
+        return is_called or any(cuts.block_stages.get(block) == stage for block in blocks)
 
 
 def _as_kind(gradient: Tensor | None, parameter: Tensor, kind: int) -> Tensor:

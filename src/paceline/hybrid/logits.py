@@ -13,7 +13,7 @@ _ABOUT_SHAPE = {"size", "dim", "ndimension", "numel", "is_floating_point", "is_c
 
 
 class LogitsAreSplit(UsageError):
-    """The next pass can gather them, if the caller is Paceline itself."""
+    """A function needs logits that were not gathered. Paceline catches it, and gathers them in the next pass."""
 
 
 @dataclass
@@ -28,15 +28,17 @@ class Sums:
 class SplitTensor(Tensor):
     """Has a tensor's shape and none of its values. Every function that is called on it goes to `handle`."""
 
-    outline: Tensor
+    placeholder: Tensor
 
     @classmethod
-    def like(cls, outline: Tensor) -> Self:
-        made = outline.as_subclass(cls)
-        made.outline = outline
+    def like(cls, placeholder: Tensor) -> Self:
+        """A tensor of this class with the shape, dtype and device of `placeholder`."""
+        made = placeholder.as_subclass(cls)
+        made.placeholder = placeholder
         return made
 
     def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Computes a torch function that has this tensor among its arguments."""
         raise NotImplementedError
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -48,7 +50,7 @@ class SplitTensor(Tensor):
         given = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) in (list, tuple) else [arg])]
         first = next(item for item in given if isinstance(item, SplitTensor))
         if function.__name__ in _ABOUT_SHAPE or function.__name__ == "__get__":
-            answer = function(first.outline, *args[1:], **kwargs)
+            answer = function(first.placeholder, *args[1:], **kwargs)
             if not isinstance(answer, Tensor):
                 return answer
         return first.handle(function, args, kwargs)
@@ -64,9 +66,10 @@ class LogitSummary(SplitTensor):
     def of(
         cls, shape: tuple[int, ...], dtype: torch.dtype, top: Tensor, known: tuple[Tensor, Sums] | None = None
     ) -> "LogitSummary":
-        verdict = cls.like(top.new_zeros((), dtype=dtype).expand(shape))
-        verdict.top, verdict.known = top, known
-        return verdict
+        """From the arg-max `top`, and the targets with their sums if those are `known`."""
+        summary = cls.like(top.new_zeros((), dtype=dtype).expand(shape))
+        summary.top, summary.known = top, known
+        return summary
 
     def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = function.__name__
@@ -96,6 +99,7 @@ def over_classes(logits: Tensor, dim: Any = None, keepdim: bool = False, axis: A
 
 
 def is_plain_cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> bool:
+    """Whether `cross_entropy` here can stand in for torch's with these arguments."""
     is_by_class = logits.dim() == 2 and target.shape == logits.shape[:1] and target.dtype == torch.int64
     is_current = options.get("size_average") is None and options.get("reduce") is None
     return is_by_class and is_current and (weight is None or not options.get("label_smoothing"))

@@ -20,15 +20,16 @@ def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str
 
 
 def is_blank(tensor: Tensor) -> bool:
+    """Whether all its elements are one in memory, as in a tensor from `blank`."""
     return tensor.dim() > 0 and not tensor.is_sparse and not any(tensor.stride())
 
 
 def assign(parameter: Tensor, value: Tensor) -> None:
-    """Keeps the object, which the optimizer and the script refer to."""
+    """Gives a parameter a value of any shape or device. The optimizer and the script keep the same object."""
     if parameter.is_meta or value.is_meta:
-        twin = nn.Parameter(value, parameter.requires_grad)
-        vars(twin).update(vars(parameter))
-        torch.utils.swap_tensors(parameter, twin)
+        replacement = nn.Parameter(value, parameter.requires_grad)
+        vars(replacement).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, replacement)
         return
     parameter.grad = None
     if parameter.shape != value.shape and parameter.requires_grad:
@@ -38,15 +39,18 @@ def assign(parameter: Tensor, value: Tensor) -> None:
 
 
 class MetaInit:
-    """A layer's values depend on the seed and its name alone, and so not on the layout.
+    """Makes the initial values of a model's meta tensors on demand, for `HybridPlan` and `ShardedState`.
 
-    Its initializers run on a copy of the model in which all other tensors are still meta.
+    A layer's values depend on the seed and its name alone, and so not on the layout. Its initializers run on a copy
+    of the model in which all other tensors are still meta.
     """
 
     def __init__(self, model: nn.Module, optimizers: Sequence[optim.Optimizer], seed: int) -> None:
-        self._model, self._optimizers, self._seed = model, optimizers, seed
+        self._model = model
+        self._optimizers = optimizers
+        self._seed = seed
         everything = dict(chain(model.named_parameters(), model.named_buffers()))
-        self._paths = {own_name(name): name for name, tensor in everything.items() if _is_unborn(tensor)}
+        self._paths = {own_name(name): name for name, tensor in everything.items() if _is_uninitialized(tensor)}
         self._latest: dict[str, Tensor] = {}
         if not self._paths:
             return
@@ -56,14 +60,14 @@ class MetaInit:
                     f"{f'{path}.{lost[0]}'.lstrip('.')} is a plain attribute on the meta device, so nothing can "
                     'initialize it. Make it with device="cpu".'
                 )
-        self._skeleton = copy.deepcopy(model, {id(tensor): _meta(tensor) for tensor in everything.values()})
+        self._meta_model = copy.deepcopy(model, {id(tensor): _meta(tensor) for tensor in everything.values()})
         for parameter in model.parameters():
-            if _is_unborn(parameter):
+            if _is_uninitialized(parameter):
                 assign(parameter, blank(parameter.shape, parameter.dtype, "cpu"))
         for optimizer in optimizers:  # Adagrad makes its state at once.
             for state in optimizer.state.values():
                 for key, value in state.items():
-                    if isinstance(value, Tensor) and _is_unborn(value):
+                    if isinstance(value, Tensor) and _is_uninitialized(value):
                         first = optimizer.defaults.get("initial_accumulator_value", 0) if value.dim() else 0
                         state[key] = blank(value.shape, value.dtype, "cpu", first)
         for path, module in model.named_modules():
@@ -72,6 +76,7 @@ class MetaInit:
                     setattr(module, attribute, self._initial(f"{path}.{attribute}".lstrip(".")))
 
     def complete_all(self) -> None:
+        """Initializes every parameter in place, for a model that is not cut."""
         for name, parameter in self._model.named_parameters():
             if own_name(name) in self._paths:
                 assign(parameter, self._initial(name))
@@ -100,12 +105,13 @@ class MetaInit:
         return value
 
     def _initialize(self, path: str) -> dict[str, Tensor]:
-        owner = self._skeleton.get_submodule(path)
+        owner = self._meta_model.get_submodule(path)
         own = dict(chain(owner.named_parameters(recurse=False), owner.named_buffers(recurse=False)))
         for attribute, tensor in own.items():
             value = blank(tensor.shape, tensor.dtype, "cpu").clone()
             setattr(owner, attribute, nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value)
         with torch.random.fork_rng([]), torch.no_grad():
+            # The label is part of the seed: another one would change every initial value.
             torch.default_generator.manual_seed(derive_seed("birth", self._seed, own_name(f"{path}.")))
             for initialize in self._initializers(path):
                 initialize()
@@ -116,20 +122,20 @@ class MetaInit:
 
     def _initializers(self, path: str) -> list[Callable[[], object]]:
         """As constructors would run them: from the layer outward, and then Transformers' own for each module."""
-        line = [self._skeleton.get_submodule(name) for name in dict.fromkeys([path, *parents(path)[::-1], ""])]
+        lineage = [self._meta_model.get_submodule(name) for name in dict.fromkeys([path, *parents(path)[::-1], ""])]
         found: list[Callable[[], object]] = []
-        for module in line:
+        for module in lineage:
             names = ["reset_parameters", "_reset_parameters"] + ["init_weights"] * (
                 not hasattr(module, "_init_weights")
             )
             found += [getattr(module, name) for name in names if hasattr(module, name)][:1]
-        for number, module in enumerate(line):
-            if by := next((outer for outer in line[number:] if hasattr(outer, "_init_weights")), None):
-                found.append(lambda by=by, module=module: by._init_weights(module))  # type: ignore[misc]
+        for number, module in enumerate(lineage):
+            if by := next((outer for outer in lineage[number:] if hasattr(outer, "_init_weights")), None):
+                found.append(lambda by=by, module=module: by._init_weights(module))  # type: ignore[misc]  # noqa: SLF001
         return found
 
 
-def _is_unborn(tensor: Tensor) -> bool:
+def _is_uninitialized(tensor: Tensor) -> bool:
     """A blank is what a Session that failed has left. A table's weight is of a class of its own."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_sparse:
         return False

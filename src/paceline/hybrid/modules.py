@@ -16,6 +16,7 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def label(pattern: object) -> str:
+    """A pattern of module names or classes, as messages show it."""
     return pattern if isinstance(pattern, str) else getattr(pattern, "__name__", type(pattern).__name__)
 
 
@@ -44,12 +45,12 @@ def _matches(pattern: object, name: str, module: nn.Module) -> bool:
 
 
 def parents(name: str) -> list[str]:
-    """Outermost first, without the model itself."""
+    """The names of the modules around this one, outermost first, without the model itself."""
     return [name[:end] for end, letter in enumerate(name) if letter == "."]
 
 
 def is_called(module: nn.Module) -> bool:
-    """A list of modules has no forward pass."""
+    """Whether it has a forward pass, which a list of modules does not."""
     return type(module).forward is not nn.Module.forward
 
 
@@ -96,32 +97,35 @@ def _has_stack(module: nn.Module) -> bool:
 
 
 def has_weights(module: nn.Module) -> bool:
+    """Whether it or any module inside it has a parameter."""
     return next(module.parameters(), None) is not None
 
 
 class Uncopyable:
-    """For what a cut model's modules refer to."""
+    """A base for the objects that a cut model's modules refer to, so that copying the model raises UsageError."""
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise UsageError("The model is cut across workers, so it cannot be copied or pickled. Use its state_dict().")
 
 
 class Overrides:
-    """Attributes of single modules that hide their own. Classes, parameters and hooks stay as they are."""
+    """Temporary attributes of module instances, and what they hide. Classes, parameters and hooks stay as they are."""
 
     def __init__(self) -> None:
         self._hidden: list[tuple[nn.Module, str, list[Any]]] = []
 
     def set(self, module: nn.Module, attribute: str, value: Any) -> None:
+        """Hides the module's attribute, even a parameter, until `undo`."""
         self._hidden.append((module, attribute, [vars(module)[attribute]] if attribute in vars(module) else []))
         vars(module)[attribute] = value
 
     def wrap(self, module: nn.Module, around: Callable[..., Any]) -> None:
-        """`around` gets the forward pass so far, and then the call's arguments."""
+        """Replaces the module's `forward` by `around`, which gets the previous one and then the call's arguments."""
         # Transformers reads the signature of `forward`.
         self.set(module, "forward", update_wrapper(partial(around, module.forward), module.forward))
 
     def undo(self) -> None:
+        """Restores every attribute, the latest first."""
         while self._hidden:
             module, attribute, before = self._hidden.pop()
             del vars(module)[attribute]

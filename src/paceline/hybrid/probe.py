@@ -27,56 +27,66 @@ _FIRST_ONLY = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
 
 @dataclass
 class BlockCall:
+    """One call of a block in the traced pass: its cost, and the tensors that it used."""
+
     name: str
     operations: int = 0
     output_bytes: int = 0
     reads: set[Origin] = field(default_factory=set)
-    """With what the code between the blocks has based a decision on, before this call."""
+    """Earlier calls' tensors that it reads, and those that the code between the blocks has branched on so far."""
     weights: set[Tensor] = field(default_factory=set)
 
 
 @dataclass
 class ModelTrace:
+    """What `probe` found, from which `cut` chooses the stages."""
+
     calls: list[BlockCall] = field(default_factory=list)
     result: set[Origin] = field(default_factory=set)
-    loose: set[Tensor] = field(default_factory=set)
+    outside_weights: set[Tensor] = field(default_factory=set)
     """Weights that are used outside any block."""
 
 
 def probe(
-    model: nn.Module, blocks: Named, device: torch.device, run: Callable[[], Any], see: Callable[[Any], Any]
+    model: nn.Module, blocks: Named, device: torch.device, run: Callable[[], Any], on_output: Callable[[Any], Any]
 ) -> ModelTrace:
-    """`see` is shown every output."""
-    parameters, overrides = list(model.parameters()), Overrides()
+    """Traces `run`, which calls the model, with made-up weights. `on_output` gets block outputs and the result."""
+    parameters = list(model.parameters())
+    overrides = Overrides()
     values = [parameter.data for parameter in parameters]
     with FlopCounterMode(display=False) as counter:
-        watcher = _Watcher(set(parameters), counter.get_total_flops, see)
+        tracer = _Tracer(set(parameters), counter.get_total_flops, on_output)
         try:
             for parameter in parameters:
                 parameter.data = blank(parameter.shape, parameter.dtype, device, 0.01)
             for name, module in blocks.items():
-                overrides.wrap(module, partial(watcher.call, name, module))
+                overrides.wrap(module, partial(tracer.call, name, module))
             rng = torch.random.fork_rng([device] if device.type == "cuda" else [])
             with torch.no_grad(), rng, keeping_buffers(model):
                 torch.manual_seed(0)
-                with watcher:
+                with tracer:
                     outputs = run()
-            see(outputs)
-            watcher.trace.result = watcher.origins(outputs) | watcher.decisive
+            on_output(outputs)
+            tracer.trace.result = tracer.origins(outputs) | tracer.control_inputs
         finally:
             overrides.undo()
             for parameter, value in zip(parameters, values, strict=True):
                 parameter.data = value
-    return watcher.trace
+    return tracer.trace
 
 
-class _Watcher(TorchFunctionMode):
-    """Follows values by their memory, so that views and changes in place count."""
+class _Tracer(TorchFunctionMode):
+    """Records which block calls each tensor comes from. It goes by memory, so that views and changes in place count."""
 
-    def __init__(self, parameters: set[nn.Parameter], operations: Callable[[], int], see: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, parameters: set[nn.Parameter], operations: Callable[[], int], on_output: Callable[[Any], Any]
+    ) -> None:
         super().__init__()
-        self.trace, self.decisive = ModelTrace(), set[Origin]()
-        self._parameters, self._operations, self._see = parameters, operations, see
+        self.trace = ModelTrace()
+        self.control_inputs = set[Origin]()
+        self._parameters = parameters
+        self._operations = operations
+        self._on_output = on_output
         self._origins: dict[int, tuple[Tensor, set[Origin]]] = {}
         """It keeps each tensor, so that no address is used twice."""
         self._inside: BlockCall | None = None
@@ -84,15 +94,17 @@ class _Watcher(TorchFunctionMode):
     def call(self, name: str, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return forward(*args, **kwargs)
-        call, before = BlockCall(name, reads=self.decisive.copy(), weights=set(module.parameters())), self._operations()
+        call = BlockCall(name, reads=self.control_inputs.copy(), weights=set(module.parameters()))
+        before = self._operations()
         self.trace.calls.append(call)
         self._inside = call
         outputs = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, forward(*args, **kwargs))
-        self._inside, call.operations = None, self._operations() - before
+        self._inside = None
+        call.operations = self._operations() - before
         for tensor in batch.tensors(outputs):
             call.output_bytes += tensor.numel() * tensor.dtype.itemsize
             self._origins[_address(tensor)] = (tensor, {(len(self.trace.calls) - 1, True)})
-        self._see(outputs)
+        self._on_output(outputs)
         return outputs
 
     def origins(self, value: Any) -> set[Origin]:
@@ -100,7 +112,8 @@ class _Watcher(TorchFunctionMode):
         return {origin for entry in known if entry for origin in entry[1]}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), function.__name__
+        result = function(*args, **(kwargs or {}))
+        name = function.__name__
         made = list(batch.tensors(args[0] if name == "__setitem__" else result))
         if not made and name not in _READS_VALUES:
             return result
@@ -117,8 +130,8 @@ class _Watcher(TorchFunctionMode):
             ]
             origins = {(len(self.trace.calls) - 1, False)}
         else:
-            self.trace.loose |= weights
-            self.decisive |= origins if name in _READS_VALUES else set()
+            self.trace.outside_weights |= weights
+            self.control_inputs |= origins if name in _READS_VALUES else set()
         for tensor in made:
             self._origins.setdefault(_address(tensor), (tensor, set()))[1].update(origins)
         return result

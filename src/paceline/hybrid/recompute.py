@@ -16,6 +16,7 @@ from paceline.tensors.modes import keeping_buffers
 
 
 def recompute(modules: Named, overrides: Overrides) -> None:
+    """Puts activation checkpointing on these modules, until `overrides` is undone."""
     for module in modules.values():
         overrides.wrap(module, partial(_checkpointed, module))
 

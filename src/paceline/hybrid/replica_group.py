@@ -1,4 +1,4 @@
-"""Gets all workers to do a job together, and ends this one's wait if another is lost meanwhile."""
+"""Gets all workers to run an operation together, and ends this one's wait if another is lost meanwhile."""
 
 import logging
 import os
@@ -27,15 +27,19 @@ from paceline.tracing import phases
 _log = logging.getLogger("paceline")
 _GRACE_SECONDS = 5
 Callers = dict[int, Any]
-"""By rank, what each said of its part."""
+"""The workers that asked for an operation, by rank, each with the `about` that it gave."""
 
 
 Handlers = Mapping[str, Callable[[RunCollective, Callers, Any], Any]]
-"""By the first word of an operation's name. A worker that has not asked for it gets None as its own part."""
+"""What runs each operation, by the first word of its name. The last argument is the caller's `own`, or else None."""
 
 
 class ReplicaGroup:
-    """The workers that hold one model between them, as one of them sees it."""
+    """The workers that hold one model between them, as one of them sees it.
+
+    It holds the `World` and a watchdog thread. The runner and the sharded state start every collective operation
+    through it, so that the coordinator can put them in one order for all workers.
+    """
 
     def __init__(
         self, job: JobAccess, collectives: Collectives, cluster: Cluster, settings: Settings, device: torch.device,
@@ -46,68 +50,74 @@ class ReplicaGroup:
                 "Hybrid needs torch's default process group, and the script has made one. "
                 "Remove its call of init_process_group."
             )
-        self._job, self._cluster, self._settings = job, cluster, settings
-        self._device, self._session = device, session
+        self._job = job
+        self._cluster = cluster
+        self._settings = settings
+        self._device = device
+        self._session = session
         self._collectives = collectives
         self._world: World | None = None
-        self._working: object | None = None
-        """Stands for the present stretch of collective work. The watchdog only reads it."""
-        self._over = threading.Event()
+        self._operation: object | None = None
+        """A new object for each operation, while it runs. The watchdog only reads it."""
+        self._closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="paceline-watchdog", daemon=True)
 
     @property
     def world(self) -> World:
+        """It exists from the first operation on."""
         assert self._world is not None
         return self._world
 
     @property
     def sent(self) -> int:
+        """The bytes that this worker has sent to the others."""
         return self._world.sent + self._world.groups.sent if self._world else 0
 
     @property
-    def is_together(self) -> bool:
-        return self._working is not None
+    def is_in_operation(self) -> bool:
+        """Whether all workers are known to be running the same operation now."""
+        return self._operation is not None
 
     def call(
         self, name: str, handlers: Handlers, about: Any = None, own: Any = None, *, trains: bool = False,
         alone: bool = False,
     ) -> Any:  # fmt: skip
-        """Waits until all workers can run the operation, and runs it. They hear `about`; `own` stays here."""
+        """Waits until all workers can run the operation, and runs it. All get `about`; `own` stays on this worker."""
         before = phases.enter("wait")
         order = self._collectives.request(name, msgspec.msgpack.encode(about), trains, alone)
         phases.enter(before)
         return self.run(order, handlers, own)
 
-    def gate(self) -> None:
-        """Before a layer trades with its peers, if the script has called it outside any job."""
-        if not self.is_together:
+    def barrier(self) -> None:
+        """Waits for all workers before a layer's exchange, if the script has called the layer outside an operation."""
+        if not self.is_in_operation:
             self.call("layer", {}, trains=True)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """After an error here the workers are out of step, so it ends the session for all."""
-        self._working = object()
+    def operation(self) -> Iterator[None]:
+        """Around collective work. An error inside leaves the workers out of step, so it ends the session for all."""
+        self._operation = object()
         try:
             yield
             if self._world:
                 self._world.groups.check()
         except Exception as error:
-            self._working = None
-            is_echo = is_connection_error(error)
+            self._operation = None
+            is_peer_failure = is_connection_error(error)
             cause = f"Worker {self._cluster.index} " + (
-                f"lost touch with another ({error!s:.1000})" if is_echo else f"raised {error!r:.200}"
+                f"lost its connection to another ({error!s:.1000})" if is_peer_failure else f"raised {error!r:.200}"
             )
-            ours = RestartRequired(f"{cause}. Start every worker again, as `paceline run` does; the job resumes.")
-            told = error if isinstance(error, PacelineError) else ours
-            earlier = self._collectives.fail(told)
-            if is_echo:
-                raise earlier or ours from None
+            restart = RestartRequired(f"{cause}. Start every worker again, as `paceline run` does; the job resumes.")
+            earlier = self._collectives.fail(error if isinstance(error, PacelineError) else restart)
+            if is_peer_failure:
+                raise earlier or restart from None
             raise
         finally:
-            self._working = None
+            self._operation = None
 
     def close(self, finished: bool) -> None:
-        self._over.set()
+        """Stops the watchdog and ends the process groups. Unless all workers have `finished`, they are aborted."""
+        self._closed.set()
         if self._watchdog.is_alive():
             self._watchdog.join()
         if self._world:
@@ -118,7 +128,7 @@ class ReplicaGroup:
         """Does this worker's part of an operation that the coordinator has ordered."""
         callers = {rank: msgspec.msgpack.decode(about) for rank, about in order.callers.items()}
         before = phases.enter("compute")
-        with self.together():
+        with self.operation():
             self._world = self._world or self._connect(order)
             if order.job == "layer" and len(callers) < self._world.size:
                 raise UsageError(
@@ -131,28 +141,29 @@ class ReplicaGroup:
         return result
 
     def _connect(self, order: RunCollective) -> World:
-        cluster, timeout = self._cluster, 6 * self._settings.patience
+        rank = self._cluster.index
+        size = self._cluster.num_workers
+        timeout = 6 * self._settings.patience
         store: dist.Store = dist.HashStore()
-        if cluster.num_workers > 1:
+        if size > 1:
             store = CoordinatorStore(self._job, f"{self._session}/{order.group}", self._is_wanted, timeout)
             self._watchdog.start()
-        groups = DefaultGroup(
-            store, cluster.index, cluster.num_workers, self._device, order.own_gpus, cluster.host, timeout
-        )
+        groups = DefaultGroup(store, rank, size, self._device, order.own_gpus, self._cluster.host, timeout)
         return World(groups, self._device)
 
     def _is_wanted(self) -> bool:
         return self._job.wait_status().wanted
 
     def _watch(self) -> None:
-        """A collective cannot be given up, and one with a frozen peer would last until its timeout."""
-        seen, doomed = None, 0
-        while not self._over.wait(1):
-            now = self._working
+        """Ends the process if a worker is lost during an operation, which would otherwise block until its timeout."""
+        seen = None
+        seconds_lost = 0
+        while not self._closed.wait(1):
+            now = self._operation
             with suppress(PacelineError):
-                doomed = doomed + 1 if now is not None and now is seen and not self._is_wanted() else 0
+                seconds_lost = seconds_lost + 1 if now is not None and now is seen and not self._is_wanted() else 0
             seen = now
-            if doomed >= _GRACE_SECONDS:
+            if seconds_lost >= _GRACE_SECONDS:
                 _log.error("Another worker was lost while this one waits for it. Exiting, to be started again.")
                 sys.stdout.flush()
                 os._exit(RESTART_STATUS)

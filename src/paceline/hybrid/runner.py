@@ -30,29 +30,43 @@ from paceline.protocol.step import RunCollective
 from paceline.tensors.modes import evaluating, keeping_buffers
 from paceline.tensors.replica import Replica
 
-HUGE = 4096
+_GATHER_LIMIT = 4096
 """From this many columns on, split outputs are not gathered for `Step.outputs` and metrics."""
 
 
 class Runner(Uncopyable):
+    """Runs every pass of a cut model as an operation of the replica group. The executor and inference call it.
+
+    Each public pass has a handler, which runs on all workers, including those that have no examples of their own.
+    """
+
     def __init__(
-        self, group: ReplicaGroup, state: ShardedState, layout: Layout, replica: Replica, recipe: ForwardAndLoss
+        self,
+        group: ReplicaGroup,
+        state: ShardedState,
+        layout: Layout,
+        replica: Replica,
+        forward_and_loss: ForwardAndLoss,
     ) -> None:
-        self._group, self._state, self._layout, self._replica = group, state, layout, replica
-        self.recipe = recipe
-        self.forwards: dict[str, Forward] = {}
-        """The ways to run the model without training that this worker knows, by name."""
+        self._group = group
+        self._state = state
+        self._layout = layout
+        self._replica = replica
+        self._forward_and_loss = forward_and_loss
+        self._forwards: dict[str, Forward] = {}
+        """This worker's functions that run the model for inference, by name."""
         self.unit = 1.0
-        """Gradients are sums over this weight. It is a power of two near the true one, which all workers know."""
-        self.last_weight = 0.0
-        self.is_undecided = False
+        """Weighted gradients are divided by this until the total weight is known. It is the same on all workers."""
+        self._last_weight = 0.0
+        self._has_open_gradient = False
+        """A gradient has been begun and not yet summed."""
         self._kept: deque[Tensor] = deque(maxlen=256)
-        """Outputs of the script's own passes, if some worker only helped. All take zeros back through them."""
+        """Outputs of the script's own passes in which some worker had no examples. All backpropagate zeros there."""
         self.handlers: Handlers = {
             "train": self._on_train,
             "infer": self._on_infer,
             "call": self._on_call,
-            "back": self._on_back,
+            "backward": self._on_backward,
         }
 
     @property
@@ -61,36 +75,39 @@ class Runner(Uncopyable):
         return self._state.shards
 
     def register_forward(self, name: str, forward: Forward) -> None:
-        """Other workers may need this one to run the model for them in this way."""
-        self.forwards[name] = forward
+        """Names a function for `infer`. Other workers may need this one to run the model with it for them."""
+        self._forwards[name] = forward
 
     def note_reduced(self, weight: float) -> None:
-        """The gradient, of this total weight, has been summed."""
-        self.is_undecided, self.last_weight = False, weight
+        """Records that the gradient, of this total weight, has been summed."""
+        self._has_open_gradient = False
+        self._last_weight = weight
 
     def train(self, micros: list[MicroBatch], spec: CallSpec) -> list[tuple[float, float, Any]]:
-        """Each micro-batch's loss, weight and outputs."""
+        """Runs the forward and backward passes, and gives each micro-batch's loss, weight and outputs."""
         return list(
             self._group.call("train", self.handlers, spec, [self._seeded(micro) for micro in micros], trains=True)
         )
 
     def infer(self, way: str, inputs: Any, targets: Any, size: int, gathers: bool) -> Any:
+        """The outputs of the function registered as `way`. Very wide logits stay split unless `gathers` is set."""
         known = targets if isinstance(targets, Tensor) else None
         return self._group.call(
             f"infer {way}", self.handlers, CallSpec(gathers=gathers), [self._seeded(MicroBatch(inputs, known, size))]
         )
 
     def call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The model's `forward`, so that a script can call it as ever."""
+        """Stands in for the model's `forward`, so that a script can call the model as usual."""
         if self._state.is_whole:
             return forward(*args, **kwargs)
-        has_stages, learns = self._layout.grid.stages > 1, torch.is_grad_enabled()
+        has_stages = self._layout.grid.stages > 1
+        learns = torch.is_grad_enabled()
         if has_stages and not wire.is_data((args, kwargs)):
             raise UsageError(
                 "A pipeline takes only tensors and plain values, and this call has another object, such as a cache "
                 "of keys. Leave it out; for `generate`, pass use_cache=False."
             )
-        if self._group.is_together:
+        if self._group.is_in_operation:
             return forward(*args, **kwargs)
         if has_stages and learns:
             raise UsageError(
@@ -102,33 +119,36 @@ class Runner(Uncopyable):
             f"call {learns:d} {self._layout.model.training:d}", self.handlers, CallSpec(), [micro], trains=learns
         )
 
-    def back(self, loss: Tensor, weight: float, spec: CallSpec) -> None:
-        self._group.call("back", self.handlers, spec, (loss, weight), trains=True)
+    def backward(self, loss: Tensor, weight: float, spec: CallSpec) -> None:
+        """Backpropagates a loss that the script has computed itself."""
+        self._group.call("backward", self.handlers, spec, (loss, weight), trains=True)
 
     def _on_train(self, order: RunCollective, callers: Callers, own: list[MicroBatch] | None) -> Any:
-        specs, recipe, world = _specs(callers), self.recipe, self._group.world
-        turns = self._turns(specs, own, self._with_loss, trains=True)
+        specs = _specs(callers)
+        world = self._group.world
+        batches = self._pipeline_batches(specs, own, self._with_loss, trains=True)
         self._begin_gradient(order, specs)
-        stage, gathers = self._shards.stage, any(spec.gathers for spec in specs.values())
+        stage = self._shards.stage
+        gathers = any(spec.gathers for spec in specs.values())
         passes: dict[int, tuple[Any, Tensor | None, float]] = {}
         results: dict[int | None, list[tuple[float, float, Any]]] = {}
         kind, later = (self._layout.schedule, len(stage.ranks) - 1 - stage.number) if stage else ("1f1b", 0)
-        for is_forward, number in schedule(kind, later, len(turns)):
-            owner, micro = turns[number]
+        for is_forward, number in schedule(kind, later, len(batches)):
+            owner, micro = batches[number]
             if not is_forward:
                 work, loss, weight = passes.pop(number)
                 self._backward(loss, weight)
                 if stage:
                     stage.backward(work)
-                self._shards.rest()
+                self._shards.restore_parameters()
                 continue
             with keeping_buffers(self._layout.model) if owner is None else nullcontext():
-                run = partial(recipe.forward, micro.inputs)
+                run = partial(self._forward_and_loss.forward, micro.inputs)
                 work, outputs = stage.forward(run, micro.seed) if stage else (None, run())
             loss, weight = None, 0.0
             if stage is None or stage.is_last:
-                loss, weight = recipe.loss(outputs, micro.inputs, micro.targets, micro.size)
-                results.setdefault(owner, []).append((loss.item(), weight, _settled(outputs, None, gathers)))
+                loss, weight = self._forward_and_loss.loss(outputs, micro.inputs, micro.targets, micro.size)
+                results.setdefault(owner, []).append((loss.item(), weight, _standalone(outputs, None, gathers)))
             passes[number] = work, loss, 0.0 if owner is None else weight
             del outputs, loss
         self._end_gradient()
@@ -136,24 +156,27 @@ class Runner(Uncopyable):
             return results.get(world.rank)
         stage.drain()
         if not stage.is_last:
-            return own and recipe.to_device(world.receive(stage.ranks[-1]))
+            return own and self._forward_and_loss.to_device(world.receive(stage.ranks[-1]))
         for rank in stage.ranks[:-1]:
             if rank in results:
                 world.send(tuple(results[rank]), rank)
         return results.get(world.rank)
 
     def _on_infer(self, order: RunCollective, callers: Callers, own: list[MicroBatch] | None) -> Any:
-        if (forward := self.forwards.get(order.job.partition(" ")[2])) is None:
+        if (forward := self._forwards.get(order.job.partition(" ")[2])) is None:
             raise UsageError(
                 f"Worker {min(callers)} runs the model through an `fn` that worker {self._group.world.rank} has not "
                 "been given. Under Hybrid, make that call of `evaluate` or `predict` on every worker."
             )
         gathers = any(spec.gathers for spec in _specs(callers).values())
-        return self._run_each(callers, own, forward, lambda outputs, micro: _settled(outputs, micro.targets, gathers))
+        return self._run_each(
+            callers, own, forward, lambda outputs, micro: _standalone(outputs, micro.targets, gathers)
+        )
 
     def _on_call(self, order: RunCollective, callers: Callers, own: list[MicroBatch] | None) -> Any:
         learns, training = (word == "1" for word in order.job.split()[1:])
-        model, is_everyone = self._layout.model, len(callers) == self._group.world.size
+        model = self._layout.model
+        is_everyone = len(callers) == self._group.world.size
 
         def forward(arguments: tuple[Any, Any]) -> Any:
             # A caller is inside the model's hooks already.
@@ -169,7 +192,7 @@ class Runner(Uncopyable):
         with torch.set_grad_enabled(learns), nullcontext() if training else evaluating(model):
             return self._run_each(callers, own, forward, finish)
 
-    def _on_back(self, order: RunCollective, callers: Callers, own: tuple[Tensor, float] | None) -> None:
+    def _on_backward(self, order: RunCollective, callers: Callers, own: tuple[Tensor, float] | None) -> None:
         self._begin_gradient(order, _specs(callers))
         loss, weight = own or (None, 0.0)
         self._backward(loss, weight, list(self._kept))
@@ -178,21 +201,26 @@ class Runner(Uncopyable):
     def _run_each(
         self, callers: Callers, own: list[MicroBatch] | None, forward: Forward, finish: Callable[[Any, MicroBatch], Any]
     ) -> Any:
-        result, notes = None, {}
-        for owner, micro in self._turns(_specs(callers), own, lambda micro: forward(micro.inputs), trains=False):
-            run, stage = partial(forward, micro.inputs), self._shards.stage
+        result = None
+        saved = {}
+        for owner, micro in self._pipeline_batches(
+            _specs(callers), own, lambda micro: forward(micro.inputs), trains=False
+        ):
+            run = partial(forward, micro.inputs)
+            stage = self._shards.stage
             with keeping_buffers(self._layout.model) if owner is None else nullcontext():
                 outputs = finish(stage.infer(run, micro.seed) if stage else run(), micro)
             if owner == self._group.world.rank:
-                result, notes = outputs, _notes(self._layout.model) if stage else {}
-        for module, attributes in notes.items():
+                result = outputs
+                saved = _tensor_attributes(self._layout.model) if stage else {}
+        for module, attributes in saved.items():
             vars(module).update(attributes)
         return result
 
-    def _turns(
+    def _pipeline_batches(
         self, specs: dict[int, CallSpec], own: list[MicroBatch] | None, run: Callable[[MicroBatch], Any], trains: bool
     ) -> list[tuple[int | None, MicroBatch]]:
-        """This pipeline's micro-batches, each with the worker that brought it."""
+        """This pipeline's micro-batches, each with the worker that brought it, or None if it is padding."""
         world, grid = self._group.world, self._layout.grid
         counts = [sum(specs[rank].batches for rank in line if rank in specs) for line in grid.lines("stage")]
         pads = (grid.parts > 1 or bool(self._layout.sharded)) and min(counts) < max(counts)
@@ -205,38 +233,38 @@ class Runner(Uncopyable):
             first = own and (*batch.cut(own[0][:2], 0, 2, own[0].size), min(own[0].size, 2))
             sample = self._received(world.broadcast(first, min(specs), range(world.size)))
         if is_uncut:
-            self._state.deal_stages(lambda: run(sample), trains)
+            self._state.distribute_stages(lambda: run(sample), trains)
         line = grid.line("stage", world.rank)
-        turns: list[tuple[int | None, MicroBatch]] = [
+        batches: list[tuple[int | None, MicroBatch]] = [
             (rank, self._received(micro))
             for rank in line
             if rank in specs
             for micro in world.broadcast(own, rank, line)
         ]
-        return turns + [(None, sample)] * (max(counts) - len(turns)) if pads else turns
+        return batches + [(None, sample)] * (max(counts) - len(batches)) if pads else batches
 
     def _with_loss(self, micro: MicroBatch) -> Any:
-        outputs = self.recipe.forward(micro.inputs)
-        return outputs, self.recipe.loss(outputs, micro.inputs, micro.targets, micro.size)[0]
+        outputs = self._forward_and_loss.forward(micro.inputs)
+        return outputs, self._forward_and_loss.loss(outputs, micro.inputs, micro.targets, micro.size)[0]
 
     def _received(self, micro: tuple[Any, ...]) -> MicroBatch:
-        return MicroBatch(*self.recipe.to_device(tuple(micro)))
+        return MicroBatch(*self._forward_and_loss.to_device(tuple(micro)))
 
     def _seeded(self, micro: MicroBatch) -> MicroBatch:
         return micro._replace(seed=int(torch.randint(2**31, ()))) if self._layout.grid.stages > 1 else micro
 
     def _begin_gradient(self, order: RunCollective, specs: dict[int, CallSpec]) -> None:
         if all(spec.is_first for spec in specs.values()) and not order.gradient_waits:
-            if self.is_undecided and order.job == "train":  # This worker only helped, and the update was skipped.
+            if self._has_open_gradient and order.job == "train":  # This worker only helped, and the update was skipped.
                 self._replica.buffers.restore()
             self._shards.clear_gradients()
-            weight = self.last_weight or sum(spec.examples for spec in specs.values()) or 1
+            weight = self._last_weight or sum(spec.examples for spec in specs.values()) or 1
             self.unit = 2.0 ** round(math.log2(weight)) / specs[min(specs)].loss_scale
-        self.is_undecided = True
+        self._has_open_gradient = True
 
     def _end_gradient(self) -> None:
         self._kept.clear()
-        self._shards.rest()
+        self._shards.restore_parameters()
 
     def _backward(self, loss: Tensor | None, weight: float, others: list[Tensor] | None = None) -> None:
         """A loss of weight 0 goes backward too, as the peers' gradients pass through this worker."""
@@ -253,21 +281,21 @@ def _specs(callers: Callers) -> dict[int, CallSpec]:
     return {rank: CallSpec(*about) for rank, about in callers.items()}
 
 
-def _notes(model: nn.Module) -> dict[nn.Module, dict[str, Tensor]]:
+def _tensor_attributes(model: nn.Module) -> dict[nn.Module, dict[str, Tensor]]:
     """What a pass has left in attributes, where a loss may look for it after the other workers' passes."""
     return {m: {k: v for k, v in vars(m).items() if isinstance(v, Tensor)} for m in model.modules()}
 
 
-def _settled(outputs: Any, targets: Any, gathers: bool) -> Any:
+def _standalone(outputs: Any, targets: Any, gathers: bool) -> Any:
     """Outputs that one worker can use without its peers."""
 
-    def settle(leaf: Any) -> Any:
-        if isinstance(leaf, Columns) and leaf.gathered is None and leaf.size(-1) >= HUGE and not gathers:
-            return leaf.verdict(targets)
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Columns) and leaf.gathered is None and leaf.size(-1) >= _GATHER_LIMIT and not gathers:
+            return leaf.summary(targets)
         return gathered(leaf).detach() if isinstance(leaf, Tensor) else leaf
 
     with torch.no_grad():
-        return map_leaves(settle, outputs)
+        return map_leaves(convert, outputs)
 
 
 def _drop_nans(loss: Tensor) -> None:

@@ -28,45 +28,46 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 class ShardedState:
+    """Moves the model's state between the chief and the workers' `LocalShards`, for the backend and the runner."""
+
     def __init__(
         self, group: ReplicaGroup, layout: Layout, replica: Replica, meta_init: MetaInit, device: torch.device
     ) -> None:
-        self._group, self._layout, self._replica, self._meta_init, self._device = (
-            group,
-            layout,
-            replica,
-            meta_init,
-            device,
-        )
+        self._group = group
+        self._layout = layout
+        self._replica = replica
+        self._meta_init = meta_init
+        self._device = device
         self.shards: LocalShards | None = None
         self.is_whole = False
         """The session has ended, and the model is as the user built it."""
         self._start: SharedState | None = None
-        """On the chief, until the pieces are dealt for good."""
-        self._is_for_good = False
+        """On the chief, until the pieces have been distributed permanently."""
+        self._is_permanent = False
         self.handlers: Handlers = {
-            "deal": self._on_deal,
+            "distribute": self._on_distribute,
             "gather": self._on_gather,
             "digest": self._on_digest,
-            "join": self._on_join,
+            "reassemble": self._on_reassemble,
         }
 
     def initialize(self, state: SharedState) -> None:
-        """A pipeline is dealt at its first batch, since only a forward pass shows where to cut."""
+        """On the chief: distributes `state`. A pipeline waits for its first batch, which shows where to cut."""
         self._start = state
         self._load_buffers(state)
         if self._layout.grid.stages == 1:
-            self._group.call("deal", self.handlers)
+            self._group.call("distribute", self.handlers)
 
     def needs_sample(self, trains: bool) -> bool:
-        """An evaluation may call other blocks than training does, so a cut for it holds only until then."""
-        return self.shards is None or (trains and not self._is_for_good)
+        """Whether stages are still to be chosen. Training may call other blocks than an evaluation, so it cuts anew."""
+        return self.shards is None or (trains and not self._is_permanent)
 
-    def deal_stages(self, run: Callable[[], Any], trains: bool) -> None:
+    def distribute_stages(self, run: Callable[[], Any], trains: bool) -> None:
+        """Traces `run`, cuts the model into stages and sends each worker its pieces. All workers call it."""
         layout, inventory = self._layout, self._replica.inventory
-        self._let_go()
+        self._release()
         try:
-            trace = probe(layout.model, layout.blocks, self._device, run, self._group.world.wire.describe)
+            trace = probe(layout.model, layout.blocks, self._device, run, self._group.world.codec.describe)
         except PacelineError:
             raise
         except Exception as error:
@@ -74,31 +75,35 @@ class ShardedState:
                 f"The model failed on two examples and made-up weights, which is how its stages are found: {error!r}. "
                 "Check the batch; if it is sound, use `shard` or `split` for this model."
             ) from error
-        self._deal(
+        self._distribute(
             cut(trace, layout.blocks, inventory.parameters, layout.stages), trains or not self._replica.optimizers
         )
 
     def gather(self, with_optimizers: bool) -> SharedState:
+        """The whole state, on this worker alone. Large tensors are mapped from temporary files."""
         state: SharedState = self._group.call("gather", self.handlers, with_optimizers, alone=True)
         return state
 
     def digest(self) -> str:
+        """A hash of all workers' pieces of the weights."""
         return str(self._group.call("digest", self.handlers))
 
-    def join(self, state: SharedState) -> None:
+    def reassemble(self, state: SharedState) -> None:
         """Gives every worker the whole of `state`."""
-        self._group.call("join", self.handlers, own=state, alone=True)
+        self._group.call("reassemble", self.handlers, own=state, alone=True)
 
-    def become(self, state: SharedState) -> None:
-        """Makes the model whole without the others: on its device, else where `state` is, which may be a file."""
-        self._take_whole(self._room_for(_size_of(state), 1) or torch.device("cpu"), state)
+    def load_whole(self, state: SharedState) -> None:
+        """Makes the model whole without the other workers: on its device if it fits, else where `state` is."""
+        self._take_whole(self._device_with_space(_size_of(state), 1) or torch.device("cpu"), state)
 
     def close(self) -> None:
+        """Undoes the changes to the model's modules."""
         if self.shards:
             self.shards.remove()
         self._start = None
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
+        """Frees this worker's pieces and optimizer state, and leaves blanks."""
         if self.shards:
             self.shards.remove()
         inventory = self._replica.inventory
@@ -107,21 +112,23 @@ class ShardedState:
         for optimizer in self._replica.optimizers:
             optimizer.state.clear()
 
-    def _on_deal(self, order: RunCollective, callers: Callers, own: None) -> None:
-        self._let_go()
-        self._deal(None, for_good=True)
+    def _on_distribute(self, order: RunCollective, callers: Callers, own: None) -> None:
+        self._release()
+        self._distribute(None, is_permanent=True)
 
-    def _deal(self, cuts: Cuts | None, for_good: bool) -> None:
-        world, inventory = self._group.world, self._replica.inventory
+    def _distribute(self, cuts: Cuts | None, is_permanent: bool) -> None:
+        world = self._group.world
+        inventory = self._replica.inventory
         shards = LocalShards(world, self._layout, self._replica, cuts)
         boxes = shards.boxes(once=False) + self._whole_boxes(range(world.size))[len(inventory.parameters) :]
-        pieces = transfer.scatter(world, _CHIEF, inventory.entries, boxes, self._at_start)
-        self.shards, self._is_for_good = shards, for_good
-        self._start = None if for_good else self._start
-        shards.install(pieces.weights, self._group.gate)
+        pieces = transfer.scatter(world, _CHIEF, inventory.entries, boxes, self._initial_item)
+        self.shards = shards
+        self._is_permanent = is_permanent
+        self._start = None if is_permanent else self._start
+        shards.install(pieces.weights, self._group.barrier)
         self._load_buffers(pieces)
         self._replica.load_optimizers(pieces.optimizers)
-        shards.guards.put_up()
+        shards.guards.enable()
 
     def _load_buffers(self, state: SharedState) -> None:
         inventory = self._replica.inventory
@@ -129,13 +136,13 @@ class ShardedState:
             inventory.tensor(index).data.copy_(state.weights[inventory.entries[index].name])
         self._replica.buffers.remember()
 
-    def _at_start(self, name: str) -> transfer.Item:
+    def _initial_item(self, name: str) -> transfer.Item:
         assert self._start is not None
         weight, states = transfer.item_of(self._start, name)
         return self._meta_init.completed(name, weight), states
 
     def _pieces(self, with_optimizers: bool) -> SharedState:
-        with self.shards.guards.down() if self.shards else nullcontext():
+        with self.shards.guards.disabled() if self.shards else nullcontext():
             return self._replica.export(with_optimizers, copy=False)
 
     def _whole_boxes(self, ranks: range) -> list[transfer.Boxes]:
@@ -143,13 +150,14 @@ class ShardedState:
 
     def _on_gather(self, order: RunCollective, callers: Callers, own: None) -> SharedState:
         ((target, with_optimizers),) = callers.items()
-        inventory, boxes = self._replica.inventory, self._whole_boxes(range(_CHIEF + 1))
+        inventory = self._replica.inventory
+        boxes = self._whole_boxes(range(_CHIEF + 1))
         pieces = self._pieces(with_optimizers)
         if self.shards:
             boxes[: len(inventory.parameters)] = self.shards.boxes(once=True)
 
         def piece(name: str) -> transfer.Item:
-            weight, states = transfer.item_of(pieces, name) if self.shards else self._at_start(name)
+            weight, states = transfer.item_of(pieces, name) if self.shards else self._initial_item(name)
             dtype = inventory.entries[inventory.names[name]].torch_dtype
             return weight.to(dtype), states if with_optimizers else ()
 
@@ -166,25 +174,26 @@ class ShardedState:
         ]
         return batch.digest(self._group.world.all_gather(batch.digest(tensors)))
 
-    def _on_join(self, order: RunCollective, callers: Callers, state: SharedState | None) -> None:
-        world, entries, source = self._group.world, self._replica.inventory.entries, min(callers)
-        self._let_go()
-        size, hosts = (
-            world.broadcast(state and _size_of(state), source, range(world.size)),
-            world.all_gather(socket.gethostname()),
-        )
-        room = self._room_for(size, hosts.count(socket.gethostname()))
-        takers = [rank for rank, has_room in enumerate(world.all_gather(room is not None)) if has_room]
-        boxes: list[transfer.Boxes] = [dict.fromkeys(takers, ()) for _ in entries]
+    def _on_reassemble(self, order: RunCollective, callers: Callers, state: SharedState | None) -> None:
+        world = self._group.world
+        entries = self._replica.inventory.entries
+        source = min(callers)
+        self._release()
+        size = world.broadcast(state and _size_of(state), source, range(world.size))
+        hosts = world.all_gather(socket.gethostname())
+        device = self._device_with_space(size, hosts.count(socket.gethostname()))
+        receivers = [rank for rank, has_space in enumerate(world.all_gather(device is not None)) if has_space]
+        boxes: list[transfer.Boxes] = [dict.fromkeys(receivers, ()) for _ in entries]
         whole = transfer.scatter(world, source, entries, boxes, lambda name: transfer.item_of(state, name))  # type: ignore[arg-type]
-        if room is None and state:
-            self.become(state)  # So the weights are not lost, even without a directory.
+        if device is None and state:
+            self.load_whole(state)  # So the weights are not lost, even without a directory.
         else:
-            self._take_whole(room, whole)
+            self._take_whole(device, whole)
 
     def _take_whole(self, device: torch.device | None, state: SharedState) -> None:
-        self._let_go()
-        inventory, self.is_whole = self._replica.inventory, True
+        self._release()
+        inventory = self._replica.inventory
+        self.is_whole = True
         for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False):
             value = state.weights[entry.name] if device else torch.empty_like(parameter)
             assign(parameter, value.to(device or "meta"))
@@ -200,12 +209,13 @@ class ShardedState:
         self._layout.model.to(device)
         self._replica.load_optimizers(state.optimizers)
 
-    def _room_for(self, size: int, sharers: int) -> torch.device | None:
+    def _device_with_space(self, size: int, workers_here: int) -> torch.device | None:
+        """Where `size` bytes fit, if that many workers of this host each need them; None if nowhere."""
         free = psutil.virtual_memory().available
         limit = _CGROUP / "memory.max"  # A container's is below the machine's.
         if limit.exists() and (text := limit.read_text().strip()).isdecimal():
-            free = min(free, int(text) - sharers * psutil.Process().memory_info().rss)
-        if size * sharers > 0.8 * free:
+            free = min(free, int(text) - workers_here * psutil.Process().memory_info().rss)
+        if size * workers_here > 0.8 * free:
             return None
         if self._device.type == "cuda" and not self._layout.offload:
             torch.cuda.empty_cache()

@@ -30,7 +30,10 @@ class _WeightHolder(nn.Module):
 
 
 class ShardedModule(Uncopyable):
-    """One module's part. It is made before the weights arrive, from their shapes before sharding."""
+    """Runs one module on weights that FSDP2 gathers for each pass. `LocalShards` has one for each sharded module.
+
+    It is made from the shapes that the weights have before sharding.
+    """
 
     def __init__(
         self,
@@ -38,36 +41,38 @@ class ShardedModule(Uncopyable):
         shapes: dict[Tensor, tuple[int, ...]],
         mesh: DeviceMesh,
         offload: bool,
-        gate: Callable[[], None],
-        new: Overrides,
+        barrier: Callable[[], None],
+        overrides: Overrides,
     ) -> None:
-        self._own, self._replicas, self._gate = list(shapes), mesh.size(), gate
-        self._places = [
+        self._own = list(shapes)
+        self._replicas = mesh.size()
+        self._barrier = barrier
+        self._sites = [
             (owner, attribute, next(number for number, own in enumerate(self._own) if own is parameter))
             for owner in module.modules()
             for attribute, parameter in owner.named_parameters(recurse=False)
             if parameter in shapes
         ]
-        self._lent = Overrides()
+        self._substitutes = Overrides()
         self._may_skip = any(isinstance(inner, nn.ModuleList | nn.ModuleDict) for inner in module.modules())
         weights = [
             nn.Parameter(torch.empty(shape, dtype=own.dtype, device="meta"), own.requires_grad)
             for own, shape in shapes.items()
         ]
-        self._holder: Any = _WeightHolder(weights)
+        self.holder: Any = _WeightHolder(weights)
         on_cpu = offload or mesh.device_type == "cpu"
         policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
-        fully_shard(self._holder, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
-        # So none is fetched ahead: one that no backward pass reached would keep those weights for the next step.
-        self._holder.set_modules_to_backward_prefetch([self._holder])  # type: ignore[operator]
-        self._holder.to_empty(device="cpu" if on_cpu else mesh.device_type)
-        self._shards: list[Any] = list(self._holder.parameters())
-        new.wrap(module, self._call)
+        fully_shard(self.holder, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
+        # So none is prefetched: one that no backward pass reached would keep those weights for the next step.
+        self.holder.set_modules_to_backward_prefetch([self.holder])  # type: ignore[operator]
+        self.holder.to_empty(device="cpu" if on_cpu else mesh.device_type)
+        self._shards: list[Any] = list(self.holder.parameters())
+        overrides.wrap(module, self._call)
 
     @staticmethod
     def share_buffers(shards: list["ShardedModule"]) -> None:
-        """Otherwise each keeps its whole gradient until the backward pass ends: a copy of the model in all."""
-        share_comm_ctx([shard._holder for shard in shards])
+        """Makes them share FSDP2's buffers. Otherwise each keeps its whole gradient until the backward pass ends."""
+        share_comm_ctx([shard.holder for shard in shards])
 
     @torch.no_grad()
     def take_weights(self) -> None:
@@ -80,7 +85,7 @@ class ShardedModule(Uncopyable):
 
     def take_gradients(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter with the sum over replicas of its shard's gradient."""
-        self.rest()
+        self.restore_parameters()
         found = []
         for own, shard in zip(self._own, self._shards, strict=True):
             if shard.grad is not None:
@@ -89,6 +94,7 @@ class ShardedModule(Uncopyable):
         return found
 
     def clear_gradients(self) -> None:
+        """Drops the gradients that FSDP2 has accumulated."""
         for shard in self._shards:
             shard.grad = None
 
@@ -97,17 +103,17 @@ class ShardedModule(Uncopyable):
         """The parameters that get a gradient of zeros when they are not used."""
         return self._own if self._may_skip else []
 
-    def rest(self) -> None:
+    def restore_parameters(self) -> None:
         """The module shows its own parameters again."""
-        self._lent.undo()
+        self._substitutes.undo()
 
     def _call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._gate()
+        self._barrier()
         for own, shard in zip(self._own, self._shards, strict=True):
             if shard.requires_grad != own.requires_grad:
                 shard.requires_grad_(own.requires_grad)
         outputs = through(
-            lambda run, *tensors: self._holder(partial(self._run, run), *tensors), forward, *args, **kwargs
+            lambda run, *tensors: self.holder(partial(self._run, run), *tensors), forward, *args, **kwargs
         )
         for leaf in leaves(outputs):
             if not isinstance(leaf, Tensor) and any(
@@ -123,13 +129,13 @@ class ShardedModule(Uncopyable):
         def before_backward(_: Tensor) -> None:
             if torch.is_grad_enabled():
                 raise UsageError("FSDP2 takes no second derivative, as a gradient penalty needs. Use `split` instead.")
-            self._lend(weights)  # Layers inside may be computed again.
+            self._substitute(weights)  # Layers inside may be computed again.
 
-        self._lend(weights)
+        self._substitute(weights)
         try:
             outputs = list(run(*tensors))
         finally:
-            self.rest()
+            self.restore_parameters()
         for number, output in enumerate(outputs):
             if not (output.requires_grad and torch.is_grad_enabled()):
                 continue
@@ -141,7 +147,7 @@ class ShardedModule(Uncopyable):
             outputs[number] = output
         return tuple(outputs)
 
-    def _lend(self, weights: list[Tensor]) -> None:
-        self._lent.undo()
-        for owner, attribute, number in self._places:
-            self._lent.set(owner, attribute, weights[number])
+    def _substitute(self, weights: list[Tensor]) -> None:
+        self._substitutes.undo()
+        for owner, attribute, number in self._sites:
+            self._substitutes.set(owner, attribute, weights[number])

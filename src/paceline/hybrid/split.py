@@ -1,7 +1,7 @@
 """Cuts layers across a group of workers, each of which keeps its own examples.
 
-A split layer trades examples for weights: it computes its part for everyone's examples, and all else
-runs on a worker's own. So no work is done twice, and the code between the layers needs no change.
+A split layer computes its part of the output for the whole group's examples, and all else runs
+on a worker's own. So no work is done twice, and the code between the layers needs no change.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from paceline.errors import UsageError
 from paceline.hybrid import experts
-from paceline.hybrid.columns import Columns, Spread, gathered, spread_of
+from paceline.hybrid.columns import Columns, LocalColumns, gathered, local_columns
 from paceline.hybrid.exchanges import Peers, starts, widths
 from paceline.hybrid.guards import piece
 from paceline.hybrid.modules import Named, Overrides
@@ -23,6 +23,8 @@ from paceline.hybrid.modules import Named, Overrides
 
 @dataclass
 class Splits:
+    """How the layers named in `split` are cut, and the changes that make them run that way. `Layout` holds it."""
+
     axes: dict[Tensor, int] = field(default_factory=dict)
     """The axis along which a parameter is cut."""
     owners: dict[Tensor, int] = field(default_factory=dict)
@@ -32,12 +34,15 @@ class Splits:
     """Modules that have to stay on one stage."""
 
     def apply(self, peers: Peers, overrides: Overrides) -> None:
+        """Replaces the forward passes of the split layers, until `overrides` is undone."""
         for change in self.changes:
             change(peers, overrides)
 
 
 def plan(model: nn.Module, chosen: Named, parts: int) -> Splits:
-    splits, done = Splits(), set[nn.Module]()
+    """Decides how to cut the linear layers, embeddings, attention and experts inside `chosen`. It changes nothing."""
+    splits = Splits()
+    done = set[nn.Module]()
     users: dict[Tensor, Named] = {}
     for name, module in model.named_modules():
         for parameter in module.parameters(recurse=False):
@@ -49,8 +54,8 @@ def plan(model: nn.Module, chosen: Named, parts: int) -> Splits:
         if _cut_experts(splits, model, name, module, parts) or _cut_attention(splits, module, parts):
             done.update(module.modules())
         elif _is_linear(module) or _is_embedding(module):
-            sharers = users.get(module.weight, {name: module})  # type: ignore[arg-type]
-            tied = [layer for layer in sharers.values() if _is_linear(layer) or _is_embedding(layer)]
+            layers_of_weight = users.get(module.weight, {name: module})  # type: ignore[arg-type]
+            tied = [layer for layer in layers_of_weight.values() if _is_linear(layer) or _is_embedding(layer)]
             if _cut_layers(splits, tied, parts):
                 done.update(tied)
         else:
@@ -104,8 +109,10 @@ def _cut_layers(splits: Splits, layers: list[nn.Module], parts: int) -> bool:
     return True
 
 
-def _replace(layer: nn.Module, forward: Callable[..., Any], sizes: list[int], peers: Peers, new: Overrides) -> None:
-    new.set(layer, "forward", partial(forward, layer, peers, sizes))
+def _replace(
+    layer: nn.Module, forward: Callable[..., Any], sizes: list[int], peers: Peers, overrides: Overrides
+) -> None:
+    overrides.set(layer, "forward", partial(forward, layer, peers, sizes))
 
 
 def _weight(layer: Any) -> Any:
@@ -118,18 +125,18 @@ def _by_columns(layer: Any, peers: Peers, sizes: list[int], input: Tensor) -> Te
     counts = peers.counts(len(own))
     block = F.linear(peers.gather(own, counts), _weight(layer), piece(layer.bias))
     rows = torch.arange(len(own), device=own.device).view(input.shape[:-1])
-    return Columns.of(Spread(peers, block, counts, sizes, rows))
+    return Columns.of(LocalColumns(peers, block, counts, sizes, rows))
 
 
 def _by_rows(layer: Any, peers: Peers, sizes: list[int], input: Tensor) -> Tensor:
-    spread = spread_of(input)
-    if spread and spread.is_whole and spread.columns == sizes:
-        block, counts = spread.block, spread.counts
+    local = local_columns(input)
+    if local and local.is_whole and local.columns == sizes:
+        block, counts = local.block, local.counts
     else:
         own = gathered(input).reshape(-1, input.size(-1))
         counts = peers.counts(len(own))
         block = peers.to_columns(own, counts, sizes)
-    terms = peers.deliver(F.linear(block, _weight(layer)), counts)
+    terms = peers.scatter_rows(F.linear(block, _weight(layer)), counts)
     output = terms.sum(0, dtype=terms.dtype).view(*input.shape[:-1], terms.size(-1))
     return output if layer.bias is None else output + layer.bias.to(output.dtype)
 
@@ -167,7 +174,7 @@ def _cut_attention(splits: Splits, module: nn.Module, parts: int) -> bool:
         finally:
             joined.undo()
 
-    splits.changes.append(lambda peers, new: new.wrap(module, partial(with_whole_weights, peers)))
+    splits.changes.append(lambda peers, overrides: overrides.wrap(module, partial(with_whole_weights, peers)))
     return True
 
 
@@ -180,7 +187,7 @@ def _cut_experts(splits: Splits, model: nn.Module, name: str, module: nn.Module,
         for expert, owner in zip(members, experts.owners(len(members), parts), strict=True):
             splits.owners |= dict.fromkeys(expert.parameters(), owner)
         splits.whole.add(router)
-        splits.changes.append(partial(experts.Listed, name, model.get_submodule(router), members))
+        splits.changes.append(partial(experts.ExpertList, name, model.get_submodule(router), members))
         return True
     stacked = list(module.parameters(recurse=False))
     if stacked and all(p.dim() > 1 and len(p) == getattr(module, "num_experts", 0) >= parts for p in stacked):

@@ -19,29 +19,31 @@ from paceline.hybrid.columns import gathered
 from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.meta_init import blank
 from paceline.hybrid.modules import Named, Overrides, Uncopyable, has_weights
-from paceline.hybrid.wire import Hollow
+from paceline.hybrid.wire import ShapeOnly
 from paceline.hybrid.world import Sending, World, finish
 
 
 def schedule(kind: str, later_stages: int, count: int) -> Iterator[tuple[bool, int]]:
-    """Whether each turn is a forward pass, and its micro-batch.
+    """A stage's passes in order: whether each is a forward pass, and its micro-batch.
 
-    GPipe (Huang et al., 2019) does all forward passes first. 1F1B (Narayanan et al., 2021) takes as
-    long, and keeps the activations of no more micro-batches than there are stages left.
+    GPipe (Huang et al., 2019) does all forward passes first. 1F1B (Narayanan et al., 2021) takes as long, and keeps
+    the activations of no more micro-batches than there are stages left.
     """
-    ahead = count if kind == "gpipe" else min(count, later_stages)
-    for turn in range(count + ahead):
-        if turn < count:
-            yield True, turn
-        if turn >= ahead:
-            yield False, turn - ahead
+    warmup = count if kind == "gpipe" else min(count, later_stages)
+    for tick in range(count + warmup):
+        if tick < count:
+            yield True, tick
+        if tick >= warmup:
+            yield False, tick - warmup
 
 
 @dataclass
 class StagePass:
+    """What a stage keeps of one micro-batch between its forward and its backward pass."""
+
     seed: int
     outputs: list[Any] = field(default_factory=list)
-    """Of each call so far, with hollow tensors where no later stage needs the values."""
+    """Of each block call so far; only the shapes where no later stage needs the values."""
     calls: int = 0
     received: list[Tensor] = field(default_factory=list)
     sent: list[Tensor] = field(default_factory=list)
@@ -53,12 +55,18 @@ class _EndOfStage(Exception):
 
 
 class Stage(Uncopyable):
+    """This worker's stage of a pipeline. It wraps every block of the model, and the runner calls it for each pass."""
+
     def __init__(self, world: World, ranks: tuple[int, ...], cuts: Cuts, blocks: Named, overrides: Overrides) -> None:
-        self.ranks, self.number = ranks, ranks.index(world.rank)
+        self.ranks = ranks
+        self.number = ranks.index(world.rank)
         self.is_last = self.number == len(ranks) - 1
-        self._world, self._cuts, self._own = world, cuts, cuts.calls_of(self.number)
+        self._world = world
+        self._cuts = cuts
+        self._own = cuts.calls_of(self.number)
         # On NCCL a send holds up a later receive in the same group.
-        self._onward, self._back = world.groups.subgroup(ranks), world.groups.subgroup(ranks, "back")
+        self._forward_group = world.groups.subgroup(ranks)
+        self._backward_group = world.groups.subgroup(ranks, "backward")
         self._pass: StagePass | None = None
         self._is_training = self._is_inside = False
         self._returning: Sending = []
@@ -66,52 +74,56 @@ class Stage(Uncopyable):
             overrides.wrap(module, partial(self._call, name, has_weights(module)))
 
     def forward(self, run: Callable[[], Any], seed: int) -> tuple[StagePass, Any]:
-        """The model's outputs on the last stage; None on the others."""
-        work, result = StagePass(seed), None
+        """Runs this stage's part of `run`. Gives the pass for `backward`, and on the last stage the model's outputs."""
+        work = StagePass(seed)
+        result = None
         if self.number:
-            work.outputs = list(self._world.receive(self.ranks[self.number - 1], self._onward))
+            work.outputs = list(self._world.receive(self.ranks[self.number - 1], self._forward_group))
             work.received = [tensor for tensor in batch.tensors(tuple(work.outputs)) if tensor.requires_grad]
         try:
             result = self._run(run, work, training=True)
             if not self.is_last or work.calls < len(self._cuts.calls):
-                raise self._off_course("ended", work.calls)
+                raise self._order_error("ended", work.calls)
         except _EndOfStage:
             needed = self._cuts.crossing[self.number + 1]
-            message = tuple(value if call in needed else _hollow(value) for call, value in enumerate(work.outputs))
+            message = tuple(value if call in needed else _shapes_only(value) for call, value in enumerate(work.outputs))
             work.sent = [tensor for tensor in batch.tensors(message) if tensor.requires_grad]
-            work.sending = self._world.start_send(message, self.ranks[self.number + 1], self._onward)
+            work.sending = self._world.start_send(message, self.ranks[self.number + 1], self._forward_group)
         work.outputs = []
         return work, result
 
     def backward(self, work: StagePass) -> None:
-        """On the last stage, call it after the loss's own backward pass."""
+        """Backpropagates from the next stage to the previous one. The last stage calls it after the loss's backward."""
         if not self.is_last:
-            gradients = self._world.receive(self.ranks[self.number + 1], self._back)
+            gradients = self._world.receive(self.ranks[self.number + 1], self._backward_group)
             finish(work.sending)
             pairs = [(t, g.to(t.device)) for t, g in zip(work.sent, gradients, strict=True) if g is not None]
             if pairs:
                 torch.autograd.backward(*zip(*pairs, strict=True))
         if self.number:
             gradients = tuple(tensor.grad for tensor in work.received)
-            self._returning += self._world.start_send(gradients, self.ranks[self.number - 1], self._back)
+            self._returning += self._world.start_send(gradients, self.ranks[self.number - 1], self._backward_group)
 
     def drain(self) -> None:
+        """Waits until all gradients have been sent to the previous stage."""
         finish(self._returning)
         self._returning = []
 
     def infer(self, run: Callable[[], Any], seed: int) -> Any:
-        """All stages get every block's output, so this suits any code that calls the blocks."""
+        """Runs `run` without training. All stages get every block's output, so any code may call the blocks."""
         return self._run(run, StagePass(seed), training=False)
 
     def _run(self, run: Callable[[], Any], work: StagePass, training: bool) -> Any:
         device = self._world.device
-        self._pass, self._is_training = work, training
+        self._pass = work
+        self._is_training = training
         try:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 self._reseed(work)
                 return run()
         finally:
-            self._pass, self._is_inside = None, False
+            self._pass = None
+            self._is_inside = False
 
     def _call(self, name: str, has_weights: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         work = self._pass
@@ -132,11 +144,9 @@ class Stage(Uncopyable):
         if self._is_training:
             outputs = self._in_training(name, work, compute)
         elif has_weights:
-            source = self.ranks[self._cuts.runners[name]]
-            outputs = self._world.broadcast(
-                gathered(compute()) if source == self._world.rank else None, source, self.ranks
-            )
-            outputs = batch.to_device(outputs, self._world.device, torch.float32)
+            source = self.ranks[self._cuts.block_stages[name]]
+            own = gathered(compute()) if source == self._world.rank else None
+            outputs = batch.to_device(self._world.broadcast(own, source, self.ranks), self._world.device, torch.float32)
         else:
             outputs = compute()
         work.calls += 1
@@ -146,7 +156,7 @@ class Stage(Uncopyable):
     def _in_training(self, name: str, work: StagePass, compute: Callable[[], Any]) -> Any:
         number = work.calls
         if self._cuts.calls[number : number + 1] != [name]:
-            raise self._off_course(f"called {name}", number)
+            raise self._order_error(f"called {name}", number)
         if number >= self._own.stop:
             raise _EndOfStage
         if number >= self._own.start:
@@ -154,14 +164,14 @@ class Stage(Uncopyable):
             if self.is_last:
                 return outputs
             if number not in self._cuts.crossing[self.number + 1]:
-                work.outputs.append(_hollow(outputs))
+                work.outputs.append(_shapes_only(outputs))
                 return outputs
             work.outputs.append(gathered(outputs))
         return map_leaves(self._copied, work.outputs[number])
 
     def _copied(self, leaf: Any) -> Any:
         """The code between the blocks runs on every stage, and may change its tensors in place."""
-        if isinstance(leaf, Hollow):
+        if isinstance(leaf, ShapeOnly):
             return blank(leaf.shape, leaf.dtype, self._world.device).clone()
         return leaf.to(self._world.device, copy=True) if isinstance(leaf, Tensor) else leaf
 
@@ -171,7 +181,7 @@ class Stage(Uncopyable):
         if self._world.device.type == "cuda":
             torch.cuda.manual_seed(work.seed + work.calls)
 
-    def _off_course(self, what: str, number: int) -> UsageError:
+    def _order_error(self, what: str, number: int) -> UsageError:
         expected = f"called {self._cuts.calls[number]}" if number < len(self._cuts.calls) else "ended"
         return UsageError(
             f"The forward pass {what} where that of the first batch {expected}. A pipeline needs the same blocks in "
@@ -179,5 +189,7 @@ class Stage(Uncopyable):
         )
 
 
-def _hollow(value: Any) -> Any:
-    return map_leaves(lambda leaf: Hollow(tuple(leaf.shape), leaf.dtype) if isinstance(leaf, Tensor) else leaf, value)
+def _shapes_only(value: Any) -> Any:
+    return map_leaves(
+        lambda leaf: ShapeOnly(tuple(leaf.shape), leaf.dtype) if isinstance(leaf, Tensor) else leaf, value
+    )

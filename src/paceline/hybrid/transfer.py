@@ -27,7 +27,7 @@ _SPOOLED_FROM = 1 << 20
 
 
 def item_of(state: SharedState, name: str) -> Item:
-    """Sparse state, such as SGD's momentum for an embedding, becomes dense, so that it can be cut."""
+    """One tensor with its optimizer state. Sparse state, such as an embedding's momentum, becomes dense, to be cut."""
     states = tuple(states.get(name) for states in state.optimizers)
     return state.weights[name], map_leaves(lambda leaf: leaf.to_dense() if isinstance(leaf, Tensor) else leaf, states)
 
@@ -35,7 +35,7 @@ def item_of(state: SharedState, name: str) -> Item:
 def scatter(
     world: World, source: int, entries: Sequence[Entry], boxes: Sequence[Boxes], whole: Callable[[str], Item]
 ) -> SharedState:
-    """This worker's pieces, on the CPU. Only the source calls `whole`."""
+    """Sends each rank its box of each tensor, and gives this worker's, on the CPU. Only the source calls `whole`."""
     own = SharedState({}, [])
     for entry, wanted in zip(entries, boxes, strict=True):
         if world.rank == source:
@@ -54,7 +54,7 @@ def scatter(
 def gather(
     world: World, target: int, entries: Sequence[Entry], boxes: Sequence[Boxes], piece: Callable[[str], Item]
 ) -> SharedState:
-    """Empty but on the target. `boxes` has one holder for each piece."""
+    """Joins the pieces on `target`; the others get an empty state. `boxes` has one holder for each piece."""
     state = SharedState({}, [])
     for entry, holders in zip(entries, boxes, strict=True):
         if world.rank == target:

@@ -16,7 +16,7 @@ from paceline.tensors import tree
 _PLAIN = (str, bytes, int, float, type(None), list, tuple, torch.dtype, torch.device)
 
 
-class Hollow(Struct):
+class ShapeOnly(Struct):
     """A tensor of which only the shape travels. It is no dataclass, as those count as containers."""
 
     shape: tuple[int, ...]
@@ -24,17 +24,21 @@ class Hollow(Struct):
 
 
 def is_data(value: Any) -> bool:
+    """Whether it has only tensors and plain values, and so can be sent without loss."""
     return all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves(value))
 
 
-class Wire:
-    """A message names no code: a container keeps its class only where this process has seen that class itself."""
+class ValueCodec:
+    """Takes nested values apart into a header and tensors, and rebuilds them, for `World`.
+
+    A message names no code: a container keeps its class only where this process has seen that class itself.
+    """
 
     def __init__(self) -> None:
         self._classes: dict[str, Any] = {}
 
     def describe(self, value: Any) -> tuple[bytes, list[Tensor]]:
-        """What is not data, such as a cache of attention keys, becomes None."""
+        """The header and the tensors. What is not data, such as a cache of attention keys, becomes None."""
         tensors: list[Tensor] = []
         return tree.dumps(self._node(value, tensors)), tensors
 
@@ -44,10 +48,10 @@ class Wire:
         return self._value(tree.loads(header), device, tensors), tensors
 
     def _node(self, value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
-        if isinstance(value, Hollow):
-            return "hollow", value.shape, value.dtype
+        if isinstance(value, ShapeOnly):
+            return "shape", value.shape, value.dtype
         if isinstance(value, LogitSummary):
-            return "verdict", tuple(value.shape), value.dtype, value.top
+            return "summary", tuple(value.shape), value.dtype, value.top
         if isinstance(value, PackedSequence):
             return "packed", (
                 "container",
@@ -74,9 +78,9 @@ class Wire:
 
     def _value(self, node: tuple[Any, ...], device: torch.device, tensors: list[Tensor]) -> Any:
         match node:
-            case ("hollow", shape, dtype):
-                return Hollow(shape, dtype)
-            case ("verdict", shape, dtype, top):
+            case ("shape", shape, dtype):
+                return ShapeOnly(shape, dtype)
+            case ("summary", shape, dtype, top):
                 return LogitSummary.of(shape, dtype, top.to(device))
             case ("packed", parts):
                 return PackedSequence(*self._value(parts, device, tensors))

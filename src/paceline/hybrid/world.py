@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.collective.default_group import DefaultGroup
-from paceline.hybrid.wire import Wire
+from paceline.hybrid.wire import ValueCodec
 from paceline.tensors import tree
 
 Sending = list[tuple[Any, Tensor]]
@@ -20,15 +20,16 @@ class World:
 
     def __init__(self, groups: DefaultGroup, device: torch.device) -> None:
         self.groups = groups
-        self.rank, self.size = groups.rank, groups.size
+        self.rank = groups.rank
+        self.size = groups.size
         self.device = device
-        self.wire = Wire()
+        self.codec = ValueCodec()
         self.sent = 0
         """Bytes of tensors in values. `groups` counts those of collectives."""
 
     def start_send(self, value: Any, to: int, group: Any = None) -> Sending:
         """Sends the header's length, the header and then each tensor, without waiting. See `finish`."""
-        header, tensors = self.wire.describe(value)
+        header, tensors = self.codec.describe(value)
         parts = [torch.tensor([len(header)]), torch.frombuffer(bytearray(header), dtype=torch.uint8)]
         parts += [tree.bytes_of(each.detach().to(self.groups.device).contiguous()) for each in tensors if each.numel()]
         self.sent += sum(part.nbytes for part in parts[2:])
@@ -44,7 +45,7 @@ class World:
         dist.recv(length, source, group)
         header = torch.empty(int(length), dtype=torch.uint8)
         dist.recv(header, source, group)
-        value, tensors = self.wire.build(header.numpy().tobytes(), self.groups.device)
+        value, tensors = self.codec.build(header.numpy().tobytes(), self.groups.device)
         for tensor in tensors:
             if tensor.numel():
                 dist.recv(tree.bytes_of(tensor.detach()), source, group)

@@ -8,17 +8,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from paceline.data.nesting import map_leaves
-from paceline.hybrid.columns import Columns, Spread, gathered, spread_of
+from paceline.hybrid.columns import Columns, LocalColumns, gathered, local_columns
 
 
 def through(wrapper: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls `wrapper(run, *tensors)` for `forward`. It sees the tensors that carry gradients, and no stand-ins."""
-    inputs, with_inputs = _taken_out((args, kwargs))
+    """Calls `forward` as `wrapper(run, *tensors)`. The wrapper sees only flat, plain tensors, in and out."""
+    inputs, with_inputs = _extract_tensors((args, kwargs))
     with_outputs: list[Callable[..., Any]] = []
 
     def run(*tensors: Tensor) -> tuple[Tensor, ...]:
         own_args, own_kwargs = with_inputs(*tensors)
-        outputs, put_back = _taken_out(forward(*own_args, **own_kwargs))
+        outputs, put_back = _extract_tensors(forward(*own_args, **own_kwargs))
         with_outputs.append(put_back)
         return tuple(outputs)
 
@@ -26,21 +26,21 @@ def through(wrapper: Callable[..., Any], forward: Callable[..., Any], *args: Any
     return with_outputs.pop()(*results)
 
 
-class _Gap:
+class _Slot:
     """Where a tensor was. It keeps none alive."""
 
     def __init__(self, leaf: Tensor | PackedSequence) -> None:
         self._packing = leaf[1:] if isinstance(leaf, PackedSequence) else None
-        spread = spread_of(leaf) if isinstance(leaf, Tensor) else None
-        self._spread: Spread | None = spread and replace(spread, block=spread.rows)
+        local = local_columns(leaf) if isinstance(leaf, Tensor) else None
+        self._local: LocalColumns | None = local and replace(local, block=local.rows)
 
     def filled(self, tensor: Tensor) -> Any:
         if self._packing:
             return PackedSequence(tensor, *self._packing)
-        return Columns.of(replace(self._spread, block=tensor)) if self._spread else tensor
+        return Columns.of(replace(self._local, block=tensor)) if self._local else tensor
 
 
-def _taken_out(value: Any) -> tuple[list[Tensor], Callable[..., Any]]:
+def _extract_tensors(value: Any) -> tuple[list[Tensor], Callable[..., Any]]:
     """Its tensors, and what puts others in their places."""
     tensors: list[Tensor] = []
 
@@ -48,14 +48,14 @@ def _taken_out(value: Any) -> tuple[list[Tensor], Callable[..., Any]]:
         if isinstance(leaf, PackedSequence):
             tensors.append(leaf.data)
         elif isinstance(leaf, Tensor):
-            tensors.append(spread.block if (spread := spread_of(leaf)) else gathered(leaf))
+            tensors.append(local.block if (local := local_columns(leaf)) else gathered(leaf))
         else:
             return leaf
-        return _Gap(leaf)
+        return _Slot(leaf)
 
     def put_back(*others: Tensor) -> Any:
         following = iter(others)
-        return map_leaves(lambda leaf: leaf.filled(next(following)) if isinstance(leaf, _Gap) else leaf, outline)
+        return map_leaves(lambda leaf: leaf.filled(next(following)) if isinstance(leaf, _Slot) else leaf, structure)
 
-    outline = map_leaves(take, value)
+    structure = map_leaves(take, value)
     return tensors, put_back

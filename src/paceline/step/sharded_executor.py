@@ -40,7 +40,7 @@ class ShardedExecutor(Executor):
         return batch.join([outputs for _, _, outputs in results])
 
     def backward(self, gradient: Gradient, loss: Tensor, weight: float, terms: int = 1, is_last: bool = True) -> None:
-        self._runner.back(loss, weight, self._call(gradient, 1))
+        self._runner.backward(loss, weight, self._call(gradient, 1))
         _count(gradient, loss.item(), weight)
 
     def finish(self, gradient: Gradient) -> None:
