@@ -1,4 +1,4 @@
-"""Sums that are made ahead of their order, in shared memory or during the backward pass; and slices sized by speed."""
+"""Speculative all-reduces, in shared memory or during the backward pass; and slices sized by speed."""
 
 from functools import partial
 from itertools import groupby
@@ -31,7 +31,7 @@ def job(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_sum_ahead_of_its_order_equals_plain_pytorch_whatever_goes_wrong(job, case):
+def test_a_speculative_sum_equals_plain_pytorch_whatever_goes_wrong(job, case):
     options = {name: value for name, value in CASES[case].items() if name != "fails_at"}
     (first, _), (second, about) = job.results(case, warning="counts as skipped" if "skipped" in options else None)
     assert_close([first, second], [sums.plain(**options)] * 2, atol=1e-10, rtol=1e-10)

@@ -22,7 +22,9 @@ pytestmark = pytest.mark.timeout(400)
 close = partial(assert_close, atol=1e-5, rtol=1e-5)
 PLANS = {"stages": Hybrid(stages=2), "split": Hybrid(split="head"), "shard": Hybrid(shard=True)}
 HALVES = {"bf16": Hybrid(split=("blocks", "head")), "fp16": Hybrid(stages=2)}
-ONE_OF_A_KIND = "traffic moving births warm_birth meta_pipeline statistics not_finite too_large listeners refusals"
+ONE_OF_A_KIND = (
+    "traffic moving meta_inits warm_meta_init meta_pipeline statistics not_finite too_large listeners refusals"
+)
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +116,7 @@ def test_a_checkpoint_moves_between_layouts_and_to_other_strategies(job):
 
 def test_a_meta_model_gets_its_own_initializers_values_under_every_layout(job):
     ordinary = models.gpt2().state_dict()
-    for first, *others in job.results("births"):
+    for first, *others in job.results("meta_inits"):
         for other in [first, *others]:
             close([other["first"], other["weights"]], [first["first"]] * 2, atol=0, rtol=0)
             assert {state["sum"].unique().item() for state in other["optimizer"].values()} == {0.5}
@@ -124,7 +126,7 @@ def test_a_meta_model_gets_its_own_initializers_values_under_every_layout(job):
 
 
 def test_a_meta_model_is_warm_started_and_the_rest_initialized(job):
-    for warm, fresh in job.results("warm_birth"):
+    for warm, fresh in job.results("warm_meta_init"):
         expected = dict(prepared("tower")[0].state_dict()) | {k: v for k, v in fresh["first"].items() if "head" in k}
         expected["stem.weight"][0] = fresh["first"]["stem.weight"][0]
         close(warm["weights"], expected, atol=0, rtol=0)
@@ -240,9 +242,9 @@ def test_recomputing_keeps_fewer_activations_and_the_same_dropout():
 
 @pytest.mark.parametrize(("kind", "most"), [("1f1b", 3), ("gpipe", 8)])
 def test_a_schedule_bounds_the_micro_batches_in_flight(kind, most):
-    turns = list(schedule(kind, 2, 8))
-    assert [n for forward, n in turns if forward] == [n for forward, n in turns if not forward] == list(range(8))
-    assert torch.tensor([1 if forward else -1 for forward, _ in turns]).cumsum(0).max() == most
+    passes = list(schedule(kind, 2, 8))
+    assert [n for forward, n in passes if forward] == [n for forward, n in passes if not forward] == list(range(8))
+    assert torch.tensor([1 if forward else -1 for forward, _ in passes]).cumsum(0).max() == most
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ class ExpertList:
         self._owners = owners(len(experts), peers.size)
         self._forwards = [expert.forward for expert in experts]
         linears = [module for module in experts[0].modules() if isinstance(module, nn.Linear)]
-        # A gated expert may list its output layer in the middle, so look for the way back to the input's width.
+        # A gated expert may list its output layer in the middle, so look for a layer with the input's width.
         sizes = [linear.out_features for linear in linears]
         self._width = None if not linears or linears[0].in_features in sizes else sizes[-1]
         self._calls: list[tuple[int, Tensor]] = []

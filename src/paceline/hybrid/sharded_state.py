@@ -2,7 +2,7 @@
 
 import socket
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -145,13 +145,13 @@ class ShardedState:
         with self.shards.guards.disabled() if self.shards else nullcontext():
             return self._replica.export(with_optimizers, copy=False)
 
-    def _whole_boxes(self, ranks: range) -> list[transfer.Boxes]:
+    def _whole_boxes(self, ranks: Sequence[int]) -> list[transfer.Boxes]:
         return [dict.fromkeys(ranks, ()) for _ in self._replica.inventory.entries]
 
     def _on_gather(self, order: RunCollective, callers: Callers, own: None) -> SharedState:
         ((target, with_optimizers),) = callers.items()
         inventory = self._replica.inventory
-        boxes = self._whole_boxes(range(_CHIEF + 1))
+        boxes = self._whole_boxes([_CHIEF])
         pieces = self._pieces(with_optimizers)
         if self.shards:
             boxes[: len(inventory.parameters)] = self.shards.boxes(once=True)
@@ -183,7 +183,7 @@ class ShardedState:
         hosts = world.all_gather(socket.gethostname())
         device = self._device_with_space(size, hosts.count(socket.gethostname()))
         receivers = [rank for rank, has_space in enumerate(world.all_gather(device is not None)) if has_space]
-        boxes: list[transfer.Boxes] = [dict.fromkeys(receivers, ()) for _ in entries]
+        boxes = self._whole_boxes(receivers)
         whole = transfer.scatter(world, source, entries, boxes, lambda name: transfer.item_of(state, name))  # type: ignore[arg-type]
         if device is None and state:
             self.load_whole(state)  # So the weights are not lost, even without a directory.

@@ -89,7 +89,7 @@ def moving(worker):
     return state_of(model, optimizer) | {"step": session.global_step}
 
 
-def born(worker, build, strategy, warm_start=None):
+def from_meta(worker, build, strategy, warm_start=None):
     with torch.device("meta"):
         model = build()
     optimizer = torch.optim.Adagrad(model.parameters(), 0.1, initial_accumulator_value=0.5)
@@ -98,17 +98,17 @@ def born(worker, build, strategy, warm_start=None):
     return {"first": first} | state_of(model, optimizer)
 
 
-def births(worker):
+def meta_inits(worker):
     plans = [Hybrid(), Hybrid(stages=2), Hybrid(split=("*.mlp", "lm_head")), Hybrid(shard=True)]
-    return [born(worker, models.gpt2, plan) for plan in plans]
+    return [from_meta(worker, models.gpt2, plan) for plan in plans]
 
 
-def warm_birth(worker):
+def warm_meta_init(worker):
     """The head is missing from the file, and one row of the stem stays fresh."""
     path = worker.folder / f"start-{worker.index}.safetensors"
     save_file({k: v for k, v in prepared("tower")[0].state_dict().items() if not k.startswith("head")}, path)
     start = paceline.WarmStart(path, rows={"stem.weight": [-1, *range(1, 12)]})
-    return [born(worker, models.Tower, Hybrid(shard=True), warm_start) for warm_start in (start, None)]
+    return [from_meta(worker, models.Tower, Hybrid(shard=True), warm_start) for warm_start in (start, None)]
 
 
 def meta_pipeline(worker):
