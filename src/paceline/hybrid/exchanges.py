@@ -1,90 +1,91 @@
-"""What the workers of a split group trade, with gradients. Each has examples of its own, in any number."""
+"""Differentiable all-to-all exchanges within a split group, whose workers may each have any number of examples."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from paceline.hybrid.world import World
+from paceline.collective.default_group import DefaultGroup, Ranks
 
 
 def widths(total: int, parts: int) -> list[int]:
+    """The sizes of `parts` even parts of `total`, the larger ones first."""
     return [(total + parts - 1 - part) // parts for part in range(parts)]
 
 
 def starts(sizes: Sequence[int]) -> list[int]:
+    """Where each part begins, if parts of these sizes lie end to end."""
     return [0, *accumulate(sizes)][:-1]
 
 
 class Peers:
-    def __init__(self, world: "World", ranks: tuple[int, ...], gate: Callable[[], None]) -> None:
-        """`gate` returns once all workers are known to be about to trade."""
-        self.size, self.part = len(ranks), ranks.index(world.rank)
-        self._world, self._group, self._gate = world, world.group(ranks), gate
+    """The workers that share a split or sharded layer, as one of them sees it. The layer exchanges rows through it."""
 
-    def swap(self, outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor:
+    def __init__(self, groups: DefaultGroup, ranks: Ranks, barrier: Callable[[], None]) -> None:
+        """`barrier` returns once all workers are known to be about to exchange."""
+        self.size = len(ranks)
+        self.part = ranks.index(groups.rank)
+        self._groups = groups
+        self._ranks = ranks
+        self._barrier = barrier
+
+    def exchange(self, outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor:
         """Gives each peer its run of rows, and joins those that each had for this worker."""
-        self._gate()
-        swapped: Tensor = _Swap.apply(outgoing, self, send, receive)
-        return swapped
+        self._barrier()
+        exchanged: Tensor = _AllToAll.apply(outgoing, send, receive, self._groups, self._ranks)
+        return exchanged
 
-    def tell(self, numbers: Sequence[Any]) -> list[Any]:
-        """Gives each peer its number, or its list of numbers."""
+    def exchange_numbers(self, numbers: Sequence[Any]) -> list[Any]:
+        """Gives each peer its number, or its list of numbers, and returns those that each had for this worker."""
         ones = [1] * self.size
-        return self.swap(torch.tensor(numbers, device="cpu"), ones, ones).tolist()
+        return self.exchange(torch.tensor(numbers, device="cpu"), ones, ones).tolist()
 
     def counts(self, rows: int) -> list[int]:
-        return self.tell([rows] * self.size)
+        """How many rows each peer has."""
+        return self.exchange_numbers([rows] * self.size)
 
     def gather(self, own: Tensor, counts: list[int]) -> Tensor:
-        """Everyone's rows."""
-        return self.swap(torch.cat([own] * self.size), [len(own)] * self.size, counts)
+        """All peers' rows, in order. `counts` says how many each has."""
+        return self.exchange(torch.cat([own] * self.size), [len(own)] * self.size, counts)
 
-    def deliver(self, everyones: Tensor, counts: list[int]) -> Tensor:
-        """From each peer its values for this worker's rows, stacked."""
+    def scatter_rows(self, all_rows: Tensor, counts: list[int]) -> Tensor:
+        """Takes values for all peers' rows, and gives each peer's values for this worker's rows, stacked."""
         own = counts[self.part]
-        return self.swap(everyones, counts, [own] * self.size).view(self.size, own, *everyones.shape[1:])
+        return self.exchange(all_rows, counts, [own] * self.size).view(self.size, own, *all_rows.shape[1:])
 
     def to_rows(self, block: Tensor, counts: list[int], columns: list[int]) -> Tensor:
         """From everyone's rows of this worker's columns, to its own rows of all columns."""
         own = counts[self.part]
         receive = [own * width for width in columns]
-        flat = self.swap(block.reshape(-1), [rows * columns[self.part] for rows in counts], receive)
+        flat = self.exchange(block.reshape(-1), [rows * columns[self.part] for rows in counts], receive)
         return torch.cat([part.view(own, width) for part, width in zip(flat.split(receive), columns, strict=True)], 1)
 
     def to_columns(self, own: Tensor, counts: list[int], columns: list[int]) -> Tensor:
         """The reverse of `to_rows`."""
         flat = torch.cat([part.reshape(-1) for part in own.split(columns, 1)])
         width = columns[self.part]
-        swapped = self.swap(flat, [len(own) * each for each in columns], [rows * width for rows in counts])
-        return swapped.view(sum(counts), width)
+        exchanged = self.exchange(flat, [len(own) * each for each in columns], [rows * width for rows in counts])
+        return exchanged.view(sum(counts), width)
 
     def route(self, rows: Sequence[Tensor], owners: Tensor, work: Callable[..., Tensor]) -> Tensor:
         """Takes each row of these tensors to the peer that owns it, and brings back what `work` makes of it."""
         order = owners.argsort(stable=True)
         send = torch.bincount(owners, minlength=self.size).tolist()
-        receive = self.tell(send)
-        made = work(*(self.swap(tensor[order], send, receive) for tensor in rows))
-        return self.swap(made, receive, send)[order.argsort()]
-
-    def all_to_all(self, outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor:
-        carried = outgoing.to("cpu" if outgoing.is_cpu else self._world.carrier).contiguous()
-        incoming = carried.new_empty(sum(receive), *carried.shape[1:])
-        dist.all_to_all_single(incoming, carried, receive, send, self._group)
-        self._world.sent += carried.nbytes - carried[: send[self.part]].nbytes
-        return incoming.to(outgoing.device)
+        receive = self.exchange_numbers(send)
+        made = work(*(self.exchange(tensor[order], send, receive) for tensor in rows))
+        return self.exchange(made, receive, send)[order.argsort()]
 
 
-class _Swap(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, outgoing: Tensor, peers: Peers, send: list[int], receive: list[int]) -> Tensor:
-        context.peers, context.way_back = peers, (receive, send)
-        return peers.all_to_all(outgoing, send, receive)
+    def forward(
+        context: Any, outgoing: Tensor, send: list[int], receive: list[int], groups: DefaultGroup, ranks: Ranks
+    ) -> Tensor:
+        context.reverse = receive, send, groups, ranks
+        return groups.all_to_all(outgoing, send, receive, ranks)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Swap.apply(gradient, context.peers, *context.way_back), None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _AllToAll.apply(gradient, *context.reverse), None, None, None, None
