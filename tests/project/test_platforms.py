@@ -71,7 +71,7 @@ def test_a_cut_model_is_gathered_without_posix_fallocate(monkeypatch, lacking):
         monkeypatch.delattr(os, "posix_fallocate")
     whole = torch.randn(600, 601)
     pieces = [((rows,), whole[rows]) for rows in (slice(0, 200), slice(200, 600))]
-    assert torch.equal(transfer._spooled((600, 601), whole.dtype, pieces), whole)
+    assert torch.equal(transfer.joined_in_file((600, 601), whole.dtype, pieces), whole)
 
 
 @pytest.mark.slow

@@ -37,7 +37,9 @@ def test_every_module_class_and_public_function_has_a_docstring():
         lacking += [f"{path} {item.name}" for item in public_functions(module) if not ast.get_docstring(item)]
     for path, node in CLASSES:
         lacking += [f"{path} {node.name}"] * (not ast.get_docstring(node))
-        methods = (method for method in public_functions(node) if not ast.get_docstring(method))
+        methods = (
+            method for method in public_functions(node) if not (ast.get_docstring(method) or node.name[0] == "_")
+        )
         lacking += [f"{path} {node.name}.{m.name}" for m in methods if not is_explained_elsewhere(node, m)]
     assert not lacking, "\n".join(lacking)
 

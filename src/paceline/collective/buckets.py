@@ -20,6 +20,8 @@ _BUCKETS = 8
 
 @dataclass
 class _Bucket:
+    """Gradients that are all-reduced in one operation."""
+
     flat: Tensor
     needs: set[int]
     """The parameters that have elements in it."""

@@ -27,6 +27,8 @@ _SPIN_SECONDS = 0.002
 
 
 class _RingOffer(msgspec.Struct, array_like=True):
+    """What a worker tells the others, so that they can open its shared memory and its pipe."""
+
     pid: int
     descriptor: int
     inode: int

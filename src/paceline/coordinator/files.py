@@ -62,13 +62,13 @@ def seek_within(file: BinaryIO, offset: int) -> None:
 def _serve(request: e.FileRequest, path: Path) -> e.RpcResult:
     match request.action:
         case "look":
-            return e.Listing([_entry(path)])
+            return e.FileListing([_entry(path)])
         case "list":
             entries = []
             for child in path.iterdir():
                 with suppress(FileNotFoundError):
                     entries.append(_entry(child))
-            return e.Listing(entries)
+            return e.FileListing(entries)
         case "read":
             with path.open("rb") as file:
                 file.seek(request.offset)

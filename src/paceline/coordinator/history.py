@@ -209,6 +209,8 @@ class DamagedHistory(CheckpointError):
 
 
 class _HistoryVersion(Struct):
+    """The one field that every version of the file has."""
+
     version: int
 
 

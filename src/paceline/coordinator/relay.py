@@ -109,6 +109,8 @@ class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
 
 class _RelayFile(AbstractBufferedFile):  # type: ignore[misc]
+    """A file on the coordinator's host, read and written by RPC."""
+
     def _fetch_range(self, start: int, end: int) -> bytes:
         starts = range(start, end, MAX_READ)
         return b"".join(self.fs.ask("read", self.path, offset=at, length=end - at).data for at in starts)

@@ -133,7 +133,7 @@ class FileEntry(Struct, array_like=True):
     modified: float
 
 
-class Listing(Message):
+class FileListing(Message):
     """A folder's contents, or the one entry that was looked at."""
 
     entries: list[FileEntry]
@@ -170,7 +170,7 @@ RpcBody = (
     Put | Get | AskWaitStatus | Describe | Publish | Absent | Reserve | GiveUp | Locate
     | FileRequest | Clock | Trace | Scored | Placed | Withdraw
 )  # fmt: skip
-RpcResult = Chunk | WaitStatus | Described | Stored | Refused | Reservation | Located | Listing | Time
+RpcResult = Chunk | WaitStatus | Described | Stored | Refused | Reservation | Located | FileListing | Time
 
 
 class RpcRequest(Message):

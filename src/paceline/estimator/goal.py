@@ -36,6 +36,8 @@ class Goal:
 
 @dataclass
 class _Unfinished:
+    """The record of a `train` call that has begun and not ended, by which its restart finds its goal."""
+
     script: str
     call: int
     steps: int | None

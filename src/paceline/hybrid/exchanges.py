@@ -79,6 +79,8 @@ class Peers:
 
 
 class _AllToAll(torch.autograd.Function):
+    """An all-to-all of rows, whose backward pass sends their gradients the other way."""
+
     @staticmethod
     def forward(
         context: Any, outgoing: Tensor, send: list[int], receive: list[int], groups: DefaultGroup, ranks: Ranks

@@ -21,6 +21,8 @@ from paceline.hybrid.wrapping import through
 
 
 class _WeightHolder(nn.Module):
+    """The module that FSDP2 is applied to, in place of the user's."""
+
     def __init__(self, weights: list[nn.Parameter]) -> None:
         super().__init__()
         self.weights = nn.ParameterList(weights)

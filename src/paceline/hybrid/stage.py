@@ -51,6 +51,8 @@ class StagePass:
 
 
 class _EndOfStage(Exception):
+    """Ends the model's `forward` once this stage's last block has run."""
+
     pass
 
 

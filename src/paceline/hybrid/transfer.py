@@ -77,7 +77,7 @@ def _joined(entry: Entry, boxes: Boxes, pieces: dict[int, Item]) -> Item:
     def join(value: Any, of: Callable[[Item], Tensor]) -> Any:
         if not _has_shape(value, weight.shape):
             return _on_cpu(value, copy=True)
-        return _spooled(entry.shape, value.dtype, [(boxes[rank], of(item)) for rank, item in pieces.items()])
+        return joined_in_file(entry.shape, value.dtype, [(boxes[rank], of(item)) for rank, item in pieces.items()])
 
     return join(weight, lambda item: item[0]), tuple(
         state and {key: join(value, lambda item: item[1][number][key]) for key, value in state.items()}  # type: ignore[index]  # noqa: B023
@@ -85,7 +85,7 @@ def _joined(entry: Entry, boxes: Boxes, pieces: dict[int, Item]) -> Item:
     )
 
 
-def _spooled(shape: tuple[int, ...], dtype: torch.dtype, pieces: list[tuple[Box, Tensor]]) -> Tensor:
+def joined_in_file(shape: tuple[int, ...], dtype: torch.dtype, pieces: list[tuple[Box, Tensor]]) -> Tensor:
     """A mapping of a deleted file, whose pages the system can take back."""
     count = torch.Size(shape).numel()
 

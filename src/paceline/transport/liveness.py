@@ -26,6 +26,8 @@ def process_space() -> str:
 
 @dataclass
 class _Peer:
+    """When a task was last heard and probed, and since when it has been out of reach."""
+
     pid: int | None
     heard: float
     probed: float

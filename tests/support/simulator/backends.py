@@ -126,14 +126,14 @@ class Sharded(Replicated):
 
     def initialize(self, weights):
         super().initialize(weights)
-        yield from self._together("deal")
+        yield from self._together("distribute")
 
     def snapshot(self, with_optimizers):
         yield from self._together("gather", alone=True)
         return super().snapshot(with_optimizers)
 
     def finalize(self):
-        yield from self._together("join", alone=True)
+        yield from self._together("reassemble", alone=True)
 
     def run_collective(self, order):
         worker, self._operations = self.worker, self._operations + 1
@@ -145,10 +145,12 @@ class Sharded(Replicated):
         if len(parts) < size:
             raise RestartRequired("Another worker was lost.")
         require(all(job == order.job for job, _ in parts.values()), "collective operations pair up wrongly")
-        if order.job == "deal":
+        if order.job == "distribute":
             self.weights = parts[min(order.callers)][1]
-        require(order.job == "deal" or all(w == self.weights for _, w in parts.values()), "pieces are of other steps")
-        self.is_final = order.job == "join"
+        require(
+            order.job == "distribute" or all(w == self.weights for _, w in parts.values()), "pieces are of other steps"
+        )
+        self.is_final = order.job == "reassemble"
 
     def _together(self, job, trains=False, alone=False):
         yield from self.run_collective((yield from self._request(job, b"", trains, alone)))
