@@ -53,7 +53,6 @@ class StagePass:
 class _EndOfStage(Exception):
     """Ends the model's `forward` once this stage's last block has run."""
 
-    pass
 
 
 class Stage(Uncopyable):
