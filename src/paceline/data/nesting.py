@@ -73,7 +73,7 @@ def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
     old = children(node)
     if old is None:
         return change(node)
-    new = [map_leaves(change, child) for child in old]
+    new = [change(child) if type(child) is Tensor else map_leaves(change, child) for child in old]
     return node if all(map(operator.is_, old, new)) else rebuild(node, new)
 
 

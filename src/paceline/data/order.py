@@ -60,13 +60,13 @@ class Order:
 
     def _drawn(self, epoch: int, start: int, stop: int) -> Tensor:
         assert self._draw is not None
-        if epoch not in self._kept or start < self.length - len(self._kept[epoch]):
+        if epoch not in self._kept or start < self.length - self._kept[epoch].numel():
             # Prefetching reaches into the next epoch while the last spans of this one are still to be loaded.
             tail = max(self.length // 16, _SHORTEST_TAIL)
             others = [other for other in self._kept if other != epoch][-2:]
             self._kept = {other: self._kept[other][-tail:].clone() for other in others}
             self._kept[epoch] = self._draw(epoch)
-        dropped = self.length - len(self._kept[epoch])
+        dropped = self.length - self._kept[epoch].numel()
         return self._kept[epoch][start - dropped : stop - dropped]
 
 

@@ -54,7 +54,6 @@ class _EndOfStage(Exception):
     """Ends the model's `forward` once this stage's last block has run."""
 
 
-
 class Stage(Uncopyable):
     """This worker's stage of a pipeline. It wraps every block of the model, and the runner calls it for each pass."""
 

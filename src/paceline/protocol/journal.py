@@ -15,7 +15,7 @@ _GROWTH_INTERVAL = 2000
 
 def tallied(*tallies: list[float]) -> list[float]:
     """The sum of tallies, element by element. A short one is padded with zeros."""
-    return [sum(column) for column in zip_longest(*tallies, fillvalue=0.0)]
+    return [sum(column) for column in zip_longest(*tallies, fillvalue=0.0)] if any(tallies) else []
 
 
 class Call(Struct):

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 from paceline.errors import UsageError
-from paceline.session.handlers import handlers_put_off
+from paceline.session.handlers import handlers_put_off, scripts_handlers
 
 _CALL_SECONDS, _SAVE_SECONDS = 2.0, 60.0
 
@@ -34,11 +34,10 @@ class Gate:
         """Opening the session does not count as a use of it."""
         self.caller = None
 
-    @contextmanager
-    def entered(self, *, beside_a_loop: bool = False, saves: bool = False) -> Iterator[None]:
+    def entered(self, *, beside_a_loop: bool = False, saves: bool = False) -> AbstractContextManager[None]:
         """Only with `beside_a_loop` may it be called while another thread is in the body of a loop."""
-        with handlers_put_off(_SAVE_SECONDS if saves else _CALL_SECONDS), self._alone(beside_a_loop):
-            yield
+        alone, handlers = self._alone(beside_a_loop), scripts_handlers()
+        return handlers_put_off(handlers, _SAVE_SECONDS if saves else _CALL_SECONDS, alone) if handlers else alone
 
     @contextmanager
     def _alone(self, beside_a_loop: bool) -> Iterator[None]:

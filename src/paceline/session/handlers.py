@@ -4,7 +4,7 @@ import inspect
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from paceline.termination import ENDINGS, Termination
@@ -13,9 +13,8 @@ _FROM_SCHEDULERS = (*ENDINGS, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @contextmanager
-def handlers_put_off(seconds: float) -> Iterator[None]:
-    """For at most `seconds`, since the call may be waiting for a worker that hangs. Repeats count as one signal."""
-    own = _scripts_handlers() if threading.current_thread() is threading.main_thread() else {}
+def handlers_put_off(own: dict[int, Any], seconds: float, call: AbstractContextManager[None]) -> Iterator[None]:
+    """Around `call`, for at most `seconds`, since it may be waiting for a worker that hangs. Repeats count once."""
     timers: dict[int, threading.Timer] = {}
     overdue: set[int] = set()
 
@@ -35,7 +34,8 @@ def handlers_put_off(seconds: float) -> Iterator[None]:
     for number in own:
         signal.signal(number, put_off)
     try:
-        yield
+        with call:
+            yield
     finally:
         for timer in list(timers.values()):
             timer.cancel()
@@ -46,12 +46,13 @@ def handlers_put_off(seconds: float) -> Iterator[None]:
             own[number](number, inspect.currentframe())
 
 
-def _scripts_handlers() -> dict[int, Any]:
-    handlers = ((number, signal.getsignal(number)) for number in _FROM_SCHEDULERS)
+def scripts_handlers() -> dict[int, Any]:
+    """By signal, those that the script has set and that could interrupt this thread."""
     return {
         number: handler
-        for number, handler in handlers
-        if callable(handler)
+        for number in _FROM_SCHEDULERS
+        if callable(handler := signal.getsignal(number))
         and not isinstance(getattr(handler, "__self__", None), Termination)
         and getattr(handler, "__module__", None) != __name__  # An outer call has put it off already.
+        and threading.current_thread() is threading.main_thread()
     }

@@ -127,7 +127,12 @@ def _settings(optimizer: optim.Optimizer) -> dict[str, Any]:
     return {key: value for key, value in vars(optimizer).items() if isinstance(value, bool | int | float | str)}
 
 
+_SIMPLE = {bool, int, float, str, type(None)}
+
+
 def _plain(value: Any) -> Any:
+    if type(value) in _SIMPLE:  # It runs at every step, and asking for a Tensor is slow.
+        return value
     if type(value) is tuple:
         return tuple([_plain(item) for item in value])
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value

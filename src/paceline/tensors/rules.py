@@ -64,8 +64,8 @@ def squared_norm(tensors: Iterable[Tensor]) -> float:
     squares, elsewhere = 0.0, []
     for tensor in values:
         if tensor.is_cpu and tensor.dtype in _FULL and tensor.is_contiguous():
-            flat = tensor.ravel()
-            for part in flat.split(_LONGEST_DOT) if len(flat) > _LONGEST_DOT else [flat]:
+            flat = tensor if tensor.ndim == 1 else tensor.ravel()
+            for part in flat.split(_LONGEST_DOT) if flat.numel() > _LONGEST_DOT else [flat]:
                 squares += part.dot(part).item()  # On a CPU this is quicker than any norm.
         else:
             elsewhere.append(tensor.float() if tensor.dtype in _HALF else tensor)

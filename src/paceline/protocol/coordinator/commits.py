@@ -130,11 +130,14 @@ def advance(run: Run, servers: Servers) -> bool:
     return len(run.workers.ready) < waiting
 
 
+def _staleness(run: Run, ready: m.Ready) -> int:
+    return sum(run.progress.updates[optimizer] for optimizer in ready.optimizers) - ready.basis
+
+
 def _screen(run: Run, servers: Servers, worker: str) -> None:
     ready = run.workers.ready[worker]
     mode = run.spec.mode
     lease = leases.lease_of(run, worker)
-    staleness = sum(run.progress.updates[optimizer] for optimizer in ready.optimizers) - ready.basis
     reason: m.Reason
     if not run.takes_updates:
         reason = "stale"
@@ -145,7 +148,7 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
         or (ready.assignment and (lease is None or lease.number != ready.assignment))
     ):
         reason = "retry"
-    elif mode.max_staleness is not None and staleness > mode.max_staleness:
+    elif mode.max_staleness is not None and _staleness(run, ready) > mode.max_staleness:
         reason = "stale"
         if ready.assignment:
             leases.cancel(run, worker)

@@ -41,7 +41,8 @@ class Run(Struct):
     @property
     def shares_batches(self) -> bool:
         """The workers have one lease between them, and each trains on a slice of it."""
-        return self.spec.mode.slices_batches and not self.by_files
+        data = self.data.spec
+        return self.spec.mode.slices_batches and not (data and data.by_files)
 
     @property
     def by_files(self) -> bool:
