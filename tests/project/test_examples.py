@@ -88,8 +88,8 @@ def test_a_split_head_of_100_000_classes_learns_and_neither_it_nor_its_logits_tr
     # The backbone's gradients do travel: torchvision gives ResNet-50 25,557,032 weights, with 1,000 classes.
     backbone, logits = 4 * (25_557_032 - 2049 * 1000), 4 * 16 * 100_000
     chiefs, others = (int(sent.replace(",", "")) for sent in re.findall(r"(\S+) bytes sent", printed))
-    dealt = backbone + 4 * 2049 * 50_000  # At the start, the chief gives the other worker its weights.
-    for sent in (chiefs - dealt, others):
+    at_start = backbone + 4 * 2049 * 50_000  # At the start, the chief gives the other worker its weights.
+    for sent in (chiefs - at_start, others):
         assert 0 < sent / 10 - backbone < logits / 10
 
 

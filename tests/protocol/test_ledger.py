@@ -1,4 +1,4 @@
-"""The ledger deals each position once, whatever comes back and however the batch size changes."""
+"""The ledger gives out each position once, whatever comes back and however the batch size changes."""
 
 from random import Random
 

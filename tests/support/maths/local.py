@@ -22,25 +22,25 @@ def build(inner=lambda parameters: optim.AdamW(parameters, 0.02)):
 
 
 def plain_diloco(workers, outer_lr, momentum):
-    """Algorithm 1 of the paper, with batches dealt in turns. At the end a worker counts by its steps."""
+    """Algorithm 1 of the paper, with batches assigned in turns. At the end a worker counts by its steps."""
     center = build()[0]
     outer = optim.SGD(center.parameters(), outer_lr, momentum, nesterov=momentum > 0)
     replicas = [build() for _ in range(workers)]
     batches = list(zip(*(column.split(BATCH) for column in DATA), strict=True)) * EPOCHS
     starts = range(0, len(batches), PERIOD * workers)
     for start in starts:
-        dealt = batches[start : start + PERIOD * workers]
+        assigned = batches[start : start + PERIOD * workers]
         outer.zero_grad()
         for number, (net, optimizer, scheduler) in enumerate(replicas):
             net.load_state_dict(center.state_dict())
-            for x, y in dealt[number::workers]:
+            for x, y in assigned[number::workers]:
                 optimizer.zero_grad()
                 F.cross_entropy(net(x), y).backward()
                 nn.utils.clip_grad_norm_(net.parameters(), 0.5)
                 optimizer.step()
                 scheduler.step()
             for old, new in zip(center.parameters(), net.parameters(), strict=True):
-                change = (old - new).detach() * len(dealt[number::workers]) / len(dealt)
+                change = (old - new).detach() * len(assigned[number::workers]) / len(assigned)
                 old.grad = change if old.grad is None else old.grad + change
         outer.step()
     return dict(center.state_dict()), len(starts)

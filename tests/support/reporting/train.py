@@ -35,8 +35,8 @@ if job.get("asynchronous"):
     with paceline.Session(net, optimizer, F.cross_entropy, directory=folder / "async", strategy="async") as session:
         behind = []
         for x, y in session.batches(DATA, BATCH, epochs=EPOCHS):
-            (folder / f"dealt-{index}").touch()
-            while not (folder / f"dealt-{1 - index}").exists():  # So one of the first two gradients is stale.
+            (folder / f"assigned-{index}").touch()
+            while not (folder / f"assigned-{1 - index}").exists():  # So one of the first two gradients is stale.
                 time.sleep(0.01)
             seen = session.global_step
             behind.append(session.step(x, y).global_step - 1 - seen)

@@ -31,7 +31,7 @@ def check_tables(machine):
         oldest = min((server.acknowledged for server in servers.slots if server), default=servers.index)
         require(len(servers.log) == servers.index - oldest, "the log keeps acknowledged records")
     if run:
-        seats = run.workers.members.keys()
+        members = run.workers.members.keys()
         for table in (
             run.workers.admitted,
             run.workers.behind,
@@ -41,16 +41,16 @@ def check_tables(machine):
             run.work.working,
             run.data.reserved,
         ):
-            require(table.keys() <= seats, "a table keeps a worker that has gone")
+            require(table.keys() <= members, "a table keeps a worker that has gone")
         require(all(run.data.reserved.values()), "an empty reservation is kept")
         require(run.work.queues.kinds.keys() == run.work.working.keys(), "the queues for shared work are out of date")
-        require(run.workers.wait_queues.kinds.keys() == run.workers.waiting.keys(), "the lobby is out of date")
+        require(run.workers.wait_queues.kinds.keys() == run.workers.waiting.keys(), "the wait queues are out of date")
         for worker in run.workers.waiting:
             standings = {
                 (w in run.workers.admitted, run.workers.behind.get(w))
                 for w in (worker, run.workers.wait_queues.head_of(worker))
             }
-            require(len(standings) == 1, "a parked worker is in the wrong queue")
+            require(len(standings) == 1, "a waiting worker is in the wrong queue")
         require(len(run.data.leases) <= 5 and len(run.work.jobs) <= 5, "leases or shared tasks pile up")
         require(not run.progress.calls or len(run.ledger.owed) <= 40, "returned spans pile up")
 

@@ -28,10 +28,10 @@ class Server(Process):
         )
 
     def refuses(self, generation, task):
-        return generation < self.generation or task in self.retired
+        return generation < self.generation or task in self.evicted
 
     def _serve(self):
-        self.serving, self.applied, self.retired = self.name, self.view.index, set()
+        self.serving, self.applied, self.evicted = self.name, self.view.index, set()
         self._reset(self.view.shard_map.generation)
         while True:
             told = self.draining
@@ -79,7 +79,7 @@ class Server(Process):
                     self._gradients(record.parts, shard, dict.get)
                 self.measured = (record.round, dict.fromkeys(self.shards, 1.0))
             case m.Drop(gradient=None):
-                self.retired.add(record.worker)
+                self.evicted.add(record.worker)
                 self.staged = {key: some for key, some in self.staged.items() if key[0] != record.worker}
                 self.snapshots = {key: one for key, one in self.snapshots.items() if key[0] != record.worker}
             case m.Drop():
