@@ -20,7 +20,7 @@ _log = logging.getLogger("paceline")
 class AllReduceBackend(Backend):
     """Sums into scratch memory, so that the worker's own gradients stay whole if the sum has to be made again."""
 
-    def __init__(self, context: Context, compression: str | None) -> None:
+    def __init__(self, context: Context, compression: str | None = None) -> None:
         super().__init__(context, ModelState(context))
         self._compressor = Compressor(compression) if compression else None
         self._reducer: Reducer | None = None
@@ -91,12 +91,16 @@ class AllReduceBackend(Backend):
                 self._compressor.settle(applied=True)
             if decision.rates is not None:
                 self.replica.set_groups(decode_rates(decision.rates), add_missing=self._sat_out)
-            self.replica.apply(self._optimizers, total.gradients(self._gradients, decision.scale))
+            self.replica.apply(self._optimizers, self.transform(total.gradients(self._gradients, decision.scale)))
             if total.buffers:
                 self.replica.merge_buffers(total.buffers)
             self.replica.buffers.remember()
         self.abort()
         return decision
+
+    def transform(self, gradients: Tensors) -> Tensors:
+        """For a subclass to change what the optimizer gets: the whole batch's gradients, after any clipping."""
+        return gradients
 
     def abort(self) -> None:
         self._offered = self._total = None

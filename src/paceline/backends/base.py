@@ -136,6 +136,7 @@ class Backend(ABC):
     def stage(self, ready: Ready) -> Ready:
         """Gets the replica's gradients ready, and gives `ready` with what the coordinator must know of that.
 
+        A backend may sum them here already, speculatively, and then `reduce` is left out.
         It is called again with the same `ready` if the gradient has to be offered once more.
         """
         return self._with_traffic(ready)
@@ -144,7 +145,10 @@ class Backend(ABC):
         """In place of `stage`, for an update that this worker has no gradient for."""
 
     def reduce(self, order: Reduce) -> Vote:
-        """Sums the gradients over the group, and changes no weight. It is never called where there are servers."""
+        """Sums the gradients over the group, and changes no weight.
+
+        It is called only if there are no servers and no speculative sum that counts, so on few steps of a steady job.
+        """
         raise NotImplementedError
 
     @abstractmethod

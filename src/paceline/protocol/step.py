@@ -63,7 +63,7 @@ class Ready(Message):
     loss: float
     examples: int = 0
     squares: float = 0.0
-    """The squared norm. With an all-reduce it is known only afterwards, in the Vote."""
+    """The squared norm. After an ordered all-reduce it comes in the Vote instead."""
     rates: bytes = b""
     generation: int = 0
     shard_map: int = 0

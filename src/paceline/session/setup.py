@@ -36,7 +36,7 @@ class Setup:
     chosen: Strategy
     """By the script or the launcher."""
     strategy: Strategy
-    """The one in force, which for a lone worker is plain training."""
+    """The one in force. It is AllReduce where there is nothing to exchange."""
     mode: m.Mode
     plan: HybridPlan | None
     directory: str | None
@@ -54,9 +54,11 @@ class Setup:
         """Tells the user what the strategy comes to without other workers; empty if there are some."""
         if self.cluster.coordinator and self.strategy.name == self.chosen.name:
             return ""
-        notice = f", so the strategy {self.chosen} is plain training" if self.chosen != AllReduce() else ""
+        notice = f", so the strategy {self.chosen} is plain training" if self.chosen != self.strategy else ""
         notice = ", so no part of the model is on another worker" if self.plan else notice
-        notice += ", and global_step counts every step" * isinstance(self.chosen, LocalUpdates)
+        notice += ", and global_step counts every step" * (
+            isinstance(self.chosen, LocalUpdates) and not self.mode.is_local
+        )
         return f"Training alone on {self.device}{notice}."
 
     def opening(self, number: int, stateful: bool) -> m.Open:
@@ -172,7 +174,8 @@ def _strategy_in_force(chosen: Strategy, cluster: Cluster, trains: bool, tables:
     if isinstance(chosen, Hybrid):
         return chosen
     needs_servers = chosen.mode(cluster.num_workers, cluster.num_servers).servers
-    if not trains or (is_alone and (needs_servers or cluster.coordinator is None)):  # Otherwise others may join.
+    is_plain_alone = cluster.coordinator is None and strategies.is_built_in(chosen)  # With one, others may join.
+    if not trains or (is_alone and (needs_servers or is_plain_alone)):
         return AllReduce()
     if needs_servers and not cluster.num_servers:
         raise UsageError(

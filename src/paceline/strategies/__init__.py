@@ -35,3 +35,8 @@ def choose(given: Strategy | str | None, setting: str, servers: int) -> Strategy
         raise UsageError(f"strategy is {given!r}. Use an instance such as paceline.Async(), or a name such as 'async'.")
     name, options = parse_strategy(given or setting or ("sync" if servers else "allreduce"))
     return _BY_NAME[name](**options)
+
+
+def is_built_in(strategy: Strategy) -> bool:
+    """Whether it trains as one of Paceline's own does, each of which comes to plain training in a lone process."""
+    return strategy.name in _BY_NAME and type(strategy).backend is _BY_NAME[strategy.name].backend

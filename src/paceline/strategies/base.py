@@ -35,7 +35,7 @@ class Strategy(ABC):
         """Builds what moves this worker's gradients."""
 
     def engine(self, context: Context) -> Backend:
-        """Another name for `backend`."""
+        """The same as `backend`, for programs that call it by this name. Override `backend`."""
         return self.backend(context)
 
 

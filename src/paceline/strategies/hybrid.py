@@ -65,4 +65,4 @@ class Hybrid(Strategy):
     def backend(self, context: Context) -> Backend:
         from paceline.backends.sharded import ShardedBackend  # FSDP2 takes a second to import.
 
-        return ShardedBackend(context) if self.cuts(context.cluster.num_workers) else AllReduceBackend(context, None)
+        return ShardedBackend(context) if self.cuts(context.cluster.num_workers) else AllReduceBackend(context)
