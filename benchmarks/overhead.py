@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.entries import lone_session
+from benchmarks.entries import Entry, lone_session
 from benchmarks.job import Job
 from benchmarks.report import print_figures, ratios, spread
 from benchmarks.rounds import Run, note, rates_in_turns
@@ -18,7 +18,7 @@ def measure(run: Run) -> None:
         if run.chosen(["session"]):
             note(f"starting session on {workload}")
             with run.attempt("session", workload):
-                lone = [_lone_ratio(workload, seconds) for _ in range(rounds)]
+                lone = [lone_ratio(partial(lone_session, seconds=seconds), workload, seconds) for _ in range(rounds)]
         names = run.chosen(["sync-ready", "sync-bare"])
         rates = rates_in_turns(run, names, workload, rounds * _TURNS_PER_ROUND, seconds / _TURNS_PER_ROUND)
         ready = ratios(rates["sync-bare"], rates["sync-ready"])
@@ -31,8 +31,8 @@ def measure(run: Run) -> None:
         )
 
 
-def _lone_ratio(workload: str, seconds: float) -> float:
-    with Job(partial(lone_session, seconds=seconds), workload) as job:
+def lone_ratio(entry: Entry, workload: str, seconds: float) -> float:
+    with Job(entry, workload) as job:
         result = job.folder / "ratio"
         job.wait_for("the blocks were timed", result.exists, extra_seconds=seconds)
         return float(result.read_text())

@@ -13,6 +13,7 @@ from paceline.data.slicing import bounds
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator import balance
 from paceline.protocol.coordinator.run import Run
+from paceline.protocol.coordinator.state import Workers
 from paceline.tensors.rules import squared_norm
 
 CASES = {
@@ -57,7 +58,8 @@ def test_a_slow_worker_gets_less_and_the_weights_stay_the_same(job):
 def slices_over_time(seconds_for, workers=4, steps=3000, max_slice=1.5, batch=256):
     """The distinct sizes of the slices, in turn. `seconds_for` takes a step, a worker and its examples."""
     names = [str(index) for index in range(workers)]
-    run, seen = Run(m.SessionSpec(m.Mode(False, max_slice=max_slice), {}), {}, members=dict.fromkeys(names)), []
+    run = Run(m.SessionSpec(m.Mode(False, max_slice=max_slice), {}), Workers({}, admitted=dict.fromkeys(names)))
+    seen = []
     for step in range(steps):
         rows = [bounds(batch, part, workers, portion) for part, portion in enumerate(balance.of(run, names))]
         assert [start for start, _ in rows] + [batch] == [0] + [stop for _, stop in rows]

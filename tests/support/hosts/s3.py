@@ -69,6 +69,8 @@ def bucket(name):
             yield requests
         finally:
             s3fs.S3FileSystem.clear_instance_cache()
+            # Moto's buckets would last as long as this process.
+            Response.from_app(moto, Request.from_values("/moto-api/reset", method="POST").environ, buffered=True)
             server.shutdown()
             thread.join()
             server.server_close()
