@@ -34,7 +34,7 @@ class Total:
 
     def gradients(self, offered: Tensors, scale: float) -> Tensors:
         """The summed gradients times `scale`. They may reuse the memory of the worker's `offered` ones."""
-        own = {index: gradient if scale == 1 else gradient.mul_(scale) for index, gradient in self.own.items()}
+        own = self.own if scale == 1 else {index: gradient.mul_(scale) for index, gradient in self.own.items()}
         return own | self.dense.take(offered, scale) if self.dense else own
 
 

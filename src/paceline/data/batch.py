@@ -28,6 +28,8 @@ def unpack(batch: Any) -> tuple[Any, Any | None]:
 
 def count(inputs: Any, targets: Any = None) -> int:
     """The number of examples: from the targets, else from the first input with a batch axis."""
+    if type(targets) is Tensor and targets.ndim:  # Most steps.
+        return targets.shape[0]
     for leaf in leaves((targets, inputs)):
         if (size := rows(from_tensorflow(leaf))) is not None:
             return size

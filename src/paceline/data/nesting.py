@@ -29,6 +29,8 @@ def _holds_numbers(node: Any) -> bool:
 
 def children(node: Any) -> Sequence[Any] | None:
     """What a container holds, or None for a leaf. A column is a leaf."""
+    if type(node) is tuple and node and type(node[0]) is Tensor:  # Most batches.
+        return node
     if isinstance(node, (Tensor, np.ndarray)):
         return None
     if isinstance(node, (tuple, list)):

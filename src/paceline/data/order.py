@@ -32,7 +32,8 @@ def _dtype(population: int) -> torch.dtype:
 
 
 def _permutation(length: int, generator: torch.Generator) -> Tensor:
-    return torch.randperm(length, generator=generator, dtype=_dtype(length), device="cpu")
+    drawn = torch.randperm(length, generator=generator, dtype=_dtype(length), device="cpu")
+    return drawn.long() if length <= _SHORTEST_TAIL else drawn  # A short one is widened once, not for each batch.
 
 
 def order(seed: int, epoch: int, length: int) -> Tensor:
@@ -54,9 +55,9 @@ class Order:
         """By epoch: the whole order that was drawn last, and the ends of the two before."""
 
     def indices(self, epoch: int, start: int, stop: int) -> Tensor:
-        """The dataset indices at positions `start` to `stop` of an epoch, as a new int64 tensor."""
+        """The dataset indices at positions `start` to `stop` of an epoch, as int64. It may be a view."""
         positions = self._drawn(epoch, start, stop) if self._draw else torch.arange(start, stop, device="cpu")
-        return (positions if self._subset is None else self._subset[positions]).to(torch.int64, copy=True)
+        return (positions if self._subset is None else self._subset[positions]).long()
 
     def _drawn(self, epoch: int, start: int, stop: int) -> Tensor:
         assert self._draw is not None
@@ -66,8 +67,9 @@ class Order:
             others = [other for other in self._kept if other != epoch][-2:]
             self._kept = {other: self._kept[other][-tail:].clone() for other in others}
             self._kept[epoch] = self._draw(epoch)
-        dropped = self.length - self._kept[epoch].numel()
-        return self._kept[epoch][start - dropped : stop - dropped]
+        kept = self._kept[epoch]
+        dropped = self.length - kept.numel()
+        return kept[start - dropped : stop - dropped]
 
 
 def plain_order(length: int, shuffle: bool, seed: int, subset: Tensor | None = None) -> Order:

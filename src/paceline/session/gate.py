@@ -34,13 +34,18 @@ class Gate:
         """Opening the session does not count as a use of it."""
         self.caller = None
 
-    def entered(self, *, beside_a_loop: bool = False, saves: bool = False) -> AbstractContextManager[None]:
-        """Only with `beside_a_loop` may it be called while another thread is in the body of a loop."""
-        alone, handlers = self._alone(beside_a_loop), scripts_handlers()
+    def entered(
+        self, *, beside_a_loop: bool = False, saves: bool = False, first: Callable[[], None] | None = None
+    ) -> AbstractContextManager[None]:
+        """Only with `beside_a_loop` may it be called while another thread is in the body of a loop.
+
+        `first` runs once it is inside.
+        """
+        alone, handlers = self._alone(beside_a_loop, first), scripts_handlers()
         return handlers_put_off(handlers, _SAVE_SECONDS if saves else _CALL_SECONDS, alone) if handlers else alone
 
     @contextmanager
-    def _alone(self, beside_a_loop: bool) -> Iterator[None]:
+    def _alone(self, beside_a_loop: bool, first: Callable[[], None] | None) -> Iterator[None]:
         thread = threading.current_thread()
         if not self._lock.acquire(blocking=False):
             raise _refusal("another thread is in a call of it")
@@ -52,6 +57,8 @@ class Gate:
             try:
                 self._is_busy, self.caller = True, thread
                 self._on_entry()
+                if first:
+                    first()
                 yield
             finally:
                 self._is_busy = False

@@ -1,5 +1,6 @@
 """Puts off the script's own signal handlers until a call of the session has returned, when they can save or exit."""
 
+import _signal  # type: ignore[import-not-found]
 import inspect
 import signal
 import threading
@@ -48,10 +49,11 @@ def handlers_put_off(own: dict[int, Any], seconds: float, call: AbstractContextM
 
 def scripts_handlers() -> dict[int, Any]:
     """By signal, those that the script has set and that could interrupt this thread."""
+    # This runs twice a step, and `signal.getsignal` takes ten times as long to wrap the same value in an enum.
     return {
         number: handler
         for number in _FROM_SCHEDULERS
-        if callable(handler := signal.getsignal(number))
+        if callable(handler := _signal.getsignal(number))
         and not isinstance(getattr(handler, "__self__", None), Termination)
         and getattr(handler, "__module__", None) != __name__  # An outer call has put it off already.
         and threading.current_thread() is threading.main_thread()

@@ -14,6 +14,7 @@ class HookRunner:
         self, hooks: Hooks, session: HookSession, protocol: WorkerProtocol, gate: Gate, framework: Framework
     ) -> None:
         self._hooks = hooks
+        self._has_hooks = bool(hooks)
         self._session = session
         self._protocol = protocol
         self._gate = gate
@@ -21,7 +22,7 @@ class HookRunner:
 
     def fire(self, event: str, *arguments: object) -> None:
         """Calls the method `event` of each hook that runs on this worker."""
-        if self._hooks:
+        if self._has_hooks:
             view = self._protocol.view
             with self._framework.around_hooks(event, arguments):
                 leading = view.chief if event == "end" else view.leader

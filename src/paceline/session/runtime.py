@@ -1,8 +1,7 @@
 """Builds the parts of one session on one worker, opens them, and closes them."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -122,14 +121,10 @@ class Runtime:
         if not self.is_open:
             raise UsageError("This Session is closed. Do this inside its `with` block, or open a new one.")
 
-    @contextmanager
-    def call(self, *, beside_a_loop: bool = False, saves: bool = False) -> Iterator[None]:
+    def call(self, *, beside_a_loop: bool = False, saves: bool = False) -> AbstractContextManager[None]:
         """Around each call of the script's. It ends what earlier ones have left open."""
         self.check_open()
-        with self.gate.entered(beside_a_loop=beside_a_loop, saves=saves):
-            self.inference.leave()
-            self.transaction.send_leftovers()
-            yield
+        return self.gate.entered(beside_a_loop=beside_a_loop, saves=saves, first=self._end_earlier_calls)
 
     def between_steps(self) -> None:
         """Runs the hooks and the checkpoints that wait for the script to have done all that follows a step."""
@@ -244,6 +239,10 @@ class Runtime:
             handles += devices.before_first_training_pass(model, self.trainer.before_first_pass)
         for handle in handles:
             undo.callback(handle.remove)
+
+    def _end_earlier_calls(self) -> None:
+        self.inference.leave()
+        self.transaction.send_leftovers()
 
     def _send_stops(self) -> None:
         while self.posted_stops and self.is_open:

@@ -42,7 +42,7 @@ class Executor:
             output = losses.call_model(self.model, some)
             loss, weight = losses.weighted_loss(self._loss, output, some, their_targets, rows)
             self.backward(gradient, loss, weight, len(parts), is_last=len(outputs) == len(parts) - 1)
-            outputs.append(batch.detach(output))
+            outputs.append(output.detach() if type(output) is Tensor else batch.detach(output))
             self._score(gradient, outputs[-1], their_targets)
             if len(outputs) == 1:
                 self._check_loss(outputs[0], their_targets, rows)

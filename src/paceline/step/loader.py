@@ -49,11 +49,17 @@ class Loader:
         self._to_device = to_device
         self._between_steps = between_steps
         self._in_script = in_script
-        self.position: Position | None = None
+        self._span: Span | None = None
         self._source: Source | None = None
         self._skipped: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self._warned = False
+        self._has_skipped = False
         self._in_epochs = False
+
+    @property
+    def position(self) -> Position | None:
+        """None outside a loop, and before its first batch."""
+        span, source = self._span, self._source
+        return Position(span.epoch, span.stop, source.length) if span and source is not None else None
 
     def batches(self, source: Source, epochs: int | None, resume: bool) -> Generator[Any, None, None]:
         """This worker's part of each batch. It ends an earlier loop that is still open."""
@@ -86,7 +92,7 @@ class Loader:
                         "time: pair the data in one Dataset, and use `evaluate` for validation."
                     )
                 self._between_steps()
-            self._source = self.position = None
+            self._source = self._span = None
         finally:
             if self._source is source:
                 self.leave()
@@ -98,11 +104,11 @@ class Loader:
             self._transaction.drop_batch()
             self._source.close()
             self._loops.break_out(self._transaction.has_unsent_steps)
-            self._source = self.position = None
+            self._source = self._span = None
 
     def refuse_skipped(self, inputs: Any, targets: Any) -> None:
         """Raises if the script steps on a batch that the loop has left behind."""
-        if self._skipped and any(id(tensor) in self._skipped for tensor in batch.tensors((inputs, targets))):
+        if self._has_skipped and any(id(tensor) in self._skipped for tensor in batch.tensors((inputs, targets))):
             raise UsageError(
                 "This batch counts as skipped, since the next was asked for before a step was taken on it. "
                 "Do not read ahead of `batches`, or collect it in a list: it prefetches by itself."
@@ -178,16 +184,16 @@ class Loader:
     def _parts(self, source: Source, assignment: Assignment, span: Span, assigned: AssignedBatch) -> Iterator[Any]:
         """The slice: whole, or in parts if gradients accumulate."""
         transaction, loaded = self._transaction, assigned.loaded
-        self.position = Position(span.epoch, span.stop, source.length)
+        self._span = span
         whole = self._to_device(loaded.batch)
         count = filled_parts(loaded.size, transaction.accumulate)
         phases.enter("compute")
         for number in range(count):
-            start, stop = bounds(loaded.size, number, count)
+            start, stop = (0, loaded.size) if count == 1 else bounds(loaded.size, number, count)
             some = whole if count == 1 else batch.cut(whole, start, stop, loaded.size)
             part = BatchPart(assignment.number, stop - start, count, number == count - 1, assigned)
             transaction.set_part(part)
-            if self._skipped:  # Ready batches that are kept in a list come again.
+            if self._has_skipped:  # Ready batches that are kept in a list come again.
                 for tensor in batch.tensors(some):
                     self._skipped.pop(id(tensor), None)
             transaction.executor.replica.expect(some)
@@ -201,8 +207,8 @@ class Loader:
 
     def _note_skipped(self, skipped: Any) -> None:
         self._skipped.update({id(tensor): tensor for tensor in batch.tensors(skipped)})
-        if not self._warned:
-            self._warned = True
+        if not self._has_skipped:
+            self._has_skipped = True
             warnings.warn(
                 "The next batch was asked for without a step on this one, so it counts as skipped: its examples are "
                 "used up without an update. If that was not meant, do not read ahead of `batches`.",

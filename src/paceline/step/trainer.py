@@ -27,7 +27,8 @@ class Trainer:
     def step(self, inputs: Any, targets: Any) -> Step:
         """Runs the forward and backward passes, and ends the transaction if they were its last."""
         transaction = self._transaction
-        inputs, targets = self.to_device((inputs, targets))
+        if not (self._is_on_device(inputs) and self._is_on_device(targets)):
+            inputs, targets = self.to_device((inputs, targets))
         size = batch.count(inputs, targets)
         while True:
             if left_out := transaction.begin(size):
@@ -63,6 +64,9 @@ class Trainer:
         """The weight that the backward pass in progress is a mean over."""
         gradient = self._transaction.gradient
         return gradient.unit / gradient.loss_scale if gradient and gradient.unit else 1.0
+
+    def _is_on_device(self, data: Any) -> bool:
+        return type(data) is Tensor and data.device == self._context.device
 
     def _train(self, gradient: Gradient, inputs: Any, targets: Any, size: int) -> Any:
         is_first = self._transaction.part is None and not self._transaction.local_step

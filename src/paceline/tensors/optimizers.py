@@ -40,7 +40,11 @@ def moves_only_given_rows(kind: type[optim.Optimizer], options: dict[str, Any]) 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
     """A group's hyper-parameters, as numbers where they are tensors."""
-    return {key: _plain(value) for key, value in group.items() if key not in ("params", "param_names", "tables")}
+    return {
+        key: value if type(value) in _SIMPLE else _plain(value)
+        for key, value in group.items()
+        if key not in ("params", "param_names", "tables")
+    }
 
 
 def recipe_of(optimizer: optim.Optimizer) -> OptimizerSpec:
@@ -128,11 +132,10 @@ def _settings(optimizer: optim.Optimizer) -> dict[str, Any]:
 
 
 _SIMPLE = {bool, int, float, str, type(None)}
+"""Options are read at every step, and most are of these."""
 
 
 def _plain(value: Any) -> Any:
-    if type(value) in _SIMPLE:  # It runs at every step, and asking for a Tensor is slow.
-        return value
     if type(value) is tuple:
         return tuple([_plain(item) for item in value])
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value

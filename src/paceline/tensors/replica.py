@@ -181,11 +181,12 @@ class Replica:
 
     def apply(self, optimizers: Sequence[int], gradients: dict[int, Tensor], scale: float = 1.0) -> None:
         """Steps these optimizers with `gradients` times `scale`. It scales the parameters' gradients in place."""
+        parameters, first_table = self.inventory.parameters, len(self.inventory.entries)
         for index, gradient in gradients.items():
-            if index < len(self.inventory.entries):
-                self.inventory.parameters[index].grad = gradient if scale == 1 else gradient.mul_(scale)
-            else:
-                self._update_table(index - len(self.inventory.entries), gradient if scale == 1 else gradient * scale)
+            if index >= first_table:
+                self._update_table(index - first_table, gradient if scale == 1 else gradient * scale)
+            elif scale != 1 or parameters[index].grad is not gradient:
+                parameters[index].grad = gradient if scale == 1 else gradient.mul_(scale)
         self._applying = True
         try:
             for number in optimizers:

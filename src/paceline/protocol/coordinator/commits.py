@@ -125,6 +125,8 @@ def advance(run: Run, servers: Servers) -> bool:
     parts = _lockstep_parts(run) if run.lockstep else _quorum_parts(run)
     if parts:
         _open_round(run, servers, parts)
+        if (opened := run.commit.round) and not opened.awaited:
+            _decide(run, servers, opened)
         return True
     screen_all(run, servers)
     return len(run.workers.ready) < waiting
@@ -330,8 +332,8 @@ def _assign_next(run: Run, parts: dict[str, m.Ready]) -> dict[str, m.Assignment]
     if not leased:
         return {}
     go_on = not run.stopped and not run.needs_boundary(parts[leased[0]].point)
-    if run.shares_batches:
+    if is_shared := run.shares_batches:
         go_on &= not run.data.leases[leases.SHARED].passed
-    for worker in leased[:1] if run.shares_batches else leased:
+    for worker in leased[:1] if is_shared else leased:
         leases.use_up(run, worker, parts[worker].used)
     return leases.assign(run, leased) if go_on else {}

@@ -36,13 +36,13 @@ class Run(Struct):
     @property
     def lockstep(self) -> bool:
         """Every update waits for all workers."""
-        return self.spec.mode.is_lockstep
+        return self.spec.mode.quorum is None
 
     @property
     def shares_batches(self) -> bool:
         """The workers have one lease between them, and each trains on a slice of it."""
-        data = self.data.spec
-        return self.spec.mode.slices_batches and not (data and data.by_files)
+        mode, data = self.spec.mode, self.data.spec
+        return mode.quorum is None and mode.period is None and not (data and data.by_files)
 
     @property
     def by_files(self) -> bool:
@@ -109,6 +109,8 @@ class Run(Struct):
 
     def needs_boundary(self, point: ProgramPoint) -> bool:
         """Whether someone has to join or catch up before the step after `point`."""
+        if self.recovery.initialized and not (self.workers.behind or self.workers.waiting):
+            return False
         workers = self.workers
         joining = (head for head in workers.wait_queues.heads() if head not in workers.admitted)
         return (
