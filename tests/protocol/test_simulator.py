@@ -33,6 +33,12 @@ def test_a_worker_that_wakes_in_an_epochs_loop_of_a_closed_session_finds_the_cal
         World(seed).run()
 
 
+def test_weights_that_were_pulled_ahead_of_the_view_are_not_taken_for_the_first_ones_after_a_lost_log():
+    world = World(5217)
+    world.run()
+    assert world.logs_lost and world.record.lost_model
+
+
 def test_a_seed_gives_the_same_schedule_again():
     traces = [], []
     for trace in traces:

@@ -92,7 +92,9 @@ class Recovery:
     def _start_afresh(self, step: int | None) -> Operation[tuple[Shared | None, Progress]]:
         """Only a worker whose model is still the script's own can."""
         synced_step = self._membership.synced_step
-        if synced_step or (step and self._membership.loads):
+        # Out of lockstep a pull may bring later weights than the view's, and a new coordinator cannot say if it did.
+        may_be_trained = step is None and synced_step is not None and not self._spec.mode.is_lockstep
+        if synced_step or may_be_trained or (step and self._membership.loads):
             lost = "A server" if self._spec.mode.servers else "Every worker that had the model"
             raise JobError(
                 f"{lost} was lost after step {step or synced_step}, and there is no checkpoint to go back "
