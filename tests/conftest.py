@@ -3,10 +3,11 @@
 import os
 import secrets
 import signal
-from contextlib import suppress
 
 import psutil
 import pytest
+
+from leftovers import marked
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # On a busy machine some worker is always slower, and tests that count on equal slices would see them move.
@@ -14,16 +15,6 @@ os.environ.setdefault("PACELINE_MAX_SLICE", "1")
 # Under nohup, the processes that tests hang up on would inherit that it is ignored.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
-
-
-def marked(token):
-    """By the environment and not by parentage, since an orphan is exactly what we look for."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get("TEST_MARK") == token and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -13,9 +13,9 @@ import torch
 import zmq
 from msgspec.structs import replace
 
-from conftest import marked
 from hosts.machines import release
 from hosts.wire import DEADLINE, ask, environment
+from leftovers import marked
 from paceline.coordinator import remote
 from paceline.coordinator import rpcs as e
 from paceline.coordinator.record import read_status

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils import data as td
 
 import paceline
-from conftest import marked
+from leftovers import marked
 from starting.tasks import DEADLINE, Tasks
 from starting.train import BATCH, EPOCHS, INPUTS, TARGETS, build, plain_weights
 

@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 
 import paceline
-from conftest import marked
 from hosts import s3
 from hosts.machines import kill_together, machines
 from hosts.wire import environment
+from leftovers import marked
 from paceline import addresses
 from paceline.checkpoint.export import export
 from paceline.coordinator import rpcs as e

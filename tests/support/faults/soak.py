@@ -8,8 +8,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from conftest import marked
 from faults.job import Job
+from leftovers import marked
 
 JOBS = [
     ("allreduce", "--workers 3", "worker+coordinator"),
