@@ -1,6 +1,7 @@
 """Promises 2, 3 and 4, with real processes that are really killed, frozen and cut off."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -109,8 +110,15 @@ def test_a_dead_server_takes_the_job_back_to_the_checkpoint_as_one(job, strategy
     ]
     job.run(LAYOUTS[strategy], plan, every_steps=1000).assert_unharmed(exact=strategy != "async")
     assert job.output.count("Going back") == 1
-    assert "to step 10" in job.output
+    # Under async, the other worker may take steps before the chief has begun that checkpoint.
+    assert re.search(r"to step 1\d," if strategy == "async" else "to step 10,", job.output)
     assert job.about(0)["first_step"] == job.about(1)["first_step"] == 0
+
+
+def test_the_code_between_two_calls_runs_again_if_the_job_goes_back_to_before_it(job):
+    plan = [At(12, "SIGKILL", "ps 0,ps 1")]  # The checkpoint is of the first epoch's last step, before its score.
+    job.run(["--workers", "1", "--servers", "2", "--copies", "2"], plan, every_steps=10).assert_unharmed(workers=(0,))
+    assert job.about(0)["first_step"] == 10
 
 
 @pytest.mark.parametrize(

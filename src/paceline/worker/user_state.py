@@ -62,6 +62,8 @@ class UserState:
         self._settled: ResumePoint | None = None
         """The last point at which the script left Paceline's loops, if it has not trained since."""
         self._loaded: dict[str, Any] | None = None
+        self._passed = (-1, -1)
+        """The furthest call and phase that the script has come by."""
         for name, value in objects.items():
             if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
                 raise UsageError(
@@ -93,20 +95,23 @@ class UserState:
 
     def settle(self, call: int, phase: Phase) -> None:
         """The script leaves one of Paceline's loops, so a checkpoint before its next step resumes from here."""
+        self._passed = max(self._passed, (call, phase))
         if self._due is None:
             self._settled = ResumePoint(call, phase, tree.detach(self._state()))
 
     def train(self) -> None:
         """Training goes on from here, so any replay is over: a finished call may have been given more epochs."""
         if self._due:
-            self.reach(self._due.call, Phase(self._due.phase))
+            self._load_resume_point(self._due)
         self._settled = None
 
     def reach(self, call: int, phase: Phase) -> None:
         """Loads the resume point, if the replay has come as far."""
-        resume = self._due
-        if resume is None or (call, phase) < (resume.call, resume.phase):
-            return
+        self._passed = max(self._passed, (call, phase))
+        if self._due and (call, phase) >= (self._due.call, self._due.phase):
+            self._load_resume_point(self._due)
+
+    def _load_resume_point(self, resume: ResumePoint) -> None:
         self._due = self._loaded = None
         before = [[group.get("lr") for group in groups] for groups in self._replica.groups()]
         self._load(tree.detach(resume.state), whole=True)
@@ -121,6 +126,10 @@ class UserState:
                 PacelineWarning,
                 stacklevel=2,
             )
+
+    def has_passed_resume_point(self, point: ProgramPoint) -> bool:
+        """After `load`: whether the script has run code that the loaded state has yet to go through."""
+        return self._due is not None and max(self._passed, (point.call, -1)) >= (self._due.call, self._due.phase)
 
     def finish(self) -> None:
         """A script that closes before it reaches its resume point keeps all that it was opened with."""

@@ -44,6 +44,7 @@ class Recipe:
             "ema": self.ema.state_dict(),
             "rate": self.adam.param_groups[0]["lr"],
             "best": self.plateau.best,
+            "epochs scored": self.plateau.last_epoch,
         }
 
 

@@ -48,7 +48,7 @@ class Script:
     def advance(self, *_):
         pass
 
-    train = reach = settle = finish = advance
+    train = reach = settle = finish = has_passed_resume_point = advance
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 Starting, resuming, joining, joining again, going back to a checkpoint and closing all come down to these.
 """
 
-from paceline.errors import JobError
+from paceline.errors import JobError, RestartRequired
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Progress
 from paceline.protocol.worker.commits import Commits
@@ -84,6 +84,11 @@ class Recovery:
                 self._warn_of_missed_steps()
                 return None
         shared, progress = (yield from do(ports.storage.load_newest, step)) or (yield from self._start_afresh(step))
+        if self._spec.stateful and ports.script.has_passed_resume_point(self._membership.point):
+            raise RestartRequired(
+                f"The job went back to the checkpoint of step {progress.step}, whose `state` lacks what this script "
+                "has done after that `batches` call. Start the script again; it will resume from there."
+            )
         if self._spec.mode.anchored:
             self._saving.keep(KeptCopy(progress.step, ports.storage.own_state() if shared is None else shared))
         yield from do(ports.model.initialize, shared)
