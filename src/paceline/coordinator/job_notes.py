@@ -28,9 +28,9 @@ class JobNotes:
         """None if no task has posted that key."""
         return e.get(self._rpc_client.run, "final", f"notes/{key}")
 
-    def store(self, directory: Location) -> str | None:
-        """A URL by which this task reaches the job's directory; None until the job has opened one."""
-        store = find_directory(self._rpc_client.run, self._address, Folder.at(directory).url, None)
+    def store(self, directory: Location, session: int | None = None) -> str | None:
+        """A URL by which this task reaches a session's directory, by default the latest's; None until there is one."""
+        store = find_directory(self._rpc_client.run, self._address, Folder.at(directory).url, session)
         return store.url if store else None
 
     def is_reachable(self) -> bool:

@@ -45,6 +45,8 @@ class Estimator:
         self.directory = _resolved(directory)
         self.params = {} if params is None else params
         self._directory = self.directory
+        self._session_number: int | None = None
+        """Of its latest Session. The job may have gone on to others, with other directories."""
         """As this task reaches it, which differs on an evaluator that shares no disk with the workers."""
         self._factory = SessionFactory(model_fn, self.params, options, self.cluster)
         self.is_chief = self.cluster.is_chief
@@ -157,7 +159,11 @@ class Estimator:
             return export(locate(self._directory, checkpoint), target.url, tables=tables)
         with self.cluster.chief_first(), closing(JobNotes(self.cluster)) as job_notes:
             is_shared = (Folder.at(self.directory) / CHECKPOINTS).entries()
-            store = self.directory if is_shared else job_notes.store(self._directory) or self.directory
+            store = (
+                self.directory
+                if is_shared
+                else job_notes.store(self._directory, self._session_number) or self.directory
+            )
             source = locate(store, checkpoint)
             key = f"estimator/export/{target.url}"
             name = f"{source.rpartition('/')[2]} {tables}".encode()
@@ -191,6 +197,7 @@ class Estimator:
         return self._factory.reader(keywords, self._directory, checkpoint, every_hook)
 
     def _note_chief(self, session: Session) -> None:
+        self._session_number = session.number
         self.is_chief = session.is_chief and self.cluster.role == "worker"
 
     def _end_prediction(self) -> None:

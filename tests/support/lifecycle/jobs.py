@@ -57,6 +57,7 @@ def asynchronous(folder):
     estimator = paceline.Estimator(model_fn, unshared(folder), params={"lr": 0.02}, strategy="async")
     estimator.train(TRAIN, BATCH, steps=7)
     scores = estimator.train_and_evaluate(TRAIN, VALID, BATCH, steps=40, every_steps=5, hooks=[KeepBest(keep=None)])
+    train(open_session(folder.with_name("later")), 2)  # The export must not come from here.
     estimator.export(folder / f"exported-{estimator.cluster.index}")
     return scores, estimator.evaluate(VALID, 4), estimator.is_chief
 

@@ -187,6 +187,8 @@ class Machine(Struct):
         if run is None or run.must_restart:
             if self.run:
                 self.run.fail("JobError", "The other workers gave this session up. See their errors.")
+            if (last := self.latest) and last.failure:  # Some may not have heard of that yet.
+                self.expected |= dict.fromkeys(member.index for member in last.workers.members.values())
             run = self.runs[request.session] = Run(request.spec, Workers({} if run else self.expected))
             run.progress.updates = [0] * request.spec.optimizers
             self.expected = {}

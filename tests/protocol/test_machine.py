@@ -1,0 +1,23 @@
+"""Orders of events that a real job meets only now and then, given to the coordinator's state machine."""
+
+from itertools import count
+
+from paceline.protocol import messages as m
+from paceline.protocol.coordinator.machine import Machine
+
+
+def test_the_session_after_a_failed_one_waits_for_a_worker_that_has_not_heard_of_the_failure():
+    machine, numbers, spec = Machine(), count(1), m.SessionSpec(m.Mode(servers=False), {})
+
+    def send(worker, body):
+        return [(name, type(reply.body)) for name, reply in machine.handle(m.Request(worker, next(numbers), body))]
+
+    for index, worker in enumerate("ab"):
+        send(worker, m.Hello("worker", index, 2, 0))
+        send(worker, m.Open(0, spec))
+    for body in (m.Fail("JobError", "planned"), m.Leave(), m.Open(1, spec)):
+        send("b", body)
+    assert send("b", m.Next(m.START, "look")) == []
+    for body in (m.Leave(), m.Open(1, spec)):
+        send("a", body)
+    assert send("a", m.Next(m.START, "look")) == [("a", m.Initialize)]
