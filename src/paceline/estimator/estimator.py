@@ -186,6 +186,7 @@ class Estimator:
         scores = call.run(data, batch_size, shuffle)
         self._directory = call.directory
         self.is_chief = call.is_chief
+        self._session_number = call.session_number
         return scores
 
     def _reader(self, checkpoint: Which, event: str, hooks: Iterable[Hook], defaults: Iterable[type[Hook]]) -> Session:

@@ -59,6 +59,7 @@ class TrainingCall:
         self._validation = validation
         self.directory = directory
         self.is_chief = False
+        self.session_number: int | None = None
         self._keywords = factory.keywords(hooks)
         if not self._keywords.get("optimizer"):
             raise UsageError("model_fn returned no `optimizer`, so the Estimator cannot train. Add one to its dict.")
@@ -110,6 +111,7 @@ class TrainingCall:
                 evaluator_client.announce_end(session, failure=str(error))
             raise
         self.is_chief = session.is_chief
+        self.session_number = session.number
         return scores
 
     def _stay_stopped(self, session: Session, awaits_evaluator: bool) -> None:
@@ -128,6 +130,7 @@ class TrainingCall:
             scores = session.once("the evaluator's scores", lambda: await_scores(self._notes, step))
             scores = scores or session.evaluate(valid.data, valid.batch_size) | {"global_step": step}
         self.is_chief = session.is_chief
+        self.session_number = session.number
         return dict(scores)
 
     def _follow(self) -> dict[str, Any]:

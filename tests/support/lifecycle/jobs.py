@@ -59,6 +59,7 @@ def asynchronous(folder):
     scores = estimator.train_and_evaluate(TRAIN, VALID, BATCH, steps=40, every_steps=5, hooks=[KeepBest(keep=None)])
     train(open_session(folder.with_name("later")), 2)  # The export must not come from here.
     estimator.export(folder / f"exported-{estimator.cluster.index}")
+    wait_until((folder / "exported-1").exists)
     return scores, estimator.evaluate(VALID, 4), estimator.is_chief
 
 
