@@ -32,8 +32,7 @@ def _dtype(population: int) -> torch.dtype:
 
 
 def _permutation(length: int, generator: torch.Generator) -> Tensor:
-    drawn = torch.randperm(length, generator=generator, dtype=_dtype(length), device="cpu")
-    return drawn.long() if length <= _SHORTEST_TAIL else drawn  # A short one is widened once, not for each batch.
+    return torch.randperm(length, generator=generator, dtype=_dtype(length), device="cpu")
 
 
 def order(seed: int, epoch: int, length: int) -> Tensor:
@@ -66,7 +65,8 @@ class Order:
             tail = max(self.length // 16, _SHORTEST_TAIL)
             others = [other for other in self._kept if other != epoch][-2:]
             self._kept = {other: self._kept[other][-tail:].clone() for other in others}
-            self._kept[epoch] = self._draw(epoch)
+            drawn = self._draw(epoch)  # A short order is widened once, not for each batch.
+            self._kept[epoch] = drawn.long() if self.length <= _SHORTEST_TAIL else drawn
         kept = self._kept[epoch]
         dropped = self.length - kept.numel()
         return kept[start - dropped : stop - dropped]

@@ -45,9 +45,9 @@ class Estimator:
         self.directory = _resolved(directory)
         self.params = {} if params is None else params
         self._directory = self.directory
+        """As this task reaches it, which differs on an evaluator that shares no disk with the workers."""
         self._session_number: int | None = None
         """Of its latest Session. The job may have gone on to others, with other directories."""
-        """As this task reaches it, which differs on an evaluator that shares no disk with the workers."""
         self._factory = SessionFactory(model_fn, self.params, options, self.cluster)
         self.is_chief = self.cluster.is_chief
         """Holds on exactly one worker after each call."""

@@ -49,7 +49,7 @@ def handlers_put_off(own: dict[int, Any], seconds: float, call: AbstractContextM
 
 def scripts_handlers() -> dict[int, Any]:
     """By signal, those that the script has set and that could interrupt this thread."""
-    # This runs twice a step, and `signal.getsignal` takes ten times as long to wrap the same value in an enum.
+    # This runs twice a step, and `signal.getsignal` spends three Python calls to wrap the same value in an enum.
     return {
         number: handler
         for number in _FROM_SCHEDULERS
