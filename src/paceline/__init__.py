@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from paceline.inference.parts import read_predictions
     from paceline.launcher.function import launch
     from paceline.session.session import Session
+    from paceline.state import State
     from paceline.step.result import Step
     from paceline.strategies import (
         AccumulatedGradients,
@@ -74,6 +75,7 @@ __all__ = [
     "RestartRequired",
     "Session",
     "Shards",
+    "State",
     "Step",
     "SyncReplicas",
     "UsageError",
@@ -100,6 +102,7 @@ _MODULE_OF = {
     "ModelAverage": "strategies",
     "Session": "session.session",
     "Shards": "data.shards",
+    "State": "state",
     "Step": "step.result",
     "SyncReplicas": "strategies",
     "WarmStart": "checkpoint.warm_start",

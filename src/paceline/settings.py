@@ -16,7 +16,9 @@ _EXPECTED = {
     "patience": "a number of seconds above 0",
     "encryption": "on or off",
     "max_slice": "a number from 1, which keeps the slices equal, to 16",
+    "slices": "a whole number, from 1 to 65536",
 }
+MAX_SLICES = 65536
 _SHORTEST_SECRET = 16
 _HOW_TO_MAKE_ONE = (
     'Make one with `python -c "import secrets; print(secrets.token_hex(32))"`, '
@@ -61,8 +63,10 @@ class Settings(msgspec.Struct, frozen=True):
     """What a relative `directory` starts from, where tasks do not run in the launcher's working folder."""
     encryption: Literal["on", "off"] = "on"
     """With "off", tasks prove that they know the secret when they connect, and then talk in the clear."""
-    max_slice: Annotated[float, msgspec.Meta(ge=1, le=16)] = 1.5
-    """How many times the equal slice of a batch a fast worker may get, to relieve a slow one."""
+    max_slice: Annotated[float, msgspec.Meta(ge=1, le=16)] | None = None
+    """How many times the equal slice of a batch a fast worker may get, even if that changes the result."""
+    slices: Annotated[int, msgspec.Meta(ge=1, le=MAX_SLICES)] | None = None
+    """How many a batch is cut into, where the script does not say."""
 
     @classmethod
     def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
@@ -80,4 +84,5 @@ class Settings(msgspec.Struct, frozen=True):
 
     def environ(self) -> dict[str, str]:
         """The variables from which `read` gives these settings back."""
-        return {f"PACELINE_{key.upper()}": str(value) for key, value in msgspec.structs.asdict(self).items()}
+        values = msgspec.structs.asdict(self)
+        return {f"PACELINE_{key.upper()}": "" if value is None else str(value) for key, value in values.items()}

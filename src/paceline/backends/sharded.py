@@ -88,7 +88,7 @@ class ShardedBackend(Backend):
             self._overrides.wrap(model, self.runner.call)
         self._hooks = [model.register_state_dict_post_hook(lambda *given: self._whole_state_dict(*given))]
         self._hooks += [optimizer.register_state_dict_pre_hook(_refuse_pieces) for optimizer in replica.optimizers]
-        self._reduced: tuple[Reduce, dict[int, Tensor], dict[int, list[rules.Term]]] | None = None
+        self._reduced: tuple[Reduce, dict[int, Tensor], dict[int, list[rules.BufferTerm]]] | None = None
         """The order, the summed gradients and the changed buffers, until the decision."""
 
     def stage(self, ready: Ready) -> Ready:
@@ -137,16 +137,20 @@ class ShardedBackend(Backend):
         self._overrides.undo()
         self._group.close(finished)
 
-    def _changed_buffers(self, share: float) -> dict[int, list[rules.Term]]:
+    def _changed_buffers(self, share: float) -> dict[int, list[rules.BufferTerm]]:
         """All workers' changed buffers, each weighted by the share of the examples that its pipeline had."""
         if not self.replica.inventory.buffers:
             return {}
-        changes = self._group.world.all_gather((share, self.replica.buffers.changed()))
-        terms: dict[int, list[rules.Term]] = {}
-        for rank, (_, theirs) in enumerate(changes):
-            if weight := sum(changes[other][0] for other in self._layout.grid.line("stage", rank)):
-                for index, value in theirs.items():
-                    terms.setdefault(index, []).append((value, weight))
+        self.runner.pipeline_buffers.finish()
+        changes, grid = self._group.world.all_gather((share, self.replica.buffers.changed())), self._layout.grid
+        stages: dict[int, list[tuple[dict[int, Tensor], float]]] = {}
+        for rank, (cell, (_, theirs)) in enumerate(zip(grid.cells, changes, strict=True)):
+            if weight := sum(changes[other][0] for other in grid.line("stage", rank)):
+                stages.setdefault(cell.stage, []).append((theirs, weight))
+        terms: dict[int, list[rules.BufferTerm]] = {}
+        for workers in stages.values():
+            for index in dict.fromkeys(index for theirs, _ in workers for index in theirs):
+                terms.setdefault(index, []).extend((theirs.get(index), weight) for theirs, weight in workers)
         return terms
 
     def _whole_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:

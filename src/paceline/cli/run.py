@@ -40,8 +40,12 @@ def run(
     lease: Annotated[
         str | None, Option(metavar="SECONDS", help="How long a task may be unreachable. Default: 10.")
     ] = None,
+    slices: Annotated[
+        str | None, Option(metavar="N", help="How many slices a batch is cut into. Default: one for each worker.")
+    ] = None,
     max_slice: Annotated[
-        str | None, Option(metavar="TIMES", help="The most that a fast worker gets, in equal slices. Default: 1.5.")
+        str | None,
+        Option(metavar="TIMES", help="Let a fast worker's slice grow so far, even if that changes the result."),
     ] = None,
     chaos: Annotated[
         str | None, Option(metavar="SPEC", help="Faults to inject, such as kill,freeze,every=15,seed=3.")
@@ -87,7 +91,7 @@ def run(
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos,
         imports=imports or None, listen=listen, join=join, on=on, cpus_per_worker=cpus_per_worker,
         gpus_per_worker=gpus_per_worker, cpus_per_server=cpus_per_server, autoscale=autoscale or None,
-        send=send or None, max_slice=max_slice, min_workers=min_workers,
+        send=send or None, slices=slices, max_slice=max_slice, min_workers=min_workers,
     )  # fmt: skip
     import_paths = {"ps": [str(Path(script).resolve().parent), os.getcwd()]}
     gpus = visible_gpus() if workers is None and on.strip().lower() == "local" else 0

@@ -30,7 +30,7 @@ class Total:
     own: Tensors
     """The gradients that need no dense sum: the sparse ones, or all of a worker that is alone."""
     dense: BucketSum | RingSum | None = None
-    buffers: dict[int, list[rules.Term]] = field(default_factory=dict)
+    buffers: dict[int, list[rules.BufferTerm]] = field(default_factory=dict)
 
     def gradients(self, offered: Tensors, scale: float) -> Tensors:
         """The summed gradients times `scale`. They may reuse the memory of the worker's `offered` ones."""
@@ -177,14 +177,17 @@ class Reducer:
             index: compressor.pack(index, tensor, index >= len(parameters)) if compressor else pack(tensor, "")
             for index, tensor in own.items()
         }
-        terms: dict[int, list[rules.Term]] = {}
-        for their_share, theirs in map(tree.loads, self.collective.gather(tree.dumps((share, packed)), is_wanted)):
-            for index, data in theirs.items():
-                entry = self._inventory.entries[index]
-                terms.setdefault(index, []).append((unpack(data, entry.torch_dtype, entry.shape), their_share))
-        for index, some in terms.items():
+        workers = [tree.loads(data) for data in self.collective.gather(tree.dumps((share, packed)), is_wanted)]
+        for index in dict.fromkeys(index for _, theirs in workers for index in theirs):
+            entry = self._inventory.entries[index]
+            terms = [
+                (unpack(theirs[index], entry.torch_dtype, entry.shape) if index in theirs else None, their_share)
+                for their_share, theirs in workers
+                if their_share or index in theirs
+            ]
             if index < len(parameters):
-                total.own[index] = rules.combine_gradients(some).to(parameters[index].device)
+                gradients = [(gradient, their_share) for gradient, their_share in terms if gradient is not None]
+                total.own[index] = rules.combine_gradients(gradients).to(parameters[index].device)
             else:
-                total.buffers[index] = some
+                total.buffers[index] = terms
         total.squares += rules.squared_norm(total.own.values())

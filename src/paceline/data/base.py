@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.data.slicing import Carried
 from paceline.protocol.ledger import Span
-from paceline.protocol.step import SliceShare
 
 
 @dataclass
@@ -18,6 +18,8 @@ class Slice:
     """The examples in this slice."""
     parts: int
     """How many slices of the batch are not empty."""
+    is_random: bool = False
+    """Loading draws random numbers, so an example comes out differently in another slice."""
 
 
 class Exhausted(Exception):
@@ -48,11 +50,11 @@ class Source(ABC):
 
     @abstractmethod
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None
     ) -> Slice | None:
         """Slice `part` of `parts` of a span, or None if it is empty.
 
-        `upcoming` lists the spans that will probably follow, to prefetch. `portion` makes the slices unequal.
+        `upcoming` lists the spans that will probably follow, to prefetch. `carried` says which of their slices.
         """
 
     @abstractmethod
@@ -68,6 +70,6 @@ class FileSource(Source):
         """Up to `size` examples from `offset` on, or None if there are none; and whether they are the file's last."""
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None
     ) -> Slice | None:
         raise TypeError("Files are read with `read`.")

@@ -3,6 +3,7 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import chain, islice, product
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,10 @@ from paceline.data.batch import digest, from_tensorflow, to_tensors
 from paceline.data.nesting import is_column, leaves, map_leaves, rows
 from paceline.data.order import Order
 from paceline.data.prefetch import LoadRequest, PersistentLoaders, Prefetcher, ProcessPrefetcher, ThreadPrefetcher
-from paceline.data.randomness import derive_seed
-from paceline.data.slicing import bounds, filled_parts
+from paceline.data.randomness import derive_seed, run_seeds
+from paceline.data.slicing import Carried, filled_parts, rows_of
 from paceline.errors import DataError
 from paceline.protocol.ledger import Span
-from paceline.protocol.step import SliceShare
 
 _PROBED_EXAMPLES = 4
 _PROBES = 4  # with two, a dataset that flips its own coin for each example would look deterministic 1 time in 16
@@ -54,10 +54,10 @@ class _Indexed(Source):
     def _hash(self, indices: Tensor) -> str | None:
         """A hash of these examples, or None if they change from one reading to the next."""
 
-    def _select(self, span: Span, part: int, parts: int, portion: SliceShare | None) -> tuple[Tensor, int] | None:
+    def _select(self, span: Span, part: int, parts: int, carried: Carried | None) -> tuple[Tensor, int] | None:
         """The indices of a slice and the number of slices that have any; None for an empty slice."""
         size = max(0, min(span.stop, self.length) - span.start)
-        start, stop = bounds(size, part, parts, portion)
+        start, stop = rows_of(size, part, parts, carried)
         if start == stop:
             return None
         indices = self._order.indices(span.epoch, span.start + start, span.start + stop)
@@ -99,9 +99,9 @@ class ArraySource(_Indexed):
         self._float_dtype = float_dtype
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None
     ) -> Slice | None:
-        if (selected := self._select(span, part, parts, portion)) is None:
+        if (selected := self._select(span, part, parts, carried)) is None:
             return None
         indices, filled = selected
         return Slice(self._gather(indices), indices.shape[0], filled)
@@ -175,25 +175,35 @@ class DatasetSource(_Indexed):
         self.lookahead = self._prefetcher.depth
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None
     ) -> Slice | None:
-        if (selected := self._select(span, part, parts, portion)) is None:
+        if (selected := self._select(span, part, parts, carried)) is None:
             return None
         indices, filled = selected
+        numbers = carried.numbers if carried and not carried.is_joined else range(part, part + 1)
+        following = chain(product([span], range(part + 1, numbers.stop)), product(upcoming, numbers))
         requests = [
-            self._request(later, part, later_slice[0])
-            for later in upcoming[: self._prefetcher.depth]
-            if (later_slice := self._select(later, part, parts, portion)) is not None
+            self._request(later, number, later_slice[0], carried)
+            for later, number in islice(following, self._prefetcher.depth)
+            if (later_slice := self._select(later, number, parts, carried)) is not None
         ]
-        batch = self._prefetcher.get(self._request(span, part, indices), requests)
-        return Slice(batch, indices.shape[0], filled)
+        batch = self._prefetcher.get(self._request(span, part, indices, carried), requests)
+        return Slice(batch, indices.shape[0], filled, self._prefetcher.has_drawn)
 
     def close(self) -> None:
         if self._owns_prefetcher:
             self._prefetcher.close()
 
-    def _request(self, span: Span, part: int, indices: Tensor) -> LoadRequest:
-        seed = derive_seed("slice", self._seed, span.epoch, span.start, span.stop, part)
+    def _request(self, span: Span, part: int, indices: Tensor, carried: Carried | None) -> LoadRequest:
+        seeds = run_seeds(self._seed, carried.torch_seed if carried else None)
+        seed = derive_seed(
+            "slice",
+            *seeds,
+            span.epoch,
+            span.start,
+            span.stop,
+            part,
+        )
         return LoadRequest(tuple(indices.tolist()), seed)
 
     def _hash(self, indices: Tensor) -> str | None:

@@ -16,7 +16,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from paceline.data.draws import GlobalDraw, no_draws, watch_numpy
 from paceline.data.processes import LoaderProcesses
-from paceline.data.randomness import LOADING, PrivateRandom, global_state, python_and_numpy_state, seed_globals
+from paceline.data.randomness import (
+    LOADING,
+    PrivateRandom,
+    Seedings,
+    global_state,
+    python_and_numpy_state,
+    seed_globals,
+)
 
 Fetch = Callable[[list[int]], Any]
 _NEGLIGIBLE_SECONDS = 0.001
@@ -34,6 +41,8 @@ class Prefetcher(Protocol):
 
     depth: int
     """How many upcoming requests it can prefetch."""
+    has_drawn: bool
+    """Loading some batch has drawn from a global generator."""
 
     def get(self, request: LoadRequest, upcoming: Sequence[LoadRequest]) -> Any:
         """The batch of `request`. What was prefetched earlier, and is not in `upcoming`, is thrown away."""
@@ -47,6 +56,7 @@ class ThreadPrefetcher:
 
     def __init__(self, fetch: Fetch) -> None:
         self.depth = 4
+        self.has_drawn = False
         self._fetch = fetch
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="paceline-prefetch")
         self._futures: dict[LoadRequest, Future[Any]] = {}
@@ -82,28 +92,32 @@ class ThreadPrefetcher:
 
     def _load_here(self, request: LoadRequest) -> Any:
         with PrivateRandom(request.seed).active():
-            before = global_state() if self.depth else None
+            before = None if self.has_drawn else global_state()
             batch = self._fetch(list(request.indices))
             drew = before is not None and before != global_state()
         if drew:
+            self.has_drawn = True
             self.close()
         return batch
 
     def _load_on_thread(self, request: LoadRequest) -> Any:
         with LOADING:
-            before = python_and_numpy_state()
+            seedings, before = Seedings.count, python_and_numpy_state()
             began = perf_counter()
             with no_draws() as overhead:
                 batch = self._fetch(list(request.indices))
             if overhead() > max(_NEGLIGIBLE_SECONDS, (perf_counter() - began) / 3):
                 self.depth = 0  # Python code holds the GIL, so on the thread it would only be slower.
-            if before != python_and_numpy_state():  # perhaps a draw by compiled code, which cannot be stopped
-                raise GlobalDraw
+            if before != python_and_numpy_state() and seedings == Seedings.count and seedings % 2 == 0:
+                raise GlobalDraw  # perhaps a draw by compiled code, which cannot be stopped
         return batch
 
 
 class _Requests(Dataset[Any]):
-    """What a loader process holds: a dataset whose keys are requests, and whose items are batches."""
+    """What a loader process holds: a dataset whose keys are requests, and whose items are batches.
+
+    With each batch comes whether loading it drew from a global generator.
+    """
 
     def __init__(self, dataset: Any, collate: Callable[[Any, list[int]], Any]) -> None:
         self.dataset = dataset
@@ -113,7 +127,8 @@ class _Requests(Dataset[Any]):
         if request is None:
             return None
         seed_globals(request.seed)
-        return self.collate(self.dataset, list(request.indices))
+        before = global_state()
+        return self.collate(self.dataset, list(request.indices)), before != global_state()
 
 
 class _StartProcess:
@@ -148,6 +163,7 @@ class ProcessPrefetcher:
 
     def __init__(self, loader: DataLoader[Any], collate: Callable[[Any, list[int]], Any], seed: int) -> None:
         self.depth = loader.num_workers * (loader.prefetch_factor or 2)
+        self.has_drawn = False
         self._waiting: deque[LoadRequest] = deque()
         self._sent: deque[LoadRequest | None] = deque()
         self._arrived: dict[LoadRequest, Any] = {}
@@ -188,7 +204,9 @@ class ProcessPrefetcher:
         outcome = self._arrived.pop(request)
         if isinstance(outcome, Exception):
             raise outcome
-        return outcome
+        batch, drew = outcome
+        self.has_drawn |= drew
+        return batch
 
     def _receive(self, results: LoaderProcesses) -> tuple[LoadRequest | None, Any]:
         in_flight = len(self._sent)

@@ -24,18 +24,37 @@ def derive_seed(*parts: int | str) -> int:
     return xxhash.xxh32_intdigest(" ".join(map(str, parts)).encode())
 
 
-def seed_globals(seed: int) -> None:
-    """Seeds the global generators of Python, NumPy and PyTorch's CPU."""
-    # All three are Mersenne Twisters: one seed would make NumPy and PyTorch draw related numbers.
+def run_seeds(seed: int, torch_seed: int | None) -> tuple[int, ...]:
+    """What a run's draws are derived from. It has a `torch_seed` only if the script gave no `seed`."""
+    return (seed,) if torch_seed is None else (seed, torch_seed)
+
+
+class Seedings:
+    """Counts the calls of `seed_python_and_numpy`, by which another thread tells them from a draw of its own."""
+
+    count = 0
+    """It rises before and after each call, so it is odd during one."""
+
+
+def seed_python_and_numpy(seed: int) -> None:
+    """Seeds both global generators."""
+    Seedings.count += 1
+    # They are Mersenne Twisters, as PyTorch's is: one seed would make NumPy and PyTorch draw related numbers.
     random.seed(seed)
     np.random.seed(derive_seed("numpy", seed))
+    Seedings.count += 1
+
+
+def seed_globals(seed: int) -> None:
+    """Seeds the global generators of Python, NumPy and PyTorch's CPU."""
+    seed_python_and_numpy(seed)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the accelerators too
 
 
-def python_and_numpy_state() -> tuple[Any, ...]:
-    """A value that changes whenever either global generator is drawn from."""
+def python_and_numpy_state() -> tuple[Any, Any]:
+    """For each global generator, a value that changes whenever it is drawn from."""
     numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
+    return random.getstate(), (numpy_state[1].tobytes(), numpy_state[2:])
 
 
 def global_state() -> tuple[Any, ...]:

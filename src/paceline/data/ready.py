@@ -13,10 +13,9 @@ from paceline.data.base import Exhausted, Slice, Source
 from paceline.data.batch import count, cut, digest, from_tensorflow, to_tensors, unpack
 from paceline.data.nesting import map_leaves
 from paceline.data.randomness import PrivateRandom, derive_seed
-from paceline.data.slicing import bounds, filled_parts
+from paceline.data.slicing import Carried, filled_parts, rows_of
 from paceline.errors import DataError, PacelineWarning, UsageError
 from paceline.protocol.ledger import Span
-from paceline.protocol.step import SliceShare
 
 _KEPT = 4
 """How many batches, and how many epochs' hashes and counts, are remembered."""
@@ -72,7 +71,7 @@ class ReadySource(Source):
         return self._hashes[epoch]
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None
     ) -> Slice | None:
         if span.stop != span.start + 1:
             raise ValueError(f"{span} must be exactly one ready batch.")
@@ -80,7 +79,7 @@ class ReadySource(Source):
             self._read(span.epoch, span.start)
         batch = self._batches[span.epoch, span.start]
         size = _size(batch)
-        start, stop = bounds(size, part, parts, portion)
+        start, stop = rows_of(size, part, parts, carried)
         if start == stop:
             return None
         # The loop may edit its slice in place, and the batch may be assigned again.

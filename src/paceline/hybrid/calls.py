@@ -30,6 +30,7 @@ class CallSpec(NamedTuple):
     is_first: bool = False
     """It is the first of the calls that make up one update."""
     loss_scale: float = 1.0
+    begins_slice: bool = False
 
 
 @dataclass

@@ -7,7 +7,7 @@ one that has fewer than its peers makes up the number with copies of weight 0.
 import math
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from paceline.hybrid.columns import Columns, gathered
 from paceline.hybrid.layout import Layout
 from paceline.hybrid.local_shards import LocalShards
 from paceline.hybrid.modules import Uncopyable
+from paceline.hybrid.pipeline_buffers import PipelineBuffers
 from paceline.hybrid.replica_group import Callers, Handlers, ReplicaGroup
 from paceline.hybrid.sharded_state import ShardedState
 from paceline.hybrid.stage import schedule
@@ -62,12 +63,18 @@ class Runner(Uncopyable):
         """A gradient has been begun and not yet summed."""
         self._kept: deque[Tensor] = deque(maxlen=256)
         """Outputs of the script's own passes in which some worker had no examples. All backpropagate zeros there."""
+        self.pipeline_buffers = PipelineBuffers(replica.buffers)
         self.handlers: Handlers = {
             "train": self._on_train,
             "infer": self._on_infer,
             "call": self._on_call,
             "backward": self._on_backward,
         }
+
+    @property
+    def has_stages(self) -> bool:
+        """This worker's layers then run on other workers' slices too."""
+        return self._layout.grid.stages > 1
 
     @property
     def _shards(self) -> LocalShards:
@@ -100,7 +107,7 @@ class Runner(Uncopyable):
         """Stands in for the model's `forward`, so that a script can call the model as usual."""
         if self._state.is_whole:
             return forward(*args, **kwargs)
-        has_stages = self._layout.grid.stages > 1
+        has_stages = self.has_stages
         learns = torch.is_grad_enabled()
         if has_stages and not wire.is_data((args, kwargs)):
             raise UsageError(
@@ -129,6 +136,9 @@ class Runner(Uncopyable):
         batches = self._pipeline_batches(specs, own, self._with_loss, trains=True)
         self._begin_gradient(order, specs)
         stage = self._shards.stage
+        for rank, spec in specs.items():
+            if spec.begins_slice:
+                self.pipeline_buffers.end_slice(rank)
         gathers = any(spec.gathers for spec in specs.values())
         passes: dict[int, tuple[Any, Tensor | None, float]] = {}
         results: dict[int | None, list[tuple[float, float, Any]]] = {}
@@ -142,7 +152,7 @@ class Runner(Uncopyable):
                     stage.backward(work)
                 self._shards.restore_parameters()
                 continue
-            with keeping_buffers(self._layout.model) if owner is None else nullcontext():
+            with self._buffers_of(owner, micro.size):
                 run = partial(self._forward_and_loss.forward, micro.inputs)
                 work, outputs = stage.forward(run, micro.seed) if stage else (None, run())
             loss, weight = None, 0.0
@@ -243,6 +253,11 @@ class Runner(Uncopyable):
         ]
         return batches + [(None, sample)] * (max(counts) - len(batches)) if pads else batches
 
+    def _buffers_of(self, owner: int | None, examples: int) -> AbstractContextManager[None]:
+        if owner is None:
+            return keeping_buffers(self._layout.model)
+        return self.pipeline_buffers.of_slice(owner, examples) if self.has_stages else nullcontext()
+
     def _with_loss(self, micro: MicroBatch) -> Any:
         outputs = self._forward_and_loss.forward(micro.inputs)
         return outputs, self._forward_and_loss.loss(outputs, micro.inputs, micro.targets, micro.size)[0]
@@ -251,13 +266,14 @@ class Runner(Uncopyable):
         return MicroBatch(*self._forward_and_loss.to_device(tuple(micro)))
 
     def _seeded(self, micro: MicroBatch) -> MicroBatch:
-        return micro._replace(seed=int(torch.randint(2**31, ()))) if self._layout.grid.stages > 1 else micro
+        return micro._replace(seed=int(torch.randint(2**31, ()))) if self.has_stages else micro
 
     def _begin_gradient(self, order: RunCollective, specs: dict[int, CallSpec]) -> None:
         if all(spec.is_first for spec in specs.values()) and not order.gradient_waits:
             if self._has_open_gradient and order.job == "train":  # This worker only helped, and the update was skipped.
                 self._replica.buffers.restore()
             self._shards.clear_gradients()
+            self.pipeline_buffers.clear()
             weight = self._last_weight or sum(spec.examples for spec in specs.values()) or 1
             self.unit = 2.0 ** round(math.log2(weight)) / specs[min(specs)].loss_scale
         self._has_open_gradient = True

@@ -41,8 +41,11 @@ class Evaluation:
         batches = self.passes.batches
         return _READY_BATCHES_IN_A_PIECE if batches is None else math.ceil(batches / _PIECES)
 
-    @torch.no_grad()
     def _work(self, piece: int) -> tuple[bytes, int | None]:
+        with torch.no_grad(), self.passes.seeded(piece):
+            return self._score(piece)
+
+    def _score(self, piece: int) -> tuple[bytes, int | None]:
         count, pieces = self._batches_in_a_piece, None
         total = weight = 0.0
         examples, has_loss = 0, False

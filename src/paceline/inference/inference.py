@@ -23,6 +23,7 @@ from paceline.protocol.worker.prediction import PredictionShare
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step import devices, losses
 from paceline.step.metrics import Meter
+from paceline.step.seeding import Seeding
 from paceline.storage.folder import Location
 from paceline.tensors import tree
 from paceline.worker.driver import run
@@ -37,6 +38,7 @@ class Inference:
     def __init__(
         self, protocol: WorkerProtocol, backend: Backend, model: nn.Module, half: torch.dtype | None,
         to_device: Callable[[Any], Any], fire: Callable[..., None], leave_if_overdue: Callable[[], None],
+        seeding: Seeding,
     ) -> None:  # fmt: skip
         self._protocol = protocol
         self._state = backend.state
@@ -47,6 +49,7 @@ class Inference:
         self._to_device = to_device
         self._fire = fire
         self._leave_if_overdue = leave_if_overdue
+        self._seeding = seeding
         self._open: PredictionShare | None = None
         """One whose rows the script may not have read to the end."""
         self.scored_step = 0
@@ -169,7 +172,8 @@ class Inference:
             try:
                 yield Passes(
                     self._protocol, self._state, self._leave_if_overdue, source, model, is_shared,
-                    partial(self._forward, fn), self._to_device, self._runner, _program(fn),
+                    partial(self._forward, fn), self._to_device, self._seeding.for_inference(), self._runner,
+                    _program(fn),
                 )  # fmt: skip
             finally:
                 self._state.end_inference()

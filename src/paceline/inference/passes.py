@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,8 @@ class Passes:
     is_shared_model: bool
     forward: Callable[[nn.Module, Any], Any]
     to_device: Callable[[Any], Any]
+    seeded: Callable[[int], AbstractContextManager[None]]
+    """Goes around the work on the piece of that number."""
     runner: "Runner | None" = None
     """For a model that is cut across workers."""
     way: str = ""

@@ -53,10 +53,11 @@ class Predictor:
     def make(self, piece: int, slot: int, keep: bool) -> bool:
         """Leaves the outputs in `slot`: here if `keep`, else in the blob store. False if it is beyond the data."""
         try:
-            batches = [
-                (outputs.plain(made, self._keys, size), size)
-                for _, _, made, size in self._passes.run(piece * self._size, self._size)
-            ]
+            with self._passes.seeded(piece):
+                batches = [
+                    (outputs.plain(made, self._keys, size), size)
+                    for _, _, made, size in self._passes.run(piece * self._size, self._size)
+                ]
         except Exhausted as end:
             self.pieces = end.count
             return False

@@ -14,11 +14,11 @@ import keras
 from paceline.data.base import Exhausted, Slice, Source
 from paceline.data.nesting import map_leaves
 from paceline.data.randomness import PrivateRandom, derive_seed
+from paceline.data.slicing import Carried
 from paceline.data.sources import PersistentLoaders, open_source
 from paceline.errors import UsageError
 from paceline.keras.arrays import as_arrays, from_backend, is_arrays
 from paceline.protocol.ledger import Span
-from paceline.protocol.step import SliceShare
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -154,15 +154,15 @@ class Epoch(Source):
         return self._source.fingerprint(self._number)
 
     def load(
-        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), portion: SliceShare | None = None
+        self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None
     ) -> Slice | None:
         if self._limit and span.start >= self._limit:
             raise Exhausted(self._limit)
         try:
-            loaded = self._source.load(self._moved(span), part, parts, list(map(self._moved, upcoming)), portion)
+            loaded = self._source.load(self._moved(span), part, parts, list(map(self._moved, upcoming)), carried)
         except Exhausted as end:
             raise Exhausted(end.count - self._offset) from None
-        return loaded and Slice((self._reader.prepared(loaded.batch),), loaded.size, loaded.parts)
+        return loaded and Slice((self._reader.prepared(loaded.batch),), loaded.size, loaded.parts, loaded.is_random)
 
     def close(self) -> None:
         """The reader outlasts its epochs."""

@@ -24,7 +24,7 @@ class KerasExecutor(Executor):
 
     def train(self, gradient: Gradient, inputs: Any, targets: Any, size: int) -> Any:
         computed = self._compute_gradients(inputs, size, gradient.loss_scale)
-        gradient.tally = computed.tally
+        gradient.tally = added(gradient.tally, computed.tally)
         if size:
             factor = gradient.count(torch.tensor(computed.loss, dtype=torch.float64), size)
             for index, term in computed.gradients.items():

@@ -94,6 +94,7 @@ class FitLoop:
     def _train(self, source: Epoch, steps: Steps) -> list[float]:
         session, callbacks, model = self.session, self.callbacks, self.session.keras_model
         own: list[float] = []
+        is_begun = False
 
         def logs(step: Step) -> Logs:
             so_far = steps.logs("train", session.tally if self.is_shared else own)
@@ -104,10 +105,13 @@ class FitLoop:
             for number, data in batches:
                 if session.is_chief:
                     callbacks.begin_on_chief()
-                callbacks.begin_batch("train", number)
+                if not is_begun:  # A worker may carry several slices of a batch.
+                    callbacks.begin_batch("train", number)
                 if session.edits:
                     session.share_edits()
                 step = session.step(data) if self.is_shared else session.feed(data)
+                if is_begun := step.reason == "accumulating":
+                    continue
                 if step.applied and step.tally and not self.is_shared:
                     own = added(own, step.tally)
                 if step.reason not in ("retry", "stale"):

@@ -20,11 +20,12 @@ from paceline.cluster import Cluster
 from paceline.data import batch
 from paceline.errors import MismatchError, UsageError
 from paceline.hooks.base import Hook
-from paceline.keras import backends, checks, noise
+from paceline.keras import backends, checks
 from paceline.keras.compiled import REOPEN_REMEDY, CompiledOptimizer
 from paceline.keras.executor import KerasExecutor, KerasMeter
 from paceline.keras.memory import FitMemory
 from paceline.keras.mirror import Mirror, same
+from paceline.keras.noise import KerasGenerators
 from paceline.keras.optimizer import KerasOptimizer
 from paceline.keras.steps import SliceGradients, Steps, overrides
 from paceline.keras.tally import added
@@ -78,10 +79,11 @@ class KerasSession:
         hooks = [given] if isinstance(given := options.get("hooks", ()), Hook) else list(given)
         self._has_own_hooks = any(not type(hook).__module__.startswith("paceline.") for hook in hooks)
         options = {**options, "cluster": cluster, "hooks": [self.memory, *hooks], **self._from_optimizer(options)}
+        executor = partial(KerasExecutor, self._compute_gradients)
         self._runtime = Runtime(
             self.mirror.module,
             SessionOptions(self._wrapped, strategy=strategy, device=self.mirror.tensors[0].device, **options),
-            Framework(partial(KerasExecutor, self._compute_gradients), KerasMeter, self._around_hooks),
+            Framework(executor, KerasMeter, self._around_hooks, KerasGenerators(model)),
             owner=self,
         )
         self._protocol = self._runtime.protocol
@@ -287,7 +289,6 @@ class KerasSession:
         )
         if self.compiled and self.inner.strategy.name != "allreduce":
             self.compiled.check_runs_without_allreduce()
-        noise.reseed(self.keras_model, self.inner.cluster.index, self._protocol.view.step)
         self.leave()
 
     def _compute_gradients(self, data: Any, size: int, loss_scale: float) -> SliceGradients:
@@ -298,13 +299,19 @@ class KerasSession:
                 if optimizer.has_own_schedule:
                     optimizer.take_rate(of_schedule=True)
         ratio = self.compiled.scale_ratio
-        all_reduce = partial(self._all_reduce, "the loss's divisors") if self._slices_batches else None
+        part = self._runtime.transaction.part
+        all_reduce = self._sum_divisors if self._slices_batches or (part and part.batch.slices > 1) else None
         computed = self._steps[1].compute_gradients(data, size, ratio and ratio * loss_scale, all_reduce)
         computed.gradients = {
             self._indices[at]: gradient.clone() if self._changes_gradients else gradient
             for at, gradient in computed.gradients.items()
         }
         return computed
+
+    def _sum_divisors(self, own: list[float]) -> list[float]:
+        if self._runtime.transaction.join_slices("The loss is masked, or is no mean over examples"):
+            return own
+        return self._all_reduce("the loss's divisors", own)
 
     def _all_reduce(self, key: str, numbers: list[float]) -> list[float]:
         return run(self._protocol.commits.all_reduce_stats(key, [float(number) for number in numbers]))

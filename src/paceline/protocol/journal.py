@@ -50,6 +50,10 @@ class Progress(Struct):
     """Of evaluations and saves between calls, by a key that starts with the number of calls begun."""
     loss_scale: float = INITIAL_LOSS_SCALE
     steps_at_scale: int = 0
+    slices: int = 0
+    """The number of slices in a batch, if the user has fixed it."""
+    torch_seed: int | None = None
+    """The first chief's, if the script gave no `seed`. It goes into the seed of every slice."""
 
     def begin_call(self, signature: str, length: int | None) -> Call:
         """Adds a call. Epoch numbers run on across calls, so that one call for each epoch shuffles anew each time."""

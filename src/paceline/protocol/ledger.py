@@ -2,7 +2,7 @@
 
 from bisect import insort
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class Span(Struct, frozen=True, order=True, array_like=True):
@@ -27,6 +27,8 @@ class Ledger(Struct):
     owed: list[Span] = []
     within: dict[int, int] = {}
     """Where positions are files: the examples used of each that is begun, by its `serial`."""
+    unfinished: tuple[Span, int] | None = None
+    """The latest batch that came back between two of its updates, and how many it has had."""
 
     @property
     def empty(self) -> bool:
@@ -41,7 +43,7 @@ class Ledger(Struct):
 
     def copy(self) -> "Ledger":
         """A ledger that can change without changing this one."""
-        return Ledger(self.epoch, self.stop_epoch, self.length, self.position, self.owed.copy(), self.within.copy())
+        return structs.replace(self, owed=self.owed.copy(), within=self.within.copy())
 
     def serial(self, span: Span) -> int:
         """The position of a span's start, counted on across epochs."""
@@ -61,6 +63,15 @@ class Ledger(Struct):
         self.epoch, self.position = (self.epoch + 1, 0) if stop == self.length else (self.epoch, stop)
         return span
 
+    def take_batch(self, size: int) -> tuple[Span, int] | None:
+        """As `take`, with the updates that the span has had. An unfinished batch keeps its size."""
+        if self.unfinished:
+            span, done = self.unfinished
+            if self.peek(span.stop - span.start, 1) == [span]:
+                self.take(span.stop - span.start)
+                return span, done
+        return (taken, 0) if (taken := self.take(size)) else None
+
     def peek(self, size: int, count: int) -> list[Span]:
         """The spans that the next `count` calls of `take` would give."""
         if not count:
@@ -74,6 +85,11 @@ class Ledger(Struct):
         while self.owed and self._touches_cursor(self.owed[-1]):
             last = self.owed.pop()
             self.epoch, self.position = last.epoch, last.start
+
+    def give_back_unfinished(self, span: Span, done: int) -> None:
+        """Makes a batch available again for the rest of its updates, of which `done` stand."""
+        self.give_back(span)
+        self.unfinished = (span, done)
 
     def end_epoch(self, epoch: int, length: int) -> None:
         """Learns that `epoch` has only `length` positions."""

@@ -32,6 +32,8 @@ class Mode(Struct, frozen=True):
     """If the model is cut across the workers, their number."""
     max_slice: float = 1.0
     """How many times the equal slice of a batch a fast worker may get."""
+    always_resizes: bool = False
+    """The user has set `max_slice`, so slices change size even where that changes the result."""
 
     @property
     def is_lockstep(self) -> bool:
@@ -68,6 +70,10 @@ class SessionSpec(Struct, frozen=True):
     """None unless the session writes checkpoints."""
     stateful: bool = False
     """The script has state that only a worker or a checkpoint can supply."""
+    slices: int = 0
+    """If the user has fixed their number."""
+    torch_seed: int | None = None
+    """This worker's, for a new run whose script gave no `seed`."""
 
 
 class DataSpec(Struct, frozen=True):

@@ -31,7 +31,7 @@ class SliceShare(Struct, frozen=True, array_like=True):
 
 
 class Assignment(Message):
-    """The data that a worker is to train on next: slice `part` of `parts` of a span."""
+    """The data that a worker is to train on next: of the `parts` slices of a span, `carries` from number `part` on."""
 
     number: int
     """Of the lease, which the coordinator takes back if the worker dies."""
@@ -46,6 +46,19 @@ class Assignment(Message):
     size: int = 0
     """In a file: the example to go on from, and how many make a batch."""
     portion: SliceShare | None = None
+    carries: int = 1
+    in_turns: bool = False
+    """Some worker carries several slices."""
+    done: int = 0
+    """The updates on this batch that were decided before it had to be assigned again."""
+
+
+class FurtherUpdate(Struct, frozen=True, array_like=True):
+    """Marks a gradient as one more on a shared batch, which `done` updates have used already, as in a GAN."""
+
+    assignment: int
+    span: Span
+    done: int
 
 
 class Ready(Message):
@@ -55,7 +68,7 @@ class Ready(Message):
     """Counts this worker's gradients."""
     point: ProgramPoint
     assignment: int
-    """0 for a step without one."""
+    """0 for a step without one, and for a further update."""
     optimizers: tuple[int, ...]
     basis: int
     """How many updates of these optimizers the weights behind the gradient had seen."""
@@ -89,6 +102,13 @@ class Ready(Message):
     assumed_weight: float = 0.0
     """After a speculative all-reduce: the total weight that it assumed. `squares` are then the sum's."""
     group: int = 0
+    further: FurtherUpdate | None = None
+    size_matters: bool = False
+    """Its passes drew random numbers or wrote a buffer, so a slice of another size would change the result."""
+    is_joined: bool = False
+    """The worker ran its slices as one."""
+    draws: int = 0
+    """If it drew from NumPy's global generator or `random`: a hash of the state that it drew from."""
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -146,6 +166,7 @@ class Decision(Message):
     rates: bytes | None = None
     """The update's, where they were not this worker's."""
     same_batches: bool = False
+    same_draws: bool = False
     weight: float = 0.0
     tally: list[float] = []
 

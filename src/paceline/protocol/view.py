@@ -53,6 +53,9 @@ class View(Struct, frozen=True, array_like=True):
     delta: JournalDelta | None = None
     assumed_weight: float = 0.0
     """The total weight for a speculative all-reduce of the next gradient; 0 to wait for Reduce."""
+    slices: int = 0
+    torch_seed: int | None = None
+    """With `slices`, as in the journal."""
 
 
 class WaitStatus(Struct, tag=True, array_like=True):

@@ -149,16 +149,21 @@ class Shard:
         """The update's gradient for each parameter, and the new value of each buffer. `staged` stays as it is."""
         self._measured = None
         total = sum(part.weight for part in parts)
+        workers = [
+            (self._read(gradient, slot), part.weight / total)
+            for slot, (part, gradient) in enumerate(zip(parts, staged, strict=True))
+            if part.weight
+        ]
         terms: dict[int, list[rules.Term]] = {}
-        for slot, (part, gradient) in enumerate(zip(parts, staged, strict=True)):
-            if part.weight:
-                for position, tensor in self._read(gradient, slot).items():
-                    terms.setdefault(position, []).append((tensor, part.weight / total))
+        for tensors, share in workers:
+            for position, tensor in tensors.items():
+                terms.setdefault(position, []).append((tensor, share))
         combined = {}
         for position, some in terms.items():
             if not self._is_trained(position):
                 combined[position] = self.values[position].clone()
-                rules.merge_buffer(combined[position], some, self.entries[position].kind == "counter")
+                changes = [(tensors.get(position), share) for tensors, share in workers]
+                rules.merge_buffer(combined[position], changes, self.entries[position].kind == "counter")
             elif some[0][1] == 1:
                 combined[position] = some[0][0]
             else:

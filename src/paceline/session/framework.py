@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paceline.step.executor import Executor
 from paceline.step.metrics import Meter
+from paceline.worker.generators import FrameworkGenerators
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,4 @@ class Framework:
     meter: type[Meter] = Meter
     around_hooks: Callable[[str, tuple[object, ...]], AbstractContextManager[None]] = lambda *_: nullcontext()
     """Takes a hook method's name and its arguments."""
+    generators: FrameworkGenerators = field(default_factory=FrameworkGenerators)

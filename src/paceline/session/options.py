@@ -11,6 +11,8 @@ from paceline.checkpoint.warm_start import WarmStart
 from paceline.cluster import Cluster
 from paceline.errors import UsageError
 from paceline.hooks.base import Hook
+from paceline.settings import MAX_SLICES
+from paceline.state import State
 from paceline.step.losses import LossFunction
 from paceline.storage.folder import Location
 from paceline.strategies import Strategy
@@ -18,6 +20,13 @@ from paceline.timer import positive
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
+
+
+class _OmittedSeed(int):
+    """The 0 that a script has not written itself."""
+
+
+OMITTED_SEED = _OmittedSeed(0)
 
 
 @dataclass(frozen=True)
@@ -31,16 +40,29 @@ class SessionOptions:
     hooks: Iterable[Hook] = ()
     metrics: "Mapping[str, Metric] | None" = None
     scheduler: Any = None
-    state: Mapping[str, Any] | None = None
+    state: Mapping[str, Any] | State | None = None
     warm_start: WarmStart | Location | None = None
     checkpoint: str | int | Location | None = None
     clip_norm: float | None = None
     micro_batches: int = 1
     accumulate: int = 1
     precision: str = "fp32"
-    seed: int = 0
+    seed: int = OMITTED_SEED
     device: torch.device | str | None = None
     cluster: Cluster | None = None
+    slices: int | None = None
+
+    @property
+    def has_seed(self) -> bool:
+        """The script gave one, so PyTorch's own seed plays no part in the slices' draws."""
+        return self.seed is not None and not isinstance(self.seed, _OmittedSeed)
+
+    @property
+    def objects(self) -> Mapping[str, Any]:
+        """`state` by name. One State may be given without a dict."""
+        if not isinstance(self.state, Mapping | State | None):
+            raise UsageError(f'state is a {type(self.state).__name__}. Give it a name: state={{"name": ...}}.')
+        return {"state": self.state} if isinstance(self.state, State) else self.state or {}
 
     def check_numbers(self) -> None:
         """Refuses by name a number that cannot be meant."""
@@ -48,6 +70,9 @@ class SessionOptions:
         positive("micro_batches", self.micro_batches)
         positive("accumulate", self.accumulate)
         positive("seed", self.seed, least=0)
+        positive("slices", self.slices)
+        if (self.slices or 0) > MAX_SLICES:
+            raise UsageError(f"slices is {self.slices}. Use at most {MAX_SLICES}.")
 
     def listed_hooks(self) -> list[Hook]:
         """One hook may be given without a list."""

@@ -28,15 +28,18 @@ from paceline.session.gate import Gate
 from paceline.session.hook_runner import HookRunner
 from paceline.session.options import SessionOptions, listed
 from paceline.step import batch_norm, devices, losses
+from paceline.step.epochs import EpochNumbers
 from paceline.step.executor import Executor
 from paceline.step.loader import Loader
 from paceline.step.local_transaction import LocalTransaction
+from paceline.step.seeding import Seeding
 from paceline.step.sharded_executor import ShardedExecutor
 from paceline.step.trainer import Trainer
 from paceline.step.transaction import Transaction
 from paceline.worker.checkpoint_writer import CheckpointWriter
 from paceline.worker.checkpointer import Checkpointer
 from paceline.worker.driver import Host, run
+from paceline.worker.replayed_weights import ReplayedWeights
 from paceline.worker.shutdown import Shutdown
 from paceline.worker.state_store import StateStore
 from paceline.worker.telemetry import Telemetry
@@ -55,13 +58,16 @@ class Runtime:
         self.options = options
         self.framework = framework
         self._owner = owner
-        self.setup = prepared = setup.prepare(model, options, is_pytorch=framework.executor is Executor)
+        is_pytorch = framework.executor is Executor
+        self.setup = prepared = setup.prepare(model, options, is_pytorch)
         writes = bool(prepared.directory and prepared.replica.optimizers)
         hooks, retention = with_checkpoint(options.listed_hooks(), writes)
         self._hooks = Hooks(hooks + [ReportHook(bool(options.metrics))] * writes)
+        mode = prepared.mode
+        has_the_model = writes and is_pytorch and not (mode.servers or mode.is_local or mode.is_sharded)
         self._script = UserState(
-            prepared.replica, listed(options.scheduler), options.state or {}, self._hooks, prepared.device,
-            prepared.mode.is_local,
+            prepared.replica, listed(options.scheduler), options.objects, self._hooks, prepared.device, mode.is_local,
+            ReplayedWeights(prepared.replica, has_the_model), framework.generators,
         )  # fmt: skip
         meter = framework.meter(options.metrics, prepared.device)
         self.training_meter = framework.meter(options.metrics, prepared.device)
@@ -84,9 +90,10 @@ class Runtime:
         self.loader = Loader(
             self.protocol, self.transaction, options.seed, self.trainer.to_device, self.between_steps, self.gate.lent
         )
+        self.epoch_numbers = EpochNumbers(self.protocol, self.loader, self.transaction)
         self.inference = Inference(
             self.protocol, self.backend, model, prepared.half, self.trainer.to_device, self._hook_runner.fire,
-            self.checkpointer.leave_if_overdue,
+            self.checkpointer.leave_if_overdue, self.transaction.seeding,
         )  # fmt: skip
         self._undo = ExitStack()
         self.persistent_loaders = self._undo.enter_context(closing(PersistentLoaders()))
@@ -146,6 +153,7 @@ class Runtime:
                 self.inference.leave()
                 self.loader.leave()
                 self.transaction.flush()
+                self._script.close()
                 self._hook_runner.fire("end")
                 run(self.protocol.close())
                 self.checkpointer.announce()
@@ -185,7 +193,7 @@ class Runtime:
 
     def _worker_protocol(self) -> WorkerProtocol:
         prepared = self.setup
-        opening = prepared.opening(self.number, self._script.is_stateful)
+        opening = prepared.opening(self.number, self._script.is_stateful, self.framework.generators.first_seed())
         self._store = StateStore(
             opening, self.model_state, self._script, prepared.initial_state, self.run_directory, self._writer
         )
@@ -198,8 +206,9 @@ class Runtime:
         return WorkerProtocol(opening, ports)
 
     def _transaction(self, executor: Executor) -> Transaction:
-        options = self.options
-        common = (self.protocol, executor, options.accumulate, options.seed, self._hook_runner.fire)
+        options, device, has_peers = self.options, self.setup.device, self.setup.cluster.num_workers > 1
+        seeding = Seeding(options.seed, self.protocol.membership, device, self.framework.generators, has_peers)
+        common = (self.protocol, executor, options.accumulate, seeding, self._hook_runner.fire)
         if not self.setup.mode.is_local:
             return Transaction(*common)
         scales_loss = self.setup.half == torch.float16

@@ -18,9 +18,10 @@ from paceline.placement import Placement
 from paceline.protocol.worker.work import SharedTask
 from paceline.session.framework import Framework
 from paceline.session.gate import is_other
-from paceline.session.options import SessionOptions
+from paceline.session.options import OMITTED_SEED, SessionOptions
 from paceline.session.runtime import Runtime
 from paceline.session.setup import directory_url
+from paceline.state import State
 from paceline.step import losses
 from paceline.step.executor import Executor
 from paceline.step.loader import Position
@@ -61,20 +62,21 @@ class Session:
         hooks: Iterable[Hook] = (),
         metrics: "Mapping[str, Metric] | None" = None,
         scheduler: Any = None,
-        state: Mapping[str, Any] | None = None,
+        state: Mapping[str, Any] | State | None = None,
         warm_start: WarmStart | Location | None = None,
         checkpoint: str | int | Location | None = None,
         clip_norm: float | None = None,
         micro_batches: int = 1,
         accumulate: int = 1,
         precision: str = "fp32",
-        seed: int = 0,
+        seed: int = OMITTED_SEED,
         device: torch.device | str | None = None,
         cluster: Cluster | None = None,
+        slices: int | None = None,
     ) -> None:
         options = SessionOptions(
             optimizer, loss, strategy, directory, hooks, metrics, scheduler, state, warm_start, checkpoint, clip_norm,
-            micro_batches, accumulate, precision, seed, device, cluster,
+            micro_batches, accumulate, precision, seed, device, cluster, slices,
         )  # fmt: skip
         self._bind(Runtime(model, options, Framework(self.learner_type, self.meter_type), owner=self))
         self._runtime.open()
@@ -177,7 +179,7 @@ class Session:
         shuffle: bool | None = None,
         resume: bool = False,
     ) -> Iterator[Any]:
-        """This worker's share of each batch of `batch_size` examples, on its device. See docs/data.md."""
+        """This worker's slices of each batch of `batch_size` examples, on its device. See docs/data.md."""
         with self._runtime.call():
             positive("epochs", epochs, least=0)
             source = self._source(data, batch_size, shuffle, training=True)
@@ -187,7 +189,7 @@ class Session:
         """Numbers up to `n`, from the first epoch whose body has not finished."""
         self._runtime.check_open()
         positive("The number of epochs", n, least=0)
-        return self._runtime.gate.each(self._runtime.loader.epochs(n), of_data=False)
+        return self._runtime.gate.each(self._runtime.epoch_numbers.below(n), of_data=False)
 
     def step(self, inputs: Any, targets: Any = None) -> Step:
         """Forward pass, `loss` and `update`. A tuple of inputs goes by position and a mapping by keyword."""

@@ -23,6 +23,8 @@ from paceline.tensors.replica import Replica
 from paceline.worker.initial_state import InitialState
 from paceline.worker.process import WorkerProcess
 
+_USUAL_MAX_SLICE = 1.5
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -61,7 +63,7 @@ class Setup:
         )
         return f"Training alone on {self.device}{notice}."
 
-    def opening(self, number: int, stateful: bool) -> m.Open:
+    def opening(self, number: int, stateful: bool, torch_seed: int) -> m.Open:
         """The request that opens the script's `number`-th session, with all that workers must agree on."""
         options, mode, replica = self.options, self.mode, self.replica
         writes_to = self.directory if replica.optimizers else None
@@ -69,7 +71,8 @@ class Setup:
             "seed": repr(options.seed),
             "clip_norm": repr(options.clip_norm),
             "precision": repr(self.half),
-            "state": repr(sorted(options.state or {})),
+            "state": repr(sorted(options.objects)),
+            "slices": repr(options.slices),
             "the strategy": str(self.strategy),
             "the optimizers": str([type(optimizer).__name__ for optimizer in replica.optimizers]),
             "the directory": "one" if writes_to else "none",  # Hosts may reach it by different paths.
@@ -77,6 +80,7 @@ class Setup:
         spec = m.SessionSpec(
             mode, agreed, str(self.strategy), len(replica.optimizers), None if mode.is_local else options.clip_norm,
             self.half == torch.float16 and not mode.is_local, writes_to, stateful,
+            options.slices or self.process.settings.slices or 0, None if options.has_seed else torch_seed,
         )  # fmt: skip
         may_choose = self.process.settings.transport == "auto"
         gpu = backends.name_for_nccl(self.device) if may_choose else ""
@@ -119,7 +123,7 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setu
     replica = Replica(inventory, optimizers)
     if device.type != "cpu" or options.device is not None:
         plan.move_buffers(device) if plan and is_cut else model.to(device)
-        for module in (options.loss, *(options.state or {}).values()):
+        for module in (options.loss, *options.objects.values()):
             if isinstance(module, nn.Module):
                 module.to(device)
         replica = Replica(model, optimizers)
@@ -129,7 +133,8 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setu
     mode = structs.replace(
         mode,
         anchored=mode.servers and settings.copies == 1 and trains and directory is not None,
-        max_slice=1.0 if mode.is_sharded else settings.max_slice,
+        max_slice=1.0 if mode.is_sharded else settings.max_slice or _USUAL_MAX_SLICE,
+        always_resizes=settings.max_slice is not None,
     )
     initial_state = InitialState(model, options.warm_start, options.checkpoint, maps=is_cut)
     return Setup(

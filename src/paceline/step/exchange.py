@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.errors import PacelineWarning
 from paceline.protocol.spec import ProgramPoint
-from paceline.protocol.step import Decision, Ready
+from paceline.protocol.step import Decision, FurtherUpdate, Ready
 from paceline.protocol.worker.ports import Operation
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.executor import Executor
@@ -27,18 +27,20 @@ class Exchange:
         self._replica = executor.replica
         self._scores: dict[object, deque[bytes]] = {None: deque(maxlen=_SCORED_SLICES)}
         self._gradients = 0
-        self._warned_of_rates = False
+        self._warned: set[str] = set()
         self._was_interrupted = False
 
     def reduce(
-        self, gradient: Gradient, loss: float, point: ProgramPoint, assignment: int, used: int | None
-    ) -> Decision:
+        self, gradient: Gradient, loss: float, point: ProgramPoint, assignment: int, used: int | None,
+        further: FurtherUpdate | None = None,
+    ) -> Decision:  # fmt: skip
         """Offers the gradient that is in the parameters, and waits for the coordinator's decision."""
         self._gradients += 1
         ready = Ready(
             self._gradients, point, assignment, gradient.optimizers, 0, gradient.weight, loss, gradient.examples,
             rates=self._replica.rates(), tally=gradient.tally, digest=gradient.digest, used=used,
             scores=tree.dumps(self._executor.meter.take()) if gradient.scored else b"", spent=phases.spent(),
+            further=further, size_matters=gradient.size_matters, is_joined=gradient.is_joined, draws=gradient.draws,
         )  # fmt: skip
         phases.enter("exchange")
         return self._run(self._protocol.commits.reduce(ready))
@@ -56,9 +58,14 @@ class Exchange:
                 "Every worker fed the same first batch, so all but one of them work for nothing. Draw other "
                 "examples on each, with session.cluster.index as a seed; or let session.batches share the data."
             )
-        if decision.rates is not None and not self._warned_of_rates:
-            self._warned_of_rates = True
-            _warn(
+        if decision.same_draws:
+            self.warn_once(
+                "Several workers drew the same numbers within a step, from NumPy's global generator or from `random`. "
+                "If each example should get its own, pass slices=N, which seeds both for each slice; or draw from "
+                "PyTorch's. A choice that all workers share survives a death only if it follows from global_step."
+            )
+        if decision.rates is not None:
+            self.warn_once(
                 "This worker's optimizer has other rates or groups than the chief's, which are the ones used. "
                 "Pass a scheduler that steps with each update as `scheduler=`, and any other in `state=`."
             )
@@ -70,6 +77,12 @@ class Exchange:
         states = [tree.loads(state) for state in unread]
         unread.clear()
         return states
+
+    def warn_once(self, text: str) -> None:
+        """Once in a session."""
+        if text not in self._warned:
+            self._warned.add(text)
+            _warn(text)
 
     def warn_if_interrupted(self) -> None:
         """Before the weights are trained further or saved."""

@@ -12,6 +12,7 @@ from paceline.data.slicing import bounds, filled_parts
 from paceline.step import batch_norm, losses
 from paceline.step.gradient import Gradient
 from paceline.step.metrics import Meter
+from paceline.tensors.buffers import BufferMean
 from paceline.tensors.rules import NEGLIGIBLE
 
 
@@ -65,8 +66,36 @@ class Executor:
         with self.backend.overlap(gradient.optimizers, unit) if is_last else nullcontext():
             (loss if factor == 1 else loss * factor).backward(inputs=parameters)
 
+    def put_aside(self, gradient: Gradient) -> None:
+        """Between two calls that accumulate: takes `grad` out of the parameters."""
+        parameters = self.replica.inventory.parameters
+        gradient.kept = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+
+    def take_back(self, gradient: Gradient) -> None:
+        """Undoes `put_aside`. As before an update's first call, any gradient of the script's own is dropped."""
+        if gradient.kept is not None:
+            for parameter, kept in zip(self.replica.inventory.parameters, gradient.kept, strict=True):
+                parameter.grad = kept
+            gradient.kept = None
+
+    def end_slice(self, gradient: Gradient | None) -> None:
+        """Notes what one of several slices has done to the buffers, and undoes it."""
+        if gradient:
+            mean = gradient.buffers = gradient.buffers or BufferMean()
+            if weight := gradient.weight - gradient.weight_of_slices:
+                mean.add(self.replica.buffers.values(), weight)
+            gradient.weight_of_slices = gradient.weight
+        self.replica.buffers.restore()
+
     def finish(self, gradient: Gradient) -> None:
-        """After an update's last pass: leaves the true mean in `grad`."""
+        """After an update's last pass: leaves the true mean in `grad`, and the slices' mean in the buffers."""
+        if gradient.buffers and gradient.buffers.values:
+            self.replica.buffers.set(gradient.buffers.values)
+        self._rescale(gradient)
+
+    def _rescale(self, gradient: Gradient) -> None:
         if not gradient.weight:
             grads = (parameter.grad for parameter in self.replica.inventory.parameters)
             if not gradient.unit or not any(grad is not None and grad.any() for grad in grads):

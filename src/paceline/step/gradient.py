@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from paceline.data.base import Slice
-from paceline.protocol.step import Reason
+from paceline.protocol.ledger import Span
+from paceline.protocol.step import Assignment, Reason
+from paceline.tensors.buffers import BufferMean
 
 
 @dataclass
@@ -28,6 +29,19 @@ class Gradient:
     tally: list[float] = field(default_factory=list)
     digest: str = ""
     """Of a worker's first hand-fed batch."""
+    buffers: BufferMean | None = None
+    """Over the slices so far, if the worker runs several."""
+    weight_of_slices: float = 0.0
+    begins_slice: bool = False
+    """The call in progress is the first on its slice."""
+    kept: list[Tensor | None] | None = None
+    """The parameters' `grad` between two calls, out of reach of the script's `zero_grad`."""
+    rates: bytes = b""
+    """The optimizers', at the first of several slices."""
+    size_matters: bool = False
+    is_joined: bool = False
+    draws: int = 0
+    """These three are as in Ready."""
 
     def count(self, loss: Tensor, weight: float, terms: int = 1) -> float:
         """Takes note of one of this call's `terms`, a mean over `weight`. Gives the factor for its gradients."""
@@ -44,24 +58,37 @@ class Gradient:
 
 @dataclass
 class AssignedBatch:
-    """This worker's slice of one batch of an assignment. A count is what the coordinator hears as `used`."""
+    """One batch of an assignment, on this worker. A count is what the coordinator hears as `used`."""
 
-    loaded: Slice
+    assignment: Assignment
+    span: Span
     is_last: bool
     used_before: int
     used_after: int | None
+    is_shared: bool = False
+    """Other workers have the rest of it."""
+    slices: int = 1
+    """How many this worker runs in turn."""
+    is_joined: bool = False
+    is_random: bool = False
+    updates: int = 0
+    """Those that this worker has offered."""
+    returned: Reason | None = None
+    """Why the batch will come again. Until it does, a further update on it must not count."""
+    is_unfinished: bool = False
+    """The script has asked for a further update, which could not be made."""
 
 
 @dataclass
 class BatchPart:
     """What the body of a `batches` loop has: a slice, or with `accumulate` one of its parts."""
 
-    assignment: int
-    size: int
-    parts: int
-    is_last: bool
     batch: AssignedBatch
-    stepped: bool = False
-    offered: bool = False
-    returned: Reason | None = None
-    """Why the batch will come again. Until it does, a further update on it must not count."""
+    size: int
+    number: int
+    parts: int
+    """Of its slice."""
+    is_last: bool
+    """Of all that this worker has of the batch."""
+    calls: int = 0
+    """Of `step` or `update`, so far."""

@@ -1,9 +1,11 @@
-"""The `batches` and `epochs` loops: they ask the worker protocol what is next, and load it."""
+"""The `batches` loop: it asks the worker protocol what is next, and loads it."""
 
+import logging
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from paceline.data import batch
 from paceline.data.base import FileSource, Slice
-from paceline.data.slicing import bounds, filled_parts
+from paceline.data.slicing import Carried, bounds, carried_numbers, filled_parts
 from paceline.data.sources import Exhausted, Source
 from paceline.errors import PacelineWarning, UsageError
 from paceline.protocol.ledger import Span
@@ -19,11 +21,16 @@ from paceline.protocol.spec import DataSpec
 from paceline.protocol.step import Assignment
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.gradient import AssignedBatch, BatchPart
-from paceline.step.transaction import Transaction
+from paceline.step.transaction import NO_FIXED_SLICES, Transaction
 from paceline.tracing import phases
 from paceline.worker.driver import run
 
-_NOTHING = Slice(None, 0, 0)
+_log = logging.getLogger("paceline")
+_Batches = Generator[Any, None, AssignedBatch]
+_UPDATE_LEFT_OUT = (
+    'A batch came again for its remaining updates, and the script made none after the first returned "stale". So '
+    "that batch lacks them. Call every update on each turn of the loop, whether or not the one before was applied."
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,10 @@ class Loader:
         self._source: Source | None = None
         self._skipped: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._has_skipped = False
-        self._in_epochs = False
+        self._has_skipped_update = False
+        """The latest batch came back between two of its updates."""
+        self._slices = 0
+        """Of the latest assignment."""
 
     @property
     def position(self) -> Position | None:
@@ -64,7 +74,7 @@ class Loader:
     def batches(self, source: Source, epochs: int | None, resume: bool) -> Generator[Any, None, None]:
         """This worker's part of each batch. It ends an earlier loop that is still open."""
         self.leave()
-        if self._loops.was_cut:
+        if self._loops.was_cut or self._loops.was_overruled:
             source.close()
             return
         self._transaction.flush()
@@ -76,6 +86,9 @@ class Loader:
             signature += f" ({source.fingerprint(0)})"
         run(self._loops.enter_batches(signature, resume))
         self._source = source
+        self._transaction.joining.begin_call()
+        if self._protocol.view.slices and (by_files or not self._protocol.mode.slices_batches):
+            self._transaction.exchange.warn_once(NO_FIXED_SLICES.format("Shards" if by_files else "this strategy"))
         try:
             fingerprint = (
                 source.fingerprint(0) if self._transaction.executor.backend.context.cluster.coordinator else ""
@@ -92,7 +105,7 @@ class Loader:
                         "time: pair the data in one Dataset, and use `evaluate` for validation."
                     )
                 self._between_steps()
-            self._source = self._span = None
+            self._end_call()
         finally:
             if self._source is source:
                 self.leave()
@@ -104,7 +117,7 @@ class Loader:
             self._transaction.drop_batch()
             self._source.close()
             self._loops.break_out(self._transaction.has_unsent_steps)
-            self._source = self._span = None
+            self._end_call()
 
     def refuse_skipped(self, inputs: Any, targets: Any) -> None:
         """Raises if the script steps on a batch that the loop has left behind."""
@@ -114,41 +127,21 @@ class Loader:
                 "Do not read ahead of `batches`, or collect it in a list: it prefetches by itself."
             )
 
-    def epochs(self, count: int) -> Generator[int, None, None]:
-        """The numbers below `count` of the epochs whose body has not finished."""
-        if self._in_epochs:
-            raise UsageError("`epochs` loops cannot be nested. Use `range` for the outer one.")
-        number, loop = run(self._loops.enter_epochs())
-        if loop.finished:
-            self.leave()
-            self._loops.skip_finished_epochs(number, loop)
-        self._in_epochs = True
-        try:
-            for epoch in range(loop.finished, count):
-                if self._protocol.view.stop:
-                    run(self._loops.stop_epochs(number))
-                    return
-                yield epoch
-                self.leave()
-                self._transaction.send_leftovers()
-                if self._loops.was_cut:
-                    return
-                run(self._loops.finish_epoch(number, epoch))
-        finally:
-            self._in_epochs = False
+    def _end_call(self) -> None:
+        self._source = self._span = None
+        self._transaction.seeding.between_calls(self._protocol.membership.point.call)
 
     def _assigned(self, source: Source, assignment: Assignment) -> Any:
-        """Yields this worker's slice of each batch of the assignment. Gives what the coordinator must hear."""
-        batches = (
-            self._in_file(source, assignment) if isinstance(source, FileSource) else self._in_spans(source, assignment)
-        )
+        """Yields this worker's slices of each batch of the assignment. Gives what the coordinator must hear."""
+        self._announce(assignment)
+        read = self._from_file if isinstance(source, FileSource) else self._from_spans
         used: int | None = 0
         try:
-            for span, assigned in batches:
-                if assigned.loaded.size:
-                    yield from self._parts(source, assignment, span, assigned)
-                    if self._source is not source:
-                        return {}
+            for number in count(1):
+                self._transaction.begin_batch(assignment)
+                assigned = yield from read(source, assignment, number, used or 0)  # type: ignore[arg-type]
+                if self._source is not source:
+                    return {}
                 used = assigned.used_after
                 if assigned.is_last:
                     break
@@ -158,40 +151,79 @@ class Loader:
         except Exhausted as end:
             self._transaction.end_assignment(used)
             return {"exhausted": ([assignment.span, *assignment.more][used or 0].epoch, end.count)}
-        return {} if self._transaction.end_assignment(used) else {"passed": assignment.number, "used": used}
+        if not self._transaction.end_assignment(used):
+            if assignment.done and self._span == assignment.span and self._has_skipped_update:
+                self._transaction.exchange.warn_once(_UPDATE_LEFT_OUT)
+            return {"passed": assignment.number, "used": used}
+        self._has_skipped_update = assigned.is_unfinished
+        return {"unfinished": assignment.number} if assigned.is_unfinished else {}
 
-    def _in_spans(self, source: Source, assignment: Assignment) -> Iterator[tuple[Span, AssignedBatch]]:
+    def _from_spans(self, source: Source, assignment: Assignment, number: int, used: int) -> _Batches:
+        """The `number`-th batch, slice by slice. If it turns out that they must be joined, they come again as one."""
+        transaction, joining = self._transaction, self._transaction.joining
         spans = [assignment.span, *assignment.more]
-        for number, span in enumerate(spans, 1):
-            self._transaction.begin_batch(assignment, span.epoch, span.start, assignment.part)
-            phases.enter("data")
-            upcoming = assignment.upcoming or spans[number : number + source.lookahead]
-            with self._in_script():  # The script's own generator may call the session.
-                loaded = source.load(span, assignment.part, assignment.parts, upcoming, assignment.portion)
-            is_last = number == len(spans)
-            yield span, AssignedBatch(loaded or _NOTHING, is_last, number - 1, None if is_last else number)
+        span, is_last = spans[used], number == len(spans)
+        upcoming = assignment.upcoming or spans[number : number + source.lookahead]
+        numbers = self._own_slices(source, assignment)
+        while True:
+            is_joined = len(numbers) > 1 and (joining.is_required or assignment.done > 0)
+            if is_joined:
+                joining.announce(len(numbers))
+            turns = numbers[:1] if is_joined else numbers
+            carried = Carried(numbers, is_joined, assignment.portion, self._protocol.view.torch_seed)
+            assigned = AssignedBatch(
+                assignment, span, is_last, used, None if is_last else number, self._protocol.mode.slices_batches,
+                len(turns), is_joined,
+            )  # fmt: skip
+            for part in turns:
+                transaction.begin_slice(assignment.parts, span.epoch, span.start, part)
+                phases.enter("data")
+                with self._in_script():  # The script's own generator may call the session.
+                    loaded = source.load(span, part, assignment.parts, upcoming, carried)
+                if loaded:
+                    yield from self._parts(source, assigned, loaded, is_last=part == turns[-1])
+                if assigned.returned or self._source is not source:
+                    break
+            if assigned.updates or not (assigned.returned and len(turns) > 1) or self._source is not source:
+                return assigned
 
-    def _in_file(self, source: FileSource, assignment: Assignment) -> Iterator[tuple[Span, AssignedBatch]]:
-        span, steps, used = assignment.span, self._protocol.mode.period or 1, 0
-        for number in range(1, steps + 1):
-            self._transaction.begin_batch(assignment, span.epoch, span.start, assignment.offset + used)
-            phases.enter("data")
+    def _own_slices(self, source: Source, assignment: Assignment) -> range:
+        span, parts = assignment.span, assignment.parts
+        if not assignment.in_turns:
+            return range(assignment.part, assignment.part + assignment.carries)
+        if source.length is None:
             with self._in_script():
-                loaded, ended = source.read(span, assignment.offset + used, assignment.size)
-            before, used = used, used + (loaded.size if loaded else 0)
-            yield span, AssignedBatch(loaded or _NOTHING, ended or number == steps, before, None if ended else used)
+                first = source.load(span, 0, parts)
+            filled = first.parts if first else 0
+        else:
+            filled = filled_parts(span.stop - span.start, parts)
+        return carried_numbers(assignment.part, assignment.carries, parts, filled)
 
-    def _parts(self, source: Source, assignment: Assignment, span: Span, assigned: AssignedBatch) -> Iterator[Any]:
-        """The slice: whole, or in parts if gradients accumulate."""
-        transaction, loaded = self._transaction, assigned.loaded
-        self._span = span
+    def _from_file(self, source: FileSource, assignment: Assignment, number: int, used: int) -> _Batches:
+        """The `number`-th batch, after `used` examples."""
+        span, steps = assignment.span, self._protocol.mode.period or 1
+        self._transaction.begin_slice(1, span.epoch, span.start, assignment.offset + used)
+        phases.enter("data")
+        with self._in_script():
+            loaded, ended = source.read(span, assignment.offset + used, assignment.size)
+        after = None if ended else used + (loaded.size if loaded else 0)
+        assigned = AssignedBatch(assignment, span, ended or number == steps, used, after)
+        if loaded:
+            yield from self._parts(source, assigned, loaded, is_last=True)
+        return assigned
+
+    def _parts(self, source: Source, assigned: AssignedBatch, loaded: Slice, is_last: bool) -> Iterator[Any]:
+        """A slice: whole, or in parts if gradients accumulate. After the worker's last, the update is made."""
+        transaction = self._transaction
+        self._span = assigned.span
+        assigned.is_random |= loaded.is_random
         whole = self._to_device(loaded.batch)
-        count = filled_parts(loaded.size, transaction.accumulate)
+        parts = filled_parts(loaded.size, transaction.accumulate)
         phases.enter("compute")
-        for number in range(count):
-            start, stop = (0, loaded.size) if count == 1 else bounds(loaded.size, number, count)
-            some = whole if count == 1 else batch.cut(whole, start, stop, loaded.size)
-            part = BatchPart(assignment.number, stop - start, count, number == count - 1, assigned)
+        for number in range(parts):
+            start, stop = (0, loaded.size) if parts == 1 else bounds(loaded.size, number, parts)
+            some = whole if parts == 1 else batch.cut(whole, start, stop, loaded.size)
+            part = BatchPart(assigned, stop - start, number, parts, is_last and number == parts - 1)
             transaction.set_part(part)
             if self._has_skipped:  # Ready batches that are kept in a list come again.
                 for tensor in batch.tensors(some):
@@ -200,10 +232,23 @@ class Loader:
             yield some
             if self._source is not source:
                 return
-            if not part.stepped:
+            if not part.calls:
                 self._note_skipped(some)
-        transaction.end_batch()
+            if assigned.returned:
+                break
+        transaction.end_batch() if is_last else transaction.end_slice()
         transaction.set_part(None)
+
+    def _announce(self, assignment: Assignment) -> None:
+        """Tells the user where the slices are not what they may expect."""
+        view, slices, self._slices = self._protocol.view, self._slices, assignment.parts
+        if slices and assignment.parts > slices and view.leader and not view.slices:
+            _log.info("More workers have joined, so a batch is now cut into %d slices, not %d.", self._slices, slices)
+        if not assignment.carries:
+            self._transaction.exchange.warn_once(
+                f"A batch has {assignment.parts} slices, and the job has more workers, so this one only follows the "
+                "others, which slows them. Raise `slices`, or use fewer workers."
+            )
 
     def _note_skipped(self, skipped: Any) -> None:
         self._skipped.update({id(tensor): tensor for tensor in batch.tensors(skipped)})
@@ -213,5 +258,5 @@ class Loader:
                 "The next batch was asked for without a step on this one, so it counts as skipped: its examples are "
                 "used up without an update. If that was not meant, do not read ahead of `batches`.",
                 PacelineWarning,
-                stacklevel=6,
+                stacklevel=7,
             )

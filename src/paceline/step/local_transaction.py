@@ -71,7 +71,7 @@ class LocalTransaction(Transaction):
             self._used = part.batch.used_after
         if part and unsent and part.batch.is_last and self._on_this_batch == self._on_a_batch:
             had_assignment, refusal = self._assignment, self._send()
-            part.returned = refusal if had_assignment and refusal != "nonfinite" else None
+            part.batch.returned = refusal if had_assignment and refusal != "nonfinite" else None
             reason = refusal or reason
         elif (
             not part and unsent and unsent.total.weight >= (self._protocol.mode.period or 1) * len(self._all_optimizers)
@@ -91,14 +91,15 @@ class LocalTransaction(Transaction):
             self._send()
             self._protocol.commits.take_assignment()
 
-    def begin_batch(self, assignment: Assignment, *position: int) -> None:
-        super().begin_batch(assignment, *position)
+    def begin_batch(self, assignment: Assignment) -> None:
+        super().begin_batch(assignment)
+        self._is_watched = False
         self._assignment = assignment.number
         self._on_a_batch, self._on_this_batch = self._on_this_batch or self._on_a_batch, 0
 
     def drop_batch(self) -> None:
         if self.part:
-            self._used = self.part.batch.used_after if self.part.stepped else self.part.batch.used_before
+            self._used = self.part.batch.used_after if self.part.calls else self.part.batch.used_before
         self._assignment = self._assignment if self._unsent else 0
         super().drop_batch()
 

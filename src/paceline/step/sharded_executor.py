@@ -43,11 +43,23 @@ class ShardedExecutor(Executor):
         self._runner.backward(loss, weight, self._call(gradient, 1))
         _count(gradient, loss.item(), weight)
 
-    def finish(self, gradient: Gradient) -> None:
+    def take_back(self, gradient: Gradient) -> None:
+        """Adds it to what the pieces have meanwhile got from the peers' examples."""
+        for parameter, kept in zip(self.replica.inventory.parameters, gradient.kept or (), strict=False):
+            if kept is not None:
+                parameter.grad = kept if parameter.grad is None else kept.add_(parameter.grad)
+        gradient.kept = None
+
+    def end_slice(self, gradient: Gradient | None) -> None:
+        if not self._runner.has_stages:  # There the runner does it, for the slices of a whole pipeline.
+            super().end_slice(gradient)
+
+    def _rescale(self, gradient: Gradient) -> None:
         """Scales nothing."""
 
     def _call(self, gradient: Gradient, batches: int) -> CallSpec:
-        return CallSpec(batches, self._gathers, gradient.examples, gradient.calls == 1, gradient.loss_scale)
+        is_first = gradient.calls == 1
+        return CallSpec(batches, self._gathers, gradient.examples, is_first, gradient.loss_scale, gradient.begins_slice)
 
 
 def _count(gradient: Gradient, loss: float, weight: float) -> None:

@@ -54,7 +54,8 @@ class Trainer:
     def before_first_pass(self) -> None:
         """Gives a first hand-fed `update` masks of its own. Its forward pass is over when the session is called."""
         if self._transaction.part is None and not self._protocol.loops.hand_fed:
-            self._transaction.reseed("first pass", self._context.cluster.index, self._protocol.membership.step)
+            step = self._protocol.membership.step
+            self._transaction.seeding.hand_fed("first pass", self._context.cluster.index, step)
 
     def all_reduce_stats(self, key: str, values: Tensor) -> Tensor:
         """Their sum over the workers in this step."""
@@ -75,10 +76,14 @@ class Trainer:
         return self._executor.train(gradient, inputs, targets, size)
 
     def _end(self, outputs: Any, loss: Tensor | None = None) -> Step:
-        gradient = self._transaction.gradient
+        transaction = self._transaction
+        gradient, part = transaction.gradient, transaction.part
         assert gradient is not None
+        if part and part.batch.returned:  # The passes have found that the slices must be joined.
+            return transaction.leave_out(part.batch.returned)
         if gradient.is_last_call:
-            self._transaction.reduce()
-            return self._transaction.commit(outputs)
+            transaction.reduce()
+            return transaction.commit(outputs)
+        transaction.pause()
         own = loss if loss is not None else gradient.losses[-1][0] if gradient.losses else torch.tensor(torch.nan)
         return Step(own.item(), outputs, self._protocol.membership.step, None, False, "accumulating")

@@ -3,19 +3,29 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
-from paceline.data.randomness import derive_seed
 from paceline.errors import UsageError
-from paceline.protocol.step import Assignment, Decision, Reason
+from paceline.protocol.step import Assignment, Decision, FurtherUpdate, Reason
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.exchange import Exchange
 from paceline.step.executor import Executor
 from paceline.step.gradient import BatchPart, Gradient
+from paceline.step.joining import Joining
 from paceline.step.result import Step
+from paceline.step.seeding import Seeding
 from paceline.worker.driver import run
 
 _T = TypeVar("_T")
+NO_FIXED_SLICES = (
+    "`slices` cannot be honoured for {}, so the result depends on the number of workers and on their deaths. "
+    "It needs allreduce, sync without backup workers, or Hybrid, and `batches` over other data than Shards."
+)
+_RATES_BETWEEN_SLICES = (
+    "The script changed the optimizer's rates between two slices of one batch, so its schedule runs faster on a worker "
+    "that carries several. Pass the scheduler as `scheduler=`, or step it only if the Step was `applied`."
+)
+_TWICE_WHILE_ACCUMULATING = (
+    "With `accumulate`, a second update on a batch covers only its last part. Add the losses, and call `update` once."
+)
 
 
 class Transaction:
@@ -25,25 +35,27 @@ class Transaction:
     """
 
     def __init__(
-        self, protocol: WorkerProtocol, executor: Executor, accumulate: int, seed: int, fire: Callable[..., None]
+        self, protocol: WorkerProtocol, executor: Executor, accumulate: int, seeding: Seeding, fire: Callable[..., None]
     ) -> None:
         self._protocol = protocol
         self._membership = protocol.membership
         self.executor = executor
         self.exchange = Exchange(protocol, executor)
         self.accumulate = accumulate
-        self._seed = seed
+        self.seeding = seeding
+        self.joining = Joining(executor.model)
         self._fire = fire
         self._context = executor.backend.context
+        self._buffers = executor.replica.buffers
         self._all_optimizers = tuple(range(len(executor.replica.optimizers)))
         self.gradient: Gradient | None = None
         """From `begin` until `reduce` or `abort`."""
         self.part: BatchPart | None = None
         """None while the script feeds batches of its own."""
         self.local_step = 0
-        self._reduced: tuple[Gradient, float, int, Decision] | None = None
-        """Until `commit`: the gradient, its mean loss, the assignment that it uses up, and the decision."""
-        self._has_offered = False
+        self._reduced: tuple[Gradient, float, Decision] | None = None
+        """Until `commit`: the gradient, its mean loss, and the decision."""
+        self._has_offered = self._is_watched = False
 
     @property
     def has_unsent_steps(self) -> bool:
@@ -61,28 +73,28 @@ class Transaction:
         Unless the caller `can_redo` it, its forward pass is over, and worthless if the weights are replaced now.
         """
         part, loads = self.part, self._membership.loads
-        if part and part.returned:
-            return self._unapplied(part.returned)
+        if part and (reason := self._count_call(part)):
+            return self.leave_out(reason)
         if not self._all_optimizers:
             raise UsageError("This Session has no optimizer, so it cannot train. Pass one, or use `evaluate`.")
         if part is None and self.gradient is None and not self._begin_hand_fed(can_redo):
-            return self._unapplied("stale")
+            return self.leave_out("stale")
         if not can_redo and self._membership.loads != loads:
-            return self._unapplied("retry")
+            return self.leave_out("retry")
         if optimizers is not None and self.accumulate > 1:
             raise UsageError("accumulate cannot be combined with update(optimizer=...). Use a smaller batch_size.")
-        if self.gradient is None:
+        if (gradient := self.gradient) is None:
             self._fire("before_step")
             self.executor.clear()
-            self.gradient = Gradient(optimizers or self._all_optimizers, self._loss_scale)
-        gradient = self.gradient
+            gradient = self.gradient = Gradient(optimizers or self._all_optimizers, self._loss_scale)
+        else:
+            self._go_on(gradient, optimizers or self._all_optimizers)
         gradient.calls += 1
-        gradient.expected_calls = part.parts if part else self.accumulate
+        gradient.expected_calls = part.parts * part.batch.slices if part else self.accumulate
         gradient.is_last_call = part.is_last if part else gradient.calls >= self.accumulate
-        if part is None or not part.stepped:
+        gradient.begins_slice = part is not None and part.number == 0
+        if part is None or part.calls == 1:
             gradient.examples += size
-        if part:
-            part.stepped = True
         return None
 
     def add(self, passes: Callable[..., _T], *arguments: Any) -> _T:
@@ -93,25 +105,40 @@ class Transaction:
             self.abort()
             raise
 
+    def pause(self) -> None:
+        """After passes that were not the update's last, before the script's own code goes on."""
+        assert self.gradient is not None
+        self.executor.put_aside(self.gradient)
+        if self.part and self.part.batch.slices > 1:
+            self.gradient.rates = self.gradient.rates or self.executor.replica.rates()
+        if self.part and self.part.number == self.part.parts - 1:
+            self.end_slice()
+
     def reduce(self) -> None:
         """Sums the gradient with the other workers', and waits for the decision. No weight changes yet."""
         gradient, loss = self._finish_gradient()
-        part = self.part
-        assignment = part.assignment if part and not part.offered else 0
-        if part:
-            part.offered = self._has_offered = True
-        used = part.batch.used_after if part else None
-        decision = self.exchange.reduce(gradient, loss, self._membership.point, assignment, used)
-        self._reduced = gradient, loss, assignment, decision
+        assignment, further, used = 0, None, None
+        if self.part:
+            batch, given = self.part.batch, self.part.batch.assignment
+            if not batch.updates:
+                assignment = given.number
+            elif batch.is_shared:
+                further = FurtherUpdate(given.number, batch.span, given.done + batch.updates)
+            used, self._has_offered = batch.used_after, True
+            batch.updates += 1
+        decision = self.exchange.reduce(gradient, loss, self._membership.point, assignment, used, further)
+        self._reduced = gradient, loss, decision
 
     def commit(self, outputs: Any = None) -> Step:
         """Runs the optimizer, or pulls the servers' new weights, if the update counts."""
         assert self._reduced is not None
-        (gradient, loss, assignment, decision), self._reduced = self._reduced, None
+        (gradient, loss, decision), self._reduced = self._reduced, None
         decision = self.exchange.commit(decision)
         self.local_step += 1
-        if self.part and assignment and decision.reason in ("retry", "stale"):
-            self.part.returned = decision.reason
+        if self.part and decision.reason in ("retry", "stale"):
+            batch = self.part.batch
+            batch.is_unfinished = batch.is_shared and batch.updates > 1
+            batch.returned = decision.reason if batch.is_shared or batch.updates == 1 else None
         loss, weight = (loss, gradient.weight) if decision.loss is None else (decision.loss, decision.weight)
         reason = decision.reason
         step = Step(loss, outputs, self._membership.step, decision.norm, not reason, reason, weight, decision.tally)
@@ -123,7 +150,7 @@ class Transaction:
         if self.gradient is not None:
             self.gradient = None
             self.executor.meter.reset()
-            self.executor.replica.buffers.restore()
+            self._buffers.restore()
 
     def flush(self) -> None:
         """Leaves no work that the shared model has not had."""
@@ -133,12 +160,37 @@ class Transaction:
     def send_leftovers(self) -> None:
         """Sends the local steps of a `batches` loop that the script has broken out of."""
 
-    def begin_batch(self, assignment: Assignment, *position: int) -> None:
+    def leave_out(self, reason: Reason) -> Step:
+        """Aborts, and gives the Step that says why."""
+        self.abort()
+        self._buffers.restore()
+        return Step(float("nan"), None, self._membership.step, None, False, reason)
+
+    def join_slices(self, why: str) -> bool:
+        """For a step that needs all slices at once. True if this worker runs several, which then come again as one."""
+        if self.part is None or self.part.batch.slices == 1:
+            return False
+        self.joining.require(why)
+        self.part.batch.returned = self.part.batch.returned or "retry"
+        return True
+
+    def begin_batch(self, assignment: Assignment) -> None:
         """Before each batch of an assignment is loaded."""
         self._has_offered = False
         run(self._protocol.loops.begin_batch())
-        if assignment.parts > 1 or self._context.cluster.num_workers > 1:
-            self.reseed(*position)
+        self._buffers.begin_step()
+        # Looking at the generators takes time, so on equal slices a sample of the steps must do.
+        step, has_peers = self._membership.step, self._context.cluster.coordinator is not None
+        self._is_watched = has_peers and (assignment.portion is not None or step < 16 or step % 15 == 0)
+
+    def begin_slice(self, parts: int, *position: int) -> None:
+        """Before each slice is loaded."""
+        self.seeding.begin_slice(parts, *position, watch=self._is_watched)
+
+    def end_slice(self) -> None:
+        """The next slice starts from the buffers that the step began with. It may be called twice."""
+        if self.part and self.part.batch.slices > 1:
+            self.executor.end_slice(self.gradient)
 
     def set_part(self, part: BatchPart | None) -> None:
         """The body of the loop has this now."""
@@ -159,30 +211,52 @@ class Transaction:
         """Says whether the coordinator has heard of a step on it."""
         return self._has_offered
 
-    def reseed(self, *parts: int | str) -> None:
-        """Scripts seed all workers alike, which would give every slice the same dropout mask."""
-        seed = derive_seed("step", self._seed, *parts)
-        torch.default_generator.manual_seed(seed)
-        if self._context.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-
     @property
     def _loss_scale(self) -> float:
         return self._membership.view.loss_scale
 
+    def _count_call(self, part: BatchPart) -> Reason | None:
+        """Gives the reason if this call on `part` must not make an update."""
+        batch = part.batch
+        part.calls += 1
+        if part.calls > 1:
+            self.join_slices("The script makes several updates on one batch")
+            if self.accumulate > 1:
+                self.exchange.warn_once(_TWICE_WHILE_ACCUMULATING)
+            batch.is_unfinished = batch.is_shared and batch.updates > 0 and batch.returned is not None
+        return batch.returned or ("stale" if part.calls <= batch.assignment.done else None)
+
+    def _go_on(self, gradient: Gradient, optimizers: tuple[int, ...]) -> None:
+        """Before a further call that adds to `gradient`."""
+        if optimizers != gradient.optimizers:
+            self.abort()
+            raise UsageError(
+                "Two slices of one batch update different optimizers. A worker may carry several slices, so choose "
+                "the optimizer by session.global_step, and not by a count of the loop's turns."
+            )
+        if gradient.rates and gradient.rates != self.executor.replica.rates():
+            self.exchange.warn_once(_RATES_BETWEEN_SLICES)
+        self.executor.take_back(gradient)
+
     def _begin_hand_fed(self, can_redo: bool) -> bool:
         is_first, cluster = not self._protocol.loops.hand_fed, self._context.cluster
         may_step = run(self._protocol.loops.begin_hand_fed_step(can_redo))
-        if may_step and is_first and not cluster.is_chief:
-            self.reseed("worker", cluster.index, self._membership.step)
+        if may_step and is_first:
+            self.seeding.hand_fed(*(() if cluster.is_chief else ("worker", cluster.index, self._membership.step)))
+            if self._membership.view.slices:
+                self.exchange.warn_once(NO_FIXED_SLICES.format("batches that the script feeds by hand"))
         return may_step
 
     def _finish_gradient(self) -> tuple[Gradient, float]:
-        gradient, self.gradient = self.gradient, None
+        gradient = self.gradient
         assert gradient is not None
+        self.executor.take_back(gradient)
+        self.end_slice()
+        self.gradient = None
         self.executor.finish(gradient)
+        if self.part:
+            gradient.is_joined = self.part.batch.is_joined
+            if self._is_watched:
+                drew, gradient.draws = self.seeding.end_slice()
+                gradient.size_matters = drew or self.part.batch.is_random or self._buffers.were_written()
         return gradient, gradient.mean_loss()
-
-    def _unapplied(self, reason: Reason) -> Step:
-        self.executor.replica.buffers.restore()
-        return Step(float("nan"), None, self._membership.step, None, False, reason)

@@ -23,11 +23,31 @@ class Buffers:
             buffer = inventory.tensor(index)
             self._groups.setdefault((buffer.dtype, buffer.device), []).append(index)
         self._before: list[Tensor] = []
+        """The values that all workers have in common."""
+        self._start: list[Tensor] = []
+        """Those, with what the script has done to them before the step."""
         self.remember()
 
     def remember(self) -> None:
         """Copies the present values, which `changed` and `restore` then go by."""
-        self._before = [self._joined(indices) for indices in self._groups.values()]
+        self._before = self._start = self.values()
+
+    def begin_step(self) -> None:
+        """From now on `restore` goes by the present values."""
+        self._start = self.values()
+
+    def values(self) -> list[Tensor]:
+        """A copy of the present values, joined by dtype."""
+        return [self._joined(indices) for indices in self._groups.values()]
+
+    def set(self, values: list[Tensor]) -> None:
+        """Writes what `values` gave into the model's buffers."""
+        for index, value in self._views(values).items():
+            self._inventory.tensor(index).data.copy_(value)
+
+    def were_written(self) -> bool:
+        """Whether any has changed since the step began."""
+        return not all(map(torch.equal, self.values(), self._start))
 
     def changed(self) -> dict[int, Tensor]:
         """The buffers that have changed, by index and on the CPU: their new values, or a counter's increment."""
@@ -47,16 +67,22 @@ class Buffers:
 
     def remembered(self) -> dict[int, Tensor]:
         """Views of the values that `remember` copied, by index."""
-        return {
-            index: before[start:stop].view(self._inventory.entries[index].shape)
-            for indices, before in zip(self._groups.values(), self._before, strict=True)
-            for index, start, stop in self._spans(indices)
-        }
+        return self._views(self._before)
 
     def restore(self) -> None:
-        """Writes the remembered values back into the model's buffers."""
-        for index, value in self.remembered().items():
-            self._inventory.tensor(index).data.copy_(value)
+        """Undoes what the step has done."""
+        self.set(self._start)
+
+    def revert(self) -> None:
+        """Goes back to the remembered values, to which all workers' changes apply."""
+        self.set(self._before)
+
+    def _views(self, values: list[Tensor]) -> dict[int, Tensor]:
+        return {
+            index: joined[start:stop].view(self._inventory.entries[index].shape)
+            for indices, joined in zip(self._groups.values(), values, strict=True)
+            for index, start, stop in self._spans(indices)
+        }
 
     def _spans(self, indices: list[int]) -> list[tuple[int, int, int]]:
         stops = list(accumulate(self._inventory.tensor(index).numel() for index in indices))
@@ -73,3 +99,27 @@ class Buffers:
                 )
             flat.append(buffer.detach().reshape(-1))
         return torch.cat(flat)
+
+
+class BufferMean:
+    """The buffers after several slices: floating ones averaged by weight, and the others from the first slice."""
+
+    def __init__(self) -> None:
+        self.values: list[Tensor] = []
+        self.weight = 0.0
+
+    def add(self, values: list[Tensor], weight: float) -> None:
+        """Takes what `Buffers.values` gave after a slice. One without weight does not count."""
+        if weight:
+            self.weight += weight
+            share = weight / self.weight
+            self.values = [_moved(*pair, share) for pair in zip(self.values, values, strict=False)] or values
+
+
+def _moved(mean: Tensor, value: Tensor, share: float) -> Tensor:
+    """An element that is the same in every slice keeps its exact value."""
+    if not (value.is_floating_point() or value.is_complex()):
+        return mean
+    wide = torch.promote_types(value.dtype, torch.float32)
+    mean, value = mean.to(wide), value.to(wide)
+    return torch.where(mean == value, mean, mean * (1 - share) + value * share)

@@ -194,9 +194,9 @@ class Replica:
         finally:
             self._applying = False
 
-    def merge_buffers(self, changes: dict[int, list[rules.Term]]) -> None:
+    def merge_buffers(self, changes: dict[int, list[rules.BufferTerm]]) -> None:
         """Undoes this worker's changes to its buffers, and then applies the merged changes of all workers."""
-        self.buffers.restore()
+        self.buffers.revert()
         for index, terms in changes.items():
             is_counter = self.inventory.entries[index].kind == "counter"
             rules.merge_buffer(self.inventory.tensor(index).data, terms, is_counter)

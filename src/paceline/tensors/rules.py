@@ -13,6 +13,8 @@ from torch import Tensor
 from paceline.tensors.row_sums import sum_sparse
 
 Term = tuple[Tensor, float]
+BufferTerm = tuple[Tensor | None, float]
+"""None stands for the buffer as it was, from a worker that did not change it."""
 NEGLIGIBLE = 2.0**-40
 """The weight of a gradient that only other workers' losses gave rise to. It is a sum divided by this."""
 _LONGEST_DOT = 1 << 17
@@ -44,18 +46,17 @@ def combine_gradients(terms: Sequence[Term], by_row: bool = False, out: Tensor |
     return total
 
 
-def merge_buffer(value: Tensor, terms: Sequence[Term], is_counter: bool) -> None:
-    """Sets `value` from the workers that changed it: to their weighted mean, if it holds floats.
+def merge_buffer(value: Tensor, terms: Sequence[BufferTerm], is_counter: bool) -> None:
+    """Sets `value` to the weighted mean of the workers' values, if it holds floats.
 
-    An integer buffer takes the value of the first term, the most senior worker's, and a counter adds its increment.
+    An integer buffer takes the value of the first term, which is of the first slice, and a counter adds its increment.
     """
-    if is_counter:
-        value.add_(terms[0][0].to(value.device))
-    elif len(terms) > 1 and (value.is_floating_point() or value.is_complex()):
+    if len(terms) > 1 and (value.is_floating_point() or value.is_complex()):
         total = sum(share for _, share in terms)
-        value.copy_(combine_gradients([(buffer, share / total) for buffer, share in terms]))
-    else:
-        value.copy_(terms[0][0])
+        filled = [(value.cpu() if buffer is None else buffer, share / total) for buffer, share in terms]
+        value.copy_(combine_gradients(filled))
+    elif (first := terms[0][0]) is not None:
+        value.add_(first.to(value.device)) if is_counter else value.copy_(first)
 
 
 def squared_norm(tensors: Iterable[Tensor]) -> float:

@@ -108,27 +108,32 @@ class StateStore:
         """Moves the tables in a copy of the servers' state to files, since a worker has no room for them."""
         self._tables.keep(shared, self._directory().url, step)
 
-    def send_state(self, transfer: int, script: Any, with_model: bool) -> None:
+    def send_state(self, transfer: int, script: Any, with_model: bool, is_hand_fed: bool) -> None:
         """Leaves it in the coordinator's blob store."""
         sent: dict[str, Any] = {"script": script}
         if with_model and not self._mode.is_sharded:  # There each worker has its own pieces.
             shared, entries = self._model.export(with_optimizers=True, copy=False), self._replica.inventory.entries
-            # A forward pass may have changed the buffers for a step that is not decided yet.
             buffers = self._model.shared.buffers.remembered()
+            if not (is_hand_fed or self._mode.is_local):  # Otherwise they are of a step that is not decided yet.
+                edited = self._replica.buffers.changed()
+                sent["edited buffers"] = {index: self._replica.inventory.tensor(index) for index in edited}
             shared.weights |= {entries[index].name: value for index, value in buffers.items()}
             sent["shared"] = (shared.weights, shared.optimizers, shared.strategy)
         elif not (self._mode.servers or self._mode.is_sharded):
             sent["digest"] = self._digest()
         self._job.put("state", self._key(transfer), tree.dumps(sent))
 
-    def load_state(self, transfer: int) -> bool | None:
+    def load_state(self, transfer: int, is_early: bool) -> bool | None:
         """Loads what `send_state` left, and says whether it needs the weights too. None if it is gone."""
         if not (data := self._job.get("state", self._key(transfer))):
             return None
         sent = tree.loads(data)
-        self._script.load(sent["script"], generators=False)
+        self._script.load(sent["script"], generators=False, is_early=is_early)
         if "shared" in sent:
             self._model.load(SharedState(*sent["shared"]))
+        for index, value in sent.get("edited buffers", {}).items():
+            self._replica.inventory.tensor(index).data.copy_(value)
+        self._script.hold_weights()
         # A script that clamps its weights has not done so for the steps that it sat out.
         return "digest" in sent and sent["digest"] != self._digest()
 

@@ -4,7 +4,6 @@ A restarted script runs its own code again, so its state is restored or replayed
 resume point holds the state as of one moment of the script, and is loaded when the replay gets there.
 """
 
-import random
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,11 +12,18 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from paceline.data.nesting import leaves
 from paceline.errors import MismatchError, PacelineWarning, UsageError
 from paceline.protocol.journal import Loop
 from paceline.protocol.spec import Phase, ProgramPoint
+from paceline.state import State
 from paceline.tensors import tree
 from paceline.tensors.replica import Replica
+from paceline.worker.generators import FrameworkGenerators, load_generators, save_generators
+from paceline.worker.replayed_weights import ReplayedWeights
+
+_SMALL_BYTES = 1 << 16
+"""An object of `state` that is larger, such as a copy of the model, is not kept for each epoch's opening code."""
 
 
 class ResumePoint(NamedTuple):
@@ -47,7 +53,11 @@ class UserState:
         hooks: HookStates,
         device: torch.device,
         is_local: bool,
+        weights: ReplayedWeights,
+        generators: FrameworkGenerators,
     ) -> None:
+        self._generators = generators
+        self._weights = weights
         self._is_local = is_local
         """The schedule counts this worker's own steps."""
         self._replica = replica
@@ -58,6 +68,10 @@ class UserState:
         self._updates = [0] * len(replica.optimizers)
         """What the schedulers have been advanced to."""
         self.loops: dict[int, Loop] = {}
+        self._openings: dict[int, dict[str, Any]] = {}
+        """For each `epochs` loop, the state on which its next epoch began."""
+        self._is_replaying = self._is_closing = False
+        """The script has entered one of Paceline's loops since it loaded a resume point; it has left the last."""
         self._due: ResumePoint | None = None
         self._settled: ResumePoint | None = None
         """The last point at which the script left Paceline's loops, if it has not trained since."""
@@ -98,27 +112,88 @@ class UserState:
         self._passed = max(self._passed, (call, phase))
         if self._due is None:
             self._settled = ResumePoint(call, phase, tree.detach(self._state()))
+            self._weights.settle()
 
     def train(self) -> None:
         """Training goes on from here, so any replay is over: a finished call may have been given more epochs."""
         if self._due:
             self._load_resume_point(self._due)
         self._settled = None
+        self._weights.forget()
+
+    def enter_loop(self) -> None:
+        """The script begins a `batches` call or an epoch."""
+        self._is_replaying = True
 
     def reach(self, call: int, phase: Phase) -> None:
         """Loads the resume point, if the replay has come as far."""
         self._passed = max(self._passed, (call, phase))
         if self._due and (call, phase) >= (self._due.call, self._due.phase):
             self._load_resume_point(self._due)
+            self._weights.settle()
+
+    def finish_epoch(self, number: int, loop: Loop) -> None:
+        """Records an epoch, and what the next one's opening code may read."""
+        self.loops[number] = loop
+        objects = {name: value.state_dict() for name, value in self._objects.items()}
+        small = {name: state for name, state in objects.items() if _is_small(state)}
+        opening = {"groups": self._replica.groups(), "trainable": self._trainable(), "objects": small}
+        self._openings[number] = tree.detach(opening)
+
+    def opening(self, number: int) -> bytes:
+        """What `finish_epoch` recorded last, for another worker; empty if there is nothing."""
+        return tree.dumps(self._openings[number]) if number in self._openings else b""
+
+    def skip_epochs(self, number: int, loop: Loop, opening: bytes, is_current: bool) -> None:
+        """Gives the script what the epochs that it skips had left: its resume point, or else their `opening`."""
+        self.loops[number] = loop
+        self.reach(loop.calls, Phase.EPOCH_ENDED)
+        if opening and (self._due or not is_current):
+            state = self._openings[number] = tree.loads(opening)
+            before = self._rates()
+            self._replica.set_groups(state["groups"], add_missing=True)
+            self._set_trainable(state["trainable"])
+            for name in state["objects"].keys() & self._objects.keys():
+                self._objects[name].load_state_dict(tree.detach(state["objects"][name]))
+            if self._due:
+                self._warn_of_rates(before, has_skipped=True)
+
+    def leave_epochs(self, number: int) -> None:
+        """The script has decided to leave the loop. A new launch must see the `state` that made it."""
+        if number in self._openings:
+            self._openings[number] = self._openings[number] | {"objects": {}}
+
+    def hold_weights(self) -> None:
+        """After `load`, once the model has been loaded too."""
+        if self._due:
+            self._weights.hold()
+
+    def undo_replayed_edits(self) -> None:
+        """Before the weights are saved or sent, in case the replay has yet to reach its resume point."""
+        if self._is_replaying:
+            self._weights.undo()
+
+    def close(self) -> None:
+        """On every worker, when the script closes its session."""
+        self._is_closing = True
+        self.undo_replayed_edits()
+        self._weights.finish()
 
     def _load_resume_point(self, resume: ResumePoint) -> None:
         self._due = self._loaded = None
-        before = [[group.get("lr") for group in groups] for groups in self._replica.groups()]
+        before = self._rates()
         self._load(tree.detach(resume.state), whole=True)
-        after = [[group.get("lr") for group in groups] for groups in self._replica.groups()]
+        self._weights.resume()
+        self._warn_of_rates(before, has_skipped=resume.phase == Phase.EPOCH_ENDED)
+
+    def _rates(self) -> list[list[Any]]:
+        return [[group.get("lr") for group in groups] for groups in self._replica.groups()]
+
+    def _warn_of_rates(self, before: list[list[Any]], has_skipped: bool) -> None:
+        after = self._rates()
         differ = any(a != b for pair in zip(before, after, strict=True) for a, b in zip(*pair, strict=False))
         unowned = any("initial_lr" in group for groups in self._replica.groups() for group in groups)
-        if not (self._schedulers or self._objects) and (unowned if resume.phase == Phase.EPOCH_ENDED else differ):
+        if not (self._schedulers or self._objects) and (unowned if has_skipped else differ):
             warnings.warn(
                 f"The checkpoint has learning rates {after} and this script has {before}; the checkpoint's are used. "
                 "Pass a scheduler that steps with each update as `scheduler=`, and any other in `state=`, "
@@ -145,6 +220,8 @@ class UserState:
             "now": now,
             "hooks": tree.detach(self._hooks.state_dict()),
             "optimizers": [type(optimizer).__name__ for optimizer in self._replica.optimizers],
+            "openings": dict(self._openings),
+            "edits": self._weights.edits(self._is_closing) if resume else None,
             "mark": resume
             and (
                 resume.call,
@@ -167,9 +244,16 @@ class UserState:
                     "resume, or use a new directory and start from paceline.load_weights(...)."
                 )
 
-    def load(self, captured: dict[str, Any], generators: bool) -> None:
-        """`generators` only for the chief: on another worker they would repeat the chief's draws."""
+    def load(self, captured: dict[str, Any], generators: bool, is_early: bool = False) -> None:
+        """`generators` only for the chief: on another worker they would repeat the chief's draws.
+
+        A script that `is_early` keeps its own `State`: the code that it has yet to replay would count twice.
+        """
         now, resume = captured["now"], captured["mark"]
+        if is_early:
+            now["objects"] |= {name: own.state_dict() for name, own in self._objects.items() if isinstance(own, State)}
+        self._openings |= captured.get("openings", {})
+        self._weights.expect(captured.get("edits"))
         for state in (now, resume[2] if resume else {}):
             if not generators:
                 state.pop("random", None)
@@ -202,45 +286,46 @@ class UserState:
         """From another chief's `chief_hook_state`."""
         self._hooks.load_state_dict(tree.loads(state))
 
+    def _trainable(self) -> dict[str, bool]:
+        inventory = self._replica.inventory
+        return {e.name: p.requires_grad for e, p in zip(inventory.entries, inventory.parameters, strict=False)}
+
+    def _set_trainable(self, trainable: dict[str, bool]) -> None:
+        inventory = self._replica.inventory
+        for name, is_trained in trainable.items():
+            inventory.parameters[inventory.names[name]].requires_grad_(is_trained)
+
     def _state(self) -> dict[str, Any]:
         inventory = self._replica.inventory
         return {
             "groups": self._replica.groups(),
-            "trainable": {
-                e.name: p.requires_grad for e, p in zip(inventory.entries, inventory.parameters, strict=False)
-            },
+            "trainable": self._trainable(),
             "schedulers": [scheduler.state_dict() for scheduler, _ in self._schedulers],
             "updates": self._updates,
             "objects": {name: value.state_dict() for name, value in self._objects.items()},
             "extra": inventory.extra_state(),
             "loops": {number: (loop.finished, loop.calls) for number, loop in self.loops.items()},
-            "random": {
-                "python": random.getstate(),
-                "numpy": np.random.get_state(),
-                "torch": torch.get_rng_state(),
-                "cuda": torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None,
-            },
+            "random": save_generators(self._device, self._generators),
         }
 
     def _load(self, state: dict[str, Any], whole: bool, generators: bool = True) -> None:
         """Unless `whole`, it leaves to the replay what the script itself may be about to do."""
-        inventory = self._replica.inventory
         if whole or self._schedulers or self._objects:
             self._replica.set_groups(state["groups"], add_missing=whole)
         if whole:
-            for name, trainable in state["trainable"].items():
-                inventory.parameters[inventory.names[name]].requires_grad_(trainable)
+            self._set_trainable(state["trainable"])
         for (scheduler, _), saved in zip(self._schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)
         self._updates = state["updates"]
         self.loops |= {number: Loop(*loop) for number, loop in state["loops"].items()}
         self.load_objects({"now": state})
         if generators and (saved := state.get("random")):
-            random.setstate(saved["python"])
-            np.random.set_state(saved["numpy"])
-            torch.set_rng_state(saved["torch"])
-            if saved["cuda"] is not None and self._device.type == "cuda":
-                torch.cuda.set_rng_state(saved["cuda"], self._device)
+            load_generators(saved, self._device, self._generators)
+
+
+def _is_small(state: Any) -> bool:
+    arrays = (leaf for leaf in leaves(state) if isinstance(leaf, torch.Tensor | np.ndarray))
+    return sum(array.nbytes for array in arrays) < _SMALL_BYTES and len(tree.dumps(state)) < _SMALL_BYTES
 
 
 def _optimizer_of(scheduler: Any, replica: Replica) -> int:

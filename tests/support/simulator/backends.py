@@ -21,6 +21,8 @@ class Gradient:
     optimizers: tuple[int, ...]
     base: tuple = field(repr=False)
     """The weights that it was computed on."""
+    again: tuple = ()
+    """In place of `examples`, for a second update on them."""
 
 
 class Replicated:

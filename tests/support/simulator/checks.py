@@ -14,6 +14,8 @@ class SessionRecord:
     """The index, `is_chief` and weights of each worker that has closed the session, by its coordinator's log."""
     skipped: set = field(default_factory=set)
     stop_requested: bool = False
+    deciders: list = field(default_factory=list)
+    """The workers that broke out of an `epochs` loop, and met no fault in all the session."""
 
 
 @dataclass
@@ -78,7 +80,9 @@ def check_end(world):
             excused = world.faults.gone_for_good or world.record.lost_model or world.logs_lost
             require(len(chiefs) == 1 or (excused and not chiefs), f"the chiefs after close are {chiefs}")
             _check_updates(program, weights)
-            _check_examples(program, record, weights)
+            _check_examples(program, record, weights, is_decided=not victims or bool(record.deciders))
+            if not world.logs_lost:
+                _check_second_updates(program, record, weights)
 
 
 def _check_updates(program, weights):
@@ -96,19 +100,41 @@ def _check_updates(program, weights):
     require(program.last_step is None or len(weights) <= program.last_step, "StopAtStep was overrun")
 
 
-def _calls(program):
+def _check_second_updates(program, record, weights):
+    """Each is on all the examples of the first, and none is missing but the last of a job that was stopped."""
+    if program.spec.optimizers == 1 or not program.spec.mode.slices_batches:
+        return
+    firsts = [batch for update in weights if (batch := sorted(e for g in update for e in g.examples))]
+    seconds = [batch for update in weights if (batch := sorted(e for g in update for e in g.again))]
+    if any(
+        call.skip_slice is not None for call in _calls(program)
+    ):  # Which examples that skips depends on the workers.
+        return
+    stopped = record.stop_requested or len(weights) == program.last_step
+    missing = [batch for batch in firsts if batch not in seconds]
+    require(all(batch in firsts for batch in seconds), "a second update covers a part of its batch")
+    require(len(missing) <= stopped or missing == firsts[:1], f"batches lack their second update: {missing}")
+
+
+def _calls(program, is_decided=True):
     for statement in program.statements:
-        body = statement.body * statement.count if isinstance(statement, s.Epochs) else [statement]
+        body = [statement]
+        if isinstance(statement, s.Epochs):
+            leaves = statement.leaves_at is not None and is_decided
+            body = statement.body * (statement.leaves_at + (not statement.leaves_first) if leaves else statement.count)
         yield from (call for call in body if isinstance(call, s.Batches | s.Files))
 
 
-def _check_examples(program, record, weights):
+def _check_examples(program, record, weights, is_decided):
+    """Unless it `is_decided`, every worker that would have left the last `epochs` loop may have been lost."""
     batches = [batch for update in weights if (batch := [e for g in update for e in g.examples])]
     used = Counter(example for batch in batches for example in batch)
     require(all(count == 1 for count in used.values()), "an example is used twice")
     stopped, lockstep = record.stop_requested or len(weights) == program.last_step, not program.spec.mode.quorum
     lockstep &= not program.spec.mode.period
     first_epoch = 0
+    if is_decided:
+        require(all(example[0] <= len(list(_calls(program))) for example in used), "a worker trained on alone")
     for number, call in enumerate(_calls(program), 1):
         got = [batch for batch in batches if batch[0][0] == number]
         if isinstance(call, s.Files):

@@ -48,7 +48,15 @@ class Script:
     def advance(self, *_):
         pass
 
+    def finish_epoch(self, number, loop, *_):
+        self.loops[number] = loop
+
+    def opening(self, number):
+        return b""
+
+    skip_epochs = finish_epoch
     train = reach = settle = finish = has_passed_resume_point = advance
+    enter_loop = leave_epochs = hold_weights = undo_replayed_edits = advance
 
 
 @dataclass(frozen=True)
@@ -106,12 +114,12 @@ class Storage:
     def keep_tables(self, shared, step):
         yield from self._worker.pause("CopyServerState")
 
-    def send_state(self, transfer, script, with_model):
+    def send_state(self, transfer, script, with_model, is_hand_fed):
         yield from self._worker.pause("SendState")
         weights = self._model.weights if with_model and not self._spec.mode.is_sharded else None
         self._world.blobs[self._session, transfer] = (script, weights)
 
-    def load_state(self, transfer):
+    def load_state(self, transfer, is_early):
         yield from self._worker.pause("LoadState")
         if (self._session, transfer) not in self._world.blobs:
             return None

@@ -1,7 +1,9 @@
 """Draws a cluster, its scripts and its faults from a seed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
+
+from msgspec import structs
 
 from paceline.protocol import messages as m
 
@@ -58,6 +60,9 @@ class Batches:
 class Epochs:
     count: int
     body: tuple[Batches | Evaluate | Save, ...]
+    leaves_at: int | None = None
+    """The epoch in which the script breaks out: after its body, or if it `leaves_first`, before."""
+    leaves_first: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,19 @@ def draw(rng: Random) -> Scenario:
         )
         for _ in range(rng.choice([0, 1, 2, 3, 4, 6]))
     )
-    return Scenario(workers, servers, copies, sessions, faults, rng.choice([0, 0.02, 0.1]))
+    loss = rng.choice([0, 0.02, 0.1])
+    # Drawn apart, so that a seed gives the same clusters and faults whatever is added here.
+    extras = Random(repr(faults) + repr(sessions[0].statements))
+    return Scenario(workers, servers, copies, tuple(_varied(extras, program) for program in sessions), faults, loss)
+
+
+def _varied(rng: Random, program: Program) -> Program:
+    """Perhaps with a fixed number of slices, and with a last `epochs` loop that the script breaks out of."""
+    *earlier, last = program.statements
+    if isinstance(last, Epochs) and rng.random() < 0.6:
+        last = replace(last, count=last.count + 2, leaves_at=last.count, leaves_first=rng.random() < 0.5)
+    spec = structs.replace(program.spec, slices=rng.choice([0, 0, 0, 2, 5]))
+    return replace(program, spec=spec, statements=(*earlier, last))
 
 
 def _program(rng: Random, number: int, workers: int, servers: int, copies: int) -> Program:

@@ -32,11 +32,14 @@ class Session:
     def run(self):
         worker = self.worker
         yield from drive(self.protocol.open())
+        name, is_first = worker.name, not any(worker.world.faults.struck)
         if self.program.last_step is not None:
             yield from drive(self.protocol.stop(self.program.last_step))
         for statement in self.program.statements:
             yield from self._execute(statement)
         yield from drive(self.protocol.close())
+        if self.membership.loop_exit and is_first and worker.name == name and not worker.world.logs_lost:
+            self.record.deciders.append(name)
         finals = self.record.finals.setdefault(worker.log, [])
         finals.append((worker.index, self.protocol.view.chief, self.model.weights))
 
@@ -58,22 +61,27 @@ class Session:
             case s.Evaluate():
                 yield from self._predict(statement) if statement.predicts else self._evaluate(statement)
 
-    def _epochs(self, epochs):
-        number, loop = yield from drive(self.loops.enter_epochs())
+    def _epochs(self, statement):
+        epochs = self.protocol.epochs
+        loop, _ = yield from drive(epochs.enter())
         if loop.finished:
-            self.loops.skip_finished_epochs(number, loop)
-        for epoch in range(loop.finished, epochs.count):
-            if self.protocol.view.stop:
-                yield from drive(self.loops.stop_epochs(number))
-                return
-            for statement in epochs.body:
-                yield from self._execute(statement)
-            if self.loops.was_cut:
-                return
-            yield from drive(self.loops.finish_epoch(number, epoch))
+            epochs.skip(loop)
+        for epoch in range(loop.finished, statement.count):
+            if not (yield from drive(epochs.begin(epoch))):
+                break
+            # The decision is in a local variable, which a script that has skipped epochs has lost.
+            leaves = statement.leaves_at == epoch and not loop.finished
+            for inner in () if leaves and statement.leaves_first else statement.body:
+                yield from self._execute(inner)
+            if leaves:
+                epochs.break_out()
+                break
+            if not (yield from drive(epochs.finish())):
+                break
+        epochs.end()
 
     def _batches(self, call):
-        if self.loops.was_cut:
+        if self.loops.was_cut or self.loops.was_overruled:
             return
         yield from self._between_steps()
         report, body = {}, self._period if self.spec.mode.is_local else self._slice
@@ -97,7 +105,7 @@ class Session:
             return {"exhausted": (span.epoch, call.length)}
         rows, batch = ROWS if call.ready else 1, range(span.start, span.stop)
         whole = range(span.start * rows, span.stop * rows)
-        own = whole[len(whole) * part // parts : len(whole) * (part + 1) // parts]
+        own = whole[len(whole) * part // parts : len(whole) * (part + assignment.carries) // parts]
         examples = tuple((self.membership.point.call, span.epoch, row) for row in own)
         if not own:
             return {"passed": assignment.number}
@@ -106,17 +114,27 @@ class Session:
         if call.skip_batch in batch or (call.skip_slice is not None and call.skip_slice * rows in own):
             self.record.skipped.update(examples)
             return {"passed": assignment.number}
-        for optimizer in range(self.spec.optimizers):
-            if call.reduces_stats:
-                yield from drive(self.protocol.commits.all_reduce_stats("norm", [1.0]))
-            number, used = (0, ()) if optimizer else (assignment.number, examples)
-            yield from self._update(number, used, (optimizer,), finite=call.nonfinite not in batch)
+        is_shared, reason, report = self.spec.mode.slices_batches, None, {}
+        if assignment.done == self.spec.optimizers:
+            return {"passed": assignment.number}
+        for optimizer in range(assignment.done, self.spec.optimizers):
+            is_first = optimizer == assignment.done
+            if reason not in ("retry", "stale"):
+                if call.reduces_stats:
+                    yield from drive(self.protocol.commits.all_reduce_stats("norm", [1.0]))
+                further = m.FurtherUpdate(assignment.number, span, optimizer) if is_shared and not is_first else None
+                finite = call.nonfinite not in batch
+                reason = yield from self._update(
+                    assignment.number * is_first, examples, (optimizer,), finite, None, further
+                )
+            if is_shared and not is_first and reason in ("retry", "stale"):
+                report = {"unfinished": assignment.number}
         if call.every_third_step and self.membership.step % 3 == 0:
             yield from self._execute(call.every_third_step)
         if call.stop_at in batch:
             self.record.stop_requested = True
             yield from drive(self.protocol.stop(0))
-        return {}
+        return report
 
     def _period(self, call, assignment):
         """Local steps on each batch of the assignment, as far as the data or a `break`, and then one exchange."""
@@ -154,17 +172,18 @@ class Session:
             if (yield from self._update(0, (), tuple(range(self.spec.optimizers)))) != "retry" or not can_redo:
                 return
 
-    def _update(self, assignment, examples, optimizers, finite=True, used=None):
+    def _update(self, assignment, examples, optimizers, finite=True, used=None, further=None):
         protocol, worker = self.protocol, self.worker
         yield from self.model.forward()
         self._gradients += 1
-        self.model.gradient = Gradient(examples, optimizers, self.model.weights)
+        examples, again = ((), examples) if optimizers == (1,) else (examples, ())
+        self.model.gradient = Gradient(examples, optimizers, self.model.weights, again)
         worker.offer, was_active = (self.record.skipped, examples), protocol.is_active
         loss = 1.0 if finite else float("nan")
         ready = m.Ready(
             self._gradients, self.membership.point, assignment, optimizers, 0, len(examples) or 1, loss, len(examples)
         )
-        ready.used = used
+        ready.used, ready.further = used, further
         decision = yield from drive(protocol.commits.reduce(ready))
         worker.offer = None
         decision = yield from drive(protocol.commits.commit(decision))

@@ -1,9 +1,11 @@
-"""Sizes the slices of a batch by the speed of their workers, so that a slow one holds the others up less.
+"""Divides a batch's work by the speed of the workers, so that a slow one holds the others up less.
 
-New sizes cost the workers what they have prefetched, and a compiled model a compilation. So shares move
-only for a clear gain that has shown twice running, and each move doubles the time until the next.
+With more slices than workers, a slow one carries fewer. With one slice each, their sizes change, if the result
+allows it. A change costs the workers what they have prefetched, and new sizes cost a compiled model a compilation.
+So shares move only for a clear gain that has shown twice running, and each move doubles the time until the next.
 """
 
+import heapq
 from statistics import median
 
 from paceline.protocol.coordinator.run import Run
@@ -11,61 +13,111 @@ from paceline.protocol.coordinator.state import LoadBalance
 from paceline.protocol.messages import Ready, SliceShare
 
 EVEN = 1024
-"""A worker's share while all are equal."""
+"""A slice's size, as a share, while all are equal."""
 _LEAST = EVEN // 16
 _SAMPLES = 15
 _FIRST_SECONDS, _LONGEST_SECONDS = 1.0, 60.0
 _CLEAR_GAIN = 1.15
 
 
-def of(run: Run, workers: list[str]) -> list[SliceShare | None]:
-    """Each worker's share of the next batch, in order. All are None while the slices are equal."""
-    shares = run.data.balance.shares
-    if len(shares) != len(workers) or not all(worker in shares for worker in workers):
+def counts(run: Run, workers: list[str]) -> list[int]:
+    """How many slices of the next batch each worker carries."""
+    if run.slices > len(workers) and (shares := _shares(run, workers)):
+        return shares
+    return _even_counts(run.slices, len(workers))
+
+
+def portions(run: Run, workers: list[str]) -> list[SliceShare | None]:
+    """The size of each worker's slice of the next batch. All are None while the slices are equal."""
+    if not (shares := _shares(run, workers)) or not _may_resize(run, len(workers)):
         return [None] * len(workers)
-    portions: list[SliceShare | None] = []
-    before, total = 0, sum(shares.values())
-    for worker in workers:
-        portions.append(SliceShare(before, shares[worker], total))
-        before += shares[worker]
-    return portions
+    sizes: list[SliceShare | None] = []
+    before, total = 0, sum(shares)
+    for share in shares:
+        sizes.append(SliceShare(before, share, total))
+        before += share
+    return sizes
+
+
+def must_keep_sizes(run: Run) -> bool:
+    """Whether slices of unequal sizes would change the result, and the user has not allowed that."""
+    return (run.data.size_matters or run.progress.slices > 0) and not run.spec.mode.always_resizes
 
 
 def observe(run: Run, parts: dict[str, Ready]) -> None:
     """Takes the timings of a step that has been decided, and moves the shares if that is a clear gain."""
+    if run.spec.mode.is_sharded or not 1 < len(parts) == len(run.workers.admitted):
+        return
+    by_count = run.slices > len(parts)
+    if any(ready.is_joined for ready in parts.values()) if by_count else not _may_resize(run, len(parts)):
+        return
+    if (busy := _timings(run, parts)) is None:
+        return
     balance = run.data.balance
-    if run.spec.mode.max_slice == 1 or not 1 < len(parts) == len(run.workers.admitted):
-        return
-    if balance.times.keys() != parts.keys():
-        balance = run.data.balance = LoadBalance(times={worker: [] for worker in parts})
-    for worker, ready in parts.items():
-        times = balance.times[worker]
-        times[:] = [*times[1 - _SAMPLES :], ready.spent[0] + ready.spent[1]]
-    balance.seconds += max(times[-1] for times in balance.times.values())
-    if len(times) < _SAMPLES or balance.seconds < min(_FIRST_SECONDS * 2**balance.moves, _LONGEST_SECONDS):
-        return
-    busy = {worker: median(times) for worker, times in balance.times.items()}
-    balance.times, balance.seconds = {worker: [] for worker in parts}, 0.0
-    if not all(0 < seconds < 1e9 for seconds in busy.values()):
-        return
-    speeds = {worker: balance.shares.get(worker, EVEN) / seconds for worker, seconds in busy.items()}
-    better = _by_speed(speeds, run.spec.mode.max_slice * EVEN)
+    even = dict(zip(parts, _even_counts(run.slices, len(parts)) if by_count else [EVEN] * len(parts), strict=True))
+    speeds = {worker: (balance.shares or even)[worker] / seconds for worker, seconds in busy.items()}
+    better = _counts_by_speed(speeds, run.slices) if by_count else _sizes_by_speed(speeds, run.spec.mode.max_slice)
     longest = max(better[worker] / speed for worker, speed in speeds.items())
     is_gain = max(busy.values()) > _CLEAR_GAIN * longest
     if is_gain and balance.has_seen_gain:
-        is_even = max(EVEN / speed for speed in speeds.values()) <= _CLEAR_GAIN * longest
+        is_even = max(even[worker] / speed for worker, speed in speeds.items()) <= _CLEAR_GAIN * longest
         balance.shares = {} if is_even else better
         balance.moves = min(balance.moves + 1, 16)
         is_gain = False
     balance.has_seen_gain = is_gain
 
 
-def _by_speed(speeds: dict[str, float], most: float) -> dict[str, int]:
-    """In proportion, except that none gets more than `most`. The others take what that leaves."""
+def _may_resize(run: Run, workers: int) -> bool:
+    return run.slices == workers and run.spec.mode.max_slice > 1 and not must_keep_sizes(run)
+
+
+def _shares(run: Run, workers: list[str]) -> list[int]:
+    """Empty unless they were set for just these workers and this number of slices."""
+    balance = run.data.balance
+    shares = balance.shares
+    if len(shares) != len(workers) or balance.slices != run.slices or not all(worker in shares for worker in workers):
+        return []
+    return [shares[worker] for worker in workers]
+
+
+def _timings(run: Run, parts: dict[str, Ready]) -> dict[str, float] | None:
+    """Records a step's. When it is time to look at them, gives each worker's usual seconds of work."""
+    balance = run.data.balance
+    if balance.times.keys() != parts.keys() or balance.slices != run.slices:
+        balance = run.data.balance = LoadBalance(times={worker: [] for worker in parts}, slices=run.slices)
+    for worker, ready in parts.items():
+        times = balance.times[worker]
+        times[:] = [*times[1 - _SAMPLES :], ready.spent[0] + ready.spent[1]]
+    balance.seconds += max(times[-1] for times in balance.times.values())
+    if len(times) < _SAMPLES or balance.seconds < min(_FIRST_SECONDS * 2**balance.moves, _LONGEST_SECONDS):
+        return None
+    busy = {worker: median(times) for worker, times in balance.times.items()}
+    balance.times, balance.seconds = {worker: [] for worker in parts}, 0.0
+    return busy if all(0 < seconds < 1e9 for seconds in busy.values()) else None
+
+
+def _even_counts(slices: int, workers: int) -> list[int]:
+    each, extra = divmod(slices, workers)
+    return [each + 1] * extra + [each] * (workers - extra)
+
+
+def _counts_by_speed(speeds: dict[str, float], slices: int) -> dict[str, int]:
+    """One each, so that every script sees every step. Each further slice goes to whoever would finish it first."""
+    carried = dict.fromkeys(speeds, 1)
+    finishes = sorted((2 / speed, worker) for worker, speed in speeds.items())
+    for _ in range(slices - len(speeds)):
+        worker = finishes[0][1]
+        carried[worker] += 1
+        heapq.heapreplace(finishes, ((carried[worker] + 1) / speeds[worker], worker))
+    return carried
+
+
+def _sizes_by_speed(speeds: dict[str, float], max_slice: float) -> dict[str, int]:
+    """In proportion, except that none exceeds `max_slice` equal ones. The others take what that leaves."""
     shares = {}
     left, speed_left = float(EVEN * len(speeds)), sum(speeds.values())
     for worker, speed in sorted(speeds.items(), key=lambda item: -item[1]):
-        share = min(left * speed / max(speed_left, speed), most)
+        share = min(left * speed / max(speed_left, speed), max_slice * EVEN)
         shares[worker] = max(int(share), _LEAST)
         left, speed_left = left - share, speed_left - speed
     return shares

@@ -5,7 +5,7 @@ Only the heads of the wait queues are looked at, so an event costs the same howe
 """
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import leases, recovery
+from paceline.protocol.coordinator import epoch_loops, further_updates, leases, recovery
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 
@@ -13,6 +13,8 @@ from paceline.protocol.coordinator.servers import Servers
 def on_next(run: Run, worker: str, request: m.Next) -> None:
     """Records what `worker` has done since its last request. It then waits, unless its answer is known already."""
     recovery.on_done(run, worker, request)
+    epoch_loops.on_next(run, worker, request)
+    further_updates.on_next(run, worker, request)
     if request.exhausted and run.data.spec and request.point.call == len(run.progress.calls):
         leases.end_epoch(run, *request.exhausted)
     if request.passed:
@@ -47,6 +49,8 @@ def _known_answer(run: Run, worker: str, request: m.Next) -> m.Answer | None:
         return run.closed
     if not (run.recovery.initialized or run.closed):
         return None
+    if (answer := epoch_loops.known_answer(run, request)) or request.wants == "epoch":
+        return answer
     if run.stopped:
         # A stop ends `epochs` loops early, so the calls that follow are not those of the journal.
         if request.data and number > len(calls):
@@ -127,14 +131,15 @@ def advance(run: Run, servers: Servers) -> bool:
     if _give_known_answers(run, list(heads)):
         return True
 
-    points = {head: request.point for head, request in heads.items()}
+    points = {head: request.point for head, request in heads.items() if request.wants != "epoch"}
     of_admitted = [point for head, point in points.items() if head in workers.admitted]
     if run.lockstep:
         of_current = [point for head, point in points.items() if run.is_current(head)]
         horizon = min(of_current or of_admitted, default=m.END)
         group = [head for head, point in points.items() if point <= horizon]
     else:
-        closing = not workers.running and not workers.ready and all(point == m.END for point in of_admitted)
+        is_idle = not workers.running and not workers.ready and len(points) == len(heads)
+        closing = is_idle and all(point == m.END for point in of_admitted)
         group = [head for head, point in points.items() if closing or point != m.END]
     receivers = [head for head in group if not run.is_current(head)]
     # Those who are closing need nothing but the final state, unless one of them has to finalize the session.
@@ -197,7 +202,7 @@ def _enter_call(run: Run, point: m.ProgramPoint, group: list[str]) -> bool:
             run.progress.begin_call(spec.signature, spec.length)
         run.data.spec = None
     if run.data.spec is None:
-        run.data.spec, run.data.exhausted = spec, None
+        run.data.spec, run.data.exhausted, run.data.used = spec, None, None
         run.ledger.stop_epoch = None if spec.epochs is None else calls[-1].first_epoch + spec.epochs
     return True
 

@@ -8,7 +8,7 @@ from operator import or_
 from msgspec import structs
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import balance, leases, speculation
+from paceline.protocol.coordinator import balance, epoch_loops, further_updates, leases, speculation
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import Round
@@ -28,6 +28,7 @@ def on_ready(run: Run, servers: Servers, worker: str, ready: m.Ready) -> None:
     """Adds a gradient to those that wait for a round, or turns it away if it cannot count."""
     run.workers.ready[worker] = ready
     run.workers.running.pop(worker, None)
+    run.data.size_matters |= ready.size_matters
     speculation.on_ready(run, ready)
     _screen(run, servers, worker)
 
@@ -148,6 +149,7 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
         or run.workers.members[worker].is_leaving
         or (mode.servers and ready.generation != servers.generation)
         or (ready.assignment and (lease is None or lease.number != ready.assignment))
+        or further_updates.lacks_slices(run, ready)
     ):
         reason = "retry"
     elif mode.max_staleness is not None and _staleness(run, ready) > mode.max_staleness:
@@ -160,6 +162,8 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
         return
     if mode.servers:
         servers.append(m.Drop(worker, ready.gradient))
+    if ready.further:
+        further_updates.give_back(run, worker, ready.further.assignment)
     run.answer(worker, m.Decision(reason))
 
 
@@ -169,7 +173,8 @@ def _lockstep_parts(run: Run) -> dict[str, m.Ready]:
     leased = [worker for worker, ready in parts.items() if ready.assignment]
     if leased and run.shares_batches:
         lease = run.data.leases[leases.SHARED]
-        if len(leased) < len(parts) or len(leased) + len(lease.passed) < len(lease.holders):
+        is_partial = len(leased) < len(parts) or len(leased) + len(lease.passed) < len(lease.holders)
+        if is_partial or (lease.is_resized and balance.must_keep_sizes(run)):
             leases.cancel(run, leases.SHARED)
             return {}
     first = next(iter(parts))
@@ -281,13 +286,16 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
             servers.append(m.Drop(worker, ready.gradient))
     run.commit.skipped_in_a_row = 0 if finite else run.commit.skipped_in_a_row + 1
 
+    further_updates.on_decided(run, parts)
     assignments = _assign_next(run, parts)
+    draws = [ready.draws for ready in parts.values() if ready.draws]
     same_batches = len(parts) > 1 and all(ready.digest and ready.digest == first.digest for ready in parts.values())
     leader = run.leader
     tally = tallied(*(ready.tally for ready in parts.values()))
     for worker in parts | round_.voted:
         decision = m.Decision(None if finite else "nonfinite", loss, norm, scale, assignments.get(worker))
         decision.same_batches = same_batches
+        decision.same_draws = worker == leader and len(set(draws)) < len(draws)
         decision.weight = weight
         decision.tally = tally
         if run.lockstep and (worker not in parts or parts[worker].rates != first.rates):
@@ -334,6 +342,8 @@ def _assign_next(run: Run, parts: dict[str, m.Ready]) -> dict[str, m.Assignment]
     go_on = not run.stopped and not run.needs_boundary(parts[leased[0]].point)
     if is_shared := run.shares_batches:
         go_on &= not run.data.leases[leases.SHARED].passed
+    else:
+        go_on &= not any(epoch_loops.exit_of(run, run.workers.members[worker].follows) for worker in leased)
     for worker in leased[:1] if is_shared else leased:
         leases.use_up(run, worker, parts[worker].used)
     return leases.assign(run, leased) if go_on else {}

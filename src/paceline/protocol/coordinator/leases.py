@@ -1,6 +1,6 @@
 """Assigns the spans of the live `batches` call, and takes back those that were not used."""
 
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice
 
 from msgspec import structs
 
@@ -32,7 +32,10 @@ def assign(run: Run, workers: list[str]) -> dict[str, Assignment]:
 
 
 def _assign_files(run: Run, workers: list[str]) -> dict[str, Assignment]:
-    """Each goes on in the file that it has. In lockstep, those that have one make up the batch between them."""
+    """Each goes on in the file that it has. In lockstep, those that have one make up the batch between them.
+
+    The share of a dead worker is left out, so that no survivor needs more memory.
+    """
     assert run.data.spec is not None
     mode = run.spec.mode
     ledger = run.ledger
@@ -40,7 +43,7 @@ def _assign_files(run: Run, workers: list[str]) -> dict[str, Assignment]:
         if spans := run.data.reserved.pop(worker, None) or list(filter(None, [ledger.take(1)])):
             run.data.leases[worker] = Lease(run.number(), spans, {worker: None})
     leases = {worker: run.data.leases[worker] for worker in workers if worker in run.data.leases}
-    parts = 1 if mode.is_local else mode.quorum or len(leases)
+    parts = 1 if mode.is_local else mode.quorum or len(leases) + run.data.slices - len(run.workers.admitted)
     return {
         worker: Assignment(
             lease.number,
@@ -69,17 +72,22 @@ def _assign_periods(run: Run, workers: list[str]) -> dict[str, Assignment]:
 
 
 def _assign_slices(run: Run, workers: list[str]) -> dict[str, Assignment]:
-    """One global batch, as a slice for each of `workers`."""
+    """One global batch, whose slices `workers` carry in their order."""
     assert run.data.spec is not None
-    span = run.ledger.take(run.data.spec.batch_size)
-    if span is None:
+    if (taken := run.ledger.take_batch(run.data.spec.batch_size)) is None:
         return {}
-    lease = run.data.leases[SHARED] = Lease(run.number(), [span], dict.fromkeys(workers))
+    (span, done), slices = taken, run.slices
+    counts, portions = balance.counts(run, workers), balance.portions(run, workers)
+    lease = Lease(run.number(), [span], dict.fromkeys(workers), done=done, is_resized=any(portions))
+    run.data.leases[SHARED] = lease
     upcoming = run.ledger.peek(run.data.spec.batch_size, run.data.spec.lookahead)
     return {
-        worker: Assignment(lease.number, span, part, len(workers), upcoming, portion=portion)
-        for part, (worker, portion) in enumerate(zip(workers, balance.of(run, workers), strict=True))
-    }
+        worker: Assignment(
+            lease.number, span, first, slices, upcoming, portion=portion, carries=count,
+            in_turns=slices > len(workers), done=done,
+        )
+        for worker, first, count, portion in zip(workers, accumulate([0, *counts]), counts, portions, strict=False)
+    }  # fmt: skip
 
 
 def _assign_span(run: Run, worker: str) -> Assignment | None:

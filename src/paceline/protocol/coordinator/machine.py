@@ -6,10 +6,20 @@ The state is plain data and no clock is read, so replaying the events rebuilds i
 from msgspec import Struct, structs
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import boundaries, collectives, commits, leases, recovery, requests, work
+from paceline.protocol.coordinator import (
+    boundaries,
+    collectives,
+    commits,
+    epoch_loops,
+    further_updates,
+    leases,
+    recovery,
+    requests,
+    work,
+)
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
-from paceline.protocol.coordinator.state import Member, Workers
+from paceline.protocol.coordinator.state import EpochLoop, Member, Workers
 from paceline.protocol.coordinator.tasks import Departure, TaskRecord, objection
 
 _REMEMBERED = 200
@@ -189,8 +199,7 @@ class Machine(Struct):
                 self.run.fail("JobError", "The other workers gave this session up. See their errors.")
             if (last := self.latest) and last.failure:  # Some may not have heard of that yet.
                 self.expected |= dict.fromkeys(member.index for member in last.workers.members.values())
-            run = self.runs[request.session] = Run(request.spec, Workers({} if run else self.expected))
-            run.progress.updates = [0] * request.spec.optimizers
+            run = self.runs[request.session] = self._new_run(request.spec, run)
             self.expected = {}
         run.workers.expected.pop(index, None)
         if run.spec.mode.is_sharded and index >= run.spec.mode.ranks:
@@ -213,6 +222,7 @@ class Machine(Struct):
                 keeps_journal=request.keeps_journal,
                 journal_copy=journal_copy,
                 may_share=request.may_share,
+                opened=run.number(),
             )
             if journal_copy and journal_copy.stop_at is not None:
                 run.stop_at = journal_copy.stop_at
@@ -220,6 +230,16 @@ class Machine(Struct):
                 run.directory = request.directory
             run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.data.spec is not None))
         self._flush(run)
+
+    def _new_run(self, spec: m.SessionSpec, failed: Run | None) -> Run:
+        """A session, perhaps in place of one that has `failed`, whose scripts' decisions stand."""
+        assert self.first is not None
+        run = Run(spec, Workers({} if failed else self.expected))
+        run.progress.updates = [0] * spec.optimizers
+        run.data.slices = failed.data.slices if failed else max(self.first.workers, 1)
+        if failed:
+            run.epoch_loops = {number: EpochLoop(0, loop.exit) for number, loop in failed.epoch_loops.items()}
+        return run
 
     def _remove_member(self, name: str) -> None:
         run = self.run_of(name)
@@ -241,6 +261,7 @@ class Machine(Struct):
         if run.live:
             recovery.on_done(run, name, m.Next(m.END, "close"))
             leases.release(run, name)
+            further_updates.on_loss(run, name)
         work.release(run, name)
         run.stop_waiting(name)
         workers = run.workers
@@ -299,6 +320,7 @@ class Machine(Struct):
                 collectives.on_absent(run, self.absent)
             while run.live and (
                 recovery.copy_missing_shards(run, servers)
+                or epoch_loops.advance(run)
                 or commits.advance(run, servers)
                 or boundaries.advance(run, servers)
                 or work.advance(run)

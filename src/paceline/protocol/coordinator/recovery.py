@@ -17,6 +17,7 @@ def forget_state(run: Run, servers: Servers) -> None:
     run.recovery.initialized = False
     run.recovery.initializer = run.recovery.transfer = run.recovery.copying = run.recovery.finalizing = None
     leases.release_all(run)
+    run.data.used = None
     servers.end_generation()
 
 
@@ -69,6 +70,7 @@ def _begin_history(run: Run, initializer: str, progress: Progress) -> None:
     if steps_lost:  # Otherwise the journal stands, with the calls that it has gained since.
         run.progress = progress
         run.hook_state = None
+    run.progress.slices = run.spec.slices or progress.slices
     run.recovery.history += 1
     run.recovery.initialized_at = run.progress.step
     run.data.spec = None
@@ -148,7 +150,7 @@ def transfer_state(run: Run, servers: Servers, receivers: list[str]) -> bool:
 def _send_load_state(run: Run, worker: str, transfer: int | None, makes_current: bool) -> None:
     member = run.workers.members[worker]
     member.command, member.load_makes_current = run.number(), makes_current
-    run.answer(worker, LoadState(member.command, transfer))
+    run.answer(worker, LoadState(member.command, transfer, is_early=not makes_current))
 
 
 def _promote(run: Run, servers: Servers, receivers: list[str]) -> bool:

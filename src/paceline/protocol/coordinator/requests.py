@@ -1,7 +1,16 @@
 """Routes a member's requests to the modules that decide them, and builds the view that goes with each answer."""
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import boundaries, commits, journal_copies, leases, recovery, speculation, work
+from paceline.protocol.coordinator import (
+    boundaries,
+    commits,
+    epoch_loops,
+    journal_copies,
+    leases,
+    recovery,
+    speculation,
+    work,
+)
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.journal import JournalDelta
@@ -56,9 +65,7 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             run.hook_state = run.hook_state if body.state is None else body.state
             run.answer(name, m.HookState(run.hook_state if body.state is None else None))
         case m.Epochs():
-            loops = run.progress.loops
-            loops[body.number] = max(body.loop, loops.get(body.number, body.loop))
-            run.answer(name, m.LoopState(loops[body.number]))
+            epoch_loops.on_epochs(run, name, body)
         case m.Stop():
             run.stop_at = body.at_step if run.stop_at is None else min(run.stop_at, body.at_step)
             commits.screen_all(run, servers)
@@ -126,6 +133,8 @@ class ViewBuilder:
             tally=progress.calls[member.point.call - 1].tally if 0 < member.point.call <= len(progress.calls) else [],
             delta=journal_copies.delta_for(run, member, self._deltas),
             assumed_weight=self._assumed_weight,
+            slices=progress.slices or run.spec.slices,
+            torch_seed=progress.torch_seed,
         )
 
     def _needs_boundary(self, point: m.ProgramPoint) -> bool:

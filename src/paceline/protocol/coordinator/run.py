@@ -5,7 +5,15 @@ from itertools import chain
 
 from msgspec import Struct, field
 
-from paceline.protocol.coordinator.state import CommitState, DataState, Lag, RecoveryState, Workers, WorkState
+from paceline.protocol.coordinator.state import (
+    CommitState,
+    DataState,
+    EpochLoop,
+    Lag,
+    RecoveryState,
+    Workers,
+    WorkState,
+)
 from paceline.protocol.journal import Progress
 from paceline.protocol.ledger import Ledger
 from paceline.protocol.messages import END, Answer, Closed, Next, ProgramPoint, Refused, SessionSpec
@@ -21,6 +29,7 @@ class Run(Struct):
     data: DataState = field(default_factory=DataState)
     recovery: RecoveryState = field(default_factory=RecoveryState)
     work: WorkState = field(default_factory=WorkState)
+    epoch_loops: dict[int, EpochLoop] = {}
 
     directory: str | None = None
     """As worker 0 names it, which is on the coordinator's host."""
@@ -43,6 +52,11 @@ class Run(Struct):
         """The workers have one lease between them, and each trains on a slice of it."""
         mode, data = self.spec.mode, self.data.spec
         return mode.quorum is None and mode.period is None and not (data and data.by_files)
+
+    @property
+    def slices(self) -> int:
+        """How many a shared batch is cut into. A death never changes it."""
+        return self.progress.slices or self.data.slices
 
     @property
     def by_files(self) -> bool:
@@ -130,7 +144,8 @@ class Run(Struct):
         workers.waiting[worker] = request
         workers.running.pop(worker, None)
         standing = (worker in workers.admitted, workers.behind.get(worker))
-        workers.wait_queues.put(worker, standing, request.point, request.wants, request.data, bool(request.done))
+        wish = (request.wants, request.data, bool(request.done), request.follows)
+        workers.wait_queues.put(worker, standing, request.point, *wish)
 
     def stop_waiting(self, worker: str) -> bool:
         """Takes `worker` out of the wait queues, and says whether it was in one."""
@@ -166,6 +181,7 @@ class Run(Struct):
         """Lets a member take part in steps. It lacks the model until it has loaded the state."""
         if worker not in self.workers.admitted:
             self.workers.admitted[worker] = None
+            self.data.slices = max(self.data.slices, len(self.workers.admitted))
             self.set_behind(worker, "model")
 
     def fail(self, error: str, text: str) -> None:

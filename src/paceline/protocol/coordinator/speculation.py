@@ -21,7 +21,7 @@ def weight_to_assume(run: Run) -> float:
     lease = run.data.leases.get(SHARED)
     if lease and run.data.spec and run.data.spec.length is not None:
         span = lease.spans[0]
-        if span.stop - span.start < 2 * len(lease.holders):  # Some will have no slice.
+        if span.stop - span.start < 2 * run.slices:  # Some may have no slice.
             return 0.0
     return weight
 

@@ -37,6 +37,10 @@ class Member(Struct):
     is_leaving: bool = False
     sat_out: bool = False
     """It is behind only since it had no slice of the latest batch."""
+    opened: int = 0
+    """The run's counter when it became a member."""
+    follows: m.LoopPosition | None = None
+    """As of its latest Next."""
 
 
 class Workers(Struct):
@@ -104,18 +108,38 @@ class Lease(Struct):
     spans: list[Span]
     holders: dict[str, None]
     passed: dict[str, None] = {}
+    done: int = 0
+    """As in the Assignment."""
+    is_resized: bool = False
+    """Its slices are not of equal size."""
+
+
+class UsedBatch(Struct):
+    """The shared batch of the latest update. The script may make further updates on it."""
+
+    assignment: int
+    span: Span
+    done: int
+    holders: dict[str, None]
+    """The workers that have slices of it, and are still there."""
+    is_whole: bool = True
+    is_returned: bool = False
+    is_over: bool = False
+    """A holder has gone on to the next batch."""
 
 
 class LoadBalance(Struct):
     """The workers' shares of a batch, and the timings that they follow."""
 
     shares: dict[str, int] = {}
-    """Empty while they are equal."""
+    """Numbers of slices, or where each worker has one, their sizes. Empty while the work is divided evenly."""
     times: dict[str, list[float]] = {}
     """Each worker's latest seconds of work for a step, since the shares were last looked at."""
     seconds: float = 0.0
     moves: int = 0
     has_seen_gain: bool = False
+    slices: int = 0
+    """The number that all this was measured with."""
 
 
 class DataState(Struct):
@@ -129,6 +153,22 @@ class DataState(Struct):
     reserved: dict[str, list[Span]] = {}
     """Spans that a worker may prefetch. An idle worker takes them over. No list is empty."""
     balance: LoadBalance = field(default_factory=LoadBalance)
+    slices: int = 1
+    """Unless the user has fixed their number: the listed workers, or the most that there have been."""
+    size_matters: bool = False
+    """Some step has said so."""
+    used: UsedBatch | None = None
+    has_further_updates: bool = False
+
+
+class EpochLoop(Struct):
+    """One `epochs` loop in this job. None of it is checkpointed, since a new launch decides anew."""
+
+    began: int
+    """The run's counter at that time."""
+    exit: m.LoopExit | None = None
+    opening: tuple[int, bytes] = (0, b"")
+    """An epoch, and the state for its opening code."""
 
 
 class StateTransfer(Struct):

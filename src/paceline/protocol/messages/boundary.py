@@ -2,12 +2,29 @@
 
 from typing import Literal
 
+from msgspec import Struct
+
 from paceline.protocol.journal import Loop
 from paceline.protocol.spec import DataSpec, ProgramPoint
 from paceline.protocol.step import Message
 
-Wants = Literal["batch", "step", "look", "close"]
-"""The next batch of a loop, leave to step on the script's own batch, the present state, or the session's end."""
+Wants = Literal["batch", "step", "epoch", "look", "close"]
+"""The next batch, leave to step on the script's own batch or to begin an epoch, the present state, or the end."""
+
+
+class LoopPosition(Struct, frozen=True, array_like=True):
+    """An epoch of the script's `number`-th `epochs` loop."""
+
+    number: int
+    epoch: int
+
+
+class LoopExit(Struct, frozen=True, array_like=True):
+    """Where a script broke out of an `epochs` loop: in which epoch, after how many `batches` calls, at which step."""
+
+    position: LoopPosition
+    calls: int
+    step: int
 
 
 class Next(Message):
@@ -26,6 +43,14 @@ class Next(Message):
     """The state that it has just loaded showed that its weights differ from the sender's."""
     used: int | None = None
     """With `passed`, as in Ready."""
+    unfinished: int = 0
+    """The assignment on which it could not make a further update."""
+    follows: LoopPosition | None = None
+    """Where it is in an `epochs` loop that began without it."""
+    loop_exit: LoopExit | None = None
+    """Its script's latest."""
+    ran_ahead: bool = False
+    """It has run code of an epoch that the others never began, so it needs their state."""
 
 
 class End(Message):
@@ -36,6 +61,8 @@ class End(Message):
     """A stop came before the end of the data."""
     live: bool = False
     """The job itself is at this point. Otherwise the answer comes from the journal."""
+    loop_exit: LoopExit | None = None
+    """Another worker has left the loop that this one follows, so this one leaves it too."""
 
 
 class LeftLoop(Message):
@@ -62,12 +89,18 @@ class Epochs(Message):
 
     number: int
     loop: Loop
+    opening: bytes = b""
+    """The state on which the next epoch's opening code runs, for a restarted script that skips to there."""
 
 
 class LoopState(Message):
     """How far the furthest worker is in that loop."""
 
     loop: Loop
+    opening: bytes = b""
+    is_late: bool = False
+    """The loop had begun when the worker that asks opened the session."""
+    loop_exit: LoopExit | None = None
 
 
 class Stop(Message):

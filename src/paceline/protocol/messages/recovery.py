@@ -36,6 +36,8 @@ class LoadState(Message):
     command_id: int
     transfer: int | None
     """The id of the SendState."""
+    is_early: bool = False
+    """The sender's script is further on, and this worker's has yet to replay the code in between."""
 
 
 class CopyServerState(Message):

@@ -29,7 +29,7 @@ class Commits:
         except Unavailable:
             pass
         except EvictedError:
-            yield from self._membership.rejoin()
+            yield from self._membership.rejoin(ready.further)
         return m.Decision("retry")
 
     def commit(self, decision: m.Decision) -> Operation[m.Decision]:

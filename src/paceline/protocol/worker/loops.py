@@ -1,4 +1,4 @@
-"""Follows a script through its `batches` and `epochs` loops, and to its steps on batches of its own."""
+"""Follows a script through its `batches` loops, and to its steps on batches of its own."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,7 +6,6 @@ from typing import Any
 
 from paceline.protocol import messages as m
 from paceline.protocol.exceptions import Unavailable
-from paceline.protocol.journal import Loop
 from paceline.protocol.worker.commits import Commits
 from paceline.protocol.worker.membership import Membership
 from paceline.protocol.worker.ports import Operation, Ports, do
@@ -32,7 +31,8 @@ class Loops:
         self._has_trained = False
         """In this call."""
         self._is_out_of_date = False
-        self._epoch_loops = 0
+        self.was_overruled = False
+        """Another worker has left the `epochs` loop that this one is in, so its calls there give no more batches."""
 
     def enter_batches(self, signature: str, resume: bool) -> Operation[None]:
         """With `resume`, the call goes on with the journal's last one if that read the same data."""
@@ -41,11 +41,12 @@ class Loops:
             before = max(before, at.calls)
         self._membership.move_to(m.ProgramPoint(before + 1, False))
         self.hand_fed = self._has_trained = False
+        self._ports.script.enter_loop()
 
     def next_batch(self, data: m.DataSpec, **report: Any) -> Operation[m.Assignment | None]:
         """None at the call's end. `report` are the fields of Next that say how the last assignment went."""
         membership, spec = self._membership, self._membership.spec
-        if (assignment := self._commits.take_assignment()) and not membership.view.stop:
+        if (assignment := self._commits.take_assignment()) and not (membership.view.stop or report.get("unfinished")):
             # With several optimizers, each update pulled only its own parameters.
             if (self._is_out_of_date or spec.optimizers > 1) and not spec.mode.is_lockstep:
                 with suppress(Unavailable):
@@ -56,8 +57,12 @@ class Loops:
         if isinstance(answer, m.Assignment):
             return answer
         assert isinstance(answer, m.End)
-        self.was_cut |= answer.cut
         membership.show_step(answer.step)
+        if answer.loop_exit:
+            self.was_overruled = True
+            membership.move_to(m.ProgramPoint(answer.loop_exit.calls, True))
+            return None
+        self.was_cut |= answer.cut
         self._end_batches(m.Phase.INSIDE if answer.cut else m.Phase.ENDED, answer.live)
         return None
 
@@ -95,35 +100,6 @@ class Loops:
     def note_evaluation(self) -> None:
         """Other workers may go far while this one evaluates."""
         self._is_out_of_date = True
-
-    def enter_epochs(self) -> Operation[tuple[int, Loop]]:
-        """The loop's number, and how far it has come already."""
-        number, self._epoch_loops = self._epoch_loops, self._epoch_loops + 1
-        answer = yield from self._membership.call(m.Epochs(number, Loop()))
-        assert isinstance(answer, m.LoopState)
-        # An active worker goes by its own record: a faster one may have finished an epoch that it has yet to begin.
-        return number, self._ports.script.loops.get(number, Loop()) if self._membership.view.current else answer.loop
-
-    def skip_finished_epochs(self, number: int, loop: Loop) -> None:
-        """Goes on after the `batches` calls that those made."""
-        self._membership.move_to(m.ProgramPoint(loop.calls, True))
-        self._ports.script.loops[number] = loop
-        self._ports.script.reach(loop.calls, m.Phase.EPOCH_ENDED)
-
-    def stop_epochs(self, number: int) -> Operation[None]:
-        """The view says stop. If the session has closed without this worker, the others made more calls in the loop."""
-        if not self._membership.view.current:
-            answer = yield from self._membership.call(m.Epochs(number, Loop()))
-            if isinstance(answer, m.LoopState) and answer.loop.calls > self._membership.point.call:
-                self.skip_finished_epochs(number, answer.loop)
-
-    def finish_epoch(self, number: int, epoch: int) -> Operation[None]:
-        """The body of an `epochs` loop has run to its end."""
-        script, call = self._ports.script, self._membership.point.call
-        script.loops[number] = Loop(epoch + 1, call)
-        yield from self._membership.call(m.Epochs(number, script.loops[number]))
-        if self._membership.spec.directory:
-            script.settle(call, m.Phase.EPOCH_ENDED)
 
     def _begin_training(self) -> Operation[None]:
         self._ports.script.train()

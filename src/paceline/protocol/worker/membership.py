@@ -54,6 +54,10 @@ class Membership:
         """The last step at which this worker had the session's state; None while it has only its own."""
         self.loads = 0
         """How often its state was replaced, which makes a gradient in the making worthless."""
+        self.follows: m.LoopPosition | None = None
+        self.loop_exit: m.LoopExit | None = None
+        self.ran_ahead = False
+        """These three are for the coordinator, as in Next."""
         self._journal: Progress | None = None
 
     def request(self, body: m.RequestBody, interruptible: bool = False) -> Operation[m.Answer]:
@@ -77,13 +81,18 @@ class Membership:
             except EvictedError:
                 yield from self.rejoin()
 
-    def rejoin(self) -> Operation[None]:
-        """Opens the session under a new name. It brings its copy of the journal, in case the coordinator has none."""
+    def rejoin(self, lost: m.FurtherUpdate | None = None) -> Operation[None]:
+        """Opens the session under a new name. It brings its copy of the journal, in case the coordinator has none.
+
+        In that copy, the batch of a further update that was `lost` is still to be finished.
+        """
         if self.spec.mode.is_sharded:
             raise RestartRequired(LEFT_BEHIND)
         yield from do(self._ports.backend.close)
         view, journal = self.view, self._journal
         is_synced = journal is not None and view.current and journal.step == self.synced_step
+        if lost and journal and journal.calls and journal.calls[-1].ledger.unfinished != (lost.span, lost.done):
+            journal.calls[-1].ledger.give_back_unfinished(lost.span, lost.done)
         copy = m.JournalCopy(view.history, view.stop_at, journal if is_synced else None)
         while True:
             self.state, self.view, self._journal = WorkerState.JOINING, m.View(), None

@@ -10,6 +10,7 @@ from paceline.errors import ClusterError, PacelineError, RestartRequired, UsageE
 from paceline.protocol import messages as m
 from paceline.protocol.exceptions import EvictedError, Terminating, Unavailable
 from paceline.protocol.worker.commits import Commits
+from paceline.protocol.worker.epochs import EpochLoops
 from paceline.protocol.worker.hook_state import HookHandover
 from paceline.protocol.worker.loops import Loops
 from paceline.protocol.worker.membership import LEFT_BEHIND, Membership, WorkerState
@@ -35,6 +36,7 @@ class WorkerProtocol:
         self.saving = Saving(self.membership, self.hook_handover, ports)
         self.work = SharedWork(self.membership, self.saving, ports.host)
         self.loops = Loops(self.membership, self.commits, self.saving, ports, self.next)
+        self.epochs = EpochLoops(self.membership, self.loops, ports.script, self.next)
         self._recovery = Recovery(self.membership, self.commits, self.saving, ports)
 
     @property
@@ -58,9 +60,11 @@ class WorkerProtocol:
         """Waits, and carries out commands, until this worker may go on: with an Assignment, End, Ok or Closed."""
         membership, loads = self.membership, self.membership.loads
         point = m.END if wants == "close" else membership.point
-        following = m.Next(point, wants, **details)
+        following = m.Next(point, wants, ran_ahead=membership.ran_ahead, **details)
+        membership.ran_ahead = False
         while True:
             request, following = following, m.Next(point, wants, following.data)
+            request.follows, request.loop_exit = membership.follows, membership.loop_exit
             try:
                 answer = yield from membership.request(request, interruptible=True)
                 if isinstance(answer, m.Assignment | m.Ok) or (isinstance(answer, m.End) and answer.live):

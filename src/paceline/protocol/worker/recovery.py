@@ -43,8 +43,9 @@ class Recovery:
                 report.done = command.command_id
             case m.SendState():
                 membership.mark_synced()
+                self._ports.script.undo_replayed_edits()
                 script = self._ports.script.capture(membership.point, with_resume_point=False)
-                yield from do(storage.send_state, command.command_id, script, command.model)
+                yield from do(storage.send_state, command.command_id, script, command.model, membership.point.after)
                 report.done = command.command_id
             case m.LoadState():
                 yield from self._load_state(command, report)
@@ -92,6 +93,7 @@ class Recovery:
         if self._spec.mode.anchored:
             self._saving.keep(KeptCopy(progress.step, ports.storage.own_state() if shared is None else shared))
         yield from do(ports.model.initialize, shared)
+        ports.script.hold_weights()
         return progress
 
     def _start_afresh(self, step: int | None) -> Operation[tuple[Shared | None, Progress]]:
@@ -108,12 +110,12 @@ class Recovery:
         if step:
             self._ports.host.warn(f"Every worker was lost at step {step} with no checkpoint, so training starts again.")
         yield from do(self._ports.storage.start_afresh)
-        return None, Progress(updates=[0] * self._spec.optimizers)
+        return None, Progress(updates=[0] * self._spec.optimizers, torch_seed=self._spec.torch_seed)
 
     def _load_state(self, command: m.LoadState, report: m.Next) -> Operation[None]:
         self._saving.keep(None)
         if command.transfer is not None:
-            needs_model = yield from do(self._ports.storage.load_state, command.transfer)
+            needs_model = yield from do(self._ports.storage.load_state, command.transfer, command.is_early)
             if needs_model is None:
                 return
             report.needs_model = needs_model

@@ -76,6 +76,7 @@ class Saving:
         """Fixes the whole state as of now. Any thread may fetch it, which may raise Unavailable too."""
         script = self._ports.script
         yield from self._handover.take_over()
+        script.undo_replayed_edits()
         read, progress = yield from self._take_snapshot(with_optimizers=True)
         if not self._membership.view.current:
             raise Unavailable

@@ -1,0 +1,85 @@
+"""Keeps a resumed script from editing the weights a second time, as it runs the code before its resume point again.
+
+Such code prunes or decays weights when an epoch opens, or switches a schedule-free optimizer's mode.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from paceline.tensors import tree
+from paceline.tensors.replica import Replica, SharedState
+
+Edits = dict[str, Any]
+"""For a checkpoint: under "weights", those that were different at its resume point; and whether it "is_final"."""
+
+
+class ReplayedWeights:
+    """`UserState` calls this. It does nothing unless the replica `has_the_model`, whole and as all workers have it."""
+
+    def __init__(self, replica: Replica, has_the_model: bool) -> None:
+        self._replica = replica
+        self._has_the_model = has_the_model
+        self._settled: dict[str, Tensor] = {}
+        """The trained weights and the buffers at the resume point, until training goes on."""
+        self._loaded: SharedState | None = None
+        """What a checkpoint or a peer gave, until the replay reaches the resume point."""
+        self._edits: Edits | None = None
+        self._final: dict[str, Tensor] = {}
+        """The finished run's values of the weights that its script edited after the resume point."""
+
+    def settle(self) -> None:
+        """The script is at a resume point."""
+        self._settled = {}  # First, so that there are never two copies.
+        if self._has_the_model:
+            replica = self._replica
+            indices = [*replica.scope(range(len(replica.optimizers))), *replica.inventory.buffers]
+            self._settled = tree.detach(self._named(indices))
+
+    def edits(self, is_final: bool) -> Edits | None:
+        """What a checkpoint of this moment needs in order to go back to the resume point."""
+        if self._loaded is not None:
+            return self._edits
+        now = self._named([self._replica.inventory.names[name] for name in self._settled])
+        differ = {name: then for name, then in self._settled.items() if not tree.same(then, now[name].cpu())}
+        return {"weights": differ, "is_final": is_final} if differ else None
+
+    def expect(self, edits: Edits | None) -> None:
+        """Another state is being loaded, which came with these."""
+        self.forget()
+        self._edits = edits
+
+    def hold(self) -> None:
+        """The replica has that state, and a replay is about to begin."""
+        if self._has_the_model:
+            optimizers = self._replica.export(with_optimizers=True, copy=False).optimizers
+            weights = self._named(range(len(self._replica.inventory.entries)))
+            self._loaded = SharedState(*tree.detach((weights, optimizers)))
+
+    def undo(self) -> None:
+        """Takes back what the replay has done so far."""
+        if self._loaded is not None:
+            self._replica.load(SharedState(self._loaded.weights, tree.detach(self._loaded.optimizers)))
+
+    def resume(self) -> None:
+        """The replay has reached the resume point."""
+        loaded, edits = self._loaded, self._edits or {"weights": {}, "is_final": False}
+        self._loaded = self._edits = None
+        if loaded is not None:
+            self._final = {name: loaded.weights[name] for name in edits["weights"] if edits["is_final"]}
+            self._replica.load(SharedState(loaded.weights | edits["weights"], loaded.optimizers))
+
+    def forget(self) -> None:
+        """Training goes on."""
+        if self._settled or self._final or self._loaded:
+            self._settled, self._final, self._loaded = {}, {}, None
+
+    def finish(self) -> None:
+        """A finished run that was started again, and has not trained, keeps its final weights."""
+        inventory = self._replica.inventory
+        for name, value in self._final.items():
+            inventory.tensor(inventory.names[name]).data.copy_(value)
+
+    def _named(self, indices: list[int] | range) -> dict[str, Tensor]:
+        inventory = self._replica.inventory
+        return {inventory.entries[index].name: inventory.tensor(index).detach() for index in indices}
