@@ -57,7 +57,12 @@ def main():
         train, test, batch_size = *load_digits(), 64
     torch.manual_seed(0)
     model = nn.Sequential(
-        nn.Linear(train[0].shape[1], 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
+        nn.Linear(train[0].shape[1], 512),
+        nn.ReLU(),
+        nn.Linear(512, 512),
+        nn.ReLU(),
+        nn.Dropout(0.2),
+        nn.Linear(512, 10),
     )
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
     steps = arguments.epochs * -(-len(train[0]) // batch_size)

@@ -1,7 +1,7 @@
 """Speculative all-reduces, in shared memory or during the backward pass; and slices sized by speed."""
 
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 
 import pytest
 import torch
@@ -55,18 +55,21 @@ def test_a_slow_worker_gets_less_and_the_weights_stay_the_same(job):
     assert_close(weights, sums.plain_line(len(fast)), atol=1e-12, rtol=0)
 
 
-def slices_over_time(seconds_for, workers=4, steps=3000, max_slice=1.5, batch=256):
+def slices_over_time(seconds_for, workers=4, steps=3000, max_slice=1.5, batch=256, slices=None, **ready):
     """The distinct sizes of the slices, in turn. `seconds_for` takes a step, a worker and its examples."""
     names = [str(index) for index in range(workers)]
     run = Run(m.SessionSpec(m.Mode(False, max_slice=max_slice), {}), Workers({}, admitted=dict.fromkeys(names)))
+    run.data.slices, run.data.size_matters = slices or workers, ready.get("size_matters", False)
     seen = []
     for step in range(steps):
-        rows = [bounds(batch, part, workers, portion) for part, portion in enumerate(balance.of(run, names))]
+        rows = [bounds(batch, part, workers, portion) for part, portion in enumerate(balance.portions(run, names))]
+        if slices:
+            rows = list(pairwise(accumulate([0, *(count * batch // slices for count in balance.counts(run, names))])))
         assert [start for start, _ in rows] + [batch] == [0] + [stop for _, stop in rows]
         seen.append([stop - start for start, stop in rows])
         spent = [(0, seconds_for(step, index, size), 0, 0) for index, size in enumerate(seen[-1])]
         balance.observe(
-            run, {n: m.Ready(0, m.START, 1, (0,), 0, 1, 0, spent=s) for n, s in zip(names, spent, strict=True)}
+            run, {n: m.Ready(0, m.START, 1, (0,), 0, 1, 0, spent=s, **ready) for n, s in zip(names, spent, strict=True)}
         )
     return [sizes for sizes, _ in groupby(seen)]
 
@@ -82,6 +85,16 @@ def test_no_slice_passes_the_cap(max_slice):
     seen = slices_over_time(lambda _, index, size: size * (1e-2 if index else 1e-4), max_slice=max_slice)
     assert max(max(sizes) for sizes in seen) == pytest.approx(64 * max_slice, abs=2)
     assert max(max(sizes) for sizes in seen) <= 64 * max_slice
+
+
+def test_a_slow_worker_carries_fewer_slices_and_never_none():
+    def slow(times):
+        return lambda step, index, size: size * (times * 1e-3 if index and step < 500 else 1e-3)
+
+    assert slices_over_time(slow(3), workers=2, slices=8, size_matters=True) == [[128, 128], [192, 64], [128, 128]]
+    assert slices_over_time(slow(50), workers=2, slices=8)[1] == [224, 32]
+    assert slices_over_time(slow(3), workers=2, slices=8, is_joined=True) == [[128, 128]]
+    assert slices_over_time(slow(3), workers=2, size_matters=True) == [[128, 128]]
 
 
 def test_noise_and_pauses_move_no_share():

@@ -4,10 +4,10 @@ import pytest
 from msgspec import structs
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import commits, leases
+from paceline.protocol.coordinator import commits, epoch_loops, further_updates, leases
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.worker.commits import Commits
-from paceline.protocol.worker.loops import Loops
+from paceline.protocol.worker.epochs import EpochLoops
 from paceline.protocol.worker.membership import Membership
 from paceline.protocol.worker.saving import Saving
 from simulator.process import Violation
@@ -28,7 +28,7 @@ def test_every_example_is_used_once_and_nothing_hangs(first):
 @pytest.mark.parametrize("seed", [1601, 2692])
 def test_a_worker_that_wakes_in_an_epochs_loop_of_a_closed_session_finds_the_calls_after_it(monkeypatch, seed):
     World(seed).run()
-    monkeypatch.setattr(Loops, "stop_epochs", lambda self, number: (effect for effect in ()))
+    monkeypatch.setattr(EpochLoops, "skip_to_the_end", lambda self: (effect for effect in ()))
     with pytest.raises(Violation, match="MismatchError"):
         World(seed).run()
 
@@ -102,6 +102,18 @@ def a_worker_whose_copy_of_the_servers_is_empty(monkeypatch):
     monkeypatch.setattr(Saving, "keep", lambda self, copy: real(self, copy and copy._replace(shared=())))
 
 
+def a_second_update_on_the_survivors_slices(monkeypatch):
+    monkeypatch.setattr(further_updates, "lacks_slices", lambda run, ready: False)
+
+
+def a_batch_that_does_not_come_again_for_its_second_update(monkeypatch):
+    monkeypatch.setattr(further_updates, "give_back", lambda *_: None)
+
+
+def a_restarted_worker_that_stays_in_the_epochs_loop(monkeypatch):
+    monkeypatch.setattr(epoch_loops, "exit_of", lambda run, follows: None)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -113,6 +125,9 @@ def a_worker_whose_copy_of_the_servers_is_empty(monkeypatch):
         (a_worker_that_does_not_notice_replaced_weights, "history|never used|differ|without cause|updates"),
         (a_worker_that_takes_a_retry_for_a_commit, "failed on one rank|counted from"),
         (a_worker_whose_copy_of_the_servers_is_empty, "updates|never used"),
+        (a_second_update_on_the_survivors_slices, "covers a part"),
+        (a_batch_that_does_not_come_again_for_its_second_update, "lack their second"),
+        (a_restarted_worker_that_stays_in_the_epochs_loop, "trained on alone"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):

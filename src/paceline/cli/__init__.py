@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from paceline.cli import checkpoints, export, report, run, serve, status
+from paceline.cli import check, checkpoints, export, report, run, serve, status
 from paceline.errors import PacelineError, UsageError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 # Whatever follows the script's name belongs to the script.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(context_settings={"allow_interspersed_args": False})(check.check)
 app.command()(serve.serve)
 app.command()(status.status)
 app.command()(report.report)

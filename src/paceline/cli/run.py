@@ -9,51 +9,37 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from paceline.errors import UsageError
+from paceline.cli import job_options as shared
 
 
 def run(
-    script: Annotated[str, Argument(metavar="SCRIPT", help="The Python file that each worker runs.")],
-    arguments: Annotated[list[str] | None, Argument(metavar="ARGS", help="Passed to it.")] = None,
+    script: shared.Script,
+    arguments: shared.Arguments = None,
     workers: Annotated[
         int | None, Option(metavar="N", help="Worker processes. Default: one per visible GPU, else 1.")
     ] = None,
-    servers: Annotated[int | None, Option(metavar="N", help="Parameter servers. Default: 0.")] = None,
+    servers: shared.Servers = None,
     evaluator: Annotated[
         bool, Option("--evaluator", help="One more task that runs the script, to evaluate checkpoints.")
     ] = False,
-    strategy: Annotated[
-        str | None, Option(metavar="NAME[:KEY=VALUE,...]", help="Used where the script passes none.")
-    ] = None,
+    strategy: shared.StrategyText = None,
     max_restarts: Annotated[
         int, Option(metavar="N", help="Restarts for each task. With 0, the first death ends the job.")
     ] = 3,
     min_workers: Annotated[
         int | None, Option(metavar="N", help="Go on without workers that fail for good, while N are left.")
     ] = None,
-    transport: Annotated[
-        str | None, Option(metavar="auto|tcp", help="tcp turns shared memory and NCCL off. Default: auto.")
-    ] = None,
-    copies: Annotated[int | None, Option(metavar="N", help="How many servers hold each shard. Default: 1.")] = None,
-    lease: Annotated[
-        str | None, Option(metavar="SECONDS", help="How long a task may be unreachable. Default: 10.")
-    ] = None,
-    slices: Annotated[
-        str | None, Option(metavar="N", help="How many slices a batch is cut into. Default: one for each worker.")
-    ] = None,
-    max_slice: Annotated[
-        str | None,
-        Option(metavar="TIMES", help="Let a fast worker's slice grow so far, even if that changes the result."),
-    ] = None,
+    transport: shared.Transport = None,
+    copies: shared.Copies = None,
+    lease: shared.Lease = None,
+    slices: shared.Slices = None,
+    max_slice: shared.MaxSlice = None,
     chaos: Annotated[
         str | None, Option(metavar="SPEC", help="Faults to inject, such as kill,freeze,every=15,seed=3.")
     ] = None,
-    imports: Annotated[
-        list[str] | None,
-        Option("--import", metavar="MODULE", help="For servers to import, to find an optimizer. Repeatable."),
-    ] = None,
+    imports: shared.Imports = None,
     listen: Annotated[
         str | None, Option(metavar="HOST[:PORT]", help="Where other machines can join. Default: loopback.")
     ] = None,
@@ -83,9 +69,7 @@ def run(
     from paceline.launcher.sites import open_site
     from paceline.launcher.supervisor import Supervisor
 
-    if not Path(script).is_file():
-        problem = "is not a file" if Path(script).exists() else "does not exist"
-        raise UsageError(f"The script {script!r} {problem}. Give the path of a Python file, after the options.")
+    shared.check_script(script)
     options = LaunchOptions.of(
         as_flags=True, workers=workers, servers=servers, evaluator=evaluator or None, strategy=strategy,
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos,

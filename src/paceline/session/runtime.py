@@ -10,6 +10,7 @@ from torch import nn
 
 from paceline.backends.base import Context
 from paceline.backends.servers.lookups import Lookups
+from paceline.check.way import Way
 from paceline.coordinator.relay import RunDirectory, find_directory
 from paceline.data import batch
 from paceline.data.sources import PersistentLoaders
@@ -20,9 +21,10 @@ from paceline.hooks.report import ReportHook
 from paceline.hybrid.calls import Collectives, ForwardAndLoss
 from paceline.inference.inference import Inference
 from paceline.placement import Placement
-from paceline.protocol.worker.ports import Ports
+from paceline.protocol.worker.ports import Ports, TrainingState
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.session import setup
+from paceline.session.checked import checked_options, step_recorder
 from paceline.session.framework import Framework
 from paceline.session.gate import Gate
 from paceline.session.hook_runner import HookRunner
@@ -55,14 +57,16 @@ class Runtime:
     """
 
     def __init__(self, model: nn.Module, options: SessionOptions, framework: Framework, owner: Any) -> None:
-        self.options = options
+        way = Way.of_this_process() if listed(options.optimizer) else None
+        self.options = options = checked_options(options, way) if way else options
         self.framework = framework
         self._owner = owner
         is_pytorch = framework.executor is Executor
         self.setup = prepared = setup.prepare(model, options, is_pytorch)
         writes = bool(prepared.directory and prepared.replica.optimizers)
         hooks, retention = with_checkpoint(options.listed_hooks(), writes)
-        self._hooks = Hooks(hooks + [ReportHook(bool(options.metrics))] * writes)
+        self._recorder = step_recorder(way, prepared, is_pytorch, self._gather) if way else None
+        self._hooks = Hooks([*hooks, *[ReportHook(bool(options.metrics))] * writes, *filter(None, [self._recorder])])
         mode = prepared.mode
         has_the_model = writes and is_pytorch and not (mode.servers or mode.is_local or mode.is_sharded)
         self._script = UserState(
@@ -88,8 +92,9 @@ class Runtime:
         self.transaction = self._transaction(executor(model, self.backend, options.loss, meter, options.micro_batches))
         self.trainer = Trainer(self.protocol, self.transaction)
         self.loader = Loader(
-            self.protocol, self.transaction, options.seed, self.trainer.to_device, self.between_steps, self.gate.lent
-        )
+            self.protocol, self.transaction, options.seed, self.trainer.to_device, self.between_steps, self.gate.lent,
+            self._recorder.on_slice if self._recorder else None,
+        )  # fmt: skip
         self.epoch_numbers = EpochNumbers(self.protocol, self.loader, self.transaction)
         self.inference = Inference(
             self.protocol, self.backend, model, prepared.half, self.trainer.to_device, self._hook_runner.fire,
@@ -165,6 +170,8 @@ class Runtime:
             self.setup.process.close_session(finished=True)
             self._undo.close()
         self._shutdown.exit_if_received()
+        if self._recorder:
+            raise SystemExit(0)  # Only the first session that trains is checked.
 
     def abandon(self, error: BaseException | None, everywhere: bool) -> None:
         """Leaves without waiting. It saves only if SIGTERM has caused the error."""
@@ -248,6 +255,9 @@ class Runtime:
             handles += devices.before_first_training_pass(model, self.trainer.before_first_pass)
         for handle in handles:
             undo.callback(handle.remove)
+
+    def _gather(self) -> TrainingState:
+        return run(self.protocol.saving.gather())()
 
     def _end_earlier_calls(self) -> None:
         self.inference.leave()

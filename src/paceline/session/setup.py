@@ -8,6 +8,7 @@ from msgspec import structs
 from torch import nn, optim
 
 from paceline import strategies
+from paceline.check.way import Way
 from paceline.cluster import Cluster
 from paceline.collective import backends
 from paceline.errors import UsageError
@@ -144,11 +145,15 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setu
 
 
 def directory_url(directory: Location | None, start: str) -> str | None:
-    """A relative path is taken from the folder `start`, if the launcher has named one."""
+    """A relative path is taken from the folder `start`, if the launcher has named one.
+
+    Under `paceline check` it is a scratch folder instead.
+    """
     if directory is None:
         return None
     url, text = Folder.at(directory).url, os.path.expanduser(directory)
-    return Folder.at(os.path.join(start, text)).url if start and "://" not in text else url
+    url = Folder.at(os.path.join(start, text)).url if start and "://" not in text else url
+    return way.in_place_of(url) if (way := Way.of_this_process()) else url
 
 
 def _cluster_in_force(cluster: Cluster, trains: bool) -> Cluster:

@@ -43,12 +43,17 @@ class Position:
 
 
 class Loader:
-    """`between_steps` runs after each batch. `in_script` goes around the script's own code that reads data."""
+    """`between_steps` runs after each batch. `in_script` goes around the script's own code that reads data.
+
+    `on_slice` sees each slice before the script does, and whether it is from a file of Shards.
+    """
 
     def __init__(
         self, protocol: WorkerProtocol, transaction: Transaction, seed: int, to_device: Callable[[Any], Any],
         between_steps: Callable[[], None], in_script: Callable[[], AbstractContextManager[None]],
+        on_slice: Callable[[Any, bool], None] | None,
     ) -> None:  # fmt: skip
+        self._on_slice = on_slice
         self._protocol = protocol
         self._loops = protocol.loops
         self._transaction = transaction
@@ -217,6 +222,8 @@ class Loader:
         transaction = self._transaction
         self._span = assigned.span
         assigned.is_random |= loaded.is_random
+        if self._on_slice:
+            self._on_slice(loaded.batch, isinstance(source, FileSource))
         whole = self._to_device(loaded.batch)
         parts = filled_parts(loaded.size, transaction.accumulate)
         phases.enter("compute")

@@ -145,6 +145,16 @@ class Replica:
                     elif key not in ("fused", "foreach", "capturable"):  # These belong to the device.
                         own[key] = value
 
+    def trainable(self) -> dict[str, bool]:
+        """Whether each parameter requires a gradient, by name."""
+        inventory = self.inventory
+        return {e.name: p.requires_grad for e, p in zip(inventory.entries, inventory.parameters, strict=False)}
+
+    def set_trainable(self, trainable: dict[str, bool]) -> None:
+        """The reverse of `trainable`."""
+        for name, is_trained in trainable.items():
+            self.inventory.parameters[self.inventory.names[name]].requires_grad_(is_trained)
+
     def clear_gradients(self) -> None:
         """Forgets the gradient of every parameter and table."""
         for parameter in self.inventory.parameters:

@@ -8,11 +8,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paceline.data.nesting import leaves
 from paceline.errors import MismatchError, PacelineWarning, UsageError
 from paceline.protocol.journal import Loop
 from paceline.protocol.spec import Phase, ProgramPoint
@@ -20,10 +18,11 @@ from paceline.state import State
 from paceline.tensors import tree
 from paceline.tensors.replica import Replica
 from paceline.worker.generators import FrameworkGenerators, load_generators, save_generators
+from paceline.worker.openings import Opening, capture_opening, load_opening
 from paceline.worker.replayed_weights import ReplayedWeights
 
-_SMALL_BYTES = 1 << 16
-"""An object of `state` that is larger, such as a copy of the model, is not kept for each epoch's opening code."""
+_FIRST_CALL = -1
+"""In place of an `epochs` loop's number: the opening of the script's first `batches` call."""
 
 
 class ResumePoint(NamedTuple):
@@ -68,8 +67,10 @@ class UserState:
         self._updates = [0] * len(replica.optimizers)
         """What the schedulers have been advanced to."""
         self.loops: dict[int, Loop] = {}
-        self._openings: dict[int, dict[str, Any]] = {}
+        self._openings: dict[int, Opening] = {}
         """For each `epochs` loop, the state on which its next epoch began."""
+        self._own_rates = self._first_rates = self._rates()
+        """Those with which this script opened its session, and the one that began the run."""
         self._is_replaying = self._is_closing = False
         """The script has entered one of Paceline's loops since it loaded a resume point; it has left the last."""
         self._due: ResumePoint | None = None
@@ -132,13 +133,21 @@ class UserState:
             self._load_resume_point(self._due)
             self._weights.settle()
 
+    def begin_first(self, loop: int | None) -> None:
+        """The script begins the first epoch of a loop, or with None its first `batches` call.
+
+        A resumed one has had the checkpoint's `state` so far. The code that it is about to replay needs that of then.
+        """
+        number = _FIRST_CALL if loop is None else loop
+        if self._due is None:
+            self._openings[number] = capture_opening(self._replica, self._objects)
+        elif number in self._openings:
+            load_opening(self._openings[number], self._replica, self._objects, has_skipped=False)
+
     def finish_epoch(self, number: int, loop: Loop) -> None:
         """Records an epoch, and what the next one's opening code may read."""
         self.loops[number] = loop
-        objects = {name: value.state_dict() for name, value in self._objects.items()}
-        small = {name: state for name, state in objects.items() if _is_small(state)}
-        opening = {"groups": self._replica.groups(), "trainable": self._trainable(), "objects": small}
-        self._openings[number] = tree.detach(opening)
+        self._openings[number] = capture_opening(self._replica, self._objects)
 
     def opening(self, number: int) -> bytes:
         """What `finish_epoch` recorded last, for another worker; empty if there is nothing."""
@@ -149,14 +158,10 @@ class UserState:
         self.loops[number] = loop
         self.reach(loop.calls, Phase.EPOCH_ENDED)
         if opening and (self._due or not is_current):
-            state = self._openings[number] = tree.loads(opening)
-            before = self._rates()
-            self._replica.set_groups(state["groups"], add_missing=True)
-            self._set_trainable(state["trainable"])
-            for name in state["objects"].keys() & self._objects.keys():
-                self._objects[name].load_state_dict(tree.detach(state["objects"][name]))
+            self._openings[number], before = tree.loads(opening), self._rates()
+            load_opening(self._openings[number], self._replica, self._objects, has_skipped=True)
             if self._due:
-                self._warn_of_rates(before, has_skipped=True)
+                self._warn_of_rates(before, self._has_schedule or self._own_rates != self._first_rates)
 
     def leave_epochs(self, number: int) -> None:
         """The script has decided to leave the loop. A new launch must see the `state` that made it."""
@@ -184,16 +189,19 @@ class UserState:
         before = self._rates()
         self._load(tree.detach(resume.state), whole=True)
         self._weights.resume()
-        self._warn_of_rates(before, has_skipped=resume.phase == Phase.EPOCH_ENDED)
+        differ = any(a != b for pair in zip(before, self._rates(), strict=True) for a, b in zip(*pair, strict=False))
+        self._warn_of_rates(before, self._has_schedule if resume.phase == Phase.EPOCH_ENDED else differ)
+
+    @property
+    def _has_schedule(self) -> bool:
+        return any("initial_lr" in group for groups in self._replica.groups() for group in groups)
 
     def _rates(self) -> list[list[Any]]:
         return [[group.get("lr") for group in groups] for groups in self._replica.groups()]
 
-    def _warn_of_rates(self, before: list[list[Any]], has_skipped: bool) -> None:
-        after = self._rates()
-        differ = any(a != b for pair in zip(before, after, strict=True) for a, b in zip(*pair, strict=False))
-        unowned = any("initial_lr" in group for groups in self._replica.groups() for group in groups)
-        if not (self._schedulers or self._objects) and (unowned if has_skipped else differ):
+    def _warn_of_rates(self, before: list[list[Any]], is_overridden: bool) -> None:
+        if is_overridden and not (self._schedulers or self._objects):
+            after = self._rates()
             warnings.warn(
                 f"The checkpoint has learning rates {after} and this script has {before}; the checkpoint's are used. "
                 "Pass a scheduler that steps with each update as `scheduler=`, and any other in `state=`, "
@@ -221,6 +229,7 @@ class UserState:
             "hooks": tree.detach(self._hooks.state_dict()),
             "optimizers": [type(optimizer).__name__ for optimizer in self._replica.optimizers],
             "openings": dict(self._openings),
+            "first rates": self._first_rates,
             "edits": self._weights.edits(self._is_closing) if resume else None,
             "mark": resume
             and (
@@ -253,6 +262,7 @@ class UserState:
         if is_early:
             now["objects"] |= {name: own.state_dict() for name, own in self._objects.items() if isinstance(own, State)}
         self._openings |= captured.get("openings", {})
+        self._first_rates = captured.get("first rates", self._first_rates)
         self._weights.expect(captured.get("edits"))
         for state in (now, resume[2] if resume else {}):
             if not generators:
@@ -286,20 +296,11 @@ class UserState:
         """From another chief's `chief_hook_state`."""
         self._hooks.load_state_dict(tree.loads(state))
 
-    def _trainable(self) -> dict[str, bool]:
-        inventory = self._replica.inventory
-        return {e.name: p.requires_grad for e, p in zip(inventory.entries, inventory.parameters, strict=False)}
-
-    def _set_trainable(self, trainable: dict[str, bool]) -> None:
-        inventory = self._replica.inventory
-        for name, is_trained in trainable.items():
-            inventory.parameters[inventory.names[name]].requires_grad_(is_trained)
-
     def _state(self) -> dict[str, Any]:
         inventory = self._replica.inventory
         return {
             "groups": self._replica.groups(),
-            "trainable": self._trainable(),
+            "trainable": self._replica.trainable(),
             "schedulers": [scheduler.state_dict() for scheduler, _ in self._schedulers],
             "updates": self._updates,
             "objects": {name: value.state_dict() for name, value in self._objects.items()},
@@ -313,7 +314,7 @@ class UserState:
         if whole or self._schedulers or self._objects:
             self._replica.set_groups(state["groups"], add_missing=whole)
         if whole:
-            self._set_trainable(state["trainable"])
+            self._replica.set_trainable(state["trainable"])
         for (scheduler, _), saved in zip(self._schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)
         self._updates = state["updates"]
@@ -321,11 +322,6 @@ class UserState:
         self.load_objects({"now": state})
         if generators and (saved := state.get("random")):
             load_generators(saved, self._device, self._generators)
-
-
-def _is_small(state: Any) -> bool:
-    arrays = (leaf for leaf in leaves(state) if isinstance(leaf, torch.Tensor | np.ndarray))
-    return sum(array.nbytes for array in arrays) < _SMALL_BYTES and len(tree.dumps(state)) < _SMALL_BYTES
 
 
 def _optimizer_of(scheduler: Any, replica: Replica) -> int:

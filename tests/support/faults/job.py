@@ -37,6 +37,8 @@ def gone(step, task):
 
 
 class Job:
+    script = TRAIN
+
     def __init__(self, folder):
         self.folder = folder
 
@@ -46,7 +48,7 @@ class Job:
             old.unlink()
         job = {"plan": [asdict(fault) for fault in plan], "epochs": epochs, **options}
         (self.folder / "job.json").write_text(json.dumps(job))
-        return [TRAIN, str(self.folder)]
+        return [self.script, str(self.folder)]
 
     def run(self, flags, plan=(), *, prefix=(), status=0, timeout=200, **options):
         command = [*prefix, *PACELINE, "run", *flags, *self.prepare(plan, **options)]

@@ -56,7 +56,7 @@ class Script:
 
     skip_epochs = finish_epoch
     train = reach = settle = finish = has_passed_resume_point = advance
-    enter_loop = leave_epochs = hold_weights = undo_replayed_edits = advance
+    begin_first = enter_loop = leave_epochs = hold_weights = undo_replayed_edits = advance
 
 
 @dataclass(frozen=True)

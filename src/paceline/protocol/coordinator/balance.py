@@ -15,7 +15,9 @@ from paceline.protocol.messages import Ready, SliceShare
 EVEN = 1024
 """A slice's size, as a share, while all are equal."""
 _LEAST = EVEN // 16
-_SAMPLES = 15
+_SAMPLES, _FEWEST_SAMPLES = 15, 5
+_SLOW_SECONDS = 5.0
+"""Once the steps have taken so long, the fewest samples will do."""
 _FIRST_SECONDS, _LONGEST_SECONDS = 1.0, 60.0
 _CLEAR_GAIN = 1.15
 
@@ -89,7 +91,8 @@ def _timings(run: Run, parts: dict[str, Ready]) -> dict[str, float] | None:
         times = balance.times[worker]
         times[:] = [*times[1 - _SAMPLES :], ready.spent[0] + ready.spent[1]]
     balance.seconds += max(times[-1] for times in balance.times.values())
-    if len(times) < _SAMPLES or balance.seconds < min(_FIRST_SECONDS * 2**balance.moves, _LONGEST_SECONDS):
+    samples = _SAMPLES if balance.seconds < _SLOW_SECONDS else _FEWEST_SAMPLES
+    if len(times) < samples or balance.seconds < min(_FIRST_SECONDS * 2**balance.moves, _LONGEST_SECONDS):
         return None
     busy = {worker: median(times) for worker, times in balance.times.items()}
     balance.times, balance.seconds = {worker: [] for worker in parts}, 0.0

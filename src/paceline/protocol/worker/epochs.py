@@ -45,6 +45,8 @@ class EpochLoops:
         """Whether the script is to run this epoch. A worker that was restarted in the loop waits to hear."""
         membership, self._epoch = self._membership, epoch
         self._script.enter_loop()
+        if not epoch and self._number not in self._script.loops:
+            self._script.begin_first(self._number)
         if self._is_late:
             membership.follows = m.LoopPosition(self._number, epoch)
             if membership.spec.mode.is_sharded:  # All were restarted, and their opening code may need each other.
@@ -58,12 +60,15 @@ class EpochLoops:
                 membership.show_step(min(left.step, membership.view.step))
                 return False
         if membership.view.stop and not membership.view.current:
-            # If the session has closed without this worker, the others made more calls in the loop.
-            state = yield from self._report(Loop())
-            calls = max(state.loop.calls, state.loop_exit.calls if state.loop_exit else 0)
-            if calls > membership.point.call:
-                self.skip(Loop(state.loop.finished, calls))
+            yield from self.skip_to_the_end()
         return not membership.view.stop
+
+    def skip_to_the_end(self) -> Operation[None]:
+        """If the session has closed without this worker, the others made more calls in the loop."""
+        state = yield from self._report(Loop())
+        calls = max(state.loop.calls, state.loop_exit.calls if state.loop_exit else 0)
+        if calls > self._membership.point.call:
+            self.skip(Loop(state.loop.finished, calls))
 
     def finish(self) -> Operation[bool]:
         """The body has run to its end. Says whether the epoch counts, as it does unless its batches were cut short."""

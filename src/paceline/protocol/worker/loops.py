@@ -42,6 +42,8 @@ class Loops:
         self._membership.move_to(m.ProgramPoint(before + 1, False))
         self.hand_fed = self._has_trained = False
         self._ports.script.enter_loop()
+        if not before:
+            self._ports.script.begin_first(None)
 
     def next_batch(self, data: m.DataSpec, **report: Any) -> Operation[m.Assignment | None]:
         """None at the call's end. `report` are the fields of Next that say how the last assignment went."""

@@ -1,0 +1,49 @@
+"""A Keras model with dropout and BatchNormalization keeps its result through faults, on each backend."""
+
+import pytest
+import torch
+
+from faults.job import back, gone
+from faults.plan import At
+from slicing.job import SlicedJob
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(
+    scope="module",
+    params=["torch", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tensorflow", "jax"))],
+)
+def alone(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERAS_BACKEND", request.param)
+        patch.setenv("JAX_ENABLE_X64", "1")
+        job = SlicedJob(tmp_path_factory.mktemp("keras"))
+        yield job.run(["--workers", "1"], script="keras_scripts.alone", pause=0).results[0]
+
+
+def assert_close(weights, expected):
+    """Keras computes BatchNormalization and the loss in float32 on some backends, whatever the model's type."""
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-6)
+
+
+def test_a_lone_process_runs_the_slices_in_turn_and_calls_back_once_for_each_batch(alone):
+    weights, ends = alone["four"]
+    assert_close(weights, alone["plain 4"])
+    assert ends == 3 * list(range(7))
+
+
+def test_a_lone_process_without_slices_resumes_with_the_masks_that_were_to_come(alone):
+    torch.testing.assert_close(alone["resumed"], alone["whole"], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_kill_a_freeze_and_a_resume_on_other_workers_change_nothing(alone, tmp_path):
+    job, options = SlicedJob(tmp_path), {"script": "keras_scripts.fit", "pause": 0.1}
+    plan = [At(2, "SIGSTOP", worker=1), gone(3, "worker 1"), At(4, "SIGCONT", "worker 1", worker=0)]
+    job.run(["--workers", "2", "--lease", "3", "--slices", "4"], plan, stop=9, **options)
+    job.run(["--workers", "3", "--servers", "1"], [At(11, "SIGKILL", worker=0), back(15, "worker 0")], **options)
+    assert len(job.results) == 3
+    for weights, _ in job.results.values():
+        assert_close(weights, alone["plain 4"])
+        torch.testing.assert_close(weights, alone["four"][0], rtol=0, atol=1e-9)

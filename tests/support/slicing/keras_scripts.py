@@ -1,0 +1,61 @@
+"""A Keras model with dropout and BatchNormalization, in float64: under a job, and slice by slice in plain Keras."""
+
+import numpy as np
+import torch
+
+import keras
+import paceline
+from paceline.hooks import StopAtStep
+from slicing.oracle import hashed
+
+BATCH, EPOCHS, SEED = 24, 3, 5
+keras.config.set_floatx("float64")
+keras.config.set_dtype_policy("float64")
+X = np.random.default_rng(0).normal(size=(6 * BATCH + 6, 5))
+Y = X[:, :2] ** 2
+
+
+def build():
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    inner = [layers.Dense(8, use_bias=False), layers.BatchNormalization(), layers.Dropout(0.3), layers.Dense(2)]
+    model = keras.Sequential([keras.Input((5,)), *inner])
+    model.compile(keras.optimizers.SGD(0.0625), "mse")
+    return model
+
+
+def fit(reach, stop=None, seed=SEED, **options):
+    class Reach(paceline.Hook):
+        def before_step(self, session):
+            reach("body")
+
+    model, ends = build(), []
+    hooks = [Reach(), *([StopAtStep(last_step=stop)] if stop else [])]
+    count = keras.callbacks.LambdaCallback(on_train_batch_end=lambda number, logs: ends.append(number))
+    with paceline.keras.distribute(model, hooks=hooks, seed=seed, **options) as job:
+        job.fit(X, Y, BATCH, EPOCHS, shuffle=False, verbose=0, callbacks=[count])
+    return [torch.tensor(weights) for weights in model.get_weights()], ends
+
+
+def plain(slices):
+    """Under SGD, the mean of the weights that each slice leads to is the update on the mean gradient."""
+    model = build()
+    for epoch in range(EPOCHS):
+        for start in range(0, len(X), BATCH):
+            rows, before, after = np.arange(len(X))[start : start + BATCH], model.get_weights(), []
+            cuts = np.array_split(rows, min(slices, len(rows) // 2))
+            for number, own in enumerate(cuts):
+                model.set_weights(before)
+                seed = hashed("keras", hashed("step", SEED, epoch, start, number), 0) % 2**30
+                model.layers[2].seed_generator.state.assign(np.array([seed, 0]))
+                model.train_on_batch(X[own], Y[own])
+                after.append(model.get_weights())
+            model.set_weights([np.average(values, 0, list(map(len, cuts))) for values in zip(*after, strict=True)])
+    return [torch.tensor(weights) for weights in model.get_weights()]
+
+
+def alone(reach, directory):
+    """What needs no second worker."""
+    results = {"plain 4": plain(4), "four": fit(reach, slices=4)}
+    fit(reach, stop=9, directory=directory)
+    return results | {"whole": fit(reach)[0], "resumed": fit(reach, directory=directory)[0]}
