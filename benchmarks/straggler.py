@@ -13,9 +13,10 @@ _ENTRIES = {
     "slow-allreduce": ("allreduce", {}),
     "slow-allreduce-tcp": ("allreduce-tcp", {}),
     "slow-equal-slices": ("allreduce", {"PACELINE_MAX_SLICE": "1"}),
+    "slow-8-slices": ("allreduce", {"PACELINE_SLICES": "8"}),
 }
 NAMES = list(_ENTRIES)
-_SETTLING_SECONDS = 8
+_SETTLING_SECONDS, _SETTLING_STEPS = 8, 16
 
 
 def measure(run: Run) -> None:
@@ -29,7 +30,7 @@ def measure(run: Run) -> None:
                     entry, environ = _ENTRIES[name]
                     jobs[name] = stack.enter_context(Job(ENTRIES[entry], workload, environ | {"SLOWDOWN": "3"}))
                     jobs[name].warm_up()
-                    time.sleep(_SETTLING_SECONDS)
+                    _settle(jobs[name])
                 with jobs[name].turn():
                     rates[name].append(jobs[name].rate(run.seconds or 4))
             versus = {name: ratios(rates[name], rates["slow-ddp"]) for name in NAMES}
@@ -38,3 +39,9 @@ def measure(run: Run) -> None:
                 ["Entry", "Examples a second", "To `slow-ddp`"],
                 [[f"`{name}`", spread(rates[name], ",.0f"), spread(versus[name], ".2f")] for name in run.chosen(NAMES)],
             )
+
+
+def _settle(job: Job) -> None:
+    """Until the shares have had time to move."""
+    time.sleep(_SETTLING_SECONDS)
+    job.wait_for("it had settled", lambda: job.timelines()[0].steps_after(0) >= _SETTLING_STEPS)

@@ -26,6 +26,7 @@ class Layers:
     """Of a table before the layers, if there is one. An example is then the sum of some rows."""
     id_range: int = 0
     """The ids stay below this, where it is given."""
+    dropout: float = 0.0
     clip_norm: ClassVar[None] = None
 
     @property
@@ -56,6 +57,7 @@ class Gpt:
     batch: int = 8
     """Texts per worker and step."""
     examples: int = 4_096
+    dropout: float = 0.0
     rows: ClassVar[int] = 0
     clip_norm: ClassVar[float] = 1.0
 
@@ -85,6 +87,7 @@ WORKLOADS |= {
     f"embedding-{times}x": replace(WORKLOADS["embedding"], rows=times * 1_000_000, id_range=1_000_000)
     for times in (10, 200)
 }
+WORKLOADS |= {f"{name}-dropout": replace(WORKLOADS[name], dropout=0.1) for name in ("mlp", "gpt")}
 DENSE = ["mlp", "wide"]
 GPU_WORKLOADS = {
     # GPT-2's 50,257 words, padded to a multiple of 64 as is usual: an odd width slows the GPU's matrix products.

@@ -1,4 +1,4 @@
-"""GPT-2 (Radford et al., 2019) at any size, without dropout."""
+"""GPT-2 (Radford et al., 2019) at any size. Its only dropout is on what each block adds."""
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,9 @@ _HEAD_WIDTH = 64
 
 
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, dropout: float = 0.0) -> None:
         super().__init__()
+        self.dropout = nn.Dropout(dropout)
         self.attention_norm = nn.LayerNorm(width)
         self.query_key_value = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
@@ -22,8 +23,9 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         parts = self.query_key_value(self.attention_norm(x)).chunk(3, -1)
         heads = [part.unflatten(-1, (-1, _HEAD_WIDTH)).transpose(1, 2) for part in parts]
-        x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
+        attended = F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+        x = x + self.dropout(self.out(attended))
+        return x + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(x)), approximate="tanh")))
 
 
 class LanguageModel(nn.Module):
@@ -33,7 +35,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.words = nn.Embedding(size.words, size.width)
         self.positions = nn.Parameter(torch.empty(size.length, size.width))
-        self.blocks = nn.Sequential(*(Block(size.width) for _ in range(size.blocks)))
+        self.blocks = nn.Sequential(*(Block(size.width, size.dropout) for _ in range(size.blocks)))
         self.norm = nn.LayerNorm(size.width)
         for weight in (self.words.weight, self.positions):
             nn.init.normal_(weight, std=0.02)

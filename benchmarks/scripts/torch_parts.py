@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import partial
 
 import torch
@@ -22,7 +23,8 @@ def build(workload: Workload, bag: Callable[..., nn.Module] = _SPARSE_BAG) -> tu
     if isinstance(workload, Gpt):
         model = LanguageModel(workload)
         return model, torch.optim.AdamW(model.parameters(), ADAMW_RATE, fused=True)
-    layers = [module for shape in workload.layers for module in (nn.Linear(*shape), nn.ReLU())]
+    after = nn.Sequential(nn.ReLU(), nn.Dropout(workload.dropout)) if workload.dropout else nn.ReLU()
+    layers = [module for shape in workload.layers for module in (nn.Linear(*shape), deepcopy(after))]
     if workload.rows:
         model = nn.Sequential(bag(workload.rows, workload.widths[0], mode="sum"), *layers[:-1])
         return model, torch.optim.Adagrad(model.parameters(), ADAGRAD_RATE)

@@ -87,6 +87,14 @@ def test_it_counts_once_after_a_stop_a_second_start_and_more_epochs(tmp_path, lo
 
 
 @pytest.mark.slow
+def test_a_cut_model_that_goes_back_to_a_checkpoint_in_mid_epoch_counts_the_opening_code_once(job):
+    flags = ["--workers", "2", "--strategy", "hybrid:shard"]
+    job.run(flags, [At(11, "SIGKILL", worker=1)], script="unfreezing", every_steps=10)
+    assert "Resuming at step 10" in job.output
+    job.assert_ends_with(scripts.plain_unfreezing())
+
+
+@pytest.mark.slow
 def test_a_restarted_worker_and_a_resumed_job_open_an_epoch_on_the_jobs_state(job):
     plan = [At(8, "SIGKILL", worker=0), back(9, "worker 0")]
     job.run(["--workers", "2"], plan, script="unfreezing", stop=14, pause=0.1)

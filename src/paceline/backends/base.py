@@ -54,6 +54,10 @@ class ModelState:
         """The chief's `finalize` has put the final state into this replica."""
         return False
 
+    def editable(self) -> AbstractContextManager[bool]:
+        """Says whether an edit of the replica's tensors would last. Within it they are plain ones, perhaps pieces."""
+        return nullcontext(True)
+
     def initialize(self, state: SharedState | None) -> None:
         """Sets the job's weights and optimizer state; with None, to the replica's own.
 

@@ -1,6 +1,7 @@
 """The backend of a model that is cut across workers, each of which updates its own pieces."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from msgspec import structs
@@ -28,6 +29,9 @@ class CutModelState(ModelState):
     @property
     def is_final(self) -> bool:
         return self._sharded.is_whole
+
+    def editable(self) -> AbstractContextManager[bool]:
+        return self._sharded.editable()
 
     def initialize(self, state: SharedState | None) -> None:
         self._sharded.initialize(state or self.replica.export(with_optimizers=True, copy=False))

@@ -31,7 +31,7 @@ class Way(Struct, frozen=True):
         """The scratch folder that stands for one of the script's."""
         return url if url.startswith(self.folder) else f"{self.folder}/run-{xxhash.xxh32_hexdigest(url.encode())}"
 
-    def write(self, name: str, record: "StepRecord | Facts") -> None:
+    def write(self, name: str, record: "StepRecord | ScriptFacts") -> None:
         """Whole or not at all, since the writer may be killed."""
         scratch = Path(self.folder, f"writing-{os.getpid()}")
         scratch.write_bytes(msgspec.msgpack.encode(record))

@@ -50,7 +50,7 @@ def check(
     shared.check_script(script)
     elsewhere = {"chaos": chaos, "listen": listen, "join": join, "on": on if on != "local" else None}
     if name := next((name for name, value in elsewhere.items() if value is not None), None):
-        raise UsageError(f"check runs here, with its own faults. Leave --{name} out.")
+        raise UsageError(f"check runs on this machine, with its own faults. Leave --{name} out.")
     given = {
         "workers": workers, "servers": servers, "strategy": strategy, "slices": slices, "max_slice": max_slice,
         "transport": transport, "copies": copies, "lease": lease, "imports": imports or None,
@@ -65,10 +65,11 @@ def check(
     alone = ["--workers=1", f"--slices={count}", "--copies=1", f"--strategy={'allreduce' if on_servers else chosen}"]
     threads = thread_shares(os.environ, max(1, usable_cores() // plan.workers))  # Their number changes the rounding.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    steps = options.integer("steps", steps, LEAST_STEPS)
     with tempfile.TemporaryDirectory(prefix="paceline-check-") as folder:
         script_check = ScriptCheck(
-            os.path.realpath(folder), [script, *(arguments or ())], plan.workers, count,
-            options.integer("steps", steps, LEAST_STEPS), alone, together, threads, lambda text: print(text, flush=True),
+            os.path.realpath(folder), [script, *(arguments or ())], plan.workers, count, steps, alone, together,
+            threads, lambda text: print(text, flush=True),
         )  # fmt: skip
         raise typer.Exit(0 if script_check.passes() else 1)
 

@@ -2,8 +2,8 @@
 
 import socket
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,12 @@ class ShardedState:
     def needs_sample(self, trains: bool) -> bool:
         """Whether stages are still to be chosen. Training may call other blocks than an evaluation, so it cuts anew."""
         return self.shards is None or (trains and not self._is_permanent)
+
+    @contextmanager
+    def editable(self) -> Iterator[bool]:
+        """Says whether the parameters are this worker's pieces for good. Until then, distributing overwrites them."""
+        with self.shards.guards.disabled() if self.shards else nullcontext():
+            yield self.shards is not None and self._is_permanent
 
     def distribute_stages(self, run: Callable[[], Any], trains: bool) -> None:
         """Traces `run`, cuts the model into stages and sends each worker its pieces. All workers call it."""

@@ -1,5 +1,6 @@
 """Gives each slice its own dropout masks and other noise."""
 
+import random
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ class KerasGenerators(FrameworkGenerators):
     """The seed generators of a model's layers, and Keras's global one."""
 
     def __init__(self, model: Any) -> None:
+        before = random.getstate()
+        global_seed_generator()  # Making it draws a seed, which the script must not miss.
+        random.setstate(before)
         self._states = seeds_of(model)
         self._first = [state.numpy().tolist() for state in self._states]
         # Layers that were given one seed stay alike, as when an image and its mask are flipped together.

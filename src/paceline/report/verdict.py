@@ -121,6 +121,8 @@ def _straggler(workers: list[Worker], is_cut: bool) -> Verdict | None:
             f"raise --max-slice, as its slices are down to {own_slice:,.0f} examples against {usual_slice:,.0f} "
             f"already; or {remedy}"
         )
+    else:
+        remedy = f"give the job more --slices than workers, so that it carries fewer; or {remedy}"
     return Verdict(
         "straggler",
         f"One slow worker limits this run: {_named(worker)} needs {duration(own)} for its part of a step, "

@@ -1,7 +1,7 @@
 """Builds the parts of one session on one worker, opens them, and closes them."""
 
 import logging
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -68,10 +68,15 @@ class Runtime:
         self._recorder = step_recorder(way, prepared, is_pytorch, self._gather) if way else None
         self._hooks = Hooks([*hooks, *[ReportHook(bool(options.metrics))] * writes, *filter(None, [self._recorder])])
         mode = prepared.mode
-        has_the_model = writes and is_pytorch and not (mode.servers or mode.is_local or mode.is_sharded)
+        follows_edits = writes and is_pytorch  # A Keras job keeps the script's edits apart by itself.
+        weights = ReplayedWeights(
+            prepared.replica,
+            lambda: self.model_state.editable() if follows_edits else nullcontext(False),
+            is_whole=follows_edits and not (mode.servers or mode.is_local or mode.is_sharded),
+        )
         self._script = UserState(
             prepared.replica, listed(options.scheduler), options.objects, self._hooks, prepared.device, mode.is_local,
-            ReplayedWeights(prepared.replica, has_the_model), framework.generators,
+            weights, framework.generators,
         )  # fmt: skip
         meter = framework.meter(options.metrics, prepared.device)
         self.training_meter = framework.meter(options.metrics, prepared.device)

@@ -3,6 +3,8 @@
 Such code prunes or decays weights when an epoch opens, or switches a schedule-free optimizer's mode.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -15,11 +17,15 @@ Edits = dict[str, Any]
 
 
 class ReplayedWeights:
-    """`UserState` calls this. It does nothing unless the replica `has_the_model`, whole and as all workers have it."""
+    """`UserState` calls this. `editable` is the `ModelState`'s.
 
-    def __init__(self, replica: Replica, has_the_model: bool) -> None:
+    Only a replica that `is_whole` keeps the weights of a resume point, since they go into a checkpoint by name.
+    """
+
+    def __init__(self, replica: Replica, editable: Callable[[], AbstractContextManager[bool]], is_whole: bool) -> None:
         self._replica = replica
-        self._has_the_model = has_the_model
+        self._editable = editable
+        self._is_whole = is_whole
         self._settled: dict[str, Tensor] = {}
         """The trained weights and the buffers at the resume point, until training goes on."""
         self._loaded: SharedState | None = None
@@ -31,7 +37,7 @@ class ReplayedWeights:
     def settle(self) -> None:
         """The script is at a resume point."""
         self._settled = {}  # First, so that there are never two copies.
-        if self._has_the_model:
+        if self._is_whole:
             replica = self._replica
             indices = [*replica.scope(range(len(replica.optimizers))), *replica.inventory.buffers]
             self._settled = tree.detach(self._named(indices))
@@ -47,19 +53,20 @@ class ReplayedWeights:
     def expect(self, edits: Edits | None) -> None:
         """Another state is being loaded, which came with these."""
         self.forget()
-        self._edits = edits
+        self._edits = edits if self._is_whole else None
 
     def hold(self) -> None:
         """The replica has that state, and a replay is about to begin."""
-        if self._has_the_model:
-            optimizers = self._replica.export(with_optimizers=True, copy=False).optimizers
-            weights = self._named(range(len(self._replica.inventory.entries)))
-            self._loaded = SharedState(*tree.detach((weights, optimizers)))
+        with self._editable() as is_editable:
+            if is_editable:
+                optimizers = self._replica.export(with_optimizers=True, copy=False).optimizers
+                weights = self._named(range(len(self._replica.inventory.entries)))
+                self._loaded = SharedState(*tree.detach((weights, optimizers)))
 
     def undo(self) -> None:
         """Takes back what the replay has done so far."""
         if self._loaded is not None:
-            self._replica.load(SharedState(self._loaded.weights, tree.detach(self._loaded.optimizers)))
+            self._load(SharedState(self._loaded.weights, tree.detach(self._loaded.optimizers)))
 
     def resume(self) -> None:
         """The replay has reached the resume point."""
@@ -67,7 +74,7 @@ class ReplayedWeights:
         self._loaded = self._edits = None
         if loaded is not None:
             self._final = {name: loaded.weights[name] for name in edits["weights"] if edits["is_final"]}
-            self._replica.load(SharedState(loaded.weights | edits["weights"], loaded.optimizers))
+            self._load(SharedState(loaded.weights | edits["weights"], loaded.optimizers))
 
     def forget(self) -> None:
         """Training goes on."""
@@ -79,6 +86,10 @@ class ReplayedWeights:
         inventory = self._replica.inventory
         for name, value in self._final.items():
             inventory.tensor(inventory.names[name]).data.copy_(value)
+
+    def _load(self, state: SharedState) -> None:
+        with self._editable():
+            self._replica.load(state)
 
     def _named(self, indices: list[int] | range) -> dict[str, Tensor]:
         inventory = self._replica.inventory

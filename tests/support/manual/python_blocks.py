@@ -52,6 +52,12 @@ def a_whole_script(python, capsys):
     assert python(bare=True)["session"].global_step == steps and "epoch" not in capsys.readouterr().out
 
 
+@runs("session.md", "paceline.State")
+def early_stopping_in_a_state(python):
+    names = python(train=(INPUTS, LABELS), valid=(INPUTS, LABELS))
+    assert names["progress"].bad_epochs == 2 and 2 < names["epoch"] < 99
+
+
 @runs("session.md", "def token_loss")
 def a_loss_with_its_weight(python):
     assert python()["token_loss"](SimpleNamespace(loss=0.5), torch.tensor([[1, 2, -100, 3]])) == (0.5, 2)

@@ -40,10 +40,16 @@ def wait_for_file(path):
 def the_first_commands(shell):
     shell.leave_out("pip install", INSTALLS)
     shell.leave_out("TF_CONFIG=...", "It is a sketch. clusters.md has the whole command.")
+    shell.leave_out("paceline check", "check.md has the same command.")
     shell.leave_out("make demo", "It installs the project. test_examples.py runs its job.")
     shell.leave_out("make test", "It is this suite.")
     for command in shell.rest():
         assert_trained(shell.run_afresh(command))
+
+
+@runs("check.md", "paceline check", slow=True)
+def checking(shell):
+    assert "All ways agree" in shell.run(*shell.rest())
 
 
 @runs("README.md", "--chaos kill", slow=True)

@@ -46,8 +46,9 @@ def plain(slices):
             cuts = np.array_split(rows, min(slices, len(rows) // 2))
             for number, own in enumerate(cuts):
                 model.set_weights(before)
-                seed = hashed("keras", hashed("step", SEED, epoch, start, number), 0) % 2**30
-                model.layers[2].seed_generator.state.assign(np.array([seed, 0]))
+                seed = hashed("step", SEED, epoch, start, number)
+                torch.manual_seed(seed)  # On that backend, dropout uses the global generator.
+                model.layers[2].seed_generator.state.assign(np.array([hashed("keras", seed, 0) % 2**30, 0]))
                 model.train_on_batch(X[own], Y[own])
                 after.append(model.get_weights())
             model.set_weights([np.average(values, 0, list(map(len, cuts))) for values in zip(*after, strict=True)])

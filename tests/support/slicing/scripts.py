@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import paceline
-from paceline.hooks import StopAtStep
+from paceline.hooks import Checkpoint, StopAtStep
 from slicing.recipes import RECIPES
 
 
@@ -146,10 +146,11 @@ class Unfreezing:
         return F.mse_loss(self.model(inputs) / self.model.temperature.clone(), targets)
 
 
-def unfreezing(reach=nothing, stop=None, epochs=4, loop="epochs", lost_at=None, **options):
+def unfreezing(reach=nothing, stop=None, epochs=4, loop="epochs", lost_at=None, every_steps=None, **options):
     """At `lost_at`, a point and a step, it saves and fails."""
     own = Unfreezing()
     hooks = [StopAtStep(last_step=stop)] if stop else []
+    hooks += [Checkpoint(every_steps=every_steps)] if every_steps else []
     with paceline.Session(own.model, own.optimizer, hooks=hooks, state={"own": own.progress}, **options) as session:
 
         def pass_by(point):

@@ -1,6 +1,7 @@
 """The two sets of weights under local updates: the worker's own, and the center, which is the shared model."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +36,9 @@ class CenterState(ModelState):
         """The local weights hold the job's work, and none that was turned away."""
         self._taken_at = (0, 0)
         self._set_aside: SharedState | None = None
+
+    def editable(self) -> AbstractContextManager[bool]:
+        return nullcontext(False)
 
     def initialize(self, state: SharedState | None) -> None:
         self.load(state or SharedState(self.replica.export(False, copy=False).weights, []))

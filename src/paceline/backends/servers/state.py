@@ -1,7 +1,7 @@
 """A model whose weights are on the servers, and this worker's connection to them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor
 
@@ -37,6 +37,9 @@ class ServerState(ModelState):
         self._basis = [0] * len(replica.optimizers)
         self._edits = EditDetector(replica.inventory)
         self._has_missed_rows = False
+
+    def editable(self) -> AbstractContextManager[bool]:
+        return nullcontext(False)
 
     def initialize(self, state: SharedState | None) -> None:
         with self.connected() as client:

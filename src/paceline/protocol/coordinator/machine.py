@@ -205,13 +205,15 @@ class Machine(Struct):
         if run.spec.mode.is_sharded and index >= run.spec.mode.ranks:
             text = f"Worker {index} cannot join, as the model is cut across {run.spec.mode.ranks} workers."
             self._reply(name, m.Refused("ClusterError", f"{text} Start the job again with more; it resumes."))
-        elif refusal := run.failure or recovery.refusal_of_spec(run, index, request.spec.agreed):
+        elif refusal := run.failure or recovery.refusal_of_spec(run, index, request.spec):
             if not run.recovery.history:
                 run.fail(refusal.error, refusal.text)
             if run.failure:
                 self.expected[index] = None
             self._reply(name, refusal)
         else:
+            if request.spec.slices and not run.recovery.history:  # A joined worker lacks the launcher's flag.
+                run.spec = structs.replace(run.spec, slices=request.spec.slices)
             task.session = request.session
             task.device = request.device
             task.steps = task.examples = task.sent = task.unpacked = 0

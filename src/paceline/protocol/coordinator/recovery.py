@@ -9,7 +9,17 @@ from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import StateTransfer
 from paceline.protocol.journal import Progress
-from paceline.protocol.messages import END, Initialize, Initialized, LoadState, Next, Ok, Refused, SendState
+from paceline.protocol.messages import (
+    END,
+    Initialize,
+    Initialized,
+    LoadState,
+    Next,
+    Ok,
+    Refused,
+    SendState,
+    SessionSpec,
+)
 
 
 def forget_state(run: Run, servers: Servers) -> None:
@@ -175,9 +185,13 @@ def _promote(run: Run, servers: Servers, receivers: list[str]) -> bool:
     return True
 
 
-def refusal_of_spec(run: Run, index: int, agreed: dict[str, str]) -> Refused | None:
+def refusal_of_spec(run: Run, index: int, spec: SessionSpec) -> Refused | None:
     """The error for worker `index`, if it describes the session unlike the first worker."""
-    ours = run.spec.agreed
+    ours, agreed = run.spec.agreed, spec.agreed
+    slices = run.progress.slices if run.recovery.history else run.spec.slices or spec.slices
+    if spec.slices not in (0, slices):
+        text = f"Worker {index} was given {spec.slices} slices, and the job has {slices or 'no fixed number'}."
+        return Refused("MismatchError", f"{text} Give every worker the same; to join a job, leave --slices out.")
     for key in ours | agreed:
         if ours.get(key) != agreed.get(key):
             return Refused(
