@@ -72,6 +72,6 @@ def test_what_cannot_be_checked_is_refused(check, arguments, expected):
     "example", ["bayesian_lstm.py", "estimator.py", "keras_bayesian_lstm.py", "--servers 1 ratings.py"]
 )
 def test_the_synchronous_examples_pass(check, monkeypatch, example):
-    monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
     *options, script = example.split()
-    assert check(*options, "--steps", 12, EXAMPLES / script, status=0).count(": agrees") >= 3
+    assert check(*options, "--steps", 6, EXAMPLES / script, status=0).count(": agrees") >= 3

@@ -4,6 +4,7 @@ from itertools import count
 
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator.machine import Machine
+from paceline.protocol.journal import Progress
 
 
 def test_the_session_after_a_failed_one_waits_for_a_worker_that_has_not_heard_of_the_failure():
@@ -21,3 +22,21 @@ def test_the_session_after_a_failed_one_waits_for_a_worker_that_has_not_heard_of
     for body in (m.Leave(), m.Open(1, spec)):
         send("a", body)
     assert send("a", m.Next(m.START, "look")) == [("a", m.Initialize)]
+
+
+def test_the_chiefs_work_waits_for_a_chief_that_is_late_for_the_work_before():
+    machine, numbers, spec = Machine(), count(1), m.SessionSpec(m.Mode(servers=False), {})
+
+    def send(worker, body):
+        return {name: reply.body for name, reply in machine.handle(m.Request(worker, next(numbers), body))}
+
+    for index, worker in enumerate("ab"):
+        send(worker, m.Hello("worker", index, 2, 0))
+        send(worker, m.Open(0, spec))
+    send("b", m.Next(m.START, "look"))
+    send("a", m.Initialized(send("a", m.Next(m.START, "look"))["a"].command_id, Progress(updates=[0])))
+    send("b", m.Work("0 scores", 0, True, "", 0, False))
+    send("b", m.Work("0 scores", 0, True, "", 0, False, result=b"done"))
+    assert send("b", m.Work("0 once", 0, True, "", 0, True)) == {}
+    assert list(send("a", m.Work("0 scores", 0, True))) == ["a"]
+    assert send("a", m.Work("0 once", 0, True, "", 0, True)) == {"a": m.Merge([])}

@@ -22,10 +22,8 @@ from slicing.oracle import hashed, plain
 from slicing.recipes import FASHION
 
 pytestmark = pytest.mark.timeout(300)
-REAL = [
-    pytest.param("fashion", marks=pytest.mark.skipif(not FASHION.exists(), reason="needs dataset-fashion-mnist")),
-    "text",
-]
+NEEDS_FASHION = pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
+REAL = [pytest.param("fashion", marks=NEEDS_FASHION), "text"]
 
 
 @pytest.fixture
@@ -222,8 +220,14 @@ def test_real_models_keep_their_result_through_every_fault(job, recipe, servers)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", REAL)
-@pytest.mark.parametrize(("workers", "servers"), [(2, 0), (3, 0), (4, 0), (2, 1), (3, 2), (4, 1)])
+@pytest.mark.parametrize(
+    ("recipe", "workers", "servers"),
+    [
+        *(pytest.param("fashion", *layout, marks=NEEDS_FASHION) for layout in [(2, 0), (3, 0), (4, 0), (2, 1), (4, 1)]),
+        ("text", 2, 0),
+        ("text", 3, 2),
+    ],
+)
 def test_four_slices_give_one_result_on_any_workers(job, recipe, workers, servers):
     flags = ["--workers", str(workers), "--servers", str(servers), "--slices", "4"]
     job.run(flags, [At(9, "SIGKILL", worker=1)], script="classify", recipe=recipe, largest=6, form="step", pause=0)

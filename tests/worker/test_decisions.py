@@ -1,10 +1,15 @@
 """What a script decides and does between its epochs holds through a restart and a resume."""
 
+import random
+
+import numpy as np
 import pytest
+import torch
 
 import paceline
 from faults.job import back
 from faults.plan import At
+from paceline.hooks import StopAtStep
 from slicing import scripts
 from slicing.job import SlicedJob, assert_same
 from slicing.oracle import plain
@@ -54,6 +59,27 @@ def test_a_replay_does_not_count_a_bad_epoch_twice(tmp_path, loop):
     options = {"keeps_state": True, "directory": tmp_path, "slices": 2, "loop": loop}
     assert scripts.early_stopping(stop=24, **options)[1]["step"] == 24
     assert scripts.early_stopping(**options)[1]["step"] == 35
+
+
+@pytest.mark.parametrize("loop", ["epochs", "range"])
+@pytest.mark.parametrize("stop", [2, 6, 8])
+def test_a_lone_script_that_draws_when_an_epoch_opens_draws_the_same_after_a_resume(tmp_path, loop, stop):
+    def train(**options):
+        for seed in (torch.manual_seed, np.random.seed, random.seed):
+            seed(0)
+        model, seen = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(1, 1)), []
+        with paceline.Session(model, torch.optim.SGD(model.parameters(), 1e-3), **options) as session:
+            for _ in session.epochs(3) if loop == "epochs" else range(3):
+                order = torch.randperm(16)[:, None] + np.random.rand() + random.random()
+                for rows in session.batches(order, 4, shuffle=False):
+                    seen.append(rows.tolist())
+                    session.update(model(rows).mean() * np.random.rand())
+        return seen, model.state_dict()
+
+    first, _ = train(directory=tmp_path, hooks=[StopAtStep(last_step=stop)])
+    (rest, weights), (whole, expected) = train(directory=tmp_path), train()
+    assert first + rest == whole
+    assert_same(weights, expected)
 
 
 def test_a_state_has_plain_attributes():

@@ -41,6 +41,7 @@ from paceline.step.transaction import Transaction
 from paceline.worker.checkpoint_writer import CheckpointWriter
 from paceline.worker.checkpointer import Checkpointer
 from paceline.worker.driver import Host, run
+from paceline.worker.generators import ScriptGenerators
 from paceline.worker.replayed_weights import ReplayedWeights
 from paceline.worker.shutdown import Shutdown
 from paceline.worker.state_store import StateStore
@@ -74,10 +75,16 @@ class Runtime:
             lambda: self.model_state.editable() if follows_edits else nullcontext(False),
             is_whole=follows_edits and not (mode.servers or mode.is_local or mode.is_sharded),
         )
+        generators = ScriptGenerators(prepared.device, framework.generators, prepared.cluster.num_workers == 1)
         self._script = UserState(
-            prepared.replica, listed(options.scheduler), options.objects, self._hooks, prepared.device, mode.is_local,
-            weights, framework.generators,
-        )  # fmt: skip
+            prepared.replica,
+            listed(options.scheduler),
+            options.objects,
+            self._hooks,
+            mode.is_local,
+            weights,
+            generators,
+        )
         meter = framework.meter(options.metrics, prepared.device)
         self.training_meter = framework.meter(options.metrics, prepared.device)
 

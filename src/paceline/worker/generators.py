@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.data import batch
+from paceline.data.randomness import python_and_numpy_state
+
 
 class FrameworkGenerators:
     """Those besides the global ones. PyTorch has none."""
@@ -28,22 +31,46 @@ class FrameworkGenerators:
         """What `state` gave; None from a checkpoint without it."""
 
 
-def save_generators(device: torch.device, framework: FrameworkGenerators) -> dict[str, Any]:
-    """As a checkpoint holds them."""
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        "framework": framework.state(),
-    }
+class ScriptGenerators:
+    """All of them, for checkpoints. `is_alone` says that the job has no other worker."""
 
+    def __init__(self, device: torch.device, framework: FrameworkGenerators, is_alone: bool) -> None:
+        self._device = device
+        self._framework = framework
+        self._is_alone = is_alone
+        python, numpy = python_and_numpy_state()
+        self._first = {"python": batch.digest(np.array(python[1])), "numpy": batch.digest(numpy)}
+        """Equal between workers whose scripts seed them alike."""
 
-def load_generators(saved: dict[str, Any], device: torch.device, framework: FrameworkGenerators) -> None:
-    """The reverse of `save_generators`."""
-    random.setstate(saved["python"])
-    np.random.set_state(saved["numpy"])
-    torch.set_rng_state(saved["torch"])
-    if saved["cuda"] is not None and device.type == "cuda":
-        torch.cuda.set_rng_state(saved["cuda"], device)
-    framework.load(saved.get("framework"))
+    def save(self) -> dict[str, Any]:
+        """As a checkpoint holds them."""
+        return {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(),
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None,
+            "framework": self._framework.state(),
+            "first": self._first,
+        }
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """The reverse of `save`."""
+        random.setstate(saved["python"])
+        np.random.set_state(saved["numpy"])
+        torch.set_rng_state(saved["torch"])
+        if saved["cuda"] is not None and self._device.type == "cuda":
+            torch.cuda.set_rng_state(saved["cuda"], self._device)
+        self._framework.load(saved.get("framework"))
+
+    def follow(self, saved: dict[str, Any]) -> None:
+        """Loads what may be another worker's, unless this one is meant to draw other numbers.
+
+        With several workers, PyTorch's generator is seeded for the script's code in any case.
+        """
+        if self._is_alone:
+            self.load(saved)
+            return
+        if saved.get("first", {}).get("python") == self._first["python"]:
+            random.setstate(saved["python"])
+        if saved.get("first", {}).get("numpy") == self._first["numpy"]:
+            np.random.set_state(saved["numpy"])

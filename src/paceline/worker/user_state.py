@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline.errors import MismatchError, PacelineWarning, UsageError
@@ -17,7 +16,7 @@ from paceline.protocol.spec import Phase, ProgramPoint
 from paceline.state import State
 from paceline.tensors import tree
 from paceline.tensors.replica import Replica
-from paceline.worker.generators import FrameworkGenerators, load_generators, save_generators
+from paceline.worker.generators import ScriptGenerators
 from paceline.worker.openings import Opening, capture_opening, load_opening
 from paceline.worker.replayed_weights import ReplayedWeights
 
@@ -50,10 +49,9 @@ class UserState:
         schedulers: Sequence[Any],
         objects: Mapping[str, Any],
         hooks: HookStates,
-        device: torch.device,
         is_local: bool,
         weights: ReplayedWeights,
-        generators: FrameworkGenerators,
+        generators: ScriptGenerators,
     ) -> None:
         self._generators = generators
         self._weights = weights
@@ -62,13 +60,14 @@ class UserState:
         self._replica = replica
         self._objects = objects
         self._hooks = hooks
-        self._device = device
         self._schedulers = [(scheduler, _optimizer_of(scheduler, replica)) for scheduler in schedulers]
         self._updates = [0] * len(replica.optimizers)
         """What the schedulers have been advanced to."""
         self.loops: dict[int, Loop] = {}
         self._openings: dict[int, Opening] = {}
         """For each `epochs` loop, the state on which its next epoch began."""
+        self._after_call: tuple[int, dict[str, Any]] | None = None
+        """The last `batches` call that has ended, and the generators then. Its replay draws nothing."""
         self._own_rates = self._first_rates = self._rates()
         """Those with which this script opened its session, and the one that began the run."""
         self._is_replaying = self._is_closing = False
@@ -114,6 +113,8 @@ class UserState:
         if self._due is None:
             self._settled = ResumePoint(call, phase, tree.detach(self._state()))
             self._weights.settle()
+            if phase == Phase.ENDED:
+                self._after_call = (call, self._settled.state["random"])
 
     def train(self) -> None:
         """Training goes on from here, so any replay is over: a finished call may have been given more epochs."""
@@ -132,6 +133,8 @@ class UserState:
         if self._due and (call, phase) >= (self._due.call, self._due.phase):
             self._load_resume_point(self._due)
             self._weights.settle()
+        elif self._due and self._after_call and (call, phase) == (self._after_call[0], Phase.ENDED):
+            self._generators.follow(self._after_call[1])
 
     def begin_first(self, loop: int | None) -> None:
         """The script begins the first epoch of a loop, or with None its first `batches` call.
@@ -140,14 +143,14 @@ class UserState:
         """
         number = _FIRST_CALL if loop is None else loop
         if self._due is None:
-            self._openings[number] = capture_opening(self._replica, self._objects)
+            self._openings[number] = capture_opening(self._replica, self._objects, self._generators)
         elif number in self._openings:
-            load_opening(self._openings[number], self._replica, self._objects, has_skipped=False)
+            load_opening(self._openings[number], self._replica, self._objects, self._generators, has_skipped=False)
 
     def finish_epoch(self, number: int, loop: Loop) -> None:
         """Records an epoch, and what the next one's opening code may read."""
         self.loops[number] = loop
-        self._openings[number] = capture_opening(self._replica, self._objects)
+        self._openings[number] = capture_opening(self._replica, self._objects, self._generators)
 
     def opening(self, number: int) -> bytes:
         """What `finish_epoch` recorded last, for another worker; empty if there is nothing."""
@@ -159,7 +162,7 @@ class UserState:
         self.reach(loop.calls, Phase.EPOCH_ENDED)
         if opening and (self._due or not is_current):
             self._openings[number], before = tree.loads(opening), self._rates()
-            load_opening(self._openings[number], self._replica, self._objects, has_skipped=True)
+            load_opening(self._openings[number], self._replica, self._objects, self._generators, has_skipped=True)
             if self._due:
                 self._warn_of_rates(before, self._has_schedule or self._own_rates != self._first_rates)
 
@@ -229,6 +232,7 @@ class UserState:
             "hooks": tree.detach(self._hooks.state_dict()),
             "optimizers": [type(optimizer).__name__ for optimizer in self._replica.optimizers],
             "openings": dict(self._openings),
+            "after call": self._after_call,
             "first rates": self._first_rates,
             "edits": self._weights.edits(self._is_closing) if resume else None,
             "mark": resume
@@ -262,6 +266,7 @@ class UserState:
         if is_early:
             now["objects"] |= {name: own.state_dict() for name, own in self._objects.items() if isinstance(own, State)}
         self._openings |= captured.get("openings", {})
+        self._after_call = captured.get("after call")
         self._first_rates = captured.get("first rates", self._first_rates)
         self._weights.expect(captured.get("edits"))
         for state in (now, resume[2] if resume else {}):
@@ -306,7 +311,7 @@ class UserState:
             "objects": {name: value.state_dict() for name, value in self._objects.items()},
             "extra": inventory.extra_state(),
             "loops": {number: (loop.finished, loop.calls) for number, loop in self.loops.items()},
-            "random": save_generators(self._device, self._generators),
+            "random": self._generators.save(),
         }
 
     def _load(self, state: dict[str, Any], whole: bool, generators: bool = True) -> None:
@@ -321,7 +326,7 @@ class UserState:
         self.loops |= {number: Loop(*loop) for number, loop in state["loops"].items()}
         self.load_objects({"now": state})
         if generators and (saved := state.get("random")):
-            load_generators(saved, self._device, self._generators)
+            self._generators.load(saved)
 
 
 def _optimizer_of(scheduler: Any, replica: Replica) -> int:

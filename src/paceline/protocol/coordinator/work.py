@@ -114,6 +114,7 @@ def _chief_may_come(run: Run, work: Work) -> bool:
     chief = run.chief
     if chief is None or not run.live or chief not in run.workers.running:
         return False
-    if chief in run.work.working:
-        return run.work.working[chief].key == work.key
+    if chief in run.work.working and run.work.working[chief].key == work.key:
+        return True
+    # It may be asking for other work, such as the one before, whose result it is about to get.
     return run.workers.members[chief].step <= work.step and not (run.commit.round and chief in run.commit.round.voted)
