@@ -1,4 +1,4 @@
-"""`speed` and `overhead` of this tree beside another checkout's, in alternating turns of one run.
+"""`speed` and `overhead`, or `faults`, of this tree beside another checkout's, in alternating turns of one run.
 
 python -m benchmarks.against ../released
 """
@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import sandbox
+from benchmarks import faults, sandbox
 from benchmarks.entries import ENTRIES, Entry, lone_session
 from benchmarks.launch import Launch
 from benchmarks.overhead import lone_ratio
@@ -26,14 +26,25 @@ def _from_tree(workload: str, folder: Path, *, entry: Entry, tree: Path) -> Laun
     return replace(launch, commands=[["env", f"PYTHONPATH={path}", *command] for command in launch.commands])
 
 
+def _compare_faults(tree: Path) -> None:
+    ENTRIES["other"] = partial(_from_tree, entry=ENTRIES["allreduce"], tree=tree)
+    faults.NAMES[:] = ["allreduce", "other"]
+    faults.measure(Run(None, None, None, None))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.against")
     parser.add_argument("tree", type=Path, help="another checkout of Paceline")
-    tree = parser.parse_args().tree.resolve()
+    parser.add_argument("--faults", action="store_true", help="compare what a kill costs under allreduce, and no more")
+    arguments = parser.parse_args()
+    tree = arguments.tree.resolve()
     if not (tree / "src" / "paceline").is_dir():
         parser.error(f"{tree} has no src/paceline. Give the root of a checkout.")
     sandbox.enter()
     with sandbox.plain_environment():
+        if arguments.faults:
+            _compare_faults(tree)
+            return
         run, figures = Run(None, None, None, None), {}
         for name in _NAMES:
             ENTRIES["other"] = partial(_from_tree, entry=ENTRIES[name], tree=tree)

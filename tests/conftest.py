@@ -3,12 +3,15 @@
 import os
 import secrets
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
 
 from leftovers import marked
 
+_STARTUP = str(Path(__file__).parent / "support/startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _STARTUP]))
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # On a busy machine some worker is always slower, and tests that count on equal slices would see them move.
 os.environ.setdefault("PACELINE_MAX_SLICE", "1")

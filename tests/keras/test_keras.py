@@ -33,7 +33,7 @@ def run(tmp_path_factory):
 def run_module(backend, compiled, *arguments):
     environ = os.environ | {
         "KERAS_BACKEND": backend,
-        "PYTHONPATH": str(SUPPORT),
+        "PYTHONPATH": os.pathsep.join([str(SUPPORT), os.environ["PYTHONPATH"]]),
         "TF_CPP_MIN_LOG_LEVEL": "2",
         # Compiling is most of JAX's time here.
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
