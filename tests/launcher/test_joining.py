@@ -43,6 +43,7 @@ def test_the_printed_command_adds_a_worker_that_is_restarted_and_ends_with_the_j
     assert (joiner.finish(), job.finish()) == (0, 0)
     assert len(checked_results(job, joiner)) == 2
     assert lives(tmp_path) == [1, 2]
+    assert job.output.count("a batch is now cut into 2 slices, not 1") == 1
     assert secret["PACELINE_SECRET"] not in job.output + joiner.output + (tmp_path / "run" / "run.json").read_text()
     late = start(*RUN, "--join", "run", COMEBACK, **secret)
     assert late.finish() == 1 and "has finished" in late.output

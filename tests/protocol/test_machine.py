@@ -3,7 +3,10 @@
 from itertools import count
 
 from paceline.protocol import messages as m
+from paceline.protocol.coordinator import speculation
 from paceline.protocol.coordinator.machine import Machine
+from paceline.protocol.coordinator.run import Run
+from paceline.protocol.coordinator.state import Workers
 from paceline.protocol.journal import Progress
 
 
@@ -40,3 +43,11 @@ def test_the_chiefs_work_waits_for_a_chief_that_is_late_for_the_work_before():
     assert send("b", m.Work("0 once", 0, True, "", 0, True)) == {}
     assert list(send("a", m.Work("0 scores", 0, True))) == ["a"]
     assert send("a", m.Work("0 once", 0, True, "", 0, True)) == {"a": m.Merge([])}
+
+
+def test_a_speculative_sum_does_not_wait_for_a_worker_whose_shared_work_waits_for_the_chief():
+    run = Run(m.SessionSpec(m.Mode(servers=False), {}), Workers({}, admitted=dict.fromkeys("ab")))
+    run.commit.group, run.commit.speculation.weight = m.Group(7, "a", 2), 8.0
+    assert speculation.wanted_group(run) == 7
+    run.work.working["b"] = m.Work("0 once", 0, True, "", 0, True)
+    assert speculation.wanted_group(run) is None

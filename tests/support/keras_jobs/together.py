@@ -278,9 +278,10 @@ def learns(case):
 
 
 def noise(case):
+    """On each worker's own batches. test_keras_slices.py has the noise of slices."""
     keras.utils.set_random_seed(0)
     model = classifier(None, layers.Dropout(0.5))
-    with case.job(model) as job:
+    with case.job(model, local_data=True) as job:
         job.fit(X, Y, BATCH, **QUIET)
         return {"mask": keras.ops.convert_to_numpy(model.layers[1](np.ones(64), training=True)).tolist()}
 

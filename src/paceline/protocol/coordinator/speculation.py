@@ -5,6 +5,8 @@ the last: the same workers, parameters and total weight. A wrong weight is made 
 scale. After any other wrong assumption, the sum is ordered and done again.
 """
 
+from itertools import chain
+
 from paceline.protocol.coordinator.leases import SHARED
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.messages import FAILED, Ready
@@ -29,7 +31,8 @@ def weight_to_assume(run: Run) -> float:
 def wanted_group(run: Run) -> int | None:
     """The group in which it is still worth waiting for the others."""
     group, workers = run.commit.group, run.workers
-    if group is None or not weight_to_assume(run) or any(worker in workers.admitted for worker in workers.waiting):
+    absent = chain(workers.waiting, run.work.working)  # Shared work may be waiting for the chief, which is in the sum.
+    if group is None or not weight_to_assume(run) or any(worker in workers.admitted for worker in absent):
         return None
     return group.number
 
