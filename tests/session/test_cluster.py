@@ -107,7 +107,8 @@ def test_placement_reports_what_each_worker_did(outcomes, strategy):
 
 
 def test_no_update_counts_on_a_batch_that_will_come_again(outcomes):
-    assert outcomes["second_update_after_a_death"][0] == ["retry", "retry", None, None, None, None]
+    lost, joined = ["retry", "retry"], ["accumulating", "retry"]
+    assert outcomes["second_update_after_a_death"][0] == [*lost, *joined, None, None, None, None]
 
 
 def test_ports_are_on_loopback_and_take_no_strangers_tensors_or_pickles(outcomes):

@@ -105,13 +105,14 @@ def for_each_strategy(case):
 
 @for_each_strategy
 def one_worker_breaks_off(index, folder, strategy):
-    seen = []
+    seen, carried = [], []
     with open_session(strategy=strategy) as session:
         for x, y, ids in session.batches((*DATA, torch.arange(48)), 8):
             if index == 0 and seen:
                 break
-            if session.step(x, y).applied:
-                seen += ids.tolist()
+            carried += ids.tolist()
+            if (step := session.step(x, y)).reason != "accumulating":
+                seen, carried = seen + carried * step.applied, []
     return seen
 
 
