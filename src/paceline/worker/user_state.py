@@ -186,6 +186,7 @@ class UserState:
         self._is_closing = True
         self.undo_replayed_edits()
         self._weights.finish()
+        self.finish()
 
     def _load_resume_point(self, resume: ResumePoint) -> None:
         self._due = self._loaded = None

@@ -34,7 +34,8 @@ class EpochLoops:
         opening = self._script.opening(self._number)
         answer = yield from (self._report(own, opening) if membership.view.current else self._report(Loop()))
         self._is_late = answer.is_late or membership.synced_step is None
-        return (own, opening) if membership.view.current else (answer.loop, answer.opening)
+        has_own = membership.view.current or (bool(opening) and own == answer.loop)  # As from a session's final state.
+        return (own, opening) if has_own else (answer.loop, answer.opening)
 
     def skip(self, loop: Loop, opening: bytes = b"") -> None:
         """Goes on after the `batches` calls that the finished epochs made."""
