@@ -22,6 +22,8 @@ from slicing.oracle import hashed, plain
 from slicing.recipes import FASHION
 
 pytestmark = pytest.mark.timeout(300)
+LARGEST_SEED = 2**64 - 1
+"""An unseeded process may have any."""
 NEEDS_FASHION = pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 REAL = [pytest.param("fashion", marks=NEEDS_FASHION), "text"]
 
@@ -152,7 +154,7 @@ def without_faults():
     """Several sessions, to start the processes only once."""
     results = {"default": scripts.classify()[0], "fixed": scripts.classify(slices=4, accumulate=2)[0]}
     masks, between = [], []
-    for seed in (1, 2):
+    for seed in (1, LARGEST_SEED):
         model, optimizer, data = linear()
         torch.manual_seed(seed)
         np.random.seed(0)
@@ -176,7 +178,7 @@ def test_workers_give_the_oracles_result_and_draw_their_own_numbers():
     assert len({*chief["masks"], *other["masks"]}) == 8, "slices or seeds share their masks"
     assert chief["between"] == other["between"]
     assert len(set(chief["noise 1"])) == 16
-    assert (chief["warned 1"], other["warned 1"], chief["warned 2"]) == (1, 0, 0)
+    assert (chief["warned 1"], other["warned 1"], chief[f"warned {LARGEST_SEED}"]) == (1, 0, 0)
 
 
 @pytest.mark.parametrize("servers", [0, pytest.param(1, marks=pytest.mark.slow)])

@@ -8,6 +8,8 @@ import msgspec
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.coordinator.tasks import MAX_TASKS
+from paceline.protocol.journal import Progress
+from paceline.settings import MAX_SLICES
 
 MAX_COUNT = 2**56
 """Of steps, examples and bytes. MessagePack has room for the sum of many such."""
@@ -74,11 +76,10 @@ def _ranges(body: m.RequestBody, machine: Machine) -> Iterator[_Range]:
             yield "the number of gradients in an update", 1 if mode.quorum is None else mode.quorum, 1, MAX_COUNT
             yield "the number of workers that share a model", mode.ranks, 0, MAX_TASKS
             yield "the number of local steps", 1 if mode.period is None else mode.period, 1, MAX_RUN
-            yield from _counts(
-                msgspec.to_builtins(body.journal_copy and body.journal_copy.progress, builtin_types=[bytes])
-            )
+            yield "the number of slices", body.spec.slices, 0, MAX_SLICES
+            yield from _ranges_of_journal(body.journal_copy.progress if body.journal_copy else None)
         case m.Initialized():
-            yield from _counts(msgspec.to_builtins(body.progress, builtin_types=[bytes]))
+            yield from _ranges_of_journal(body.progress)
         case m.Predict() if body.cursor is not None:
             yield "the number of a piece", body.cursor, 0, MAX_COUNT
 
@@ -96,6 +97,13 @@ def _ranges_of_next(body: m.Next, machine: Machine) -> Iterator[_Range]:
             yield "the number of a `batches` call", body.point.call, 1, len(run.progress.calls) + margin
     if body.exhausted and run and run.progress.calls and run.ledger.epoch == body.exhausted[0]:
         yield "the length of an epoch", body.exhausted[1], 0, run.ledger.position + 16 * MAX_RUN
+
+
+def _ranges_of_journal(progress: Progress | None) -> Iterator[_Range]:
+    if progress is not None:
+        yield "the number of slices", progress.slices, 0, MAX_SLICES
+        counts = msgspec.structs.replace(progress, torch_seed=None)  # A seed may take all 64 bits.
+        yield from _counts(msgspec.to_builtins(counts, builtin_types=[bytes]))
 
 
 def _counts(value: object) -> Iterator[_Range]:
