@@ -299,7 +299,8 @@ def dropout_comes_late():
 
 
 @pytest.mark.slow
-def test_a_step_that_begins_to_draw_is_not_applied_on_unequal_slices():
+def test_a_step_that_begins_to_draw_is_not_applied_on_unequal_slices(monkeypatch):
+    monkeypatch.delenv("PACELINE_MAX_SLICE")
     fast, _ = paceline.launch(dropout_comes_late, workers=2, max_restarts=0)
     assert fast[:4] == [(32, 0.0, None), (47, 0.0, None), (47, 0.5, "retry"), (32, 0.5, None)]
     assert {size for size, _, _ in fast[4:]} <= {32}
