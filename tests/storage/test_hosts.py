@@ -30,7 +30,7 @@ def plain_weights():
     images, labels = images[is_training] / 16, labels[is_training]
     torch.manual_seed(0)
     layers = [nn.Linear(*sizes, dtype=torch.float64) for sizes in ((64, 512), (512, 512), (512, 10))]
-    model = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+    model = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), nn.Identity(), layers[2])
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * STEPS)
     for epoch in range(EPOCHS):

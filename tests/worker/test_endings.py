@@ -184,8 +184,9 @@ def with_a_tiny_last_batch(folder):
     with paceline.Session(model, optimizer, torch.nn.functional.mse_loss, **options) as session:
         for _ in session.epochs(3):
             for x, y in session.batches(data, 16, shuffle=False):
-                if session.step(x, y).applied:
-                    average.update_parameters(model)
+                if not session.step(x, y).applied:
+                    continue
+                average.update_parameters(model)
                 if session.global_step == 3:
                     session.save()
                 if session.global_step == 6:

@@ -1,4 +1,4 @@
-"""Runs examples/digits.py as it is, but with pauses, and in float64 so that weights can be compared closely."""
+"""Runs examples/digits.py with pauses, in float64 and without dropout, so that weights can be compared closely."""
 
 import runpy
 import sys
@@ -13,4 +13,5 @@ from hosts.pausing import Session
 
 torch.set_default_dtype(torch.float64)
 paceline.Session = Session
+torch.nn.Dropout.forward = lambda self, inputs: inputs
 runpy.run_path(str(Path(__file__).parents[3] / "examples" / "digits.py"), run_name="__main__")

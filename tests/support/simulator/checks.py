@@ -80,7 +80,8 @@ def check_end(world):
             excused = world.faults.gone_for_good or world.record.lost_model or world.logs_lost
             require(len(chiefs) == 1 or (excused and not chiefs), f"the chiefs after close are {chiefs}")
             _check_updates(program, weights)
-            _check_examples(program, record, weights, is_decided=not victims or bool(record.deciders))
+            is_decided = not victims or (record.deciders and not world.logs_lost)  # A new log is a new launch.
+            _check_examples(program, record, weights, is_decided)
             if not world.logs_lost:
                 _check_second_updates(program, record, weights)
 
