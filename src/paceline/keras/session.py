@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from paceline.cluster import Cluster
 from paceline.data import batch
+from paceline.data.randomness import derive_seed
 from paceline.errors import MismatchError, UsageError
 from paceline.hooks.base import Hook
 from paceline.keras import backends, checks
@@ -79,11 +80,12 @@ class KerasSession:
         hooks = [given] if isinstance(given := options.get("hooks", ()), Hook) else list(given)
         self._has_own_hooks = any(not type(hook).__module__.startswith("paceline.") for hook in hooks)
         options = {**options, "cluster": cluster, "hooks": [self.memory, *hooks], **self._from_optimizer(options)}
+        self._generators = KerasGenerators(model)
         executor = partial(KerasExecutor, self._compute_gradients)
         self._runtime = Runtime(
             self.mirror.module,
             SessionOptions(self._wrapped, strategy=strategy, device=self.mirror.tensors[0].device, **options),
-            Framework(executor, KerasMeter, self._around_hooks, KerasGenerators(model)),
+            Framework(executor, KerasMeter, self._around_hooks, self._generators),
             owner=self,
         )
         self._protocol = self._runtime.protocol
@@ -289,6 +291,8 @@ class KerasSession:
         )
         if self.compiled and self.inner.strategy.name != "allreduce":
             self.compiled.check_runs_without_allreduce()
+        if index := self.inner.cluster.index:  # For the script's own calls of the model, as it seeds all alike.
+            self._generators.seed(derive_seed("worker", self._generators.first_seed(), index))
         self.leave()
 
     def _compute_gradients(self, data: Any, size: int, loss_scale: float) -> SliceGradients:

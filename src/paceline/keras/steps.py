@@ -171,7 +171,8 @@ class Steps:
     def _factors(self, data: Any, examples: int, all_reduce: SumOverSlices) -> Native | None:
         """It costs a round trip, and on torch a forward pass, so only the models that need it go on paying."""
         self._backend.set_training(self._model, False)
-        with torch.no_grad():
+        # A recurrent layer draws its masks even then, and only a worker's first slice may come by here.
+        with torch.no_grad(), torch.random.fork_rng([t.device for t in self._mirror.tensors[:1] if t.is_cuda]):
             divisors = self._divisors(self._mirror.tensors, data)
         self._is_uneven = any(divisor is not None for divisor in divisors)
         if not self._is_uneven:
