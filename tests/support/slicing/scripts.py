@@ -107,6 +107,8 @@ def early_stopping(reach=nothing, at_top=False, keeps_state=False, loop="epochs"
 class Averaging(torch.optim.SGD):
     """As a schedule-free optimizer, it keeps other weights in the model for evaluating than for training."""
 
+    is_elementwise = True
+
     def __init__(self, parameters, lr):
         super().__init__(parameters, lr, momentum=0.5)
         self.param_groups[0]["is_training"] = False
