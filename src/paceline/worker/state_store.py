@@ -128,6 +128,7 @@ class StateStore:
         if not (data := self._job.get("state", self._key(transfer))):
             return None
         sent = tree.loads(data)
+        self._script.undo_replayed_edits()  # The weights may not come with it, as those of a cut model never do.
         self._script.load(sent["script"], generators=False, is_early=is_early)
         if "shared" in sent:
             self._model.load(SharedState(*sent["shared"]))
