@@ -63,6 +63,8 @@ def _ranges(body: m.RequestBody, machine: Machine) -> Iterator[_Range]:
             yield "the number of examples in a step", body.examples, 0, MAX_COUNT
         case m.Next():
             yield from _ranges_of_next(body, machine)
+        case m.Resume():
+            yield "the number of a `batches` call", body.calls, 0, MAX_COUNT
         case m.FetchLog() if machine.servers:
             # Not the log's end: a server may be ahead of a coordinator that has lost its log, and must hear so.
             yield "a place in the servers' log", body.after, 0, MAX_COUNT
@@ -91,6 +93,7 @@ def _ranges_of_next(body: m.Next, machine: Machine) -> Iterator[_Range]:
         yield "the number of batches to prefetch", spec.lookahead, 0, MAX_PREFETCH
         yield "the length of the data", spec.length or 0, 0, MAX_COUNT
         yield "the number of epochs", spec.epochs or 0, 0, 2**63 - 1
+        yield "the number of a `batches` call", spec.follows or 0, 0, MAX_COUNT
         if run and not run.stopped:
             # A coordinator that has lost its log does not know yet how far the scripts have come.
             margin = MAX_RUN if run.recovery.history else 16 * MAX_RUN

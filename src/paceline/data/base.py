@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.data.slicing import Carried
+from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
 
 
@@ -43,6 +44,10 @@ class Source(ABC):
     @abstractmethod
     def fingerprint(self, epoch: int) -> str:
         """A text that differs between workers whose data differs."""
+
+    def marks(self) -> Marks:
+        """What a later launch, on any host and in any order, knows this data by. Each call reads it anew."""
+        return {}
 
     def digest(self) -> str:
         """Like a fingerprint, but of all the data if that is in memory."""

@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from itertools import chain, islice, product
 from typing import Any
 
@@ -13,15 +13,19 @@ from torch.utils.data import DataLoader, default_collate
 
 from paceline.data.base import Slice, Source
 from paceline.data.batch import digest, from_tensorflow, to_tensors
+from paceline.data.files import without_folder
 from paceline.data.nesting import is_column, leaves, map_leaves, rows
 from paceline.data.order import Order
 from paceline.data.prefetch import LoadRequest, PersistentLoaders, Prefetcher, ProcessPrefetcher, ThreadPrefetcher
 from paceline.data.randomness import derive_seed, run_seeds
 from paceline.data.slicing import Carried, filled_parts, rows_of
 from paceline.errors import DataError
+from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
 
 _PROBED_EXAMPLES = 4
+_MARKED_EXAMPLES = 8
+_MARKED_RUNS, _BYTES_IN_A_RUN = 16, 1 << 18
 _PROBES = 4  # with two, a dataset that flips its own coin for each example would look deterministic 1 time in 16
 
 
@@ -106,6 +110,9 @@ class ArraySource(_Indexed):
         indices, filled = selected
         return Slice(self._gather(indices), indices.shape[0], filled)
 
+    def marks(self) -> Marks:
+        return {"rows": digest([self._sample(column) for column in leaves(self._arrays)])}
+
     def digest(self) -> str:
         size, length = self.batch_size, self.length
         batches = (self._order.indices(0, at, min(at + size, length)) for at in range(0, length, size))
@@ -117,15 +124,31 @@ class ArraySource(_Indexed):
     def _hash(self, indices: Tensor) -> str:
         return digest(self._gather(indices))
 
-    def _gather(self, indices: Tensor) -> Any:
-        def take(column: Any) -> Any:
-            if isinstance(column, Tensor):
-                return column.index_select(0, indices if column.is_cpu else indices.to(column.device))
-            if isinstance(column, np.ndarray):  # np.take would first copy a strided array whole
-                return to_tensors(column[indices.numpy()], self._float_dtype)
-            return [column[index] for index in indices.tolist()]
+    def _sample(self, column: Any) -> Any:
+        """All of a small column. Of a large one, runs of rows, so that a memmap reads few pages."""
+        is_numbers = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
+        is_numbers |= isinstance(column, Tensor) and column.layout is torch.strided
+        run = max(_BYTES_IN_A_RUN // max(column[:1].nbytes, 1), 1) if is_numbers else _MARKED_EXAMPLES
+        indices = self._order.members(_spread(self._order.length, _MARKED_RUNS, run), len(column))
+        return without_folder(self._take(column, indices))
 
-        return map_leaves(take, self._arrays)
+    def _gather(self, indices: Tensor) -> Any:
+        return map_leaves(lambda column: self._take(column, indices), self._arrays)
+
+    def _take(self, column: Any, indices: Tensor) -> Any:
+        if isinstance(column, Tensor):
+            return column.index_select(0, indices if column.is_cpu else indices.to(column.device))
+        if isinstance(column, np.ndarray):  # np.take would first copy a strided array whole
+            return to_tensors(column[indices.numpy()], self._float_dtype)
+        return [column[index] for index in indices.tolist()]
+
+
+def _spread(length: int, runs: int, run: int) -> Tensor:
+    """So many runs of positions, from the first to the last; or all positions, if that is no more."""
+    if length <= runs * run:
+        return torch.arange(length, device="cpu")
+    starts = torch.arange(runs, device="cpu") * (length - run) // (runs - 1)
+    return (starts[:, None] + torch.arange(run, device="cpu")).flatten()
 
 
 def _collate(dataset: Any, indices: list[int], *, collate_fn: Callable[[Any], Any], float_dtype: torch.dtype) -> Any:
@@ -160,6 +183,7 @@ class DatasetSource(_Indexed):
     ) -> None:
         super().__init__(order, batch_size, drop_last)
         self._seed = seed
+        self._dataset: Any = loader.dataset
         self._prefetcher: Prefetcher
         self._owns_prefetcher = True
         collate = functools.partial(_collate, collate_fn=loader.collate_fn, float_dtype=float_dtype)
@@ -189,6 +213,13 @@ class DatasetSource(_Indexed):
         ]
         batch = self._prefetcher.get(self._request(span, part, indices, carried), requests)
         return Slice(batch, indices.shape[0], filled, self._prefetcher.has_drawn)
+
+    def marks(self) -> Marks:
+        examples = len(self._dataset) if isinstance(self._dataset, Sized) else self._order.length
+        # No more at once than a batch has, since that may be all that fits, or that can be collated.
+        indices = self._order.members(_spread(self._order.length, _MARKED_EXAMPLES, 1), examples).split(self.batch_size)
+        batches = [self._prefetcher.get(LoadRequest(tuple(some.tolist()), seed=0), ()) for some in indices]
+        return {f"batches of {min(self.batch_size, _MARKED_EXAMPLES)}": digest(map_leaves(without_folder, batches))}
 
     def close(self) -> None:
         if self._owns_prefetcher:

@@ -58,6 +58,10 @@ class Order:
         positions = self._drawn(epoch, start, stop) if self._draw else torch.arange(start, stop, device="cpu")
         return (positions if self._subset is None else self._subset[positions]).long()
 
+    def members(self, positions: Tensor, examples: int) -> Tensor:
+        """The dataset indices at these positions of the unshuffled data, which has so many `examples`."""
+        return positions % examples if self._subset is None else self._subset[positions].long()
+
     def _drawn(self, epoch: int, start: int, stop: int) -> Tensor:
         assert self._draw is not None
         if epoch not in self._kept or start < self.length - self._kept[epoch].numel():

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from paceline.data.base import Exhausted, Slice, Source
 from paceline.data.batch import count, cut, digest, from_tensorflow, to_tensors, unpack
+from paceline.data.files import without_folder
 from paceline.data.nesting import map_leaves
 from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.data.slicing import Carried, filled_parts, rows_of
 from paceline.errors import DataError, PacelineWarning, UsageError
+from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
 
 _KEPT = 4
@@ -69,6 +72,15 @@ class ReadySource(Source):
         if epoch not in self._hashes:
             self._read(epoch, 0)
         return self._hashes[epoch]
+
+    def marks(self) -> Marks:
+        if self._reader is None:  # Training will want this reading too.
+            self._read(0, 0)
+            first = self._batches[0, 0]
+        else:
+            with PrivateRandom(derive_seed("ready", self._seed, 0)).active(), closing(self._iterate()) as batches:
+                first = map_leaves(_copy, next(batches, None))
+        return {"first batch": digest(map_leaves(without_folder, first))}
 
     def load(
         self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None

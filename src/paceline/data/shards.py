@@ -16,9 +16,11 @@ from torch.utils.data import default_collate
 
 from paceline.data import batch
 from paceline.data.base import FileSource, Slice
+from paceline.data.files import hash_of_bytes, without_folder
 from paceline.data.nesting import leaves, map_leaves, rows
-from paceline.data.randomness import derive_seed
+from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.errors import DataError, UsageError
+from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
 from paceline.settings import Settings
 
@@ -86,6 +88,16 @@ class ShardSource(FileSource):
         named = [os.path.basename(f) if isinstance(f, str | os.PathLike) else f for f in self._shards.files]
         return batch.digest([named, self._shuffled and self._shards.shuffle_buffer])
 
+    def marks(self) -> Marks:
+        files = self._shards.files
+        marks = {"names": batch.digest([map_leaves(without_folder, file) for file in files])}
+        if (hashed := hash_of_bytes(files)) is not None:
+            return marks | {"bytes": hashed}
+        # A file that cannot be read says so when its turn comes, which for a finished call is never.
+        with suppress(DataError), PrivateRandom(self._seed).active():
+            marks["examples"] = batch.digest([self._beginning(file) for file in [files[0], *files[1:][-1:]]])
+        return marks
+
     def read(self, file: Span, offset: int, size: int) -> tuple[Slice | None, bool]:
         if self._reader is None or self._reader.span != file or offset < self._start:
             self.close()
@@ -113,6 +125,14 @@ class ShardSource(FileSource):
         if self._reader:
             self._reader.close()
         self._reader, self._blocks, self._start = None, deque(), 0
+
+    def _beginning(self, file: Any) -> Any:
+        def first() -> Generator[_Block, None, None]:
+            items = islice(self._shards.read(file), 1 if self._shards.batched else _EXAMPLES_IN_A_BLOCK)
+            yield [batch.digest(map_leaves(without_folder, item)) for item in items], 0
+
+        with closing(_FileReader(Span(0, 0, 0), file, first())) as reader:
+            return reader.take()
 
     def _note_empty(self, file: Any) -> None:
         self._empty.add(repr(file))

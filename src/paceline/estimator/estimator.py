@@ -64,9 +64,10 @@ class Estimator:
         max_steps: int | None = None,
         shuffle: bool | None = None,
         hooks: Iterable[Hook] = (),
+        version: str | None = None,
     ) -> "Estimator":
         """Trains `steps` further, or until the run has reached `max_steps` or `epochs`; by default one epoch."""
-        self._train(data, batch_size, shuffle, Goal(epochs, steps, max_steps), hooks, None)
+        self._train(data, batch_size, shuffle, version, Goal(epochs, steps, max_steps), hooks, None)
         return self
 
     def train_and_evaluate(
@@ -83,12 +84,13 @@ class Estimator:
         max_steps: int | None = None,
         shuffle: bool | None = None,
         hooks: Iterable[Hook] = (),
+        version: str | None = None,
     ) -> dict[str, Any]:
         """Like `train`, with evaluations on the way and at the end. Every task gets the last one's scores."""
         if valid_batch_size is None and not isinstance(valid, DataLoader):
             valid_batch_size = train.batch_size if batch_size is None and isinstance(train, DataLoader) else batch_size
         validation = Validation(valid, valid_batch_size, every_steps, every_seconds)
-        return self._train(train, batch_size, shuffle, Goal(epochs, steps, max_steps), hooks, validation)
+        return self._train(train, batch_size, shuffle, version, Goal(epochs, steps, max_steps), hooks, validation)
 
     def evaluate(
         self,
@@ -177,13 +179,14 @@ class Estimator:
         data: Any,
         batch_size: int | None,
         shuffle: bool | None,
+        version: str | None,
         goal: Goal,
         hooks: Iterable[Hook],
         validation: Validation | None,
     ) -> dict[str, Any]:
         self._end_prediction()
         call = TrainingCall(self._factory, self._directory, goal, listed(hooks), validation)
-        scores = call.run(data, batch_size, shuffle)
+        scores = call.run(data, batch_size, shuffle, version)
         self._directory = call.directory
         self.is_chief = call.is_chief
         self._session_number = call.session_number

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -76,17 +77,21 @@ class TrainingCall:
         self._call = self.calls[directory]
         self._notes = CallNotes(factory.cluster, self.calls.total())
 
-    def run(self, data: Any, batch_size: int | None, shuffle: bool | None) -> dict[str, Any]:
+    def run(self, data: Any, batch_size: int | None, shuffle: bool | None, version: str | None) -> dict[str, Any]:
         """Does this task's part, and gives the final scores if there is validation data."""
+
+        def batches(session: Session, epochs: int | None) -> Iterator[Any]:
+            return session.batches(data, batch_size, epochs=epochs, shuffle=shuffle, resume=True, version=version)
+
         with closing(self._notes):
             if self._factory.cluster.role == "evaluator":
                 return self._follow()
             if self._validation and self._factory.cluster.has_evaluator:
-                self._train(data, batch_size, shuffle, awaits_evaluator=True)
+                self._train(batches, awaits_evaluator=True)
                 return self._evaluators_scores(self._validation)
-            return self._train(data, batch_size, shuffle, awaits_evaluator=False)
+            return self._train(batches, awaits_evaluator=False)
 
-    def _train(self, data: Any, batch_size: int | None, shuffle: bool | None, awaits_evaluator: bool) -> dict[str, Any]:
+    def _train(self, batches: Callable[[Session, int | None], Iterator[Any]], awaits_evaluator: bool) -> dict[str, Any]:
         valid = self._validation
         validate = None if awaits_evaluator else self._validate
         saves = Timer(valid.every_steps, valid.every_seconds) if valid else Timer(None, None)
@@ -100,7 +105,7 @@ class TrainingCall:
             with session:
                 self._stay_stopped(session, awaits_evaluator)
                 first_step = session.global_step
-                for batch in session.batches(data, batch_size, epochs=epochs, shuffle=shuffle, resume=True):
+                for batch in batches(session, epochs):
                     session.step(*unpack(batch))
                 if session.global_step == first_step and session.is_leader:
                     _log.info("The run is at step %d already, so this call has trained no further.", first_step)

@@ -4,6 +4,7 @@ These structs are part of the checkpoint format: add fields with defaults, and r
 """
 
 from itertools import zip_longest
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -11,6 +12,21 @@ from paceline.protocol.ledger import Ledger
 
 INITIAL_LOSS_SCALE = 2.0**16
 _GROWTH_INTERVAL = 2000
+
+Marks = dict[str, str]
+"""Hashes by which a later launch knows a call's data, each under the name of what it covers."""
+VERSION_MARK = "version"
+"""The mark that holds the script's own name for the data."""
+Finding = Literal["known", "new", "replaces", "changed"]
+"""Of a call's data: an earlier launch has read it; it comes after all that the run has read; it does so though the
+run was cut short; or it differs from the journal's, whose call stands all the same."""
+
+
+def same_data(recorded: Marks, marks: Marks) -> bool:
+    """As far as both tell. A call that a release recorded has no marks, nor has data that is never the same twice."""
+    if VERSION_MARK in marks:
+        return recorded.get(VERSION_MARK) == marks[VERSION_MARK]
+    return all(recorded.get(name, mark) == mark for name, mark in marks.items())
 
 
 def tallied(*tallies: list[float]) -> list[float]:
@@ -28,6 +44,9 @@ class Call(Struct):
     ledger: Ledger
     tally: list[float] = []
     """The sum of what the script gave with each applied update, such as Keras's metrics."""
+    marks: Marks = {}
+    follows: int | None = None
+    """If its script came here past the calls of earlier launches: the number of the script's call before it."""
 
 
 class Loop(Struct, frozen=True, order=True):
@@ -54,6 +73,8 @@ class Progress(Struct):
     """The number of slices in a batch, if the user has fixed it."""
     torch_seed: int | None = None
     """The first chief's, if the script gave no `seed`. It goes into the seed of every slice."""
+    finished_at: int | None = None
+    """The step at which a script last closed its session without having been stopped."""
 
     def begin_call(self, signature: str, length: int | None) -> Call:
         """Adds a call. Epoch numbers run on across calls, so that one call for each epoch shuffles anew each time."""

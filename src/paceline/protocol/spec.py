@@ -89,6 +89,9 @@ class DataSpec(Struct, frozen=True):
     lookahead: int = 0
     by_files: bool = False
     """A position is a file, which one worker reads on its own."""
+    marks: dict[str, str] = {}
+    follows: int | None = None
+    """These two go into the journal's Call."""
 
 
 class Phase(IntEnum):

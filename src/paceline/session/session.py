@@ -178,12 +178,13 @@ class Session:
         epochs: int | None = 1,
         shuffle: bool | None = None,
         resume: bool = False,
+        version: str | None = None,
     ) -> Iterator[Any]:
         """This worker's slices of each batch of `batch_size` examples, on its device. See docs/data.md."""
         with self._runtime.call():
             positive("epochs", epochs, least=0)
             source = self._source(data, batch_size, shuffle, training=True)
-            return self._runtime.gate.each(self._runtime.loader.batches(source, epochs, resume))
+            return self._runtime.gate.each(self._runtime.loader.batches(source, epochs, resume, version))
 
     def epochs(self, n: int) -> Iterator[int]:
         """Numbers up to `n`, from the first epoch whose body has not finished."""

@@ -1,5 +1,6 @@
 """The `epochs` loop."""
 
+import logging
 from collections.abc import Generator
 
 from paceline.errors import UsageError
@@ -7,6 +8,8 @@ from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.loader import Loader
 from paceline.step.transaction import Transaction
 from paceline.worker.driver import run
+
+_log = logging.getLogger("paceline")
 
 
 class EpochNumbers:
@@ -27,6 +30,12 @@ class EpochNumbers:
         if loop.finished:
             self._loader.leave()
             epochs.skip(loop, opening)
+        if 0 < count <= loop.finished and membership.view.leader:
+            _log.warning(
+                "The run has finished %d epochs of this `epochs` loop already, so the loop trains nothing. To train on "
+                "new data, call batches(data, epochs=%d, resume=True) in its place.",
+                loop.finished, count,
+            )  # fmt: skip
         self._is_open = True
         try:
             for epoch in range(loop.finished, count):

@@ -21,11 +21,13 @@ from paceline.protocol.spec import DataSpec
 from paceline.protocol.step import Assignment
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.gradient import AssignedBatch, BatchPart
+from paceline.step.recognition import Recognition
 from paceline.step.transaction import NO_FIXED_SLICES, Transaction
 from paceline.tracing import phases
 from paceline.worker.driver import run
 
 _log = logging.getLogger("paceline")
+_Loop = Generator[Any, None, None]
 _Batches = Generator[Any, None, AssignedBatch]
 _UPDATE_LEFT_OUT = (
     'A batch came again for its remaining updates, and the script made none after the first returned "stale". So '
@@ -57,7 +59,7 @@ class Loader:
         self._protocol = protocol
         self._loops = protocol.loops
         self._transaction = transaction
-        self._seed = seed
+        self.recognition = Recognition(protocol, seed, in_script)
         self._to_device = to_device
         self._between_steps = between_steps
         self._in_script = in_script
@@ -76,7 +78,7 @@ class Loader:
         span, source = self._span, self._source
         return Position(span.epoch, span.stop, source.length) if span and source is not None else None
 
-    def batches(self, source: Source, epochs: int | None, resume: bool) -> Generator[Any, None, None]:
+    def batches(self, source: Source, epochs: int | None, resume: bool, version: str | None) -> _Loop:
         """This worker's part of each batch. It ends an earlier loop that is still open."""
         self.leave()
         if self._loops.was_cut or self._loops.was_overruled:
@@ -85,11 +87,14 @@ class Loader:
         self._transaction.flush()
         self._between_steps()
         by_files = isinstance(source, FileSource)
-        size = "ready batches" if source.length is None else f"{source.length} {'files' if by_files else 'examples'}"
-        signature = f"{size} with seed {self._seed}"
-        if resume and source.length is not None:  # Other data of the same length is not what was begun.
-            signature += f" ({source.fingerprint(0)})"
-        run(self._loops.enter_batches(signature, resume))
+        try:
+            known = self.recognition.recognize(source, resume, version)
+            self.recognition.announce(known)
+        except BaseException:
+            source.close()
+            raise
+        last_call = self._protocol.membership.point.call
+        self._loops.enter_batches(known.calls_before)
         self._source = source
         self._transaction.joining.begin_call()
         if self._protocol.view.slices and (by_files or not self._protocol.mode.slices_batches):
@@ -99,10 +104,13 @@ class Loader:
                 source.fingerprint(0) if self._transaction.executor.backend.context.cluster.coordinator else ""
             )
             data = DataSpec(
-                signature, fingerprint, source.length, source.batch_size, epochs, source.lookahead, by_files
-            )
+                known.signature, fingerprint, source.length, source.batch_size, epochs, source.lookahead, by_files,
+                known.marks, None if known.calls_before == last_call else last_call,
+            )  # fmt: skip
+            is_empty = True
             report: dict[str, Any] = {}
             while assignment := run(self._loops.next_batch(data, **report)):
+                is_empty = False
                 report = yield from self._assigned(source, assignment)
                 if self._source is not source:
                     raise UsageError(
@@ -111,6 +119,8 @@ class Loader:
                     )
                 self._between_steps()
             self._end_call()
+            if is_empty:
+                self.recognition.explain_nothing(known)
         finally:
             if self._source is source:
                 self.leave()

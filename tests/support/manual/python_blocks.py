@@ -85,6 +85,12 @@ def files(python):
     assert session.examples == 10_000
 
 
+@runs("data.md", "runs/daily")
+def two_days(python):
+    names = python(data_of=lambda day: (INPUTS + int(day[-1]), LABELS))
+    assert names["session"].examples == 2 * len(INPUTS)
+
+
 @runs("embeddings.md", "paceline.EmbeddingBag(")
 def a_huge_table(python):
     ids = torch.tensor([[7, 1_999_999_999], [7, 8]])

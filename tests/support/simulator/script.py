@@ -90,7 +90,7 @@ class Session:
         else:
             length = None if call.ready else call.length
             data = m.DataSpec(str(length), "", length, call.batch_size, call.epochs, call.lookahead)
-        yield from drive(self.loops.enter_batches(data.signature, resume=False))
+        self.loops.enter_batches(self.membership.point.call)
         while assignment := (yield from drive(self.loops.next_batch(data, **report))):
             yield from drive(self.loops.begin_batch())
             if (report := (yield from body(call, assignment))) is None:

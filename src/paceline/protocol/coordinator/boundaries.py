@@ -95,8 +95,8 @@ def _mismatch(run: Run, worker: str, spec: m.DataSpec, number: int) -> m.Refused
         return m.Refused(
             "MismatchError",
             f"Call {number} of `batches` on {run.name(worker)} reads {spec.signature}, but this job's call "
-            f"{number} reads {recorded}. Give every worker the same data and seed; to train on other data, "
-            "use a new directory.",
+            f"{number} reads {recorded}. Give every worker the same data and seed. To go on training on new data, "
+            "pass resume=True to `batches`; to start afresh, use a new directory.",
         )
     live = run.data.spec if number == len(run.progress.calls) else None
     if live is None:
@@ -200,6 +200,7 @@ def _enter_call(run: Run, point: m.ProgramPoint, group: list[str]) -> bool:
         leases.release_all(run)
         while point.call > len(calls):
             run.progress.begin_call(spec.signature, spec.length)
+        calls[-1].marks, calls[-1].follows = spec.marks, spec.follows
         run.data.spec = None
     if run.data.spec is None:
         run.data.spec, run.data.exhausted, run.data.used = spec, None, None

@@ -3,6 +3,7 @@
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator import (
     boundaries,
+    calls,
     commits,
     epoch_loops,
     journal_copies,
@@ -59,8 +60,7 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
                 servers.append(m.SnapshotSoon(servers.sources))
             run.answer(name, m.Ok())
         case m.Resume():
-            calls = run.progress.calls
-            run.answer(name, m.ResumeAt(len(calls) - bool(calls and calls[-1].signature == body.signature)))
+            run.answer(name, calls.on_resume(run, body))
         case m.HookState():
             run.hook_state = run.hook_state if body.state is None else body.state
             run.answer(name, m.HookState(run.hook_state if body.state is None else None))

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from paceline.protocol.journal import Loop
+from paceline.protocol.journal import Finding, Loop, Marks
 from paceline.protocol.spec import DataSpec, ProgramPoint
 from paceline.protocol.step import Message
 
@@ -76,12 +76,20 @@ class Resume(Message):
     """Asks how many `batches` calls come before the one that reads this data. The answer is ResumeAt."""
 
     signature: str
+    calls: int = 0
+    """The number of the script's last call."""
+    marks: Marks = field(default_factory=dict)
+    goes_on: bool = True
+    """The script has passed `resume`, so only the journal's latest call can be this one."""
+    is_sure: bool = False
+    """Further readings of the data gave the same marks."""
 
 
 class ResumeAt(Message):
     """The number of earlier `batches` calls."""
 
     calls: int
+    finding: Finding | None = None
 
 
 class Epochs(Message):

@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.protocol import messages as m
 from paceline.protocol.exceptions import Unavailable
+from paceline.protocol.journal import Finding, Marks
 from paceline.protocol.worker.commits import Commits
 from paceline.protocol.worker.membership import Membership
 from paceline.protocol.worker.ports import Operation, Ports, do
@@ -34,11 +35,16 @@ class Loops:
         self.was_overruled = False
         """Another worker has left the `epochs` loop that this one is in, so its calls there give no more batches."""
 
-    def enter_batches(self, signature: str, resume: bool) -> Operation[None]:
-        """With `resume`, the call goes on with the journal's last one if that read the same data."""
-        before = self._membership.point.call
-        if resume and isinstance(at := (yield from self._membership.call(m.Resume(signature))), m.ResumeAt):
-            before = max(before, at.calls)
+    def find_call(
+        self, signature: str, marks: Marks, goes_on: bool, is_sure: bool
+    ) -> Operation[tuple[int, Finding | None]]:
+        """How many of the journal's calls come before the script's next one, and why. See Resume."""
+        calls = self._membership.point.call
+        at = yield from self._membership.call(m.Resume(signature, calls, marks, goes_on, is_sure))
+        return (at.calls, at.finding) if isinstance(at, m.ResumeAt) else (calls, None)
+
+    def enter_batches(self, before: int) -> None:
+        """Begins the call that comes after so many of the journal's."""
         self._membership.move_to(m.ProgramPoint(before + 1, False))
         self.hand_fed = self._has_trained = False
         self._ports.script.enter_loop()

@@ -58,6 +58,8 @@ class Recovery:
             ports.script.finish()
             state = yield from do((yield from self._saving.gather()))
             state.progress.forget_last_results()
+            if not self._membership.view.stop:
+                state.progress.finished_at = state.progress.step
             where = yield from do(ports.storage.leave_final, state)
         closed = yield from self._membership.request(m.Finish(where))
         self._has_final = not ports.has_remote_tables

@@ -1,0 +1,69 @@
+"""Decides which of the journal's calls a script's `batches` call is, or that it reads new data and so comes last.
+
+The first worker to ask decides for the job, so that all workers, and one that is restarted, come to the same call.
+"""
+
+from paceline.protocol import messages as m
+from paceline.protocol.coordinator.run import Run
+from paceline.protocol.journal import Call, Finding, same_data
+
+
+def on_resume(run: Run, request: m.Resume) -> m.ResumeAt:
+    """Nothing is decided on data that differs, until the worker has made sure that it does."""
+    calls, decided = run.progress.calls, run.data.calls_before
+    before = decided.get(request.calls)
+    if before is None:
+        before = _after_the_latest(calls, request) if request.goes_on else _in_its_place(run, request)
+    finding = _finding(run, request, before)
+    if request.is_sure or finding in (None, "known"):
+        decided[request.calls] = before
+        if before == len(calls) - 1 and finding == "known" and not calls[-1].marks:
+            calls[-1].marks = request.marks  # So that the launch after this one can tell.
+    return m.ResumeAt(before, finding)
+
+
+def _after_the_latest(calls: list[Call], request: m.Resume) -> int:
+    goes_on = bool(calls) and calls[-1].signature == request.signature and same_data(calls[-1].marks, request.marks)
+    return max(request.calls, len(calls) - goes_on)
+
+
+def _in_its_place(run: Run, request: m.Resume) -> int:
+    """Among the calls that earlier launches made at this point of the script."""
+    calls = run.progress.calls
+    earlier = [
+        before
+        for before in range(request.calls, len(calls))
+        if request.calls in (before, calls[before].follows) and calls[before].signature == request.signature
+    ]
+    if not earlier:
+        return request.calls
+    if same := [before for before in earlier if same_data(calls[before].marks, request.marks)]:
+        return same[-1]
+    is_new = _is_finished(run) or not _may_be_made(calls, earlier[-1])
+    return len(calls) if is_new and run.live and run.data.spec is None else earlier[-1]
+
+
+def _may_be_made(calls: list[Call], before: int) -> bool:
+    """Whether a call is done, on data that changes from call to call. If the model makes it, any replay's differs."""
+    call = calls[before]
+    if not same_data(call.marks, calls[-1].marks):
+        return True
+    previous = calls[before - 1] if before and call.follows is None else call
+    return call.ledger.empty and previous.signature == call.signature and not same_data(previous.marks, call.marks)
+
+
+def _finding(run: Run, request: m.Resume, before: int) -> Finding | None:
+    calls = run.progress.calls
+    if before >= len(calls):
+        if before == request.calls:
+            return None
+        return "new" if request.goes_on or _is_finished(run) else "replaces"
+    if run.stopped or calls[before].signature != request.signature:
+        return None
+    if not same_data(calls[before].marks, request.marks):
+        return "changed"
+    return "known" if run.data.spec is None and (_is_finished(run) or before == len(calls) - 1) else None
+
+
+def _is_finished(run: Run) -> bool:
+    return run.progress.finished_at == run.progress.step
