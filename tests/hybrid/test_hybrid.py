@@ -183,7 +183,6 @@ def test_the_groups_listen_on_loopback_and_end_with_the_session(job):
         "one block": "cannot be cut into 2 stages",
         "no layer": r"blocks\.0\.norm \(LayerNorm\) cannot be split 2 ways",
         "compiled": "cannot cut a model that torch.compile has wrapped",
-        "second derivative": "takes no second derivative",
         "loose weights": "Most weights are used outside their blocks",
         "optimizer": "Adafactor may need the whole of stem.weight",
         "inside": "would start inside blocks.1, which has to stay whole",
@@ -191,7 +190,7 @@ def test_the_groups_listen_on_loopback_and_end_with_the_session(job):
         "never called": "at unused, as the forward pass does not call it. Stages can start at blocks.0, blocks.1",
         "other order": "called head where that of the first batch called blocks.0",
         "update": r"Use session\.step",
-        "one worker": "Only worker 0 called a cut layer",
+        "one worker": r"Only worker 0 called a cut layer or read a cut weight, blocks\.0\.up",
     }.items(),
 )
 def test_what_cannot_work_is_refused_by_name_on_every_worker(job, case, text):

@@ -118,7 +118,6 @@ class ShardedBackend(Backend):
                     replica.set_groups(decode_rates(decision.rates), add_missing=not order.share)
                 replica.apply(order.optimizers, gradients, decision.scale)
                 replica.clear_gradients()
-                shards.after_update()
                 if buffers:
                     replica.merge_buffers(buffers)
                 replica.buffers.remember()

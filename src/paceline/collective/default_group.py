@@ -1,7 +1,6 @@
 """torch's default process group and its subgroups, for a model that is cut across workers.
 
-FSDP2 accepts only groups that torch has registered under its default group. Their operations block and
-cannot be cancelled, so `allreduce` uses the private groups of `group.py` instead.
+Their operations block and cannot be cancelled, so `allreduce` uses the private groups of `group.py` instead.
 """
 
 import sys

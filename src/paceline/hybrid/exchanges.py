@@ -1,6 +1,8 @@
 """Differentiable all-to-all exchanges within a split group, whose workers may each have any number of examples."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.collective.default_group import DefaultGroup, Ranks
+from paceline.hybrid.rendezvous import Rendezvous
 
 
 def widths(total: int, parts: int) -> list[int]:
@@ -20,21 +23,28 @@ def starts(sizes: Sequence[int]) -> list[int]:
     return [0, *accumulate(sizes)][:-1]
 
 
+@dataclass
 class Peers:
-    """The workers that share a split or sharded layer, as one of them sees it. The layer exchanges rows through it."""
+    """The workers that share a split layer, as one of them sees it. The layer exchanges rows through it."""
 
-    def __init__(self, groups: DefaultGroup, ranks: Ranks, barrier: Callable[[], None]) -> None:
-        """`barrier` returns once all workers are known to be about to exchange."""
-        self.size = len(ranks)
-        self.part = ranks.index(groups.rank)
-        self._groups = groups
-        self._ranks = ranks
-        self._barrier = barrier
+    groups: DefaultGroup
+    ranks: Ranks
+    rendezvous: Rendezvous
+    layer: str = ""
+
+    @property
+    def size(self) -> int:
+        """How many they are."""
+        return len(self.ranks)
+
+    @property
+    def part(self) -> int:
+        """This worker's number among them."""
+        return self.ranks.index(self.groups.rank)
 
     def exchange(self, outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor:
         """Gives each peer its run of rows, and joins those that each had for this worker."""
-        self._barrier()
-        exchanged: Tensor = _AllToAll.apply(outgoing, send, receive, self._groups, self._ranks)
+        exchanged: Tensor = _AllToAll.apply(outgoing, send, receive, self, 0)
         return exchanged
 
     def exchange_numbers(self, numbers: Sequence[Any]) -> list[Any]:
@@ -83,10 +93,11 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, outgoing: Tensor, send: list[int], receive: list[int], groups: DefaultGroup, ranks: Ranks
+        context: Any, outgoing: Tensor, send: list[int], receive: list[int], peers: Peers, derivative: int
     ) -> Tensor:
-        context.reverse = receive, send, groups, ranks
-        return groups.all_to_all(outgoing, send, receive, ranks)
+        context.reverse = receive, send, peers, derivative + 1
+        run = partial(peers.groups.all_to_all, outgoing, send, receive, peers.ranks)
+        return peers.rendezvous.exchange(peers.layer, f"{derivative} {outgoing.dtype} {outgoing.shape[1:]}", run)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:

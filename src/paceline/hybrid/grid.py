@@ -49,11 +49,11 @@ class Grid:
         """The worker at a position."""
         return (cell.stage * self.replicas + cell.replica) * self.parts + cell.part
 
-    def lines(self, axis: Axis) -> list[tuple[int, ...]]:
-        """The sets of ranks that differ along `axis` alone."""
+    def lines(self, *axes: Axis) -> list[tuple[int, ...]]:
+        """The sets of ranks that differ along these axes alone."""
         lines: dict[Cell, list[int]] = {}
         for rank, cell in enumerate(self.cells):
-            lines.setdefault(cell._replace(**{axis: 0}), []).append(rank)
+            lines.setdefault(cell._replace(**{axis: 0 for axis in axes}), []).append(rank)
         return [tuple(line) for line in lines.values()]
 
     def line(self, axis: Axis, rank: int) -> tuple[int, ...]:

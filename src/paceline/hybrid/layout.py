@@ -78,7 +78,7 @@ class Ownership:
             sizes = widths(self.shape[self.axis], self.grid.parts)
             first = starts(sizes)[cell.part]
             box[self.axis] = slice(first, first + sizes[cell.part])
-        if self.sharded and sharded:  # As torch.chunk cuts, and so FSDP2.
+        if self.sharded and sharded:  # As torch.chunk cuts.
             rows = range(box[0].start, box[0].stop)
             each = -(-len(rows) // self.grid.replicas)
             box[0] = slice(*(min(rows.start + each * (cell.replica + end), rows.stop) for end in (0, 1)))
@@ -203,14 +203,14 @@ class Layout:
         }
 
     def _only_in(self, chosen: Named) -> set[Tensor]:
-        """The parameters that FSDP2 can take. One that is also tied to another module has to stay whole."""
+        """The parameters that can be sharded. One that is also tied to another module has to stay whole."""
         inside = {inner for module in chosen.values() for inner in module.modules()}
         takes: dict[Tensor, bool] = {}
         for module in self.model.modules():
             is_dense = getattr(module, "sparse", False) is not True
             for parameter in module.parameters(recurse=False):
                 is_shardable = module in inside and is_dense and parameter.dim() > 0 and parameter.is_floating_point()
-                # FSDP2's gradients would not pass through a parameter's hooks.
+                # A hook expects the gradient of the whole parameter.
                 is_shardable &= not parameter._backward_hooks  # noqa: SLF001
                 takes[parameter] = takes.get(parameter, True) and is_shardable
         return {parameter for parameter, is_shardable in takes.items() if is_shardable}

@@ -1,24 +1,25 @@
 """This worker's part of the model: makes it from the chief's state, gives it back, and sums its gradients."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
-from paceline.hybrid import modules, transfer
+from paceline.hybrid import transfer
 from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.exchanges import Peers, widths
 from paceline.hybrid.grid import Axis
 from paceline.hybrid.guards import Guards, ParameterSite
 from paceline.hybrid.layout import Layout, Ownership
 from paceline.hybrid.meta_init import assign, blank
-from paceline.hybrid.modules import Named, Overrides
+from paceline.hybrid.modules import Overrides
 from paceline.hybrid.recompute import recompute
-from paceline.hybrid.sharding import ShardedModule
+from paceline.hybrid.rendezvous import Rendezvous, Together
+from paceline.hybrid.sharded_weights import Rows, ShardedWeights
+from paceline.hybrid.sharding import Sharding
 from paceline.hybrid.stage import Stage
 from paceline.hybrid.world import World
 from paceline.tensors import rules
@@ -31,6 +32,9 @@ _JOINED_BELOW = 1 << 20
 
 class LocalShards:
     """This worker's pieces, and the changes that make the model run on them. `ShardedState` owns it."""
+
+    rendezvous: Rendezvous
+    """It exists from `install` on."""
 
     def __init__(self, world: World, layout: Layout, replica: Replica, cuts: Cuts | None) -> None:
         self._world = world
@@ -50,7 +54,8 @@ class LocalShards:
         }
         """For each parameter that this worker has a piece of, the ranks that have the same piece."""
         self.stage: Stage | None = None
-        self._shards: list[ShardedModule] = []
+        rows = {index: self._rows(self.ownerships[index]) for index in self._holders if self.ownerships[index].sharded}
+        self._weights = ShardedWeights(world, layout.grid.line("replica", world.rank), inventory.parameters, rows)
         self._overrides = Overrides()
         self.guards = Guards({})
         self._had_fast_path = torch.backends.mha.get_fastpath_enabled()
@@ -63,7 +68,7 @@ class LocalShards:
             for ownership, sets in zip(self.ownerships, self._holder_sets, strict=True)
         ]
 
-    def install(self, pieces: dict[str, Tensor], barrier: Callable[[], None]) -> None:
+    def install(self, pieces: dict[str, Tensor], together: Together) -> None:
         """Puts the pieces into the model, makes the subgroups, and splits, shards and stages the modules.
 
         It takes the pieces out of the dict, so that none exists twice.
@@ -78,57 +83,46 @@ class LocalShards:
             )
             assign(parameter, value if stays else value.to(world.device))
         torch.backends.mha.set_fastpath_enabled(False)  # It takes the weights of layers without calling them.
-        peers: dict[Axis, Peers] = {}
-        axes: dict[Axis, bool] = {"part": grid.parts > 1, "replica": bool(layout.sharded)}
-        for axis in filter(axes.__getitem__, axes):
-            world.groups.make_subgroups(grid.lines(axis))
-            peers[axis] = Peers(world.groups, grid.line(axis, world.rank), barrier)
-        if grid.parts > 1:
-            layout.splits.apply(peers["part"], self._overrides)
+        self.rendezvous = self._rendezvous(together)
+        peers = Peers(world.groups, grid.line("part", world.rank), self.rendezvous)
+        layout.splits.apply(layout.model, peers, self._overrides)
+        sharding = Sharding(self._weights, self.rendezvous, world.device)
+        taken = layout.in_shards | layout.in_offloaded
+        indices = {inventory.parameters[i]: i for i in self._holders if inventory.parameters[i] in taken}
+        sharding.wrap((layout.sharded | layout.offloaded).values(), indices, self._overrides)
         recompute(layout.recomputed, self._overrides)
-        self._shard(layout.sharded, layout.in_shards, grid.lines("replica"), barrier)
-        self._shard(layout.offloaded, layout.in_offloaded, [(rank,) for rank in range(world.size)], lambda: None)
-        ShardedModule.share_buffers(self._shards)
         if self.cuts:
             for purpose in ("", "backward"):
                 world.groups.make_subgroups(grid.lines("stage"), purpose)
-            self.stage = Stage(world, grid.line("stage", world.rank), self.cuts, layout.blocks, self._overrides)
-        self.guards = Guards(self._sites(peers))
+            ranks = grid.line("stage", world.rank)
+            self.stage = Stage(world, ranks, self.cuts, layout.blocks, self.rendezvous, self._overrides)
+        self.guards = Guards(self._sites(sharding, peers))
 
     def remove(self) -> None:
         """Undoes `install`'s changes to the modules. The parameters stay pieces."""
         self.guards.disable()
         self.guards = Guards({})
-        self.restore_parameters()
         self._overrides.undo()
         torch.backends.mha.set_fastpath_enabled(self._had_fast_path)
-        self._shards = []
+        self._weights.sums.clear()
         self.stage = None
 
-    def restore_parameters(self) -> None:
-        """After a pass: every sharded module shows its own parameters again."""
-        for shard in self._shards:
-            shard.restore_parameters()
-
     def clear_gradients(self) -> None:
-        """Clears the model's gradients and FSDP2's."""
+        """Clears the model's gradients and the sums for the sharded weights."""
         self._replica.clear_gradients()
-        for shard in self._shards:
-            shard.clear_gradients()
+        self._weights.sums.clear()
 
     def sum_gradients(self, optimizers: tuple[int, ...], factor: float) -> tuple[dict[int, Tensor], float]:
         """The gradients of this worker's pieces, times `factor`, and the squared norm of the whole."""
         parameters = self._replica.inventory.parameters
-        padded = set[Tensor]()
-        for shard in self._shards:
-            padded.update(shard.padded)
-            for parameter, gradient in shard.take_gradients():
-                parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        while self._weights.sums:
+            index, gradient = self._weights.sums.popitem()
+            parameter = parameters[index]
+            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
         self._replica.rates()
         own = self._replica.gradients(optimizers)
         flags = torch.zeros(len(parameters), dtype=torch.uint8)
-        used = [index for index, gradient in own.items() if parameters[index] not in padded or gradient.any()]
-        flags[used] = torch.tensor([_SPARSE if own[index].is_sparse else _DENSE for index in used], dtype=torch.uint8)
+        flags[list(own)] = torch.tensor([_SPARSE if g.is_sparse else _DENSE for g in own.values()], dtype=torch.uint8)
         dist.all_reduce(flags, dist.ReduceOp.MAX)
         self._replica.clear_gradients()
         gradients = {
@@ -145,29 +139,39 @@ class LocalShards:
         dist.all_reduce(squares)
         return gradients, float(squares)
 
-    def after_update(self) -> None:
-        """Makes sure that FSDP2 has the weights that the optimizer has just written."""
-        for shard in self._shards:
-            shard.take_weights()
+    def _rendezvous(self, together: Together) -> Rendezvous:
+        """Of the workers whose collectives may have to wait for each other."""
+        groups, grid = self._world.groups, self._layout.grid
+        is_used: dict[Axis, bool] = {"part": grid.parts > 1, "replica": bool(self._layout.sharded)}
+        axes = [axis for axis in is_used if is_used[axis]]
+        for some in [*([axis] for axis in axes), axes]:
+            groups.make_subgroups([line for line in grid.lines(*some) if len(line) > 1])
+        ranks = next(line for line in grid.lines(*axes) if groups.rank in line)
+        return Rendezvous(groups, ranks, grid.lines("part"), len(self.ownerships), self._weights.serve, together)
 
-    def _sites(self, peers: dict[Axis, Peers]) -> dict[Tensor, ParameterSite]:
+    def _rows(self, ownership: Ownership) -> Rows:
+        grid = self._layout.grid
+        before = ownership.box(self._cell, sharded=False) or ()
+        boxes = {rank: ownership.box(grid.cells[rank]) or () for rank in grid.line("replica", self._world.rank)}
+        held = {rank: slice(box[0].start - before[0].start, box[0].stop - before[0].start) for rank, box in boxes.items()}
+        return Rows(tuple(part.stop - part.start for part in before), held)
+
+    def _sites(self, sharding: Sharding, peers: Peers) -> dict[Tensor, ParameterSite]:
         """For the parameters that are not whole on this worker's device, and so need a guard."""
         inventory = self._replica.inventory
         sites = dict[Tensor, ParameterSite]()
-        for parameter, entry, ownership in zip(inventory.parameters, inventory.entries, self.ownerships, strict=False):
-            box = ownership.box(self._cell)
+        for index, (parameter, ownership) in enumerate(zip(inventory.parameters, self.ownerships, strict=True)):
+            box, name = ownership.box(self._cell), inventory.entries[index].name
             if box is None or ownership.sharded or ownership.axis is not None or parameter.device != self._world.device:
-                sites[parameter] = ParameterSite(entry.name, entry.shape, box, partial(self._whole, ownership, peers))
+                gather = partial(self._whole, index, sharding, replace(peers, layer=name))
+                sites[parameter] = ParameterSite(name, ownership.shape, box, gather)
         return sites
 
-    def _whole(self, ownership: Ownership, peers: dict[Axis, Peers], piece: Tensor) -> Tensor:
-        grid = self._layout.grid
-        piece = piece.to(self._world.device)
-        if ownership.sharded:
-            boxes = (ownership.box(self._cell._replace(replica=replica)) for replica in range(grid.replicas))
-            piece = peers["replica"].gather(piece, [box[0].stop - box[0].start for box in boxes if box])
+    def _whole(self, index: int, sharding: Sharding, peers: Peers, piece: Tensor) -> Tensor:
+        ownership = self.ownerships[index]
+        piece = sharding.whole(index, piece) if ownership.sharded else piece.to(self._world.device)
         if (axis := ownership.axis) is not None:
-            piece = peers["part"].gather(piece.movedim(axis, 0), widths(ownership.shape[axis], grid.parts))
+            piece = peers.gather(piece.movedim(axis, 0), widths(ownership.shape[axis], peers.size))
             piece = piece.movedim(0, axis).contiguous()
         return piece
 
@@ -192,36 +196,6 @@ class LocalShards:
         for flat, some in joined:
             for gradient, part in zip(some, flat.split([gradient.numel() for gradient in some]), strict=True):
                 gradient.view(-1).copy_(part)
-
-    def _shard(
-        self, chosen: Named, taken: set[Tensor], lines: list[tuple[int, ...]], barrier: Callable[[], None]
-    ) -> None:
-        if not chosen:
-            return
-        world = self._world
-        index_of = self._replica.inventory.index_of
-        world.groups.make_subgroups(lines, "shards")
-        group = world.groups.subgroup(next(line for line in lines if world.rank in line), "shards")
-        mesh = DeviceMesh.from_group(group, world.device.type)
-        for name, module in chosen.items():
-            boxes = {
-                p: self.ownerships[index_of[id(p)]].box(self._cell, False) for p in module.parameters() if p in taken
-            }
-            shapes: dict[Tensor, tuple[int, ...]] = {
-                p: tuple(part.stop - part.start for part in box) for p, box in boxes.items() if box
-            }
-            if shapes and self._runs_here(name):
-                self._shards.append(ShardedModule(module, shapes, mesh, self._layout.offload, barrier, self._overrides))
-                self._shards[-1].take_weights()
-
-    def _runs_here(self, name: str) -> bool:
-        cuts = self.cuts
-        stage = self._cell.stage
-        if cuts is None:
-            return True
-        blocks = {name, *modules.parents(name)}
-        is_called = any(cuts.calls[number] in blocks for number in cuts.calls_of(stage))
-        return is_called or any(cuts.block_stages.get(block) == stage for block in blocks)
 
 
 def _as_kind(gradient: Tensor | None, parameter: Tensor, kind: int) -> Tensor:

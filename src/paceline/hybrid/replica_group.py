@@ -88,11 +88,6 @@ class ReplicaGroup:
         phases.enter(before)
         return self.run(order, handlers, own)
 
-    def barrier(self) -> None:
-        """Waits for all workers before a layer's exchange, if the script has called the layer outside an operation."""
-        if not self.is_in_operation:
-            self.call("layer", {}, trains=True)
-
     @contextmanager
     def operation(self) -> Iterator[None]:
         """Around collective work. An error inside leaves the workers out of step, so it ends the session for all."""
@@ -130,13 +125,7 @@ class ReplicaGroup:
         before = phases.enter("compute")
         with self.operation():
             self._world = self._world or self._connect(order)
-            if order.job == "layer" and len(callers) < self._world.size:
-                raise UsageError(
-                    f"Only worker {min(callers)}{' and some others' * (len(callers) > 1)} called a cut layer, which "
-                    "needs every worker, or read a cut weight. Do that on all, and give each a slice of every batch "
-                    "(drop_last=True); or call the whole model or its state_dict(), with which the others help."
-                )
-            result = None if order.job == "layer" else handlers[order.job.split()[0]](order, callers, own)
+            result = handlers[order.job.split()[0]](order, callers, own)
         phases.enter(before)
         return result
 

@@ -1,7 +1,8 @@
 """Takes batches through a cut model, forward and backward.
 
-Each worker brings examples of its own. The workers of a pipeline take each other's through it, and
-one that has fewer than its peers makes up the number with copies of weight 0.
+Each worker brings examples of its own. The workers of a pipeline take each other's through it. Where
+layers are split, one that has fewer than its peers makes up the number with copies of weight 0. Elsewhere it only
+serves its pieces of the sharded weights.
 """
 
 import math
@@ -77,6 +78,11 @@ class Runner(Uncopyable):
         return self._layout.grid.stages > 1
 
     @property
+    def _is_split(self) -> bool:
+        """This worker's layers then compute for its peers, so it takes part in each of their passes."""
+        return self._layout.grid.parts > 1
+
+    @property
     def _shards(self) -> LocalShards:
         assert self._state.shards is not None
         return self._state.shards
@@ -144,24 +150,24 @@ class Runner(Uncopyable):
         results: dict[int | None, list[tuple[float, float, Any]]] = {}
         kind, later = (self._layout.schedule, len(stage.ranks) - 1 - stage.number) if stage else ("1f1b", 0)
         for is_forward, number in schedule(kind, later, len(batches)):
-            owner, micro = batches[number]
-            if not is_forward:
+            if (entry := batches[number]) and is_forward:
+                owner, micro = entry
+                with self._buffers_of(owner, micro.size):
+                    run = partial(self._forward_and_loss.forward, micro.inputs)
+                    work, outputs = stage.forward(run, micro.seed) if stage else (None, run())
+                loss, weight = None, 0.0
+                if stage is None or stage.is_last:
+                    loss, weight = self._forward_and_loss.loss(outputs, micro.inputs, micro.targets, micro.size)
+                    results.setdefault(owner, []).append((loss.item(), weight, _standalone(outputs, None, gathers)))
+                passes[number] = work, loss, 0.0 if owner is None else weight
+                del outputs, loss
+            elif entry:
                 work, loss, weight = passes.pop(number)
                 self._backward(loss, weight)
                 if stage:
                     stage.backward(work)
-                self._shards.restore_parameters()
-                continue
-            with self._buffers_of(owner, micro.size):
-                run = partial(self._forward_and_loss.forward, micro.inputs)
-                work, outputs = stage.forward(run, micro.seed) if stage else (None, run())
-            loss, weight = None, 0.0
-            if stage is None or stage.is_last:
-                loss, weight = self._forward_and_loss.loss(outputs, micro.inputs, micro.targets, micro.size)
-                results.setdefault(owner, []).append((loss.item(), weight, _standalone(outputs, None, gathers)))
-            passes[number] = work, loss, 0.0 if owner is None else weight
-            del outputs, loss
-        self._end_gradient()
+            self._shards.rendezvous.finish()
+        self._kept.clear()
         if stage is None:
             return results.get(world.rank)
         stage.drain()
@@ -193,7 +199,7 @@ class Runner(Uncopyable):
             return (model.forward if own else model)(*arguments[0], **arguments[1])
 
         def finish(outputs: Any, micro: MicroBatch) -> Any:
-            if is_everyone and learns:
+            if learns and (is_everyone or not self._is_split):
                 return outputs
             outputs = gathered(outputs)
             self._kept += [tensor for tensor in batch.tensors(outputs) if learns and tensor.requires_grad]
@@ -206,34 +212,39 @@ class Runner(Uncopyable):
         self._begin_gradient(order, _specs(callers))
         loss, weight = own or (None, 0.0)
         self._backward(loss, weight, list(self._kept))
-        self._end_gradient()
+        self._kept.clear()
+        self._shards.rendezvous.finish()
 
     def _run_each(
         self, callers: Callers, own: list[MicroBatch] | None, forward: Forward, finish: Callable[[Any, MicroBatch], Any]
     ) -> Any:
         result = None
         saved = {}
-        for owner, micro in self._pipeline_batches(
-            _specs(callers), own, lambda micro: forward(micro.inputs), trains=False
-        ):
-            run = partial(forward, micro.inputs)
-            stage = self._shards.stage
-            with keeping_buffers(self._layout.model) if owner is None else nullcontext():
-                outputs = finish(stage.infer(run, micro.seed) if stage else run(), micro)
-            if owner == self._group.world.rank:
-                result = outputs
-                saved = _tensor_attributes(self._layout.model) if stage else {}
+        for entry in self._pipeline_batches(_specs(callers), own, lambda micro: forward(micro.inputs), trains=False):
+            if entry:
+                owner, micro = entry
+                run = partial(forward, micro.inputs)
+                stage = self._shards.stage
+                with keeping_buffers(self._layout.model) if owner is None else nullcontext():
+                    outputs = finish(stage.infer(run, micro.seed) if stage else run(), micro)
+                if owner == self._group.world.rank:
+                    result = outputs
+                    saved = _tensor_attributes(self._layout.model) if stage else {}
+            self._shards.rendezvous.finish()
         for module, attributes in saved.items():
             vars(module).update(attributes)
         return result
 
     def _pipeline_batches(
         self, specs: dict[int, CallSpec], own: list[MicroBatch] | None, run: Callable[[MicroBatch], Any], trains: bool
-    ) -> list[tuple[int | None, MicroBatch]]:
-        """This pipeline's micro-batches, each with the worker that brought it, or None if it is padding."""
+    ) -> list[tuple[int | None, MicroBatch] | None]:
+        """This pipeline's micro-batches, each with the worker that brought it, or with None if it is padding.
+
+        All pipelines get a list of one length. None in it is a turn in which only others have a micro-batch.
+        """
         world, grid = self._group.world, self._layout.grid
         counts = [sum(specs[rank].batches for rank in line if rank in specs) for line in grid.lines("stage")]
-        pads = (grid.parts > 1 or bool(self._layout.sharded)) and min(counts) < max(counts)
+        pads = self._is_split and min(counts) < max(counts)
         is_uncut = self._state.needs_sample(trains)
         if (pads or is_uncut or grid.stages > 1) and not wire.is_data(own):
             raise UsageError(
@@ -245,13 +256,13 @@ class Runner(Uncopyable):
         if is_uncut:
             self._state.distribute_stages(lambda: run(sample), trains)
         line = grid.line("stage", world.rank)
-        batches: list[tuple[int | None, MicroBatch]] = [
+        batches: list[tuple[int | None, MicroBatch] | None] = [
             (rank, self._received(micro))
             for rank in line
             if rank in specs
             for micro in world.broadcast(own, rank, line)
         ]
-        return batches + [(None, sample)] * (max(counts) - len(batches)) if pads else batches
+        return batches + [(None, sample) if pads else None] * (max(counts) - len(batches))
 
     def _buffers_of(self, owner: int | None, examples: int) -> AbstractContextManager[None]:
         if owner is None:
@@ -278,14 +289,10 @@ class Runner(Uncopyable):
             self.unit = 2.0 ** round(math.log2(weight)) / specs[min(specs)].loss_scale
         self._has_open_gradient = True
 
-    def _end_gradient(self) -> None:
-        self._kept.clear()
-        self._shards.restore_parameters()
-
     def _backward(self, loss: Tensor | None, weight: float, others: list[Tensor] | None = None) -> None:
-        """A loss of weight 0 goes backward too, as the peers' gradients pass through this worker."""
+        """With split layers a loss of weight 0 goes backward too, as the peers' gradients pass through this worker."""
         roots = [(tensor, torch.zeros_like(tensor)) for tensor in others or ()]
-        if loss is not None:
+        if loss is not None and (weight or self._is_split):
             if not weight and not loss.isfinite():
                 _drop_nans(loss)
             roots.append((loss, torch.full_like(loss, weight / self.unit)))

@@ -49,6 +49,8 @@ class ShardedState:
             "gather": self._on_gather,
             "digest": self._on_digest,
             "reassemble": self._on_reassemble,
+            "weights": self._on_layer,
+            "layer": self._on_layer,
         }
 
     def initialize(self, state: SharedState) -> None:
@@ -118,6 +120,25 @@ class ShardedState:
         for optimizer in self._replica.optimizers:
             optimizer.state.clear()
 
+    def _together(self, name: str, layer: str, work: Callable[[], Any]) -> Any:
+        """The script may call a layer or read a weight by itself. Then the others have to be brought in first."""
+        if self._group.is_in_operation:
+            return work()
+        return self._group.call(name, self.handlers, layer, work, trains=name == "layer")
+
+    def _on_layer(self, order: RunCollective, callers: Callers, work: Callable[[], Any] | None) -> Any:
+        assert self.shards is not None
+        if order.job == "layer" and len(callers) < self._group.world.size:
+            raise UsageError(
+                f"Only worker {min(callers)}{' and some others' * (len(callers) > 1)} called a cut layer or read a cut "
+                f"weight, {callers[min(callers)]}, which is split and so needs every worker. Do that on all, and give "
+                "each a slice of every batch (drop_last=True); or call the whole model or its state_dict(), with "
+                "which the others help."
+            )
+        result = work() if work else None
+        self.shards.rendezvous.finish()
+        return result
+
     def _on_distribute(self, order: RunCollective, callers: Callers, own: None) -> None:
         self._release()
         self._distribute(None, is_permanent=True)
@@ -131,7 +152,7 @@ class ShardedState:
         self.shards = shards
         self._is_permanent = is_permanent
         self._start = None if is_permanent else self._start
-        shards.install(pieces.weights, self._group.barrier)
+        shards.install(pieces.weights, self._together)
         self._load_buffers(pieces)
         self._replica.load_optimizers(pieces.optimizers)
         shards.guards.enable()

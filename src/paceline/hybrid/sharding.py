@@ -1,155 +1,176 @@
-"""Shards a module's weights across replicas, or keeps them on the CPU, with FSDP2.
+"""Runs modules on whole weights that exist only for the moment, as in ZeRO-3 (Rajbhandari et al., 2020).
 
-FSDP2 replaces a module's class and parameters for good. So it is given a holder of its own, whose
-whole weights hide the module's only during a pass. The user's parameters are views of its shards.
+A call gathers the module's weights, which hide its own parameters until it returns. What autograd saves of them is
+replaced by a note, and gathered again if a backward pass gets there. So no worker has to know another's path.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, share_comm_ctx
+from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 
-from paceline.data.nesting import leaves
-from paceline.errors import UsageError
-from paceline.hybrid.meta_init import assign
-from paceline.hybrid.modules import Overrides, Uncopyable
-from paceline.hybrid.wrapping import through
+from paceline.hybrid.modules import Overrides, Uncopyable, is_called
+from paceline.hybrid.rendezvous import Rendezvous
+from paceline.hybrid.sharded_weights import ShardedWeights
 
 
-class _WeightHolder(nn.Module):
-    """The module that FSDP2 is applied to, in place of the user's."""
+class Sharding(Uncopyable):
+    """Makes whole the weights that are sharded, or only kept on the CPU. `LocalShards` owns it."""
 
-    def __init__(self, weights: list[nn.Parameter]) -> None:
-        super().__init__()
-        self.weights = nn.ParameterList(weights)
+    def __init__(self, weights: ShardedWeights, rendezvous: Rendezvous, device: torch.device) -> None:
+        self._weights = weights
+        self._rendezvous = rendezvous
+        self._device = device
+        self._showing = set[nn.Module]()
+        """The modules whose whole weights are in place."""
 
-    def forward(self, run: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
-        return run(list(self.weights), *tensors)
+    def wrap(self, modules: Collection[nn.Module], indices: dict[Tensor, int], overrides: Overrides) -> None:
+        """Makes the modules gather these parameters when called. So do those inside, which may be computed again."""
+        for module in dict.fromkeys(inner for outer in modules for inner in outer.modules()):
+            sites = [
+                _Site(owner, attribute, parameter, indices[parameter])
+                for owner in module.modules()
+                for attribute, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+                if parameter in indices
+            ]
+            if sites and is_called(module):
+                overrides.wrap(module, partial(self._call, sites, {site.owner for site in sites}))
+
+    def whole(self, index: int, piece: Tensor) -> Tensor:
+        """One parameter, for code that reads it outside its module's call."""
+        gathering = _Gathering(self, [index])
+        whole = gathering.attached([piece.requires_grad])[index]
+        gathering.release()
+        return whole
+
+    def fetch(self, indices: Collection[int]) -> dict[int, Tensor]:
+        """Copies of these parameters, whole and on the device."""
+        sharded = [index for index in indices if index in self._weights.rows]
+        wholes = self._rendezvous.fetch(sharded) if sharded else {}
+        return {i: wholes[i] if i in wholes else self._weights.piece(i).to(self._device, copy=True) for i in indices}
+
+    def add(self, gradients: dict[int, Tensor]) -> None:
+        """Takes the gradients of whole weights to the pieces."""
+        if sharded := {index: gradient for index, gradient in gradients.items() if index in self._weights.rows}:
+            self._rendezvous.add(sharded)
+        for index in gradients.keys() - sharded.keys():
+            self._weights.accumulate(index, gradients[index])
+
+    def _call(
+        self, sites: list["_Site"], owners: set[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if owners <= self._showing:
+            return forward(*args, **kwargs)
+        sites = [site for site in sites if site.owner not in self._showing]
+        shown = owners - self._showing
+        learns = {site.index: site.parameter.requires_grad for site in sites}
+        gathering = _Gathering(self, list(learns))
+        wholes = gathering.attached(list(learns.values()))
+        substitutes = Overrides()
+        for site in sites:
+            substitutes.set(site.owner, site.attribute, wholes[site.index])
+        self._showing |= shown
+        try:
+            with gathering.saving_notes():
+                return forward(*args, **kwargs)
+        finally:
+            self._showing -= shown
+            substitutes.undo()
+            gathering.release()
+            for site in sites:
+                if isinstance(site.owner, nn.RNNBase):  # It lists its weights, until they are assigned.
+                    setattr(site.owner, site.attribute, site.parameter)
 
 
-class ShardedModule(Uncopyable):
-    """Runs one module on weights that FSDP2 gathers for each pass. `LocalShards` has one for each sharded module.
+class _Site(NamedTuple):
+    owner: nn.Module
+    attribute: str
+    parameter: Tensor
+    index: int  # type: ignore[assignment]
 
-    It is made from the shapes that the weights have before sharding.
-    """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        shapes: dict[Tensor, tuple[int, ...]],
-        mesh: DeviceMesh,
-        offload: bool,
-        barrier: Callable[[], None],
-        overrides: Overrides,
-    ) -> None:
-        self._own = list(shapes)
-        self._replicas = mesh.size()
-        self._barrier = barrier
-        self._sites = [
-            (owner, attribute, next(number for number, own in enumerate(self._own) if own is parameter))
-            for owner in module.modules()
-            for attribute, parameter in owner.named_parameters(recurse=False)
-            if parameter in shapes
-        ]
-        self._substitutes = Overrides()
-        self._may_skip = any(isinstance(inner, nn.ModuleList | nn.ModuleDict) for inner in module.modules())
-        weights = [
-            nn.Parameter(torch.empty(shape, dtype=own.dtype, device="meta"), own.requires_grad)
-            for own, shape in shapes.items()
-        ]
-        self.holder: Any = _WeightHolder(weights)
-        on_cpu = offload or mesh.device_type == "cpu"
-        policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
-        fully_shard(self.holder, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
-        # So none is prefetched: one that no backward pass reached would keep those weights for the next step.
-        self.holder.set_modules_to_backward_prefetch([self.holder])  # type: ignore[operator]
-        self.holder.to_empty(device="cpu" if on_cpu else mesh.device_type)
-        self._shards: list[Any] = list(self.holder.parameters())
-        overrides.wrap(module, self._call)
+class _Note(NamedTuple):
+    """Stands for a view of a whole weight in what autograd has saved."""
+
+    parameter: int
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class _Gathering:
+    """The whole weights of one call. It lives as long as the call's graph, but has them only while they are in use."""
+
+    def __init__(self, sharding: Sharding, indices: list[int]) -> None:
+        self.sharding = sharding
+        self.indices = indices
+        self.wholes = sharding.fetch(indices)
+        self._at = {whole.data_ptr(): index for index, whole in self.wholes.items() if whole.numel()}
+        self._noted = set[int]()
+
+    def attached(self, learns: list[bool]) -> dict[int, Tensor]:
+        """The weights, such that the gradients of those that learn go to the pieces."""
+        wholes = _Attach.apply(torch.empty(0, requires_grad=any(learns)), self, learns)
+        return dict(zip(self.indices, wholes, strict=True))
+
+    def release(self) -> None:
+        """Lets go of the weights, until a backward pass needs them."""
+        self.wholes, self._at = {}, {}
+
+    def saving_notes(self) -> AbstractContextManager[Any]:
+        """Around the call. Hooks that are there already, as under checkpointing, keep the say on what is saved."""
+        if not torch.is_grad_enabled():
+            return nullcontext()
+        try:
+            with disable_saved_tensors_hooks("It raises if there are any."):
+                return saved_tensors_hooks(self._pack, self._unpack)
+        except RuntimeError:
+            return nullcontext()
+
+    def _pack(self, tensor: Tensor) -> Any:
+        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
+            index = self._at.get(tensor.untyped_storage().data_ptr())
+            if index is not None and tensor.dtype == self.wholes[index].dtype:
+                self._noted.add(index)
+                return _Note(index, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return tensor.detach(), _version(tensor)
+
+    def _unpack(self, saved: Any) -> Tensor:
+        if isinstance(saved, _Note):
+            self.wholes = self.wholes or self.sharding.fetch(self._noted)
+            return self.wholes[saved.parameter].as_strided(saved.size, saved.stride, saved.offset)
+        tensor: Tensor = saved[0]
+        if _version(tensor) != saved[1]:  # Autograd leaves this check to the hooks.
+            raise RuntimeError(
+                f"A tensor of shape {list(tensor.shape)} that a sharded module needs for its gradient has been "
+                "modified by an inplace operation. Change a copy of it instead."
+            )
+        return tensor
+
+
+class _Attach(torch.autograd.Function):
+    """Is older than all that uses the weights, so its backward pass comes right after the module's."""
 
     @staticmethod
-    def share_buffers(shards: list["ShardedModule"]) -> None:
-        """Makes them share FSDP2's buffers. Otherwise each keeps its whole gradient until the backward pass ends."""
-        share_comm_ctx([shard.holder for shard in shards])
+    def forward(context: Any, anchor: Tensor, gathering: _Gathering, learns: list[bool]) -> tuple[Tensor, ...]:
+        context.gathering = gathering
+        context.set_materialize_grads(False)
+        wholes = tuple(whole.detach() for whole in gathering.wholes.values())
+        context.mark_non_differentiable(*(whole for whole, learn in zip(wholes, learns, strict=True) if not learn))
+        return wholes
 
-    @torch.no_grad()
-    def take_weights(self) -> None:
-        """Copies the user's parameters in, unless they are views of the shards already, and makes them so."""
-        for own, shard in zip(self._own, self._shards, strict=True):
-            local = shard.to_local()
-            if own.data_ptr() != local.data_ptr():
-                local.copy_(own)
-                assign(own, local.detach())
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+        gathering = context.gathering
+        gathering.release()
+        pairs = zip(gathering.indices, gradients, strict=True)
+        gathering.sharding.add({index: each.detach().to_dense() for index, each in pairs if each is not None})
+        return None, None, None
 
-    def take_gradients(self) -> list[tuple[Tensor, Tensor]]:
-        """Each parameter with the sum over replicas of its shard's gradient."""
-        self.restore_parameters()
-        found = []
-        for own, shard in zip(self._own, self._shards, strict=True):
-            if shard.grad is not None:
-                gradient, shard.grad = shard.grad.to_local(), None
-                found.append((own, gradient.mul_(self._replicas) if self._replicas > 1 else gradient))
-        return found
 
-    def clear_gradients(self) -> None:
-        """Drops the gradients that FSDP2 has accumulated."""
-        for shard in self._shards:
-            shard.grad = None
-
-    @property
-    def padded(self) -> list[Tensor]:
-        """The parameters that get a gradient of zeros when they are not used."""
-        return self._own if self._may_skip else []
-
-    def restore_parameters(self) -> None:
-        """The module shows its own parameters again."""
-        self._substitutes.undo()
-
-    def _call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._barrier()
-        for own, shard in zip(self._own, self._shards, strict=True):
-            if shard.requires_grad != own.requires_grad:
-                shard.requires_grad_(own.requires_grad)
-        outputs = through(
-            lambda run, *tensors: self.holder(partial(self._run, run), *tensors), forward, *args, **kwargs
-        )
-        for leaf in leaves(outputs):
-            if not isinstance(leaf, Tensor) and any(
-                getattr(v, "grad_fn", 0) for v in getattr(leaf, "__dict__", {}).values()
-            ):
-                raise UsageError(
-                    f"A sharded module returns a {type(leaf).__name__}, in which FSDP2 cannot follow the tensors. "
-                    "Name the layers inside that module as `shard` instead."
-                )
-        return outputs
-
-    def _run(self, run: Callable[..., tuple[Tensor, ...]], weights: list[Tensor], *tensors: Tensor) -> Any:
-        def before_backward(_: Tensor) -> None:
-            if torch.is_grad_enabled():
-                raise UsageError("FSDP2 takes no second derivative, as a gradient penalty needs. Use `split` instead.")
-            self._substitute(weights)  # Layers inside may be computed again.
-
-        self._substitute(weights)
-        try:
-            outputs = list(run(*tensors))
-        finally:
-            self.restore_parameters()
-        for number, output in enumerate(outputs):
-            if not (output.requires_grad and torch.is_grad_enabled()):
-                continue
-            if self._may_skip:  # Replicas sum their gradients as one tensor, so all need one for every weight.
-                output = output + torch.stack([weight.flatten()[:0].sum() for weight in weights]).sum().to(output.dtype)
-            else:  # A change in place would take FSDP2's hook off a view.
-                output = output.clone()
-            output.register_hook(before_backward)
-            outputs[number] = output
-        return tuple(outputs)
-
-    def _substitute(self, weights: list[Tensor]) -> None:
-        self._substitutes.undo()
-        for owner, attribute, number in self._sites:
-            self._substitutes.set(owner, attribute, weights[number])
+def _version(tensor: Tensor) -> int:
+    return tensor._version  # noqa: SLF001

@@ -5,7 +5,7 @@ on a worker's own. So no work is done twice, and the code between the layers nee
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -29,14 +29,15 @@ class Splits:
     """The axis along which a parameter is cut."""
     owners: dict[Tensor, int] = field(default_factory=dict)
     """The one part that has an expert's parameter."""
-    changes: list[Callable[[Peers, Overrides], object]] = field(default_factory=list)
+    changes: dict[nn.Module, Callable[[Peers, Overrides], object]] = field(default_factory=dict)
     whole: set[str] = field(default_factory=set)
     """Modules that have to stay on one stage."""
 
-    def apply(self, peers: Peers, overrides: Overrides) -> None:
+    def apply(self, model: nn.Module, peers: Peers, overrides: Overrides) -> None:
         """Replaces the forward passes of the split layers, until `overrides` is undone."""
-        for change in self.changes:
-            change(peers, overrides)
+        names = {module: name for name, module in model.named_modules()}
+        for module, change in self.changes.items():
+            change(replace(peers, layer=names[module]), overrides)
 
 
 def plan(model: nn.Module, chosen: Named, parts: int) -> Splits:
@@ -105,7 +106,7 @@ def _cut_layers(splits: Splits, layers: list[nn.Module], parts: int) -> bool:
             splits.axes |= {bias: 0 for bias in [layer.bias] if isinstance(bias, Tensor)}
         else:
             forward = _by_rows
-        splits.changes.append(partial(_replace, layer, forward, sizes))
+        splits.changes[layer] = partial(_replace, layer, forward, sizes)
     return True
 
 
@@ -174,7 +175,7 @@ def _cut_attention(splits: Splits, module: nn.Module, parts: int) -> bool:
         finally:
             joined.undo()
 
-    splits.changes.append(lambda peers, overrides: overrides.wrap(module, partial(with_whole_weights, peers)))
+    splits.changes[module] = lambda peers, overrides: overrides.wrap(module, partial(with_whole_weights, peers))
     return True
 
 
@@ -187,11 +188,11 @@ def _cut_experts(splits: Splits, model: nn.Module, name: str, module: nn.Module,
         for expert, owner in zip(members, experts.owners(len(members), parts), strict=True):
             splits.owners |= dict.fromkeys(expert.parameters(), owner)
         splits.whole.add(router)
-        splits.changes.append(partial(experts.ExpertList, name, model.get_submodule(router), members))
+        splits.changes[module] = partial(experts.ExpertList, name, model.get_submodule(router), members)
         return True
     stacked = list(module.parameters(recurse=False))
     if stacked and all(p.dim() > 1 and len(p) == getattr(module, "num_experts", 0) >= parts for p in stacked):
         splits.axes |= dict.fromkeys(stacked, 0)
-        splits.changes.append(partial(experts.split_stacked, module))
+        splits.changes[module] = partial(experts.split_stacked, module)
         return True
     return False

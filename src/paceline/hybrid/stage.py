@@ -19,6 +19,7 @@ from paceline.hybrid.columns import gathered
 from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.meta_init import blank
 from paceline.hybrid.modules import Named, Overrides, Uncopyable, has_weights
+from paceline.hybrid.rendezvous import Rendezvous
 from paceline.hybrid.wire import ShapeOnly
 from paceline.hybrid.world import Sending, World, finish
 
@@ -57,12 +58,16 @@ class _EndOfStage(Exception):
 class Stage(Uncopyable):
     """This worker's stage of a pipeline. It wraps every block of the model, and the runner calls it for each pass."""
 
-    def __init__(self, world: World, ranks: tuple[int, ...], cuts: Cuts, blocks: Named, overrides: Overrides) -> None:
+    def __init__(
+        self, world: World, ranks: tuple[int, ...], cuts: Cuts, blocks: Named, rendezvous: Rendezvous,
+        overrides: Overrides,
+    ) -> None:  # fmt: skip
         self.ranks = ranks
         self.number = ranks.index(world.rank)
         self.is_last = self.number == len(ranks) - 1
         self._world = world
         self._cuts = cuts
+        self._rendezvous = rendezvous
         self._own = cuts.calls_of(self.number)
         # On NCCL a send holds up a later receive in the same group.
         self._forward_group = world.groups.subgroup(ranks)
@@ -146,6 +151,7 @@ class Stage(Uncopyable):
         elif has_weights:
             source = self.ranks[self._cuts.block_stages[name]]
             own = gathered(compute()) if source == self._world.rank else None
+            self._rendezvous.pause()
             outputs = batch.to_device(self._world.broadcast(own, source, self.ranks), self._world.device, torch.float32)
         else:
             outputs = compute()

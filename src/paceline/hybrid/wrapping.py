@@ -1,4 +1,4 @@
-"""Calls a module through a wrapper that understands only plain tensors, as FSDP2 and checkpointing do."""
+"""Calls a module through a wrapper that understands only plain tensors, as checkpointing does."""
 
 from collections.abc import Callable
 from dataclasses import replace

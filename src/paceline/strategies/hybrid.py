@@ -8,6 +8,7 @@ from torch import nn, optim
 
 from paceline.backends.allreduce import AllReduceBackend
 from paceline.backends.base import Backend, Context
+from paceline.backends.sharded import ShardedBackend
 from paceline.errors import UsageError
 from paceline.hybrid.modules import label
 from paceline.hybrid.plan import HybridPlan
@@ -63,6 +64,4 @@ class Hybrid(Strategy):
         return Mode(servers=False, ranks=workers * self.cuts(workers))
 
     def backend(self, context: Context) -> Backend:
-        from paceline.backends.sharded import ShardedBackend  # FSDP2 takes a second to import.
-
         return ShardedBackend(context) if self.cuts(context.cluster.num_workers) else AllReduceBackend(context)

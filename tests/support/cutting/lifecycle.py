@@ -241,7 +241,6 @@ def refusals(worker):
         "one block": refusal(lambda: nn.Linear(7, 5), Hybrid(stages=2)),
         "no layer": refusal(models.Tower, Hybrid(split="*.norm")),
         "compiled": refusal(lambda: torch.compile(models.Tower(), backend="eager"), Hybrid(shard=True)),
-        "second derivative": refusal(models.Penalized, Hybrid(shard=True)),
         "loose weights": refusal(Decayed, Hybrid(stages=2)),
         "optimizer": refusal(models.Tower, Hybrid(shard=True), kind=torch.optim.Adafactor),
         "inside": refusal(models.Tower, Hybrid(stages="blocks.1.up", recompute="blocks")),
@@ -249,5 +248,5 @@ def refusals(worker):
         "never called": refusal(models.Tower, Hybrid(stages="unused")),
         "other order": refusal(Fickle, Hybrid(stages=2)),
         "update": refusal(models.Tower, Hybrid(stages=2), by_update),
-        "one worker": refusal(models.Tower, Hybrid(shard=True), one_layer),
+        "one worker": refusal(models.Tower, Hybrid(split="blocks"), one_layer),
     }

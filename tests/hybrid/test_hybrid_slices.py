@@ -1,0 +1,75 @@
+"""Models whose result depends on the slices, under Hybrid. The oracle is plain PyTorch that runs them in turn."""
+
+from functools import partial
+
+import pytest
+
+from cutting import paths
+from cutting.in_turn import assert_same, in_session, plain
+from maths.jobs import Job, Layout
+from paceline import Hybrid
+
+pytestmark = pytest.mark.timeout(600)
+SHARD = Hybrid(shard=True)
+BRANCHES = ("*.router", "*.branches")
+# The model, the strategy, and the options of `in_session`.
+TWO = {
+    "drawn layers": (paths.Drawn, SHARD, {}),
+    "drawn layers in micro-batches": (paths.Drawn, SHARD, {"micro_batches": 2, "slices": 3}),
+    "drawn layers by update": (paths.Drawn, SHARD, {"by_update": True, "slices": 3}),
+    "drawn layers without a forward": (paths.Wandering, SHARD, {"by_update": True, "slices": 3}),
+    "drawn layers recomputed": (paths.Drawn, Hybrid(shard=True, recompute=True, offload=True), {}),
+    "drawn layers recomputed inside": (paths.Drawn, Hybrid(shard=True, recompute="layers.*.0"), {}),
+    "the model's own checkpointing": (paths.Checkpointing, SHARD, {}),
+    "early exits": (paths.Exiting, SHARD, {"evaluates": True}),
+    "routing between sharded modules": (paths.Routed, Hybrid(shard=BRANCHES, recompute=True), {"evaluates": True}),
+    "routing inside a sharded module": (paths.Routed, SHARD, {}),
+    "a gradient penalty": (paths.Penalized, SHARD, {}),
+}
+FOUR = {
+    "drawn layers": (paths.Drawn, Hybrid(shard=True, recompute=True), {}),
+    "drawn layers without a forward": (paths.Wandering, SHARD, {"by_update": True, "slices": 6}),
+    "drawn layers before a split head": (paths.Drawn, Hybrid(shard=True, split="head", split_size=2), {}),
+    "routing in stages": (paths.Routed, Hybrid(stages=2, shard=BRANCHES), {"evaluates": True, "micro_batches": 2}),
+    "routing in gpipe": (paths.Routed, Hybrid(stages=2, shard=BRANCHES, schedule="gpipe"), {"slices": 5}),
+}
+CASES = {2: TWO, 4: FOUR}
+OTHERS = {
+    2: {"whole weights": paths.most_whole_weights, "unlike splits": paths.unlike_splits},
+    4: {"unlike splits": partial(paths.unlike_splits, split_size=2, shard=True)},
+}
+MARKS = {2: [], 4: [pytest.mark.slow]}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    jobs = {}
+
+    def run(workers):
+        cases = {name: partial(in_session, build=c[0], strategy=c[1], **c[2]) for name, c in CASES[workers].items()}
+        if workers not in jobs:
+            jobs[workers] = Job(Layout(workers), cases | OTHERS[workers], tmp_path_factory.mktemp("hybrid"))
+        return jobs[workers]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("workers", "case"),
+    [pytest.param(workers, case, marks=MARKS[workers]) for workers in CASES for case in CASES[workers]],
+)
+def test_a_layout_gives_the_weights_of_one_process_with_the_same_slices(job, workers, case):
+    build, _, options = CASES[workers][case]
+    shared = {name: options[name] for name in ("micro_batches", "evaluates") if name in options}
+    assert_same(job(workers).results(case), plain(build, options.get("slices", workers), **shared))
+
+
+def test_only_one_blocks_weights_are_whole_at_a_time(job):
+    assert job(2).results("whole weights") == [[1] * 12] * 2
+
+
+@pytest.mark.parametrize("workers", [pytest.param(workers, marks=MARKS[workers]) for workers in CASES])
+def test_different_paths_through_split_layers_are_refused_by_name(job, workers):
+    for other_layers, fewer_layers in job(workers).results("unlike splits"):
+        assert "worker 0 is at layers.0.0, worker 1 is at layers.2.0" in other_layers
+        assert "worker 0 is at layers.2.0, worker 1 is at layers.1.4" in fewer_layers
