@@ -186,7 +186,7 @@ def test_the_groups_listen_on_loopback_and_end_with_the_session(job):
         "loose weights": "Most weights are used outside their blocks",
         "optimizer": "Adafactor may need the whole of stem.weight",
         "inside": "would start inside blocks.1, which has to stay whole",
-        "side channel": "No stage can start at last, as an earlier module passes on a tensor",
+        "side channel": "No stage can start at last, as an earlier module passes on a tensor.* that first keeps",
         "never called": "at unused, as the forward pass does not call it. Stages can start at blocks.0, blocks.1",
         "other order": "called head where that of the first batch called blocks.0",
         "update": r"Use session\.step",

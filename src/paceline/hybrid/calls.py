@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from paceline.errors import PacelineError
+from paceline.hybrid.draws import Draws
 from paceline.protocol.step import RunCollective
 
 Forward = Callable[[Any], Any]
 
 
 class MicroBatch(NamedTuple):
-    """The examples of one forward pass. `seed` makes all stages of a pipeline draw the same random numbers."""
+    """The examples of one forward pass. In a pipeline, `draws` is the generators' state at its start."""
 
     inputs: Any
     targets: Any
     size: int
-    seed: int = 0
+    draws: Draws = ()
 
 
 class CallSpec(NamedTuple):

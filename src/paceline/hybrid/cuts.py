@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.hybrid.modules import Named, parents
-from paceline.hybrid.probe import ModelTrace, Origin
+from paceline.hybrid.probe import ModelTrace, Origin, Way
 
 _COST_PER_TENSOR = 0.03
 """What it costs to send the largest block output across a cut, as a fraction of the whole model's cost."""
@@ -28,6 +28,10 @@ class Cuts:
     """The stages that hold each parameter."""
     block_stages: dict[str, int]
     """A stage that holds all weights of each block."""
+    read_later: frozenset[str]
+    """The blocks that leave a tensor in an attribute for other code."""
+    hooked: frozenset[str]
+    """The modules inside blocks whose forward hooks keep a tensor for a later stage."""
 
     def calls_of(self, stage: int) -> range:
         """The positions in `calls` that a stage runs."""
@@ -50,7 +54,7 @@ def cut(trace: ModelTrace, blocks: Named, parameters: Sequence[Tensor], stages: 
         for number in range(1, len(trace.calls))
         if with_weights
         and with_weights[0] < number <= with_weights[-1]
-        and all(is_output for _, is_output in crossing[number])
+        and all(origin.way != Way.HIDDEN for origin in crossing[number])
     ]
     starts = (
         _balanced(trace, crossing, possible, stages) if isinstance(stages, int) else _named(trace, possible, stages)
@@ -71,8 +75,15 @@ def cut(trace: ModelTrace, blocks: Named, parameters: Sequence[Tensor], stages: 
     parameter_stages = {
         parameter: parameter_stages.get(parameter, frozenset(range(len(starts)))) for parameter in parameters
     }
-    needed = [{number for number, _ in crossing[start]} for start in starts]
-    return Cuts([call.name for call in trace.calls], starts, needed, parameter_stages, block_stages)
+    names = [call.name for call in trace.calls]
+    needed = [_outputs(crossing[start]) for start in starts]
+    read_later = frozenset(names[number] for number in trace.read_attributes)
+    hooked = frozenset(origin.module for start in starts for origin in crossing[start] if origin.way == Way.HOOK)
+    return Cuts(names, starts, needed, parameter_stages, block_stages, read_later, hooked)
+
+
+def _outputs(origins: set[Origin]) -> set[int]:
+    return {origin.call for origin in origins if origin.way == Way.OUTPUT}
 
 
 def _crossing(trace: ModelTrace) -> list[set[Origin]]:
@@ -80,7 +91,7 @@ def _crossing(trace: ModelTrace) -> list[set[Origin]]:
     crossing = []
     wanted = set(trace.result)
     for number in reversed(range(len(trace.calls))):
-        wanted = {origin for origin in wanted | trace.calls[number].reads if origin[0] < number}
+        wanted = {origin for origin in wanted | trace.calls[number].reads if origin.call < number}
         crossing.append(wanted)
     return crossing[::-1] or [set()]
 
@@ -95,7 +106,7 @@ def _balanced(trace: ModelTrace, crossing: list[set[Origin]], possible: list[int
         if weights[stop] == weights[start]:
             return math.inf
         work = (operations[stop] - operations[start]) / (operations[-1] or 1)
-        received = sum(trace.calls[number].output_bytes for number, _ in crossing[start]) / largest
+        received = sum(trace.calls[number].output_bytes for number in _outputs(crossing[start])) / largest
         return max(work, (weights[stop] - weights[start]) / weights[-1]) + _COST_PER_TENSOR * received
 
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
@@ -133,7 +144,7 @@ def _named(trace: ModelTrace, possible: list[int], names: Sequence[str]) -> list
                 cause = (
                     "a stage would have no weights"
                     if is_edge
-                    else "an earlier module passes on a tensor that it does not return"
+                    else "an earlier module passes on a tensor that it neither returns nor keeps in an attribute"
                 )
             raise UsageError(f"No stage can start at {name}, as {cause}. {_advice(trace, possible)}")
         starts.append(inside[0])
@@ -142,6 +153,12 @@ def _named(trace: ModelTrace, possible: list[int], names: Sequence[str]) -> list
 
 def _advice(trace: ModelTrace, possible: list[int]) -> str:
     names = list(dict.fromkeys(trace.calls[number].name for number in possible if trace.calls[number].weights))
-    if not names:
-        return "No stage can start at any of its blocks."
-    return f"Stages can start at {', '.join(names[:8])}{', ...' * (len(names) > 8)}."
+    advice = "No stage can start at any of its blocks."
+    if names:
+        advice = f"Stages can start at {', '.join(names[:8])}{', ...' * (len(names) > 8)}."
+    if hidden := [origin.call for origins in _crossing(trace) for origin in origins if origin.way == Way.HIDDEN]:
+        advice += (
+            f" Later code uses a tensor that {trace.calls[min(hidden)].name} keeps where other stages cannot follow, "
+            "such as a global variable or a buffer: return it, or keep it in a plain attribute of that module."
+        )
+    return advice

@@ -52,9 +52,10 @@ class Peers:
         ones = [1] * self.size
         return self.exchange(torch.tensor(numbers, device="cpu"), ones, ones).tolist()
 
-    def counts(self, rows: int) -> list[int]:
-        """How many rows each peer has."""
-        return self.exchange_numbers([rows] * self.size)
+    def counted(self, own: Tensor) -> tuple[Tensor, list[int]]:
+        """These rows, ready for an exchange, and how many each peer has."""
+        (own,), counts = self._announced([own], [len(own)] * self.size)
+        return own, counts
 
     def gather(self, own: Tensor, counts: list[int]) -> Tensor:
         """All peers' rows, in order. `counts` says how many each has."""
@@ -83,9 +84,16 @@ class Peers:
         """Takes each row of these tensors to the peer that owns it, and brings back what `work` makes of it."""
         order = owners.argsort(stable=True)
         send = torch.bincount(owners, minlength=self.size).tolist()
-        receive = self.exchange_numbers(send)
+        rows, receive = self._announced(rows, send)
         made = work(*(self.exchange(tensor[order], send, receive) for tensor in rows))
         return self.exchange(made, receive, send)[order.argsort()]
+
+    def _announced(self, rows: Sequence[Tensor], send: list[int]) -> tuple[list[Tensor], list[int]]:
+        """Tells each peer its number. If one's rows have come through a trained layer, all have to go backward."""
+        learns = torch.is_grad_enabled() and rows[0].requires_grad
+        receive, wanted = zip(*self.exchange_numbers([[count, learns] for count in send]), strict=True)
+        first = rows[0].detach().requires_grad_() if any(wanted) and not learns else rows[0]
+        return [first, *rows[1:]], list(receive)
 
 
 class _AllToAll(torch.autograd.Function):

@@ -53,7 +53,7 @@ class Grid:
         """The sets of ranks that differ along these axes alone."""
         lines: dict[Cell, list[int]] = {}
         for rank, cell in enumerate(self.cells):
-            lines.setdefault(cell._replace(**{axis: 0 for axis in axes}), []).append(rank)
+            lines.setdefault(cell._replace(**dict.fromkeys(axes, 0)), []).append(rank)
         return [tuple(line) for line in lines.values()]
 
     def line(self, axis: Axis, rank: int) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """This worker's part of the model: makes it from the chief's state, gives it back, and sums its gradients."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +22,7 @@ from paceline.hybrid.recompute import recompute
 from paceline.hybrid.rendezvous import Rendezvous, Together
 from paceline.hybrid.sharded_weights import Rows, ShardedWeights
 from paceline.hybrid.sharding import Sharding
+from paceline.hybrid.side_effects import SideEffects
 from paceline.hybrid.stage import Stage
 from paceline.hybrid.world import World
 from paceline.tensors import rules
@@ -34,7 +37,8 @@ class LocalShards:
     """This worker's pieces, and the changes that make the model run on them. `ShardedState` owns it."""
 
     rendezvous: Rendezvous
-    """It exists from `install` on."""
+    _sharding: Sharding
+    """Both exist from `install` on."""
 
     def __init__(self, world: World, layout: Layout, replica: Replica, cuts: Cuts | None) -> None:
         self._world = world
@@ -86,17 +90,18 @@ class LocalShards:
         self.rendezvous = self._rendezvous(together)
         peers = Peers(world.groups, grid.line("part", world.rank), self.rendezvous)
         layout.splits.apply(layout.model, peers, self._overrides)
-        sharding = Sharding(self._weights, self.rendezvous, world.device)
+        self._sharding = Sharding(self._weights, self.rendezvous, world.device)
         taken = layout.in_shards | layout.in_offloaded
         indices = {inventory.parameters[i]: i for i in self._holders if inventory.parameters[i] in taken}
-        sharding.wrap((layout.sharded | layout.offloaded).values(), indices, self._overrides)
+        self._sharding.wrap((layout.sharded | layout.offloaded).values(), indices, self._overrides)
         recompute(layout.recomputed, self._overrides)
         if self.cuts:
             for purpose in ("", "backward"):
                 world.groups.make_subgroups(grid.lines("stage"), purpose)
             ranks = grid.line("stage", world.rank)
-            self.stage = Stage(world, ranks, self.cuts, layout.blocks, self.rendezvous, self._overrides)
-        self.guards = Guards(self._sites(sharding, peers))
+            effects = SideEffects(layout.model, world.device, self.cuts, self._overrides)
+            self.stage = Stage(world, ranks, self.cuts, layout.blocks, self.rendezvous, effects, self._overrides)
+        self.guards = Guards(self._sites(peers))
 
     def remove(self) -> None:
         """Undoes `install`'s changes to the modules. The parameters stay pieces."""
@@ -111,6 +116,18 @@ class LocalShards:
         """Clears the model's gradients and the sums for the sharded weights."""
         self._replica.clear_gradients()
         self._weights.sums.clear()
+
+    @contextmanager
+    def only_for_peers(self) -> Iterator[None]:
+        """Around a backward pass of weight 0. Its zeros must not make a weight look used that no example has used."""
+        splits, parameters = self._layout.splits, self._replica.inventory.parameters
+        unsplit = {i for i, each in enumerate(parameters) if each not in splits.axes and each not in splits.owners}
+        unused = [parameters[index] for index in unsplit if parameters[index].grad is None]
+        self._sharding.ignored = unsplit
+        yield
+        self._sharding.ignored = set()
+        for parameter in unused:
+            parameter.grad = None
 
     def sum_gradients(self, optimizers: tuple[int, ...], factor: float) -> tuple[dict[int, Tensor], float]:
         """The gradients of this worker's pieces, times `factor`, and the squared norm of the whole."""
@@ -153,23 +170,25 @@ class LocalShards:
         grid = self._layout.grid
         before = ownership.box(self._cell, sharded=False) or ()
         boxes = {rank: ownership.box(grid.cells[rank]) or () for rank in grid.line("replica", self._world.rank)}
-        held = {rank: slice(box[0].start - before[0].start, box[0].stop - before[0].start) for rank, box in boxes.items()}
+        held = {
+            rank: slice(box[0].start - before[0].start, box[0].stop - before[0].start) for rank, box in boxes.items()
+        }
         return Rows(tuple(part.stop - part.start for part in before), held)
 
-    def _sites(self, sharding: Sharding, peers: Peers) -> dict[Tensor, ParameterSite]:
+    def _sites(self, peers: Peers) -> dict[Tensor, ParameterSite]:
         """For the parameters that are not whole on this worker's device, and so need a guard."""
         inventory = self._replica.inventory
         sites = dict[Tensor, ParameterSite]()
         for index, (parameter, ownership) in enumerate(zip(inventory.parameters, self.ownerships, strict=True)):
             box, name = ownership.box(self._cell), inventory.entries[index].name
             if box is None or ownership.sharded or ownership.axis is not None or parameter.device != self._world.device:
-                gather = partial(self._whole, index, sharding, replace(peers, layer=name))
+                gather = partial(self._whole, index, replace(peers, layer=name))
                 sites[parameter] = ParameterSite(name, ownership.shape, box, gather)
         return sites
 
-    def _whole(self, index: int, sharding: Sharding, peers: Peers, piece: Tensor) -> Tensor:
+    def _whole(self, index: int, peers: Peers, piece: Tensor) -> Tensor:
         ownership = self.ownerships[index]
-        piece = sharding.whole(index, piece) if ownership.sharded else piece.to(self._world.device)
+        piece = self._sharding.whole(index, piece) if ownership.sharded else piece.to(self._world.device)
         if (axis := ownership.axis) is not None:
             piece = peers.gather(piece.movedim(axis, 0), widths(ownership.shape[axis], peers.size))
             piece = piece.movedim(0, axis).contiguous()

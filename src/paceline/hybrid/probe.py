@@ -1,9 +1,11 @@
 """Runs a model once, without its weights, to learn the order of its blocks, their cost and what flows between them."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +14,35 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from paceline.data import batch
 from paceline.data.nesting import map_leaves
+from paceline.hybrid.attributes import WRITE, Attributes, apply, keeping_attributes, roots_of
 from paceline.hybrid.meta_init import blank
 from paceline.hybrid.modules import Named, Overrides
 from paceline.tensors.modes import keeping_buffers
 
-Origin = tuple[int, bool]
-"""A call, and whether the tensor is its output. Otherwise it left the call some other way."""
 _READS_VALUES = {
     *["item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "nonzero", "unique", "masked_select"],
     *["__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"],
 }
 _FIRST_ONLY = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
+
+
+class Way(Enum):
+    """How a tensor has left a block."""
+
+    OUTPUT = 0
+    ATTRIBUTE = 1
+    HOOK = 2
+    """A forward hook has kept it, or made it from a module's output."""
+    HIDDEN = 3
+    """By a way that no other stage can follow."""
+
+
+class Origin(NamedTuple):
+    """A call of a block from which a tensor comes. `module` is the one that has the hook."""
+
+    call: int
+    way: Way
+    module: str = ""
 
 
 @dataclass
@@ -45,12 +65,14 @@ class ModelTrace:
     result: set[Origin] = field(default_factory=set)
     outside_weights: set[Tensor] = field(default_factory=set)
     """Weights that are used outside any block."""
+    read_attributes: set[int] = field(default_factory=set)
+    """The calls that leave a tensor in an attribute which is read afterwards."""
 
 
 def probe(
     model: nn.Module, blocks: Named, device: torch.device, run: Callable[[], Any], on_output: Callable[[Any], Any]
 ) -> ModelTrace:
-    """Traces `run`, which calls the model, with made-up weights. `on_output` gets block outputs and the result."""
+    """Traces `run`, which calls the model, with made-up weights. `on_output` gets all that a stage may send."""
     parameters = list(model.parameters())
     overrides = Overrides()
     values = [parameter.data for parameter in parameters]
@@ -62,7 +84,7 @@ def probe(
             for name, module in blocks.items():
                 overrides.wrap(module, partial(tracer.call, name, module))
             rng = torch.random.fork_rng([device] if device.type == "cuda" else [])
-            with torch.no_grad(), rng, keeping_buffers(model):
+            with torch.no_grad(), rng, keeping_buffers(model), keeping_attributes(roots_of(model)):
                 torch.manual_seed(0)
                 with tracer:
                     outputs = run()
@@ -90,26 +112,67 @@ class _Tracer(TorchFunctionMode):
         self._origins: dict[int, tuple[Tensor, set[Origin]]] = {}
         """It keeps each tensor, so that no address is used twice."""
         self._inside: BlockCall | None = None
+        self._is_in_hook = False
 
-    def call(self, name: str, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return forward(*args, **kwargs)
         call = BlockCall(name, reads=self.control_inputs.copy(), weights=set(module.parameters()))
         before = self._operations()
         self.trace.calls.append(call)
+        number = len(self.trace.calls) - 1
+        roots = roots_of(module, args, kwargs)
+        attributes = Attributes(roots)
         self._inside = call
-        outputs = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, forward(*args, **kwargs))
+        with ExitStack() as handles:
+            for path, inner in module.named_modules(prefix=name):
+                if inner is not module and not isinstance(inner, torch.jit.ScriptModule):
+                    self._watch_hooks(inner, Origin(number, Way.HOOK, path), handles)
+            outputs = self._marked(forward(*args, **kwargs), Origin(number, Way.OUTPUT))
+        changes = [change for change in attributes.changes() if change.is_data]
+        self._mark([change.value for change in changes if change.kind == WRITE], Origin(number, Way.ATTRIBUTE))
+        changes = [change for change in changes if change.kind != WRITE and change.tensors]
+        attributes.undo(changes)
+        apply(roots, self._marked(changes, Origin(number, Way.ATTRIBUTE)))
         self._inside = None
         call.operations = self._operations() - before
-        for tensor in batch.tensors(outputs):
-            call.output_bytes += tensor.numel() * tensor.dtype.itemsize
-            self._origins[_address(tensor)] = (tensor, {(len(self.trace.calls) - 1, True)})
-        self._on_output(outputs)
+        call.output_bytes = sum(tensor.numel() * tensor.dtype.itemsize for tensor in batch.tensors(outputs))
         return outputs
 
     def origins(self, value: Any) -> set[Origin]:
         known = (self._origins.get(address) for address in map(_address, batch.tensors(value)) if address)
-        return {origin for entry in known if entry for origin in entry[1]}
+        found = {origin for entry in known if entry for origin in entry[1]}
+        self.trace.read_attributes |= {origin.call for origin in found if origin.way == Way.ATTRIBUTE}
+        return found
+
+    def _watch_hooks(self, module: nn.Module, origin: Origin, handles: ExitStack) -> None:
+        """Gives the module's hooks copies of their own, so that what they keep differs from what the block does."""
+
+        def begin(_: nn.Module, args: Any, outputs: Any) -> Any:
+            outputs = self._marked(outputs, origin)
+            self._is_in_hook = True
+            return outputs
+
+        def end(_: nn.Module, args: Any, outputs: Any) -> Any:
+            self._is_in_hook = False
+            return _cloned(outputs)
+
+        last = handles.enter_context(module.register_forward_hook(end))
+        if len(last.hooks_dict_ref() or ()) > 1:
+            handles.enter_context(module.register_forward_hook(begin, prepend=True))
+        else:
+            last.remove()
+
+    def _marked(self, value: Any, origin: Origin) -> Any:
+        """A copy, as the tensors may also leave the block by another way."""
+        value = _cloned(value)
+        self._mark(value, origin)
+        self._on_output(value)
+        return value
+
+    def _mark(self, value: Any, origin: Origin) -> None:
+        for tensor in batch.tensors(value):
+            self._origins[_address(tensor)] = (tensor, {origin})
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
@@ -128,13 +191,18 @@ class _Tracer(TorchFunctionMode):
             made = [
                 tensor for tensor in made if not (is_view and _address(tensor) in map(_address, batch.tensors(read)))
             ]
-            origins = {(len(self.trace.calls) - 1, False)}
+            if not self._is_in_hook or weights or any(origin.way != Way.HOOK for origin in origins):
+                origins = {Origin(len(self.trace.calls) - 1, Way.HIDDEN)}
         else:
             self.trace.outside_weights |= weights
             self.control_inputs |= origins if name in _READS_VALUES else set()
         for tensor in made:
             self._origins.setdefault(_address(tensor), (tensor, set()))[1].update(origins)
         return result
+
+
+def _cloned(value: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, value)
 
 
 def _address(tensor: Tensor) -> int:

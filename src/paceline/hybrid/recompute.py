@@ -1,7 +1,6 @@
 """Drops a module's activations after its forward pass, and computes them again for the backward pass."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from paceline.data.nesting import map_leaves
+from paceline.data.nesting import leaves, map_leaves
+from paceline.hybrid.attributes import keeping_attributes, roots_of
+from paceline.hybrid.columns import Columns
 from paceline.hybrid.modules import Named, Overrides
 from paceline.hybrid.wrapping import through
 from paceline.tensors.modes import keeping_buffers
@@ -21,10 +22,19 @@ def recompute(modules: Named, overrides: Overrides) -> None:
         overrides.wrap(module, partial(_checkpointed, module))
 
 
-def _checkpointed(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Transformers' cache of keys would get each twice. Its own checkpointing leaves the cache out too.
     args, kwargs = map_leaves(lambda leaf: None if hasattr(leaf, "get_seq_length") else leaf, (args, kwargs))
-    wrapper = partial(checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), keeping_buffers(module)))
-    return through(wrapper, forward, *args, **kwargs)
+    has_columns = any(isinstance(leaf, Columns) for leaf in leaves((args, kwargs)))
+    first = [None if has_columns else (args, kwargs)]
+
+    def run(*rebuilt: Any, **named: Any) -> Any:
+        if first:  # The caller's own lists, since the module may add a term of the loss to one.
+            given = first.pop() or (rebuilt, named)
+            return forward(*given[0], **given[1])
+        with keeping_buffers(module), keeping_attributes(roots_of(module, rebuilt, named)):
+            return forward(*rebuilt, **named)
+
+    return through(partial(checkpoint, use_reentrant=False), run, *args, **kwargs)

@@ -53,7 +53,7 @@ class ReplicaGroup:
         self._job = job
         self._cluster = cluster
         self._settings = settings
-        self._device = device
+        self.device = device
         self._session = session
         self._collectives = collectives
         self._world: World | None = None
@@ -137,8 +137,8 @@ class ReplicaGroup:
         if size > 1:
             store = CoordinatorStore(self._job, f"{self._session}/{order.group}", self._is_wanted, timeout)
             self._watchdog.start()
-        groups = DefaultGroup(store, rank, size, self._device, order.own_gpus, self._cluster.host, timeout)
-        return World(groups, self._device)
+        groups = DefaultGroup(store, rank, size, self.device, order.own_gpus, self._cluster.host, timeout)
+        return World(groups, self.device)
 
     def _is_wanted(self) -> bool:
         return self._job.wait_status().wanted

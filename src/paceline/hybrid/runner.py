@@ -13,12 +13,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline.data import batch
 from paceline.data.nesting import map_leaves
 from paceline.errors import UsageError
-from paceline.hybrid import wire
+from paceline.hybrid import draws, wire
 from paceline.hybrid.calls import CallSpec, Forward, ForwardAndLoss, MicroBatch
 from paceline.hybrid.columns import Columns, gathered
 from paceline.hybrid.layout import Layout
@@ -27,6 +27,7 @@ from paceline.hybrid.modules import Uncopyable
 from paceline.hybrid.pipeline_buffers import PipelineBuffers
 from paceline.hybrid.replica_group import Callers, Handlers, ReplicaGroup
 from paceline.hybrid.sharded_state import ShardedState
+from paceline.hybrid.side_effects import Leftovers
 from paceline.hybrid.stage import schedule
 from paceline.protocol.step import RunCollective
 from paceline.tensors.modes import evaluating, keeping_buffers
@@ -98,15 +99,13 @@ class Runner(Uncopyable):
 
     def train(self, micros: list[MicroBatch], spec: CallSpec) -> list[tuple[float, float, Any]]:
         """Runs the forward and backward passes, and gives each micro-batch's loss, weight and outputs."""
-        return list(
-            self._group.call("train", self.handlers, spec, [self._seeded(micro) for micro in micros], trains=True)
-        )
+        return list(self._group.call("train", self.handlers, spec, self._with_draws(*micros), trains=True))
 
     def infer(self, way: str, inputs: Any, targets: Any, size: int, gathers: bool) -> Any:
         """The outputs of the function registered as `way`. Very wide logits stay split unless `gathers` is set."""
         known = targets if isinstance(targets, Tensor) else None
         return self._group.call(
-            f"infer {way}", self.handlers, CallSpec(gathers=gathers), [self._seeded(MicroBatch(inputs, known, size))]
+            f"infer {way}", self.handlers, CallSpec(gathers=gathers), self._with_draws(MicroBatch(inputs, known, size))
         )
 
     def call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -127,9 +126,9 @@ class Runner(Uncopyable):
                 "A pipeline runs the forward pass itself. Use session.step(inputs, targets) with the Session's "
                 "`loss` in place of update(loss); or call the model under torch.no_grad()."
             )
-        micro = self._seeded(MicroBatch((args, kwargs), None, batch.count((args, kwargs))))
+        micros = self._with_draws(MicroBatch((args, kwargs), None, batch.count((args, kwargs))))
         return self._group.call(
-            f"call {learns:d} {self._layout.model.training:d}", self.handlers, CallSpec(), [micro], trains=learns
+            f"call {learns:d} {self._layout.model.training:d}", self.handlers, CallSpec(), micros, trains=learns
         )
 
     def backward(self, loss: Tensor, weight: float, spec: CallSpec) -> None:
@@ -148,17 +147,19 @@ class Runner(Uncopyable):
         gathers = any(spec.gathers for spec in specs.values())
         passes: dict[int, tuple[Any, Tensor | None, float]] = {}
         results: dict[int | None, list[tuple[float, float, Any]]] = {}
+        leftovers = Leftovers(self._layout.model, world.device)
         kind, later = (self._layout.schedule, len(stage.ranks) - 1 - stage.number) if stage else ("1f1b", 0)
         for is_forward, number in schedule(kind, later, len(batches)):
             if (entry := batches[number]) and is_forward:
                 owner, micro = entry
-                with self._buffers_of(owner, micro.size):
-                    run = partial(self._forward_and_loss.forward, micro.inputs)
-                    work, outputs = stage.forward(run, micro.seed) if stage else (None, run())
-                loss, weight = None, 0.0
-                if stage is None or stage.is_last:
-                    loss, weight = self._forward_and_loss.loss(outputs, micro.inputs, micro.targets, micro.size)
-                    results.setdefault(owner, []).append((loss.item(), weight, _standalone(outputs, None, gathers)))
+                with leftovers.apart(owner, micro.draws, is_training=True) if stage else nullcontext():
+                    with self._buffers_of(owner, micro.size):
+                        run = partial(self._forward_and_loss.forward, micro.inputs)
+                        work, outputs = stage.forward(run) if stage else (None, run())
+                    loss, weight = None, 0.0
+                    if stage is None or stage.is_last:
+                        loss, weight = self._forward_and_loss.loss(outputs, micro.inputs, micro.targets, micro.size)
+                        results.setdefault(owner, []).append((loss.item(), weight, _standalone(outputs, None, gathers)))
                 passes[number] = work, loss, 0.0 if owner is None else weight
                 del outputs, loss
             elif entry:
@@ -171,12 +172,17 @@ class Runner(Uncopyable):
         if stage is None:
             return results.get(world.rank)
         stage.drain()
-        if not stage.is_last:
-            return own and self._forward_and_loss.to_device(world.receive(stage.ranks[-1]))
         for rank in stage.ranks[:-1]:
             if rank in results:
-                world.send(tuple(results[rank]), rank)
-        return results.get(world.rank)
+                world.send((tuple(results[rank]), leftovers.of[rank]), rank)
+        if own is None:
+            return None
+        if stage.is_last:
+            result, left = results[world.rank], leftovers.of[world.rank]
+        else:
+            result, left = self._forward_and_loss.to_device(world.receive(stage.ranks[-1]))
+        leftovers.show(left)
+        return result
 
     def _on_infer(self, order: RunCollective, callers: Callers, own: list[MicroBatch] | None) -> Any:
         if (forward := self._forwards.get(order.job.partition(" ")[2])) is None:
@@ -219,20 +225,22 @@ class Runner(Uncopyable):
         self, callers: Callers, own: list[MicroBatch] | None, forward: Forward, finish: Callable[[Any, MicroBatch], Any]
     ) -> Any:
         result = None
-        saved = {}
+        leftovers = Leftovers(self._layout.model, self._group.world.device)
         for entry in self._pipeline_batches(_specs(callers), own, lambda micro: forward(micro.inputs), trains=False):
             if entry:
                 owner, micro = entry
                 run = partial(forward, micro.inputs)
                 stage = self._shards.stage
-                with keeping_buffers(self._layout.model) if owner is None else nullcontext():
-                    outputs = finish(stage.infer(run, micro.seed) if stage else run(), micro)
+                with (
+                    keeping_buffers(self._layout.model) if owner is None else nullcontext(),
+                    leftovers.apart(owner, micro.draws, is_training=False) if stage else nullcontext(),
+                ):
+                    outputs = finish(stage.infer(run) if stage else run(), micro)
                 if owner == self._group.world.rank:
                     result = outputs
-                    saved = _tensor_attributes(self._layout.model) if stage else {}
             self._shards.rendezvous.finish()
-        for module, attributes in saved.items():
-            vars(module).update(attributes)
+        if left := leftovers.of.get(self._group.world.rank):
+            leftovers.show(left)
         return result
 
     def _pipeline_batches(
@@ -276,8 +284,12 @@ class Runner(Uncopyable):
     def _received(self, micro: tuple[Any, ...]) -> MicroBatch:
         return MicroBatch(*self._forward_and_loss.to_device(tuple(micro)))
 
-    def _seeded(self, micro: MicroBatch) -> MicroBatch:
-        return micro._replace(seed=int(torch.randint(2**31, ()))) if self.has_stages else micro
+    def _with_draws(self, *micros: MicroBatch) -> list[MicroBatch]:
+        if not self.has_stages:
+            return list(micros)
+        device = self._group.device
+        first = draws.current(device)
+        return [m._replace(draws=draws.derived(first, n, device) if n else first) for n, m in enumerate(micros)]
 
     def _begin_gradient(self, order: RunCollective, specs: dict[int, CallSpec]) -> None:
         if all(spec.is_first for spec in specs.values()) and not order.gradient_waits:
@@ -297,16 +309,12 @@ class Runner(Uncopyable):
                 _drop_nans(loss)
             roots.append((loss, torch.full_like(loss, weight / self.unit)))
         if roots:
-            torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+            with nullcontext() if weight else self._shards.only_for_peers():
+                torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
 
 
 def _specs(callers: Callers) -> dict[int, CallSpec]:
     return {rank: CallSpec(*about) for rank, about in callers.items()}
-
-
-def _tensor_attributes(model: nn.Module) -> dict[nn.Module, dict[str, Tensor]]:
-    """What a pass has left in attributes, where a loss may look for it after the other workers' passes."""
-    return {m: {k: v for k, v in vars(m).items() if isinstance(v, Tensor)} for m in model.modules()}
 
 
 def _standalone(outputs: Any, targets: Any, gathers: bool) -> Any:

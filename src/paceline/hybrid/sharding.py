@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 
+from paceline.hybrid.attributes import version_of
 from paceline.hybrid.modules import Overrides, Uncopyable, is_called
 from paceline.hybrid.rendezvous import Rendezvous
 from paceline.hybrid.sharded_weights import ShardedWeights
@@ -27,8 +28,10 @@ class Sharding(Uncopyable):
         self._device = device
         self._showing = set[nn.Module]()
         """The modules whose whole weights are in place."""
+        self.ignored = set[int]()
+        """The parameters whose gradients are dropped for now."""
 
-    def wrap(self, modules: Collection[nn.Module], indices: dict[Tensor, int], overrides: Overrides) -> None:
+    def wrap(self, modules: Collection[nn.Module], indices: dict[nn.Parameter, int], overrides: Overrides) -> None:
         """Makes the modules gather these parameters when called. So do those inside, which may be computed again."""
         for module in dict.fromkeys(inner for outer in modules for inner in outer.modules()):
             sites = [
@@ -55,6 +58,7 @@ class Sharding(Uncopyable):
 
     def add(self, gradients: dict[int, Tensor]) -> None:
         """Takes the gradients of whole weights to the pieces."""
+        gradients = {index: gradient for index, gradient in gradients.items() if index not in self.ignored}
         if sharded := {index: gradient for index, gradient in gradients.items() if index in self._weights.rows}:
             self._rendezvous.add(sharded)
         for index in gradients.keys() - sharded.keys():
@@ -137,14 +141,14 @@ class _Gathering:
             if index is not None and tensor.dtype == self.wholes[index].dtype:
                 self._noted.add(index)
                 return _Note(index, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-        return tensor.detach(), _version(tensor)
+        return tensor.detach(), version_of(tensor)
 
     def _unpack(self, saved: Any) -> Tensor:
         if isinstance(saved, _Note):
             self.wholes = self.wholes or self.sharding.fetch(self._noted)
             return self.wholes[saved.parameter].as_strided(saved.size, saved.stride, saved.offset)
         tensor: Tensor = saved[0]
-        if _version(tensor) != saved[1]:  # Autograd leaves this check to the hooks.
+        if version_of(tensor) != saved[1]:  # Autograd leaves this check to the hooks.
             raise RuntimeError(
                 f"A tensor of shape {list(tensor.shape)} that a sharded module needs for its gradient has been "
                 "modified by an inplace operation. Change a copy of it instead."
@@ -170,7 +174,3 @@ class _Attach(torch.autograd.Function):
         pairs = zip(gathering.indices, gradients, strict=True)
         gathering.sharding.add({index: each.detach().to_dense() for index, each in pairs if each is not None})
         return None, None, None
-
-
-def _version(tensor: Tensor) -> int:
-    return tensor._version  # noqa: SLF001

@@ -122,8 +122,7 @@ def _weight(layer: Any) -> Any:
 
 def _by_columns(layer: Any, peers: Peers, sizes: list[int], input: Tensor) -> Tensor:
     input = gathered(input)
-    own = input.reshape(-1, input.size(-1))
-    counts = peers.counts(len(own))
+    own, counts = peers.counted(input.reshape(-1, input.size(-1)))
     block = F.linear(peers.gather(own, counts), _weight(layer), piece(layer.bias))
     rows = torch.arange(len(own), device=own.device).view(input.shape[:-1])
     return Columns.of(LocalColumns(peers, block, counts, sizes, rows))
@@ -134,8 +133,7 @@ def _by_rows(layer: Any, peers: Peers, sizes: list[int], input: Tensor) -> Tenso
     if local and local.is_whole and local.columns == sizes:
         block, counts = local.block, local.counts
     else:
-        own = gathered(input).reshape(-1, input.size(-1))
-        counts = peers.counts(len(own))
+        own, counts = peers.counted(gathered(input).reshape(-1, input.size(-1)))
         block = peers.to_columns(own, counts, sizes)
     terms = peers.scatter_rows(F.linear(block, _weight(layer)), counts)
     output = terms.sum(0, dtype=terms.dtype).view(*input.shape[:-1], terms.size(-1))

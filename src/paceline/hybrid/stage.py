@@ -1,7 +1,8 @@
 """Runs one stage of an unchanged model, and the schedule in which stages take their micro-batches.
 
 Every stage runs the model's own forward pass. A block of an earlier stage is not computed: it gives
-what that stage sent, or blanks where only the shape is used. The pass ends at the next stage's first block.
+what that stage sent, or blanks where only the shape is used, and has the side effects that it had there. The
+pass ends at the next stage's first block.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,17 +11,19 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.data import batch
 from paceline.data.nesting import map_leaves
 from paceline.errors import UsageError
+from paceline.hybrid.attributes import roots_of
 from paceline.hybrid.columns import gathered
 from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.meta_init import blank
 from paceline.hybrid.modules import Named, Overrides, Uncopyable, has_weights
 from paceline.hybrid.rendezvous import Rendezvous
-from paceline.hybrid.wire import ShapeOnly
+from paceline.hybrid.side_effects import Effects, SideEffects
+from paceline.hybrid.wire import ShapeOnly, shapes_only
 from paceline.hybrid.world import Sending, World, finish
 
 
@@ -42,9 +45,9 @@ def schedule(kind: str, later_stages: int, count: int) -> Iterator[tuple[bool, i
 class StagePass:
     """What a stage keeps of one micro-batch between its forward and its backward pass."""
 
-    seed: int
     outputs: list[Any] = field(default_factory=list)
     """Of each block call so far; only the shapes where no later stage needs the values."""
+    effects: list[Effects] = field(default_factory=list)
     calls: int = 0
     received: list[Tensor] = field(default_factory=list)
     sent: list[Tensor] = field(default_factory=list)
@@ -60,7 +63,7 @@ class Stage(Uncopyable):
 
     def __init__(
         self, world: World, ranks: tuple[int, ...], cuts: Cuts, blocks: Named, rendezvous: Rendezvous,
-        overrides: Overrides,
+        side_effects: SideEffects, overrides: Overrides,
     ) -> None:  # fmt: skip
         self.ranks = ranks
         self.number = ranks.index(world.rank)
@@ -68,6 +71,7 @@ class Stage(Uncopyable):
         self._world = world
         self._cuts = cuts
         self._rendezvous = rendezvous
+        self._side_effects = side_effects
         self._own = cuts.calls_of(self.number)
         # On NCCL a send holds up a later receive in the same group.
         self._forward_group = world.groups.subgroup(ranks)
@@ -76,25 +80,27 @@ class Stage(Uncopyable):
         self._is_training = self._is_inside = False
         self._returning: Sending = []
         for name, module in blocks.items():
-            overrides.wrap(module, partial(self._call, name, has_weights(module)))
+            overrides.wrap(module, partial(self._call, name, module, has_weights(module)))
 
-    def forward(self, run: Callable[[], Any], seed: int) -> tuple[StagePass, Any]:
+    def forward(self, run: Callable[[], Any]) -> tuple[StagePass, Any]:
         """Runs this stage's part of `run`. Gives the pass for `backward`, and on the last stage the model's outputs."""
-        work = StagePass(seed)
+        work = StagePass()
         result = None
         if self.number:
-            work.outputs = list(self._world.receive(self.ranks[self.number - 1], self._forward_group))
-            work.received = [tensor for tensor in batch.tensors(tuple(work.outputs)) if tensor.requires_grad]
+            message = self._world.receive(self.ranks[self.number - 1], self._forward_group)
+            work.outputs, work.effects = map(list, message)
+            work.received = [tensor for tensor in batch.tensors(message) if tensor.requires_grad]
         try:
             result = self._run(run, work, training=True)
             if not self.is_last or work.calls < len(self._cuts.calls):
                 raise self._order_error("ended", work.calls)
         except _EndOfStage:
             needed = self._cuts.crossing[self.number + 1]
-            message = tuple(value if call in needed else _shapes_only(value) for call, value in enumerate(work.outputs))
+            outputs = tuple(value if call in needed else shapes_only(value) for call, value in enumerate(work.outputs))
+            message = outputs, tuple(work.effects)
             work.sent = [tensor for tensor in batch.tensors(message) if tensor.requires_grad]
             work.sending = self._world.start_send(message, self.ranks[self.number + 1], self._forward_group)
-        work.outputs = []
+        work.outputs, work.effects = [], []
         return work, result
 
     def backward(self, work: StagePass) -> None:
@@ -114,23 +120,22 @@ class Stage(Uncopyable):
         finish(self._returning)
         self._returning = []
 
-    def infer(self, run: Callable[[], Any], seed: int) -> Any:
+    def infer(self, run: Callable[[], Any]) -> Any:
         """Runs `run` without training. All stages get every block's output, so any code may call the blocks."""
-        return self._run(run, StagePass(seed), training=False)
+        return self._run(run, StagePass(), training=False)
 
     def _run(self, run: Callable[[], Any], work: StagePass, training: bool) -> Any:
-        device = self._world.device
         self._pass = work
         self._is_training = training
         try:
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                self._reseed(work)
-                return run()
+            return run()
         finally:
             self._pass = None
             self._is_inside = False
 
-    def _call(self, name: str, has_weights: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, name: str, module: nn.Module, has_weights: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         work = self._pass
         if self._is_inside:
             return forward(*args, **kwargs)
@@ -146,34 +151,44 @@ class Stage(Uncopyable):
             self._is_inside = False
             return outputs
 
+        roots = roots_of(module, args, kwargs)
         if self._is_training:
-            outputs = self._in_training(name, work, compute)
+            outputs = self._in_training(name, roots, work, compute)
         elif has_weights:
-            source = self.ranks[self._cuts.block_stages[name]]
-            own = gathered(compute()) if source == self._world.rank else None
-            self._rendezvous.pause()
-            outputs = batch.to_device(self._world.broadcast(own, source, self.ranks), self._world.device, torch.float32)
+            outputs = self._in_inference(name, roots, compute)
         else:
             outputs = compute()
         work.calls += 1
-        self._reseed(work)
         return outputs
 
-    def _in_training(self, name: str, work: StagePass, compute: Callable[[], Any]) -> Any:
+    def _in_training(self, name: str, roots: list[Any], work: StagePass, compute: Callable[[], Any]) -> Any:
         number = work.calls
         if self._cuts.calls[number : number + 1] != [name]:
             raise self._order_error(f"called {name}", number)
         if number >= self._own.stop:
             raise _EndOfStage
-        if number >= self._own.start:
-            outputs = compute()
-            if self.is_last:
-                return outputs
+        if number < self._own.start:
+            self._side_effects.replay(roots, map_leaves(self._copied, work.effects[number]))
+        elif self.is_last:
+            return compute()
+        else:
+            outputs, effects = self._side_effects.record(name, roots, compute, is_training=True)
+            work.effects.append(effects)
             if number not in self._cuts.crossing[self.number + 1]:
-                work.outputs.append(_shapes_only(outputs))
+                work.outputs.append(shapes_only(outputs))
                 return outputs
             work.outputs.append(gathered(outputs))
         return map_leaves(self._copied, work.outputs[number])
+
+    def _in_inference(self, name: str, roots: list[Any], compute: Callable[[], Any]) -> Any:
+        source = self.ranks[self._cuts.block_stages[name]]
+        is_source = source == self._world.rank
+        own = gathered(self._side_effects.record(name, roots, compute, is_training=False)) if is_source else None
+        self._rendezvous.pause()
+        outputs, effects = self._world.broadcast(own, source, self.ranks)
+        if not is_source:
+            self._side_effects.replay(roots, map_leaves(self._copied, effects))
+        return batch.to_device(outputs, self._world.device, torch.float32)
 
     def _copied(self, leaf: Any) -> Any:
         """The code between the blocks runs on every stage, and may change its tensors in place."""
@@ -181,21 +196,9 @@ class Stage(Uncopyable):
             return blank(leaf.shape, leaf.dtype, self._world.device).clone()
         return leaf.to(self._world.device, copy=True) if isinstance(leaf, Tensor) else leaf
 
-    def _reseed(self, work: StagePass) -> None:
-        """So that the code between the blocks draws the same numbers on every stage."""
-        torch.default_generator.manual_seed(work.seed + work.calls)
-        if self._world.device.type == "cuda":
-            torch.cuda.manual_seed(work.seed + work.calls)
-
     def _order_error(self, what: str, number: int) -> UsageError:
         expected = f"called {self._cuts.calls[number]}" if number < len(self._cuts.calls) else "ended"
         return UsageError(
             f"The forward pass {what} where that of the first batch {expected}. A pipeline needs the same blocks in "
             "the same order at every step. Move the choice inside one block."
         )
-
-
-def _shapes_only(value: Any) -> Any:
-    return map_leaves(
-        lambda leaf: ShapeOnly(tuple(leaf.shape), leaf.dtype) if isinstance(leaf, Tensor) else leaf, value
-    )

@@ -9,7 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from paceline.data.nesting import children, leaves
+from paceline.data.nesting import children, leaves, map_leaves
 from paceline.hybrid.logits import LogitSummary
 from paceline.tensors import tree
 
@@ -21,6 +21,13 @@ class ShapeOnly(Struct):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+
+def shapes_only(value: Any) -> Any:
+    """`value`, with a `ShapeOnly` for each tensor."""
+    return map_leaves(
+        lambda leaf: ShapeOnly(tuple(leaf.shape), leaf.dtype) if isinstance(leaf, Tensor) else leaf, value
+    )
 
 
 def is_data(value: Any) -> bool:

@@ -187,20 +187,23 @@ def listeners(worker):
     return hosts, torch.distributed.is_initialized()
 
 
+NOTES = []
+
+
 class Whisperer(nn.Module):
-    """Its first layer leaves a tensor in an attribute for the last."""
+    """Its first layer leaves a tensor in a global list for the last."""
 
     class Noting(nn.Linear):
         def forward(self, x):
-            self.note = super().forward(x).tanh()
-            return self.note * 2
+            NOTES.append(super().forward(x).tanh())
+            return NOTES[-1] * 2
 
     def __init__(self):
         super().__init__()
         self.first, self.last = self.Noting(7, 7), nn.Linear(7, 5)
 
     def forward(self, x):
-        return self.last(self.first(x) + self.first.note)
+        return self.last(self.first(x) + NOTES.pop())
 
 
 class Fickle(models.Tower):

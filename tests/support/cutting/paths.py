@@ -44,6 +44,15 @@ class Drawn(Wandering):
         return self.loss(x, y)
 
 
+class Noisy(Wandering):
+    """It always calls the same layers, and draws inside them and between them."""
+
+    def forward(self, x, y):
+        for layer in self.layers:
+            x = x + layer(x) * torch.rand_like(x)
+        return F.mse_loss(self.head(x), y)
+
+
 class Checkpointing(Wandering):
     """Around whole layers and inside them, in both of PyTorch's ways."""
 
@@ -71,7 +80,9 @@ class Exiting(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers, self.heads = (nn.ModuleList(make() for _ in range(4)) for make in (Halting, lambda: nn.Linear(6, 6)))
+        self.layers, self.heads = (
+            nn.ModuleList(make() for _ in range(4)) for make in (Halting, lambda: nn.Linear(6, 6))
+        )
 
     def forward(self, x, y):
         depth = int(y[0, 0].abs() * 100) % 4
@@ -138,7 +149,7 @@ def most_whole_weights(worker):
         layer.forward = lambda x, layer=layer: Noting.apply(x, layer.weight)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with paceline.Session(model, optimizer, F.mse_loss, strategy=paceline.Hybrid(shard=True)) as session:
-        session.step(torch.randn(4, 6), torch.randn(4, 6))
+        session.step(torch.randn(4, 6) + worker.index, torch.randn(4, 6))
     return counts
 
 

@@ -21,6 +21,7 @@ def classify(reach=nothing, recipe="images", form="update", slow=0.0, largest=No
     """With `slow`, worker 1 sleeps so long for each slice."""
     own, reasons = RECIPES[recipe](), Counter()
     hooks = [StopAtStep(last_step=stop)] if stop else []
+    hooks += [Checkpoint(every_steps=options.pop("save_every"))] if "save_every" in options else []
     with paceline.Session(own.model, own.optimizer, own.loss, hooks=hooks, **options) as session:
         for _ in session.epochs(epochs):
             for inputs, targets in session.batches(own.data, own.batch):
