@@ -8,6 +8,7 @@ from typing import Any
 from paceline.data.slicing import Carried
 from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
+from paceline.protocol.step import BatchSample
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Slice:
     """How many slices of the batch are not empty."""
     is_random: bool = False
     """Loading draws random numbers, so an example comes out differently in another slice."""
+    is_cut: bool = False
+    """It was cut from a collated batch, on trust that the first axis is the examples'."""
 
 
 class Exhausted(Exception):
@@ -48,6 +51,10 @@ class Source(ABC):
     def marks(self) -> Marks:
         """What a later launch, on any host and in any order, knows this data by. Each call reads it anew."""
         return {}
+
+    def samples(self, with_skipped: bool) -> list[BatchSample]:
+        """Of the batch last loaded, if every worker reads each for itself; `with_skipped`, of some before it too."""
+        return []
 
     def digest(self) -> str:
         """Like a fingerprint, but of all the data if that is in memory."""

@@ -12,6 +12,7 @@ from paceline.data.nesting import children, is_column, leaves, map_leaves, rebui
 from paceline.errors import DataError
 
 _NUMPY = (np.ndarray, np.generic)
+_SAMPLED_VALUES = 1024
 
 
 def unpack(batch: Any) -> tuple[Any, Any | None]:
@@ -29,7 +30,7 @@ def unpack(batch: Any) -> tuple[Any, Any | None]:
 def count(inputs: Any, targets: Any = None) -> int:
     """The number of examples: from the targets, else from the first input with a batch axis."""
     if type(targets) is Tensor and targets.ndim:  # Most steps.
-        return targets.shape[0]
+        return targets.size(0)
     for leaf in leaves((targets, inputs)):
         if (size := rows(from_tensorflow(leaf))) is not None:
             return size
@@ -48,12 +49,12 @@ def cut(batch: Any, start: int, stop: int, size: int) -> Any:
         if isinstance(batch, Tensor) and batch.is_sparse:
             return batch.narrow_copy(0, start, stop - start)
         return batch[start:stop]
-    if _lists_examples(batch, size):
+    if lists_examples(batch, size):
         return batch[start:stop]
     return rebuild(batch, [cut(child, start, stop, size) for child in inside])
 
 
-def _lists_examples(node: Any, size: int) -> bool:
+def lists_examples(node: Any, size: int) -> bool:
     """Whether a list has an item per example, such as images of different sizes, not an item per field."""
     if type(node) is not list or len(node) != size:
         return False
@@ -155,9 +156,25 @@ def digest(batch: Any) -> str:
     return hasher.hexdigest()
 
 
+def sampled_digest(batch: Any) -> int:
+    """A hash of the shapes and of some values of each array, which takes the same time for any size."""
+
+    def sample(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) or (
+            isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+        ):
+            flat = leaf.reshape(-1)
+            return tuple(leaf.shape), flat[:: len(flat) // _SAMPLED_VALUES | 1]
+        return leaf
+
+    return int(digest([sample(leaf) for leaf in leaves(batch)])[:8], 16)
+
+
 def _hash_into(hasher: xxhash.xxh3_64, node: Any) -> None:
     node = from_tensorflow(node)
-    if isinstance(node, Tensor):
+    if isinstance(node, Tensor) and node.is_nested:
+        _hash_into(hasher, node.unbind())
+    elif isinstance(node, Tensor):
         hasher.update(f"{node.dtype}{tuple(node.shape)}".encode())
         flat = node.detach().to_dense().cpu().resolve_conj().flatten()
         hasher.update(flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes())

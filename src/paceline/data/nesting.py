@@ -91,6 +91,8 @@ def leaves(node: Any) -> Iterator[Any]:
 
 def rows(leaf: Any) -> int | None:
     """The length of a leaf's batch axis, or None if it has none."""
-    if isinstance(leaf, (Tensor, np.ndarray)):
-        return int(leaf.shape[0]) if leaf.ndim else None
+    if isinstance(leaf, Tensor):
+        return leaf.size(0) if leaf.ndim else None  # A nested tensor may have no `shape`.
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape[0] if leaf.ndim else None
     return len(leaf) if type(leaf) in (list, tuple) else None

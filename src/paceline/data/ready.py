@@ -11,19 +11,33 @@ import torch
 from torch import Tensor
 
 from paceline.data.base import Exhausted, Slice, Source
-from paceline.data.batch import count, cut, digest, from_tensorflow, to_tensors, unpack
+from paceline.data.batch import cut, digest, from_tensorflow, sampled_digest, to_tensors, unpack
 from paceline.data.files import without_folder
+from paceline.data.layout import Cutter, size_of
 from paceline.data.nesting import map_leaves
 from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.data.slicing import Carried, filled_parts, rows_of
 from paceline.errors import DataError, PacelineWarning, UsageError
 from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
+from paceline.protocol.step import BatchSample
 
 _KEPT = 4
 """How many batches, and how many epochs' hashes and counts, are remembered."""
 
 _END = object()
+_WHOLE = "it goes whole to one worker, and the others have no work"
+
+
+@dataclass
+class _Kept:
+    """A batch that has been read."""
+
+    batch: Any
+    size: int
+    obstacle: str | None
+    """What keeps it from being cut."""
+    digest: int | None = None
 
 
 @dataclass
@@ -33,6 +47,8 @@ class _EpochReader:
     epoch: int
     batches: Generator[Any, None, None]
     random: PrivateRandom
+    cutter: Cutter
+    """It sees each batch from the epoch's first, as every worker's does, so all decide alike."""
     position: int = 0
 
 
@@ -51,7 +67,7 @@ def _copy(leaf: Any) -> Any:
 
 def _size(batch: Any) -> int:
     is_pair = isinstance(batch, (tuple, list)) and len(batch) == 2
-    return count(*unpack(batch)) if is_pair else count(batch)
+    return size_of(*unpack(batch)) if is_pair else size_of(batch)
 
 
 class ReadySource(Source):
@@ -64,7 +80,9 @@ class ReadySource(Source):
         self._seed = seed
         self._float_dtype = float_dtype
         self._reader: _EpochReader | None = None
-        self._batches: dict[tuple[int, int], Any] = {}
+        self._batches: dict[tuple[int, int], _Kept] = {}
+        self._loaded = (0, 0)
+        self._cutter = Cutter(_WHOLE)
         self._hashes: dict[int, str] = {}
         self._counts: dict[int, int] = {}
 
@@ -76,7 +94,7 @@ class ReadySource(Source):
     def marks(self) -> Marks:
         if self._reader is None:  # Training will want this reading too.
             self._read(0, 0)
-            first = self._batches[0, 0]
+            first = self._batches[0, 0].batch
         else:
             with PrivateRandom(derive_seed("ready", self._seed, 0)).active(), closing(self._iterate()) as batches:
                 first = map_leaves(_copy, next(batches, None))
@@ -89,14 +107,27 @@ class ReadySource(Source):
             raise ValueError(f"{span} must be exactly one ready batch.")
         if (span.epoch, span.start) not in self._batches:
             self._read(span.epoch, span.start)
-        batch = self._batches[span.epoch, span.start]
-        size = _size(batch)
+        self._loaded = (span.epoch, span.start)
+        kept = self._batches[self._loaded]
+        batch, size = kept.batch, kept.size
+        if kept.obstacle and filled_parts(size, parts) > 1:
+            self._cutter.warn(kept.obstacle)
+            parts, carried = 1, None
         start, stop = rows_of(size, part, parts, carried)
         if start == stop:
             return None
+        is_cut = stop - start < size
         # The loop may edit its slice in place, and the batch may be assigned again.
-        own = map_leaves(_copy, batch if stop - start == size else cut(batch, start, stop, size))
-        return Slice(to_tensors(own, self._float_dtype), stop - start, filled_parts(size, parts))
+        own = map_leaves(_copy, cut(batch, start, stop, size) if is_cut else batch)
+        return Slice(to_tensors(own, self._float_dtype), stop - start, filled_parts(size, parts), is_cut=is_cut)
+
+    def samples(self, with_skipped: bool) -> list[BatchSample]:
+        samples = []
+        for place, kept in self._batches.items():
+            if with_skipped or place == self._loaded:
+                kept.digest = sampled_digest(kept.batch) if kept.digest is None else kept.digest
+                samples.append(BatchSample(*place, kept.digest))
+        return samples
 
     def close(self) -> None:
         self._batches.clear()
@@ -123,7 +154,8 @@ class ReadySource(Source):
             raise Exhausted(self._counts[epoch])
         if self._reader is None or self._reader.epoch != epoch or self._reader.position > position:
             self._close_reader()
-            self._reader = _EpochReader(epoch, self._iterate(), PrivateRandom(derive_seed("ready", self._seed, epoch)))
+            random = PrivateRandom(derive_seed("ready", self._seed, epoch))
+            self._reader = _EpochReader(epoch, self._iterate(), random, Cutter(""))
         try:
             with self._reader.random.active():
                 self._advance(self._reader, position)
@@ -144,8 +176,12 @@ class ReadySource(Source):
                 raise Exhausted(reader.position)
             if reader.position == 0:
                 self._note_first(reader.epoch, digest(batch))
-            if position - reader.position < _KEPT:  # copied, since the iterable may refill one buffer
-                _remember(self._batches, (reader.epoch, reader.position), map_leaves(_copy, batch))
+            is_kept = position - reader.position < _KEPT
+            batch = map_leaves(_copy if is_kept else from_tensorflow, batch)  # The iterable may refill one buffer.
+            size = _size(batch)
+            obstacle = reader.cutter.obstacle(batch, size)
+            if is_kept:
+                _remember(self._batches, (reader.epoch, reader.position), _Kept(batch, size, obstacle))
             reader.position += 1
 
     def _note_first(self, epoch: int, hashed: str) -> None:

@@ -17,6 +17,7 @@ from torch.utils.data import default_collate
 from paceline.data import batch
 from paceline.data.base import FileSource, Slice
 from paceline.data.files import hash_of_bytes, without_folder
+from paceline.data.layout import is_packed
 from paceline.data.nesting import leaves, map_leaves, rows
 from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.errors import DataError, UsageError
@@ -119,7 +120,9 @@ class ShardSource(FileSource):
             self._note_empty(self._reader.file)
         # A last batch of one example would crash batch normalization, so it gets another.
         count = min(held - offset, size - (self._training and size > 2 and held - offset == size + 1))
-        return Slice(self._batch(offset - self._start, count), count, 1) if count else None, held <= offset + count
+        is_cut = self._shards.batched and not self._shards.collate
+        loaded = Slice(self._batch(offset - self._start, count), count, 1, is_cut=is_cut) if count else None
+        return loaded, held <= offset + count
 
     def close(self) -> None:
         if self._reader:
@@ -213,10 +216,10 @@ class ShardSource(FileSource):
             )
             is_pair = isinstance(data, tuple | list) and len(data) == 2
             if size := batch.count(*data) if is_pair else batch.count(data):
-                if any(rows(leaf) not in (None, size) for leaf in leaves(data)):
+                if any(rows(leaf) not in (None, size) for leaf in leaves(data)) or is_packed(data):
                     raise DataError(
-                        "A batch has a part without one row for each example, such as the flat ids of bags, so it "
-                        "cannot be cut. Pad it, or yield single examples and build it in `collate`."
+                        "A batch has a part without one row for each example, such as flat ids or a packed sequence, "
+                        "so it cannot be cut. Pad it, or yield single examples and build it in `collate`."
                     )
                 parts.append(data)
                 count += size

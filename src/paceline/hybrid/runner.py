@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from paceline.data import batch
+from paceline.data.layout import first_rows
 from paceline.data.nesting import map_leaves
 from paceline.errors import UsageError
 from paceline.hybrid import draws, wire
@@ -259,7 +260,7 @@ class Runner(Uncopyable):
                 "Under this layout workers pass batches on, so a batch may hold only tensors and plain values."
             )
         if pads or is_uncut:
-            first = own and (*batch.cut(own[0][:2], 0, 2, own[0].size), min(own[0].size, 2))
+            first = own and first_rows(own[0].inputs, own[0].targets, own[0].size, 2)
             sample = self._received(world.broadcast(first, min(specs), range(world.size)))
         if is_uncut:
             self._state.distribute_stages(lambda: run(sample), trains)

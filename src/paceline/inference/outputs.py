@@ -1,5 +1,6 @@
 """A model's outputs as plain data: chosen by key, taken apart by rows, and stored in a folder's parts."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from paceline.data import batch
 from paceline.data.nesting import children, is_column, leaves, map_leaves, rows
-from paceline.errors import UsageError
+from paceline.errors import PacelineWarning, UsageError
 
 Batches = list[tuple[Any, int]]
 """Outputs, each with its number of examples."""
@@ -29,7 +30,7 @@ def plain(outputs: Any, keys: Sequence[str] | None, size: int) -> Any:
             raise UsageError(f"The outputs have no key {unknown[0]!r}. Use some of {', '.join(map(str, outputs))}.")
         outputs = {key: outputs[key] for key in keys}
     outputs = _plain(outputs)
-    if not any(rows(leaf) == size for leaf in leaves(outputs)):
+    if not any(rows(leaf) == size or _is_time_major(leaf, size) for leaf in leaves(outputs)):
         raise UsageError(
             f"Nothing in the outputs for a batch of {size} has a row for each example. Pass an `fn` that gives one."
         )
@@ -43,6 +44,8 @@ def _plain(node: Any) -> Any:
         return (list if isinstance(node, list) else tuple)(map(_plain, inside))
     if not (isinstance(node, _PLAIN) or is_column(node)):
         raise UsageError(f"The outputs hold a {type(node).__name__}, which is not data. Leave it out, by keys or fn.")
+    if isinstance(node, Tensor) and node.is_nested:
+        raise UsageError("The outputs hold a nested tensor, which cannot be stored or sent. Pad it in an `fn`.")
     return node.detach().cpu() if isinstance(node, Tensor) else node
 
 
@@ -51,8 +54,21 @@ def examples(outputs: Any, size: int) -> Iterator[Any]:
     if type(outputs) is list and len(outputs) == size and not all(rows(leaf) == size for leaf in leaves(outputs)):
         yield from outputs  # One item for each example, such as a detector's boxes.
         return
+    if not any(rows(leaf) == size for leaf in leaves(outputs)):
+        outputs = map_leaves(lambda leaf: leaf.swapaxes(0, 1) if _is_time_major(leaf, size) else leaf, outputs)
+    if any(rows(leaf) not in (None, size) and _is_time_major(leaf, size) for leaf in leaves(outputs)):
+        warnings.warn(
+            "An output seems to have its examples on the second axis, and others on the first, so it comes whole with "
+            "every example. Transpose it in an `fn`, or pass single_examples=False.",
+            PacelineWarning,
+            stacklevel=2,
+        )
     for row in range(size):
         yield map_leaves(lambda leaf: leaf[row] if rows(leaf) == size else leaf, outputs)  # noqa: B023
+
+
+def _is_time_major(leaf: Any, size: int) -> bool:
+    return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 1 and leaf.shape[1] == size
 
 
 def to_part(batches: Batches) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from paceline.data.base import FileSource, Slice, Source
 from paceline.protocol.exceptions import Unavailable
 from paceline.protocol.ledger import Span
 from paceline.protocol.worker.protocol import WorkerProtocol
+from paceline.step.time_axis import TimeAxis
 from paceline.tensors.modes import evaluating
 from paceline.tracing import phases
 from paceline.worker import driver
@@ -79,6 +80,7 @@ class Passes:
 
     def run(self, first: int, count: int) -> Iterator[tuple[Any, Any, Any, int]]:
         """Inputs, targets, outputs and size of each batch. Raises Exhausted beyond the last ready batch."""
+        time_axis = TimeAxis(self.model) if self.source.length is None else None  # Elsewhere the size is known.
         for loaded in self._load(first, count):
             self.leave_if_overdue()
             if loaded is not None:
@@ -86,10 +88,11 @@ class Passes:
                 phases.enter("evaluate")
                 self.state.replica.expect(inputs)
                 loads = self.protocol.membership.loads
-                outputs = self._outputs(inputs, targets, loaded.size)
+                with time_axis.watching(inputs) if time_axis else nullcontext() as seen:
+                    outputs = self._outputs(inputs, targets, loaded.size)
                 if self.protocol.membership.loads != loads:  # A table waited for its servers, and the job went back.
                     raise Unavailable
-                yield inputs, targets, outputs, loaded.size
+                yield inputs, targets, outputs, seen.axes[1] if seen and seen.is_time_first else loaded.size
 
     def _outputs(self, inputs: Any, targets: Any, size: int) -> Any:
         if self.is_shared_model and self.runner and not self.state.is_final:

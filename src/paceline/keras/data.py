@@ -19,6 +19,7 @@ from paceline.data.sources import PersistentLoaders, open_source
 from paceline.errors import UsageError
 from paceline.keras.arrays import as_arrays, from_backend, is_arrays
 from paceline.protocol.ledger import Span
+from paceline.protocol.step import BatchSample
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -152,6 +153,9 @@ class Epoch(Source):
 
     def fingerprint(self, epoch: int) -> str:
         return self._source.fingerprint(self._number)
+
+    def samples(self, with_skipped: bool) -> list[BatchSample]:
+        return self._source.samples(with_skipped)
 
     def load(
         self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None

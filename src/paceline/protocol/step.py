@@ -61,6 +61,14 @@ class FurtherUpdate(Struct, frozen=True, array_like=True):
     done: int
 
 
+class BatchSample(Struct, frozen=True, array_like=True):
+    """A hash of a ready batch, as one worker has read it."""
+
+    epoch: int
+    position: int
+    digest: int
+
+
 class Ready(Message):
     """A gradient is complete and, with servers, staged. It is a mean; `weight` says over how much."""
 
@@ -109,6 +117,7 @@ class Ready(Message):
     """The worker ran its slices as one."""
     draws: int = 0
     """If it drew from NumPy's global generator or `random`: a hash of the state that it drew from."""
+    samples: tuple[BatchSample, ...] = ()
 
 
 class Group(Struct, frozen=True, array_like=True):

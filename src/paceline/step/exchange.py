@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.errors import PacelineWarning
 from paceline.protocol.spec import ProgramPoint
-from paceline.protocol.step import Decision, FurtherUpdate, Ready
+from paceline.protocol.step import BatchSample, Decision, FurtherUpdate, Ready
 from paceline.protocol.worker.ports import Operation
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.executor import Executor
@@ -29,6 +29,8 @@ class Exchange:
         self._gradients = 0
         self._warned: set[str] = set()
         self._was_interrupted = False
+        self.samples: tuple[BatchSample, ...] = ()
+        """Of the ready batches that the loader has read, to go with the next gradient."""
 
     def reduce(
         self, gradient: Gradient, loss: float, point: ProgramPoint, assignment: int, used: int | None,
@@ -41,7 +43,9 @@ class Exchange:
             rates=self._replica.rates(), tally=gradient.tally, digest=gradient.digest, used=used,
             scores=tree.dumps(self._executor.meter.take()) if gradient.scored else b"", spent=phases.spent(),
             further=further, size_matters=gradient.size_matters, is_joined=gradient.is_joined, draws=gradient.draws,
+            samples=self.samples,
         )  # fmt: skip
+        self.samples = ()
         phases.enter("exchange")
         return self._run(self._protocol.commits.reduce(ready))
 

@@ -8,12 +8,16 @@ from torch import Tensor, nn
 
 from paceline.backends.base import Backend
 from paceline.data import batch
+from paceline.data.layout import Cutter, find_obstacle
 from paceline.data.slicing import bounds, filled_parts
 from paceline.step import batch_norm, losses
 from paceline.step.gradient import Gradient
 from paceline.step.metrics import Meter
+from paceline.step.time_axis import TimeAxis
 from paceline.tensors.buffers import BufferMean
 from paceline.tensors.rules import NEGLIGIBLE
+
+_UNWATCHED = nullcontext()
 
 
 class Executor:
@@ -28,6 +32,8 @@ class Executor:
         self.meter = meter
         self._loss = loss
         self._micro_batches = micro_batches
+        self._cutter = Cutter("it runs in one pass, in spite of `micro_batches`, and needs more memory")
+        self.time_axis = TimeAxis(model)
         self._steps = 0
         self._warned = False
 
@@ -40,7 +46,8 @@ class Executor:
         parts, outputs = self._micro_batches_of(inputs, targets, size), list[Any]()
         for some, their_targets, rows in parts:
             self.replica.expect(some)
-            output = losses.call_model(self.model, some)
+            with self.time_axis.after_cutting(some) if len(parts) > 1 and self.time_axis.is_due else _UNWATCHED:
+                output = losses.call_model(self.model, some)
             loss, weight = losses.weighted_loss(self._loss, output, some, their_targets, rows)
             self.backward(gradient, loss, weight, len(parts), is_last=len(outputs) == len(parts) - 1)
             outputs.append(output.detach() if type(output) is Tensor else batch.detach(output))
@@ -107,7 +114,7 @@ class Executor:
 
     def _micro_batches_of(self, inputs: Any, targets: Any, size: int) -> list[tuple[Any, Any, int]]:
         parts = filled_parts(size, self._micro_batches)
-        if parts == 1:
+        if parts == 1 or not self._cutter.may_cut((inputs, targets), size):
             return [(inputs, targets, size)]
         spans = [bounds(size, part, parts) for part in range(parts)]
         cuts = [batch.cut((inputs, targets), start, stop, size) for start, stop in spans]
@@ -122,5 +129,5 @@ class Executor:
         """On early steps, and a few later ones: at first all examples have much the same loss."""
         self._steps += 1
         is_due = self._steps <= 4 or (self._steps <= 1024 and self._steps.bit_count() == 1)
-        if is_due and self._loss and size >= 3 and not self._warned:
+        if is_due and self._loss and size >= 3 and not self._warned and not find_obstacle((outputs, targets), size):
             self._warned = losses.warn_unless_additive(self._loss, outputs, targets, size, self.backend.context.device)

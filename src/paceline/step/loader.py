@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paceline.data import batch
 from paceline.data.base import FileSource, Slice
+from paceline.data.layout import Cutter
 from paceline.data.slicing import Carried, bounds, carried_numbers, filled_parts
 from paceline.data.sources import Exhausted, Source
 from paceline.errors import PacelineWarning, UsageError
@@ -21,12 +22,14 @@ from paceline.protocol.spec import DataSpec
 from paceline.protocol.step import Assignment
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.gradient import AssignedBatch, BatchPart
+from paceline.step.idleness import Idleness
 from paceline.step.recognition import Recognition
 from paceline.step.transaction import NO_FIXED_SLICES, Transaction
 from paceline.tracing import phases
 from paceline.worker.driver import run
 
 _log = logging.getLogger("paceline")
+_UNWATCHED = nullcontext()
 _Loop = Generator[Any, None, None]
 _Batches = Generator[Any, None, AssignedBatch]
 _UPDATE_LEFT_OUT = (
@@ -71,6 +74,10 @@ class Loader:
         """The latest batch came back between two of its updates."""
         self._slices = 0
         """Of the latest assignment."""
+        self._cutter = Cutter("each slice comes whole, in spite of `accumulate`, and needs more memory")
+        cluster = transaction.executor.backend.context.cluster
+        self._idleness = Idleness(protocol, cluster, transaction.exchange.warn_once)
+        self._has_peers = cluster.coordinator is not None
 
     @property
     def position(self) -> Position | None:
@@ -100,9 +107,8 @@ class Loader:
         if self._protocol.view.slices and (by_files or not self._protocol.mode.slices_batches):
             self._transaction.exchange.warn_once(NO_FIXED_SLICES.format("Shards" if by_files else "this strategy"))
         try:
-            fingerprint = (
-                source.fingerprint(0) if self._transaction.executor.backend.context.cluster.coordinator else ""
-            )
+            self._idleness.begin_call(source, epochs)
+            fingerprint = source.fingerprint(0) if self._has_peers else ""
             data = DataSpec(
                 known.signature, fingerprint, source.length, source.batch_size, epochs, source.lookahead, by_files,
                 known.marks, None if known.calls_before == last_call else last_call,
@@ -119,6 +125,7 @@ class Loader:
                     )
                 self._between_steps()
             self._end_call()
+            self._idleness.end_call()
             if is_empty:
                 self.recognition.explain_nothing(known)
         finally:
@@ -179,7 +186,7 @@ class Loader:
         spans = [assignment.span, *assignment.more]
         span, is_last = spans[used], number == len(spans)
         upcoming = assignment.upcoming or spans[number : number + source.lookahead]
-        numbers = self._own_slices(source, assignment)
+        numbers, has_work = self._own_slices(source, assignment), False
         while True:
             is_joined = len(numbers) > 1 and (joining.is_required or assignment.done > 0)
             if is_joined:
@@ -196,10 +203,15 @@ class Loader:
                 with self._in_script():  # The script's own generator may call the session.
                     loaded = source.load(span, part, assignment.parts, upcoming, carried)
                 if loaded:
+                    has_work = True
+                    if self._has_peers:
+                        transaction.exchange.samples = tuple(source.samples(with_skipped=not assigned.is_shared))
                     yield from self._parts(source, assigned, loaded, is_last=part == turns[-1])
                 if assigned.returned or self._source is not source:
                     break
             if assigned.updates or not (assigned.returned and len(turns) > 1) or self._source is not source:
+                if assignment.carries:
+                    self._idleness.note_batch(has_work)
                 return assigned
 
     def _own_slices(self, source: Source, assignment: Assignment) -> range:
@@ -223,6 +235,7 @@ class Loader:
             loaded, ended = source.read(span, assignment.offset + used, assignment.size)
         after = None if ended else used + (loaded.size if loaded else 0)
         assigned = AssignedBatch(assignment, span, ended or number == steps, used, after)
+        self._idleness.note_batch(has_work=True)
         if loaded:
             yield from self._parts(source, assigned, loaded, is_last=True)
         return assigned
@@ -236,6 +249,9 @@ class Loader:
             self._on_slice(loaded.batch, isinstance(source, FileSource))
         whole = self._to_device(loaded.batch)
         parts = filled_parts(loaded.size, transaction.accumulate)
+        if parts > 1 and not self._cutter.may_cut(whole, loaded.size):
+            parts = 1
+        time_axis = transaction.executor.time_axis
         phases.enter("compute")
         for number in range(parts):
             start, stop = (0, loaded.size) if parts == 1 else bounds(loaded.size, number, parts)
@@ -246,7 +262,8 @@ class Loader:
                 for tensor in batch.tensors(some):
                     self._skipped.pop(id(tensor), None)
             transaction.executor.replica.expect(some)
-            yield some
+            with time_axis.after_cutting(some) if time_axis.is_due and (loaded.is_cut or parts > 1) else _UNWATCHED:
+                yield some
             if self._source is not source:
                 return
             if not part.calls:

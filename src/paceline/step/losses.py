@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.data import batch
+from paceline.data.layout import terms_of
 from paceline.errors import PacelineWarning, UsageError
 
 LossFunction = Callable[[Any, Any], Any]
@@ -48,7 +49,7 @@ def weighted_loss(
             "The model's loss is a mean over the labels that are not -100, but slices would be weighted by their "
             f"examples. Pass the labels as targets too, and a `loss` that gives the weight:\n{_BY_TOKENS}"
         )
-    return scalar(result), size
+    return scalar(result), terms_of(inputs, targets, outputs, size)
 
 
 def has_own_loss(outputs: Any) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline.data import batch
+from paceline.data.layout import size_of
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.gradient import Gradient
 from paceline.step.result import Step
@@ -29,7 +30,7 @@ class Trainer:
         transaction = self._transaction
         if not (self._is_on_device(inputs) and self._is_on_device(targets)):
             inputs, targets = self.to_device((inputs, targets))
-        size = batch.count(inputs, targets)
+        size = size_of(inputs, targets, transaction.part.size if transaction.part else None)
         while True:
             if left_out := transaction.begin(size):
                 return left_out

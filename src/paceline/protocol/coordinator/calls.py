@@ -1,11 +1,14 @@
-"""Decides which of the journal's calls a script's `batches` call is, or that it reads new data and so comes last.
+"""Holds workers to the same data: in which of the journal's calls they read it, and each ready batch.
 
-The first worker to ask decides for the job, so that all workers, and one that is restarted, come to the same call.
+A call on new data comes after all others. The first worker to ask decides that for the job, so that all workers, and
+one that is restarted, come to the same call.
 """
 
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.journal import Call, Finding, same_data
+
+_REMEMBERED_BATCHES = 64
 
 
 def on_resume(run: Run, request: m.Resume) -> m.ResumeAt:
@@ -20,6 +23,28 @@ def on_resume(run: Run, request: m.Resume) -> m.ResumeAt:
         if before == len(calls) - 1 and finding == "known" and not calls[-1].marks:
             calls[-1].marks = request.marks  # So that the launch after this one can tell.
     return m.ResumeAt(before, finding)
+
+
+def compare_batches(run: Run, worker: str, ready: m.Ready) -> bool:
+    """Fails the session, and gives False, if another worker has read another batch at the same position."""
+    seen, index = run.data.batches, run.workers.members[worker].index
+    for sample in ready.samples[:_REMEMBERED_BATCHES]:
+        key = f"{ready.point.call} {sample.epoch} {sample.position}"
+        other, digest = seen.setdefault(key, (index, sample.digest))
+        if other == index:  # It has read the epoch again, and warns by itself.
+            seen[key] = (index, sample.digest)
+        elif digest != sample.digest:
+            run.fail(
+                "MismatchError",
+                f"Ready batch {sample.position} of epoch {sample.epoch} differs between worker {other} and worker "
+                f"{index}, so some examples would be seen twice and others never. Give every worker the same batches: "
+                "shuffle and augment with the global generators of random, NumPy or PyTorch, which Paceline seeds; in "
+                "tf.data, give shuffle() a seed and reshuffle_each_iteration=False.",
+            )
+            return False
+        if len(seen) > _REMEMBERED_BATCHES:
+            del seen[next(iter(seen))]
+    return True
 
 
 def _after_the_latest(calls: list[Call], request: m.Resume) -> int:

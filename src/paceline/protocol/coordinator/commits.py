@@ -8,7 +8,7 @@ from operator import or_
 from msgspec import structs
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import balance, epoch_loops, further_updates, leases, speculation
+from paceline.protocol.coordinator import balance, calls, epoch_loops, further_updates, leases, speculation
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import Round
@@ -29,6 +29,8 @@ def on_ready(run: Run, servers: Servers, worker: str, ready: m.Ready) -> None:
     run.workers.ready[worker] = ready
     run.workers.running.pop(worker, None)
     run.data.size_matters |= ready.size_matters
+    if ready.samples and not calls.compare_batches(run, worker, ready):
+        return
     speculation.on_ready(run, ready)
     _screen(run, servers, worker)
 

@@ -159,6 +159,8 @@ class DataState(Struct):
     """Some step has said so."""
     used: UsedBatch | None = None
     has_further_updates: bool = False
+    batches: dict[str, tuple[int, int]] = {}
+    """For the latest ready batches: the index of the first worker that read each, and its hash."""
     calls_before: dict[int, int] = {}
     """For the `batches` call that scripts make after the one of this number: how many come before it in the journal."""
 
