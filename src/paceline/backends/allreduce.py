@@ -9,9 +9,12 @@ from msgspec import structs
 from paceline.backends.base import Backend, Context, ModelState
 from paceline.collective.group import Collective, CollectiveFailed
 from paceline.collective.reducer import DENSE, GATHERED, Reducer, Tensors, Total
+from paceline.data.randomness import derive_seed
+from paceline.errors import MismatchError
 from paceline.protocol.step import FAILED, Decision, Group, Ready, Reduce, Vote
 from paceline.tensors import rules
 from paceline.tensors.compression import Compressor
+from paceline.tensors.modes import own_generator
 from paceline.tensors.replica import decode_rates
 
 _log = logging.getLogger("paceline")
@@ -26,6 +29,11 @@ class AllReduceBackend(Backend):
         self._reducer: Reducer | None = None
         self._last_order: Reduce | None = None
         """A speculative all-reduce repeats it."""
+        self._version = self.replica.inventory.version
+        self._digest = b""
+        """Of the parameters, once the script has changed them."""
+        self._has_writes = False
+        """`_last_order` has workers exchange their writes."""
         self._cause = ""
         """Why the latest ordered sum failed, if it did."""
         # Of the update that is being decided:
@@ -37,6 +45,7 @@ class AllReduceBackend(Backend):
         self._sat_out = False
 
     def overlap(self, optimizers: tuple[int, ...], weight: float) -> AbstractContextManager[None]:
+        self._follow_parameters()
         if self._reducer and (order := self._expected_order(optimizers, weight)):
             return self._reducer.overlapping(order, self._may_succeed(order))
         return nullcontext()
@@ -44,24 +53,36 @@ class AllReduceBackend(Backend):
     def stage(self, ready: Ready) -> Ready:
         if self._offered and self._offered.gradient == ready.gradient:
             return self._offered
+        self._follow_parameters()
         self._gradients = self.replica.gradients(ready.optimizers) if ready.weight else {}
         self._optimizers = ready.optimizers
         self._sat_out = False
         self._total = None
         if self.context.cluster.coordinator is None:
-            self._total = Total(rules.squared_norm(self._gradients.values()), self._gradients)
+            self._total = self._own_total()
             return structs.replace(ready, alone=True, squares=self._total.squares)
         self._buffers = self.replica.buffers.changed() if ready.weight else {}
         flags = bytearray(len(self.replica.inventory.entries) + len(self.replica.inventory.tables))
         for index, tensor in (self._gradients | self._buffers).items():
             flags[index] = GATHERED if tensor.is_sparse or index in self._buffers else DENSE
-        self._offered = self._with_traffic(ready, present=bytes(flags))
+        flags.append(bool(self.replica.writes.pending))
+        self._offered = self._with_traffic(ready, present=bytes(flags) + self._digest)
         return self._speculate(self._offered)
 
     def sit_out(self) -> None:
+        self.replica.check_model()
+        self._follow_parameters()
         self.replica.clear_gradients()
 
     def reduce(self, order: Reduce) -> Vote:
+        count = len(self.replica.inventory.entries) + len(self.replica.inventory.tables)
+        if len(order.present) <= count or order.present[count + 1 :] != self._digest:
+            raise MismatchError(
+                "The script has changed the model's parameters on some workers and not on others. Make the same change "
+                "on all, between `batches` calls."
+            )
+        self._has_writes = bool(order.present[count])
+        order = structs.replace(order, present=order.present[:count])
         self._total = None
         self._optimizers = order.optimizers
         self._sat_out = not order.share
@@ -69,12 +90,10 @@ class AllReduceBackend(Backend):
             self._compressor.settle(applied=False)  # Of an earlier try.
         try:
             if order.group.size == 1:
-                self._total = Total(rules.squared_norm(self._gradients.values()), self._gradients)
+                self._total = self._own_total()
             else:
                 job = self.context.job
-                self._total = self._join(order.group).sum(
-                    order, self._gradients, self._buffers, lambda: job.wait_status().round == order.round
-                )
+                self._total = self._sum(self._join(order.group), order, lambda: job.wait_status().round == order.round)
                 self._last_order = order
             self._cause = ""
         except CollectiveFailed as failure:
@@ -91,7 +110,13 @@ class AllReduceBackend(Backend):
                 self._compressor.settle(applied=True)
             if decision.rates is not None:
                 self.replica.set_groups(decode_rates(decision.rates), add_missing=self._sat_out)
-            self.replica.apply(self._optimizers, self.transform(total.gradients(self._gradients, decision.scale)))
+            if total.writes:
+                self.replica.apply_writes(total.writes)
+            self.replica.writes.settle()
+            with self._same_draws() if self.replica.has_other_optimizers else nullcontext():
+                self.replica.apply(self._optimizers, self.transform(total.gradients(self._gradients, decision.scale)))
+            if self._sat_out:  # They would look like gradients of the script's own.
+                self.replica.clear_gradients()
             if total.buffers:
                 self.replica.merge_buffers(total.buffers)
             self.replica.buffers.remember()
@@ -113,6 +138,30 @@ class AllReduceBackend(Backend):
             self._reducer.close()
         self._reducer = self._last_order = None
 
+    def _own_total(self) -> Total:
+        return Total(rules.squared_norm(self._gradients.values()), self._gradients, writes=self.replica.writes.pending)
+
+    def _sum(self, reducer: Reducer, order: Reduce, is_wanted: Callable[[], bool]) -> Total:
+        total = reducer.sum(order, self._gradients, self._buffers, is_wanted)
+        if self._has_writes:
+            total.writes = reducer.gather_writes(self.replica.writes.pending, is_wanted)
+        return total
+
+    def _same_draws(self) -> AbstractContextManager[None]:
+        """An optimizer that adds noise must add the same on every worker."""
+        view = self.context.job.view
+        if self.context.cluster.coordinator is None and not view.slices:
+            return nullcontext()
+        return own_generator(self.context.device, derive_seed("optimizer", view.torch_seed or 0, view.step))
+
+    def _follow_parameters(self) -> None:
+        inventory = self.replica.inventory
+        if inventory.version != self._version:
+            self._version, self._last_order = inventory.version, None
+            self._digest = bytes.fromhex(inventory.digest) * (inventory.digest != inventory.first_digest)
+            if self._reducer:
+                self._reducer.forget_parameters()
+
     def _expected_order(self, optimizers: tuple[int, ...], weight: float) -> Reduce | None:
         """The order that the coordinator will give if this step is like the last."""
         total, last = self.context.job.view.assumed_weight, self._last_order
@@ -131,7 +180,7 @@ class AllReduceBackend(Backend):
         try:
             if order is None:
                 raise CollectiveFailed("A sum was begun for a step that was given up.")
-            total = self._total = reducer.sum(order, self._gradients, self._buffers, self._may_succeed(order))
+            total = self._total = self._sum(reducer, order, self._may_succeed(order))
         except CollectiveFailed as failure:
             _log.debug("A speculative all-reduce failed: %s", failure)
             self.close()

@@ -15,7 +15,7 @@ from paceline.hybrid.runner import Runner
 from paceline.hybrid.sharded_state import ShardedState
 from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Vote
 from paceline.tensors import rules
-from paceline.tensors.inventory import own_name
+from paceline.tensors.naming import own_name
 from paceline.tensors.replica import SharedState, decode_rates
 
 

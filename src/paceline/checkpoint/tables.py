@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from paceline.checkpoint.checksum import check, verified
 from paceline.storage.folder import Folder
 from paceline.storage.manifest import File
-from paceline.tensors.inventory import own_name
+from paceline.tensors.naming import own_name
 from paceline.tensors.tables.rows import RowBlock, Rows, Spec
 from paceline.tensors.tables.table import Table
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+import xxhash
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -14,11 +15,12 @@ from paceline.collective.group import Collective, CollectiveFailed
 from paceline.collective.operations import cost_of_sum
 from paceline.collective.ring import Ring, RingSum
 from paceline.protocol.step import Reduce
-from paceline.tensors import rules, tree
+from paceline.tensors import merging, rules, tree
 from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
 from paceline.tensors.inventory import Inventory
 
 DENSE, GATHERED = 1, 2
+"""How a tensor is summed, as flags in `Reduce.present`."""
 Tensors = dict[int, Tensor]
 
 
@@ -31,6 +33,7 @@ class Total:
     """The gradients that need no dense sum: the sparse ones, or all of a worker that is alone."""
     dense: BucketSum | RingSum | None = None
     buffers: dict[int, list[rules.BufferTerm]] = field(default_factory=dict)
+    writes: merging.Writes = field(default_factory=dict)
 
     def gradients(self, offered: Tensors, scale: float) -> Tensors:
         """The summed gradients times `scale`. They may reuse the memory of the worker's `offered` ones."""
@@ -111,10 +114,25 @@ class Reducer:
         self._counted = collective.sent
         return total
 
-    def close(self) -> None:
-        """Removes the gradient hooks and closes the group."""
+    def gather_writes(self, own: merging.Writes, is_wanted: Callable[[], bool]) -> merging.Writes:
+        """All workers' writes. Those that follow from the weights alone are the same on all, and need not travel."""
+        plain = {name: [tuple(write) for write in writes] for name, writes in own.items()}
+        values = tree.dumps({name: [write[:2] for write in writes] for name, writes in plain.items()})
+        is_whole = all(len(writes) == 1 for writes in plain.values())  # Of several, the weights matter.
+        digests = self.collective.gather(xxhash.xxh3_128_digest(values) * is_whole, is_wanted)
+        if all(digest and digest == digests[0] for digest in digests):
+            return own
+        return merging.joined(map(tree.loads, self.collective.gather(tree.dumps(plain), is_wanted)))
+
+    def forget_parameters(self) -> None:
+        """Removes the gradient hooks and the layouts, since the inventory has been numbered anew."""
         for hook in self._hooks.values():
             hook.remove()
+        self._hooks, self._sums = {}, {}
+
+    def close(self) -> None:
+        """Removes the gradient hooks and closes the group."""
+        self.forget_parameters()
         if self._ring:
             self._ring.close()
         self.collective.close()

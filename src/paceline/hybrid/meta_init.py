@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from paceline.data.randomness import derive_seed
 from paceline.errors import UsageError
 from paceline.hybrid.modules import parents
-from paceline.tensors.inventory import own_name
+from paceline.tensors.naming import own_name
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, value: float = torch.nan) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from paceline.errors import UsageError
-from paceline.tensors.inventory import own_name
+from paceline.tensors.naming import own_name
 
 Named = dict[str, nn.Module]
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)

@@ -16,7 +16,7 @@ from paceline.data.nesting import map_leaves
 from paceline.hybrid.layout import Box
 from paceline.hybrid.world import World
 from paceline.storage.folder import attempt
-from paceline.tensors.inventory import Entry
+from paceline.tensors.entry import Entry
 from paceline.tensors.replica import SharedState
 
 Boxes = dict[int, Box]

@@ -1,11 +1,14 @@
 """A worker's end of the servers: stage, pull, install and read, over all shards at once."""
 
+import math
 import os
 from collections.abc import Callable, Container, Iterator
 from functools import partial
 from itertools import count
+from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from paceline.protocol.messages import Ok, ShardMap
@@ -15,9 +18,10 @@ from paceline.server.connection import ShardConnection
 from paceline.server.rows import Source
 from paceline.server.staging import Staging
 from paceline.settings import Settings
-from paceline.tensors import codec, optimizers, placement, rules, tree
+from paceline.tensors import codec, merging, optimizers, placement, rules, tree
 from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
-from paceline.tensors.inventory import Entry
+from paceline.tensors.entry import Entry
+from paceline.tensors.own_state import OWN
 from paceline.tensors.replica import Replica, SharedState
 from paceline.tensors.tables.rows import DenseRows, RowBlock, Rows, shard_of
 from paceline.tensors.tables.table import Table
@@ -54,6 +58,7 @@ class ShardClient:
         self._settings = settings
         self._shards = shards
         self._have = [[-1] * len(pieces) for pieces in shards]
+        self._have_named = -1
         self._connections: dict[_Key, ShardConnection] = {}
         self._staging: dict[_Key, Staging] = {}
         self._table_entries = [
@@ -78,23 +83,24 @@ class ShardClient:
         for pieces, have in zip(self._shards, self._have, strict=True):
             have[:] = [-1 if piece.index in indices else had for piece, had in zip(pieces, have, strict=True)]
 
-    def stage(self, number: int, tensors: dict[int, Tensor]) -> int:
-        """Leaves gradients and changed buffers on every server that has their shard. Gives the map's version."""
+    def stage(self, number: int, tensors: dict[int, Tensor], writes: merging.Writes) -> int:
+        """Leaves gradients, changed buffers and writes on every server with their shard. Gives the map's version."""
         shard_map = self.shard_map
         sent = []
         stagings = [self._staging_of(shard, shard_map) for shard in range(len(self._shards))]
         for shard, staging in enumerate(stagings):
             stage, dense, packed, uncompressed = self._pack(shard, staging, number, tensors)
+            if written := self._writes_of(shard, writes) if writes else b"":
+                stage.writes = len(written)
+                packed += codec.byte_chunks(written)
             for server in (*shard_map.holders[shard], *shard_map.filling[shard]):
                 shared = staging.shared and server == shard_map.holders[shard][0]
                 self._traffic.add(sum(chunk.nbytes for chunk in dense + packed), uncompressed)
-                if shared and not stage.packed:
+                if shared and not packed:
                     staging.post(stage)
                     continue
                 key, connection = self._connect(shard, server, shard_map)
-                connection.send(
-                    s.StageGradient(number, stage.dense, stage.packed, shared), packed if shared else dense + packed
-                )
+                connection.send(structs.replace(stage, shared=shared), packed if shared else dense + packed)
                 sent.append((key, connection))
         for key, connection in sent:
             self._wait(key, connection)  # One that died meanwhile no longer needs it.
@@ -113,7 +119,7 @@ class ShardClient:
                 if skip:
                     have = [s.SKIP if skip(p.index) else had for p, had in zip(self._shards[shard], have, strict=True)]
                 key, connection = self._connect(shard, shard_map.holders[shard][0], shard_map)
-                connection.send(s.Pull(have, staging.shared, compressed), index=index)
+                connection.send(s.Pull(have, staging.shared, compressed, self._have_named), index=index)
                 asked.append((key, connection, staging))
             for key, connection, staging in asked:
                 if isinstance(pulled := self._wait(key, connection), s.Pulled):
@@ -131,18 +137,17 @@ class ShardClient:
         shard_map = self.shard_map
         sent = []
         tables = [_rows_of(table, state.weights.get(table.name, table.rows)) for table in inventory.tables]
+        given = [state.weights.get(entry.name) for entry in entries]
+        whole: list[Any] = [  # A buffer that is late or gone keeps its place.
+            value if entry.fits(value) else torch.zeros(entry.shape, dtype=entry.torch_dtype)
+            for entry, value in zip(entries, given, strict=True)
+        ]
         recipes = [optimizers.recipe_of(optimizer) for optimizer in self._replica.optimizers]
         for shard, pieces in enumerate(self._shards):
-            values = [piece.of(state.weights[piece.entry.name]) for piece in pieces]
-            states = [
-                {
-                    at: p.of_state(of[p.entry.name], entries[p.index])
-                    for at, p in enumerate(pieces)
-                    if p.entry.name in of
-                }
-                for of in state.optimizers
-            ]
-            packed, frames = codec.pack(tree.detach((values, states)))
+            values = [piece.of(whole[piece.index]) for piece in pieces]
+            states = [_state_of_pieces(of, pieces, entries) for of in state.optimizers]
+            named = (inventory.late_among(state.weights), inventory.unsaved()) if shard == 0 else ({}, {})
+            packed, frames = codec.pack(tree.detach((values, states, *named)))
             layout = s.ShardLayout(pieces, recipes, by_row, self._table_entries)
             install = s.Install(layout, packed, self._replica.rates(), [(rows.spec, rows.steps, 0) for rows in tables])
             for server in shard_map.holders[shard]:
@@ -242,6 +247,18 @@ class ShardClient:
             torch.cuda.synchronize()
         return stage, dense, packed, uncompressed if self.compressor else None
 
+    def _writes_of(self, shard: int, writes: merging.Writes) -> bytes:
+        """Empty if the shard has none of the tensors. The first one keeps the late buffers."""
+        inventory = self._replica.inventory
+        own: dict[int | str, list[merging.Write]] = {
+            name: some for name, some in writes.items() if shard == 0 and name not in inventory.names
+        }
+        for position, piece in enumerate(self._shards[shard]):
+            name, row_size = inventory.entries[piece.index].name, math.prod(piece.entry.shape[1:])
+            if name in writes and name in inventory.names:
+                own[position] = [merging.of_rows(write, piece.rows, row_size) for write in writes[name]]
+        return tree.dumps({key: list(map(tuple, some)) for key, some in own.items()}) if own else b""
+
     def _pieces_of(self, shard: int, tensors: dict[int, Tensor]) -> Iterator[tuple[int, Tensor, bool]]:
         """With its position, and whether it is a buffer. Every shard hears of a table's step, rows or none."""
         pieces = self._shards[shard]
@@ -267,7 +284,7 @@ class ShardClient:
                     connection.channel.receive_into(staging.chunks[position])
                 target.copy_(staging.tensors[position], non_blocking=True)
             self._have[shard][position] = pulled.index
-        frames = iter(connection.channel.receive_rest() if pulled.packed else ())
+        frames = iter(connection.channel.receive_rest() if pulled.packed or pulled.named else ())
         for position, length in pulled.packed:
             piece = self._shards[shard][position]
             target = piece.of(self._replica.inventory.tensor(piece.index).data)
@@ -277,6 +294,14 @@ class ShardClient:
             else:
                 target.copy_(value)
             self._have[shard][position] = pulled.index
+        if shard == 0:
+            late, unsaved = tree.loads(codec.take_bytes(frames, pulled.named)) if pulled.named else ({}, {})
+            for name, value in late.items():
+                self._replica.inventory.set_late(name, value)
+            if pulled.named:
+                self._replica.inventory.adopt_unsaved(unsaved)
+                self._replica.writes.note_common(late)
+            self._have_named = pulled.index
 
     def _staging_of(self, shard: int, shard_map: ShardMap) -> Staging:
         """Shared with the shard's first holder if that is on this host. Untouched pages cost nothing."""
@@ -330,6 +355,13 @@ class ShardClient:
 
 def _rows_of(table: Table, given: Rows | Tensor) -> Rows:
     return DenseRows(table.spec, given) if isinstance(given, Tensor) else given
+
+
+def _state_of_pieces(state: dict[Any, Any], pieces: list[placement.TensorPart], entries: list[Entry]) -> dict[int, Any]:
+    """An optimizer's state by position in a shard, from that by name."""
+    wholes = [(at, piece, entries[piece.index]) for at, piece in enumerate(pieces)]
+    own = {s.OWN_STATE: state[OWN]} if OWN in state else {}
+    return own | {at: piece.of_state(state[whole.name], whole) for at, piece, whole in wholes if whole.name in state}
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from paceline.protocol.messages import Message, Ok, Refused
 from paceline.storage.manifest import File
 from paceline.tensors.codec import Packed
-from paceline.tensors.inventory import Entry
+from paceline.tensors.entry import Entry
 from paceline.tensors.optimizers import OptimizerSpec
 from paceline.tensors.placement import TensorPart
 from paceline.tensors.tables.rows import Spec
@@ -13,6 +13,8 @@ from paceline.transport.shared_memory import Handle
 
 SKIP = 2**62
 """In `Pull.have`: newer than anything, so the piece is not sent."""
+OWN_STATE = -1
+"""In place of a position: what an optimizer keeps outside its `state`."""
 
 
 class ShardLayout(Struct, array_like=True):
@@ -30,7 +32,7 @@ class Install(Message):
 
     layout: ShardLayout
     state: Packed
-    """The pieces' values; and for each optimizer, its state by position among the pieces."""
+    """The pieces' values; each optimizer's state by position; and on the first shard, late and unsaved buffers."""
     rates: bytes
     tables: list[tuple[Spec, int, int]]
     """With its steps, and how many rows this shard has. Those travel apart."""
@@ -94,6 +96,8 @@ class StageGradient(Message):
     packed: list[tuple[int, int]]
     """The position and length of each that is sparse or compressed. These always come as chunks."""
     shared: bool
+    writes: int = 0
+    """The length of what the passes have written, which follows those: by position, or for a late buffer by name."""
 
 
 class Pull(Message):
@@ -103,6 +107,8 @@ class Pull(Message):
     """For each piece, the log index at which the worker got it."""
     shared: bool
     compressed: bool = False
+    have_named: int = -1
+    """As `have`, for the buffers that go by name."""
 
 
 class Read(Message):
@@ -122,6 +128,8 @@ class Pulled(Message):
     """Of the sum that this worker's latest gradient went into, if there were several."""
     packed: list[tuple[int, int]]
     """As in StageGradient: pieces that are compressed, or of which only some rows have changed."""
+    named: int = 0
+    """The length of the late buffers that have changed, which follow those. A first pull has the unsaved ones too."""
 
 
 class Gone(Message):

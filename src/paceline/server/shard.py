@@ -1,5 +1,6 @@
 """One shard of the model with its optimizers. It applies the log's records, and does no I/O."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +11,9 @@ from torch import Tensor, optim
 
 from paceline.errors import DataError
 from paceline.protocol.messages import Commit, CommitPart
-from paceline.server.messages import Install, ShardLayout, StageGradient
-from paceline.tensors import codec, compression, optimizers, rules, tree
+from paceline.server.messages import OWN_STATE, Install, ShardLayout, StageGradient
+from paceline.tensors import codec, compression, merging, optimizers, rules, tree
+from paceline.tensors.own_state import OwnState
 from paceline.tensors.replica import decode_rates
 from paceline.tensors.spare import Spare
 from paceline.tensors.tables.store import RowStore
@@ -36,7 +38,9 @@ class Shard:
         self._all_entries = self.entries + self.layout.tables
         self._table_rules: dict[int, tuple[type[optim.Optimizer], dict[str, Any]]] = {}
         self.values: list[Tensor]
-        self.values, states = codec.unpack(install.state, frames)
+        self.late: dict[str, Tensor]
+        self.values, states, self.late, self._unsaved = codec.unpack(install.state, frames)
+        self._late_changed = dict.fromkeys(self.late, index)
         self.changed = [index] * len(self.values)
         """For each piece, the log index of its latest change."""
         self._row_changes: dict[int, tuple[int, Tensor]] = {}
@@ -46,6 +50,7 @@ class Shard:
         self._kinds = [optimizers.find(recipe) for recipe in self.layout.recipes]
         self._states: list[dict[int, dict[str, Any]]] = states
         self._optimizers: list[optim.Optimizer | None] = [None] * len(self._kinds)
+        self._own_states: list[OwnState | None] = [None] * len(self._kinds)
         self._scopes: list[list[list[int]]] = [[] for _ in self._kinds]
         self._rates = b""
         self._spare = Spare()
@@ -67,7 +72,8 @@ class Shard:
     def export(self, with_optimizers: bool) -> tuple[Install, list[memoryview]]:
         """A copy, which later commits leave alone."""
         states = [self._state_of(number) for number in range(len(self._kinds))] if with_optimizers else []
-        packed, frames = codec.pack(tree.detach((self.values, states), self._spare if with_optimizers else None))
+        whole = (self.values, states, self.late, self._unsaved)
+        packed, frames = codec.pack(tree.detach(whole, self._spare if with_optimizers else None))
         tables = [(table.spec, table.steps, table.touched) for table in self.tables]
         return Install(self.layout, packed, self._rates, tables), frames
 
@@ -100,6 +106,8 @@ class Shard:
                 table.update(
                     rows if record.scale == 1 else (rows * record.scale).coalesce(), *self._table_rules[number]
                 )
+        if any(each.stage.writes for each in staged):
+            self._write(merging.joined(map(_writes_in, staged)), index)
         for position, gradient in gradients.items():
             self._note_change(position, gradient, index)
             if self.entries[position].kind == "parameter":
@@ -107,10 +115,10 @@ class Shard:
             else:
                 self.values[position].copy_(gradient)
         for number in record.optimizers:
-            if optimizer := self._optimizers[number]:
+            if (optimizer := self._optimizers[number]) and (own := self._own_states[number]):
                 if not optimizers.is_elementwise(optimizer):
                     self._detach_gradients(number, index)
-                optimizer.step()
+                own.step()
         for position in gradients:
             self.values[position].grad = None
 
@@ -123,8 +131,24 @@ class Shard:
         value = self.values[position]
         return rules.sparse(rows, value[rows[0]], value.shape) if rows.shape[1] < 0.75 * len(value) else None
 
+    def named_since(self, index: int) -> bytes:
+        """For a worker that has pulled as of `index`: the late buffers and the unsaved ones that it lacks, if any."""
+        late = {name: self.late[name] for name, changed in self._late_changed.items() if changed > index}
+        unsaved = self._unsaved if index < 0 else {}
+        return tree.dumps((late, unsaved)) if late or unsaved else b""
+
+    def _write(self, writes: dict[Any, list[merging.Write]], index: int) -> None:
+        for key, some in writes.items():
+            if isinstance(key, str):
+                self.late[key], self._late_changed[key] = merging.merged_whole(some), index
+            else:
+                exact = [w if w.is_exact else merging.difference(self.values[key], w.values, w.weight) for w in some]
+                merging.merge_into(self.values[key], list(filter(None, exact)) or some)
+                self._row_changes.pop(key, None)
+                self.changed[key] = index
+
     def _note_change(self, position: int, gradient: Tensor, index: int) -> None:
-        if gradient.is_sparse and position in self._moved_by_rows:
+        if gradient.is_sparse and position in self._moved_by_rows and self.changed[position] != index:
             if position not in self._row_changes:
                 self._row_changes[position] = (self.changed[position], torch.zeros(len(gradient), dtype=torch.int64))
             self._row_changes[position][1][gradient.indices()[0]] = index
@@ -194,9 +218,10 @@ class Shard:
     def _state_of(self, number: int) -> dict[int, dict[str, Any]]:
         optimizer = self._optimizers[number]
         live = optimizer.state if optimizer else {}
-        return self._states[number] | {
-            position: live[value] for position, value in enumerate(self.values) if value in live
-        }
+        states = {position: live[value] for position, value in enumerate(self.values) if value in live}
+        if (own := self._own_states[number]) and (saved := own.save()):
+            states[OWN_STATE] = saved
+        return self._states[number] | states
 
     def _set_rates(self, rates: bytes) -> None:
         """Builds an optimizer anew, with its state, when its groups have gained parameters of this shard."""
@@ -210,16 +235,16 @@ class Shard:
                 self._table_rules |= dict.fromkeys(group.pop("tables", ()), (self._kinds[number], group.copy()))
                 if optimizers.moves_only_given_rows(self._kinds[number], group):
                     self._moved_by_rows.update(scope)
-            groups = [group for group, scope in zip(groups, scopes, strict=True) if scope]
-            scopes = [scope for scope in scopes if scope]
-            optimizer = self._optimizers[number]
-            if optimizer and scopes == self._scopes[number]:
-                for own, group in zip(optimizer.param_groups, groups, strict=True):
-                    own.update(optimizers.for_cpu(group))
+            used = [at for at, scope in enumerate(scopes) if scope]
+            groups, scopes = [groups[at] for at in used], [scopes[at] for at in used]
+            optimizer, own = self._optimizers[number], self._own_states[number]
+            if optimizer and own and scopes == self._scopes[number]:
+                for at, present, group in zip(used, optimizer.param_groups, groups, strict=True):
+                    present.update(own.scripts_options(at, optimizers.for_cpu(group)))
                 continue
             self._states[number] = self._state_of(number)
             self._scopes[number] = scopes
-            self._optimizers[number] = None
+            self._optimizers[number] = self._own_states[number] = None
             if scopes:
                 for group, scope in zip(groups, scopes, strict=True):
                     group["params"] = [self.values[position] for position in scope]
@@ -227,3 +252,12 @@ class Shard:
                 for position in self._states[number].keys() & {position for scope in scopes for position in scope}:
                     optimizer.state[self.values[position]] = self._states[number].pop(position)
                 self._optimizers[number] = optimizer
+                own = self._own_states[number] = OwnState(optimizer, used)
+                own.load(self._states[number].get(OWN_STATE, {}))
+
+
+def _writes_in(staged: Staged) -> Any:
+    """They are its last frames."""
+    if not (length := staged.stage.writes):
+        return {}
+    return tree.loads(codec.take_bytes(iter(staged.frames[-math.ceil(length / codec.CHUNK) :]), length))

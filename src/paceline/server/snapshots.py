@@ -8,16 +8,22 @@ from torch import Tensor
 
 from paceline.server import messages as s
 from paceline.server.rows import ServerRows, Source
-from paceline.tensors import codec, placement
+from paceline.tensors import codec, own_state, placement
 from paceline.tensors.replica import SharedState
 
 
 def read_snapshot(
-    sources: list[Source], rows: list[Source] | None, reader: str, index: int, on_coordinator: Callable[[str], str]
-) -> SharedState | None:
-    """None if a server was lost meanwhile. Tables stay on the servers, to be read through `rows`."""
+    sources: list[Source], rows: list[Source] | None, reader: str, index: int, on_coordinator: Callable[[str], str],
+    names: list[str],
+) -> SharedState | None:  # fmt: skip
+    """None if a server was lost meanwhile. Tables stay on the servers, to be read through `rows`.
+
+    `names` are the tensors' present ones, by index.
+    """
     values: dict[str, list[tuple[placement.TensorPart, Tensor]]] = {}
     states: dict[int, dict[str, list[tuple[placement.TensorPart, Any]]]] = {}
+    own_states: dict[int, list[dict[str, Any]]] = {}
+    late: dict[str, Tensor] = {}
     shards: list[s.Install] = []
     with ExitStack() as stack:
         connections = [stack.enter_context(closing(connect())) for connect, _ in sources]
@@ -27,22 +33,29 @@ def read_snapshot(
             if not isinstance(shard := connection.wait(is_there), s.Install):
                 return None
             shards.append(shard)
-            tensors, by_optimizer = codec.unpack(shard.state, connection.channel.receive_rest())
+            tensors, by_optimizer, its_late, _ = codec.unpack(shard.state, connection.channel.receive_rest())
+            late |= its_late
             connection.send(s.Release())
             connection.wait(is_there)
             for piece, tensor in zip(shard.layout.pieces, tensors, strict=True):
-                values.setdefault(piece.entry.name, []).append((piece, tensor))
+                values.setdefault(names[piece.index], []).append((piece, tensor))
             for number, state in enumerate(by_optimizer):
                 by_name = states.setdefault(number, {})
+                if s.OWN_STATE in state:
+                    own_states.setdefault(number, []).append(state.pop(s.OWN_STATE))
                 for position, value in state.items():
                     piece = shard.layout.pieces[position]
-                    by_name.setdefault(piece.entry.name, []).append((piece, value))
-    weights: dict[str, Any] = {name: placement.join(parts) for name, parts in values.items()}
+                    by_name.setdefault(names[piece.index], []).append((piece, value))
+    weights: dict[str, Any] = {name: placement.join(parts) for name, parts in values.items()} | late
     for number, (spec, steps, _) in enumerate(shards[0].tables if rows else ()):
         which = s.Snapshotted(reader, index, number)
         touched = sum(shard.tables[number][2] for shard in shards)
         weights[shards[0].layout.tables[number].name] = ServerRows(
             spec, steps, touched, which, rows or [], on_coordinator
         )
-    optimizers = [{name: placement.join_state(parts) for name, parts in named.items()} for named in states.values()]
+    optimizers: list[dict[Any, Any]] = [
+        {name: placement.join_state(parts) for name, parts in named.items()} for named in states.values()
+    ]
+    for number, saved in own_states.items():
+        optimizers[number][own_state.OWN] = own_state.joined(saved)
     return SharedState(weights, optimizers)

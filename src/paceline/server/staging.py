@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.server.messages import StageGradient
 from paceline.tensors import codec
-from paceline.tensors.inventory import Entry
+from paceline.tensors.entry import Entry
 
 _decode = msgspec.msgpack.Decoder(StageGradient).decode
 

@@ -209,6 +209,9 @@ class ShardStore:
             data = compression.pack(shard.values[position] if rows is None else rows, "zstd" * pull.compressed)
             pulled.packed.append((position, len(data)))
             packed += codec.byte_chunks(data)
+        if named := shard.named_since(pull.have_named):
+            pulled.named = len(named)
+            packed += codec.byte_chunks(named)
         if not pull.shared:
             return pulled, [chunk for position in pulled.positions for chunk in shard.chunks[position]] + packed
         assert requester.memory is not None

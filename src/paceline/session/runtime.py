@@ -34,6 +34,7 @@ from paceline.step.epochs import EpochNumbers
 from paceline.step.executor import Executor
 from paceline.step.loader import Loader
 from paceline.step.local_transaction import LocalTransaction
+from paceline.step.padded_labels import takes_labels
 from paceline.step.seeding import Seeding
 from paceline.step.sharded_executor import ShardedExecutor
 from paceline.step.trainer import Trainer
@@ -43,6 +44,7 @@ from paceline.worker.checkpointer import Checkpointer
 from paceline.worker.driver import Host, run
 from paceline.worker.generators import ScriptGenerators
 from paceline.worker.replayed_weights import ReplayedWeights
+from paceline.worker.schedulers import Schedulers
 from paceline.worker.shutdown import Shutdown
 from paceline.worker.state_store import StateStore
 from paceline.worker.telemetry import Telemetry
@@ -76,9 +78,10 @@ class Runtime:
             is_whole=follows_edits and not (mode.servers or mode.is_local or mode.is_sharded),
         )
         generators = ScriptGenerators(prepared.device, framework.generators, prepared.cluster.num_workers == 1)
+        self._schedulers = Schedulers(listed(options.scheduler), prepared.replica)
         self._script = UserState(
             prepared.replica,
-            listed(options.scheduler),
+            self._schedulers,
             options.objects,
             self._hooks,
             mode.is_local,
@@ -105,7 +108,7 @@ class Runtime:
         self.trainer = Trainer(self.protocol, self.transaction)
         self.loader = Loader(
             self.protocol, self.transaction, options.seed, self.trainer.to_device, self.between_steps, self.gate.lent,
-            self._recorder.on_slice if self._recorder else None,
+            self._on_slice,
         )  # fmt: skip
         self.epoch_numbers = EpochNumbers(self.protocol, self.loader, self.transaction)
         self.inference = Inference(
@@ -127,6 +130,7 @@ class Runtime:
             with self.gate.entered():
                 self._attach_to_model()
                 run(self.protocol.open())
+                self._observe_passes()
                 if self._writer:
                     self._shutdown.install()
                     self._undo.callback(self._shutdown.remove)
@@ -249,6 +253,7 @@ class Runtime:
         undo.callback(self.protocol.saving.keep, None)
         undo.callback(replica.release)
         replica.guard()
+        undo.enter_context(self._schedulers.guard())
         if prepared.has_remote_tables:
             look, snapshot = self.protocol.look, self.protocol.saving.snapshot
             lookups = Lookups(self.model_state, lambda: run(look()), lambda: run(snapshot(with_optimizers=True))[0])
@@ -267,6 +272,21 @@ class Runtime:
             handles += devices.before_first_training_pass(model, self.trainer.before_first_pass)
         for handle in handles:
             undo.callback(handle.remove)
+
+    def _observe_passes(self) -> None:
+        """Once the session is open, since a checkpoint may bring a count of slices."""
+        prepared = self.setup
+        is_shared = prepared.cluster.coordinator is not None or self.protocol.view.slices > 1
+        if prepared.replica.optimizers and is_shared and not prepared.mode.is_sharded:
+            prepared.replica.track_writes()
+        if prepared.replica.writes.is_on or takes_labels(prepared.model):
+            for handle in devices.before_each_pass(prepared.model, self.trainer.before_pass):
+                self._undo.callback(handle.remove)
+
+    def _on_slice(self, data: Any, is_from_file: bool) -> None:
+        self.trainer.labels.see(data)
+        if self._recorder:
+            self._recorder.on_slice(data, is_from_file)
 
     def _gather(self) -> TrainingState:
         return run(self.protocol.saving.gather())()

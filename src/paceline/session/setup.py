@@ -137,6 +137,7 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setu
         max_slice=1.0 if mode.is_sharded else settings.max_slice or _USUAL_MAX_SLICE,
         always_resizes=settings.max_slice is not None,
     )
+    replica.inventory.follows = "nothing" if is_cut else "buffers" if mode.servers or mode.is_local else "everything"
     initial_state = InitialState(model, options.warm_start, options.checkpoint, maps=is_cut)
     return Setup(
         model, optimizers, options, cluster, process, chosen, strategy, mode, plan, directory, device, half, replica,

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
+from paceline.step.graphs import nodes_behind
+
 SumOverWorkers = Callable[[str, Tensor], Tensor]
 """Adds a vector to those that other workers give for the same key."""
 
@@ -45,18 +47,14 @@ def synchronize(model: nn.Module, all_reduce: SumOverWorkers, unit: Callable[[],
 
 def sums_behind(loss: Tensor) -> tuple[list[GradientEdge], list[Tensor]]:
     """The sums over workers in a loss's graph, and zeros for them: a backward pass for the others' losses alone."""
-    edges, zeros = [], []
-    pending: list[Any] = [loss.grad_fn] if _layers and loss.grad_fn else []
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if isinstance(getattr(node, "layer", None), _SyncedLayer):
-            edges.append(GradientEdge(node, 0))
-            zeros.append(node.zeros)
-        fresh = {child for child, _ in node.next_functions if child is not None} - seen
-        seen |= fresh
-        pending += fresh
-    return edges, zeros
+    nodes = nodes_behind(loss) if _layers else ()
+    sums = [node for node in nodes if isinstance(getattr(node, "layer", None), _SyncedLayer)]
+    return [GradientEdge(node, 0) for node in sums], [node.zeros for node in sums]
+
+
+def is_synchronized(model: nn.Module) -> bool:
+    """Whether some layer of it takes sums over workers."""
+    return any(module in _layers for module in model.modules())
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -78,7 +76,7 @@ def _after(module: Any, inputs: tuple[Tensor], output: Tensor | None) -> Tensor 
     axes, shape = [0, *range(2, x.dim())], [1, -1, *[1] * (x.dim() - 2)]
     variance, mean = (moment.double() for moment in torch.var_mean(x, axes, correction=0))
     own = x.numel() // x.shape[1]
-    sums = _SumOverWorkers.apply(torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * own, layer)
+    sums = _SumOverWorkers.apply(torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * own, layer, layer.name)
     count = sums[-1].detach()
     mean, squares = (sums[:-1] / count).chunk(2)
     variance = (squares - mean.square()).clamp_min(0)
@@ -97,14 +95,17 @@ def _after(module: Any, inputs: tuple[Tensor], output: Tensor | None) -> Tensor 
 
 
 class _SumOverWorkers(torch.autograd.Function):
-    """A sum over workers. Every worker's loss depends on it, so its gradient is their weighted sum."""
+    """A sum over workers. Every worker's loss depends on it, so its gradient is their weighted sum.
+
+    That sum is this function again, so derivatives of any order pass through it.
+    """
 
     @staticmethod
-    def forward(context: Any, values: Tensor, layer: _SyncedLayer) -> Tensor:
-        context.layer, context.zeros = layer, torch.zeros_like(values)
-        return layer.all_reduce(layer.name, values)
+    def forward(context: Any, values: Tensor, layer: _SyncedLayer, key: str) -> Tensor:
+        context.layer, context.key, context.zeros = layer, key, torch.zeros_like(values)
+        return layer.all_reduce(key, values)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        layer, unit = context.layer, context.layer.unit()
-        return layer.all_reduce(f"{layer.name} backward", gradient * unit) / unit, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        unit = context.layer.unit()
+        return _SumOverWorkers.apply(gradient * unit, context.layer, f"{context.key} backward") / unit, None, None

@@ -57,6 +57,8 @@ _casting: WeakKeyDictionary[nn.Module, tuple[str, torch.dtype, list[torch.autoca
 
 def autocast_forward(model: nn.Module, device: torch.device, half: torch.dtype) -> list[RemovableHandle]:
     """By hooks, since a loop that calls `update` runs the forward pass itself."""
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UsageError("A scripted model takes no hooks, which `precision` needs. Pass the plain or compiled model.")
     handles = []
     for module in _entry_points(model):
         _casting[module] = (device.type, half, [])
@@ -89,7 +91,24 @@ def _announce(module: nn.Module, inputs: object) -> None:
         due.pop()()
 
 
+_observed: WeakKeyDictionary[nn.Module, Callable[[dict[str, Any]], None]] = WeakKeyDictionary()
+
+
+def before_each_pass(model: nn.Module, callback: Callable[[dict[str, Any]], None]) -> list[RemovableHandle]:
+    """Calls `callback` with the keyword arguments of each call of the model."""
+    modules = list(_entry_points(model))
+    _observed.update(dict.fromkeys(modules, callback))
+    return [module.register_forward_pre_hook(_observe, with_kwargs=True) for module in modules]
+
+
+def _observe(module: nn.Module, inputs: object, keywords: dict[str, Any]) -> None:
+    if not torch.compiler.is_compiling() and (callback := _observed.get(module)):
+        callback(keywords)
+
+
 def _entry_points(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+        return
     if type(module).forward is not nn.Module.forward or "forward" in vars(module):
         yield module
     else:

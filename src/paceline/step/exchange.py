@@ -50,11 +50,11 @@ class Exchange:
         return self._run(self._protocol.commits.reduce(ready))
 
     def commit(self, decision: Decision) -> Decision:
-        """Applies the update, or if it does not count, takes back what its passes did to the buffers."""
+        """Applies the update, or if it does not count, takes back what its passes did to the model."""
         decision = self._run(self._protocol.commits.commit(decision))
         phases.enter("compute")
         if decision.reason:
-            self._replica.buffers.restore()
+            self._replica.undo_passes()
         for unread in self._scores.values():
             unread += decision.scores
         if decision.same_batches:
@@ -104,7 +104,7 @@ class Exchange:
         except BaseException as error:
             self._was_interrupted = not isinstance(error, Exception)
             self._executor.backend.abort()
-            self._replica.buffers.restore()
+            self._replica.undo_passes()
             raise
 
 

@@ -10,7 +10,8 @@ from paceline.backends.base import Backend
 from paceline.data import batch
 from paceline.data.layout import Cutter, find_obstacle
 from paceline.data.slicing import bounds, filled_parts
-from paceline.step import batch_norm, losses
+from paceline.errors import UsageError
+from paceline.step import batch_norm, graphs, losses
 from paceline.step.gradient import Gradient
 from paceline.step.metrics import Meter
 from paceline.step.time_axis import TimeAxis
@@ -22,6 +23,9 @@ _UNWATCHED = nullcontext()
 
 class Executor:
     """Leaves in `grad` the mean over whatever it is given for one update, and that mean's weight in a Gradient."""
+
+    sees_bare_gradients = True
+    """Between calls, all that changes in `grad` is the script's doing."""
 
     def __init__(
         self, model: nn.Module, backend: Backend, loss: losses.LossFunction | None, meter: Meter, micro_batches: int
@@ -65,27 +69,45 @@ class Executor:
             sums, zeros = batch_norm.sums_behind(loss)
             if sums:
                 gradient.unit = gradient.unit or max(gradient.examples, 1)
+                gradient.is_in_backward = True
                 torch.autograd.backward(sums, zeros, inputs=parameters)
+                gradient.is_in_backward = False
             return
         factor = gradient.count(loss.detach(), weight, terms)
         is_last &= gradient.is_last_call
         unit = gradient.unit / gradient.loss_scale
+        for parameter, bare in gradient.bare:  # A mean over the same examples, so each term brings its share.
+            _add_to_grad(parameter, bare * factor)
         with self.backend.overlap(gradient.optimizers, unit) if is_last else nullcontext():
-            (loss if factor == 1 else loss * factor).backward(inputs=parameters)
+            loss = loss if factor == 1 else loss * factor
+            gradient.is_in_backward = True
+            if parameters is None:
+                loss.backward()
+            else:
+                graphs.backward_for(loss, parameters, self.replica.inventory.parameters)
+            gradient.is_in_backward = False
 
     def put_aside(self, gradient: Gradient) -> None:
         """Between two calls that accumulate: takes `grad` out of the parameters."""
-        parameters = self.replica.inventory.parameters
-        gradient.kept = [parameter.grad for parameter in parameters]
-        for parameter in parameters:
+        gradient.kept = [(p, grad) for p in self.replica.inventory.parameters if (grad := p.grad) is not None]
+        for parameter, _ in gradient.kept:
             parameter.grad = None
 
     def take_back(self, gradient: Gradient) -> None:
-        """Undoes `put_aside`. As before an update's first call, any gradient of the script's own is dropped."""
-        if gradient.kept is not None:
-            for parameter, kept in zip(self.replica.inventory.parameters, gradient.kept, strict=True):
-                parameter.grad = kept
-            gradient.kept = None
+        """Undoes `put_aside`. A cut model's pieces may have got more meanwhile, from the peers' examples."""
+        for parameter, kept in gradient.kept:
+            parameter.grad = kept if parameter.grad is None else kept.add_(parameter.grad)
+        gradient.kept = []
+
+    def check_bare(self, name: str) -> None:
+        """Raises if a gradient of the script's own `loss.backward()`, as `name` has, cannot count."""
+        has_tables = bool(self.replica.inventory.tables)
+        if has_tables or batch_norm.is_synchronized(self.model):
+            raise UsageError(
+                f"{name} has a gradient from a bare `backward()`, which cannot count in a model with "
+                f"{'a table' if has_tables else 'SyncBatchNorm'}. Add the losses, and pass their sum to `update`. "
+                "To drop the gradient, call optimizer.zero_grad() first."
+            )
 
     def end_slice(self, gradient: Gradient | None) -> None:
         """Notes what one of several slices has done to the buffers, and undoes it."""
@@ -131,3 +153,8 @@ class Executor:
         is_due = self._steps <= 4 or (self._steps <= 1024 and self._steps.bit_count() == 1)
         if is_due and self._loss and size >= 3 and not self._warned and not find_obstacle((outputs, targets), size):
             self._warned = losses.warn_unless_additive(self._loss, outputs, targets, size, self.backend.context.device)
+
+
+def _add_to_grad(parameter: Tensor, term: Tensor) -> None:
+    held = parameter.grad
+    parameter.grad = term if held is None else term + held if held.is_sparse else held.add_(term)

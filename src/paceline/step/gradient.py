@@ -34,8 +34,11 @@ class Gradient:
     weight_of_slices: float = 0.0
     begins_slice: bool = False
     """The call in progress is the first on its slice."""
-    kept: list[Tensor | None] | None = None
-    """The parameters' `grad` between two calls, out of reach of the script's `zero_grad`."""
+    kept: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Parameters with their `grad` between two calls, out of reach of the script's `zero_grad`."""
+    bare: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Parameters with what the script's own `loss.backward()` gave them before the call in progress."""
+    is_in_backward: bool = False
     rates: bytes = b""
     """The optimizers', at the first of several slices."""
     size_matters: bool = False

@@ -78,8 +78,7 @@ class LocalTransaction(Transaction):
         ):
             reason = self._send() or reason
         step = Step(loss, outputs, self._membership.step, norm, not reason, reason, gradient.weight, gradient.tally)
-        self._fire("after_step", step)
-        return step
+        return self._after_update(step)
 
     def flush(self) -> None:
         super().flush()
@@ -124,7 +123,7 @@ class LocalTransaction(Transaction):
         if gradient.weight:
             self._own.rescale(applied)
         if not applied:
-            self.executor.replica.buffers.restore()
+            self._replica.undo_passes()
             if self._skipped >= MAX_SKIPPED_IN_A_ROW:
                 raise DataError(
                     f"{self._skipped} local steps in a row were skipped, as their loss or gradient was not finite "

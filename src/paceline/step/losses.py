@@ -11,6 +11,7 @@ from torch import Tensor
 from paceline.data import batch
 from paceline.data.layout import terms_of
 from paceline.errors import PacelineWarning, UsageError
+from paceline.tensors.modes import own_generator
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -94,7 +95,7 @@ def warn_unless_additive(loss: LossFunction, outputs: Any, targets: Any, size: i
         return float(mean), weight
 
     try:
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.no_grad(), own_generator(device):
             whole, again, parts = (
                 part(0, size)[0],
                 part(0, size)[0],

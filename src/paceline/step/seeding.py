@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.data.randomness import derive_seed, python_and_numpy_state, run_seeds, seed_python_and_numpy
 from paceline.protocol.worker.membership import Membership
+from paceline.tensors.modes import own_generator, seed_torch
 from paceline.worker.generators import FrameworkGenerators
 
 
@@ -36,7 +37,7 @@ class Seeding:
         self._has_peers |= parts > 1
         if self._is_on:
             seed = self._derived("step", *position)
-            self._seed_torch(seed)
+            seed_torch(self._device, seed)
             self._seed_others(seed)
         self._watched = (self._torch_states(), python_and_numpy_state()) if watch else None
 
@@ -56,7 +57,7 @@ class Seeding:
         PyTorch's stream follows the seed that the script had set, which may be the same on all workers or not.
         """
         if self._is_on and not self._is_hand_fed:
-            self._seed_torch(derive_seed("between", self._own_seed, *moment))
+            seed_torch(self._device, derive_seed("between", self._own_seed, *moment))
             self._seed_others(self._derived("between", *moment))
 
     def for_inference(self) -> Callable[[int], AbstractContextManager[None]]:
@@ -69,7 +70,7 @@ class Seeding:
         """Scripts seed all workers alike, which would give every worker's own batch the same dropout mask."""
         self._is_hand_fed = True
         if parts:
-            self._seed_torch(self._derived("step", *parts))
+            seed_torch(self._device, self._derived("step", *parts))
             self._generators.seed(self._derived("step", *parts))
 
     @property
@@ -82,8 +83,7 @@ class Seeding:
             yield
             return
         saved, seed = self._generators.state(), derive_seed("piece", *parts)
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            self._seed_torch(seed)
+        with own_generator(self._device, seed):
             self._generators.seed(seed)
             try:
                 yield
@@ -92,11 +92,6 @@ class Seeding:
 
     def _derived(self, label: str, *parts: int | str) -> int:
         return derive_seed(label, *run_seeds(self._seed, self._membership.view.torch_seed), *parts)
-
-    def _seed_torch(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
-        if self._device.type == "cuda":
-            torch.cuda.manual_seed(seed)
 
     def _seed_others(self, seed: int) -> None:
         self._generators.seed(seed)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class ShardedExecutor(Executor):
     """The gradients' scale is common to the workers, so the runner sets it and the backend takes it out."""
 
+    sees_bare_gradients = False
+
     def __init__(self, runner: "Runner", *arguments: Any) -> None:
         super().__init__(*arguments)
         self._runner = runner
@@ -42,13 +44,6 @@ class ShardedExecutor(Executor):
     def backward(self, gradient: Gradient, loss: Tensor, weight: float, terms: int = 1, is_last: bool = True) -> None:
         self._runner.backward(loss, weight, self._call(gradient, 1))
         _count(gradient, loss.item(), weight)
-
-    def take_back(self, gradient: Gradient) -> None:
-        """Adds it to what the pieces have meanwhile got from the peers' examples."""
-        for parameter, kept in zip(self.replica.inventory.parameters, gradient.kept or (), strict=False):
-            if kept is not None:
-                parameter.grad = kept if parameter.grad is None else kept.add_(parameter.grad)
-        gradient.kept = None
 
     def end_slice(self, gradient: Gradient | None) -> None:
         if not self._runner.has_stages:  # There the runner does it, for the slices of a whole pipeline.

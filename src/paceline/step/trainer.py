@@ -9,6 +9,7 @@ from paceline.data import batch
 from paceline.data.layout import size_of
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.gradient import Gradient
+from paceline.step.padded_labels import PaddedLabels
 from paceline.step.result import Step
 from paceline.step.transaction import Transaction
 from paceline.worker.driver import run
@@ -22,6 +23,7 @@ class Trainer:
         self._transaction = transaction
         self._executor = transaction.executor
         self._context = self._executor.backend.context
+        self.labels = PaddedLabels(transaction.exchange.warn_once)
         parameters = self._executor.replica.inventory.parameters
         self.float_dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.get_default_dtype())
 
@@ -34,15 +36,18 @@ class Trainer:
         while True:
             if left_out := transaction.begin(size):
                 return left_out
+            has_bare = bool(transaction.gradient and transaction.gradient.bare)
             step = self._end(transaction.add(self._train, inputs, targets, size))
-            # Inside `batches` the batch is assigned again. A batch fed by hand is ours to try again.
-            if step.reason != "retry" or transaction.part is not None:
+            self.labels.on_update(has_weight=True)
+            # Inside `batches` the batch is assigned again. A batch fed by hand is ours to try again, if we have it all.
+            if step.reason != "retry" or transaction.part is not None or has_bare:
                 return step
 
     def update(self, loss: Tensor, weight: float | None, optimizers: tuple[int, ...] | None) -> Step:
         """As `step`, for a script that has run the forward pass itself."""
         transaction = self._transaction
         size = transaction.part.size if transaction.part else 0
+        self.labels.on_update(has_weight=weight is not None)
         if left_out := transaction.begin(size, optimizers, can_redo=False):
             return left_out
         transaction.add(self._executor.backward, loss, (size or 1) if weight is None else weight)
@@ -58,14 +63,20 @@ class Trainer:
             step = self._protocol.membership.step
             self._transaction.seeding.hand_fed("first pass", self._context.cluster.index, step)
 
+    def before_pass(self, keywords: dict[str, Any]) -> None:
+        """The model is being called with these."""
+        self._executor.replica.writes.begin_pass()
+        if "labels" in keywords and torch.is_grad_enabled():
+            self.labels.see(keywords["labels"])
+
     def all_reduce_stats(self, key: str, values: Tensor) -> Tensor:
         """Their sum over the workers in this step."""
         return values.new_tensor(run(self._protocol.commits.all_reduce_stats(key, values.tolist())))
 
     def unit(self) -> float:
-        """The weight that the backward pass in progress is a mean over."""
+        """The weight that the backward pass in progress is a mean over. The script's own are plain sums."""
         gradient = self._transaction.gradient
-        return gradient.unit / gradient.loss_scale if gradient and gradient.unit else 1.0
+        return gradient.unit / gradient.loss_scale if gradient and gradient.is_in_backward and gradient.unit else 1.0
 
     def _is_on_device(self, data: Any) -> bool:
         return type(data) is Tensor and data.device == self._context.device

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from paceline.errors import UsageError
 from paceline.protocol.step import Assignment, Decision, FurtherUpdate, Reason
 from paceline.protocol.worker.protocol import WorkerProtocol
+from paceline.step.bare_gradients import BareGradients
 from paceline.step.exchange import Exchange
 from paceline.step.executor import Executor
 from paceline.step.gradient import BatchPart, Gradient
@@ -22,6 +25,11 @@ NO_FIXED_SLICES = (
 _RATES_BETWEEN_SLICES = (
     "The script changed the optimizer's rates between two slices of one batch, so its schedule runs faster on a worker "
     "that carries several. Pass the scheduler as `scheduler=`, or step it only if the Step was `applied`."
+)
+_GRADIENT_DROPPED = (
+    "The script made or changed gradients outside any update, as by a bare `loss.backward()` on a batch without "
+    "`update`, or by clipping after it. They reach no update. Use accumulate= and clip_norm=; or, if they are only "
+    "read, call optimizer.zero_grad() afterwards."
 )
 _TWICE_WHILE_ACCUMULATING = (
     "With `accumulate`, a second update on a batch covers only its last part. Add the losses, and call `update` once."
@@ -46,7 +54,8 @@ class Transaction:
         self.joining = Joining(executor.model)
         self._fire = fire
         self._context = executor.backend.context
-        self._buffers = executor.replica.buffers
+        self._replica = executor.replica
+        self._bare = BareGradients(self._replica) if executor.sees_bare_gradients else None
         self._all_optimizers = tuple(range(len(executor.replica.optimizers)))
         self.gradient: Gradient | None = None
         """From `begin` until `reduce` or `abort`."""
@@ -83,12 +92,17 @@ class Transaction:
             return self.leave_out("retry")
         if optimizers is not None and self.accumulate > 1:
             raise UsageError("accumulate cannot be combined with update(optimizer=...). Use a smaller batch_size.")
+        self._replica.check_model()
+        bare = self._take_bare(optimizers or self._all_optimizers)
         if (gradient := self.gradient) is None:
             self._fire("before_step")
             self.executor.clear()
             gradient = self.gradient = Gradient(optimizers or self._all_optimizers, self._loss_scale)
+            if part is None and can_redo:
+                self._begin_passes()
         else:
             self._go_on(gradient, optimizers or self._all_optimizers)
+        gradient.bare = bare
         gradient.calls += 1
         gradient.expected_calls = part.parts * part.batch.slices if part else self.accumulate
         gradient.is_last_call = part.is_last if part else gradient.calls >= self.accumulate
@@ -108,9 +122,12 @@ class Transaction:
     def pause(self) -> None:
         """After passes that were not the update's last, before the script's own code goes on."""
         assert self.gradient is not None
+        self.gradient.bare = []
         self.executor.put_aside(self.gradient)
+        if self._bare:
+            self._bare.note_left()
         if self.part and self.part.batch.slices > 1:
-            self.gradient.rates = self.gradient.rates or self.executor.replica.rates()
+            self.gradient.rates = self.gradient.rates or self._replica.rates()
         if self.part and self.part.number == self.part.parts - 1:
             self.end_slice()
 
@@ -142,15 +159,12 @@ class Transaction:
         loss, weight = (loss, gradient.weight) if decision.loss is None else (decision.loss, decision.weight)
         reason = decision.reason
         step = Step(loss, outputs, self._membership.step, decision.norm, not reason, reason, weight, decision.tally)
-        self._fire("after_step", step)
-        return step
+        return self._after_update(step)
 
     def abort(self) -> None:
         """Drops what has accumulated, and what its passes did to the buffers and the metrics."""
         if self.gradient is not None:
-            self.gradient = None
-            self.executor.meter.reset()
-            self._buffers.restore()
+            self._give_up()
 
     def flush(self) -> None:
         """Leaves no work that the shared model has not had."""
@@ -162,8 +176,7 @@ class Transaction:
 
     def leave_out(self, reason: Reason) -> Step:
         """Aborts, and gives the Step that says why."""
-        self.abort()
-        self._buffers.restore()
+        self._give_up()
         return Step(float("nan"), None, self._membership.step, None, False, reason)
 
     def join_slices(self, why: str) -> bool:
@@ -178,7 +191,10 @@ class Transaction:
         """Before each batch of an assignment is loaded."""
         self._has_offered = False
         run(self._protocol.loops.begin_batch())
-        self._buffers.begin_step()
+        self._replica.check_model()
+        self._begin_passes()
+        if self._bare and self._bare.clear():
+            self.exchange.warn_once(_GRADIENT_DROPPED)
         # Looking at the generators takes time, so on equal slices a sample of the steps must do.
         step, has_peers = self._membership.step, self._context.cluster.coordinator is not None
         self._is_watched = has_peers and (assignment.portion is not None or step < 16 or step % 15 == 0)
@@ -190,6 +206,7 @@ class Transaction:
     def end_slice(self) -> None:
         """The next slice starts from the buffers that the step began with. It may be called twice."""
         if self.part and self.part.batch.slices > 1:
+            self._note_writes()
             self.executor.end_slice(self.gradient)
 
     def set_part(self, part: BatchPart | None) -> None:
@@ -215,6 +232,40 @@ class Transaction:
     def _loss_scale(self) -> float:
         return self._membership.view.loss_scale
 
+    def _begin_passes(self) -> None:
+        self._replica.buffers.begin_step()
+        self._replica.writes.begin("step")
+
+    def _note_writes(self) -> None:
+        if self._replica.writes.is_on:
+            self._replica.follow()
+            self._replica.buffers.check()
+            gradient = self.gradient
+            self._replica.writes.end_slice(gradient.weight - gradient.weight_of_slices if gradient else 0)
+
+    def _take_bare(self, optimizers: tuple[int, ...]) -> list[tuple[Tensor, Tensor]]:
+        bare = self._bare.take(optimizers) if self._bare else []
+        if bare:
+            inventory = self._replica.inventory
+            self.executor.check_bare(inventory.entries[inventory.index_of[id(bare[0][0])]].name)
+        return bare
+
+    def _after_update(self, step: Step) -> Step:
+        self._fire("after_step", step)
+        if self._bare:
+            self._bare.note_left()
+        if self.part is None or len(self._all_optimizers) > 1:  # The next update may come with no new batch.
+            self._replica.writes.begin("after an update")
+        return step
+
+    def _give_up(self) -> None:
+        if self.gradient is not None:
+            self.gradient = None
+            self.executor.meter.reset()
+        self._replica.undo_passes()
+        if self._bare:
+            self._bare.note_left()
+
     def _count_call(self, part: BatchPart) -> Reason | None:
         """Gives the reason if this call on `part` must not make an update."""
         batch = part.batch
@@ -234,7 +285,7 @@ class Transaction:
                 "Two slices of one batch update different optimizers. A worker may carry several slices, so choose "
                 "the optimizer by session.global_step, and not by a count of the loop's turns."
             )
-        if gradient.rates and gradient.rates != self.executor.replica.rates():
+        if gradient.rates and gradient.rates != self._replica.rates():
             self.exchange.warn_once(_RATES_BETWEEN_SLICES)
         self.executor.take_back(gradient)
 
@@ -251,6 +302,9 @@ class Transaction:
         gradient = self.gradient
         assert gradient is not None
         self.executor.take_back(gradient)
+        if self._replica.writes.is_on:
+            self._note_writes()
+            self._replica.writes.finish()
         self.end_slice()
         self.gradient = None
         self.executor.finish(gradient)
@@ -258,5 +312,6 @@ class Transaction:
             gradient.is_joined = self.part.batch.is_joined
             if self._is_watched:
                 drew, gradient.draws = self.seeding.end_slice()
-                gradient.size_matters = drew or self.part.batch.is_random or self._buffers.were_written()
+                has_written = bool(self._replica.writes.pending) or self._replica.buffers.were_written()
+                gradient.size_matters = drew or self.part.batch.is_random or has_written
         return gradient, gradient.mean_loss()

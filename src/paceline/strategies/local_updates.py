@@ -114,7 +114,7 @@ class AccumulatedGradients(LocalUpdates):
         return Mode(servers=True, quorum=1, period=self.communication_period)
 
     def center_optimizer(self, own: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer:
-        optimizers.check_runs_on_servers(own)
+        optimizers.check_runs_on_servers(own, servers=1)  # Their number is checked with the center's.
         return optimizers.build(type(own), optimizers.recipe_of(own), groups)
 
     def message(self, local: Tensor, center: Tensor, period: Period) -> Tensor:

@@ -1,12 +1,15 @@
 """Tracks which buffers a step has changed, so that the change can be shared or undone."""
 
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.tensors.inventory import Inventory
+from paceline.tensors.inventory import Inventory, cannot_follow
 
 
 class Buffers:
@@ -16,8 +19,11 @@ class Buffers:
     Buffers of one dtype are joined, which costs a GPU one wait and not one for each.
     """
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, follow: Callable[[], None]) -> None:
+        """`follow` makes a buffer late once it has another shape."""
         self._inventory = inventory
+        self._follow = follow
+        self._first = len(inventory.parameters)
         self._groups: dict[tuple[torch.dtype, torch.device], list[int]] = {}
         for index in inventory.buffers:
             buffer = inventory.tensor(index)
@@ -27,6 +33,12 @@ class Buffers:
         self._start: list[Tensor] = []
         """Those, with what the script has done to them before the step."""
         self.remember()
+
+    def renumber(self) -> None:
+        """The inventory has more or fewer parameters."""
+        shift, self._first = len(self._inventory.parameters) - self._first, len(self._inventory.parameters)
+        for indices in self._groups.values():
+            indices[:] = [index + shift for index in indices]
 
     def remember(self) -> None:
         """Copies the present values, which `changed` and `restore` then go by."""
@@ -38,11 +50,11 @@ class Buffers:
 
     def values(self) -> list[Tensor]:
         """A copy of the present values, joined by dtype."""
-        return [self._joined(indices) for indices in self._groups.values()]
+        return [self._joined(indices, device) for (_, device), indices in self._groups.items()] if self.check() else []
 
     def set(self, values: list[Tensor]) -> None:
         """Writes what `values` gave into the model's buffers."""
-        for index, value in self._views(values).items():
+        for index, value in self._views(values).items() if self.check() else ():
             self._inventory.tensor(index).data.copy_(value)
 
     def were_written(self) -> bool:
@@ -52,8 +64,7 @@ class Buffers:
     def changed(self) -> dict[int, Tensor]:
         """The buffers that have changed, by index and on the CPU: their new values, or a counter's increment."""
         changes = {}
-        for indices, before in zip(self._groups.values(), self._before, strict=True):
-            now = self._joined(indices)
+        for now, before, indices in zip(self.values(), self._before, self._groups.values(), strict=True):
             if torch.equal(now, before):
                 continue
             now, before = now.cpu(), before.cpu()
@@ -68,6 +79,25 @@ class Buffers:
     def remembered(self) -> dict[int, Tensor]:
         """Views of the values that `remember` copied, by index."""
         return self._views(self._before)
+
+    def edits(self) -> dict[int, Tensor]:
+        """Between steps: copies of those that the script has changed."""
+        return {index: self._inventory.tensor(index).detach().clone() for index in self.changed()}
+
+    @contextmanager
+    def keeping_edits(self, always: bool = False) -> Iterator[None]:
+        """Around a load that ends with `remember`. An edit stays to be sent, unless another worker's has arrived."""
+        edits, before, start = self.edits(), self._before, self._start
+        yield
+        if not edits:
+            return
+        before_of, start_of, common = self._views(before), self._views(start), self.remembered()
+        self.begin_step()
+        for index, value in edits.items():
+            if always or torch.equal(common[index], before_of[index]):
+                common[index].copy_(before_of[index])
+                self._views(self._start)[index].copy_(start_of[index])
+                self._inventory.tensor(index).data.copy_(value)
 
     def restore(self) -> None:
         """Undoes what the step has done."""
@@ -85,20 +115,27 @@ class Buffers:
         }
 
     def _spans(self, indices: list[int]) -> list[tuple[int, int, int]]:
-        stops = list(accumulate(self._inventory.tensor(index).numel() for index in indices))
+        stops = list(accumulate(math.prod(self._inventory.entries[index].shape) for index in indices))
         return list(zip(indices, [0, *stops], stops, strict=False))
 
-    def _joined(self, indices: list[int]) -> Tensor:
-        flat = []
-        for index in indices:
-            buffer, entry = self._inventory.tensor(index), self._inventory.entries[index]
-            if buffer.shape != entry.shape:
-                raise UsageError(
-                    f"The buffer {entry.name} changed shape from {list(entry.shape)} to {list(buffer.shape)}, so it "
-                    "cannot be shared. Give it a fixed shape, or register it with persistent=False."
-                )
-            flat.append(buffer.detach().reshape(-1))
-        return torch.cat(flat)
+    def _joined(self, indices: list[int], device: torch.device) -> Tensor:
+        return torch.cat([self._inventory.tensor(index).detach().reshape(-1).to(device) for index in indices])
+
+    def check(self) -> bool:
+        """Makes sure that each has its first shape. False if there are none."""
+        if self._groups and self._misfit():
+            self._follow()
+            if name := self._misfit():
+                raise UsageError(self._inventory.refusal or cannot_follow(name))
+        return bool(self._groups)
+
+    def _misfit(self) -> str:
+        for (dtype, _), indices in self._groups.items():
+            for index in indices:
+                buffer, entry = self._inventory.tensor(index), self._inventory.entries[index]
+                if buffer is None or buffer.shape != entry.shape or buffer.dtype != dtype:
+                    return entry.name
+        return ""
 
 
 class BufferMean:

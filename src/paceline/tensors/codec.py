@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.tensors import tree
-from paceline.tensors.inventory import Entry, dtype_name, dtype_named
+from paceline.tensors.entry import Entry, dtype_name, dtype_named
 
 CHUNK = 1 << 20
 """Frames of this size travel as fast as on a raw socket; one of 32 MiB is three times slower."""

@@ -3,7 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
+
+
+@contextmanager
+def own_generator(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """The block's draws leave PyTorch's generators as they were. They follow `seed`, if there is one."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        if seed is not None:
+            seed_torch(device, seed)
+        yield
+
+
+def seed_torch(device: torch.device, seed: int) -> None:
+    """Seeds the CPU's generator and this device's. `torch.manual_seed` would visit every device."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 @contextmanager

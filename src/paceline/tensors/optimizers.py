@@ -12,6 +12,8 @@ from torch import Tensor, optim
 
 from paceline.errors import UsageError
 from paceline.tensors import tree
+from paceline.tensors.modes import own_generator
+from paceline.tensors.own_state import OwnState, inner_optimizers, options_of
 
 _ELEMENTWISE = {
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop,
@@ -36,15 +38,6 @@ def moves_only_given_rows(kind: type[optim.Optimizer], options: dict[str, Any]) 
     """Whether the rows that a sparse gradient lacks stay as they are."""
     plain = not options.get("momentum") and not options.get("weight_decay")
     return plain and kind in (optim.SGD, optim.Adagrad, optim.SparseAdam)
-
-
-def options_of(group: dict[str, Any]) -> dict[str, Any]:
-    """A group's hyper-parameters, as numbers where they are tensors."""
-    return {
-        key: value if type(value) in _SIMPLE else _plain(value)
-        for key, value in group.items()
-        if key not in ("params", "param_names", "tables")
-    }
 
 
 def recipe_of(optimizer: optim.Optimizer) -> OptimizerSpec:
@@ -84,37 +77,66 @@ def for_cpu(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"capturable": False} if options.get("capturable") else options.copy()
 
 
-def check_runs_on_servers(optimizer: optim.Optimizer) -> None:
-    """Takes a step with a rebuilt optimizer on tiny tensors, so that it fails now and not after a commit."""
+def check_runs_on_servers(optimizer: optim.Optimizer, servers: int) -> None:
+    """Takes steps with a rebuilt optimizer on tiny tensors, so that it fails now and not after a commit."""
     if own_check := getattr(optimizer, "check_runs_on_servers", None):
         own_check()
         return
     name = type(optimizer).__name__
     remedy = "Use AllReduce, under which each worker runs the optimizer itself."
-    groups = [
-        options_of(group) | {"params": [torch.ones([2] * p.dim(), dtype=p.dtype) for p in group["params"][:1]]}
-        for group in optimizer.param_groups
-    ]
+    if inner_optimizers(optimizer):
+        raise UsageError(f"{name} wraps another optimizer, which the servers cannot build. {remedy}")
     try:
-        trial = build(type(optimizer), recipe_of(optimizer), groups)
-        for group in trial.param_groups:
-            for parameter in group["params"]:
-                gradient = torch.ones_like(parameter)
-                parameter.grad = gradient.to_sparse(1) if isinstance(trial, optim.SparseAdam) else gradient
-        settings = _settings(trial)
-        trial.step()
+        trial, own, settings = _trial(optimizer, scales=[1.0])
         tree.flatten(list(trial.state.values()))
+        _, beside = tree.flatten(own.save())
     except Exception as error:
         raise UsageError(
             f"The servers cannot run {name}, built from its defaults and groups: {error!r}. {remedy}"
         ) from error
+    learned = own.save().get("attributes", {})
     for key, value in _settings(optimizer).items():
-        if not key.startswith("_") and settings.get(key, value) != value:
+        if not key.startswith("_") and key not in learned and settings.get(key, value) != value:
             raise UsageError(
                 f"{name} keeps {key}={value!r} outside its `defaults`, so the servers would miss it. {remedy}"
             )
-    if not all(isinstance(key, Tensor) for key in trial.state):
+    if not all(isinstance(key, Tensor) for key in trial.state) or any(tensor.dim() for tensor in beside.values()):
         raise UsageError(f"{name} keeps state that belongs to no parameter, which shards cannot share. {remedy}")
+    if own.is_known:
+        return
+    if not tree.same(*(_moved(optimizer, [1.0], seed) for seed in (0, 1))):
+        raise UsageError(f"{name} draws random numbers, which a server would not draw again after a death. {remedy}")
+    if servers > 1 and not tree.same(*(_moved(optimizer, [1.0, scale], seed=0) for scale in (1.0, -100.0))):
+        raise UsageError(
+            f"{name} moves a parameter by the gradients of others, which may be on another server. "
+            f"Use one server. Or: {remedy}"
+        )
+
+
+def _moved(optimizer: optim.Optimizer, scales: list[float], seed: int) -> list[list[Tensor]]:
+    """The first parameter of each group of a trial, after a few steps."""
+    return [group["params"][:1] for group in _trial(optimizer, scales, 4, seed)[0].param_groups]
+
+
+def _trial(
+    optimizer: optim.Optimizer, scales: list[float], steps: int = 1, seed: int = 0
+) -> tuple[optim.Optimizer, OwnState, dict[str, Any]]:
+    """A copy whose groups have a parameter for each of the gradients' `scales`, and its settings before its steps."""
+    groups = [
+        options_of(group)
+        | {"params": [torch.ones([2] * p.dim(), dtype=p.dtype) for p in group["params"][:1] for _ in scales]}
+        for group in optimizer.param_groups
+    ]
+    trial = build(type(optimizer), recipe_of(optimizer), groups)
+    own, settings = OwnState(trial), _settings(trial)
+    with own_generator(torch.device("cpu"), seed):
+        for _ in range(steps):
+            for group in trial.param_groups:
+                for parameter, scale in zip(group["params"], scales, strict=False):
+                    gradient = torch.full_like(parameter, scale)
+                    parameter.grad = gradient.to_sparse(1) if isinstance(trial, optim.SparseAdam) else gradient
+            own.step()
+    return trial, own, settings
 
 
 def check_needs_no_closure(optimizer: optim.Optimizer) -> None:
@@ -129,13 +151,3 @@ def check_needs_no_closure(optimizer: optim.Optimizer) -> None:
 
 def _settings(optimizer: optim.Optimizer) -> dict[str, Any]:
     return {key: value for key, value in vars(optimizer).items() if isinstance(value, bool | int | float | str)}
-
-
-_SIMPLE = {bool, int, float, str, type(None)}
-"""Options are read at every step, and most are of these."""
-
-
-def _plain(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple([_plain(item) for item in value])
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from torch import Tensor
 
 from paceline.tensors import rules
-from paceline.tensors.inventory import Entry
+from paceline.tensors.entry import Entry
 
 
 class TensorPart(Struct, frozen=True, array_like=True):

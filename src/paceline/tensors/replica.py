@@ -1,23 +1,33 @@
 """A worker's own model and optimizers, as backends see them: numbered tensors, gradients and hyper-parameters."""
 
+import math
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn, optim
 
 from paceline.errors import MismatchError, UsageError
-from paceline.tensors import rules, tree
+from paceline.tensors import merging, rules, tree
 from paceline.tensors.buffers import Buffers
 from paceline.tensors.inventory import Inventory
-from paceline.tensors.optimizers import check_needs_no_closure, options_of
+from paceline.tensors.optimizer_states import load_by_name, state_by_name
+from paceline.tensors.optimizers import check_needs_no_closure
+from paceline.tensors.own_state import OwnState, inner_optimizers, options_of, set_options
+from paceline.tensors.registrations import Registrations
 from paceline.tensors.spare import Spare
 from paceline.tensors.tables import updates
+from paceline.tensors.writes import WriteTracker, report_data_access
 
 Groups = list[list[dict[str, Any]]]
 """For each optimizer, its parameter groups: their options, and under "params" their parameters."""
+_NOT_CHANGED_AGAIN = (
+    "The job has other parameters than this model{}, since the script changed its model while training. A restarted "
+    "script must have made the same change before its next step. Make it in every epoch from that one on, unless it "
+    "is made already; or before the Session opens."
+)
 
 
 @dataclass
@@ -30,6 +40,8 @@ class SharedState:
     """For each optimizer, its state by parameter name. Empty if it was not asked for."""
     strategy: dict[str, Any] = field(default_factory=dict)
     """What belongs to a strategy, under its name."""
+    parameters: str = ""
+    """The `digest` of the inventory that it is from, if that may be another model than this worker's is yet."""
 
 
 def decode_rates(rates: bytes) -> Groups:
@@ -47,8 +59,15 @@ class Replica:
 
     def __init__(self, model: nn.Module | Inventory, optimizers: Sequence[optim.Optimizer]) -> None:
         self.inventory = model if isinstance(model, Inventory) else Inventory(model)
-        self.buffers = Buffers(self.inventory)
+        self.buffers = Buffers(self.inventory, lambda: self.follow(force=True))
+        self.writes = WriteTracker(self.inventory)
         self.optimizers = list(optimizers)
+        self._own_states = [OwnState(optimizer) for optimizer in optimizers]
+        self._registrations = Registrations(self.inventory.found)
+        self._deferred: SharedState | None = None
+        """Loaded before the script's replay has changed its model as the job has."""
+        self._lacking: list[str] = []
+        """Parameters that the job has, and this model had not when it heard of them."""
         self._spare = Spare()
         self._applying = False
         self._scopes: list[list[list[int]]] = []
@@ -59,10 +78,15 @@ class Replica:
         for optimizer in optimizers:
             check_needs_no_closure(optimizer)
         self.rates()
-        self._guards: list[torch.utils.hooks.RemovableHandle] = []
+        self._guards = ExitStack()
+
+    @property
+    def has_other_optimizers(self) -> bool:
+        """Some optimizer is not PyTorch's, so it may keep copies of the weights, or draw random numbers."""
+        return not all(own.is_known for own in self._own_states)
 
     def guard(self) -> None:
-        """Until `release`, tables collect gradients, and a call of an optimizer's `step` by the user raises."""
+        """Until `release`, it follows the model, tables collect gradients, and the script's `optimizer.step` raises."""
 
         def refuse(*_: object) -> None:
             if not self._applying:
@@ -73,13 +97,49 @@ class Replica:
 
         for table in self.inventory.tables:
             table.reset_gradients(collect=True)
-        self._guards = [optimizer.register_step_pre_hook(refuse) for optimizer in self.optimizers]
+        handles = self._registrations.listen()
+        for optimizer in (each for own in self.optimizers for each in (own, *inner_optimizers(own).values())):
+            with suppress(AttributeError):  # A wrapper may not have called `Optimizer.__init__`.
+                handles.append(optimizer.register_step_pre_hook(refuse))
+        for handle in handles:
+            self._guards.callback(handle.remove)
+
+    def track_writes(self) -> None:
+        """Until `release`, `writes` has what passes write into parameters."""
+        self.writes.is_on = True
+        self._guards.callback(setattr, self.writes, "is_on", False)
+        self._guards.callback(report_data_access(self.writes.before_access, self._registrations.note_change))
+        self.writes.settle()
+        self.writes.begin("after an update")
+
+    def follow(self, force: bool = False) -> None:
+        """Takes over the script's changes to its model. With `force` it looks even if it has heard of none."""
+        if not (force or self._registrations.has_changed):
+            return
+        inventory, version = self.inventory, self.inventory.version
+        inventory.follow()
+        self._registrations.expect(inventory.found)
+        if inventory.version != version:
+            self._parameter_ids = []
+            self.buffers.renumber()
+            self.writes.renumber()
+        if self._deferred and self._deferred.parameters == inventory.digest:
+            self.load(self._deferred)
+
+    def check_model(self) -> None:
+        """Before training: raises unless the model is one that the job can train."""
+        self.follow()
+        if self.inventory.refusal:
+            raise UsageError(self.inventory.refusal)
+        if self._deferred or self._lacking:
+            self._lacking = [name for name in self._lacking if name not in self.inventory.names]
+            if self._deferred or self._lacking:
+                raise MismatchError(_NOT_CHANGED_AGAIN.format(f", such as {self._lacking[0]}" if self._lacking else ""))
 
     def release(self) -> None:
         """Undoes `guard`, disconnects the tables from the servers, and frees what `expect_export` allocated."""
         self._spare.drop()
-        for guard in self._guards:
-            guard.remove()
+        self._guards.close()
         for table in self.inventory.tables:
             table.reset_gradients(collect=False)
             table.connect(None)
@@ -91,6 +151,7 @@ class Replica:
 
     def rates(self) -> bytes:
         """The optimizers' present groups and hyper-parameters, encoded. It is cheap while they stay the same."""
+        self.follow()
         parameter_ids = [[list(map(id, group["params"])) for group in o.param_groups] for o in self.optimizers]
         options = [[options_of(group) for group in o.param_groups] for o in self.optimizers]
         if parameter_ids != self._parameter_ids:
@@ -124,10 +185,14 @@ class Replica:
 
     def set_groups(self, saved: Groups, add_missing: bool) -> None:
         """Takes over hyper-parameters from `groups` or `decode_rates`. Groups that only the script has stay."""
+        self.follow()
         names = self.inventory.names
-        for optimizer, groups in zip(self.optimizers, saved, strict=True):
+        for optimizer, own_state, groups in zip(self.optimizers, self._own_states, saved, strict=True):
             for number, group in enumerate(groups):
-                parameters = [self.inventory.parameters[names.get(key, key)] for key in group["params"]]
+                if any(isinstance(key, str) and key not in names for key in group["params"]):
+                    add_missing = False  # The script has yet to make them.
+                keys = [names.get(key, key) for key in group["params"]]
+                parameters = [self.inventory.parameters[key] for key in keys if not isinstance(key, str)]
                 parameters += [self.inventory.tables[table].weight for table in group.get("tables", ())]
                 if number >= len(optimizer.param_groups):
                     if add_missing:
@@ -139,21 +204,21 @@ class Replica:
                         f"Group {number} of {type(optimizer).__name__} has other parameters than in the job so far. "
                         "Build the groups in the same order, or use a new directory."
                     )
-                for key, value in options_of(group).items():
-                    if isinstance(own.get(key), Tensor):
-                        own[key].copy_(torch.as_tensor(value, dtype=own[key].dtype))
-                    elif key not in ("fused", "foreach", "capturable"):  # These belong to the device.
-                        own[key] = value
+                set_options(own, own_state.scripts_options(number, options_of(group)))
 
     def trainable(self) -> dict[str, bool]:
         """Whether each parameter requires a gradient, by name."""
+        self.follow()
         inventory = self.inventory
         return {e.name: p.requires_grad for e, p in zip(inventory.entries, inventory.parameters, strict=False)}
 
     def set_trainable(self, trainable: dict[str, bool]) -> None:
         """The reverse of `trainable`."""
-        for name, is_trained in trainable.items():
-            self.inventory.parameters[self.inventory.names[name]].requires_grad_(is_trained)
+        self.follow()
+        names = self.inventory.names
+        self._lacking = [name for name in trainable if name not in names]
+        for name in trainable.keys() & names.keys():
+            self.inventory.parameters[names[name]].requires_grad_(trainable[name])
 
     def clear_gradients(self) -> None:
         """Forgets the gradient of every parameter and table."""
@@ -200,9 +265,29 @@ class Replica:
         self._applying = True
         try:
             for number in optimizers:
-                self.optimizers[number].step()
+                self._own_states[number].step()
         finally:
             self._applying = False
+
+    def apply_writes(self, writes: merging.Writes) -> None:
+        """Before `apply`: merges what all slices have written into parameters and late buffers."""
+        inventory = self.inventory
+        merging.warn_unless_exact(writes)
+        for name, some in writes.items():
+            if inventory.names.get(name, math.inf) < len(inventory.parameters):
+                merging.merge_into(inventory.parameters[inventory.names[name]].data, some)
+            else:
+                inventory.set_late(name, merging.merged_whole(some))
+
+    def undo_passes(self) -> None:
+        """Takes back what the step's passes have done to buffers and parameters."""
+        self.buffers.restore()
+        self.writes.undo()
+
+    def edits(self) -> dict[str, Tensor]:
+        """Between steps: copies of the buffers that the script has changed, which other workers have yet to get."""
+        edits = {self.inventory.entries[index].name: value for index, value in self.buffers.edits().items()}
+        return dict(tree.detach(edits | self.writes.edited_late()))
 
     def merge_buffers(self, changes: dict[int, list[rules.BufferTerm]]) -> None:
         """Undoes this worker's changes to its buffers, and then applies the merged changes of all workers."""
@@ -213,7 +298,9 @@ class Replica:
 
     def expect_export(self) -> None:
         """Starts to allocate, on a thread, the memory for an `export` with the optimizers' state."""
-        states = (state for o in self.optimizers for state in o.state.values() if isinstance(state, dict))
+        states = (
+            state for o in self.optimizers for state in getattr(o, "state", {}).values() if isinstance(state, dict)
+        )
         self._spare.prepare([*self.inventory.parameters, *(value for state in states for value in state.values())])
 
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
@@ -221,17 +308,14 @@ class Replica:
 
         With `copy` it is a snapshot on the CPU. Without, it holds the live tensors.
         """
-        entries, index_of = self.inventory.entries, self.inventory.index_of
-        weights = {entry.name: self.inventory.tensor(index).detach() for index, entry in enumerate(entries)}
-        states = [
-            # A key that is no parameter is kept in a tuple, which no name can equal.
-            {
-                entries[index_of[id(key)]].name if isinstance(key, Tensor) else (key,): state
-                for key, state in o.state.items()
-                if not (isinstance(key, Tensor) and key.is_meta)
-            }
-            for o in (self.optimizers if with_optimizers else ())
-        ]
+        self.follow(force=with_optimizers or not self._fits_inventory())
+        inventory = self.inventory
+        if deferred := self._deferred:
+            return replace(deferred, weights=dict(deferred.weights))
+        tensors = {entry.name: inventory.tensor(index) for index, entry in enumerate(inventory.entries)}
+        weights = {name: tensor.detach() for name, tensor in (tensors | inventory.late_tensors()).items()}
+        pairs = zip(self.optimizers, self._own_states, strict=True) if with_optimizers else ()
+        states = [state_by_name(*pair, inventory) for pair in pairs]
         state = SharedState(
             *(tree.detach((weights, states), self._spare if with_optimizers else None) if copy else (weights, states))
         )
@@ -241,9 +325,21 @@ class Replica:
 
     def load(self, state: SharedState) -> None:
         """Copies the weights into the user's own tensors. The optimizers may keep `state`'s tensors, uncopied."""
-        for index, entry in enumerate(self.inventory.entries):
-            self.inventory.tensor(index).data.copy_(state.weights[entry.name])
+        inventory, self._deferred = self.inventory, None
+        self.follow(force=not self._fits_inventory())
+        self.writes.settle()
+        for index, entry in enumerate(inventory.entries):
+            if entry.fits(state.weights.get(entry.name)):
+                inventory.tensor(index).data.copy_(state.weights[entry.name])
+        is_early = state.parameters and state.parameters != inventory.digest
+        late = {} if is_early else inventory.late_among(state.weights)
+        for name, value in late.items():
+            inventory.set_late(name, value)
         self.buffers.remember()
+        self.writes.settle()
+        if is_early:
+            self._deferred = replace(state, weights=tree.detach(state.weights))
+            return
         for table in self.inventory.tables:
             if state.weights.get(table.name, table.rows) is not table.rows:
                 table.adopt(state.weights[table.name])
@@ -251,23 +347,11 @@ class Replica:
 
     def load_optimizers(self, saved: list[dict[str, Any]]) -> None:
         """Replaces the optimizers' state with `saved`, moved to each parameter's device."""
-        for optimizer, states in zip(self.optimizers, saved, strict=False):
-            on_device = {
-                id(p) for g in optimizer.param_groups if g.get("fused") or g.get("capturable") for p in g["params"]
-            }
-            optimizer.state.clear()
-            for name, values in states.items():
-                if isinstance(name, tuple):
-                    optimizer.state[name[0]] = values
-                    continue
-                if name in self.inventory.table_names:
-                    raise MismatchError(
-                        f"{name} was trained as an ordinary tensor, and is a table now. Start from it with "
-                        "warm_start, in a new directory."
-                    )
-                parameter = self.inventory.parameters[self.inventory.names[name]]
-                counts = () if id(parameter) in on_device else ("step", "mu_product")  # torch keeps these on the CPU
-                optimizer.state[parameter] = {k: v if k in counts else _like(parameter, v) for k, v in values.items()}
+        for optimizer, own, states in zip(self.optimizers, self._own_states, saved, strict=False):
+            load_by_name(optimizer, own, self.inventory, states)
+
+    def _fits_inventory(self) -> bool:
+        return all(entry.fits(self.inventory.tensor(index)) for index, entry in enumerate(self.inventory.entries))
 
     def _with_tables(self, options: Groups) -> Groups:
         """Checks that each table's optimizer suits it, and lists a group's tables in it by number."""
@@ -298,11 +382,13 @@ class Replica:
                 index = self.inventory.index_of.get(id(parameter))
                 if id(parameter) in tables:
                     index = len(self.inventory.entries) + tables[id(parameter)]
+                if index is None and (id(parameter) in self.inventory.removed or self.inventory.refusal):
+                    continue
                 if index is None:
                     raise UsageError(
                         f"{type(optimizer).__name__} has a parameter of shape {list(parameter.shape)} that the model "
-                        "did not have when the Session opened, so it has no name to be shared and saved under. "
-                        "Put all that is trained into one module first, such as an nn.ModuleDict."
+                        "does not have, so it has no name to be shared and saved under. "
+                        "Put all that is trained into one module, such as an nn.ModuleDict."
                     )
                 if owners.setdefault(index, number) != number:
                     raise UsageError(f"{names[index]} is in two optimizers. Give it to one.")
@@ -311,12 +397,3 @@ class Replica:
             [list(dict.fromkeys(index_of[id(p)] for p in g["params"] if id(p) in index_of)) for g in o.param_groups]
             for o in self.optimizers
         ]
-
-
-def _like(parameter: Tensor, value: Any) -> Any:
-    """On the parameter's device, and with its strides, which fused kernels count on."""
-    if not isinstance(value, Tensor):
-        return value
-    if value.shape != parameter.shape or value.is_sparse or parameter.is_contiguous():
-        return value.to(parameter.device)
-    return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)

@@ -22,6 +22,7 @@ from paceline.storage.retention import Retention
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.replica import SharedState
 from paceline.tensors.tables.rows import RowsLost
+from paceline.worker.checkpoint_fit import changes_of
 
 
 def contents_of(state: TrainingState, inventory: Inventory) -> Contents:
@@ -31,6 +32,7 @@ def contents_of(state: TrainingState, inventory: Inventory) -> Contents:
         "optimizers": state.shared.optimizers,
         "strategy": state.shared.strategy,
         "script": state.script,
+        "changes": changes_of(state.shared.weights, state.shared.parameters, inventory),
         "progress": msgspec.msgpack.encode(state.progress),
     }
     return Contents(state.progress.step, weights, rest)
@@ -40,14 +42,19 @@ def state_in(contents: Contents) -> TrainingState:
     """The reverse of `contents_of`."""
     rest = contents.state
     progress = msgspec.msgpack.decode(rest["progress"], type=Progress)
-    return TrainingState(SharedState(contents.weights, rest["optimizers"], rest["strategy"]), rest["script"], progress)
+    parameters = rest.get("changes", {}).get("parameters", "")
+    shared = SharedState(contents.weights, rest["optimizers"], rest["strategy"], parameters)
+    return TrainingState(shared, rest["script"], progress)
 
 
 def named(shared: SharedState, inventory: Inventory) -> dict[str, Any]:
     """Under every name, as in a state dict."""
     firsts = {name: inventory.entries[index].name for name, index in inventory.names.items()}
     firsts |= {name: table.name for name, table in inventory.table_names.items() if table.name in shared.weights}
-    return {name: shared.weights[first] for name, first in firsts.items()}
+    if shared.parameters and shared.parameters != inventory.digest:  # The script's replay has yet to change its model.
+        return dict(shared.weights)
+    weights = {name: shared.weights[first] for name, first in firsts.items() if first in shared.weights}
+    return weights | inventory.late_among(shared.weights)
 
 
 class CheckpointWriter:

@@ -1,7 +1,9 @@
 """Where a session's first weights come from: a checkpoint, a warm start, or the script's own model."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -12,6 +14,7 @@ from paceline.checkpoint.warm_start import WarmStart
 from paceline.errors import CheckpointError, UsageError
 from paceline.storage.folder import Folder, Location
 from paceline.storage.manifest import read_manifest
+from paceline.tensors.copies import copies_following
 from paceline.tensors.replica import Replica
 
 
@@ -49,12 +52,13 @@ class InitialState:
             )
         return newest
 
-    def start_afresh(self, replica: Replica) -> None:
-        """Where there is no checkpoint: applies the warm start, if there is one."""
+    def start_afresh(self, replica: Replica, objects: Mapping[str, Any]) -> None:
+        """Where there is no checkpoint: applies the warm start, if there is one, to the model and its copies."""
         if self.warm_start is not None:
-            (self.warm_start if isinstance(self.warm_start, WarmStart) else WarmStart(self.warm_start)).apply(
-                self.model
-            )
+            warm_start = self.warm_start if isinstance(self.warm_start, WarmStart) else WarmStart(self.warm_start)
+            optimizers = replica.optimizers if replica.has_other_optimizers and not self.maps else []
+            with replica.writes.overlooking(), copies_following(self.model, [*objects.values(), *optimizers]):
+                warm_start.apply(self.model)
             replica.buffers.remember()
 
 

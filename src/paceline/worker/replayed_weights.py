@@ -5,6 +5,7 @@ Such code prunes or decays weights when an epoch opens, or switches a schedule-f
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +40,7 @@ class ReplayedWeights:
         self._settled = {}  # First, so that there are never two copies.
         if self._is_whole:
             replica = self._replica
+            replica.rates()  # The script may have changed its model or its groups.
             indices = [*replica.scope(range(len(replica.optimizers))), *replica.inventory.buffers]
             self._settled = tree.detach(self._named(indices))
 
@@ -46,8 +48,9 @@ class ReplayedWeights:
         """What a checkpoint of this moment needs in order to go back to the resume point."""
         if self._loaded is not None:
             return self._edits
-        now = self._named([self._replica.inventory.names[name] for name in self._settled])
-        differ = {name: then for name, then in self._settled.items() if not tree.same(then, now[name].cpu())}
+        names = self._replica.inventory.names
+        now = self._named([names[name] for name in self._settled if name in names])
+        differ = {name: self._settled[name] for name, value in now.items() if not tree.same(self._settled[name], value)}
         return {"weights": differ, "is_final": is_final} if differ else None
 
     def expect(self, edits: Edits | None) -> None:
@@ -59,14 +62,15 @@ class ReplayedWeights:
         """The replica has that state, and a replay is about to begin."""
         with self._editable() as is_editable:
             if is_editable:
-                optimizers = self._replica.export(with_optimizers=True, copy=False).optimizers
-                weights = self._named(range(len(self._replica.inventory.entries)))
-                self._loaded = SharedState(*tree.detach((weights, optimizers)))
+                state = self._replica.export(with_optimizers=True, copy=False)
+                weights = {name: value for name, value in state.weights.items() if isinstance(value, Tensor)}
+                weights, optimizers = tree.detach((weights, state.optimizers))
+                self._loaded = SharedState(weights, optimizers, {}, state.parameters or self._replica.inventory.digest)
 
     def undo(self) -> None:
         """Takes back what the replay has done so far."""
         if self._loaded is not None:
-            self._load(SharedState(self._loaded.weights, tree.detach(self._loaded.optimizers)))
+            self._load(replace(self._loaded, optimizers=tree.detach(self._loaded.optimizers)))
 
     def resume(self) -> None:
         """The replay has reached the resume point."""
@@ -74,7 +78,7 @@ class ReplayedWeights:
         self._loaded = self._edits = None
         if loaded is not None:
             self._final = {name: loaded.weights[name] for name in edits["weights"] if edits["is_final"]}
-            self._load(SharedState(loaded.weights | edits["weights"], loaded.optimizers))
+            self._load(replace(loaded, weights=loaded.weights | edits["weights"]))
 
     def forget(self) -> None:
         """Training goes on."""
@@ -84,8 +88,9 @@ class ReplayedWeights:
     def finish(self) -> None:
         """A finished run that was started again, and has not trained, keeps its final weights."""
         inventory = self._replica.inventory
-        for name, value in self._final.items():
-            inventory.tensor(inventory.names[name]).data.copy_(value)
+        self._replica.follow()
+        for name in self._final.keys() & inventory.names.keys():
+            inventory.tensor(inventory.names[name]).data.copy_(self._final[name])
 
     def _load(self, state: SharedState) -> None:
         with self._editable():

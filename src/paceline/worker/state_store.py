@@ -19,6 +19,7 @@ from paceline.protocol.worker.ports import TrainingState
 from paceline.tensors import codec, tree
 from paceline.tensors.replica import SharedState
 from paceline.tensors.tables.rows import RowsLost
+from paceline.worker.checkpoint_fit import fitted
 from paceline.worker.checkpoint_writer import CheckpointWriter, contents_of, state_in
 from paceline.worker.initial_state import InitialState, read_or_newer
 from paceline.worker.table_files import TableFiles, as_data, from_data
@@ -68,7 +69,8 @@ class StateStore:
     def write_in_background(self, fetch: Callable[[], TrainingState], anchor: bool) -> None:
         """As `write`, on a thread."""
         assert self._writer is not None
-        self._writer.start(lambda: contents_of(fetch(), self._replica.inventory), anchor)
+        inventory = self._replica.inventory.frozen()
+        self._writer.start(lambda: contents_of(fetch(), inventory), anchor)
 
     def load_newest(self, step: int | None) -> tuple[SharedState, Progress] | None:
         """Gives the script its state from the checkpoint to start from, if there is one, and returns the rest."""
@@ -77,7 +79,8 @@ class StateStore:
         if newest is None:
             return None
         path, contents = newest
-        self._replica.inventory.check(contents.weights, f"The checkpoint {path}")
+        self._replica.follow()
+        contents = fitted(contents, self._replica.inventory, f"The checkpoint {path}", trains)
         if not trains:
             of_weights_alone = {"now": {"extra": contents.weights, "objects": {}}}
             self._script.load_objects(contents.state.get("script", of_weights_alone))
@@ -98,7 +101,7 @@ class StateStore:
 
     def start_afresh(self) -> None:
         """Applies the warm start, if there is one."""
-        self._initial.start_afresh(self._replica)
+        self._initial.start_afresh(self._replica, self._script.objects)
 
     def own_state(self) -> SharedState:
         """A copy of the replica's."""
@@ -115,10 +118,12 @@ class StateStore:
             shared, entries = self._model.export(with_optimizers=True, copy=False), self._replica.inventory.entries
             buffers = self._model.shared.buffers.remembered()
             if not (is_hand_fed or self._mode.is_local):  # Otherwise they are of a step that is not decided yet.
-                edited = self._replica.buffers.changed()
-                sent["edited buffers"] = {index: self._replica.inventory.tensor(index) for index in edited}
-            shared.weights |= {entries[index].name: value for index, value in buffers.items()}
-            sent["shared"] = (shared.weights, shared.optimizers, shared.strategy)
+                sent["edited buffers"] = {entries[i].name: value for i, value in self._replica.buffers.edits().items()}
+            inventory = self._replica.inventory
+            if not shared.parameters:
+                shared.weights |= {entries[i].name: v for i, v in buffers.items() if entries[i].name in inventory.names}
+            sent["shared"] = (shared.weights, shared.optimizers, shared.strategy, shared.parameters or inventory.digest)
+            sent["unsaved buffers"] = inventory.unsaved()
         elif not (self._mode.servers or self._mode.is_sharded):
             sent["digest"] = self._digest()
         self._job.put("state", self._key(transfer), tree.dumps(sent))
@@ -132,8 +137,10 @@ class StateStore:
         self._script.load(sent["script"], generators=False, is_early=is_early)
         if "shared" in sent:
             self._model.load(SharedState(*sent["shared"]))
-        for index, value in sent.get("edited buffers", {}).items():
-            self._replica.inventory.tensor(index).data.copy_(value)
+            self._replica.inventory.adopt_unsaved(sent["unsaved buffers"])
+        for name, value in sent.get("edited buffers", {}).items():
+            if (index := self._replica.inventory.names.get(name)) is not None:
+                self._replica.inventory.tensor(index).data.copy_(value)
         self._script.hold_weights()
         # A script that clamps its weights has not done so for the steps that it sat out.
         return "digest" in sent and sent["digest"] != self._digest()

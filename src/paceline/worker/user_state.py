@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
 from paceline.errors import MismatchError, PacelineWarning, UsageError
 from paceline.protocol.journal import Loop
 from paceline.protocol.spec import Phase, ProgramPoint
@@ -19,6 +17,7 @@ from paceline.tensors.replica import Replica
 from paceline.worker.generators import ScriptGenerators
 from paceline.worker.openings import Opening, capture_opening, load_opening
 from paceline.worker.replayed_weights import ReplayedWeights
+from paceline.worker.schedulers import Schedulers
 
 _FIRST_CALL = -1
 """In place of an `epochs` loop's number: the opening of the script's first `batches` call."""
@@ -46,7 +45,7 @@ class UserState:
     def __init__(
         self,
         replica: Replica,
-        schedulers: Sequence[Any],
+        schedulers: Schedulers,
         objects: Mapping[str, Any],
         hooks: HookStates,
         is_local: bool,
@@ -58,9 +57,9 @@ class UserState:
         self._is_local = is_local
         """The schedule counts this worker's own steps."""
         self._replica = replica
-        self._objects = objects
+        self.objects = objects
         self._hooks = hooks
-        self._schedulers = [(scheduler, _optimizer_of(scheduler, replica)) for scheduler in schedulers]
+        self._schedulers = schedulers
         self._updates = [0] * len(replica.optimizers)
         """What the schedulers have been advanced to."""
         self.loops: dict[int, Loop] = {}
@@ -83,7 +82,7 @@ class UserState:
                 raise UsageError(
                     f"state[{name!r}] has no state_dict and load_state_dict. Wrap it in an object that has."
                 )
-            if any(value is scheduler for scheduler in schedulers):
+            if any(value is scheduler for scheduler in schedulers.all):
                 raise UsageError(f"state[{name!r}] is the `scheduler` too. Keep it in `state` only if you step it.")
         # This worker's optimizer never steps if there are servers, and has not yet during a replay.
         warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
@@ -92,20 +91,17 @@ class UserState:
     @property
     def is_stateful(self) -> bool:
         """Whether some of it cannot be rebuilt from the model and the step."""
-        return bool(self._objects) or self._hooks.have_state() or bool(self._replica.inventory.extra_state())
+        return bool(self.objects) or self._hooks.have_state() or bool(self._replica.inventory.extra_state())
 
     def advance(self, updates: Sequence[int]) -> None:
         """Steps each scheduler once for each update of its optimizer, on whichever worker that was made."""
-        for scheduler, number in () if self._is_local else self._schedulers:
-            for _ in range(self._updates[number], updates[number]):
-                scheduler.step()
+        if self._schedulers.all and not self._is_local:
+            self._schedulers.advance([now - before for before, now in zip(self._updates, updates, strict=True)])
         self._updates = [max(pair) for pair in zip(self._updates, updates, strict=True)]
 
     def advance_locally(self, optimizers: Sequence[int]) -> None:
         """Steps the schedulers of these optimizers, after a local step."""
-        for scheduler, number in self._schedulers:
-            if number in optimizers:
-                scheduler.step()
+        self._schedulers.advance([int(number in optimizers) for number in range(len(self._updates))])
 
     def settle(self, call: int, phase: Phase) -> None:
         """The script leaves one of Paceline's loops, so a checkpoint before its next step resumes from here."""
@@ -143,14 +139,14 @@ class UserState:
         """
         number = _FIRST_CALL if loop is None else loop
         if self._due is None:
-            self._openings[number] = capture_opening(self._replica, self._objects, self._generators)
+            self._openings[number] = capture_opening(self._replica, self.objects, self._generators)
         elif number in self._openings:
-            load_opening(self._openings[number], self._replica, self._objects, self._generators, has_skipped=False)
+            load_opening(self._openings[number], self._replica, self.objects, self._generators, has_skipped=False)
 
     def finish_epoch(self, number: int, loop: Loop) -> None:
         """Records an epoch, and what the next one's opening code may read."""
         self.loops[number] = loop
-        self._openings[number] = capture_opening(self._replica, self._objects, self._generators)
+        self._openings[number] = capture_opening(self._replica, self.objects, self._generators)
 
     def opening(self, number: int) -> bytes:
         """What `finish_epoch` recorded last, for another worker; empty if there is nothing."""
@@ -162,7 +158,7 @@ class UserState:
         self.reach(loop.calls, Phase.EPOCH_ENDED)
         if opening and (self._due or not is_current):
             self._openings[number], before = tree.loads(opening), self._rates()
-            load_opening(self._openings[number], self._replica, self._objects, self._generators, has_skipped=True)
+            load_opening(self._openings[number], self._replica, self.objects, self._generators, has_skipped=True)
             if self._due:
                 self._warn_of_rates(before, self._has_schedule or self._own_rates != self._first_rates)
 
@@ -204,7 +200,7 @@ class UserState:
         return [[group.get("lr") for group in groups] for groups in self._replica.groups()]
 
     def _warn_of_rates(self, before: list[list[Any]], is_overridden: bool) -> None:
-        if is_overridden and not (self._schedulers or self._objects):
+        if is_overridden and not (self._schedulers.all or self.objects):
             after = self._rates()
             warnings.warn(
                 f"The checkpoint has learning rates {after} and this script has {before}; the checkpoint's are used. "
@@ -248,7 +244,7 @@ class UserState:
         """Refuses what was captured with other optimizers or schedulers. `source` names it in the error."""
         ours = {
             "optimizers": [type(o).__name__ for o in self._replica.optimizers],
-            "schedulers": len(self._schedulers),
+            "schedulers": len(self._schedulers.all),
         }
         theirs = {"optimizers": captured["optimizers"], "schedulers": len(captured["now"]["schedulers"])}
         for what in ours:
@@ -265,7 +261,7 @@ class UserState:
         """
         now, resume = captured["now"], captured["mark"]
         if is_early:
-            now["objects"] |= {name: own.state_dict() for name, own in self._objects.items() if isinstance(own, State)}
+            now["objects"] |= {name: own.state_dict() for name, own in self.objects.items() if isinstance(own, State)}
         self._openings |= captured.get("openings", {})
         self._after_call = captured.get("after call")
         self._first_rates = captured.get("first rates", self._first_rates)
@@ -283,7 +279,7 @@ class UserState:
     def load_objects(self, captured: dict[str, Any]) -> None:
         """For a session that only reads."""
         self._replica.inventory.set_extra_state(captured["now"]["extra"])
-        for name, value in self._objects.items():
+        for name, value in self.objects.items():
             if name in captured["now"]["objects"]:
                 value.load_state_dict(captured["now"]["objects"][name])
             else:
@@ -307,9 +303,9 @@ class UserState:
         return {
             "groups": self._replica.groups(),
             "trainable": self._replica.trainable(),
-            "schedulers": [scheduler.state_dict() for scheduler, _ in self._schedulers],
+            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers.all],
             "updates": self._updates,
-            "objects": {name: value.state_dict() for name, value in self._objects.items()},
+            "objects": {name: value.state_dict() for name, value in self.objects.items()},
             "extra": inventory.extra_state(),
             "loops": {number: (loop.finished, loop.calls) for number, loop in self.loops.items()},
             "random": self._generators.save(),
@@ -317,26 +313,14 @@ class UserState:
 
     def _load(self, state: dict[str, Any], whole: bool, generators: bool = True) -> None:
         """Unless `whole`, it leaves to the replay what the script itself may be about to do."""
-        if whole or self._schedulers or self._objects:
+        if whole or self._schedulers.all or self.objects:
             self._replica.set_groups(state["groups"], add_missing=whole)
         if whole:
             self._replica.set_trainable(state["trainable"])
-        for (scheduler, _), saved in zip(self._schedulers, state["schedulers"], strict=True):
+        for scheduler, saved in zip(self._schedulers.all, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)
         self._updates = state["updates"]
         self.loops |= {number: Loop(*loop) for number, loop in state["loops"].items()}
         self.load_objects({"now": state})
         if generators and (saved := state.get("random")):
             self._generators.load(saved)
-
-
-def _optimizer_of(scheduler: Any, replica: Replica) -> int:
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise UsageError(
-            "ReduceLROnPlateau needs a score, so it cannot be the `scheduler`, which steps with each update. "
-            'Pass it as state={"plateau": plateau}, and call its step yourself.'
-        )
-    for number, optimizer in enumerate(replica.optimizers):
-        if getattr(scheduler, "optimizer", None) is optimizer:
-            return number
-    raise UsageError(f"The scheduler {type(scheduler).__name__} is not on this Session's optimizer. Build it on that.")

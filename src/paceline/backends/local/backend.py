@@ -14,7 +14,8 @@ from paceline.backends.local.state import CenterState
 from paceline.errors import PacelineWarning
 from paceline.protocol.coordinator.commits import clipping_scale
 from paceline.protocol.step import Decision, Ready, Reduce, Vote
-from paceline.tensors import rules
+from paceline.tensors import rules, tree
+from paceline.tensors.merging import difference
 
 
 class LocalUpdateBackend(Backend):
@@ -49,6 +50,7 @@ class LocalUpdateBackend(Backend):
                 period.gradient_sum = _added(period.gradient_sum, gradient)
             gradients[index] = self._rule.local_gradient(gradient, *self._local_and_center(index))
         steps.counts.update({number: steps.counts.get(number, 0) + 1 for number in numbers})
+        self._write_locally()
         self.replica.apply(numbers, gradients, 1.0)
         self.replica.buffers.remember()
         return norm
@@ -89,12 +91,40 @@ class LocalUpdateBackend(Backend):
     def close(self) -> None:
         self._inner.close()
 
+    def _write_locally(self) -> None:
+        inventory, writes, written = self.replica.inventory, self.replica.writes, self.state.steps.written
+        indices = [inventory.names[name] for name in writes.pending if name in inventory.names]
+        before = [inventory.parameters[index].clone() for index in indices]
+        self.replica.apply_writes(writes.pending)
+        writes.settle()
+        for index, old in zip(indices, before, strict=True):
+            written[index] = _added(written.get(index), inventory.parameters[index] - old)
+
+    def _offer_writes(self, messages: dict[int, Tensor]) -> None:
+        """Gives the center what passes have written, unless a message made from the local weights has that already."""
+        inventory, steps, offered = self.replica.inventory, self.state.steps, {}
+        for index, change in steps.written.items():
+            local, center = self._local_and_center(index)
+            if index not in messages:
+                offered[inventory.entries[index].name] = torch.where(change != 0, local, center)
+            elif self._rule.sums_gradients:
+                offered[inventory.entries[index].name] = center + change
+        common = self._center.inventory.late_tensors()
+        offered |= {name: t for name, t in inventory.late_tensors().items() if not tree.same(t, common.get(name))}
+        names = self._center.inventory.names
+        self._center.writes.pending = {
+            name: [write]
+            for name, value in offered.items()
+            if (write := difference(self._center.inventory.tensor(names[name]) if name in names else None, value, 1.0))
+        }
+
     def _local_and_center(self, index: int) -> tuple[Tensor, Tensor]:
         return self.replica.inventory.parameters[index], self._center.inventory.parameters[index]
 
     def _end_period(self, applied: bool) -> None:
         self._messages = None
         self._center.clear_gradients()
+        self._center.writes.pending = {}
         self.state.steps.clear()
         if not applied:
             self._center.buffers.restore()
@@ -109,7 +139,8 @@ class LocalUpdateBackend(Backend):
                 local, center = self._local_and_center(index)
                 message = self._rule.message(local, center, replace(steps.periods[index], steps=count))
                 center.grad = messages[index] = message
-        self._ever_stepped |= steps.periods.keys()
+        self._ever_stepped |= steps.periods.keys() | steps.written.keys()
+        self._offer_writes(messages)
         if not self._warned:
             self._warn_of_edits()
         for index in self._center.inventory.buffers:

@@ -25,10 +25,12 @@ class LocalSteps:
     """By optimizer."""
     periods: dict[int, Period] = field(default_factory=dict)
     """By parameter."""
+    written: dict[int, Tensor] = field(default_factory=dict)
+    """By parameter: the sum of the changes that passes have made to it."""
 
     def clear(self) -> None:
         """A new period begins."""
-        self.counts, self.periods = {}, {}
+        self.counts, self.periods, self.written = {}, {}, {}
 
 
 class CenterRule(Protocol):

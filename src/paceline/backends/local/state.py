@@ -11,7 +11,8 @@ from paceline.backends.allreduce import AllReduceBackend
 from paceline.backends.base import Backend, Context, ModelState
 from paceline.backends.local.rule import CenterRule, LocalSteps
 from paceline.backends.servers.backend import ServerBackend
-from paceline.tensors import optimizers, tree
+from paceline.tensors import tree
+from paceline.tensors.own_state import options_of
 from paceline.tensors.replica import Replica, SharedState
 
 
@@ -107,7 +108,7 @@ class CenterState(ModelState):
     def _groups_of(self, own: optim.Optimizer) -> list[dict[str, Any]]:
         index_of, twins = self.replica.inventory.index_of, self._inventory.parameters
         return [
-            optimizers.options_of(group) | {"params": [twins[index_of[id(p)]] for p in group["params"]]}
+            options_of(group) | {"params": [twins[index_of[id(p)]] for p in group["params"]]}
             for group in own.param_groups
         ]
 

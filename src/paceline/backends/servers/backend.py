@@ -1,6 +1,7 @@
 """A step with servers: the gradient is staged on them, the coordinator commits it, and the worker pulls."""
 
 import math
+from contextlib import nullcontext
 
 from msgspec import structs
 from torch import Tensor
@@ -32,6 +33,7 @@ class ServerBackend(Backend):
         is_new = self._offered is None or self._offered.gradient != ready.gradient
         if is_new and self.state.take_missed_rows():
             raise Unavailable
+        writes = self.replica.writes.pending
         with self.state.connected(may_reconnect=is_new) as client:
             if is_new:
                 gradients = self.replica.gradients(ready.optimizers) if ready.weight else {}
@@ -40,7 +42,7 @@ class ServerBackend(Backend):
                 self._offered = structs.replace(ready, squares=squares, basis=self.state.basis(ready.optimizers))
                 self.state.forget_overwritten(client, buffers)
             assert self._offered is not None
-            generation, version = client.shard_map.generation, client.stage(ready.gradient, self._tensors)
+            generation, version = client.shard_map.generation, client.stage(ready.gradient, self._tensors, writes)
         return self._with_traffic(self._offered, generation=generation, shard_map=version)
 
     def apply(self, decision: Decision) -> Decision:
@@ -49,7 +51,13 @@ class ServerBackend(Backend):
         # Another optimizer's parameters may be in a graph that is still needed.
         others = replica.scope([number for number in range(len(replica.optimizers)) if number not in ready.optimizers])
         skipped = set(others if self._pulls_after else range(len(replica.inventory.parameters)))
-        with self.state.connected(may_reconnect=False) as client:
+        skipped -= replica.writes.written.keys() if self._pulls_after else set()
+        if decision.reason:
+            replica.undo_passes()
+        else:
+            replica.writes.settle()
+        edits = replica.buffers.keeping_edits() if decision.reason else nullcontext()
+        with self.state.connected(may_reconnect=False) as client, edits:
             self._forget(applied=decision.reason is None)
             squares = self.state.pull_with(client, ready.optimizers, skipped)
         if decision.norm is None and not decision.reason:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Container
 
 from paceline.errors import PacelineWarning
 from paceline.tensors import rules
@@ -29,18 +30,19 @@ class EditDetector:
         is_due = self._pulls < 8 or self._pulls.bit_count() == 1 or self._pulls % 1009 == 0
         self._squares = self._measure() if is_due else []
 
-    def find(self) -> list[int]:
-        """The parameters that have changed since. It warns of the first."""
+    def find(self, written: Container[int]) -> list[int]:
+        """The parameters that have changed since. It warns of the first that is not one which passes write."""
         now = [parameter._version for parameter in self._inventory.parameters]  # noqa: SLF001
         if now == self._versions and not self._squares:
             return []
         before = self._squares or self._versions
         pairs = zip(self._measure() if self._squares else now, before, strict=False)
         edited = [index for index, (a, b) in enumerate(pairs) if a != b and not math.isnan(b)]
-        if edited and not self._warned:
+        lost = [index for index in edited if index not in written]
+        if lost and not self._warned:
             self._warned = True
             warnings.warn(
-                f"The script changed {self._inventory.entries[edited[0]].name} between steps, but the servers hold "
+                f"The script changed {self._inventory.entries[lost[0]].name} between steps, but the servers hold "
                 "the weights and overwrite the change. Use AllReduce, or apply the constraint in `forward`, "
                 "or set the weights before the Session opens.",
                 PacelineWarning,

@@ -23,7 +23,7 @@ class ServerState(ModelState):
         super().__init__(context)
         replica = self.replica
         for optimizer in replica.optimizers:
-            optimizers.check_runs_on_servers(optimizer)
+            optimizers.check_runs_on_servers(optimizer, context.cluster.num_servers)
         elementwise = [n for n, optimizer in enumerate(replica.optimizers) if optimizers.is_elementwise(optimizer)]
         # A parameter that has no optimizer yet may be given to any.
         all_cut = len(elementwise) == len(replica.optimizers)
@@ -46,13 +46,22 @@ class ServerState(ModelState):
             client.install(state or self.replica.export(True, copy=False), self._by_row, self._job.view.index)
 
     def pull(self) -> None:
-        with self.connected() as client:
+        self.replica.follow()
+        if self.replica.inventory.refusal:  # The next step raises. Until then the servers' state can still be saved.
+            return
+        with self.connected() as client, self.replica.writes.overlooking(), self.replica.buffers.keeping_edits():
             self.forget_overwritten(client, self.replica.buffers.changed())
             self.pull_with(client, range(len(self._basis)), set())
 
     def load(self, state: SharedState) -> None:
         super().load(state)
         self._edits.forget()
+
+    def begin_inference(self, snapshot: SharedState | None) -> None:
+        edited_late = self.replica.writes.edited_late()
+        with self.replica.buffers.keeping_edits(always=True):
+            super().begin_inference(snapshot)
+        self.replica.writes.forget_common(edited_late)
 
     def expect_snapshot(self) -> None:
         """The servers hear of it through their log."""
@@ -62,10 +71,14 @@ class ServerState(ModelState):
             sources = client.sources("snapshot")
             rows = client.sources("rows") if with_optimizers else None
             reader, index = client.task, self._job.view.index
+        self.replica.follow(force=with_optimizers)
+        edits = self.replica.edits()  # The servers get them only with the next update.
+        names = [entry.name for entry in self.replica.inventory.entries]
 
         def read() -> SharedState:
-            if (state := read_snapshot(sources, rows, reader, index, self.context.on_coordinator)) is None:
+            if (state := read_snapshot(sources, rows, reader, index, self.context.on_coordinator, names)) is None:
                 raise Unavailable
+            state.weights |= edits
             return state
 
         return read
@@ -100,9 +113,9 @@ class ServerState(ModelState):
         """How many updates of these optimizers the pulled weights have seen."""
         return sum(self._basis[number] for number in numbers)
 
-    def forget_overwritten(self, client: ShardClient, buffers: Iterable[int]) -> None:
-        """Has the next pull bring back these buffers, and the weights that the script has changed."""
-        if overwritten := [*self._edits.find(), *buffers]:
+    def forget_overwritten(self, client: ShardClient, indices: Iterable[int]) -> None:
+        """Has the next pull bring back these tensors, and the weights that the script has changed."""
+        if overwritten := [*self._edits.find(self.replica.writes.written), *indices]:
             client.forget(set(overwritten))
 
     def pull_with(self, client: ShardClient, numbers: Iterable[int], skipped: set[int]) -> float:

@@ -18,7 +18,7 @@ from paceline.checkpoint.warm_start.tables import are_equal, for_table, for_tens
 from paceline.errors import MismatchError, UsageError
 from paceline.storage.folder import Folder, Location, attempt
 from paceline.tensors import tree
-from paceline.tensors.inventory import own_name
+from paceline.tensors.naming import own_name, survey
 from paceline.tensors.tables.rows import Rows
 from paceline.tensors.tables.table import Table
 
@@ -211,10 +211,9 @@ class WarmStart:
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     """The model's parameters and persistent buffers themselves, in the order of its state dict."""
-    own = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-    own = {own_name(name): tensor for name, tensor in own.items()}
-    persistent = [own_name(name) for name in model.state_dict(keep_vars=True)]
-    return {name: own[name] for name in persistent if name in own}
+    found = survey(model)
+    own = {each.name: each.tensor for each in found.parameters + found.buffers}
+    return {name: own[name] for name in map(own_name, model.state_dict(keep_vars=True)) if name in own}
 
 
 def _has_values(tensor: Tensor) -> bool:

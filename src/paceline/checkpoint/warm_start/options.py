@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.tensors.inventory import own_name
+from paceline.tensors.naming import own_name
 
 Pattern = str | re.Pattern[str]
 Patterns = Pattern | Iterable[Pattern]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.tensors.inventory import own_name
+from paceline.tensors.naming import own_name
 from paceline.tensors.tables.rows import Rows
 
 

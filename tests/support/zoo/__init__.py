@@ -1,0 +1,1 @@
+"""Unusual layers, utilities, optimizers and architectures, each trained with a Session and in plain PyTorch."""

@@ -1,0 +1,132 @@
+"""Every optimizer of `torch.optim`, and the ways in which other people's keep their state."""
+
+from functools import partial
+
+import torch
+from torch import nn, optim
+
+from zoo.case import Case, ids
+
+
+class CountsInGroups(optim.Optimizer):
+    """As fused optimizers do. It adds the count itself."""
+
+    def __init__(self, parameters, lr=0.05):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            for parameter in group["params"]:
+                parameter.data.sub_(parameter.grad * group["lr"] / group["count"])
+
+
+class CountsInAttribute(optim.SGD):
+    count = 0
+
+    def step(self):
+        self.count += 1
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad = parameter.grad / self.count
+        super().step()
+
+
+class SavesItsHistory(optim.SGD):
+    """Only its own `state_dict` knows of the history."""
+
+    def __init__(self, parameters, lr=0.05, momentum=0.9):
+        super().__init__(parameters, lr, momentum)
+        self.history = {"steps": 0}
+
+    def step(self):
+        self.history["steps"] += 1
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad = parameter.grad / self.history["steps"]
+        super().step()
+
+    def state_dict(self):
+        return super().state_dict() | {"history": dict(self.history)}
+
+    def load_state_dict(self, state):
+        self.history = dict(state["history"])
+        super().load_state_dict({key: state[key] for key in ("state", "param_groups")})
+
+
+class Lookahead(optim.Optimizer):
+    """Wraps another, without calling `Optimizer.__init__`."""
+
+    def __init__(self, parameters):
+        self.inner, self.steps = optim.Adam(parameters, 0.05), 0
+        self.slow = [parameter.detach().clone() for parameter in self.param_groups[0]["params"]]
+
+    param_groups = property(lambda self: self.inner.param_groups)
+    defaults = property(lambda self: self.inner.defaults)
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self):
+        self.inner.step()
+        self.steps += 1
+        for slow, fast in zip(self.slow, self.param_groups[0]["params"], strict=True) if self.steps % 3 == 0 else ():
+            fast.data.copy_(slow.lerp_(fast.data, 0.5))
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict(), "slow": self.slow, "steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+        self.slow, self.steps = [slow.clone() for slow in state["slow"]], state["steps"]
+
+
+class SharesGroups(optim.Optimizer):
+    """Wraps another as sharpness-aware minimization does, and has no `state_dict` for it."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.05})
+        self.base = optim.Adam(self.param_groups)
+        self.param_groups = self.base.param_groups
+
+    def step(self):
+        self.base.step()
+
+
+class Normalizes(optim.SGD):
+    """By the norm of all its gradients."""
+
+    def step(self):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.1)
+        super().step()
+
+
+class Langevin(optim.SGD):
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
+
+
+def matrices():
+    return nn.Sequential(nn.Linear(6, 8, bias=False), nn.Tanh(), nn.Linear(8, 3, bias=False))
+
+
+def using(kind, *arguments, **options):
+    return Case(matrices, optimizer=lambda model: kind(model.parameters(), *arguments), **options)
+
+
+WRAPS = "wraps another optimizer"
+OPTIMIZERS = {
+    name: using(kind, 0.05)
+    for name, kind in vars(optim).items()
+    if isinstance(kind, type) and issubclass(kind, optim.Optimizer) and kind is not optim.Optimizer
+} | {
+    "LBFGS": using(optim.LBFGS, refused="needs a closure"),
+    "SparseAdam": Case(partial(nn.Embedding, 9, 4, sparse=True), ids(9, 2), lambda m: optim.SparseAdam(m.parameters())),
+    "counts_in_groups": Case(matrices, optimizer=lambda m: CountsInGroups([{"params": p} for p in m.parameters()])),
+    "counts_in_an_attribute": using(CountsInAttribute, 0.05),
+    "saves_its_history": using(SavesItsHistory),
+    "lookahead": using(Lookahead, refused_by_servers=WRAPS),
+    "shares_groups": using(SharesGroups, refused_by_servers=WRAPS),
+    "normalizes": using(Normalizes, 0.5, refused_by_servers="by the gradients of others"),
+    "langevin": using(Langevin, 0.05, refused_by_servers="draws random numbers"),
+}
