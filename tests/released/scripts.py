@@ -9,6 +9,7 @@ import os
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import paceline
 from paceline.hooks import Checkpoint, EarlyStopping, KeepBest, StopAtStep, Summaries
@@ -164,6 +165,20 @@ def run_v1(directory, is_first):
     return {"steps": [first_step, session.global_step], "weights": net.state_dict()}
 
 
+def wrapped(directory, is_first):
+    """Its checkpoint names the first layer's tensors by their paths, through a wrapper that the state dict hides."""
+    net = small_net(is_first)
+    net[0].register_buffer("unchanged", wave(2, phase=6))
+    net[0] = checkpoint_wrapper(net[0])
+    options = {"directory": directory, "hooks": [stop(is_first, 7)]}
+    with paceline.Session(net, optim.Adam(net.parameters(), 0.05), F.mse_loss, **options) as session:
+        first_step = session.global_step
+        for _ in session.epochs(3):
+            for x, y in session.batches(DATA, 8, shuffle=True):
+                session.step(x, y)
+    return {"steps": [first_step, session.global_step], "weights": net.state_dict()}
+
+
 # Each folder's script, and the tasks of its first and second start. Without tasks it runs in this process.
 # Keras gets a process of its own, since a process can choose only one backend.
 SCRIPTS = {
@@ -173,6 +188,7 @@ SCRIPTS = {
     "hybrid": (hybrid, {"workers": 2}, {"workers": 2}),
     "tables": (tables, {"workers": 1, "servers": 2}, None),
     "run-v1": (run_v1, None, None),
+    "wrapped": (wrapped, None, None),
 }
 
 

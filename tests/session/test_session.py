@@ -304,7 +304,7 @@ def test_misuse_of_an_open_session_is_refused_by_name():
         ({"hooks": [print]}, "is not a hook"),
         ({"state": {"count": 3}}, "has no state_dict"),
         ({"metrics": {"accuracy": len}}, "dict of torchmetrics"),
-        ({"optimizer": torch.optim.SGD([nn.Parameter(torch.ones(2))])}, "the model did not have"),
+        ({"optimizer": torch.optim.SGD([nn.Parameter(torch.ones(2))])}, "the model does not have"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(options, message):

@@ -20,6 +20,7 @@ from slicing import scripts
 from slicing.job import SlicedJob, assert_same
 from slicing.oracle import hashed, plain
 from slicing.recipes import FASHION
+from zoo.habits import HABITS as ZOO
 
 pytestmark = pytest.mark.timeout(300)
 LARGEST_SEED = 2**64 - 1
@@ -225,15 +226,29 @@ def test_real_models_keep_their_result_through_every_fault(job, recipe, servers)
 @pytest.mark.parametrize(
     ("recipe", "workers", "servers"),
     [
-        *(pytest.param("fashion", *layout, marks=NEEDS_FASHION) for layout in [(2, 0), (3, 0), (4, 0), (2, 1), (4, 1)]),
-        ("text", 2, 0),
-        ("text", 3, 2),
+        *(pytest.param("fashion", n, servers, marks=NEEDS_FASHION) for n in (2, 3, 4) for servers in (0, 1)),
+        *(("text", n, servers) for n, servers in [(2, 0), (2, 1), (3, 0), (3, 2), (4, 0), (4, 1)]),
     ],
 )
 def test_four_slices_give_one_result_on_any_workers(job, recipe, workers, servers):
     flags = ["--workers", str(workers), "--servers", str(servers), "--slices", "4"]
     job.run(flags, [At(9, "SIGKILL", worker=1)], script="classify", recipe=recipe, largest=6, form="step", pause=0)
     job.assert_ends_with(plain(recipe, 4), workers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "servers"), [("many_habits", 0), ("many_habits", 1), ("head_replaced_under_a_wrapper", 0)]
+)
+def test_what_passes_write_and_scripts_change_survives_kills(job, name, servers):
+    plan = [
+        At(1, "SIGKILL", worker=1, point="after Ready"),
+        back(4, "worker 1"),
+        At(6, "SIGKILL", worker=0),
+        back(7, "worker 0"),
+    ]
+    job.run(["--workers", "2", "--servers", str(servers)], plan, script="zoo", name=name)
+    job.assert_ends_with(ZOO[name].plain())
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor, optim
 
-from paceline.errors import UsageError
+from paceline.errors import PacelineWarning, UsageError
 from paceline.tensors import tree
 from paceline.tensors.modes import own_generator
 from paceline.tensors.own_state import OwnState, inner_optimizers, options_of
@@ -105,7 +106,8 @@ def check_runs_on_servers(optimizer: optim.Optimizer, servers: int) -> None:
     if own.is_known:
         return
     if not tree.same(*(_moved(optimizer, [1.0], seed) for seed in (0, 1))):
-        raise UsageError(f"{name} draws random numbers, which a server would not draw again after a death. {remedy}")
+        text = f"{name} draws random numbers, which on servers differ from run to run. To repeat a run: {remedy}"
+        warnings.warn(text, PacelineWarning, stacklevel=2)
     if servers > 1 and not tree.same(*(_moved(optimizer, [1.0, scale], seed=0) for scale in (1.0, -100.0))):
         raise UsageError(
             f"{name} moves a parameter by the gradients of others, which may be on another server. "

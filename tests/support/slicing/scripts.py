@@ -37,6 +37,16 @@ def classify(reach=nothing, recipe="images", form="update", slow=0.0, largest=No
     return own.model.state_dict(), dict(reasons)
 
 
+def zoo(reach, directory, name):
+    """Only the first chief starts from the plain run's weights, and has its unsaved buffers."""
+    from zoo.habits import HABITS  # It takes a second to import.
+
+    is_first = paceline.Cluster.detect().index == 0 and not (began := directory.with_name("began")).exists()
+    if is_first:
+        began.touch()
+    return HABITS[name].run(directory, 0 if is_first else 1, reach=reach), None
+
+
 class Gan:
     """Its noise is part of the data, so that its result does not depend on the slices."""
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import torch
@@ -50,6 +51,8 @@ class Case:
     """The result is that of whole batches."""
     refused: str | None = None
     refused_by_servers: str | None = None
+    warning_of_servers: str | None = None
+    """It says why the result is another."""
     tolerance: float = 1e-9
 
     def refusal(self, servers):
@@ -68,24 +71,28 @@ class Case:
         return inputs.dtype if inputs.is_floating_point() else torch.float64
 
     def run(self, directory, seed, hooks=(), reach=lambda point: None, **options):
+        """The final state dict, or the text of a refusal."""
         model, optimizer, inputs = self.build(seed)
-        with paceline.Session(model, optimizer, directory=directory, seed=0, hooks=hooks, **options) as session:
-            for epoch in session.epochs(EPOCHS):
-                self.opening(model, optimizer, epoch)
-                for (some,) in session.batches((inputs,), BATCH, shuffle=False):
-                    optimizer.zero_grad()
-                    reach("loop")
-                    session.update(self.loss(model, some))
+        try:
+            # It closes even after a refusal. If the workers left instead, the next case might have another chief.
+            with closing(paceline.Session(model, optimizer, directory=directory, seed=0, hooks=hooks, **options)) as s:
+                for epoch in s.epochs(EPOCHS):
+                    self.opening(model, optimizer, epoch)
+                    for (some,) in s.batches((inputs,), BATCH, shuffle=False):
+                        optimizer.zero_grad()
+                        reach("body")
+                        s.update(self.loss(model, some))
+        except (paceline.UsageError, paceline.MismatchError) as error:
+            return str(error)
         return state_of(model)
 
     def shared(self, worker):
         """Only the chief starts from the weights of the plain run."""
-        try:
-            self.run(worker.folder / "run", worker.index, [StopAtStep(last_step=STOP)], slices=2)
-            weights = self.run(worker.folder / "run", worker.index)
-        except (paceline.UsageError, paceline.MismatchError) as error:
-            return str(error)
-        return weights, dict(paceline.load_weights(worker.folder / "run"))
+        directory = worker.folder / "run"
+        for options in ({"hooks": [StopAtStep(last_step=STOP)], "slices": 2}, {}):
+            if isinstance(result := self.run(directory, worker.index, **options), str):
+                return result
+        return result, dict(paceline.load_weights(directory))
 
     def plain(self, slices=2):
         model, optimizer, inputs = self.build(0, plain=True)

@@ -6,10 +6,12 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations, prune
 
-from zoo.case import Case, descent, mean_over_examples
-from zoo.layers import after_linear, normalized
+from zoo.case import Case, descent, ids, mean_over_examples
+from zoo.layers import Calls, after_linear, normalized
+from zoo.optimizers import WRAPS, CountsInGroups, SharesGroups
 
 WIDE = 1500
 """So many rows of six doubles are more than Paceline copies at every step."""
@@ -137,7 +139,7 @@ class Renamed(nn.Module):
 
 
 def cool(model, optimizer, epoch):
-    model[1].temperature.fill_(1.5**epoch)
+    next(layer for layer in model if isinstance(layer, Tempered)).temperature.fill_(1.5**epoch)
 
 
 def reset_statistics(model, optimizer, epoch):
@@ -183,6 +185,13 @@ def compiled(build):
     return torch.compile(build(), backend="eager", dynamic=True)
 
 
+def many_habits():
+    return nn.Sequential(
+        nn.Embedding(40, 6, max_norm=1.0), Calls(None, lambda _, x: x.mean(1)), Tempered(), ActNorm(at=2),
+        PowerIteration(), RegistersLate(None), checkpoint_wrapper(normalized()), RandomFeatures(),
+    )  # fmt: skip
+
+
 synchronized = after_linear(
     partial(nn.SyncBatchNorm, 6), plain_model=after_linear(partial(nn.BatchNorm1d, 6)).model, is_joined=True
 )
@@ -209,6 +218,10 @@ HABITS = {
     "head_widened": after_linear(
         partial(nn.Linear, 6, 2, bias=False), opening=widen_head, optimizer=descent, refused_by_servers=CHANGED
     ),
+    "head_replaced_under_a_wrapper": replace(
+        head, opening=replace_head, optimizer=lambda model: SharesGroups(model.parameters()), refused_by_servers=WRAPS
+    ),
+    "many_habits": Case(many_habits, ids(40, 3), lambda model: CountsInGroups(model.parameters()), opening=cool),
     "two_backward_passes": after_linear(normalized, loss=in_two_passes),
     "gradient_penalty": after_linear(normalized, loss=with_a_penalty),
     "gradient_penalty_through_shared_statistics": replace(synchronized, loss=with_a_penalty),

@@ -17,7 +17,7 @@ class CountsInGroups(optim.Optimizer):
     def step(self):
         for group in self.param_groups:
             group["count"] = group.get("count", 0) + 1
-            for parameter in group["params"]:
+            for parameter in (p for p in group["params"] if p.grad is not None):
                 parameter.data.sub_(parameter.grad * group["lr"] / group["count"])
 
 
@@ -128,5 +128,5 @@ OPTIMIZERS = {
     "lookahead": using(Lookahead, refused_by_servers=WRAPS),
     "shares_groups": using(SharesGroups, refused_by_servers=WRAPS),
     "normalizes": using(Normalizes, 0.5, refused_by_servers="by the gradients of others"),
-    "langevin": using(Langevin, 0.05, refused_by_servers="draws random numbers"),
+    "langevin": using(Langevin, 0.05, warning_of_servers="draws random numbers"),
 }
