@@ -12,7 +12,13 @@ import paceline
 from maths.jobs import Job, Layout
 from zoo.habits import WIDE, ActNorm, Codebook, RegistersLate
 
-STRATEGIES = ["async", "average:2", "diloco:2", "elastic:2", "agn:2"]
+STRATEGIES = [
+    "async",
+    "average:interval_steps=2",
+    "diloco:interval_steps=2",
+    "elastic:communication_period=2",
+    "agn:communication_period=2",
+]
 IDS = torch.arange(24)
 
 

@@ -128,8 +128,7 @@ class WriteTracker:
             self.begin("step")
         pending, self.pending = self.pending, {}
         for name, writes in pending.items():
-            for write in writes:
-                self._hold({name: write})
+            self._hold(name, writes)
 
     def settle(self) -> None:
         """An update has been applied, or a state loaded, so all workers have the same."""
@@ -159,7 +158,7 @@ class WriteTracker:
             self._span = "closed"
             for index in self.written.keys() & self._copies.keys():
                 if write := difference(self._copies[index], self._inventory.parameters[index].detach(), OVERRULED):
-                    self._hold({self._inventory.entries[index].name: write})
+                    self._hold(self._inventory.entries[index].name, [write])
 
     def _expect(self, index: int) -> None:
         self.written[index] = max(self.written.get(index, 0), self._updates + _EXPECTED_UPDATES)
@@ -192,15 +191,16 @@ class WriteTracker:
                 self._reshaped.add(name)  # It stays so, since its module may remember the new shape.
             elif undo:
                 now.data.copy_(self._late_copies[name])
-        if hold_rest:
-            self._hold(lasting)
+        for name, write in lasting.items() if hold_rest else ():
+            self._hold(name, [write])
         return found | lasting
 
-    def _hold(self, writes: dict[str, Write]) -> None:
-        for name, write in writes.items():
-            if name in self._inventory.names and write.weight != FIRST and bool(write.values.isfinite().all()):
-                earlier = self._held.get(name, []) if write.where is not None else []
-                self._held[name] = [*earlier, write._replace(weight=OVERRULED)]
+    def _hold(self, name: str, writes: list[Write]) -> None:
+        """Late buffers and new parameters need no holding, since they are sent until an update is applied."""
+        sound = [w._replace(weight=OVERRULED) for w in writes if w.weight != FIRST and bool(w.values.isfinite().all())]
+        if sound and name in self._inventory.names:
+            is_whole = any(write.where is None for write in sound)
+            self._held[name] = sound if is_whole else self._held.get(name, []) + sound
 
     def _changed_small(self) -> dict[int, Tensor]:
         parameters = self._inventory.parameters
