@@ -218,8 +218,9 @@ class ShardSource(FileSource):
             if size := batch.count(*data) if is_pair else batch.count(data):
                 if any(rows(leaf) not in (None, size) for leaf in leaves(data)) or is_packed(data):
                     raise DataError(
-                        "A batch has a part without one row for each example, such as flat ids or a packed sequence, "
-                        "so it cannot be cut. Pad it, or yield single examples and build it in `collate`."
+                        "A batch has a part without one row for each example, such as the flat ids of bags or a "
+                        "packed sequence, so it cannot be cut. Pad it, or yield single examples and build it in "
+                        "`collate`."
                     )
                 parts.append(data)
                 count += size
