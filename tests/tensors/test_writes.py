@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import paceline
 from maths.jobs import Job, Layout
+from paceline.hooks import StopAtStep
 from zoo.habits import WIDE, ActNorm, Codebook, RegistersLate
 
 STRATEGIES = [
@@ -89,3 +91,28 @@ def test_a_resumed_script_that_does_not_change_its_model_again_is_told(tmp_path)
     with pytest.raises(paceline.MismatchError, match=r"such as 1\.weight.*in every epoch from that one on"):
         run(3)
     assert_close(dict(paceline.load_weights(tmp_path)), grown)
+
+
+def test_a_change_inside_the_loop_is_made_again_on_a_resume(tmp_path):
+    inputs = torch.randn(12, 2, generator=torch.Generator().manual_seed(1))
+
+    def build():
+        torch.manual_seed(0)
+        return (model := nn.Linear(2, 2)), optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    def loss_at(step, model, some):
+        if step >= 2 and not prune.is_pruned(model):
+            prune.l1_unstructured(model, "weight", 0.5)
+        return F.mse_loss(model(some), some)
+
+    for last_step in (4, 6):
+        model, optimizer = build()
+        with paceline.Session(model, optimizer, directory=tmp_path, hooks=[StopAtStep(last_step)]) as session:
+            for (some,) in session.batches((inputs,), 2, shuffle=False):
+                session.update(loss_at(session.global_step, model, some))
+    expected, by_hand = build()
+    for step, some in enumerate(inputs.split(2)):
+        by_hand.zero_grad()
+        loss_at(step, expected, some).backward()
+        by_hand.step()
+    assert_close(model.state_dict(), expected.state_dict())

@@ -14,8 +14,8 @@ from paceline.errors import MismatchError
 from paceline.protocol.step import FAILED, Decision, Group, Ready, Reduce, Vote
 from paceline.tensors import rules
 from paceline.tensors.compression import Compressor
+from paceline.tensors.groups import decode_rates
 from paceline.tensors.modes import own_generator
-from paceline.tensors.replica import decode_rates
 
 _log = logging.getLogger("paceline")
 

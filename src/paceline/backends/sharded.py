@@ -15,8 +15,9 @@ from paceline.hybrid.runner import Runner
 from paceline.hybrid.sharded_state import ShardedState
 from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Vote
 from paceline.tensors import rules
+from paceline.tensors.groups import decode_rates
 from paceline.tensors.naming import own_name
-from paceline.tensors.replica import SharedState, decode_rates
+from paceline.tensors.replica import SharedState
 
 
 class CutModelState(ModelState):

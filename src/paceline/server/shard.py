@@ -13,8 +13,8 @@ from paceline.errors import DataError
 from paceline.protocol.messages import Commit, CommitPart
 from paceline.server.messages import OWN_STATE, Install, ShardLayout, StageGradient
 from paceline.tensors import codec, compression, merging, optimizers, rules, tree
+from paceline.tensors.groups import decode_rates
 from paceline.tensors.own_state import OwnState
-from paceline.tensors.replica import decode_rates
 from paceline.tensors.spare import Spare
 from paceline.tensors.tables.store import RowStore
 

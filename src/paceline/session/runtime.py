@@ -279,7 +279,7 @@ class Runtime:
         is_shared = prepared.cluster.coordinator is not None or self.protocol.view.slices > 1
         if prepared.replica.optimizers and is_shared and not prepared.mode.is_sharded:
             prepared.replica.track_writes()
-        if prepared.replica.writes.is_on or takes_labels(prepared.model):
+        if prepared.replica.writes.is_on or prepared.replica.is_deferred or takes_labels(prepared.model):
             for handle in devices.before_each_pass(prepared.model, self.trainer.before_pass):
                 self._undo.callback(handle.remove)
 

@@ -65,6 +65,8 @@ class Trainer:
 
     def before_pass(self, keywords: dict[str, Any]) -> None:
         """The model is being called with these."""
+        if self._executor.replica.is_deferred:
+            self._executor.replica.follow()
         self._executor.replica.writes.begin_pass()
         if "labels" in keywords and torch.is_grad_enabled():
             self.labels.see(keywords["labels"])

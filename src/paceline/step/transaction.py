@@ -92,7 +92,7 @@ class Transaction:
             return self.leave_out("retry")
         if optimizers is not None and self.accumulate > 1:
             raise UsageError("accumulate cannot be combined with update(optimizer=...). Use a smaller batch_size.")
-        self._replica.check_model()
+        self._replica.check_model(has_run=not can_redo)
         bare = self._take_bare(optimizers or self._all_optimizers)
         if (gradient := self.gradient) is None:
             self._fire("before_step")
@@ -191,7 +191,7 @@ class Transaction:
         """Before each batch of an assignment is loaded."""
         self._has_offered = False
         run(self._protocol.loops.begin_batch())
-        self._replica.check_model()
+        self._replica.follow()
         self._begin_passes()
         if self._bare and self._bare.clear():
             self.exchange.warn_once(_GRADIENT_DROPPED)

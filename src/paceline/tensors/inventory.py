@@ -1,8 +1,10 @@
 """Numbers every tensor of a model that training may change, and follows the script's changes to the model."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import torch
 import xxhash
@@ -54,9 +56,10 @@ class Inventory:
         """Rises when the parameters are numbered anew."""
         self.new: set[str] = set()
         """The parameters that the script has made since the last update, which may differ between workers."""
-        self.removed: dict[int, nn.Parameter] = {}
+        self.removed: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
         """By `id`: those that the model no longer has. An optimizer may still."""
         self.first_digest = self.digest
+        self._first_numbers = self.names.copy()
         self._to_adopt = {each.path for each in found.unsaved}
 
     @property
@@ -156,9 +159,12 @@ class Inventory:
             parameter.grad = None  # Nothing would clear it any more, and its successor may share its memory.
             self.removed[id(parameter)] = parameter
         buffers = self.entries[count:]
-        if not (changed or gone):  # Pruning moves a parameter to the end of its module's, and servers go by numbers.
+        if self.follows == "everything":  # The same order on all workers, by whichever steps they came to this model.
+            parameters.sort(key=lambda each: self._first_numbers.get(each.name, math.inf))
+            is_renamed = {each.name for each in parameters} != {n for n, index in self.names.items() if index < count}
+            self.version += bool(changed or gone or is_renamed)
+        else:  # Pruning moves a parameter to the end of its module's, and the servers go by numbers.
             parameters.sort(key=lambda each: self.index_of[id(each.tensor)])
-        self.version += bool(changed or gone)
         self._number_parameters(parameters)
         self.entries += buffers
         self._follow_buffers(found.buffers)

@@ -111,7 +111,10 @@ class OwnState:
             if "state" not in rest and live:  # PyTorch would cast it all to the parameters' type.
                 optimizer.state.update(live)
         for name, state in saved.get("inner", {}).items():
-            getattr(optimizer, name).load_state_dict(state)
+            inner = getattr(optimizer, name)
+            shared = inner.param_groups
+            inner.load_state_dict(state)
+            inner.param_groups = shared  # PyTorch makes new ones, which the wrapper would no longer share.
         for (number, group), before in zip(self._groups(), options, strict=True):
             set_options(group, before | groups.get(number, {}))  # The rates are the script's, and are loaded apart.
         self._keys |= {number: set(own) for number, own in groups.items()}

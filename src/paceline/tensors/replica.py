@@ -1,7 +1,6 @@
 """A worker's own model and optimizers, as backends see them: numbered tensors, gradients and hyper-parameters."""
 
 import math
-from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -12,17 +11,15 @@ from torch import Tensor, nn, optim
 from paceline.errors import MismatchError, UsageError
 from paceline.tensors import merging, rules, tree
 from paceline.tensors.buffers import Buffers
+from paceline.tensors.groups import Groups, ParameterGroups
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.optimizer_states import load_by_name, state_by_name
 from paceline.tensors.optimizers import check_needs_no_closure
-from paceline.tensors.own_state import OwnState, inner_optimizers, options_of, set_options
+from paceline.tensors.own_state import OwnState, inner_optimizers
 from paceline.tensors.registrations import Registrations
 from paceline.tensors.spare import Spare
-from paceline.tensors.tables import updates
 from paceline.tensors.writes import WriteTracker, report_data_access
 
-Groups = list[list[dict[str, Any]]]
-"""For each optimizer, its parameter groups: their options, and under "params" their parameters."""
 _NOT_CHANGED_AGAIN = (
     "The job has other parameters than this model{}, since the script changed its model while training. A restarted "
     "script must have made the same change before its next step. Make it in every epoch from that one on, unless it "
@@ -44,13 +41,6 @@ class SharedState:
     """The `digest` of the inventory that it is from, if that may be another model than this worker's is yet."""
 
 
-def decode_rates(rates: bytes) -> Groups:
-    """The groups that `Replica.rates` encoded, with parameters as indices into the inventory."""
-    return [
-        [group | {"params": array("I", group["params"]).tolist()} for group in groups] for groups in tree.loads(rates)
-    ]
-
-
 class Replica:
     """One worker's model and optimizers. Backends take its gradients, apply updates, and copy its state in and out.
 
@@ -63,6 +53,7 @@ class Replica:
         self.writes = WriteTracker(self.inventory)
         self.optimizers = list(optimizers)
         self._own_states = [OwnState(optimizer) for optimizer in optimizers]
+        self._groups = ParameterGroups(self.inventory, self.optimizers, self._own_states)
         self._registrations = Registrations(self.inventory.found)
         self._deferred: SharedState | None = None
         """Loaded before the script's replay has changed its model as the job has."""
@@ -70,11 +61,6 @@ class Replica:
         """Parameters that the job has, and this model had not when it heard of them."""
         self._spare = Spare()
         self._applying = False
-        self._scopes: list[list[list[int]]] = []
-        self._parameter_ids: list[list[list[int]]] = []
-        self._table_scopes: list[list[list[int]]] = []
-        self._options: Groups = []
-        self._rates = b""
         for optimizer in optimizers:
             check_needs_no_closure(optimizer)
         self.rates()
@@ -84,6 +70,11 @@ class Replica:
     def has_other_optimizers(self) -> bool:
         """Some optimizer is not PyTorch's, so it may keep copies of the weights, or draw random numbers."""
         return not all(own.is_known for own in self._own_states)
+
+    @property
+    def is_deferred(self) -> bool:
+        """A loaded state waits for the script to change its model."""
+        return self._deferred is not None
 
     def guard(self) -> None:
         """Until `release`, it follows the model, tables collect gradients, and the script's `optimizer.step` raises."""
@@ -120,20 +111,21 @@ class Replica:
         inventory.follow()
         self._registrations.expect(inventory.found)
         if inventory.version != version:
-            self._parameter_ids = []
+            self._groups.renumber()
             self.buffers.renumber()
             self.writes.renumber()
         if self._deferred and self._deferred.parameters == inventory.digest:
             self.load(self._deferred)
 
-    def check_model(self) -> None:
-        """Before training: raises unless the model is one that the job can train."""
+    def check_model(self, has_run: bool = False) -> None:
+        """Raises unless the model is one that the job can train, and was already when it `has_run` this step's pass."""
+        was_deferred = has_run and self._deferred is not None
         self.follow()
         if self.inventory.refusal:
             raise UsageError(self.inventory.refusal)
-        if self._deferred or self._lacking:
+        if was_deferred or self._deferred or self._lacking:
             self._lacking = [name for name in self._lacking if name not in self.inventory.names]
-            if self._deferred or self._lacking:
+            if was_deferred or self._deferred or self._lacking:
                 raise MismatchError(_NOT_CHANGED_AGAIN.format(f", such as {self._lacking[0]}" if self._lacking else ""))
 
     def release(self) -> None:
@@ -152,59 +144,21 @@ class Replica:
     def rates(self) -> bytes:
         """The optimizers' present groups and hyper-parameters, encoded. It is cheap while they stay the same."""
         self.follow()
-        parameter_ids = [[list(map(id, group["params"])) for group in o.param_groups] for o in self.optimizers]
-        options = [[options_of(group) for group in o.param_groups] for o in self.optimizers]
-        if parameter_ids != self._parameter_ids:
-            self._scopes = self._find_scopes()
-            self._parameter_ids = parameter_ids
-            self._options = []
-        if options != self._options or not self._rates:
-            self._options = options
-            options = self._with_tables(options)
-            self._rates = tree.dumps(
-                [
-                    [
-                        dict(sorted(group.items())) | {"params": array("I", scope).tobytes()}
-                        for group, scope in zip(*pair, strict=True)
-                    ]
-                    for pair in zip(options, self._scopes, strict=True)
-                ]
-            )
-        return self._rates
+        return self._groups.rates()
 
     def scope(self, optimizers: Sequence[int]) -> list[int]:
         """The indices of these optimizers' parameters, as of the last call of `rates`."""
-        return [index for number in optimizers for group in self._scopes[number] for index in group]
+        return self._groups.scope(optimizers)
 
     def groups(self) -> Groups:
         """The optimizers' groups, with parameters by name, for a checkpoint."""
-        entries = self.inventory.entries
-        return [
-            [g | {"params": [entries[i].name for i in g["params"]]} for g in gs] for gs in decode_rates(self.rates())
-        ]
+        self.follow()
+        return self._groups.by_name()
 
     def set_groups(self, saved: Groups, add_missing: bool) -> None:
         """Takes over hyper-parameters from `groups` or `decode_rates`. Groups that only the script has stay."""
         self.follow()
-        names = self.inventory.names
-        for optimizer, own_state, groups in zip(self.optimizers, self._own_states, saved, strict=True):
-            for number, group in enumerate(groups):
-                if any(isinstance(key, str) and key not in names for key in group["params"]):
-                    add_missing = False  # The script has yet to make them.
-                keys = [names.get(key, key) for key in group["params"]]
-                parameters = [self.inventory.parameters[key] for key in keys if not isinstance(key, str)]
-                parameters += [self.inventory.tables[table].weight for table in group.get("tables", ())]
-                if number >= len(optimizer.param_groups):
-                    if add_missing:
-                        optimizer.add_param_group(options_of(group) | {"params": parameters})
-                    continue
-                own = optimizer.param_groups[number]
-                if not set(map(id, own["params"])) & set(map(id, parameters)) and parameters:
-                    raise MismatchError(
-                        f"Group {number} of {type(optimizer).__name__} has other parameters than in the job so far. "
-                        "Build the groups in the same order, or use a new directory."
-                    )
-                set_options(own, own_state.scripts_options(number, options_of(group)))
+        self._groups.set(saved, add_missing)
 
     def trainable(self) -> dict[str, bool]:
         """Whether each parameter requires a gradient, by name."""
@@ -249,7 +203,7 @@ class Replica:
                 if gradient.is_sparse:
                     gradient = parameter.grad = gradient.coalesce()
                 gradients[index] = gradient
-        for number in (table for optimizer in optimizers for group in self._table_scopes[optimizer] for table in group):
+        for number in self._groups.tables_of(optimizers) if self.inventory.tables else ():
             if (gradient := self.inventory.tables[number].gradient()) is not None:
                 gradients[len(self.inventory.entries) + number] = gradient
         return gradients
@@ -259,7 +213,7 @@ class Replica:
         parameters, first_table = self.inventory.parameters, len(self.inventory.entries)
         for index, gradient in gradients.items():
             if index >= first_table:
-                self._update_table(index - first_table, gradient if scale == 1 else gradient * scale)
+                self._groups.update_table(index - first_table, gradient if scale == 1 else gradient * scale)
             elif scale != 1 or parameters[index].grad is not gradient:
                 parameters[index].grad = gradient if scale == 1 else gradient.mul_(scale)
         self._applying = True
@@ -352,48 +306,3 @@ class Replica:
 
     def _fits_inventory(self) -> bool:
         return all(entry.fits(self.inventory.tensor(index)) for index, entry in enumerate(self.inventory.entries))
-
-    def _with_tables(self, options: Groups) -> Groups:
-        """Checks that each table's optimizer suits it, and lists a group's tables in it by number."""
-        for optimizer, groups, scopes in zip(self.optimizers, options, self._table_scopes, strict=True):
-            for group, scope in zip(groups, scopes, strict=True):
-                for number in scope:
-                    updates.check(self.inventory.tables[number].name, type(optimizer), group)
-        return [
-            [group | {"tables": scope} if scope else group for group, scope in zip(*pair, strict=True)]
-            for pair in zip(options, self._table_scopes, strict=True)
-        ]
-
-    def _update_table(self, number: int, gradient: Tensor) -> None:
-        for optimizer, scopes in zip(self.optimizers, self._table_scopes, strict=True):
-            for group, scope in zip(optimizer.param_groups, scopes, strict=True):
-                if number in scope:
-                    self.inventory.tables[number].store.update(gradient.coalesce(), type(optimizer), options_of(group))
-
-    def _find_scopes(self) -> list[list[list[int]]]:
-        owners: dict[int, int] = {}
-        tables = {id(table.weight): number for number, table in enumerate(self.inventory.tables)}
-        names = [entry.name for entry in self.inventory.entries] + [table.name for table in self.inventory.tables]
-        self._table_scopes = [
-            [[tables[id(p)] for p in g["params"] if id(p) in tables] for g in o.param_groups] for o in self.optimizers
-        ]
-        for number, optimizer in enumerate(self.optimizers):
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                index = self.inventory.index_of.get(id(parameter))
-                if id(parameter) in tables:
-                    index = len(self.inventory.entries) + tables[id(parameter)]
-                if index is None and (id(parameter) in self.inventory.removed or self.inventory.refusal):
-                    continue
-                if index is None:
-                    raise UsageError(
-                        f"{type(optimizer).__name__} has a parameter of shape {list(parameter.shape)} that the model "
-                        "does not have, so it has no name to be shared and saved under. "
-                        "Put all that is trained into one module, such as an nn.ModuleDict."
-                    )
-                if owners.setdefault(index, number) != number:
-                    raise UsageError(f"{names[index]} is in two optimizers. Give it to one.")
-        index_of = self.inventory.index_of
-        return [
-            [list(dict.fromkeys(index_of[id(p)] for p in g["params"] if id(p) in index_of)) for g in o.param_groups]
-            for o in self.optimizers
-        ]

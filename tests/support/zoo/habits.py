@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 
 from zoo.case import Case, descent, ids, mean_over_examples
 from zoo.layers import Calls, after_linear, normalized
-from zoo.optimizers import WRAPS, CountsInGroups, SharesGroups
+from zoo.optimizers import WRAPS, SharesGroups
 
 WIDE = 1500
 """So many rows of six doubles are more than Paceline copies at every step."""
@@ -221,7 +221,7 @@ HABITS = {
     "head_replaced_under_a_wrapper": replace(
         head, opening=replace_head, optimizer=lambda model: SharesGroups(model.parameters()), refused_by_servers=WRAPS
     ),
-    "many_habits": Case(many_habits, ids(40, 3), lambda model: CountsInGroups(model.parameters()), opening=cool),
+    "many_habits": Case(many_habits, ids(40, 3), opening=cool),
     "two_backward_passes": after_linear(normalized, loss=in_two_passes),
     "gradient_penalty": after_linear(normalized, loss=with_a_penalty),
     "gradient_penalty_through_shared_statistics": replace(synchronized, loss=with_a_penalty),

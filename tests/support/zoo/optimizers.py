@@ -85,7 +85,7 @@ class SharesGroups(optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.05})
         self.base = optim.Adam(self.param_groups)
-        self.param_groups = self.base.param_groups
+        self.param_groups, self.defaults = self.base.param_groups, self.base.defaults
 
     def step(self):
         self.base.step()
