@@ -80,6 +80,8 @@ class ParameterGroups:
                 parameters = [self._inventory.parameters[key] for key in keys if not isinstance(key, str)]
                 parameters += [self._inventory.tables[table].weight for table in group.get("tables", ())]
                 if number >= len(optimizer.param_groups):
+                    grouped = {id(parameter) for own in optimizer.param_groups for parameter in own["params"]}
+                    add_missing &= grouped.isdisjoint(map(id, parameters))  # Or it has yet to replace them.
                     if add_missing:
                         optimizer.add_param_group(options_of(group) | {"params": parameters})
                     continue
