@@ -3,23 +3,25 @@
 A backend takes seconds to import, so one process or one job runs many cases. They are in keras_jobs/.
 """
 
-import os
 import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from keras_jobs.running import SUPPORT, run_module
 from paceline.keras.gpus import narrow
 
-SUPPORT = Path(__file__).parents[1] / "support"
 BACKENDS = ["torch", "tensorflow", "jax"]
-ALONE = re.findall(r"^def (\w+)\(folder\)", (SUPPORT / "keras_jobs/alone.py").read_text(), re.MULTILINE)
+ALONE = [
+    case
+    for module in ("alone", "outside")
+    for case in re.findall(r"^def (\w+)\(folder\)", (SUPPORT / f"keras_jobs/{module}.py").read_text(), re.MULTILINE)
+]
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -28,24 +30,6 @@ pytestmark = pytest.mark.timeout(900)
 def run(tmp_path_factory):
     compiled = tmp_path_factory.mktemp("compiled")
     return lambda backend, *arguments: run_module(backend, compiled, *arguments)
-
-
-def run_module(backend, compiled, *arguments):
-    environ = os.environ | {
-        "KERAS_BACKEND": backend,
-        "PYTHONPATH": os.pathsep.join([str(SUPPORT), os.environ["PYTHONPATH"]]),
-        "TF_CPP_MIN_LOG_LEVEL": "2",
-        # Compiling is most of JAX's time here.
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "JAX_COMPILATION_CACHE_DIR": str(compiled),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    command = [sys.executable, "-m", *map(str, arguments)]
-    done = subprocess.run(
-        command, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=800
-    )
-    print(done.stdout)
-    assert done.returncode == 0, done.stdout[-6000:]
 
 
 def assert_close(ours, plain, tolerance=1e-4):
@@ -61,6 +45,8 @@ def assert_close(ours, plain, tolerance=1e-4):
 
 def is_slow(backend, case):
     """Every case runs on torch. On the others, those that reach the backend's own code come first."""
+    if "tensorflow" in case or case.startswith("tf_"):  # They would import TensorFlow beside torch.
+        return (backend, case) != ("tensorflow", "warm_start_from_tensorflow")
     return backend != "torch" and case not in (
         "fit_evaluate_predict_and_train_on_batch",
         "custom_train_step",
@@ -103,6 +89,7 @@ THE_OTHER = {"sync": "allreduce", "allreduce": "sync"}
 EVERYTHING = [
     "killed:sync",  # First, so that the restarted workers have little to replay.
     *(f"{name}:{strategy}" for name, strategy in SYNCHRONOUS.items()),
+    "new_data:sync",
     "own_schedule_and_step:sync",
     "mixed_precision:sync",
     "averaged_each_step:average:interval_steps=1",
@@ -121,7 +108,7 @@ EVERYTHING = [
 ]
 JOBS = {  # By backend, workers, servers and, where those do not tell two jobs apart, a name.
     ("torch", 3, 1): EVERYTHING,
-    ("tensorflow", 2, 1): ["masks_and_weights:allreduce", "shuffled_tf_data:sync"],
+    ("tensorflow", 2, 1): ["masks_and_weights:allreduce", "shuffled_tf_data:sync", "shards:allreduce"],
 }
 SLOW_JOBS = {
     ("torch", 3, 1, "repeats"): [
@@ -132,6 +119,7 @@ SLOW_JOBS = {
         "learns:sync:compression=int8",
     ],
     ("tensorflow", 2, 1, "repeats"): ["killed:sync", "noise:allreduce"],
+    ("tensorflow", 2, 1, "data"): ["killed_on_cached_tf_data:allreduce", "shards:sync", "new_data:allreduce"],
     ("jax", 2, 1): ["killed:allreduce", "masks_and_weights:sync", "noise:allreduce"],
     ("torch", 2, 2): [
         "killed:allreduce",
@@ -171,6 +159,8 @@ def check(folder, workers):
         assert_close(*(np.loadtxt(folder / f"{who}.csv", delimiter=",", skiprows=1) for who in ("ours", "plain")))
         saved = [sorted(path.name.split("-")[1] for path in folder.glob(f"{who}-*.keras")) for who in ("ours", "plain")]
         assert saved[0] == saved[1] == ["1.keras"]
+    elif name == "killed_on_cached_tf_data":
+        assert (folder / "killed").exists() and "ours" in first
     elif name == "different_weights":
         assert all("other weights on worker" in outcome["error"] for outcome in outcomes[1:])
     elif name == "noise":
@@ -216,6 +206,22 @@ def folder_of(run, tmp_path_factory):
 )
 def test_on_a_cluster(folder_of, job, label):
     check(folder_of(job) / label, workers=job[1])
+
+
+@pytest.mark.parametrize("mode", ["validates", pytest.param("stops", marks=pytest.mark.slow)])
+def test_an_evaluator_scores_the_checkpoints_and_ends_with_the_workers_results(run, tmp_path, mode):
+    workers = 1 if mode == "validates" else 2
+    script = SUPPORT / "keras_jobs/evaluated.py"
+    run("torch", "paceline", "run", "--workers", workers, "--evaluator", "--max-restarts", 0, script, tmp_path, mode)
+    chief, evaluator, plain = (
+        torch.load(tmp_path / n, weights_only=False) for n in ("worker-0", "evaluator-0", "plain")
+    )
+    for ours, expected in zip(evaluator["jobs"], chief["jobs"], strict=True):
+        assert_close(ours, expected, 1e-6)
+    assert (chief["roles"], evaluator["roles"]) == ((True, 17), (False, 0))
+    assert_close(evaluator["scored"], {step: plain[step] for step in evaluator["scored"]})
+    assert max(evaluator["scored"]) == chief["jobs"][0]["step"] and not chief["scored"]
+    assert list((tmp_path / "run/best/eval/checkpoints").iterdir())
 
 
 def test_importing_paceline_imports_no_backend():

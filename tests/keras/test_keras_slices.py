@@ -47,3 +47,29 @@ def test_a_kill_a_freeze_and_a_resume_on_other_workers_change_nothing(alone, tmp
     assert len(job.results) == 3
     for weights, _ in job.results.values():
         assert_close(weights, alone["plain 4"])
+
+
+@pytest.mark.slow
+def test_without_slices_a_survivor_carries_both_and_the_weights_stay(alone, tmp_path):
+    plan = [At(5, "SIGKILL", worker=1), back(10, "worker 1")]
+    job = SlicedJob(tmp_path).run(["--workers", "2"], plan, script="keras_scripts.fit", pause=0.05)
+    assert len(job.results) == 2
+    for weights, _ in job.results.values():
+        assert_close(weights, alone["plain 2"])
+
+
+@pytest.mark.slow
+def test_a_slow_worker_changes_no_weight(alone, tmp_path):
+    job = SlicedJob(tmp_path).run(["--workers", "2", "--slices", "4"], script="keras_scripts.fit", slow=0.4, pause=0)
+    assert len(job.results) == 2
+    for weights, _ in job.results.values():
+        assert_close(weights, alone["plain 4"])
+
+
+@pytest.mark.slow
+def test_a_masked_loss_keeps_the_result_of_plain_fit_through_a_kill(alone, tmp_path):
+    plan = [At(5, "SIGKILL", worker=0), back(10, "worker 0")]
+    job = SlicedJob(tmp_path).run(["--workers", "2"], plan, script="keras_scripts.masked", pause=0.05)
+    assert len(job.results) == 2
+    for ours, plain in job.results.values():
+        torch.testing.assert_close(ours, plain, rtol=0, atol=1e-5)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from paceline.cluster import Cluster
 from paceline.errors import ClusterError, UsageError
 from paceline.keras.gpus import use_own_gpu
 
@@ -29,8 +30,12 @@ def distribute(
     """
     if find_spec("keras") is None:
         raise UsageError('Keras is not installed. Run `pip install ".[keras]"` in a clone of Paceline.')
+    from paceline.keras.follower import EvaluatorJob
     from paceline.keras.job import KerasJob
 
+    cluster = session_options.get("cluster") or Cluster.detect()
+    if cluster.role == "evaluator" and session_options.get("checkpoint") is None:
+        return EvaluatorJob(model, cluster, local_data, session_options)
     return KerasJob(model, strategy, local_data, session_options)
 
 

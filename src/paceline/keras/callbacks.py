@@ -44,6 +44,8 @@ class Callbacks:
         self._chiefs_epoch: int | None = None
         self._has_earlier_epochs = False
         self._drawn = 0.0
+        self._rates: list[float | None] | None = None
+        """As the callbacks set them when the epoch began, if they did."""
 
     def __bool__(self) -> bool:
         return bool(self.everywhere or self.on_chief)
@@ -57,7 +59,17 @@ class Callbacks:
         """Tells the callbacks that run on every worker. The chief's are told by `begin_on_chief`."""
         self._has_earlier_epochs = self._epoch is not None
         self._epoch = epoch
+        compiled = self._session.compiled
+        before = compiled and compiled.rates()
         self.fire(self.everywhere, "on_epoch_begin", epoch, {})
+        self._rates = compiled.rates() if compiled and compiled.rates() != before else None
+
+    def set_rates_again(self) -> None:
+        """An earlier launch's state has replaced the rate that `begin_epoch` set, before the epoch's first step."""
+        if schedulers := [c for c in self.everywhere if isinstance(c, kinds.LearningRateScheduler)]:
+            self.fire(schedulers, "on_epoch_begin", self._epoch, {})
+        elif self._rates and self._session.compiled:
+            self._session.compiled.set_rates(self._rates)
 
     def begin_on_chief(self) -> None:
         """Begins the chief's callbacks, which a resumed run or a new chief does in the middle of a fit."""

@@ -58,6 +58,12 @@ def check_model(model: Any, cluster: Cluster, backend: KerasBackend) -> None:
             f"{stateful[0]} is stateful, so it needs the same rows of every batch, and workers take slices. "
             "Use stateful=False, and pass the state as initial_state."
         )
+    synchronized = [layer.name for layer in layers if getattr(layer, "synchronized", False) and layer.trainable]
+    if cluster.num_workers > 1 and synchronized:
+        raise UsageError(
+            f"{synchronized[0]} has synchronized=True, which shares statistics only under tf.distribute. Here each "
+            "slice of a batch has its own. Use synchronized=False, or a GroupNormalization or LayerNormalization."
+        )
     if isinstance(weight := model.weights[0].value, torch.Tensor) and not (weight.is_cpu or weight.is_cuda):
         raise UsageError(
             f"Keras has put the model on {weight.device.type}, and Paceline runs only on CPUs and CUDA. "

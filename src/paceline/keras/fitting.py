@@ -15,9 +15,11 @@ import keras
 from paceline.errors import MismatchError, PacelineWarning
 from paceline.keras import inference
 from paceline.keras.callbacks import Callbacks, plain
-from paceline.keras.data import Epoch, Reader
+from paceline.keras.data import Reader
+from paceline.keras.epochs import Epoch, FileEpoch
+from paceline.keras.guards import check_tables
 from paceline.keras.session import KerasSession
-from paceline.keras.steps import Steps
+from paceline.keras.steps import Steps, is_unbuilt
 from paceline.keras.tally import Logs, added
 from paceline.step.result import Step
 
@@ -58,13 +60,25 @@ class FitLoop:
         for epoch in epochs:
             if session.should_stop and not (self.is_shared and session.is_past):
                 break
+            if epoch == epochs.start:
+                if self.is_shared:
+                    check_tables(model, session.inner)
+                self.reader.begin_fit(self._builds)
             if (ended := self._epoch(epoch)) is None:
                 break
             history.on_epoch_end(epoch, logs := ended)
             if model.stop_training:
                 break
+            if not session.should_stop:
+                self.reader.read_on()
+        self.reader.end_fit()
         self._end(logs, finalize=bool(history.epoch))
         return history
+
+    def _builds(self) -> bool:
+        """Whether plain Keras would build the loss now. The chief's script may have done more than the others'."""
+        own = is_unbuilt(self.session.keras_model)
+        return bool(self.session.once("builds the loss", lambda: own)) if self.is_shared else own
 
     def _epoch(self, epoch: int) -> Logs | None:
         """None if the job was stopped before it began."""
@@ -77,7 +91,7 @@ class FitLoop:
             callbacks.begin_on_chief()
         session.resume_training(together=self.is_shared)
         sums = self._train(source, steps)
-        self.reader.end_epoch()
+        self.reader.end_epoch(may_be_cut=True)
         if not sums and session.should_stop:
             return None
         is_live = session.is_active and not session.is_past
@@ -91,7 +105,7 @@ class FitLoop:
             return logs
         return self._finalize_epoch(epoch, logs, is_live)
 
-    def _train(self, source: Epoch, steps: Steps) -> list[float]:
+    def _train(self, source: Epoch | FileEpoch, steps: Steps) -> list[float]:
         session, callbacks, model = self.session, self.callbacks, self.session.keras_model
         own: list[float] = []
         is_begun = False
@@ -127,17 +141,22 @@ class FitLoop:
         began, session.reached = session.reached, session.global_step
         return [] if session.should_stop and began == session.reached else session.tally
 
-    def _batches(self, source: Epoch) -> Any:
+    def _batches(self, source: Epoch | FileEpoch) -> Any:
         if not self.is_shared:
             yield from enumerate(source)
             return
         if source.length is None:
             source.fingerprint(0)  # A replay must open a tf.data.Dataset as often, since each opening reshuffles it.
-        batches: Iterator[Any] = self.session.batches(source)
+        version = self.reader.version if source.length is None else None  # Other sources have it in their marks.
+        batches: Iterator[Any] = self.session.batches(source, version=version)
+        expected = self.session.call_number + 1
         with closing(batches):  # type: ignore[type-var]
-            for (data,) in batches:
+            for own, (data,) in enumerate(batches):
+                if not own and self.session.call_number != expected and not self.session.tally:
+                    self.callbacks.set_rates_again()
                 assert self.session.position is not None
-                yield math.ceil(self.session.position.done / source.batch_size) - 1, data
+                shared = math.ceil(self.session.position.done / source.batch_size) - 1
+                yield own if isinstance(source, FileEpoch) else shared, data
 
     def _validate(self, validation: FitValidation) -> Logs:
         self.callbacks.fire_all("on_test_begin", {})
@@ -203,6 +222,7 @@ class FitLoop:
                         _warn_of_lost_weights()
         if finalize and (self.is_shared or (session.compiled and session.compiled.has_averages)):
             session.fetch_slots()
+        session.was_stopped = self.is_shared and session.should_stop
         session.leave()
         if finalize:
             model.optimizer.finalize_variable_values(model.trainable_weights)

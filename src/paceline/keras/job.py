@@ -1,8 +1,9 @@
 """What `distribute` returns: Keras's training methods, on one Session that spans every call."""
 
+import copy
 from collections.abc import Callable, Container, Mapping
 from contextlib import closing
-from functools import cached_property
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -15,7 +16,6 @@ from paceline.keras.callbacks import Callbacks
 from paceline.keras.data import Reader
 from paceline.keras.fitting import FitLoop, FitValidation
 from paceline.keras.session import KerasSession
-from paceline.keras.steps import predictor
 from paceline.keras.tally import Logs
 from paceline.placement import Placement
 from paceline.strategies import Strategy
@@ -45,9 +45,13 @@ class KerasJob:
         callbacks: Any = None, validation_split: float = 0.0, validation_data: Any = None, shuffle: Any = True,
         class_weight: Any = None, sample_weight: Any = None, initial_epoch: int = 0,
         steps_per_epoch: int | None = None, validation_steps: int | None = None,
-        validation_batch_size: int | None = None, validation_freq: int | list[int] = 1,
+        validation_batch_size: int | None = None, validation_freq: int | list[int] = 1, *,
+        version: str | None = None,
     ) -> Any:  # fmt: skip
-        """As `Model.fit`. `batch_size` counts the examples of all workers, or with `local_data` this one's."""
+        """As `Model.fit`. `batch_size` counts the examples of all workers, or with `local_data` this one's.
+
+        `version` names the data, for a later launch in the same directory to tell new data by.
+        """
         positive("epochs", epochs, least=0)
         positive("initial_epoch", initial_epoch, least=0)
         if validation_split and validation_data is None:
@@ -60,18 +64,11 @@ class KerasJob:
                 lambda: self._reader(*parts, batch_size=size, steps=validation_steps), _is_due(validation_freq)
             )
             validation.open().close()  # A mistake in it must not wait for the end of an epoch.
-        reader = self._reader(
-            x, y, sample_weight, batch_size=batch_size, steps=steps_per_epoch, shuffle=bool(shuffle),
-            class_weight=class_weight, first_pass=self._passes, training=True,
+        open_data = partial(
+            self._reader, x, y, sample_weight, batch_size=batch_size, steps=steps_per_epoch, shuffle=bool(shuffle),
+            class_weight=class_weight, first_pass=self._passes, training=True, version=version,
         )  # fmt: skip
-        with closing(reader), self.session.inside():
-            listeners = Callbacks(self.session, callbacks, "train", verbose=verbose, epochs=epochs, steps=reader.steps)
-            self._fits += 1
-            fitting = FitLoop(self.session, reader, listeners, validation, self._fits, self._is_shared)
-            try:
-                return fitting.run(range(initial_epoch, epochs))
-            finally:
-                self._passes = reader.number + 1
+        return self._fit(open_data, validation, range(initial_epoch, epochs), callbacks, verbose)
 
     def evaluate(
         self, x: Any = None, y: Any = None, batch_size: int | None = None, verbose: Any = "auto",
@@ -96,7 +93,7 @@ class KerasJob:
         reader = self._reader(x, batch_size=batch_size, steps=steps)
         with closing(reader), self.session.inside():
             listeners = self._begun(callbacks, "predict", verbose, reader)
-            outputs = inference.predict(self.session, reader, listeners, self._predictor, self._has_sharers)
+            outputs = inference.predict(self.session, reader, listeners, self._has_sharers)
             listeners.fire_all("on_predict_end", {})
         return outputs
 
@@ -179,9 +176,21 @@ class KerasJob:
         """Whether other workers may read the same data."""
         return self._is_shared and self.cluster.coordinator is not None
 
-    @cached_property
-    def _predictor(self) -> inference.Predictor:
-        return predictor(self.model, self.session.mirror, self.session.backend)
+    def _fit(
+        self, open_data: Callable[[], Reader], validation: FitValidation | None, epochs: range, callbacks: Any,
+        verbose: Any,
+    ) -> Any:  # fmt: skip
+        session = self.session
+        with closing(open_data()) as reader, session.inside():
+            listeners = Callbacks(session, callbacks, "train", verbose=verbose, epochs=epochs.stop, steps=reader.steps)
+            self._fits += 1
+            try:
+                history = FitLoop(session, reader, listeners, validation, self._fits, self._is_shared).run(epochs)
+            finally:
+                self._passes = reader.number + 1
+        if session.evaluator:
+            session.evaluator.note_history(self._fits, (list(history.epoch), copy.deepcopy(history.history)))
+        return history
 
     def _reader(self, *parts: Any, **options: Any) -> Reader:
         self.session.check_open()

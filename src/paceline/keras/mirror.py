@@ -1,12 +1,13 @@
 """A Keras model's weights as the torch module that a Session shares, saves and restores."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from paceline.checkpoint.warm_start.source import StandsFor, WeightSource
 from paceline.keras.backends.base import KerasBackend, Variable
 
 _AUTOMATIC = re.compile(r"variable(_\d+)?")
@@ -16,11 +17,19 @@ class Mirror:
     """A PyTorch tensor for each of a Keras model's variables, in a `module` that the Session trains.
 
     While Paceline runs, `tensors` hold the real weights. The variables get copies whenever the script's code runs.
+    `saved_names` finds the variables in a warm start's source, by their `id`.
     """
 
-    def __init__(self, model: Any, backend: KerasBackend, custom_step: bool) -> None:
+    def __init__(
+        self, model: Any, backend: KerasBackend, custom_step: bool,
+        saved_names: Callable[[WeightSource], Mapping[int, str]],
+    ) -> None:  # fmt: skip
+        def names_in(source: WeightSource) -> dict[str, str]:
+            saved = saved_names(source)
+            return {name: saved[id(v)] for name, v in zip(self.names, self.variables, strict=True) if id(v) in saved}
+
         self._backend = backend
-        self.module = nn.Module()
+        self.module = StandsFor(names_in)
         self.variables: list[Variable] = []
         self.tensors: list[Tensor] = []
         self.names: list[str] = []
@@ -52,7 +61,7 @@ class Mirror:
             own.data.copy_(tensor)
 
     def _add(self, path: list[str], variable: Variable, is_parameter: bool, is_trained: bool) -> None:
-        owner = self.module
+        owner: nn.Module = self.module
         for name in path[:-1]:
             if not hasattr(owner, name):
                 owner.add_module(name, nn.Module())

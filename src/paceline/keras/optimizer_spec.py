@@ -60,6 +60,12 @@ def is_elementwise(spec: KerasOptimizerSpec) -> bool:
     return not spec["module"] and spec["name"] in _ELEMENTWISE and not spec["config"].get("clipnorm")
 
 
+def is_linear(optimizer: Any) -> bool:
+    """Whether an update is linear in the gradient, so that its terms may be added up before or after."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return type(inner).__name__ == "SGD" and not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue)
+
+
 def import_keras() -> Any:
     """Imports Keras, on torch if it is not loaded yet: every server has that, and the arithmetic is the same."""
     if "keras" not in sys.modules:

@@ -9,7 +9,7 @@ long since trained further.
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
@@ -21,14 +21,17 @@ from paceline.data import batch
 from paceline.data.randomness import derive_seed
 from paceline.errors import MismatchError, UsageError
 from paceline.hooks.base import Hook
-from paceline.keras import backends, checks
+from paceline.keras import backends, checks, guards
 from paceline.keras.compiled import REOPEN_REMEDY, CompiledOptimizer
+from paceline.keras.evaluator import EvaluatorFeed
 from paceline.keras.executor import KerasExecutor, KerasMeter
+from paceline.keras.layer_state import DerivedConstants
 from paceline.keras.memory import FitMemory
 from paceline.keras.mirror import Mirror, same
 from paceline.keras.noise import KerasGenerators
 from paceline.keras.optimizer import KerasOptimizer
-from paceline.keras.steps import SliceGradients, Steps, overrides
+from paceline.keras.saved_names import saved_names
+from paceline.keras.steps import Predict, SliceGradients, Steps, overrides, predictor
 from paceline.keras.tally import added
 from paceline.protocol.exceptions import Unavailable
 from paceline.session.framework import Framework
@@ -62,7 +65,8 @@ class KerasSession:
         self.keras_model = model
         self.backend = backends.current()
         checks.check_model(model, cluster, self.backend)
-        self.mirror = Mirror(model, self.backend, overrides(model, "train_step"))
+        self.mirror = Mirror(model, self.backend, overrides(model, "train_step"), partial(saved_names, model))
+        self._constants = DerivedConstants(model, self.mirror)
         self.compiled: CompiledOptimizer | None = None
         if options.get("checkpoint") is None:
             checks.check_optimizer(model, options)
@@ -74,12 +78,21 @@ class KerasSession:
         """The weights that the script has set, until training goes on."""
         self.reached: float = 0
         """The global step at which the script's last training ended."""
+        self.was_stopped = False
+        """A stop has ended `fit`. A resume goes on from the trained weights, not from the average or the best."""
         self._is_outside = False
         self._steps: tuple[object, Steps] | None = None
+        self._predict: Predict | None = None
+        self._undo = ExitStack()
         self._unread: dict[object, list[float]] = {}
         hooks = [given] if isinstance(given := options.get("hooks", ()), Hook) else list(given)
         self._has_own_hooks = any(not type(hook).__module__.startswith("paceline.") for hook in hooks)
-        options = {**options, "cluster": cluster, "hooks": [self.memory, *hooks], **self._from_optimizer(options)}
+        self.evaluator: EvaluatorFeed | None = None
+        if self.compiled and options.get("directory") is not None:
+            hooks.append(evaluator := EvaluatorFeed(cluster, options["directory"]))
+            self.evaluator = self._undo.enter_context(closing(evaluator))
+        hooks = [self.memory, guards.SameTables(model), *hooks]
+        options = {**options, "cluster": cluster, "hooks": hooks, **self._from_optimizer(options)}
         self._generators = KerasGenerators(model)
         executor = partial(KerasExecutor, self._compute_gradients)
         self._runtime = Runtime(
@@ -90,11 +103,11 @@ class KerasSession:
         )
         self._protocol = self._runtime.protocol
         self.inner = Session.of(self._runtime)
-        self._runtime.open()
         try:
+            self._runtime.open()
             self._attach()
         except BaseException as error:
-            self.inner.abandon(error)
+            self.abandon(error)
             raise
 
     def __getattr__(self, name: str) -> Any:
@@ -104,7 +117,7 @@ class KerasSession:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self.close() if is_clean_exit(error) else self.inner.abandon(error)
+        self.close() if is_clean_exit(error) else self.abandon(error)
 
     @property
     def weights(self) -> list[Tensor]:
@@ -115,6 +128,11 @@ class KerasSession:
     def is_past(self) -> bool:
         """The job has trained on from this point of the script, which is being replayed."""
         return self._protocol.view.step > self.reached
+
+    @property
+    def call_number(self) -> int:
+        """Of the latest `batches` call. One on new data leaps over the calls of earlier launches."""
+        return self._protocol.membership.point.call
 
     def check_open(self) -> None:
         """Raises UsageError once the job is closed."""
@@ -133,10 +151,25 @@ class KerasSession:
     def leave(self) -> None:
         """Hands over to the script's code, with the model's variables and the optimizer's state up to date."""
         if not self._is_outside:
+            self.refresh()
             self.mirror.show(self.weights)
             if self.compiled:
                 self.compiled.count(self._protocol.view.step, self._optimizes_on_servers)
             self._is_outside = True
+
+    def refresh(self) -> None:
+        """Before the model is used: brings what its layers have derived from their weights up to date."""
+        if self._constants.refresh(self.weights):
+            self._predict = None
+            if self._steps:
+                self._steps[1].compile()
+
+    def outputs(self, data: Any) -> Any:
+        """The model's predictions for one batch."""
+        self.refresh()
+        self.mirror.module()
+        self._predict = self._predict or predictor(self.keras_model, self.mirror, self.backend)
+        return self._predict(self.weights, data)
 
     @contextmanager
     def inside(self) -> Iterator[None]:
@@ -186,7 +219,8 @@ class KerasSession:
         """Makes the weights that the script has set the job's."""
         assert self.edits
         if self.inner.strategy.name == "allreduce":
-            self.mirror.load(self.edits)
+            with self._runtime.setup.replica.writes.overlooking():
+                self.mirror.load(self.edits)
             self._runtime.setup.replica.buffers.remember()
         elif not together and self.inner.cluster.num_workers > 1:
             raise UsageError(
@@ -252,19 +286,26 @@ class KerasSession:
     def close(self) -> None:
         """Closes the Session, and leaves the final weights in the Keras model."""
         if not self._runtime.is_open:
+            self._undo.close()
             return
         self.enter()
         try:
             is_at_rest = self.inner.strategy.name == "allreduce" or not self._protocol.loops.hand_fed
-            if (edits := self.edits) and self.compiled and is_at_rest and not self.is_past:
+            if (edits := self.edits) and self.compiled and is_at_rest and not (self.is_past or self.was_stopped):
                 self.share_edits(together=True)  # So that the last checkpoint has them.
                 self.edits = edits if not self._protocol.is_active else None
-            self.inner.close()
+            self.evaluator.finish(self.inner) if self.evaluator else self.inner.close()
         except BaseException as error:
             self.inner.abandon(error)
             raise
         finally:
+            self._undo.close()
             self.leave()
+
+    def abandon(self, error: BaseException | None = None, *, everywhere: bool = False) -> None:
+        """As `Session.abandon`."""
+        with self._undo:
+            self.inner.abandon(error, everywhere=everywhere)
 
     def _from_optimizer(self, options: Mapping[str, Any]) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -291,6 +332,10 @@ class KerasSession:
         )
         if self.compiled and self.inner.strategy.name != "allreduce":
             self.compiled.check_runs_without_allreduce()
+        self._unshared = guards.UnsharedBuffers(self.keras_model, has_peers, self.inner.directory is not None)
+        guards.check_tables(self.keras_model, self.inner)
+        if self.compiled:
+            self._undo.enter_context(guards.refusing_plain_training(self.keras_model))
         if index := self.inner.cluster.index:  # For the script's own calls of the model, as it seeds all alike.
             self._generators.seed(derive_seed("worker", self._generators.first_seed(), index))
         self.leave()
@@ -305,7 +350,10 @@ class KerasSession:
         ratio = self.compiled.scale_ratio
         part = self._runtime.transaction.part
         all_reduce = self._sum_divisors if self._slices_batches or (part and part.batch.slices > 1) else None
+        self.refresh()
         computed = self._steps[1].compute_gradients(data, size, ratio and ratio * loss_scale, all_reduce)
+        self._constants.after_pass(self.mirror.tensors)
+        self._unshared.check()
         computed.gradients = {
             self._indices[at]: gradient.clone() if self._changes_gradients else gradient
             for at, gradient in computed.gradients.items()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +12,27 @@ from torch import Tensor
 
 import keras
 from keras import ops
-from paceline.errors import UsageError
+from paceline.errors import PacelineWarning, UsageError
 from paceline.keras import terms
-from paceline.keras.backends.base import KerasBackend, Native, Variable, VariableRoles
+from paceline.keras.backends.base import Function, KerasBackend, Native, Variable, VariableRoles
 from paceline.keras.capture import ONE_UPDATE, GradientCapture
 from paceline.keras.mirror import Mirror
+from paceline.keras.optimizer_spec import is_linear
 from paceline.keras.tally import Logs, Tally, flattened
 
 SumOverSlices = Callable[[list[float]], list[float]]
 """Sums numbers over the slices of a batch."""
+Predict = Callable[[Sequence[Tensor], Any], Any]
 
 
 def overrides(model: Any, method: str) -> bool:
     """Whether the model has its own `method`, in place of that of `keras.Model`."""
     return getattr(type(model), method) is not getattr(keras.Model, method) or method in vars(model)
+
+
+def is_unbuilt(model: Any) -> bool:
+    """Whether the compiled loss or metrics have yet to see a batch."""
+    return any(part is not None and not part.built for part in (model._compile_loss, model._compile_metrics))  # noqa: SLF001
 
 
 def seeds_of(model: Any) -> list[Variable]:
@@ -54,7 +61,7 @@ class Steps:
         self._model = model
         self._mirror = mirror
         self._backend = backend
-        if any(part is not None and not part.built for part in (model._compile_loss, model._compile_metrics)):  # noqa: SLF001
+        if is_unbuilt(model):
             model._symbolic_build(data_batch=backend.inputs(sample))  # noqa: SLF001
         self._trained = model.trainable_weights
         self._seeds = seeds_of(model)
@@ -65,18 +72,25 @@ class Steps:
         self._custom = {kind for kind in ("train", "test") if overrides(model, f"{kind}_step")}
         self._is_uneven: bool | None = None if terms.losses_of(model) else False
         self._warned = False
+        self._warns_of_sparse = not is_linear(model.optimizer)
+        self.compile()
+        if self._tally.has_own_metrics:
+            with torch.no_grad():
+                twice = backend.function(self._score_twice, VariableRoles(mirror.variables), backend.mode(model))
+                self._tally.check_doubled(*twice(mirror.tensors, backend.inputs(sample)))
+
+    def compile(self) -> None:
+        """Makes the functions anew. A graph keeps whatever constants the layers had when it was traced."""
+        model, mirror, backend = self._model, self._mirror, self._backend
         mode = backend.mode(model)
         weights = mirror.variables
         counters = model.optimizer.variables if "train" in self._custom else model.optimizer.variables[:1]
         state = [*self._seeds, *(variable for variable in counters if not variable.ndim)]
-        self._train = backend.function(self._train_step, VariableRoles(weights, mirror.buffers, state), mode)
+        self._train = backend.function(self._train_step, VariableRoles(weights, mirror.buffers, state, True), mode)
+        self._dry_pass = backend.function(self._weights_after_pass, VariableRoles(weights, (), self._seeds), mode)
         self._dry_run = backend.function(self._weights_after_step, VariableRoles(weights, (), state), mode)
         self._test = backend.function(self._test_step, VariableRoles(weights, (), self._seeds), mode)
         self._divisors = backend.function(self._measure, VariableRoles(weights), mode)
-        if self._tally.has_own_metrics:
-            with torch.no_grad():
-                twice = backend.function(self._score_twice, VariableRoles(weights), mode)
-                self._tally.check_doubled(*twice(mirror.tensors, backend.inputs(sample)))
 
     def compute_gradients(
         self, batch: Any, examples: int, loss_scale: float | None, all_reduce: SumOverSlices | None
@@ -113,16 +127,17 @@ class Steps:
     def dry_run(self, kind: str, batch: Any) -> None:
         """Runs a custom step once and undoes it, to learn its logs and to refuse what cannot be followed."""
         backend = self._backend
-        tensors = [tensor.detach().clone() for tensor in self._mirror.tensors]
         seeds = [backend.read(seed).clone() for seed in self._seeds]
         try:
             if kind == "test":
-                self.test(tensors, batch, 1)
+                self.test(self._copies(), batch, 1)
                 return
-            after = self._dry_run(tensors, backend.inputs(batch))
-            for at, value in zip(self._positions, after, strict=True):
-                if not torch.allclose(backend.tensor(value), self._mirror.tensors[at], 1e-4, 1e-6, equal_nan=True):
-                    raise UsageError(f"The model's train_step changes {self._mirror.names[at]} itself. {ONE_UPDATE}")
+            if changed := self._changed_by(self._dry_run, batch):
+                with suppress(Exception):  # The step may call the model in a way of its own.
+                    changed -= self._changed_by(self._dry_pass, batch)  # A layer may write its own weights.
+            if changed:
+                name = self._mirror.names[min(changed)]
+                raise UsageError(f"The model's train_step changes {name} itself. {ONE_UPDATE}")
         except BaseException:
             self._returned.pop(kind, None)
             raise
@@ -130,13 +145,28 @@ class Steps:
             for seed, value in zip(self._seeds, seeds, strict=True):
                 backend.assign(seed, value)
 
+    def _copies(self) -> list[Tensor]:
+        return [tensor.detach().clone() for tensor in self._mirror.tensors]
+
+    def _changed_by(self, function: Function, batch: Any) -> set[int]:
+        """The positions of the trained variables that `function` gives other values for."""
+        after = map(self._backend.tensor, function(self._copies(), self._backend.inputs(batch)))
+        return {
+            at
+            for at, value in zip(self._positions, after, strict=True)
+            if not torch.allclose(value, self._mirror.tensors[at], 1e-4, 1e-6, equal_nan=True)
+        }
+
     def _train_step(self, data: Any, scale: Native | None, factors: Native | None) -> Any:
         model, backend = self._model, self._backend
         self._tally.reset()
         capture = GradientCapture(model.optimizer, self._trained, scale)
         with capture.active(), nullcontext() if factors is None else terms.scaled(model, factors):
             logs = flattened(backend.step(model, "train", data) or {})
-        gradients = [None if gradient is None else backend.dense(gradient) for gradient in capture.gradients()]
+        captured = capture.gradients()
+        gradients = [None if gradient is None else backend.dense(gradient) for gradient in captured]
+        if sparse := [v.path for v, a, b in zip(self._trained, captured, gradients, strict=True) if a is not b]:
+            self._note_sparse(sparse[0])
         if scale is not None:
             gradients = [None if g is None else g / ops.cast(scale, g.dtype) for g in gradients]
         loss = next((logs[name] for name in ["loss", *logs] if name in logs and "loss" in name), 0.0)
@@ -144,6 +174,10 @@ class Steps:
 
     def _weights_after_step(self, data: Any) -> list[Native]:
         self._train_step(data, None, None)
+        return [ops.convert_to_tensor(variable) for variable in self._trained]
+
+    def _weights_after_pass(self, data: Any) -> list[Native]:
+        self._model(keras.utils.unpack_x_y_sample_weight(data)[0], training=True)
         return [ops.convert_to_tensor(variable) for variable in self._trained]
 
     def _test_step(self, data: Any) -> Any:
@@ -180,6 +214,17 @@ class Steps:
         own = [*(examples if d is None else self._backend.numbers(d)[0] for d in divisors), examples]
         return self._backend.inputs_from(np.asarray(terms.factors(self._model, own, all_reduce(own)), np.float32))
 
+    def _note_sparse(self, name: str) -> None:
+        if self._warns_of_sparse:
+            self._warns_of_sparse = False
+            warnings.warn(
+                f"{name} may end unlike under plain `fit` on TensorFlow, where the optimizer squares or clips each "
+                "use of an id by itself. A job first adds up the uses in a batch, as plain Keras does on torch and "
+                "JAX. SGD without clipping gives the same on all.",
+                PacelineWarning,
+                stacklevel=2,
+            )
+
     def _note_missing(self, found: dict[int, Tensor]) -> None:
         if not found:
             raise UsageError("No variable has a gradient. Give `compile` a loss that depends on the model's weights.")
@@ -189,7 +234,7 @@ class Steps:
             warnings.warn(f"Gradients do not exist for variables {missing}, so they stay as they are.", stacklevel=2)
 
 
-def predictor(model: Any, mirror: Mirror, backend: KerasBackend) -> Callable[[Sequence[Tensor], Any], Any]:
+def predictor(model: Any, mirror: Mirror, backend: KerasBackend) -> Predict:
     """A function from weights and a batch to the outputs, as tensors of their own on the CPU."""
     roles = VariableRoles(mirror.variables, (), seeds_of(model))
     compiled = backend.function(lambda data: backend.step(model, "predict", data), roles, backend.mode(model))

@@ -17,6 +17,8 @@ Marks = dict[str, str]
 """Hashes by which a later launch knows a call's data, each under the name of what it covers."""
 VERSION_MARK = "version"
 """The mark that holds the script's own name for the data."""
+ANY_LENGTH_MARK = "any length"
+"""With it, other data of another length is new data too, and no mistake. Keras's `fit` has no `resume` to say so."""
 Finding = Literal["known", "new", "replaces", "changed"]
 """Of a call's data: an earlier launch has read it; it comes after all that the run has read; it does so though the
 run was cut short; or it differs from the journal's, whose call stands all the same."""

@@ -197,12 +197,48 @@ def shuffled_tf_data(case):
 
     def script(trainer, model):
         dataset = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(len(X), seed=3).batch(BATCH)
-        if trainer is not model:
-            return trainer.fit(dataset, epochs=2, **QUIET).history["loss"]
-        epochs = [[np.concatenate(column) for column in zip(*dataset.as_numpy_iterator(), strict=True)] for _ in "12"]
-        return [model.fit(x, y, BATCH, **QUIET).history["loss"][0] for x, y in epochs]
+        return trainer.fit(dataset, epochs=3, **QUIET).history
 
     return case.compare(classifier, script)
+
+
+def killed_on_cached_tf_data(case):
+    """The first epoch fills the cache, and the restarted worker takes no batch of that one."""
+    import tensorflow as tf
+
+    def script(trainer, model):
+        dataset = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(len(X), seed=3).batch(BATCH).cache()
+        listed = [] if trainer is model else [Kill(case, trainer, victim=1)]
+        return trainer.fit(dataset, epochs=5, callbacks=listed, validation_data=dataset, **QUIET).history
+
+    return case.compare(classifier, script, directory=case.folder / "run")
+
+
+def shards(case):
+    """Each worker reads one file, so a batch has the next ten examples of both."""
+    files = paceline.Shards([0, 20], lambda start: zip(X[start : start + 20], Y[start : start + 20], strict=True))
+    rows = np.r_[0:10, 20:30, 10:20, 30:40]
+
+    def script(trainer, model):
+        data = (X[rows], Y[rows]) if trainer is model else (files, None)
+        valid = data if trainer is model else files
+        return trainer.fit(*data, BATCH, 2, validation_data=valid, **QUIET).history
+
+    return case.compare(classifier, script)
+
+
+def new_data(case):
+    """The second day has more examples, and is run twice."""
+    days, directory = [(X[:40], Y[:40]), VALID, VALID], case.folder / "run"
+    for day in days:
+        with case.job(model := classifier(), directory=directory) as job:
+            history = job.fit(*day, BATCH, 2, **QUIET).history
+    if case.index == 1:
+        plain = classifier()
+        histories = [plain.fit(*day, BATCH, 2, **QUIET).history for day in days[:2]]
+        torch.save([histories[-1], plain.get_weights(), int(plain.optimizer.iterations)], case.folder / "plain")
+    ours = [history, model.get_weights(), int(model.optimizer.iterations)]
+    return {"ours": ours, "step": job.global_step, "examples": job.placement().workers}
 
 
 def sets_weights(case):

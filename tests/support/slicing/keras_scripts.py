@@ -1,5 +1,8 @@
 """A Keras model with dropout and BatchNormalization, in float64: under a job, and slice by slice in plain Keras."""
 
+import time
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 
@@ -24,10 +27,11 @@ def build():
     return model
 
 
-def fit(reach, stop=None, seed=SEED, **options):
+def fit(reach, stop=None, seed=SEED, slow=0, **options):
     class Reach(paceline.Hook):
         def before_step(self, session):
             reach("body")
+            time.sleep(slow * session.cluster.index)
 
     model, ends = build(), []
     hooks = [Reach(), *([StopAtStep(last_step=stop)] if stop else [])]
@@ -35,6 +39,23 @@ def fit(reach, stop=None, seed=SEED, **options):
     with paceline.keras.distribute(model, hooks=hooks, seed=seed, **options) as job:
         job.fit(X, Y, BATCH, EPOCHS, shuffle=False, verbose=0, callbacks=[count])
     return [torch.tensor(weights) for weights in model.get_weights()], ends
+
+
+def masked(reach, **options):
+    """A masked loss needs all slices at once, so a worker that is left alone joins them. Gives plain Keras's too."""
+    tokens = np.random.default_rng(1).integers(1, 5, (len(X), 6)).astype("int32")
+    tokens[np.arange(6) > (np.arange(len(X)) % BATCH // 4)[:, None]] = 0
+
+    def train(in_a_job):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((6,), dtype="int32"), keras.layers.Embedding(5, 3, mask_zero=True)])
+        model.compile(keras.optimizers.SGD(0.5, 0.5), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        body = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: in_a_job and reach("body"))
+        with paceline.keras.distribute(model, **options) if in_a_job else nullcontext(model) as trainer:
+            history = trainer.fit(tokens, tokens % 3, BATCH, EPOCHS, shuffle=False, verbose=0, callbacks=[body])
+        return [torch.tensor(values) for values in (*model.get_weights(), np.array(history.history["loss"]))]
+
+    return train(in_a_job=True), train(in_a_job=False)
 
 
 def plain(slices):
@@ -57,6 +78,6 @@ def plain(slices):
 
 def alone(reach, directory):
     """What needs no second worker."""
-    results = {"plain 4": plain(4), "four": fit(reach, slices=4)}
+    results = {"plain 2": plain(2), "plain 4": plain(4), "four": fit(reach, slices=4)}
     fit(reach, stop=9, directory=directory)
     return results | {"whole": fit(reach)[0], "resumed": fit(reach, directory=directory)[0]}

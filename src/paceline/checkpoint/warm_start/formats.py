@@ -13,6 +13,7 @@ from paceline.checkpoint.dense_file import FLOATS, FileMatrix
 from paceline.checkpoint.mapped import mapped_weights
 from paceline.checkpoint.select import locate
 from paceline.checkpoint.warm_start import tensorflow
+from paceline.checkpoint.warm_start.keras_file import is_keras_file, open_keras_file
 from paceline.checkpoint.warm_start.report import listing
 from paceline.checkpoint.warm_start.source import WeightSource, by_own_name, in_memory
 from paceline.errors import CheckpointError, UsageError
@@ -20,7 +21,7 @@ from paceline.storage.folder import Folder, Location, attempt
 from paceline.storage.manifest import BEST, CHECKPOINTS, MANIFEST
 from paceline.tensors.tables.rows import DenseRows, Rows, Spec
 
-_KINDS = "a Paceline run or checkpoint, a safetensors file, a PyTorch state dict or a TensorFlow checkpoint"
+_KINDS = "a Paceline run or checkpoint, a safetensors or Keras file, a PyTorch state dict or a TensorFlow checkpoint"
 
 
 @contextmanager
@@ -93,6 +94,8 @@ def _file(url: str, path: Path, for_tables: bool, stack: ExitStack) -> WeightSou
         is_safetensors = head.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
     if is_safetensors:
         return _safetensors(url, path, for_tables, stack)
+    if is_keras_file(path):
+        return open_keras_file(url, path, stack)
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except OSError:

@@ -13,7 +13,7 @@ from paceline.checkpoint.warm_start.fitting import KERNEL_LAYERS, fitted, from_k
 from paceline.checkpoint.warm_start.formats import opened
 from paceline.checkpoint.warm_start.options import Pattern, Patterns, matches
 from paceline.checkpoint.warm_start.report import Report, listing
-from paceline.checkpoint.warm_start.source import WeightSource
+from paceline.checkpoint.warm_start.source import StandsFor, WeightSource
 from paceline.checkpoint.warm_start.tables import are_equal, for_table, for_tensor
 from paceline.errors import MismatchError, UsageError
 from paceline.storage.folder import Folder, Location, attempt
@@ -26,8 +26,8 @@ from paceline.tensors.tables.table import Table
 class WarmStart:
     """Weights for a new run to start from. The step, the optimizer and the position in the data start afresh.
 
-    `path` is a Paceline run or checkpoint, a safetensors file, a PyTorch state dict or a TensorFlow
-    checkpoint. All patterns and keys are about the names of the model that is being loaded.
+    `path` is a Paceline run or checkpoint, a safetensors file, a PyTorch state dict, a Keras file or a
+    TensorFlow checkpoint. All patterns and keys are about the names of the model that is being loaded.
 
     Args:
         include, exclude: A regular expression or several, each for a whole name of a tensor or a module.
@@ -77,6 +77,8 @@ class WarmStart:
 
         with opened(self.path, self._checkpoint, bool(tables)) as source:
             report = Report(source.url)
+            if isinstance(model, StandsFor):
+                old_names |= {name: old for name, old in model.names_in(source).items() if name not in renames}
             found = {name: old for name in tensors if (old := source.find(old_names[name])) is not None}
             groups = []
             for tied in _ties(tensors):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.tensors.naming import own_name
 from paceline.tensors.tables.rows import Rows
@@ -30,6 +30,20 @@ class WeightSource:
     def find(self, name: str) -> str | None:
         """The source's own name for `name`, if it has that tensor."""
         return name if name in self.keys else None
+
+
+class StandsFor(nn.Module):
+    """A module with the weights of another framework's model, whose own files have other names for them.
+
+    `names_in` gives a source's name for each of this module's tensors that it can find there.
+    """
+
+    def __init__(self, names_in: Callable[[WeightSource], Mapping[str, str]]) -> None:
+        super().__init__()
+        self.names_in = names_in
+
+    def forward(self) -> None:
+        """Computes nothing. A call tells the module's hooks of a pass of the model that it stands for."""
 
 
 def by_own_name(keys: Collection[str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Finds and reads a TensorFlow checkpoint, and knows TensorFlow's usual names for a layer's variables."""
 
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from paceline.storage.folder import Folder
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 """What TensorFlow 2 puts after a variable's path through the objects."""
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _LEAVES = {
     "weight": ("kernel", "depthwise_kernel", "embeddings", "gamma", "weights", "_kernel", "_embeddings"),
     "bias": ("beta", "biases"),
@@ -22,8 +24,22 @@ _LEAVES = {
 }
 
 
-class _TensorFlowCheckpoint(WeightSource):
+@dataclass
+class SavedObject:
+    """A node of a TensorFlow 2 checkpoint's graph of objects."""
+
+    children: dict[str, int]
+    """Their numbers, by attribute, key or index."""
+    name: str
+    """Of its value in the source, if it is a variable."""
+
+
+@dataclass
+class TensorFlowCheckpoint(WeightSource):
     """A source that finds a variable under TensorFlow's name for it as well."""
+
+    objects: list[SavedObject] = field(default_factory=list)
+    """The first is the root. TensorFlow 1 saves none."""
 
     def find(self, name: str) -> str | None:
         """`block.dense.weight` also finds `block/dense/kernel`, and `table.weight` a bare variable `table`."""
@@ -95,4 +111,16 @@ def open_checkpoint(url: str, prefix: Path) -> WeightSource:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
-    return _TensorFlowCheckpoint(url, keys, get, has_kernels=True)
+    objects = _objects(reader.get_tensor(_OBJECT_GRAPH)) if _OBJECT_GRAPH in dtypes else []
+    return TensorFlowCheckpoint(url, keys, get, has_kernels=True, objects=objects)
+
+
+def _objects(serialized: bytes) -> list[SavedObject]:
+    from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+    objects = []
+    for node in TrackableObjectGraph.FromString(serialized).nodes:
+        values = [part.checkpoint_key.removesuffix(_VALUE) for part in node.attributes if part.name == "VARIABLE_VALUE"]
+        children = {child.local_name: child.node_id for child in node.children}
+        objects.append(SavedObject(children, values[0] if values else ""))
+    return objects

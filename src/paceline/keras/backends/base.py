@@ -1,7 +1,7 @@
 """Runs Keras code on weights that PyTorch tensors hold, whichever backend computes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,6 +31,12 @@ class VariableRoles:
     """The positions of those that it may assign. The new values go into the tensors."""
     state: Sequence[Variable] = ()
     """They keep their values themselves."""
+    keeps_writes: bool = False
+    """What it writes into any other weight goes into that tensor too, as a layer's rescaling of its kernel does."""
+
+    def unchanged(self) -> list[int]:
+        """The positions of the weights that are not among `changed`."""
+        return sorted(set(range(len(self.weights))) - set(self.changed))
 
 
 class KerasBackend(ABC):
@@ -98,6 +104,12 @@ class KerasBackend(ABC):
     def _keep_changes(self, roles: VariableRoles, values: Sequence[Native], tensors: Sequence[Tensor]) -> None:
         for position, value in zip(roles.changed, values, strict=True):
             tensors[position].data.copy_(self.tensor(value))
+
+    def _keep_writes(self, values: Mapping[int, Native], tensors: Sequence[Tensor]) -> None:
+        """`values` may have been written. Asking for a parameter's `data` has the session copy it, to undo that."""
+        for position, value in values.items():
+            if not torch.equal(written := self.tensor(value), tensors[position]):
+                tensors[position].data.copy_(written)
 
     def _input(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

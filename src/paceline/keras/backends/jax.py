@@ -24,20 +24,25 @@ class JaxBackend(KerasBackend):
 
     def function(self, body: Function, roles: VariableRoles, mode: CompileMode) -> Function:
         views = Views(self)
+        watched = roles.unchanged() if roles.keeps_writes else []
 
         def run(values: list[Native], state: list[Native], *arguments: Any) -> Any:
             mapping = [*zip(roles.weights, values, strict=True), *zip(roles.state, state, strict=True)]
             with keras.StatelessScope(mapping):
+                before = {at: roles.weights[at].value for at in watched}
                 result = body(*arguments)
-                return result, [roles.weights[at].value for at in roles.changed], [v.value for v in roles.state]
+                written = {at: now for at in watched if (now := roles.weights[at].value) is not before[at]}
+                changed = [roles.weights[at].value for at in roles.changed]
+                return result, changed, written, [v.value for v in roles.state]
 
         compiled = jax.jit(run, donate_argnums=1) if mode == "xla" else run
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
-            result, values, state = compiled(views.of(tensors), [v.value for v in roles.state], *arguments)
+            result, values, written, state = compiled(views.of(tensors), [v.value for v in roles.state], *arguments)
             for variable, value in zip(roles.state, state, strict=True):
                 variable._direct_assign(value)  # The scope has checked it.  # noqa: SLF001
             self._keep_changes(roles, values, tensors)
+            self._keep_writes(written, tensors)
             return result
 
         return call

@@ -1,6 +1,6 @@
 """Keras on TensorFlow. A graph begins by assigning views of the tensors to its variables."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,9 @@ from paceline.keras.backends.base import (
 )
 
 _REMEMBERED_SHAPES = 256
+_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
+_READ_INPUTS = "_read_only_resource_inputs"
+"""The attribute by which a branch, a loop or a call says which variables it only reads."""
 
 
 class _Graphs:
@@ -49,24 +52,49 @@ def _signature(node: Any) -> Hashable:
     return None if node is None else (node.dtype.name, *node.shape)
 
 
+def _watching(variables: Mapping[int, Any]) -> Callable[[], list[int]]:
+    """The result gives the keys of the variables that the graph being traced may have written since."""
+    if tf.executing_eagerly() or not variables:
+        return lambda: list(variables)
+    graph = tf.compat.v1.get_default_graph()
+    keys = {graph.capture(variable.handle).name: key for key, variable in variables.items()}
+    start = len(graph.get_operations())
+
+    def written() -> list[int]:
+        found = set()
+        for operation in graph.get_operations()[start:]:
+            used = {number: keys[given.name] for number, given in enumerate(operation.inputs) if given.name in keys}
+            if used and operation.type not in _READS:
+                read = operation.get_attr(_READ_INPUTS) if _READ_INPUTS in operation.node_def.attr else ()
+                found |= {key for number, key in used.items() if number not in read}
+        return sorted(found)
+
+    return written
+
+
 class TensorFlowBackend(KerasBackend):
     """Shares memory with TensorFlow through DLPack, and runs functions as graphs."""
 
     def function(self, body: Function, roles: VariableRoles, mode: CompileMode) -> Function:
         variables = [variable.value for variable in roles.weights]
         views = Views(self)
+        watched = {at: variables[at] for at in roles.unchanged()} if roles.keeps_writes else {}
 
         def run(values: list[Native], *arguments: Any) -> Any:
             # TensorFlow copies a shared buffer before it writes, so the tensors stay as they are.
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
-            return body(*arguments), [variables[position].read_value() for position in roles.changed]
+            find_written = _watching(watched)
+            result = body(*arguments)
+            written = {at: variables[at].read_value() for at in find_written()}
+            return result, [variables[at].read_value() for at in roles.changed], written
 
         compiled = run if mode == "eager" else _Graphs(run, mode == "xla")
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
-            result, values = compiled(views.of(tensors), *arguments)
+            result, values, written = compiled(views.of(tensors), *arguments)
             self._keep_changes(roles, values, tensors)
+            self._keep_writes(written, tensors)
             return result
 
         return call

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 import keras
 from paceline.keras.backends.base import CompileMode, Function, KerasBackend, Native, Variable, VariableRoles
@@ -16,12 +17,20 @@ class TorchBackend(KerasBackend):
 
     def function(self, body: Function, roles: VariableRoles, mode: CompileMode) -> Function:
         parameters = [variable.value for variable in roles.weights]
+        watched = roles.unchanged()
+
+        def versions() -> list[int]:
+            return [parameters[at]._version for at in watched]  # noqa: SLF001
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
             for parameter, tensor in zip(parameters, tensors, strict=True):
                 if parameter.data_ptr() != tensor.data_ptr():
-                    parameter.data = tensor.data
-            return body(*arguments)
+                    parameter.data = tensor.detach()
+            before = versions()
+            result = body(*arguments)
+            if (after := versions()) != before:  # The memory is shared, but not the count by which a write shows.
+                increment_version([tensors[at] for at, a, b in zip(watched, before, after, strict=True) if a != b])
+            return result
 
         return call
 

@@ -6,7 +6,7 @@ one that is restarted, come to the same call.
 
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator.run import Run
-from paceline.protocol.journal import Call, Finding, same_data
+from paceline.protocol.journal import ANY_LENGTH_MARK, Call, Finding, same_data
 
 _REMEMBERED_BATCHES = 64
 
@@ -61,7 +61,9 @@ def _in_its_place(run: Run, request: m.Resume) -> int:
         if request.calls in (before, calls[before].follows) and calls[before].signature == request.signature
     ]
     if not earlier:
-        return request.calls
+        is_other = request.calls < len(calls) and not same_data(calls[request.calls].marks, request.marks)
+        is_new = is_other and ANY_LENGTH_MARK in request.marks
+        return len(calls) if is_new and run.live and run.data.spec is None else request.calls
     if same := [before for before in earlier if same_data(calls[before].marks, request.marks)]:
         return same[-1]
     is_new = _is_finished(run) or not _may_be_made(calls, earlier[-1])
