@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from paceline.backends.base import Backend, Context, ModelState
 from paceline.errors import UsageError
+from paceline.hybrid.limits import FixedModel
 from paceline.hybrid.modules import Overrides, is_called
 from paceline.hybrid.replica_group import ReplicaGroup
 from paceline.hybrid.runner import Runner
 from paceline.hybrid.sharded_state import ShardedState
 from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Vote
-from paceline.tensors import rules
+from paceline.tensors import merging, rules, tree
 from paceline.tensors.groups import decode_rates
 from paceline.tensors.naming import own_name
 from paceline.tensors.replica import SharedState
@@ -76,6 +77,7 @@ class ShardedBackend(Backend):
     """
 
     runner: Runner
+    fixed_model: FixedModel
 
     def __init__(self, context: Context) -> None:
         plan = context.plan
@@ -92,7 +94,10 @@ class ShardedBackend(Backend):
         if is_called(model := plan.layout.model):
             self._overrides.wrap(model, self.runner.call)
         self._hooks = [model.register_state_dict_post_hook(lambda *given: self._whole_state_dict(*given))]
-        self._hooks += [optimizer.register_state_dict_pre_hook(_refuse_pieces) for optimizer in replica.optimizers]
+        self._hooks += [each.register_state_dict_pre_hook(self._refuse_pieces) for each in replica.optimizers]
+        self.fixed_model = FixedModel(model)
+        self._updates = 0
+        self._writes: merging.Writes = {}
         self._reduced: tuple[Reduce, dict[int, Tensor], dict[int, list[rules.BufferTerm]]] | None = None
         """The order, the summed gradients and the changed buffers, until the decision."""
 
@@ -103,8 +108,14 @@ class ShardedBackend(Backend):
     def reduce(self, order: Reduce) -> Vote:
         shards = self._sharded.shards
         assert shards is not None
-        with shards.guards.disabled(), self._group.operation():
-            gradients, squares = shards.sum_gradients(order.optimizers, self.runner.unit / order.weight)
+        with self._group.operation():
+            self.fixed_model.check_buffers()
+            if self._updates.bit_count() == 1:  # Long before a checkpoint needs it.
+                self._sharded.check_optimizers()
+            self._updates += 1
+            self._writes = merging.joined(self._group.world.all_gather(_plain(shards.writes.take())))
+            with shards.guards.disabled():
+                gradients, squares = shards.sum_gradients(order.optimizers, self.runner.unit / order.weight)
             self._reduced = order, gradients, self._changed_buffers(order.share)
         self.runner.note_reduced(order.weight)
         return Vote(order.round, squares, self._group.sent, self._group.sent)
@@ -117,6 +128,7 @@ class ShardedBackend(Backend):
             with shards.guards.disabled():
                 if decision.rates is not None:
                     replica.set_groups(decode_rates(decision.rates), add_missing=not order.share)
+                shards.apply_writes(self._writes)
                 replica.apply(order.optimizers, gradients, decision.scale)
                 replica.clear_gradients()
                 if buffers:
@@ -145,22 +157,39 @@ class ShardedBackend(Backend):
         """All workers' changed buffers, each weighted by the share of the examples that its pipeline had."""
         if not self.replica.inventory.buffers:
             return {}
+        buffers, grid = self.replica.buffers, self._layout.grid
+        edits = buffers.changed() if self.runner.has_stages else {}
         self.runner.pipeline_buffers.finish()
-        changes, grid = self._group.world.all_gather((share, self.replica.buffers.changed())), self._layout.grid
-        stages: dict[int, list[tuple[dict[int, Tensor], float]]] = {}
-        for rank, (cell, (_, theirs)) in enumerate(zip(grid.cells, changes, strict=True)):
-            if weight := sum(changes[other][0] for other in grid.line("stage", rank)):
-                stages.setdefault(cell.stage, []).append((theirs, weight))
+        own = buffers.changed()
+        passed = [index for index in {*own, *edits} if not tree.same(own.get(index), edits.get(index))]
+        shares, changes, written = zip(*self._group.world.all_gather((share, own, passed)), strict=True)
+        stages: dict[int, list[tuple[int, float]]] = {}
+        for rank, cell in enumerate(grid.cells):
+            if weight := sum(shares[other] for other in grid.line("stage", rank)):
+                stages.setdefault(cell.stage, []).append((rank, weight))
         terms: dict[int, list[rules.BufferTerm]] = {}
-        for workers in stages.values():
-            for index in dict.fromkeys(index for theirs, _ in workers for index in theirs):
-                terms.setdefault(index, []).extend((theirs.get(index), weight) for theirs, weight in workers)
+        for index in dict.fromkeys(index for some in stages.values() for rank, _ in some for index in changes[rank]):
+            # The script's edit is on every stage, and must not dilute what one stage's passes have made of it.
+            writers = [some for some in stages.values() if any(index in written[rank] for rank, _ in some)]
+            chosen = writers or [some for some in stages.values() if any(index in changes[rank] for rank, _ in some)]
+            terms[index] = [(changes[rank].get(index), weight) for some in chosen for rank, weight in some]
         return terms
+
+    @property
+    def _script_sees_pieces(self) -> bool:
+        return self.context.job.view.history > 0 and not self.state.is_final and not self._group.is_in_operation
+
+    def _refuse_pieces(self, optimizer: object) -> None:
+        shards = self._sharded.shards
+        if self._script_sees_pieces and (shards is None or shards.guards.are_on):
+            raise UsageError(
+                "The optimizer has only this worker's pieces of its state while the Session is open. Use "
+                "session.save(), or call state_dict() after the Session has closed."
+            )
 
     def _whole_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
         """Puts the whole weights into the model's `state_dict()`, in place of this worker's pieces."""
-        is_cut = self.context.job.view.history > 0 and not self.state.is_final
-        if module is self._layout.model and is_cut and not self._group.is_in_operation:
+        if module is self._layout.model and self._script_sees_pieces:
             inventory = self.replica.inventory
             whole = self.state.weights().weights
             for key, value in state.items():
@@ -168,8 +197,5 @@ class ShardedBackend(Backend):
                     state[key] = whole[inventory.entries[inventory.names[name]].name]
 
 
-def _refuse_pieces(optimizer: object) -> None:
-    raise UsageError(
-        "The optimizer has only this worker's pieces of its state while the Session is open. Use session.save(), "
-        "or call state_dict() after the Session has closed."
-    )
+def _plain(writes: merging.Writes) -> dict[str, list[tuple[Any, ...]]]:
+    return {name: [tuple(write) for write in some] for name, some in writes.items()}

@@ -86,6 +86,15 @@ class Attributes:
                 found.append(Change(path, WRITE, key, tensor))
         return found
 
+    def about_tensors(self, changes: Sequence[Change]) -> list[Change]:
+        """Those to lists, and to owners whose tensors changed. A flag alone may stand for hooks that were added."""
+        paths = {
+            change.path
+            for change in changes
+            if change.tensors or change.key is None or (change.path, change.key) in self._tensors
+        }
+        return [change for change in changes if change.path in paths]
+
     def undo(self, changes: Iterable[Change]) -> None:
         """Takes these back. Of the tensors that were changed in place, only single numbers are restored."""
         for path, kind, key, _ in changes:
@@ -155,7 +164,7 @@ def keeping_attributes(roots: Sequence[Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        before.undo(before.changes())
+        before.undo(before.about_tensors(before.changes()))
 
 
 def version_of(tensor: Tensor) -> int:

@@ -31,7 +31,7 @@ class Cuts:
     read_later: frozenset[str]
     """The blocks that leave a tensor in an attribute for other code."""
     hooked: frozenset[str]
-    """The modules inside blocks whose forward hooks keep a tensor for a later stage."""
+    """The modules inside blocks whose forward hooks keep a tensor for later code."""
 
     def calls_of(self, stage: int) -> range:
         """The positions in `calls` that a stage runs."""
@@ -78,7 +78,7 @@ def cut(trace: ModelTrace, blocks: Named, parameters: Sequence[Tensor], stages: 
     names = [call.name for call in trace.calls]
     needed = [_outputs(crossing[start]) for start in starts]
     read_later = frozenset(names[number] for number in trace.read_attributes)
-    hooked = frozenset(origin.module for start in starts for origin in crossing[start] if origin.way == Way.HOOK)
+    hooked = frozenset(origin.module for origin in trace.result.union(*crossing) if origin.way == Way.HOOK)
     return Cuts(names, starts, needed, parameter_stages, block_stages, read_later, hooked)
 
 

@@ -37,6 +37,8 @@ class ParameterSite:
     box: tuple[slice, ...] | None
     """None if this worker has nothing of it."""
     gather: Callable[[Tensor], Tensor]
+    write_in_pass: Callable[[Callable[[Tensor], Any], bool], bool]
+    """Takes a change of the whole, and whether tensors go into it. False if it is to be made to the piece."""
 
 
 class Guards:
@@ -45,15 +47,18 @@ class Guards:
     def __init__(self, sites: dict[Tensor, ParameterSite]) -> None:
         self._sites = sites
         self._classes = {parameter: type(parameter) for parameter in sites}
+        self.are_on = False
 
     def enable(self) -> None:
         """From now on the parameters act as whole ones."""
+        self.are_on = True
         for parameter, site in self._sites.items():
             vars(parameter)[_SITE] = site
             parameter.__class__ = Guarded
 
     def disable(self) -> None:
         """Gives the parameters their own classes back, so that they act as the pieces that they are."""
+        self.are_on = False
         for parameter, kind in self._classes.items():
             parameter.__class__ = kind
             vars(parameter).pop(_SITE, None)
@@ -81,6 +86,8 @@ class Guarded(nn.Parameter):
         kwargs = kwargs or {}
         name = function.__name__
         first = args[0] if args else kwargs.get("tensor")  # torch.nn.init passes it by keyword.
+        if kwargs.get("max_norm") is not None and name.startswith("embedding") and isinstance(args[1], Guarded):
+            _refuse(_site(args[1]), "`max_norm` cannot change it outside its own layer")
         if not isinstance(first, Guarded):
             return function(*map_leaves(_whole, args), **map_leaves(_whole, kwargs))
         site = _site(first)
@@ -131,8 +138,9 @@ def _write(function: Callable[..., Any], target: Guarded, args: Any, kwargs: Any
     def cut(leaf: Any) -> Any:
         return leaf.expand(site.shape)[site.box].to(target.device) if isinstance(leaf, Tensor) else leaf
 
-    if site.box is not None:
-        with torch.no_grad():
+    has_tensors = any(isinstance(leaf, Tensor) for leaf in leaves((args, kwargs)))
+    with torch.no_grad():
+        if site.box is not None and not site.write_in_pass(lambda whole: function(whole, *args, **kwargs), has_tensors):
             function(piece(target), *map_leaves(cut, args), **map_leaves(cut, kwargs))
 
 

@@ -13,7 +13,7 @@ from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.exchanges import starts, widths
 from paceline.hybrid.grid import Cell, Grid
 from paceline.hybrid.modules import Named
-from paceline.tensors.optimizers import is_elementwise
+from paceline.tensors.optimizers import check_runs_in_parts, is_elementwise
 
 Box = tuple[slice, ...]
 Patterns = tuple[object, ...]
@@ -151,6 +151,8 @@ class Layout:
             text = f"Nothing is sharded, as stages and splits take all {workers} workers. Use twice as many."
             warnings.warn(text, PacelineWarning, stacklevel=5)
         self._check_optimizers(optimizers)
+        for optimizer in optimizers if workers > 1 and options.cuts(workers) else ():
+            check_runs_in_parts(optimizer, has_replicas=workers > self.grid.stages)
 
     def ownership(self, parameter: Tensor, shape: tuple[int, ...], cuts: Cuts | None) -> Ownership:
         """Who holds a parameter, whose whole has this shape."""

@@ -1,6 +1,6 @@
 """This worker's part of the model: makes it from the chief's state, gives it back, and sums its gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from paceline.hybrid.guards import Guards, ParameterSite
 from paceline.hybrid.layout import Layout, Ownership
 from paceline.hybrid.meta_init import assign, blank
 from paceline.hybrid.modules import Overrides
+from paceline.hybrid.pass_writes import PassWrites
 from paceline.hybrid.recompute import recompute
 from paceline.hybrid.rendezvous import Rendezvous, Together
 from paceline.hybrid.sharded_weights import Rows, ShardedWeights
@@ -25,7 +26,7 @@ from paceline.hybrid.sharding import Sharding
 from paceline.hybrid.side_effects import SideEffects
 from paceline.hybrid.stage import Stage
 from paceline.hybrid.world import World
-from paceline.tensors import rules
+from paceline.tensors import merging, rules
 from paceline.tensors.replica import Replica
 
 _SPARSE, _DENSE = 1, 2
@@ -60,6 +61,9 @@ class LocalShards:
         self.stage: Stage | None = None
         rows = {index: self._rows(self.ownerships[index]) for index in self._holders if self.ownerships[index].sharded}
         self._weights = ShardedWeights(world, layout.grid.line("replica", world.rank), inventory.parameters, rows)
+        is_gathered = layout.in_shards | layout.in_offloaded
+        self._gathered = {inventory.parameters[i]: i for i in self._holders if inventory.parameters[i] in is_gathered}
+        self.writes = self._pass_writes()
         self._overrides = Overrides()
         self.guards = Guards({})
         self._had_fast_path = torch.backends.mha.get_fastpath_enabled()
@@ -90,10 +94,10 @@ class LocalShards:
         self.rendezvous = self._rendezvous(together)
         peers = Peers(world.groups, grid.line("part", world.rank), self.rendezvous)
         layout.splits.apply(layout.model, peers, self._overrides)
-        self._sharding = Sharding(self._weights, self.rendezvous, world.device)
-        taken = layout.in_shards | layout.in_offloaded
-        indices = {inventory.parameters[i]: i for i in self._holders if inventory.parameters[i] in taken}
-        self._sharding.wrap((layout.sharded | layout.offloaded).values(), indices, self._overrides)
+        self._sharding = Sharding(self._weights, self.rendezvous, self.writes, world.device)
+        self._sharding.wrap((layout.sharded | layout.offloaded).values(), self._gathered, self._overrides)
+        for block in () if self.cuts else layout.blocks.values():
+            self._overrides.wrap(block, self.writes.around)
         recompute(layout.recomputed, self._overrides)
         if self.cuts:
             for purpose in ("", "backward"):
@@ -113,29 +117,49 @@ class LocalShards:
         self.stage = None
 
     def clear_gradients(self) -> None:
-        """Clears the model's gradients and the sums for the sharded weights."""
-        self._replica.clear_gradients()
+        """Clears the sums of the update in the making."""
         self._weights.sums.clear()
 
     @contextmanager
-    def only_for_peers(self) -> Iterator[None]:
-        """Around a backward pass of weight 0. Its zeros must not make a weight look used that no example has used."""
-        splits, parameters = self._layout.splits, self._replica.inventory.parameters
-        unsplit = {i for i, each in enumerate(parameters) if each not in splits.axes and each not in splits.owners}
-        unused = [parameters[index] for index in unsplit if parameters[index].grad is None]
-        self._sharding.ignored = unsplit
+    def summing(self, is_only_for_peers: bool = False) -> Iterator[None]:
+        """Around a backward pass. Outside it `grad` is the script's, and the update's sums are kept apart.
+
+        The zeros of a pass of weight 0 must not make a weight look used that no example has used.
+        """
+        parameters, sums, splits = self._replica.inventory.parameters, self._weights.sums, self._layout.splits
+        wanted = {
+            index
+            for index in self._holders
+            if not is_only_for_peers or parameters[index] in splits.axes or parameters[index] in splits.owners
+        }
+        direct = [index for index in self._holders if not self.ownerships[index].sharded]
+        scripts = [parameters[index].grad for index in direct]
+        for index in direct:
+            parameters[index].grad = sums.pop(index, None) if index in wanted else None
+        self._sharding.wanted = wanted
         yield
-        self._sharding.ignored = set()
-        for parameter in unused:
-            parameter.grad = None
+        self._sharding.wanted = None
+        for index, own in zip(direct, scripts, strict=True):
+            gradient, parameters[index].grad = parameters[index].grad, own
+            if gradient is not None and index in wanted:
+                sums[index] = sums[index].add_(gradient) if index in sums else gradient
+
+    def apply_writes(self, writes: merging.Writes) -> None:
+        """Merges into this worker's pieces what all slices have written. The guards have to be off."""
+        inventory = self._replica.inventory
+        merging.warn_unless_exact(writes)
+        for name, some in writes.items():
+            index = inventory.names[name]
+            if index in self._holders and (own := inventory.parameters[index].data).numel():
+                held = self._weights.rows[index].held[self._world.rank] if index in self._weights.rows else None
+                rows, row_size = held and (held.start, held.stop), own.shape[1:].numel()
+                merging.merge_into(own, [merging.of_rows(write, rows, row_size) for write in some])
 
     def sum_gradients(self, optimizers: tuple[int, ...], factor: float) -> tuple[dict[int, Tensor], float]:
         """The gradients of this worker's pieces, times `factor`, and the squared norm of the whole."""
         parameters = self._replica.inventory.parameters
-        while self._weights.sums:
-            index, gradient = self._weights.sums.popitem()
-            parameter = parameters[index]
-            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+        for index, parameter in enumerate(parameters):
+            parameter.grad = self._weights.sums.pop(index, None)
         self._replica.rates()
         own = self._replica.gradients(optimizers)
         flags = torch.zeros(len(parameters), dtype=torch.uint8)
@@ -155,6 +179,22 @@ class LocalShards:
         squares = torch.tensor(rules.squared_norm(firsts), dtype=torch.float64)
         dist.all_reduce(squares)
         return gradients, float(squares)
+
+    def _pass_writes(self) -> PassWrites:
+        inventory = self._replica.inventory
+        refused = {i: "is on several stages" for i, each in enumerate(self.ownerships) if len(each.stages) > 1}
+        refused |= {i: "is split" for i, each in enumerate(self.ownerships) if each.axis is not None}
+        whole = [i for i in self._holders if inventory.parameters[i] not in self._gathered]
+        return PassWrites(inventory, self._world.rank, [i for i in whole if self.ownerships[i].axis is None], refused)
+
+    def _write_in_pass(self, index: int, change: Callable[[Tensor], Any], has_tensors: bool) -> bool:
+        """A split weight can only be changed in a way that is the same on all workers, as by `clamp_`."""
+        is_split = self.ownerships[index].axis is not None
+        if not self.writes.is_in_pass or (is_split and not has_tensors):
+            return False
+        self.writes.refuse(index)
+        self._sharding.write(index, change)
+        return True
 
     def _rendezvous(self, together: Together) -> Rendezvous:
         """Of the workers whose collectives may have to wait for each other."""
@@ -183,7 +223,9 @@ class LocalShards:
             box, name = ownership.box(self._cell), inventory.entries[index].name
             if box is None or ownership.sharded or ownership.axis is not None or parameter.device != self._world.device:
                 gather = partial(self._whole, index, replace(peers, layer=name))
-                sites[parameter] = ParameterSite(name, ownership.shape, box, gather)
+                sites[parameter] = ParameterSite(
+                    name, ownership.shape, box, gather, partial(self._write_in_pass, index)
+                )
         return sites
 
     def _whole(self, index: int, peers: Peers, piece: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from paceline.data.randomness import derive_seed
 from paceline.errors import UsageError
 from paceline.hybrid.modules import parents
-from paceline.tensors.naming import own_name
+from paceline.tensors.naming import own_name, survey
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, value: float = torch.nan) -> Tensor:
@@ -54,6 +54,8 @@ class MetaInit:
         self._latest: dict[str, Tensor] = {}
         if not self._paths:
             return
+        renamed = survey(model).paths  # A wrapper may give a tensor another name in the state dict.
+        self._paths |= {renamed[name]: path for name, path in self._paths.items() if name in renamed}
         for path, module in model.named_modules():
             if lost := [key for key, value in vars(module).items() if type(value) is Tensor and value.is_meta]:
                 raise UsageError(

@@ -73,7 +73,10 @@ def blocks(model: nn.Module, whole: Collection[str] = (), opened: Collection[str
         kinds = [type(child) for child in parent.children()]
         for name, child in _children(path, parent):
             is_layer = isinstance(parent, CONTAINERS) and kinds.count(type(child)) > 1
-            if name not in whole and (name in opened or _is_wrapper(child) or (_has_stack(child) and not is_layer)):
+            is_made_of_blocks = _is_wrapper(child) or (_has_stack(child) and not is_layer)
+            # Its backward pass calls what is inside it again, which a stage could not tell from a new pass.
+            is_checkpointed = type(child).__name__ == "CheckpointWrapper"
+            if name not in whole and (name in opened or (is_made_of_blocks and not is_checkpointed)):
                 visit(name, child)
             else:
                 found.setdefault(child, name)

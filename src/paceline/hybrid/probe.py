@@ -23,6 +23,7 @@ _READS_VALUES = {
     *["item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "nonzero", "unique", "masked_select"],
     *["__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"],
 }
+_WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _FIRST_ONLY = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
 
 
@@ -77,10 +78,10 @@ def probe(
     overrides = Overrides()
     values = [parameter.data for parameter in parameters]
     with FlopCounterMode(display=False) as counter:
-        tracer = _Tracer(set(parameters), counter.get_total_flops, on_output)
         try:
             for parameter in parameters:
                 parameter.data = blank(parameter.shape, parameter.dtype, device, 0.01)
+            tracer = _Tracer(set(parameters), counter.get_total_flops, on_output)
             for name, module in blocks.items():
                 overrides.wrap(module, partial(tracer.call, name, module))
             rng = torch.random.fork_rng([device] if device.type == "cuda" else [])
@@ -107,6 +108,7 @@ class _Tracer(TorchFunctionMode):
         self.trace = ModelTrace()
         self.control_inputs = set[Origin]()
         self._parameters = parameters
+        self._made_up = {_address(parameter) for parameter in parameters} - {0}
         self._operations = operations
         self._on_output = on_output
         self._origins: dict[int, tuple[Tensor, set[Origin]]] = {}
@@ -175,8 +177,13 @@ class _Tracer(TorchFunctionMode):
             self._origins[_address(tensor)] = (tensor, {origin})
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
         name = function.__name__
+        is_write = name in _WRITES or (name.endswith("_") and not name.startswith("__"))
+        if is_write and args and isinstance(args[0], Tensor) and _address(args[0]) in self._made_up:
+            # A made-up weight is one number. What would go into it is still read.
+            self.__torch_function__(torch.atleast_1d, types, tuple(batch.tensors(args[1:])) or (args[0],))
+            return args[0]
+        result = function(*args, **(kwargs or {}))
         made = list(batch.tensors(args[0] if name == "__setitem__" else result))
         if not made and name not in _READS_VALUES:
             return result

@@ -7,8 +7,8 @@ serves its pieces of the sharded weights.
 
 import math
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -98,6 +98,11 @@ class Runner(Uncopyable):
         self._has_open_gradient = False
         self._last_weight = weight
 
+    def end_slice(self) -> None:
+        """Without stages: this worker's next pass will be of another slice."""
+        if self._state.shards:
+            self._state.shards.writes.end_slice(self._group.world.rank)
+
     def train(self, micros: list[MicroBatch], spec: CallSpec) -> list[tuple[float, float, Any]]:
         """Runs the forward and backward passes, and gives each micro-batch's loss, weight and outputs."""
         return list(self._group.call("train", self.handlers, spec, self._with_draws(*micros), trains=True))
@@ -141,10 +146,11 @@ class Runner(Uncopyable):
         world = self._group.world
         batches = self._pipeline_batches(specs, own, self._with_loss, trains=True)
         self._begin_gradient(order, specs)
-        stage = self._shards.stage
+        stage, writes = self._shards.stage, self._shards.writes
         for rank, spec in specs.items():
             if spec.begins_slice:
                 self.pipeline_buffers.end_slice(rank)
+                writes.end_slice(rank)
         gathers = any(spec.gathers for spec in specs.values())
         passes: dict[int, tuple[Any, Tensor | None, float]] = {}
         results: dict[int | None, list[tuple[float, float, Any]]] = {}
@@ -153,7 +159,10 @@ class Runner(Uncopyable):
         for is_forward, number in schedule(kind, later, len(batches)):
             if (entry := batches[number]) and is_forward:
                 owner, micro = entry
-                with leftovers.apart(owner, micro.draws, is_training=True) if stage else nullcontext():
+                with (
+                    leftovers.apart(owner, micro.draws, is_training=True) if stage else nullcontext(),
+                    writes.of_slice(owner, micro.size if stage else 0),
+                ):
                     with self._buffers_of(owner, micro.size):
                         run = partial(self._forward_and_loss.forward, micro.inputs)
                         work, outputs = stage.forward(run) if stage else (None, run())
@@ -165,9 +174,11 @@ class Runner(Uncopyable):
                 del outputs, loss
             elif entry:
                 work, loss, weight = passes.pop(number)
-                self._backward(loss, weight)
-                if stage:
-                    stage.backward(work)
+                # A model's own checkpointing updates the buffers again.
+                with self._going_backward(entry[0], weight), self._buffers_of(entry[0], 0):
+                    self._backward(loss, weight)
+                    if stage:
+                        stage.backward(work)
             self._shards.rendezvous.finish()
         self._kept.clear()
         if stage is None:
@@ -218,7 +229,8 @@ class Runner(Uncopyable):
     def _on_backward(self, order: RunCollective, callers: Callers, own: tuple[Tensor, float] | None) -> None:
         self._begin_gradient(order, _specs(callers))
         loss, weight = own or (None, 0.0)
-        self._backward(loss, weight, list(self._kept))
+        with self._going_backward(self._group.world.rank, weight):
+            self._backward(loss, weight, list(self._kept))
         self._kept.clear()
         self._shards.rendezvous.finish()
 
@@ -235,6 +247,7 @@ class Runner(Uncopyable):
                 with (
                     keeping_buffers(self._layout.model) if owner is None else nullcontext(),
                     leftovers.apart(owner, micro.draws, is_training=False) if stage else nullcontext(),
+                    self._shards.writes.of_slice(owner),
                 ):
                     outputs = finish(stage.infer(run) if stage else run(), micro)
                 if owner == self._group.world.rank:
@@ -302,6 +315,16 @@ class Runner(Uncopyable):
             self.unit = 2.0 ** round(math.log2(weight)) / specs[min(specs)].loss_scale
         self._has_open_gradient = True
 
+    @contextmanager
+    def _going_backward(self, owner: int | None, weight: float) -> Iterator[None]:
+        """Only the last stage knows a loss's weight, so in a pipeline a slice's writes count by its examples."""
+        is_only_for_peers = owner is None or not (weight or self.has_stages)
+        with (
+            self._shards.writes.of_slice(owner, 0 if self.has_stages else weight, counts=False),
+            self._shards.summing(is_only_for_peers),
+        ):
+            yield
+
     def _backward(self, loss: Tensor | None, weight: float, others: list[Tensor] | None = None) -> None:
         """With split layers a loss of weight 0 goes backward too, as the peers' gradients pass through this worker."""
         roots = [(tensor, torch.zeros_like(tensor)) for tensor in others or ()]
@@ -310,8 +333,7 @@ class Runner(Uncopyable):
                 _drop_nans(loss)
             roots.append((loss, torch.full_like(loss, weight / self.unit)))
         if roots:
-            with nullcontext() if weight else self._shards.only_for_peers():
-                torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+            torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
 
 
 def _specs(callers: Callers) -> dict[int, CallSpec]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paceline.data import batch
 from paceline.errors import PacelineError, PacelineWarning, UsageError
-from paceline.hybrid import transfer
+from paceline.hybrid import limits, transfer
 from paceline.hybrid.cuts import Cuts, cut
 from paceline.hybrid.layout import Layout
 from paceline.hybrid.local_shards import LocalShards
@@ -21,6 +21,7 @@ from paceline.hybrid.meta_init import MetaInit, assign, blank, is_blank
 from paceline.hybrid.probe import probe
 from paceline.hybrid.replica_group import Callers, Handlers, ReplicaGroup
 from paceline.protocol.step import RunCollective
+from paceline.tensors import tree
 from paceline.tensors.replica import Replica, SharedState
 
 _CHIEF = 0
@@ -74,6 +75,7 @@ class ShardedState:
         """Traces `run`, cuts the model into stages and sends each worker its pieces. All workers call it."""
         layout, inventory = self._layout, self._replica.inventory
         self._release()
+        self._adopt_unsaved()
         try:
             trace = probe(layout.model, layout.blocks, self._device, run, self._group.world.codec.describe)
         except PacelineError:
@@ -103,6 +105,11 @@ class ShardedState:
     def load_whole(self, state: SharedState) -> None:
         """Makes the model whole without the other workers: on its device if it fits, else where `state` is."""
         self._take_whole(self._device_with_space(_size_of(state), 1) or torch.device("cpu"), state)
+
+    def check_optimizers(self) -> None:
+        """Inside an operation: raises unless a checkpoint can hold all of the optimizers' state."""
+        if self.shards and self._replica.has_other_optimizers:
+            limits.check_optimizers_agree(self._group.world, self._replica.optimizers, self._pieces(True))
 
     def close(self) -> None:
         """Undoes the changes to the model's modules."""
@@ -141,6 +148,7 @@ class ShardedState:
 
     def _on_distribute(self, order: RunCollective, callers: Callers, own: None) -> None:
         self._release()
+        self._adopt_unsaved()
         self._distribute(None, is_permanent=True)
 
     def _distribute(self, cuts: Cuts | None, is_permanent: bool) -> None:
@@ -149,6 +157,7 @@ class ShardedState:
         shards = LocalShards(world, self._layout, self._replica, cuts)
         boxes = shards.boxes(once=False) + self._whole_boxes(range(world.size))[len(inventory.parameters) :]
         pieces = transfer.scatter(world, _CHIEF, inventory.entries, boxes, self._initial_item)
+        self._add_common(pieces, _CHIEF, self._start)
         self.shards = shards
         self._is_permanent = is_permanent
         self._start = None if is_permanent else self._start
@@ -156,6 +165,18 @@ class ShardedState:
         self._load_buffers(pieces)
         self._replica.load_optimizers(pieces.optimizers)
         shards.guards.enable()
+
+    def _add_common(self, own: SharedState, source: int, whole: SharedState | None) -> None:
+        """Gives every worker the source's optimizer state that belongs to no parameter."""
+        world = self._group.world
+        data = tree.dumps(limits.beside_parameters(whole)) if whole and world.rank == source else None
+        for states, common in zip(own.optimizers, tree.loads(world.broadcast(data, source, range(world.size)))):  # noqa: B905
+            states.update(common)
+
+    def _adopt_unsaved(self) -> None:
+        world, inventory = self._group.world, self._replica.inventory
+        own = inventory.unsaved() if world.rank == _CHIEF else None
+        inventory.adopt_unsaved(world.broadcast(own, _CHIEF, range(world.size)))
 
     def _load_buffers(self, state: SharedState) -> None:
         inventory = self._replica.inventory
@@ -165,7 +186,10 @@ class ShardedState:
 
     def _initial_item(self, name: str) -> transfer.Item:
         assert self._start is not None
+        inventory = self._replica.inventory
         weight, states = transfer.item_of(self._start, name)
+        if inventory.names[name] in inventory.buffers:  # The script may have edited it since.
+            return inventory.tensor(inventory.names[name]), states
         return self._meta_init.completed(name, weight), states
 
     def _pieces(self, with_optimizers: bool) -> SharedState:
@@ -190,6 +214,9 @@ class ShardedState:
 
         state = transfer.gather(self._group.world, target, inventory.entries, boxes, piece)
         state.optimizers += [{} for _ in self._replica.optimizers[len(state.optimizers) :] if with_optimizers]
+        if with_optimizers:
+            self.check_optimizers()
+            self._add_common(state, _CHIEF, pieces if self.shards else self._start)
         return state
 
     def _on_digest(self, order: RunCollective, callers: Callers, own: None) -> str:
@@ -212,6 +239,7 @@ class ShardedState:
         receivers = [rank for rank, has_space in enumerate(world.all_gather(device is not None)) if has_space]
         boxes = self._whole_boxes(receivers)
         whole = transfer.scatter(world, source, entries, boxes, lambda name: transfer.item_of(state, name))  # type: ignore[arg-type]
+        self._add_common(whole, source, state)
         if device is None and state:
             self.load_whole(state)  # So the weights are not lost, even without a directory.
         else:

@@ -1,6 +1,6 @@
 """Moves the rows of sharded weights, and of their gradients, between the replicas that hold them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ class Rows(NamedTuple):
 
 
 class ShardedWeights:
-    """This worker's pieces of the sharded parameters, and the sums of their gradients. `Rendezvous` calls it."""
+    """This worker's pieces of the parameters, and the sums of their gradients. `Rendezvous` calls it."""
 
     def __init__(self, world: World, ranks: Ranks, parameters: Sequence[Tensor], rows: dict[int, Rows]) -> None:
         self._world = world
@@ -41,6 +41,11 @@ class ShardedWeights:
             self.sums[index] += gradient.to(self.sums[index].device)
         else:
             self.sums[index] = gradient.to(self.piece(index).device, copy=True)
+
+    def mark_bare(self, indices: Iterable[int]) -> None:
+        """For the gradients of the script's own `backward()`. Unless it clears them, its next update is refused."""
+        for index in indices:
+            self._parameters[index].grad = torch.full_like(self.piece(index), torch.nan)
 
     @torch.no_grad()
     def serve(self, needs: dict[int, Need], gradients: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -1,6 +1,6 @@
 """Runs modules on whole weights that exist only for the moment, as in ZeRO-3 (Rajbhandari et al., 2020).
 
-A call gathers the module's weights, which hide its own parameters until it returns. What autograd saves of them is
+A call gathers the module's weights, which replace its own parameters until it returns. What autograd saves of them is
 replaced by a note, and gathered again if a backward pass gets there. So no worker has to know another's path.
 """
 
@@ -15,6 +15,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hook
 
 from paceline.hybrid.attributes import version_of
 from paceline.hybrid.modules import Overrides, Uncopyable, is_called
+from paceline.hybrid.pass_writes import PassWrites
 from paceline.hybrid.rendezvous import Rendezvous
 from paceline.hybrid.sharded_weights import ShardedWeights
 
@@ -22,14 +23,15 @@ from paceline.hybrid.sharded_weights import ShardedWeights
 class Sharding(Uncopyable):
     """Makes whole the weights that are sharded, or only kept on the CPU. `LocalShards` owns it."""
 
-    def __init__(self, weights: ShardedWeights, rendezvous: Rendezvous, device: torch.device) -> None:
+    def __init__(
+        self, weights: ShardedWeights, rendezvous: Rendezvous, writes: PassWrites, device: torch.device
+    ) -> None:
         self._weights = weights
         self._rendezvous = rendezvous
         self._device = device
-        self._showing = set[nn.Module]()
-        """The modules whose whole weights are in place."""
-        self.ignored = set[int]()
-        """The parameters whose gradients are dropped for now."""
+        self._writes = writes
+        self.wanted: Collection[int] | None = None
+        """The parameters whose gradients count. None outside the backward passes of an update."""
 
     def wrap(self, modules: Collection[nn.Module], indices: dict[nn.Parameter, int], overrides: Overrides) -> None:
         """Makes the modules gather these parameters when called. So do those inside, which may be computed again."""
@@ -41,53 +43,68 @@ class Sharding(Uncopyable):
                 if parameter in indices
             ]
             if sites and is_called(module):
-                overrides.wrap(module, partial(self._call, sites, {site.owner for site in sites}))
+                overrides.wrap(module, partial(self._writes.around, self._call, sites))
 
     def whole(self, index: int, piece: Tensor) -> Tensor:
         """One parameter, for code that reads it outside its module's call."""
-        gathering = _Gathering(self, [index])
+        gathering = _Gathering(self, self.fetch([index]))
         whole = gathering.attached([piece.requires_grad])[index]
         gathering.release()
         return whole
 
+    def write(self, index: int, change: Callable[[Tensor], Any]) -> None:
+        """For a pass that writes a parameter outside its module's call."""
+        before = self._copies([index])[index]
+        self._writes.put(index, now := before.clone())
+        change(now)
+        self._writes.compare(index, before, now)
+
     def fetch(self, indices: Collection[int]) -> dict[int, Tensor]:
-        """Copies of these parameters, whole and on the device."""
-        sharded = [index for index in indices if index in self._weights.rows]
-        wholes = self._rendezvous.fetch(sharded) if sharded else {}
-        return {i: wholes[i] if i in wholes else self._weights.piece(i).to(self._device, copy=True) for i in indices}
+        """Copies of these parameters, whole and on the device, as the present slice sees them."""
+        return self._with_writes(self._copies(indices))
 
     def add(self, gradients: dict[int, Tensor]) -> None:
         """Takes the gradients of whole weights to the pieces."""
-        gradients = {index: gradient for index, gradient in gradients.items() if index not in self.ignored}
+        if self.wanted is None:
+            self._weights.mark_bare(gradients)
+            return
+        gradients = {index: gradient for index, gradient in gradients.items() if index in self.wanted}
         if sharded := {index: gradient for index, gradient in gradients.items() if index in self._weights.rows}:
             self._rendezvous.add(sharded)
         for index in gradients.keys() - sharded.keys():
             self._weights.accumulate(index, gradients[index])
 
-    def _call(
-        self, sites: list["_Site"], owners: set[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if owners <= self._showing:
+    def _copies(self, indices: Collection[int]) -> dict[int, Tensor]:
+        sharded = [index for index in indices if index in self._weights.rows]
+        wholes = self._rendezvous.fetch(sharded) if sharded else {}
+        return {i: wholes[i] if i in wholes else self._weights.piece(i).to(self._device, copy=True) for i in indices}
+
+    def _with_writes(self, wholes: dict[int, Tensor]) -> dict[int, Tensor]:
+        for index, whole in wholes.items():
+            self._writes.put(index, whole)
+        return wholes
+
+    def _call(self, sites: list["_Site"], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # An outer module's call may have put something else there already, or `functional_call`.
+        sites = [site for site in sites if getattr(site.owner, site.attribute, None) is site.parameter]
+        if not sites:
             return forward(*args, **kwargs)
-        sites = [site for site in sites if site.owner not in self._showing]
-        shown = owners - self._showing
         learns = {site.index: site.parameter.requires_grad for site in sites}
-        gathering = _Gathering(self, list(learns))
+        before = self._copies(learns)
+        gathering = _Gathering(self, self._with_writes({index: whole.clone() for index, whole in before.items()}))
         wholes = gathering.attached(list(learns.values()))
-        substitutes = Overrides()
         for site in sites:
-            substitutes.set(site.owner, site.attribute, wholes[site.index])
-        self._showing |= shown
+            site.swap(site.parameter, wholes[site.index])
         try:
             with gathering.saving_notes():
-                return forward(*args, **kwargs)
+                outputs = forward(*args, **kwargs)
         finally:
-            self._showing -= shown
-            substitutes.undo()
             gathering.release()
             for site in sites:
-                if isinstance(site.owner, nn.RNNBase):  # It lists its weights, until they are assigned.
-                    setattr(site.owner, site.attribute, site.parameter)
+                site.swap(wholes[site.index], site.parameter)
+        for index, whole in wholes.items():
+            self._writes.compare(index, before[index], whole)
+        return outputs
 
 
 class _Site(NamedTuple):
@@ -95,6 +112,14 @@ class _Site(NamedTuple):
     attribute: str
     parameter: Tensor
     index: int  # type: ignore[assignment]
+
+    def swap(self, old: Tensor, new: Tensor) -> None:
+        """It goes where `functional_call` looks, since an attribute would hide what that puts there."""
+        parameters: dict[str, Any] = self.owner._parameters  # noqa: SLF001
+        if parameters.get(self.attribute) is old:
+            parameters[self.attribute] = new
+            if isinstance(self.owner, nn.RNNBase) and new is self.parameter:  # It lists its weights until then.
+                setattr(self.owner, self.attribute, new)
 
 
 class _Note(NamedTuple):
@@ -109,10 +134,10 @@ class _Note(NamedTuple):
 class _Gathering:
     """The whole weights of one call. It lives as long as the call's graph, but has them only while they are in use."""
 
-    def __init__(self, sharding: Sharding, indices: list[int]) -> None:
+    def __init__(self, sharding: Sharding, wholes: dict[int, Tensor]) -> None:
         self.sharding = sharding
-        self.indices = indices
-        self.wholes = sharding.fetch(indices)
+        self.indices = list(wholes)
+        self.wholes = wholes
         self._at = {whole.data_ptr(): index for index, whole in self.wholes.items() if whole.numel()}
         self._noted = set[int]()
 

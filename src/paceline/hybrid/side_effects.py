@@ -107,7 +107,7 @@ class Leftovers:
         with draws.drawing_from(first_draws or draws.derived((), 0, self._device), self._device):
             yield
             last_draws = draws.current(self._device)
-        changes = [change for change in before.changes() if change.has_graph or not is_training]
+        changes = [change for change in before.about_tensors(before.changes()) if change.has_graph or not is_training]
         kept = [_copy(change._replace(kind=SET)) if change.kind == WRITE else change for change in changes]
         if is_training:
             kept = [batch.detach(change) for change in kept if change.is_data and _is_small([change])]

@@ -24,9 +24,6 @@ _UNWATCHED = nullcontext()
 class Executor:
     """Leaves in `grad` the mean over whatever it is given for one update, and that mean's weight in a Gradient."""
 
-    sees_bare_gradients = True
-    """Between calls, all that changes in `grad` is the script's doing."""
-
     def __init__(
         self, model: nn.Module, backend: Backend, loss: losses.LossFunction | None, meter: Meter, micro_batches: int
     ) -> None:
@@ -94,7 +91,7 @@ class Executor:
             parameter.grad = None
 
     def take_back(self, gradient: Gradient) -> None:
-        """Undoes `put_aside`. A cut model's pieces may have got more meanwhile, from the peers' examples."""
+        """Undoes `put_aside`."""
         for parameter, kept in gradient.kept:
             parameter.grad = kept if parameter.grad is None else kept.add_(parameter.grad)
         gradient.kept = []

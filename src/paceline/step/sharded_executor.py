@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from paceline.backends.sharded import ShardedBackend
 from paceline.data import batch
+from paceline.errors import UsageError
 from paceline.hybrid.calls import CallSpec, MicroBatch
 from paceline.hybrid.logits import LogitsAreSplit
 from paceline.step.executor import Executor
@@ -18,19 +20,23 @@ if TYPE_CHECKING:
 class ShardedExecutor(Executor):
     """The gradients' scale is common to the workers, so the runner sets it and the backend takes it out."""
 
-    sees_bare_gradients = False
-
     def __init__(self, runner: "Runner", *arguments: Any) -> None:
         super().__init__(*arguments)
         self._runner = runner
         self._gathers = False
 
     def clear(self) -> None:
-        """Clears nothing: this worker's pieces may hold the gradient of its peers' examples already."""
+        assert isinstance(self.backend, ShardedBackend)
+        self.backend.fixed_model.check_parameters()
+        super().clear()
 
     def train(self, gradient: Gradient, inputs: Any, targets: Any, size: int) -> Any:
         micros = [MicroBatch(*micro) for micro in self._micro_batches_of(inputs, targets, size)]
         results = self._runner.train(micros, self._call(gradient, len(micros)))
+        inventory = self.replica.inventory
+        for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False):
+            if parameter.grad is not None:  # The model or the loss has made it.
+                self.check_bare(entry.name)
         for micro, (loss, weight, outputs) in zip(micros, results, strict=True):
             _count(gradient, loss, weight)
             try:
@@ -45,9 +51,16 @@ class ShardedExecutor(Executor):
         self._runner.backward(loss, weight, self._call(gradient, 1))
         _count(gradient, loss.item(), weight)
 
+    def check_bare(self, name: str) -> None:
+        raise UsageError(
+            f"{name} has a gradient from a bare `backward()`, which cannot count in a model that Hybrid has cut. Add "
+            "the losses, and pass their sum to `update`. To drop the gradient, call optimizer.zero_grad() first."
+        )
+
     def end_slice(self, gradient: Gradient | None) -> None:
         if not self._runner.has_stages:  # There the runner does it, for the slices of a whole pipeline.
             super().end_slice(gradient)
+            self._runner.end_slice()
 
     def _rescale(self, gradient: Gradient) -> None:
         """Scales nothing."""

@@ -55,7 +55,7 @@ class Transaction:
         self._fire = fire
         self._context = executor.backend.context
         self._replica = executor.replica
-        self._bare = BareGradients(self._replica) if executor.sees_bare_gradients else None
+        self._bare = BareGradients(self._replica)
         self._all_optimizers = tuple(range(len(executor.replica.optimizers)))
         self.gradient: Gradient | None = None
         """From `begin` until `reduce` or `abort`."""
@@ -124,8 +124,7 @@ class Transaction:
         assert self.gradient is not None
         self.gradient.bare = []
         self.executor.put_aside(self.gradient)
-        if self._bare:
-            self._bare.note_left()
+        self._bare.note_left()
         if self.part and self.part.batch.slices > 1:
             self.gradient.rates = self.gradient.rates or self._replica.rates()
         if self.part and self.part.number == self.part.parts - 1:
@@ -193,7 +192,7 @@ class Transaction:
         run(self._protocol.loops.begin_batch())
         self._replica.follow()
         self._begin_passes()
-        if self._bare and self._bare.clear():
+        if self._bare.clear():
             self.exchange.warn_once(_GRADIENT_DROPPED)
         # Looking at the generators takes time, so on equal slices a sample of the steps must do.
         step, has_peers = self._membership.step, self._context.cluster.coordinator is not None
@@ -244,7 +243,7 @@ class Transaction:
             self._replica.writes.end_slice(gradient.weight - gradient.weight_of_slices if gradient else 0)
 
     def _take_bare(self, optimizers: tuple[int, ...]) -> list[tuple[Tensor, Tensor]]:
-        bare = self._bare.take(optimizers) if self._bare else []
+        bare = self._bare.take(optimizers)
         if bare:
             inventory = self._replica.inventory
             self.executor.check_bare(inventory.entries[inventory.index_of[id(bare[0][0])]].name)
@@ -252,8 +251,7 @@ class Transaction:
 
     def _after_update(self, step: Step) -> Step:
         self._fire("after_step", step)
-        if self._bare:
-            self._bare.note_left()
+        self._bare.note_left()
         if self.part is None or len(self._all_optimizers) > 1:  # The next update may come with no new batch.
             self._replica.writes.begin("after an update")
         return step
@@ -263,8 +261,7 @@ class Transaction:
             self.gradient = None
             self.executor.meter.reset()
         self._replica.undo_passes()
-        if self._bare:
-            self._bare.note_left()
+        self._bare.note_left()
 
     def _count_call(self, part: BatchPart) -> Reason | None:
         """Gives the reason if this call on `part` must not make an update."""

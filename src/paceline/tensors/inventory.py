@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -179,6 +179,14 @@ class Inventory:
         frozen = copy.copy(self)
         frozen.entries, frozen.names, frozen.parameters = self.entries[:], self.names.copy(), self.parameters[:]
         return frozen
+
+    def only(self, indices: Sequence[int]) -> "Inventory":
+        """Of these parameters alone, numbered anew."""
+        some = copy.copy(self)
+        some.entries, some.parameters = [self.entries[i] for i in indices], [self.parameters[i] for i in indices]
+        some.names = {entry.name: index for index, entry in enumerate(some.entries)}
+        some.index_of = {id(parameter): index for index, parameter in enumerate(some.parameters)}
+        return some
 
     def twin(self) -> "Inventory":
         """An inventory of copies of these tensors, under the same names and numbers, that belong to no model."""

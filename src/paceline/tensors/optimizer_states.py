@@ -18,8 +18,7 @@ def state_by_name(optimizer: optim.Optimizer, own: OwnState, inventory: Inventor
         for key, state in getattr(optimizer, "state", {}).items()
         if not isinstance(key, Tensor) or (id(key) in index_of and not key.is_meta)
     }
-    is_whole = inventory.follows != "nothing"  # The optimizer of a cut model refuses to give a state dict.
-    return states | {OWN: saved} if (saved := own.save(with_state_dict=is_whole)) else states
+    return states | {OWN: saved} if (saved := own.save()) else states
 
 
 def load_by_name(optimizer: optim.Optimizer, own: OwnState, inventory: Inventory, states: dict[Any, Any]) -> None:
@@ -39,8 +38,7 @@ def load_by_name(optimizer: optim.Optimizer, own: OwnState, inventory: Inventory
             live[parameter] = {k: v if k in counts else _like(parameter, v) for k, v in values.items()}
         elif name != OWN:
             live[name[0]] = values
-    if OWN in states or inventory.follows != "nothing":
-        own.load(states.get(OWN, {}))
+    own.load(states.get(OWN, {}))
 
 
 def _like(parameter: Tensor, value: Any) -> Any:

@@ -115,6 +115,25 @@ def check_runs_on_servers(optimizer: optim.Optimizer, servers: int) -> None:
         )
 
 
+def check_runs_in_parts(optimizer: optim.Optimizer, has_replicas: bool) -> None:
+    """Raises if the optimizer cannot run on the workers of a cut model, each of which has some of the gradients."""
+    name, remedy = type(optimizer).__name__, "Use AllReduce, under which each worker has the whole model."
+    state = getattr(optimizer, "state", None)
+    if state is None or any(inner.state is not state for inner in inner_optimizers(optimizer).values()):
+        raise UsageError(f"{name} wraps another optimizer, whose state Hybrid cannot cut. {remedy}")
+    if OwnState(optimizer).is_known:
+        return
+    try:
+        usual, reseeded = (_moved(optimizer, [1.0, 1.0], seed) for seed in (0, 1))
+        beside_another = _moved(optimizer, [1.0, -100.0], seed=0)
+    except Exception:  # Workers need not build it from its groups, as a trial does.
+        return
+    if has_replicas and not tree.same(usual, reseeded):
+        raise UsageError(f"{name} draws random numbers, so the replicas of a cut model would part. {remedy}")
+    if not tree.same(usual, beside_another):
+        raise UsageError(f"{name} moves a parameter by the gradients of others, which are on other workers. {remedy}")
+
+
 def _moved(optimizer: optim.Optimizer, scales: list[float], seed: int) -> list[list[Tensor]]:
     """The first parameter of each group of a trial, after a few steps."""
     return [group["params"][:1] for group in _trial(optimizer, scales, 4, seed)[0].param_groups]

@@ -78,7 +78,7 @@ class OwnState:
         own = self._keys.get(number, ())
         return {key: value for key, value in options.items() if key not in own}
 
-    def save(self, with_state_dict: bool = True) -> dict[str, Any]:
+    def save(self) -> dict[str, Any]:
         """Empty for an optimizer that keeps everything in `state`. It holds live tensors."""
         if self._due is not None or self._is_ours:
             return self._due or {}
@@ -87,7 +87,7 @@ class OwnState:
         saved: dict[str, dict[Any, Any]] = {
             "groups": {number: {key: groups[number][key] for key in self._keys[number]} for number in groups},
             "attributes": {name: getattr(optimizer, name) for name in self._attributes},
-            "state_dict": self._rest_of_state_dict() if with_state_dict else {},
+            "state_dict": self._rest_of_state_dict(),
         }
         if not (self.is_known or self._overrides):  # Plain PyTorch would lose these, and a worker that joins must not.
             saved["attributes"] |= {name: value for name, value in vars(optimizer).items() if _holds_tensors(value)}

@@ -283,7 +283,8 @@ class Replica:
         self.follow(force=not self._fits_inventory())
         self.writes.settle()
         for index, entry in enumerate(inventory.entries):
-            if entry.fits(state.weights.get(entry.name)) and entry.fits(inventory.tensor(index)):
+            is_piece = inventory.follows == "nothing" and entry.name in state.weights
+            if is_piece or (entry.fits(state.weights.get(entry.name)) and entry.fits(inventory.tensor(index))):
                 inventory.tensor(index).data.copy_(state.weights[entry.name])
         is_early = state.parameters and state.parameters != inventory.digest
         late = {} if is_early else inventory.late_among(state.weights)

@@ -66,6 +66,8 @@ class ReplayedWeights:
                 weights = {name: value for name, value in state.weights.items() if isinstance(value, Tensor)}
                 weights, optimizers = tree.detach((weights, state.optimizers))
                 self._loaded = SharedState(weights, optimizers, {}, state.parameters or self._replica.inventory.digest)
+            elif self._replica.inventory.follows == "nothing":  # A pipeline before its first batch has only buffers.
+                self._loaded = SharedState(tree.detach(self._named(self._replica.inventory.buffers)), [])
 
     def undo(self) -> None:
         """Takes back what the replay has done so far."""
