@@ -132,7 +132,7 @@ class Centering(layers.Layer):
 
     def call(self, x, training=False):
         if training:
-            self.shift.assign(ops.stop_gradient(ops.where(self.is_set > 0, self.shift, -ops.mean(x, 0))))
+            self.shift.assign(ops.stop_gradient(ops.where(self.is_set > 0, self.shift.value, -ops.mean(x, 0))))
             self.is_set.assign(1.0)
         return x + self.shift
 

@@ -50,7 +50,7 @@ def masked(reach, **options):
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((6,), dtype="int32"), keras.layers.Embedding(5, 3, mask_zero=True)])
         model.compile(keras.optimizers.SGD(0.5, 0.5), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        body = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: in_a_job and reach("body"))
+        body = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: in_a_job and reach("body"))
         with paceline.keras.distribute(model, **options) if in_a_job else nullcontext(model) as trainer:
             history = trainer.fit(tokens, tokens % 3, BATCH, EPOCHS, shuffle=False, verbose=0, callbacks=[body])
         return [torch.tensor(values) for values in (*model.get_weights(), np.array(history.history["loss"]))]
