@@ -96,7 +96,7 @@ def test_after_a_pipelines_step_the_attributes_hold_the_terms_of_a_workers_own_e
         pytest.param(4, "shard=true,recompute=true", marks=pytest.mark.slow),
         pytest.param(4, "stages=2", marks=pytest.mark.slow),
         pytest.param(4, "stages=2,shard=true", marks=pytest.mark.slow),
-        pytest.param(4, "split=9,split_size=2", marks=pytest.mark.slow),
+        pytest.param(4, "split=Linear,split_size=2", marks=pytest.mark.slow),
         (2, "shard=true"),
     ],
 )
