@@ -18,21 +18,23 @@ class Idleness:
         self._cluster = cluster
         self._warn_once = warn_once
         self._idle = 0
-        self._has_worked = False
+        self._has_worked = self._has_seen_start = False
         self._files: int | None = None
         """How many the call reads in all, if they are fewer than the workers."""
         self._first_step = 0
 
     def begin_call(self, source: Source, epochs: int | None) -> None:
         """Before its first batch."""
-        self._idle, self._has_worked, self._files = 0, False, None
+        self._idle, self._files = 0, None
+        self._has_worked = self._has_seen_start = False
         if isinstance(source, FileSource) and epochs and self._protocol.view.current:
             files = (source.length or 0) * epochs
             self._files = files if files < self._cluster.num_workers else None
             self._first_step = self._protocol.view.step
 
-    def note_batch(self, has_work: bool) -> None:
-        """After each batch in which this worker was to have a slice."""
+    def note_batch(self, has_work: bool, is_first: bool) -> None:
+        """After each batch in which this worker was to have a slice. One that joins late may see only the last."""
+        self._has_seen_start |= is_first
         self._has_worked |= has_work
         self._idle = 0 if has_work else self._idle + 1
         if self._idle == _IDLE_BATCHES:
@@ -42,7 +44,7 @@ class Idleness:
         """After a call that has run to its end."""
         if self._has_worked:
             return
-        if self._idle:
+        if self._idle and self._has_seen_start:
             self._warn_of_small_batches()
         elif self._files and self._protocol.view.step > self._first_step:
             self._warn_once(

@@ -211,7 +211,7 @@ class Loader:
                     break
             if assigned.updates or not (assigned.returned and len(turns) > 1) or self._source is not source:
                 if assignment.carries:
-                    self._idleness.note_batch(has_work)
+                    self._idleness.note_batch(has_work, is_first=span.start == 0)
                 return assigned
 
     def _own_slices(self, source: Source, assignment: Assignment) -> range:
@@ -235,7 +235,7 @@ class Loader:
             loaded, ended = source.read(span, assignment.offset + used, assignment.size)
         after = None if ended else used + (loaded.size if loaded else 0)
         assigned = AssignedBatch(assignment, span, ended or number == steps, used, after)
-        self._idleness.note_batch(has_work=True)
+        self._idleness.note_batch(has_work=True, is_first=False)
         if loaded:
             yield from self._parts(source, assigned, loaded, is_last=True)
         return assigned
