@@ -17,7 +17,7 @@ from paceline.data.nesting import map_leaves
 from paceline.hybrid.attributes import WRITE, Attributes, apply, keeping_attributes, roots_of
 from paceline.hybrid.meta_init import blank
 from paceline.hybrid.modules import Named, Overrides
-from paceline.tensors.modes import keeping_buffers
+from paceline.tensors.modes import keeping_buffers, own_generator
 
 _READS_VALUES = {
     *["item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "nonzero", "unique", "masked_select"],
@@ -84,7 +84,7 @@ def probe(
             tracer = _Tracer(set(parameters), counter.get_total_flops, on_output)
             for name, module in blocks.items():
                 overrides.wrap(module, partial(tracer.call, name, module))
-            rng = torch.random.fork_rng([device] if device.type == "cuda" else [])
+            rng = own_generator(device)
             with torch.no_grad(), rng, keeping_buffers(model), keeping_attributes(roots_of(model)):
                 torch.manual_seed(0)
                 with tracer:
