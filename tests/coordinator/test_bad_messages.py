@@ -209,6 +209,9 @@ def test_the_relay_serves_the_directory_and_nothing_else(job, coordinator):
             assert_refused(coordinator(e.FileRequest(action, str(path), length=9)), "not a file of this job")
     for path in (job.directory, job.directory / "lock.json"):
         assert_refused(coordinator(e.FileRequest("write", str(path))), "not a file of this job")
+    for source in (folder / "private", job.directory / "lock.json"):
+        link = e.FileRequest("link", f"{job.directory}/link", source=str(source))
+        assert_refused(coordinator(link), "not a file of this job")
     assert sorted(folder.iterdir()) == before and (folder / "private").read_text() == "private"
 
     assert coordinator(e.FileRequest("write", f"{job.directory}/sparse", data=b"x")) == e.Stored()
@@ -218,6 +221,9 @@ def test_the_relay_serves_the_directory_and_nothing_else(job, coordinator):
     try:
         data = os.urandom(17 << 20)
         relayed.replace("notes/large", data)
+        relayed.link("linked", relayed / "notes", "large")
+        assert (job.directory / "linked").samefile(job.directory / "notes/large")
+        relayed.delete("linked")
         assert (job.directory / "notes/large").read_bytes() == data == relayed.read("notes/large")
         (relayed / "notes").remove()
         assert not (job.directory / "notes").exists()

@@ -7,7 +7,7 @@ and writers need no lock.
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -17,6 +17,9 @@ from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location, attempt
 from paceline.storage.manifest import BEST, Manifest
 from paceline.storage.retention import Retention, best_first
+
+if TYPE_CHECKING:
+    from paceline.checkpoint.frozen import FrozenWriter
 
 
 def folder_name(name: str) -> str:
@@ -65,6 +68,7 @@ def offer(
     rank: Sequence[float],
     ranked_by: str,
     keep: int | None = 1,
+    frozen_writer: "FrozenWriter | None" = None,
 ) -> str | None:
     """Writes `contents` if `rank`, which has no NaN, is among the `keep` best. Gives its URL if it did."""
     from paceline.checkpoint.write import write  # It imports torch, which a listing must not.
@@ -78,5 +82,6 @@ def offer(
         return None
     archive = archive_of(directory, name)
     numbers = {k: float(v) for k, v in scores.items() if isinstance(v, int | float) and math.isfinite(v)}
-    manifest = replace(write(archive.directory, contents), scores=numbers, ranked_by=ranked_by, rank=finite_rank)
+    written = write(archive.directory, contents, frozen_writer=frozen_writer, run=directory)
+    manifest = replace(written, scores=numbers, ranked_by=ranked_by, rank=finite_rank)
     return archive.publish(manifest, Retention(keep))

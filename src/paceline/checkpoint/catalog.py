@@ -6,7 +6,7 @@ from paceline.checkpoint.checksum import check
 from paceline.errors import CheckpointError
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location, attempt
-from paceline.storage.manifest import BEST, MANIFEST, Damaged, Manifest, read_manifest
+from paceline.storage.manifest import BEST, MANIFEST, Damaged, Manifest, frozen_files, read_manifest
 from paceline.storage.retention import best_first
 
 
@@ -17,6 +17,8 @@ class CatalogEntry(Struct):
     step: int | None = None
     time: float | None = None
     bytes: int | None = None
+    frozen_bytes: int = 0
+    """The part of `bytes` that is in frozen files, which checkpoints on one disk share."""
     latest: bool = False
     anchor: bool = False
     evaluation: str | None = None
@@ -80,6 +82,7 @@ def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[CatalogEntr
         return []
     entry = CatalogEntry(folder.url, manifest.step, manifest.time, sum(file.size for file in manifest.files.values()))
     entry.anchor, entry.ranked_by, entry.scores = manifest.anchor, manifest.ranked_by, manifest.scores
+    entry.frozen_bytes = sum(manifest.files[name].size for name in frozen_files(manifest.files))
     entry.damage = findings
     return [entry]
 

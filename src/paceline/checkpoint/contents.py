@@ -16,3 +16,5 @@ class Contents:
     """
     state: dict[str, Any]
     """Anything that `paceline.tensors.tree` takes."""
+    frozen: frozenset[str] = frozenset()
+    """The weights that are not expected to change. It decides how they are stored, and never what is read."""

@@ -7,15 +7,19 @@ import json
 import os
 import weakref
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 import torch
+import xxhash
 from safetensors.torch import save
 from torch import Tensor
 
 from paceline.errors import CheckpointError, UsageError
+from paceline.storage.manifest import File
+from paceline.tensors import codec
 from paceline.tensors.tables.rows import Rows, initial_rows
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -27,7 +31,29 @@ def size_of(value: Tensor | Rows) -> int:
 
 
 def write_file(weights: Mapping[str, Tensor | Rows], path: Path) -> None:
-    """Writes contiguous tensors and tables as one safetensors file. Wider dtypes come first, which aligns all."""
+    """Writes contiguous tensors and tables as one safetensors file."""
+    header, names = _header(weights)
+    with path.open("wb") as file:
+        file.write(header)
+        for name in names:
+            if isinstance(value := weights[name], Rows):
+                _write_table(value, file)
+            else:
+                file.writelines(codec.chunks(value))
+
+
+def measure_unwritten(tensors: Mapping[str, Tensor]) -> File:
+    """The size and checksum of the file that `write_file` would make of these tensors."""
+    header, names = _header(tensors)
+    digest = xxhash.xxh3_128(header)
+    for name in names:
+        for chunk in codec.chunks(tensors[name]):
+            digest.update(chunk)
+    return File(len(header) + sum(map(size_of, tensors.values())), digest.hexdigest())
+
+
+def _header(weights: Mapping[str, Tensor | Rows]) -> tuple[bytes, list[str]]:
+    """The file's first bytes, and the order of its tensors. Wider dtypes come first, which aligns all."""
     names = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -37,15 +63,10 @@ def write_file(weights: Mapping[str, Tensor | Rows], path: Path) -> None:
         header[name] = {"dtype": _dtype_name(value.dtype), "shape": list(value.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            if isinstance(value := weights[name], Rows):
-                _write_table(value, file)
-            elif value.numel():
-                file.write(value.reshape(-1).view(torch.uint8).numpy().data)
+    return len(text).to_bytes(8, "little") + text, names
 
 
+@cache
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(json.loads(save({"x": torch.empty(0, dtype=dtype)})[8:])["x"]["dtype"])
 

@@ -13,7 +13,7 @@ from paceline.checkpoint.mapped import mapped_weights
 from paceline.checkpoint.select import locate
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.storage.folder import Folder, Location, attempt, sync
-from paceline.storage.manifest import FILES, MANIFEST
+from paceline.storage.manifest import FILES, MANIFEST, frozen_files
 from paceline.tensors import tree
 from paceline.tensors.tables.rows import Rows
 
@@ -29,7 +29,8 @@ def export(checkpoint_url: Location, path: Location, *, tables: bool = True) -> 
     with attempt(f"write {target.url}"):
         if target.fs.isdir(target.root) or str(path).endswith("/"):
             raise UsageError(f"{target.url} is a folder. Give a file's name, such as {target.url}/model.safetensors.")
-        if (name in (*FILES, MANIFEST) or name.startswith("table-")) and target.fs.exists(f"{parent}/{MANIFEST}"):
+        is_reserved = name in (*FILES, MANIFEST) or name.startswith("table-") or frozen_files([name])
+        if is_reserved and target.fs.exists(f"{parent}/{MANIFEST}"):
             raise UsageError(f"{target.url} is part of a checkpoint. Export to a file outside it.")
 
     with ExitStack() as stack:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from paceline.checkpoint.checksum import verified
 from paceline.checkpoint.contents import Contents
-from paceline.checkpoint.tables import FileRows, rows_from_description
-from paceline.checkpoint.weights import FileLayout, restore
+from paceline.checkpoint.mapped import weights_in
+from paceline.checkpoint.tables import FileRows
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location
-from paceline.storage.manifest import MANIFEST, STATE, STATE_TENSORS, WEIGHTS, Damaged, Manifest, read_manifest
+from paceline.storage.manifest import MANIFEST, STATE, STATE_TENSORS, Damaged, Manifest, read_manifest
 from paceline.tensors import tree
 
 T = TypeVar("T")
@@ -98,9 +98,7 @@ def _contents(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
 
 
 def _weights(folder: Folder, manifest: Manifest, maps: bool = False) -> dict[str, Any]:
-    with verified(folder, WEIGHTS, manifest.files[WEIGHTS]) as path:
-        weights = restore(FileLayout(*_load(path, maps), manifest.aliases))
-        return {name: rows_from_description(value, folder, manifest.files) for name, value in weights.items()}
+    return weights_in(folder, manifest, partial(_load, maps=maps))
 
 
 def _resumable(folder: Folder, manifest: Manifest, maps: bool) -> Contents:

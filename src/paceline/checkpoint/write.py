@@ -10,17 +10,26 @@ from safetensors.torch import save_file
 
 from paceline.checkpoint.checksum import measure
 from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.frozen import FrozenWriter, split
 from paceline.checkpoint.tables import describe, store_tables
 from paceline.checkpoint.weights import lay_out
 from paceline.storage.folder import Folder, Location, attempt, sync
-from paceline.storage.manifest import CHECKPOINTS, FILES, STATE, STATE_TENSORS, WEIGHTS, Manifest, new_name
+from paceline.storage.manifest import CHECKPOINTS, FILES, STATE, STATE_TENSORS, WEIGHTS, Manifest, new_name, version_for
 from paceline.tensors import tree
 
 
-def write(directory: Location, contents: Contents, *, anchor: bool = False) -> Manifest:
+def write(
+    directory: Location,
+    contents: Contents,
+    *,
+    anchor: bool = False,
+    frozen_writer: FrozenWriter | None = None,
+    run: Location | None = None,
+) -> Manifest:
     """Writes `contents` to a new folder under `directory`, or leaves nothing and raises.
 
-    Tensors go to the disk straight from their memory, so they must not change meanwhile.
+    Tensors go to the disk straight from their memory, so they must not change meanwhile. Frozen weights are shared
+    with the checkpoints of `run`, which by default is `directory`.
     """
     structure, tensors = tree.flatten(contents.state)
     name = new_name(contents.step)
@@ -34,7 +43,8 @@ def write(directory: Location, contents: Contents, *, anchor: bool = False) -> M
             tables = store_tables(contents.weights, folder)
             weights = lay_out(contents.weights | {key: describe(rows) for key, rows in tables.items()})
             (local / STATE).write_bytes(structure)
-            save_file(weights.tensors, local / WEIGHTS, weights.metadata)
+            changing, frozen = split(weights.tensors, contents.frozen)
+            save_file(changing, local / WEIGHTS, weights.metadata)
             save_file(tensors, local / STATE_TENSORS)
             for file in (WEIGHTS, STATE_TENSORS):  # safetensors ignores the umask, and shuts colleagues out
                 with suppress(OSError):  # some mounts have no modes
@@ -46,6 +56,8 @@ def write(directory: Location, contents: Contents, *, anchor: bool = False) -> M
                     sync(local / file)
                 else:
                     folder.fs.put_file(str(local / file), folder.path(file))
+            # Last, since links are as old as their files, and a folder of old files looks abandoned.
+            files |= (frozen_writer or FrozenWriter()).write(frozen, folder, local, run or directory)
             if folder.is_local:
                 sync(local)
         except BaseException:
@@ -53,5 +65,11 @@ def write(directory: Location, contents: Contents, *, anchor: bool = False) -> M
                 folder.remove()
             raise
     return Manifest(
-        name=name, step=contents.step, time=time.time(), anchor=anchor, files=files, aliases=weights.aliases
+        version=version_for(files),
+        name=name,
+        step=contents.step,
+        time=time.time(),
+        anchor=anchor,
+        files=files,
+        aliases=weights.aliases,
     )

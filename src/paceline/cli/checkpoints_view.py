@@ -35,6 +35,7 @@ def _row(entry: CatalogEntry, directory: str) -> list[Text]:
 
 def _note(entry: CatalogEntry) -> str:
     notes = ["DAMAGED"] * bool(entry.damage) + ["latest"] * entry.latest + ["recovery point"] * entry.anchor
+    notes += [f"{decimal(entry.frozen_bytes)} frozen"] * bool(entry.frozen_bytes)
     if entry.place is not None:
         scores = " ".join(f"{name}={score:.6g}" for name, score in entry.scores.items())
         place = "best" if entry.place == 1 else f"number {entry.place}"

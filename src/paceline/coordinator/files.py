@@ -33,13 +33,11 @@ def mark_of(directory: str) -> str:
 
 def serve_file(request: e.FileRequest, directories: Iterable[str]) -> e.RpcResult:
     """Carries out a request on a path inside one of `directories`, and refuses any other."""
-    if len(request.path) > _MAX_PATH:
-        return Refused("CheckpointError", f"A path has more than {_MAX_PATH} characters. Use a shorter one.")
+    roots, only_looks = list(map(Path, directories)), request.action in ("list", "look")
+    for text in [request.path, request.source] if request.action == "link" else [request.path]:
+        if refusal := _refusal(text, roots, only_looks):
+            return Refused("CheckpointError", refusal)
     path = Path(os.path.normpath(request.path))
-    only_looks = request.action in ("list", "look")
-    folders = [path, *path.parents] if only_looks else [] if path.name == LOCK else path.parents
-    if not (path.is_absolute() and any(Path(directory) in folders for directory in directories)):
-        return Refused("CheckpointError", f"{path} is not a file of this job. Use a path in its directory.")
     try:
         return _serve(request, path)
     except (FileNotFoundError, NotADirectoryError):
@@ -59,6 +57,16 @@ def seek_within(file: BinaryIO, offset: int) -> None:
     file.seek(offset)
 
 
+def _refusal(text: str, roots: list[Path], only_looks: bool) -> str:
+    if len(text) > _MAX_PATH:
+        return f"A path has more than {_MAX_PATH} characters. Use a shorter one."
+    path = Path(os.path.normpath(text))
+    folders = [path, *path.parents] if only_looks else [] if path.name == LOCK else path.parents
+    if not (path.is_absolute() and any(root in folders for root in roots)):
+        return f"{path} is not a file of this job. Use a path in its directory."
+    return ""
+
+
 def _serve(request: e.FileRequest, path: Path) -> e.RpcResult:
     match request.action:
         case "look":
@@ -75,6 +83,8 @@ def _serve(request: e.FileRequest, path: Path) -> e.RpcResult:
                 return e.Chunk(file.read(min(max(request.length, 0), MAX_READ)))
         case "write" | "finish":
             _write(request, path)
+        case "link":
+            _link(Path(os.path.normpath(request.source)), path)
         case "delete":
             path.rmdir() if path.is_dir() else path.unlink()
     return e.Stored()
@@ -83,6 +93,14 @@ def _serve(request: e.FileRequest, path: Path) -> e.RpcResult:
 def _entry(path: Path) -> e.FileEntry:
     status = path.stat()
     return e.FileEntry(str(path), status.st_size, path.is_dir(), status.st_mtime)
+
+
+def _link(source: Path, path: Path) -> None:
+    if path.exists() and path.samefile(source):
+        return  # A repeat.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.hardlink_to(source)
+    sync(path.parent)
 
 
 def _write(request: e.FileRequest, path: Path) -> None:

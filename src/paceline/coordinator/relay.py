@@ -98,6 +98,10 @@ class RelayFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return data[:end]
         return bytes(super().cat_file(path, start, end, **options))
 
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        """A hard link. That is as good as a copy, since the relay replaces files and never writes into one."""
+        self.ask("link", path2, source=self._strip_protocol(path1))
+
     def rm_file(self, path: str) -> None:
         self.ask("delete", path)
 

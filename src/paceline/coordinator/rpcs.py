@@ -11,7 +11,7 @@ from paceline.protocol.view import BlobKind, WaitStatus
 from paceline.storage.manifest import Manifest
 from paceline.storage.retention import Retention
 
-FileAction = Literal["look", "list", "read", "write", "finish", "delete"]
+FileAction = Literal["look", "list", "read", "write", "finish", "link", "delete"]
 CHUNK = 4 << 20
 
 
@@ -79,6 +79,8 @@ class FileRequest(Message):
     length: int = 0
     data: bytes = b""
     upload: int = 0
+    source: str = ""
+    """For "link": the file that `path` is to be another name of."""
 
 
 class Clock(Message):

@@ -8,6 +8,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from paceline.checkpoint import best
 from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.frozen import FrozenWriter, frozen_names
 from paceline.checkpoint.tables import weights_of
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.hooks.base import HookSession
@@ -26,6 +27,7 @@ class KeepBest(RankingHook):
     def __init__(self, by: By = "-loss", *, keep: int | None = 1, name: str = "eval") -> None:
         super().__init__(by, name)
         self._keep = Retention(keep).keep
+        self._frozen_writer = FrozenWriter()
 
     def begin(self, session: HookSession) -> None:
         if session.store is None:
@@ -37,10 +39,11 @@ class KeepBest(RankingHook):
             return
         if isinstance(model, AveragedModel) and model is not session.model:
             model = model.module
-        contents = Contents(step, weights_of(model), {})
+        contents = Contents(step, weights_of(model), {}, frozen_names(model))
         assert session.store is not None
         try:
-            best.offer(session.store, name, contents, scalars(scores), rank, str(self.ranking), self._keep)
+            by = str(self.ranking)
+            best.offer(session.store, name, contents, scalars(scores), rank, by, self._keep, self._frozen_writer)
         except CheckpointError as error:
             # As with any checkpoint during training: stopping would lose more than this.
             warnings.warn(f"The best checkpoint of step {step} was not saved. {error}", PacelineWarning, stacklevel=2)

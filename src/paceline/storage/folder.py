@@ -144,6 +144,13 @@ class Folder:
             draft.unlink(missing_ok=True)
         sync(self.root)
 
+    def link(self, name: str, source: "Folder", old: str) -> None:
+        """Gives this folder another's file without moving its bytes: a hard link, or a copy inside the store."""
+        if self.is_local:
+            os.link(source.path(old), self.path(name))
+        else:
+            self.fs.cp_file(source.path(old), self.path(name))
+
     def delete(self, name: str) -> None:
         """Deletes one file, if it exists."""
         with suppress(FileNotFoundError):

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -12,7 +13,8 @@ from msgspec.structs import replace
 from paceline.errors import CheckpointError
 from paceline.storage.folder import Folder, attempt
 
-VERSION = 1
+VERSION = 2
+"""The newest format. A checkpoint has the oldest that can hold it, so that older releases read what they can."""
 MAX_BYTES = 16 * 2**20
 
 CHECKPOINTS = "checkpoints"
@@ -23,6 +25,7 @@ STATE_TENSORS = "state.safetensors"
 STATE = "state.msgpack"
 FILES = (WEIGHTS, STATE_TENSORS, STATE)
 _TABLE_FILE = re.compile(r"table-[0-9]{1,9}-[0-9]{1,9}-[0-9]{1,9}\.safetensors")
+_FROZEN_FILE = re.compile(r"frozen-[0-9]{1,9}\.safetensors")
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -49,7 +52,7 @@ class File(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The contents of `manifest.json`. The worker that saves makes it, and `Archive.publish` writes it."""
 
-    version: _Count = VERSION
+    version: _Count = 1
     name: Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,127}\Z")]
     """The name of the checkpoint's folder."""
     step: _Count
@@ -93,6 +96,21 @@ def step_in(name: str) -> int:
     return int(name.split("-")[1])
 
 
+def frozen_name(number: int) -> str:
+    """The name of a file of frozen weights."""
+    return f"frozen-{number}.safetensors"
+
+
+def frozen_files(files: Iterable[str]) -> list[str]:
+    """Those of a checkpoint's files that hold frozen weights."""
+    return [name for name in files if _FROZEN_FILE.fullmatch(name)]
+
+
+def version_for(files: Iterable[str]) -> int:
+    """The format of a checkpoint that has these files."""
+    return 2 if frozen_files(files) else 1
+
+
 def encode(manifest: Manifest) -> bytes:
     """The manifest as indented JSON, with its checksum set."""
     sealed = replace(manifest, checksum=_checksum(manifest))
@@ -107,18 +125,19 @@ def decode(data: bytes, source: str = MANIFEST) -> Manifest:
     try:
         version = msgspec.json.decode(data, type=_Versioned).version
         manifest = msgspec.json.decode(data, type=Manifest)
-        if manifest.checksum != _checksum(replace(manifest, version=VERSION)):
+        if manifest.checksum != _checksum(replace(manifest, version=version_for(manifest.files))):
             raise ValueError("it does not match its own checksum")
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         if version > VERSION:
             raise CheckpointError(
-                f"{source} has format version {version}, but this Paceline reads version {VERSION}. Upgrade Paceline."
+                f"{source} has format version {version}, but this Paceline reads up to {VERSION}. Upgrade Paceline."
             ) from None
         raise Damaged(source, str(error)) from None
-    if version != VERSION:  # the checksum shows that it was written as the present version
+    if version != version_for(manifest.files):  # the checksum shows that it was written as that version
         raise Damaged(source, f"its version has changed to {version}")
-    if {name for name in manifest.files if not _TABLE_FILE.fullmatch(name)} != set(FILES):
-        raise Damaged(source, f"it must list exactly {', '.join(FILES)} and its tables' files")
+    others = {name for name in manifest.files if not (_TABLE_FILE.fullmatch(name) or _FROZEN_FILE.fullmatch(name))}
+    if others != set(FILES):
+        raise Damaged(source, f"it must list exactly {', '.join(FILES)} and the files of its tables and frozen weights")
     return manifest
 
 

@@ -9,6 +9,7 @@ import msgspec
 
 from paceline import fault_points
 from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.frozen import FrozenWriter
 from paceline.checkpoint.write import write
 from paceline.coordinator.client import CoordinatorClient
 from paceline.coordinator.relay import RunDirectory
@@ -35,7 +36,8 @@ def contents_of(state: TrainingState, inventory: Inventory) -> Contents:
         "changes": changes_of(state.shared.weights, state.shared.parameters, inventory),
         "progress": msgspec.msgpack.encode(state.progress),
     }
-    return Contents(state.progress.step, weights, rest)
+    frozen = frozenset(name for name, trains in state.script["now"].get("trainable", {}).items() if not trains)
+    return Contents(state.progress.step, weights, rest, frozen)
 
 
 def state_in(contents: Contents) -> TrainingState:
@@ -64,6 +66,7 @@ class CheckpointWriter:
         self._client = client
         self._directory = directory
         self._retention = retention
+        self._frozen_writer = FrozenWriter()
         self._thread: threading.Thread | None = None
         self._fetching = threading.Lock()  # The thread holds it until it has the state.
         # Set by the thread, and read only after it is joined.
@@ -130,7 +133,7 @@ class CheckpointWriter:
 
     def _write(self, contents: Contents, anchor: bool, task: str, history: int) -> str:
         try:
-            manifest = write(self._directory().url, contents, anchor=anchor)
+            manifest = write(self._directory().url, contents, anchor=anchor, frozen_writer=self._frozen_writer)
         except RowsLost:
             return ""
         fault_points.reach("write")
