@@ -12,7 +12,7 @@ from safetensors import safe_open
 from paceline.checkpoint.dense_file import FLOATS, FileMatrix
 from paceline.checkpoint.mapped import mapped_weights
 from paceline.checkpoint.select import locate
-from paceline.checkpoint.warm_start import tensorflow
+from paceline.checkpoint.warm_start import hugging_face, tensorflow
 from paceline.checkpoint.warm_start.keras_file import is_keras_file, open_keras_file
 from paceline.checkpoint.warm_start.report import listing
 from paceline.checkpoint.warm_start.source import WeightSource, by_own_name, in_memory
@@ -21,7 +21,10 @@ from paceline.storage.folder import Folder, Location, attempt
 from paceline.storage.manifest import BEST, CHECKPOINTS, MANIFEST
 from paceline.tensors.tables.rows import DenseRows, Rows, Spec
 
-_KINDS = "a Paceline run or checkpoint, a safetensors or Keras file, a PyTorch state dict or a TensorFlow checkpoint"
+_KINDS = (
+    "a Paceline run or checkpoint, a Hugging Face folder, a safetensors or Keras file, a PyTorch state dict "
+    "or a TensorFlow checkpoint"
+)
 
 
 @contextmanager
@@ -51,9 +54,14 @@ def _open(place: Folder, checkpoint: str | int, for_tables: bool, stack: ExitSta
         folder, prefix = found
         files = [name for name in folder.entries() if name == f"{prefix}.index" or name.startswith(f"{prefix}.data-")]
         return tensorflow.open_checkpoint(f"{folder.url}/{prefix}", _local(folder, files, stack) / prefix)
-    if is_file:
-        name = place.root.rpartition("/")[2]
-        return _file(place.url, _local(tensorflow.parent(place), [name], stack) / name, for_tables, stack)
+    folder = tensorflow.parent(place) if is_file else place
+
+    def open_file(name: str) -> WeightSource:
+        return _file((folder / name).url, _local(folder, [name], stack) / name, for_tables, stack)
+
+    if entry := place.root.rpartition("/")[2] if is_file else hugging_face.entry_file(entries):
+        is_alone = is_file and not entry.endswith(hugging_face.INDEX)
+        return open_file(entry) if is_alone else hugging_face.open_folder(folder, entry, open_file)
     what = (
         f"{place.url} holds no checkpoint, only {listing(sorted(entries))}" if entries else f"{place.url} has nothing"
     )

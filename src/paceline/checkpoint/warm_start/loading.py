@@ -12,6 +12,7 @@ from paceline.checkpoint.warm_start import options
 from paceline.checkpoint.warm_start.fitting import KERNEL_LAYERS, fitted, from_kernel, permuted
 from paceline.checkpoint.warm_start.formats import opened
 from paceline.checkpoint.warm_start.options import Pattern, Patterns, matches
+from paceline.checkpoint.warm_start.pretrained import PretrainedNames
 from paceline.checkpoint.warm_start.report import Report, listing
 from paceline.checkpoint.warm_start.source import StandsFor, WeightSource
 from paceline.checkpoint.warm_start.tables import are_equal, for_table, for_tensor
@@ -26,8 +27,8 @@ from paceline.tensors.tables.table import Table
 class WarmStart:
     """Weights for a new run to start from. The step, the optimizer and the position in the data start afresh.
 
-    `path` is a Paceline run or checkpoint, a safetensors file, a PyTorch state dict, a Keras file or a
-    TensorFlow checkpoint. All patterns and keys are about the names of the model that is being loaded.
+    `path` is a Paceline run or checkpoint, a Hugging Face folder, a safetensors file, a PyTorch state dict, a Keras
+    file or a TensorFlow checkpoint. All patterns and keys are about the names of the model that is being loaded.
 
     Args:
         include, exclude: A regular expression or several, each for a whole name of a tensor or a module.
@@ -74,14 +75,17 @@ class WarmStart:
         renames = {name: new for new in sorted(self._rename, key=len) for name in options.under(new, tensors)}
         old_names = {name: name for name in tensors}
         old_names |= {name: options.renamed(name, new, self._rename[new]) for name, new in renames.items()}
+        pretrained, ties = PretrainedNames(model, tensors), _ties(tensors)
 
         with opened(self.path, self._checkpoint, bool(tables)) as source:
             report = Report(source.url)
             if isinstance(model, StandsFor):
                 old_names |= {name: old for name, old in model.names_in(source).items() if name not in renames}
-            found = {name: old for name in tensors if (old := source.find(old_names[name])) is not None}
+            pretrained.prepare(source)
+            found = self._find(source, pretrained, old_names, renames)
+            pretrained.fill_copies(found, ties)
             groups = []
-            for tied in _ties(tensors):
+            for tied in ties:
                 if wanted.isdisjoint(tied):
                     report.excluded += tied
                 elif held := [name for name in tied if name in found]:
@@ -92,6 +96,7 @@ class WarmStart:
                 else:
                     report.missing += tied
             self._check_all_is_used(report, source, renames, {n: old_names[n] for n in tensors if n in wanted})
+            pretrained.check(source, report)
 
             layers = {own_name(f"{path}.weight").lstrip("."): layer for path, layer in _kernel_layers(model)}
             values: list[tuple[Tensor | Table, Any]] = []
@@ -119,6 +124,23 @@ class WarmStart:
             report.unused = [name for name in source.keys if name not in used]
         print(report, flush=True)
         return report
+
+    def _find(
+        self,
+        source: WeightSource,
+        pretrained: PretrainedNames,
+        old_names: Mapping[str, str],
+        renames: Mapping[str, str],
+    ) -> dict[str, str]:
+        """The source's name for each of the model's tensors that it has."""
+        found = {}
+        for name, sought in old_names.items():
+            plain = pretrained.wrappers.plain(name)
+            if (new := renames.get(name)) is not None:
+                plain = options.renamed(plain, pretrained.wrappers.plain(new), self._rename[new])
+            if (old := pretrained.find(source, name, sought, plain)) is not None:
+                found[name] = old
+        return found
 
     def _wanted(self, tensors: Mapping[str, Tensor]) -> set[str]:
         for option, patterns in (("include", self._include), ("exclude", self._exclude)):
@@ -174,7 +196,8 @@ class WarmStart:
         what = name if old_name == name else f"{name} from {old_name}"
         if isinstance(fresh, Tensor) and not _has_values(fresh):
             raise UsageError(
-                f"Cannot warm start {name}: it has no dense values yet. Initialize the model, or run it once, first."
+                f"Cannot warm start {name}: it has no dense values yet. Initialize the model, or run it once, first. "
+                "For a model on the meta device, give `warm_start` to a Session with the strategy Hybrid."
             )
         orders = [order for pattern, order in self._orders.items() if _any_name(pattern, tied)]
         with attempt(f"read {old_name} from {source.url}", "Restore the file from a copy."):
