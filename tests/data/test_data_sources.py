@@ -227,11 +227,6 @@ def test_stock_samplers_keep_their_meaning(source):
     assert drawn(td.DistributedSampler(PAIRS, 4, 1, shuffle=False)) == Y.tolist()
 
 
-class Backwards(td.SequentialSampler):
-    def __iter__(self):
-        return reversed(range(23))
-
-
 @pytest.mark.parametrize(
     ("data", "options", "error", "words"),
     [
@@ -250,8 +245,6 @@ class Backwards(td.SequentialSampler):
         (lambda: PAIRS, {"shuffle": True}, UsageError, "ready batches"),
         (td.DataLoader(PAIRS, 5), {"batch_size": 4}, UsageError, "batch_size=5"),
         (td.DataLoader(PAIRS, 50, drop_last=True), {}, DataError, "drop_last"),
-        (td.DataLoader(PAIRS, sampler=Backwards(PAIRS)), {}, UsageError, "Backwards.*iter"),
-        (td.DataLoader(PAIRS, batch_sampler=[[0, 1]]), {}, UsageError, "batch_sampler.*iter"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(source, data, options, error, words):

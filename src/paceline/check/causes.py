@@ -54,7 +54,10 @@ def of_difference(way: str, difference: Difference, reference: Recording, run: R
     if not facts.slices:
         return "batches that the script feeds by hand, which depend on the workers. Loop over session.batches."
     if facts.has_files:
-        return "Shards, whose batches depend on which worker reads which file. For one result, use a Dataset."
+        return (
+            "Shards, or a stream that has shards, whose batches depend on which worker reads which file. For one "
+            "result, use a Dataset; or for a stream, pass --slices."
+        )
     if "compression" in facts.strategy and "zstd" not in facts.strategy:
         return "compression, which rounds each worker's gradient. Leave it out to check the rest."
     if "global" in facts.draws and not facts.has_fixed_slices:

@@ -1,14 +1,17 @@
 """What every source of batches offers: any slice of any span, at any time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.data.slicing import Carried
+from paceline.data.slicing import Carried, filled_parts
 from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
 from paceline.protocol.step import BatchSample
+
+READY = "ready batches"
+"""The `extent` of data that can be read only in sequence."""
 
 
 @dataclass
@@ -27,7 +30,7 @@ class Slice:
 
 
 class Exhausted(Exception):
-    """A ready batch was asked for beyond the end of an epoch, which has just `count` batches."""
+    """A span was asked for beyond the end of an epoch, which has just `count` positions."""
 
     def __init__(self, count: int) -> None:
         super().__init__(count)
@@ -38,11 +41,24 @@ class Source(ABC):
     """The user's data behind one interface. `open_source` makes it, and training and inference load from it."""
 
     length: int | None
-    """Examples per epoch, after `drop_last`; None for ready batches."""
+    """Examples per epoch, after `drop_last`; None where only reading an epoch, or drawing its order, tells."""
     batch_size: int
-    """Positions behind one update; 1 for ready batches, where a position is a batch."""
+    """Positions behind one update; 1 where a position is a batch."""
     lookahead: int = 0
     """How many upcoming spans it can prefetch."""
+    by_shards: "Callable[[], Source] | None" = None
+    """Opens the same data so that each of its shards is read by one worker, if it has any."""
+    advice = ""
+    """What to do if workers find that they read different data."""
+
+    @property
+    def extent(self) -> str:
+        """What its positions are, in words. The journal holds them, and a call that resumes must have the same."""
+        return READY if self.length is None else f"{self.length} examples"
+
+    def length_of(self, epoch: int) -> int | None:
+        """The positions of an epoch that it has loaded from, if it knows."""
+        return self.length
 
     @abstractmethod
     def fingerprint(self, epoch: int) -> str:
@@ -55,6 +71,20 @@ class Source(ABC):
     def samples(self, with_skipped: bool) -> list[BatchSample]:
         """Of the batch last loaded, if every worker reads each for itself; `with_skipped`, of some before it too."""
         return []
+
+    def bookmark(self) -> bytes:
+        """After a load or read: what another worker, or a later launch, needs to go on in this epoch or file."""
+        return b""
+
+    def take_bookmark(self, span: Span, bookmark: bytes) -> None:  # noqa: B027
+        """Before `span` is loaded or read: the ledger's latest for its epoch or file."""
+
+    def filled_parts(self, span: Span, parts: int) -> int:
+        """How many of a span's `parts` slices are not empty."""
+        if self.length is not None:
+            return filled_parts(span.stop - span.start, parts)
+        first = self.load(span, 0, parts)
+        return first.parts if first else 0
 
     def digest(self) -> str:
         """Like a fingerprint, but of all the data if that is in memory."""
@@ -76,6 +106,10 @@ class Source(ABC):
 
 class FileSource(Source):
     """A source whose positions are files, `length` of them. One worker reads each, from any example on."""
+
+    @property
+    def extent(self) -> str:
+        return f"{self.length} files"
 
     @abstractmethod
     def read(self, file: Span, offset: int, size: int) -> tuple[Slice | None, bool]:

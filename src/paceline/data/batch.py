@@ -103,6 +103,17 @@ def to_device(batch: Any, device: torch.device | str, float_dtype: torch.dtype) 
     return map_leaves(move, batch)
 
 
+def copied(batch: Any) -> Any:
+    """With tensors, arrays and lists of its own, so that editing it in place leaves `batch` as it is."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.clone()
+        return leaf.copy() if isinstance(leaf, (np.ndarray, list)) else from_tensorflow(leaf)
+
+    return map_leaves(copy, batch)
+
+
 def tensors(batch: Any) -> Iterator[Tensor]:
     """The tensors in a nested batch, in order."""
     return (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor))

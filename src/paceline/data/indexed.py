@@ -1,23 +1,19 @@
 """Sources whose examples can be read by index: arrays and map-style datasets."""
 
-import functools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence, Sized
-from itertools import chain, islice, product
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
 
 from paceline.data.base import Slice, Source
 from paceline.data.batch import digest, from_tensorflow, to_tensors
 from paceline.data.files import without_folder
+from paceline.data.loading import Keys, SliceLoader
 from paceline.data.nesting import is_column, leaves, map_leaves, rows
 from paceline.data.order import Order
-from paceline.data.prefetch import LoadRequest, PersistentLoaders, Prefetcher, ProcessPrefetcher, ThreadPrefetcher
-from paceline.data.randomness import derive_seed, run_seeds
 from paceline.data.slicing import Carried, filled_parts, rows_of
 from paceline.errors import DataError
 from paceline.protocol.journal import Marks
@@ -26,7 +22,6 @@ from paceline.protocol.ledger import Span
 _PROBED_EXAMPLES = 4
 _MARKED_EXAMPLES = 8
 _MARKED_RUNS, _BYTES_IN_A_RUN = 16, 1 << 18
-_PROBES = 4  # with two, a dataset that flips its own coin for each example would look deterministic 1 time in 16
 
 
 class _Indexed(Source):
@@ -151,95 +146,34 @@ def _spread(length: int, runs: int, run: int) -> Tensor:
     return (starts[:, None] + torch.arange(run, device="cpu")).flatten()
 
 
-def _collate(dataset: Any, indices: list[int], *, collate_fn: Callable[[Any], Any], float_dtype: torch.dtype) -> Any:
-    read_many = getattr(dataset, "__getitems__", None)
-    examples = read_many(indices) if read_many else [dataset[index] for index in indices]
-    # Once collated, NumPy's float64 could no longer be told from a tensor's.
-    if collate_fn is default_collate and any(map(_is_numpy, leaves(examples[0]))):
-        examples = [to_tensors(example, float_dtype) for example in examples]
-    return to_tensors(collate_fn(examples), float_dtype)
-
-
-def _is_numpy(leaf: Any) -> bool:
-    return isinstance(from_tensorflow(leaf), (np.ndarray, np.generic))
-
-
-def _pinned(fetch: Callable[[list[int]], Any], indices: list[int]) -> Any:
-    return map_leaves(lambda leaf: leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf, fetch(indices))
-
-
 class DatasetSource(_Indexed):
-    """Reads and collates a map-style dataset as `loader` would, in Paceline's order."""
+    """A map-style dataset in Paceline's order."""
 
-    def __init__(
-        self,
-        loader: DataLoader[Any],
-        order: Order,
-        batch_size: int,
-        drop_last: bool,
-        float_dtype: torch.dtype,
-        seed: int,
-        persistent: PersistentLoaders | None = None,
-    ) -> None:
+    def __init__(self, slices: SliceLoader, order: Order, batch_size: int, drop_last: bool) -> None:
         super().__init__(order, batch_size, drop_last)
-        self._seed = seed
-        self._dataset: Any = loader.dataset
-        self._prefetcher: Prefetcher
-        self._owns_prefetcher = True
-        collate = functools.partial(_collate, collate_fn=loader.collate_fn, float_dtype=float_dtype)
-        if loader.num_workers:
-            self._prefetcher = ProcessPrefetcher(loader, collate, derive_seed("processes", seed))
-            if persistent and loader.persistent_workers:
-                self._prefetcher = persistent.keep(loader, self._prefetcher)
-                self._owns_prefetcher = False
-        else:
-            fetch = functools.partial(collate, loader.dataset)
-            pin = loader.pin_memory and torch.cuda.is_available()
-            self._prefetcher = ThreadPrefetcher(functools.partial(_pinned, fetch) if pin else fetch)
-        self.lookahead = self._prefetcher.depth
+        self._slices = slices
+        self.lookahead = slices.depth
 
     def load(
         self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None
     ) -> Slice | None:
-        if (selected := self._select(span, part, parts, carried)) is None:
-            return None
-        indices, filled = selected
-        numbers = carried.numbers if carried and not carried.is_joined else range(part, part + 1)
-        following = chain(product([span], range(part + 1, numbers.stop)), product(upcoming, numbers))
-        requests = [
-            self._request(later, number, later_slice[0], carried)
-            for later, number in islice(following, self._prefetcher.depth)
-            if (later_slice := self._select(later, number, parts, carried)) is not None
-        ]
-        batch = self._prefetcher.get(self._request(span, part, indices, carried), requests)
-        return Slice(batch, indices.shape[0], filled, self._prefetcher.has_drawn)
+        def select(span: Span, part: int) -> Keys:
+            selected = self._select(span, part, parts, carried)
+            return tuple(selected[0].tolist()) if selected else ()
+
+        filled = filled_parts(min(span.stop, self.length) - span.start, parts)
+        return self._slices.load(select, span, part, filled, upcoming, carried)
 
     def marks(self) -> Marks:
-        examples = len(self._dataset) if isinstance(self._dataset, Sized) else self._order.length
+        dataset = self._slices.dataset
+        examples = len(dataset) if isinstance(dataset, Sized) else self._order.length
         # No more at once than a batch has, since that may be all that fits, or that can be collated.
         indices = self._order.members(_spread(self._order.length, _MARKED_EXAMPLES, 1), examples).split(self.batch_size)
-        batches = [self._prefetcher.get(LoadRequest(tuple(some.tolist()), seed=0), ()) for some in indices]
-        return {f"batches of {min(self.batch_size, _MARKED_EXAMPLES)}": digest(map_leaves(without_folder, batches))}
+        mark = self._slices.mark(tuple(some.tolist()) for some in indices)
+        return {f"batches of {min(self.batch_size, _MARKED_EXAMPLES)}": mark}
 
     def close(self) -> None:
-        if self._owns_prefetcher:
-            self._prefetcher.close()
-
-    def _request(self, span: Span, part: int, indices: Tensor, carried: Carried | None) -> LoadRequest:
-        seeds = run_seeds(self._seed, carried.torch_seed if carried else None)
-        seed = derive_seed(
-            "slice",
-            *seeds,
-            span.epoch,
-            span.start,
-            span.stop,
-            part,
-        )
-        return LoadRequest(tuple(indices.tolist()), seed)
+        self._slices.close()
 
     def _hash(self, indices: Tensor) -> str | None:
-        # Through the prefetcher, since a dataset may open its files only inside a loader process.
-        probe = LoadRequest(tuple(indices.tolist()), seed=0)
-        hashes = (digest(self._prefetcher.get(probe, ())) for _ in range(_PROBES))
-        first = next(hashes)
-        return first if all(again == first for again in hashes) else None
+        return self._slices.steady_hash(tuple(indices.tolist()))

@@ -32,13 +32,14 @@ class Cutter:
 
     def __init__(self, otherwise: str) -> None:
         self._otherwise = otherwise
-        self._whole: dict[tuple[Any, ...], str] = {}
+        self.whole: dict[str, str] = {}
+        """The obstacle of each form that stays whole."""
 
     def obstacle(self, batch: Any, size: int) -> str | None:
         """As `find_obstacle`, given the batches before this one."""
         if found := find_obstacle(batch, size):
-            return self._whole.setdefault(_form(batch), found)
-        return self._whole.get(_form(batch)) if self._whole else None
+            return self.whole.setdefault(_form(batch), found)
+        return self.whole.get(_form(batch)) if self.whole else None
 
     def may_cut(self, batch: Any, size: int) -> bool:
         """Warns if not."""
@@ -136,8 +137,8 @@ def _fields(node: Any, size: int) -> Iterator[Any]:
             yield from _fields(child, size)
 
 
-def _form(batch: Any) -> tuple[Any, ...]:
-    return tuple(dict.fromkeys((type(leaf), getattr(leaf, "ndim", 0)) for leaf in leaves(batch)))
+def _form(batch: Any) -> str:
+    return " ".join(dict.fromkeys(f"{type(leaf).__name__}:{getattr(leaf, 'ndim', 0)}" for leaf in leaves(batch)))
 
 
 def _is_packed(leaf: Any) -> bool:

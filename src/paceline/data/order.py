@@ -18,7 +18,6 @@ from torch.utils.data import (
 from paceline.data.randomness import derive_seed
 from paceline.errors import UsageError
 
-AS_READY_BATCHES = "pass `lambda: iter(loader)`, which makes every worker read the loader's batches as they are"
 _SHORTEST_TAIL = 1 << 20
 
 
@@ -86,8 +85,8 @@ def behaves_as(sampler: Any, stock: Any) -> bool:
     return getattr(type(sampler), "__iter__", None) is stock.__iter__
 
 
-def sampler_order(sampler: Any, shuffle: bool | None, seed: int, training: bool) -> Order:
-    """The order that a DataLoader's sampler describes, ignoring its generator and rank. `shuffle` overrules it."""
+def sampler_order(sampler: Any, shuffle: bool | None, seed: int, training: bool) -> Order | None:
+    """The order of a stock sampler, ignoring its generator and rank; None for any other. `shuffle` overrules it."""
 
     def shuffles(default: bool) -> bool:
         return training and (default if shuffle is None else shuffle)
@@ -107,10 +106,7 @@ def sampler_order(sampler: Any, shuffle: bool | None, seed: int, training: bool)
     elif behaves_as(sampler, WeightedRandomSampler):
         population = len(sampler.weights)
     else:
-        raise UsageError(
-            f"The DataLoader's sampler, a {type(sampler).__name__}, may give each worker another order. "
-            f"Use shuffle=True or a sampler of torch.utils.data, or {AS_READY_BATCHES}."
-        )
+        return None
     if not training:
         return Order(population)
     if not shuffles(True):
@@ -121,14 +117,11 @@ def sampler_order(sampler: Any, shuffle: bool | None, seed: int, training: bool)
     return Order(sampler.num_samples, lambda epoch: _sample(sampler, population, _generator(seed, epoch)))
 
 
-def _subset_order(indices: Sequence[int] | Any, shuffle: bool, seed: int) -> Order:
+def _subset_order(indices: Sequence[int] | Any, shuffle: bool, seed: int) -> Order | None:
     try:
         chosen = torch.from_numpy(np.fromiter(map(operator.index, indices), np.int64, len(indices)))
     except TypeError:
-        raise UsageError(
-            "The DataLoader's sampler holds indices that are not whole numbers. "
-            f"Wrap the dataset in a torch.utils.data.Subset of those keys, or {AS_READY_BATCHES}."
-        ) from None
+        return None
     widest = max(int(chosen.max()), -int(chosen.min())) if len(chosen) else 0
     return plain_order(len(chosen), shuffle, seed, chosen.to(_dtype(widest + 1)))
 

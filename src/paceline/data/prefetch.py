@@ -32,12 +32,12 @@ _NEGLIGIBLE_SECONDS = 0.001
 class LoadRequest(NamedTuple):
     """One slice to load: its dataset indices, and the seed of the global generators while it loads."""
 
-    indices: tuple[int, ...]
+    indices: tuple[Any, ...]
     seed: int
 
 
 class Prefetcher(Protocol):
-    """Loads batches for a `DatasetSource`, and meanwhile starts on those that will probably be wanted next."""
+    """Loads batches for a `SliceLoader`, and meanwhile starts on those that will probably be wanted next."""
 
     depth: int
     """How many upcoming requests it can prefetch."""

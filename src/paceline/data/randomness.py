@@ -62,14 +62,16 @@ def global_state() -> tuple[Any, ...]:
     return python_and_numpy_state(), torch.get_rng_state().numpy().tobytes()
 
 
-def _save() -> tuple[Any, ...]:
+def saved_globals() -> tuple[Any, ...]:
+    """The states of the three global generators."""
     numpy_state: Any = np.random.get_state()
     # NumPy restores its key word by word, which is much faster from a list than from an array.
     numpy_state = (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
     return random.getstate(), numpy_state, torch.get_rng_state()
 
 
-def _restore(states: tuple[Any, ...]) -> None:
+def restore_globals(states: tuple[Any, ...]) -> None:
+    """Puts back what `saved_globals` gave."""
     random.setstate(states[0])
     np.random.set_state(states[1])
     torch.set_rng_state(states[2])
@@ -86,13 +88,13 @@ class PrivateRandom:
     def active(self) -> Iterator[None]:
         """Puts this state into the global generators for the block, with `LOADING` held, and then restores them."""
         with LOADING:
-            outer = _save()
+            outer = saved_globals()
             try:
                 if self._states is None:
                     seed_globals(self._seed)
                 else:
-                    _restore(self._states)
+                    restore_globals(self._states)
                 yield
-                self._states = _save()
+                self._states = saved_globals()
             finally:
-                _restore(outer)
+                restore_globals(outer)

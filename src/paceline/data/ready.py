@@ -1,23 +1,23 @@
-"""The source for iterables of ready batches, which can be read only from the start."""
+"""The source for iterables of ready batches, which can be read only in sequence."""
 
 import warnings
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import msgspec
 import torch
-from torch import Tensor
 
 from paceline.data.base import Exhausted, Slice, Source
-from paceline.data.batch import cut, digest, from_tensorflow, sampled_digest, to_tensors, unpack
+from paceline.data.batch import copied, cut, digest, from_tensorflow, sampled_digest, to_tensors, unpack
 from paceline.data.files import without_folder
 from paceline.data.layout import Cutter, size_of
 from paceline.data.nesting import map_leaves
-from paceline.data.randomness import PrivateRandom, derive_seed
+from paceline.data.randomness import derive_seed
+from paceline.data.reading import END, Reading
 from paceline.data.slicing import Carried, filled_parts, rows_of
-from paceline.errors import DataError, PacelineWarning, UsageError
+from paceline.data.streams import Stream
+from paceline.errors import DataError, PacelineWarning
 from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
 from paceline.protocol.step import BatchSample
@@ -25,7 +25,6 @@ from paceline.protocol.step import BatchSample
 _KEPT = 4
 """How many batches, and how many epochs' hashes and counts, are remembered."""
 
-_END = object()
 _WHOLE = "it goes whole to one worker, and the others have no work"
 
 
@@ -37,6 +36,8 @@ class _Kept:
     size: int
     obstacle: str | None
     """What keeps it from being cut."""
+    whole: dict[str, str]
+    """What the cutter remembered after it."""
     digest: int | None = None
 
 
@@ -44,12 +45,10 @@ class _Kept:
 class _EpochReader:
     """One reading of the iterable."""
 
-    epoch: int
-    batches: Generator[Any, None, None]
-    random: PrivateRandom
+    reading: Reading
     cutter: Cutter
     """It sees each batch from the epoch's first, as every worker's does, so all decide alike."""
-    position: int = 0
+    is_loaded_from: bool = False
 
 
 def _remember(recent: dict[Any, Any], key: Any, value: Any) -> None:
@@ -57,12 +56,6 @@ def _remember(recent: dict[Any, Any], key: Any, value: Any) -> None:
     recent[key] = value
     if len(recent) > _KEPT:
         del recent[next(iter(recent))]
-
-
-def _copy(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.clone()
-    return leaf.copy() if isinstance(leaf, (np.ndarray, list)) else from_tensorflow(leaf)
 
 
 def _size(batch: Any) -> int:
@@ -73,10 +66,13 @@ def _size(batch: Any) -> int:
 class ReadySource(Source):
     """Data that comes in batches. Every worker reads each, under the same random state, and takes its own rows."""
 
-    def __init__(self, start: Callable[[], Iterable[Any]], seed: int, float_dtype: torch.dtype) -> None:
+    def __init__(self, stream: Stream, seed: int, float_dtype: torch.dtype, training: bool, advice: str = "") -> None:
         self.length = None
         self.batch_size = 1
-        self._start = start
+        self.advice = advice
+        self._stream = stream
+        self._training = training
+        self._given: tuple[int, bytes] | None = None
         self._seed = seed
         self._float_dtype = float_dtype
         self._reader: _EpochReader | None = None
@@ -92,13 +88,28 @@ class ReadySource(Source):
         return self._hashes[epoch]
 
     def marks(self) -> Marks:
+        if self._stream.is_stateful:  # It keeps one place for all its readings.
+            self._close_reader(undo=True)
         if self._reader is None:  # Training will want this reading too.
             self._read(0, 0)
             first = self._batches[0, 0].batch
         else:
-            with PrivateRandom(derive_seed("ready", self._seed, 0)).active(), closing(self._iterate()) as batches:
-                first = map_leaves(_copy, next(batches, None))
+            look = self._begin(0)
+            try:
+                with look.random.active():
+                    first = copied(look.next())
+            finally:
+                look.close(undo=True)
         return {"first batch": digest(map_leaves(without_folder, first))}
+
+    def bookmark(self) -> bytes:
+        epoch, position = self._loaded
+        reading = self._reader.reading if self._reader else None
+        found = reading.bookmark(position) if reading and reading.epoch == epoch else b""
+        return found and msgspec.msgpack.encode((found, self._batches[self._loaded].whole))
+
+    def take_bookmark(self, span: Span, bookmark: bytes) -> None:
+        self._given = (span.epoch, bookmark)
 
     def load(
         self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None
@@ -108,6 +119,8 @@ class ReadySource(Source):
         if (span.epoch, span.start) not in self._batches:
             self._read(span.epoch, span.start)
         self._loaded = (span.epoch, span.start)
+        if self._reader and self._reader.reading.epoch == span.epoch:
+            self._reader.is_loaded_from = True
         kept = self._batches[self._loaded]
         batch, size = kept.batch, kept.size
         if kept.obstacle and filled_parts(size, parts) > 1:
@@ -118,7 +131,7 @@ class ReadySource(Source):
             return None
         is_cut = stop - start < size
         # The loop may edit its slice in place, and the batch may be assigned again.
-        own = map_leaves(_copy, cut(batch, start, stop, size) if is_cut else batch)
+        own = copied(cut(batch, start, stop, size) if is_cut else batch)
         return Slice(to_tensors(own, self._float_dtype), stop - start, filled_parts(size, parts), is_cut=is_cut)
 
     def samples(self, with_skipped: bool) -> list[BatchSample]:
@@ -133,56 +146,58 @@ class ReadySource(Source):
         self._batches.clear()
         self._close_reader()
 
-    def _iterate(self) -> Generator[Any, None, None]:
-        batches = self._start()
-        if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
-            raise UsageError(
-                f"The function given as data returned a {type(batches).__name__}. "
-                "It must yield batches, or return an iterable of them."
-            )
-        yield from batches
+    def _begin(self, epoch: int) -> Reading:
+        return Reading(self._stream, epoch, derive_seed("ready", self._seed, epoch), self._training)
 
-    def _close_reader(self) -> None:
+    def _close_reader(self, undo: bool = False) -> None:
+        """Only training moves a dataset on that keeps its place from one pass to the next."""
         ended, self._reader = self._reader, None
         if ended is not None:
-            with ended.random.active():
-                ended.batches.close()
+            ended.reading.close(undo or not (self._training and (ended.is_loaded_from or ended.reading.has_ended)))
 
     def _read(self, epoch: int, position: int) -> None:
         """Reads on to `position`, or starts again if that lies behind."""
         if position >= self._counts.get(epoch, position + 1):
             raise Exhausted(self._counts[epoch])
-        if self._reader is None or self._reader.epoch != epoch or self._reader.position > position:
-            self._close_reader()
-            random = PrivateRandom(derive_seed("ready", self._seed, epoch))
-            self._reader = _EpochReader(epoch, self._iterate(), random, Cutter(""))
+        reader = self._reader
+        is_in_epoch = reader is not None and reader.reading.epoch == epoch
+        given = self._given[1] if self._given and self._given[0] == epoch else None
+        is_a_look = reader is not None and given is not None and not reader.is_loaded_from
+        if reader is None or not is_in_epoch or is_a_look or reader.reading.position > position:
+            self._close_reader(undo=is_in_epoch)
+            reader = self._reader = _EpochReader(self._begin(epoch), Cutter(""))
+            if given:
+                bookmark, whole = msgspec.msgpack.decode(given)
+                reader.cutter.whole = whole if reader.reading.jump(bookmark, position) else {}
         try:
-            with self._reader.random.active():
-                self._advance(self._reader, position)
+            with reader.reading.random.active():
+                self._advance(reader.reading, reader.cutter, position)
+        except Exhausted:
+            self._close_reader()
+            raise
         except BaseException:
-            self._close_reader()  # a generator that has raised would look like the end of the epoch
+            self._close_reader(undo=True)  # a generator that has raised would look like the end of the epoch
             raise
 
-    def _advance(self, reader: _EpochReader, position: int) -> None:
-        while reader.position <= position:
-            batch = next(reader.batches, _END)
-            if batch is _END:
-                if reader.position == 0:
+    def _advance(self, reading: Reading, cutter: Cutter, position: int) -> None:
+        while (at := reading.position) <= position:
+            batch = reading.next()
+            if batch is END:
+                if at == 0:
                     raise DataError(
-                        f"The data gave no batches in epoch {reader.epoch}. It must give at least one each "
+                        f"The data gave no batches in epoch {reading.epoch}. It must give at least one each "
                         "time it is iterated: check that it is not empty, and that it starts afresh."
                     )
-                _remember(self._counts, reader.epoch, reader.position)
-                raise Exhausted(reader.position)
-            if reader.position == 0:
-                self._note_first(reader.epoch, digest(batch))
-            is_kept = position - reader.position < _KEPT
-            batch = map_leaves(_copy if is_kept else from_tensorflow, batch)  # The iterable may refill one buffer.
+                _remember(self._counts, reading.epoch, at)
+                raise Exhausted(at)
+            if at == 0:
+                self._note_first(reading.epoch, digest(batch))
+            is_kept = position - at < _KEPT
+            batch = copied(batch) if is_kept else map_leaves(from_tensorflow, batch)  # It may refill one buffer.
             size = _size(batch)
-            obstacle = reader.cutter.obstacle(batch, size)
+            obstacle = cutter.obstacle(batch, size)
             if is_kept:
-                _remember(self._batches, (reader.epoch, reader.position), _Kept(batch, size, obstacle))
-            reader.position += 1
+                _remember(self._batches, (reading.epoch, at), _Kept(batch, size, obstacle, cutter.whole.copy()))
 
     def _note_first(self, epoch: int, hashed: str) -> None:
         if self._hashes.get(epoch, hashed) != hashed:

@@ -64,6 +64,16 @@ class Shards:
         self.shuffle_buffer = shuffle_buffer
 
 
+def file_order(seed: int, epoch: int, files: int) -> Any:
+    """The numbers of the files, in the order in which a shuffled epoch takes them."""
+    return np.random.default_rng(derive_seed("files", seed, epoch)).permutation(files)
+
+
+def rows_to_take(left: int, size: int, training: bool) -> int:
+    """Of a file that has so many `left`. A last batch of one would crash batch normalization, so it gets another."""
+    return min(left, size - (training and size > 2 and left == size + 1))
+
+
 class ShardSource(FileSource):
     """The source for `Shards`. It has one file open, and makes batches of the blocks that a thread reads from it."""
 
@@ -118,8 +128,7 @@ class ShardSource(FileSource):
             )
         if not held:
             self._note_empty(self._reader.file)
-        # A last batch of one example would crash batch normalization, so it gets another.
-        count = min(held - offset, size - (self._training and size > 2 and held - offset == size + 1))
+        count = rows_to_take(held - offset, size, self._training)
         is_cut = self._shards.batched and not self._shards.collate
         loaded = Slice(self._batch(offset - self._start, count), count, 1, is_cut=is_cut) if count else None
         return loaded, held <= offset + count
@@ -146,8 +155,7 @@ class ShardSource(FileSource):
 
     def _file_at(self, span: Span) -> Any:
         if self._shuffled and self._order[0] != span.epoch:
-            generator = np.random.default_rng(derive_seed("files", self._seed, span.epoch))
-            self._order = (span.epoch, generator.permutation(len(self._shards.files)))
+            self._order = (span.epoch, file_order(self._seed, span.epoch, len(self._shards.files)))
         return self._shards.files[self._order[1][span.start]]
 
     def _batch(self, first: int, count: int) -> Any:

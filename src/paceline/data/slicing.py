@@ -16,17 +16,17 @@ class Carried(NamedTuple):
     """It goes into the seed of each slice's augmentation."""
 
 
-def filled_parts(size: int, parts: int) -> int:
+def filled_parts(size: int, parts: int, least: int = 2) -> int:
     """How many of `parts` get rows. A slice of one example would crash batch normalization."""
-    return min(parts, max(1, size // 2))
+    return min(parts, max(1, size // least))
 
 
-def bounds(size: int, part: int, parts: int, portion: SliceShare | None = None) -> tuple[int, int]:
+def bounds(size: int, part: int, parts: int, portion: SliceShare | None = None, least: int = 2) -> tuple[int, int]:
     """The rows of one slice: contiguous, near-equal, earlier parts larger. A part beyond the filled ones gets none.
 
     With a `portion`, each slice gets two rows, and its portion of the rest.
     """
-    filled = filled_parts(size, parts)
+    filled = filled_parts(size, parts, least)
     if portion and filled == parts > 1:
         rest, before = size - 2 * parts, portion.before
         return 2 * part + rest * before // portion.total, 2 * part + 2 + rest * (before + portion.own) // portion.total

@@ -1,9 +1,7 @@
 """Recognizes what the user passed as data, and opens the source that reads it."""
 
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,13 +12,17 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDa
 from paceline.data.base import Exhausted, Slice, Source
 from paceline.data.batch import from_tensorflow
 from paceline.data.indexed import ArraySource, DatasetSource, read_arrays
+from paceline.data.iterables import open_iterable
+from paceline.data.loading import SliceLoader
 from paceline.data.nesting import leaves, rows
-from paceline.data.order import AS_READY_BATCHES, behaves_as, plain_order, sampler_order
+from paceline.data.order import behaves_as, plain_order, sampler_order
+from paceline.data.pipelines import pipeline_of
 from paceline.data.prefetch import PersistentLoaders
-from paceline.data.processes import LoaderProcesses
 from paceline.data.ready import ReadySource
+from paceline.data.sampled import SampledSource
 from paceline.data.shards import Shards, ShardSource
-from paceline.errors import PacelineWarning, UsageError
+from paceline.data.streams import Stream
+from paceline.errors import UsageError
 
 __all__ = ["Exhausted", "PersistentLoaders", "Slice", "Source", "open_source"]
 
@@ -47,18 +49,27 @@ def open_source(
         if batch_size is None:
             raise _no_batch_size("Shards")
         return ShardSource(data, batch_size, training, training and shuffle is not False, seed, float_dtype)
-    if (start := _ready_batches(data, batch_size, training)) is not None:
+    if batch_size and isinstance(data, IterableDataset) and pipeline_of(data).yields_examples:
+        data = DataLoader(data, batch_size)
+    if _is_ready_batches(data, batch_size):
         if shuffle and training:
             raise UsageError(
                 "shuffle=True cannot be honoured for ready batches, which are read in the order they come. "
                 "Shuffle where they are made, or pass a dataset or arrays with a batch_size."
             )
-        return ReadySource(start, seed, float_dtype)
+        if isinstance(data, DataLoader | IterableDataset):
+            return open_iterable(data, seed, training, float_dtype)
+        stream = Stream(lambda epoch: data if isinstance(data, Iterable) else data())
+        return ReadySource(stream, seed, float_dtype, training)
 
     if isinstance(data, DataLoader):
         loader = data
         sampler, batch_size, drop_last = _batching(data, batch_size)
-        order = sampler_order(sampler, shuffle, seed, training)
+        order = sampler_order(sampler, shuffle, seed, training) if batch_size else None
+        if order is None or batch_size is None:
+            _refuse_shuffle(sampler, shuffle if training else None)
+            slices = SliceLoader(loader, float_dtype, seed, persistent)
+            return SampledSource(slices, sampler, batch_size, drop_last, seed, training)
         drop_last = drop_last and training
     else:
         if batch_size is None:
@@ -75,7 +86,7 @@ def open_source(
     plain = loader.collate_fn is default_collate and not loader.num_workers and not loader.pin_memory
     if plain and type(loader.dataset) is TensorDataset:
         return ArraySource(list(loader.dataset.tensors), order, batch_size, drop_last, float_dtype)
-    return DatasetSource(loader, order, batch_size, drop_last, float_dtype, seed, persistent)
+    return DatasetSource(SliceLoader(loader, float_dtype, seed, persistent), order, batch_size, drop_last)
 
 
 def _checked(batch_size: Any) -> int | None:
@@ -97,20 +108,23 @@ def _is_arrays(data: Any) -> bool:
     return isinstance(from_tensorflow(data), (tuple, Mapping, Tensor, np.ndarray)) or hasattr(data, "to_numpy")
 
 
-def _ready_batches(data: Any, batch_size: int | None, training: bool) -> Callable[[], Iterable[Any]] | None:
-    """How to start reading `data` if it is ready batches; None if it has examples by index."""
+def _is_ready_batches(data: Any, batch_size: int | None) -> bool:
+    """False if it has examples by index."""
     kind = type(data).__name__
     if isinstance(data, (str, bytes, os.PathLike)):
         raise UsageError(f"The data is the {kind} {data!r}, but Paceline opens no files by name. {_KINDS}")
     if isinstance(data, DataLoader):
-        return _loader_batches(data, batch_size, training)
+        if not isinstance(data.dataset, IterableDataset) and data.batch_sampler is not None:
+            return False
+        _refuse_conflict(data.batch_size, batch_size)
+        return True
     if isinstance(data, list) and batch_size is None:
         if data and _is_one_example(data[0]):
             raise _no_batch_size("a list of single examples")
-        return lambda: data
+        return True
     if not isinstance(data, IterableDataset):
         if _is_arrays(data) or (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
-            return None
+            return False
         if isinstance(data, Iterator):
             raise UsageError(
                 f"The data is a {kind} object, an iterator that can be read only once; epochs and recovery "
@@ -124,7 +138,7 @@ def _ready_batches(data: Any, batch_size: int | None, training: bool) -> Callabl
             "out. If it yields single examples, batch them first: DataLoader(dataset, batch_size) for an "
             "IterableDataset, or dataset.batch(batch_size) in tf.data."
         )
-    return (lambda: data) if isinstance(data, Iterable) else data
+    return True
 
 
 def _is_one_example(item: Any) -> bool:
@@ -145,52 +159,25 @@ def _refuse_list_of_columns(data: Any) -> None:
         )
 
 
-def _loader_batches(
-    loader: DataLoader[Any], batch_size: int | None, training: bool
-) -> Callable[[], Iterable[Any]] | None:
-    iterable = isinstance(loader.dataset, IterableDataset)
-    if not iterable and loader.batch_sampler is not None:
-        return None
-    _refuse_conflict(loader.batch_size, batch_size)
-    if loader.persistent_workers:
-        warnings.warn(
-            "persistent_workers=True cannot be honoured for a DataLoader of ready batches: its processes start anew "
-            "each epoch, so that an epoch which is read again is the same. Leave it out, or use a map-style dataset "
-            "with a batch_size.",
-            PacelineWarning,
-            stacklevel=2,
-        )
-    # A copy without the generator and the persistent processes, whose state would depend on earlier readings.
-    stateless = DataLoader(
-        loader.dataset,
-        loader.batch_size,
-        sampler=None if iterable else loader.sampler,
-        collate_fn=loader.collate_fn,
-        drop_last=loader.drop_last and training,
-        worker_init_fn=loader.worker_init_fn,
-        num_workers=loader.num_workers,
-        prefetch_factor=loader.prefetch_factor,
-        timeout=loader.timeout,
-        multiprocessing_context=loader.multiprocessing_context,
-    )
-    return lambda: _read_in_processes(stateless) if stateless.num_workers else stateless
-
-
-def _read_in_processes(loader: DataLoader[Any]) -> Iterator[Any]:
-    with closing(LoaderProcesses(loader)) as batches:
-        yield from batches
-
-
-def _batching(loader: DataLoader[Any], batch_size: int | None) -> tuple[Any, int, bool]:
-    """The sampler, the batch size and `drop_last` of a DataLoader over a map-style dataset."""
+def _batching(loader: DataLoader[Any], batch_size: int | None) -> tuple[Any, int | None, bool]:
+    """The sampler, the batch size and `drop_last` of a DataLoader over a map-style dataset. Or its batch sampler."""
     batching: Any = loader.batch_sampler
     if not behaves_as(batching, BatchSampler):
-        raise UsageError(
-            f"The DataLoader's batch_sampler, a {type(batching).__name__}, may give each worker other "
-            f"batches. Use batch_size and shuffle in its place, or {AS_READY_BATCHES}."
-        )
+        if batch_size is not None:
+            raise UsageError(
+                f"batch_size={batch_size} was given, but the DataLoader's batch_sampler makes the batches. Omit it."
+            )
+        return batching, None, False
     _refuse_conflict(batching.batch_size, batch_size)
     return batching.sampler, batching.batch_size, batching.drop_last
+
+
+def _refuse_shuffle(sampler: Any, shuffle: bool | None) -> None:
+    if shuffle is not None:
+        raise UsageError(
+            f"shuffle={shuffle} cannot be honoured, as the DataLoader's {type(sampler).__name__} gives the order. "
+            "Leave out one of them."
+        )
 
 
 def _refuse_conflict(own: int | None, given: int | None) -> None:

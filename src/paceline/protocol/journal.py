@@ -83,6 +83,7 @@ class Progress(Struct):
         epoch = 0
         if self.calls:
             epoch = max(self.calls[-1].ledger.next_epoch, self.calls[-1].first_epoch + 1)
+            self.calls[-1].ledger.bookmarks = {}
         self.calls.append(Call(signature, epoch, self.step, self.step, Ledger(epoch, None, length)))
         return self.calls[-1]
 

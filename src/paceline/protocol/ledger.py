@@ -29,6 +29,8 @@ class Ledger(Struct):
     """Where positions are files: the examples used of each that is begun, by its `serial`."""
     unfinished: tuple[Span, int] | None = None
     """The latest batch that came back between two of its updates, and how many it has had."""
+    bookmarks: dict[int, bytes] = {}
+    """What a source needs to go on in a file that is begun, by its `serial`; or else in an epoch, by its number."""
 
     @property
     def empty(self) -> bool:
@@ -43,7 +45,7 @@ class Ledger(Struct):
 
     def copy(self) -> "Ledger":
         """A ledger that can change without changing this one."""
-        return structs.replace(self, owed=self.owed.copy(), within=self.within.copy())
+        return structs.replace(self, owed=self.owed.copy(), within=self.within.copy(), bookmarks=self.bookmarks.copy())
 
     def serial(self, span: Span) -> int:
         """The position of a span's start, counted on across epochs."""
@@ -93,11 +95,12 @@ class Ledger(Struct):
 
     def end_epoch(self, epoch: int, length: int) -> None:
         """Learns that `epoch` has only `length` positions."""
+        self.bookmarks.pop(epoch, None)
         self.owed = [span for span in self.owed if span.epoch != epoch or span.start < length]
         if self.epoch == epoch:
             # The cursor may have come back over spans that were returned.
-            for position in range(self.position, length):
-                insort(self.owed, Span(epoch, position, position + 1))
+            if self.position < length:
+                insort(self.owed, Span(epoch, self.position, length))
             self.epoch, self.position = epoch + 1, 0
 
     def _wanted(self, epoch: int) -> bool:

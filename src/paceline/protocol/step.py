@@ -17,6 +17,9 @@ Reason = Literal["retry", "stale", "nonfinite"]
 FAILED = -1.0
 """As the `assumed_weight` of a worker whose speculative all-reduce did not finish."""
 
+WHOLE_ORDER = -1
+"""As the position of a BatchSample that stands for a sampler's order of the whole epoch."""
+
 
 class Message(Struct, tag=True, array_like=True):
     """Its class name is its tag on the wire, so renaming one needs a new protocol version."""
@@ -51,6 +54,8 @@ class Assignment(Message):
     """Some worker carries several slices."""
     done: int = 0
     """The updates on this batch that were decided before it had to be assigned again."""
+    bookmark: bytes = b""
+    """The ledger's, for the span's file or epoch."""
 
 
 class FurtherUpdate(Struct, frozen=True, array_like=True):
@@ -62,11 +67,12 @@ class FurtherUpdate(Struct, frozen=True, array_like=True):
 
 
 class BatchSample(Struct, frozen=True, array_like=True):
-    """A hash of a ready batch, as one worker has read it."""
+    """What one worker has read at a position: a hash to compare with the others', or a bookmark for the ledger."""
 
     epoch: int
     position: int
     digest: int
+    bookmark: bytes = b""
 
 
 class Ready(Message):

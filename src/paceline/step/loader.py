@@ -16,10 +16,10 @@ from paceline.data.base import FileSource, Slice
 from paceline.data.layout import Cutter
 from paceline.data.slicing import Carried, bounds, carried_numbers, filled_parts
 from paceline.data.sources import Exhausted, Source
-from paceline.errors import PacelineWarning, UsageError
+from paceline.errors import MismatchError, PacelineWarning, UsageError
 from paceline.protocol.ledger import Span
 from paceline.protocol.spec import DataSpec
-from paceline.protocol.step import Assignment
+from paceline.protocol.step import Assignment, BatchSample
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.gradient import AssignedBatch, BatchPart
 from paceline.step.idleness import Idleness
@@ -83,7 +83,10 @@ class Loader:
     def position(self) -> Position | None:
         """None outside a loop, and before its first batch."""
         span, source = self._span, self._source
-        return Position(span.epoch, span.stop, source.length) if span and source is not None else None
+        if span is None or source is None:
+            return None
+        length = source.length_of(span.epoch)
+        return Position(span.epoch, min(span.stop, length or span.stop), length)
 
     def batches(self, source: Source, epochs: int | None, resume: bool, version: str | None) -> _Loop:
         """This worker's part of each batch. It ends an earlier loop that is still open."""
@@ -93,13 +96,14 @@ class Loader:
             return
         self._transaction.flush()
         self._between_steps()
-        by_files = isinstance(source, FileSource)
         try:
+            source = self.recognition.settled(source, resume)
             known = self.recognition.recognize(source, resume, version)
             self.recognition.announce(known)
         except BaseException:
             source.close()
             raise
+        by_files = isinstance(source, FileSource)
         last_call = self._protocol.membership.point.call
         self._loops.enter_batches(known.calls_before)
         self._source = source
@@ -128,6 +132,10 @@ class Loader:
             self._idleness.end_call()
             if is_empty:
                 self.recognition.explain_nothing(known)
+        except MismatchError as error:
+            if source.advice:
+                error.args = (f"{error} {source.advice}",)
+            raise
         finally:
             if self._source is source:
                 self.leave()
@@ -158,6 +166,9 @@ class Loader:
         self._announce(assignment)
         read = self._from_file if isinstance(source, FileSource) else self._from_spans
         used: int | None = 0
+        if assignment.bookmark:
+            with self._in_script():
+                source.take_bookmark(assignment.span, assignment.bookmark)
         try:
             for number in count(1):
                 self._transaction.begin_batch(assignment)
@@ -204,8 +215,7 @@ class Loader:
                     loaded = source.load(span, part, assignment.parts, upcoming, carried)
                 if loaded:
                     has_work = True
-                    if self._has_peers:
-                        transaction.exchange.samples = tuple(source.samples(with_skipped=not assigned.is_shared))
+                    self._report_reading(source, assigned)
                     yield from self._parts(source, assigned, loaded, is_last=part == turns[-1])
                 if assigned.returned or self._source is not source:
                     break
@@ -218,12 +228,8 @@ class Loader:
         span, parts = assignment.span, assignment.parts
         if not assignment.in_turns:
             return range(assignment.part, assignment.part + assignment.carries)
-        if source.length is None:
-            with self._in_script():
-                first = source.load(span, 0, parts)
-            filled = first.parts if first else 0
-        else:
-            filled = filled_parts(span.stop - span.start, parts)
+        with self._in_script():
+            filled = source.filled_parts(span, parts)
         return carried_numbers(assignment.part, assignment.carries, parts, filled)
 
     def _from_file(self, source: FileSource, assignment: Assignment, number: int, used: int) -> _Batches:
@@ -237,8 +243,16 @@ class Loader:
         assigned = AssignedBatch(assignment, span, ended or number == steps, used, after)
         self._idleness.note_batch(has_work=True, is_first=False)
         if loaded:
+            self._report_reading(source, assigned)
             yield from self._parts(source, assigned, loaded, is_last=True)
         return assigned
+
+    def _report_reading(self, source: Source, assigned: AssignedBatch) -> None:
+        """With the next gradient goes what the workers must agree on, and from one of them the bookmark."""
+        samples = source.samples(with_skipped=not assigned.is_shared) if self._has_peers else []
+        if assigned.assignment.part == 0 and (bookmark := source.bookmark()):
+            samples.append(BatchSample(assigned.span.epoch, assigned.span.start, 0, bookmark))
+        self._transaction.exchange.samples = tuple(samples)
 
     def _parts(self, source: Source, assigned: AssignedBatch, loaded: Slice, is_last: bool) -> Iterator[Any]:
         """A slice: whole, or in parts if gradients accumulate. After the worker's last, the update is made."""

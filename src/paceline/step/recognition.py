@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from paceline.data.base import FileSource, Source
+from paceline.data.base import READY, Source
 from paceline.errors import PacelineWarning
 from paceline.protocol.journal import VERSION_MARK, Finding, Marks
 from paceline.protocol.worker.protocol import WorkerProtocol
@@ -53,11 +53,21 @@ class Recognition:
         self._in_script = in_script
         self._has_explained = False
 
+    def settled(self, source: Source, resume: bool) -> Source:
+        """A stream that has shards is read by those, unless `slices` promise a result that no death may change.
+
+        A call that the journal has stays as it was begun, since its ledger counts either batches or shards.
+        """
+        if source.by_shards is None:
+            return source
+        recorded = run(self._protocol.loops.recorded_signature(resume))
+        is_whole = recorded.startswith(READY) or ("shards" not in recorded and self._protocol.view.slices > 0)
+        return source if is_whole else source.by_shards()
+
     def recognize(self, source: Source, resume: bool, version: str | None) -> Recognized:
         """For the script's next `batches` call. It does not begin the call, and asking again gives the same place."""
         membership = self._protocol.membership
-        unit = "files" if isinstance(source, FileSource) else "examples"
-        signature = f"{'ready batches' if source.length is None else f'{source.length} {unit}'} with seed {self._seed}"
+        signature = f"{source.extent} with seed {self._seed}"
         if resume and source.length is not None:  # Other data of the same length is not what was begun.
             signature += f" ({source.fingerprint(0)})"
         if not (resume or membership.spec.directory):
@@ -66,7 +76,7 @@ class Recognition:
         def read() -> Marks:
             if version is not None:
                 return {VERSION_MARK: str(version)}
-            if source.length is None and membership.point.call:  # A look would start the iterable once more each epoch.
+            if source.extent == READY and membership.point.call:  # A look would start it once more each epoch.
                 return {}
             with self._in_script():
                 return source.marks()

@@ -107,7 +107,8 @@ def _mismatch(run: Run, worker: str, spec: m.DataSpec, number: int) -> m.Refused
         return m.Refused(
             "MismatchError",
             f"Call {number} of `batches` on {run.name(worker)} has {what} unlike another worker's. Pass the whole "
-            "data and the same arguments on every worker, and seed any random split: `batches` does the sharing.",
+            "data and the same arguments on every worker, and seed any random split or sampler: `batches` does "
+            "the sharing.",
         )
     return None
 

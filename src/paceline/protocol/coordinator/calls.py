@@ -1,12 +1,14 @@
-"""Holds workers to the same data: in which of the journal's calls they read it, and each ready batch.
+"""Holds workers to the same data: in which of the journal's calls they read it, each ready batch, and each order.
 
 A call on new data comes after all others. The first worker to ask decides that for the job, so that all workers, and
 one that is restarted, come to the same call.
 """
 
 from paceline.protocol import messages as m
+from paceline.protocol.coordinator import leases
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.journal import ANY_LENGTH_MARK, Call, Finding, same_data
+from paceline.protocol.step import WHOLE_ORDER, BatchSample
 
 _REMEMBERED_BATCHES = 64
 
@@ -15,6 +17,10 @@ def on_resume(run: Run, request: m.Resume) -> m.ResumeAt:
     """Nothing is decided on data that differs, until the worker has made sure that it does."""
     calls, decided = run.progress.calls, run.data.calls_before
     before = decided.get(request.calls)
+    if request.only_asks:
+        if before is None:
+            before = max(request.calls, len(calls) - 1) if request.goes_on else request.calls
+        return m.ResumeAt(before, signature=calls[before].signature if before < len(calls) else "")
     if before is None:
         before = _after_the_latest(calls, request) if request.goes_on else _in_its_place(run, request)
     finding = _finding(run, request, before)
@@ -26,25 +32,40 @@ def on_resume(run: Run, request: m.Resume) -> m.ResumeAt:
 
 
 def compare_batches(run: Run, worker: str, ready: m.Ready) -> bool:
-    """Fails the session, and gives False, if another worker has read another batch at the same position."""
+    """Fails the session, and gives False, if another worker has read another batch at the same position.
+
+    Bookmarks among the samples go into the ledger.
+    """
     seen, index = run.data.batches, run.workers.members[worker].index
     for sample in ready.samples[:_REMEMBERED_BATCHES]:
+        if sample.bookmark:
+            leases.keep_bookmark(run, worker, ready.assignment, sample.epoch, sample.bookmark)
+            continue
         key = f"{ready.point.call} {sample.epoch} {sample.position}"
         other, digest = seen.setdefault(key, (index, sample.digest))
         if other == index:  # It has read the epoch again, and warns by itself.
             seen[key] = (index, sample.digest)
         elif digest != sample.digest:
-            run.fail(
-                "MismatchError",
-                f"Ready batch {sample.position} of epoch {sample.epoch} differs between worker {other} and worker "
-                f"{index}, so some examples would be seen twice and others never. Give every worker the same batches: "
-                "shuffle and augment with the global generators of random, NumPy or PyTorch, which Paceline seeds; in "
-                "tf.data, give shuffle() a seed and reshuffle_each_iteration=False.",
-            )
+            run.fail("MismatchError", _difference(sample, f"worker {other} and worker {index}"))
             return False
         if len(seen) > _REMEMBERED_BATCHES:
             del seen[next(iter(seen))]
     return True
+
+
+def _difference(sample: BatchSample, workers: str) -> str:
+    if sample.position == WHOLE_ORDER:
+        return (
+            f"The sampler's order of epoch {sample.epoch} differs between {workers}, so some examples would be seen "
+            "twice and others never. Let it follow from `set_epoch` and from generators that are global or the "
+            "sampler's attributes, which Paceline seeds; and not from the rank, the clock or a worker's own results."
+        )
+    return (
+        f"Ready batch {sample.position} of epoch {sample.epoch} differs between {workers}, so some examples would be "
+        "seen twice and others never. Give every worker the same batches: shuffle and augment with the global "
+        "generators of random, NumPy or PyTorch, which Paceline seeds; in tf.data, give shuffle() a seed and "
+        "reshuffle_each_iteration=False."
+    )
 
 
 def _after_the_latest(calls: list[Call], request: m.Resume) -> int:

@@ -22,6 +22,25 @@ def lease_of(run: Run, worker: str) -> Lease | None:
 
 def assign(run: Run, workers: list[str]) -> dict[str, Assignment]:
     """An assignment for each of `workers`, as far as the data goes."""
+    assignments = _assign(run, workers)
+    if assignments and (bookmarks := run.ledger.bookmarks):
+        for assignment in assignments.values():
+            span = assignment.span
+            assignment.bookmark = bookmarks.get(run.ledger.serial(span) if run.by_files else span.epoch, b"")
+    return assignments
+
+
+def keep_bookmark(run: Run, worker: str, number: int, epoch: int, bookmark: bytes) -> None:
+    """From a worker that has read for lease `number`. It is true whether or not that gradient comes to count."""
+    lease = lease_of(run, worker)
+    if lease and lease.number == number:
+        if run.by_files:
+            run.ledger.bookmarks[run.ledger.serial(lease.spans[0])] = bookmark
+        else:
+            run.ledger.bookmarks = {epoch: bookmark}
+
+
+def _assign(run: Run, workers: list[str]) -> dict[str, Assignment]:
     if run.shares_batches:
         return _assign_slices(run, workers)
     if run.by_files:
@@ -119,6 +138,8 @@ def use_up(run: Run, worker: str, used: int | None = None) -> None:
         if used is not None:
             run.ledger.within[serial] = offset + used
             run.data.reserved[worker] = lease.spans
+        else:
+            run.ledger.bookmarks.pop(serial, None)
         return
     for span in [] if used is None else lease.spans[used:]:
         run.ledger.give_back(span)

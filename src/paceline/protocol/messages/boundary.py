@@ -83,6 +83,8 @@ class Resume(Message):
     """The script has passed `resume`, so only the journal's latest call can be this one."""
     is_sure: bool = False
     """Further readings of the data gave the same marks."""
+    only_asks: bool = False
+    """It decides nothing, and wants only the `signature`."""
 
 
 class ResumeAt(Message):
@@ -90,6 +92,8 @@ class ResumeAt(Message):
 
     calls: int
     finding: Finding | None = None
+    signature: str = ""
+    """If the worker `only_asks`: that of the journal's call which its next one may go on in."""
 
 
 class Epochs(Message):

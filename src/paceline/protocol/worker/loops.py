@@ -43,6 +43,11 @@ class Loops:
         at = yield from self._membership.call(m.Resume(signature, calls, marks, goes_on, is_sure))
         return (at.calls, at.finding) if isinstance(at, m.ResumeAt) else (calls, None)
 
+    def recorded_signature(self, goes_on: bool) -> Operation[str]:
+        """Of the journal's call in which the script's next one may go on; empty if there is none."""
+        at = yield from self._membership.call(m.Resume("", self._membership.point.call, {}, goes_on, only_asks=True))
+        return at.signature if isinstance(at, m.ResumeAt) else ""
+
     def enter_batches(self, before: int) -> None:
         """Begins the call that comes after so many of the journal's."""
         self._membership.move_to(m.ProgramPoint(before + 1, False))

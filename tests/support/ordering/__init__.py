@@ -1,0 +1,1 @@
+"""Samplers and streams, and a job that counts how often it has trained on each example."""
