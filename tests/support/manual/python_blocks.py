@@ -71,6 +71,39 @@ def arrays_and_a_loader(python):
     assert session.examples == 2 * len(INPUTS)
 
 
+@runs("data.md", "LengthBuckets")
+def a_batch_sampler(python):
+    def buckets(lengths, max_tokens):
+        return [[0, 1, 2], [4, 3]]
+
+    model = nn.Linear(2, 1)
+    with paceline.Session(model, torch.optim.SGD(model.parameters(), 0.1), lambda out, _: out.mean()) as session:
+        python(session=session, texts=list(torch.ones(5, 2)), lengths=[2] * 5, LengthBuckets=buckets, pad=torch.stack)
+    assert (session.global_step, session.examples) == (6, 15)
+
+
+@runs("data.md", "streaming=True")
+def a_stream(python):
+    import pyarrow.parquet
+    from datasets import IterableDataset
+
+    def load_dataset(builder, data_files, split, streaming):  # The real one reports to its hub.
+        return IterableDataset.from_parquet(data_files, cache_dir="cache")
+
+    def pad(rows):
+        return torch.tensor([row["ids"] for row in rows])
+
+    Path("texts").mkdir()
+    for number in range(2):
+        pyarrow.parquet.write_table(pyarrow.table({"text": ["ab"] * 100}), f"texts/{number}.parquet")
+    model = nn.Embedding(128, 2)
+    with paceline.Session(model, torch.optim.SGD(model.parameters(), 0.1), lambda out, _: out.mean()) as session:
+        python(
+            session=session, load_dataset=load_dataset, pad=pad, tokenize=lambda row: {"ids": [*row["text"].encode()]}
+        )
+    assert (session.global_step, session.examples) == (4, 200)
+
+
 @runs("data.md", "paceline.Shards")
 def files(python):
     import pyarrow.parquet
