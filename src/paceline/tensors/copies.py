@@ -12,9 +12,9 @@ from paceline.tensors import tree
 
 @contextmanager
 def copies_following(model: nn.Module, holders: Iterable[Any]) -> Iterator[None]:
-    """Around the loading of weights. A holder has a state dict, and follows if its weights equal the model's so far.
+    """Around the loading of weights. A holder has a state dict, in which each copy of the whole model follows.
 
-    It may copy one module of the model. One with any weights of its own, such as a teacher, keeps them all.
+    So do copies of the model's modules, unless the holder has weights of its own too, as a teacher has.
     """
     holders = list(holders)
     own = {tree.identity(t) for t in (*model.parameters(), *model.buffers()) if holders and _is_plain(t)}
@@ -22,7 +22,7 @@ def copies_following(model: nn.Module, holders: Iterable[Any]) -> Iterator[None]
     for holder in holders:
         state = holder.state_dict()
         tensors = [t for t in _tensors(state) if _is_plain(t) and tree.identity(t) not in own]
-        if pairs := _pairs(tensors, model, may_have_more=isinstance(holder, torch.optim.Optimizer)):
+        if pairs := _pairs(tensors, model, holder):
             following.append((holder, state, pairs))
     yield
     for holder, state, pairs in following:
@@ -31,25 +31,45 @@ def copies_following(model: nn.Module, holders: Iterable[Any]) -> Iterator[None]
         holder.load_state_dict(state)  # Its tensors need not be the live ones.
 
 
-def _pairs(tensors: list[Tensor], model: nn.Module, may_have_more: bool) -> list[tuple[Tensor, Tensor]]:
-    """Each of `tensors` with its original. Beside a copy there may be single numbers, such as a count or a decay."""
-    for module in model.modules() if tensors else ():
-        parameters = list(module.parameters())
-        for originals in _ways_to_copy(module, parameters) if parameters else ():
-            for start in range(len(tensors) - len(originals) + 1 if originals else 0):
-                stop = start + len(originals)
-                pairs = list(zip(tensors[start:stop], originals, strict=True))
-                is_whole = may_have_more or all(t.numel() <= 1 for t in tensors[:start] + tensors[stop:])
-                if is_whole and all(a.shape == b.shape for a, b in pairs) and all(_equal(*pair) for pair in pairs):
-                    return pairs if module is model or any(_varies(copy) for copy, _ in pairs) else []
-    return []
+def _pairs(tensors: list[Tensor], model: nn.Module, holder: Any) -> list[tuple[Tensor, Tensor]]:
+    """Those of a holder's `tensors` that follow, each with its original."""
+    ways = [(way, module is model) for module in model.modules() for way in _ways_to_copy(module)] if tensors else []
+    ways.sort(key=lambda each: -len(each[0]))
+    of_model: list[tuple[Tensor, Tensor]] = []
+    of_modules: list[tuple[Tensor, Tensor]] = []
+    rest, start = [], 0
+    while start < len(tensors):
+        for originals, is_whole in ways:
+            copies = tensors[start : start + len(originals)]
+            if _are_copies(copies, originals) and (is_whole or any(map(_varies, copies))):
+                (of_model if is_whole else of_modules).extend(zip(copies, originals, strict=True))
+                start += len(copies)
+                break
+        else:
+            rest.append(tensors[start])
+            start += 1
+    trained = {tree.identity(p) for p in holder.parameters() if _is_plain(p)} if isinstance(holder, nn.Module) else ()
+    has_own = any(_varies(tensor) or (tensor.numel() > 1 and tree.identity(tensor) in trained) for tensor in rest)
+    return of_model if has_own and not isinstance(holder, torch.optim.Optimizer) else of_model + of_modules
 
 
-def _ways_to_copy(module: nn.Module, parameters: list[nn.Parameter]) -> Iterator[list[Any]]:
-    if all(map(_is_plain, parameters)):
-        yield [tensor for tensor in _tensors(module.state_dict(keep_vars=True)) if _is_plain(tensor)]
-        yield parameters
-        yield [parameter for parameter in parameters if parameter.requires_grad]
+def _ways_to_copy(module: nn.Module) -> list[list[Any]]:
+    """The selections of a module's tensors that scripts keep."""
+    parameters = list(module.parameters())
+    if not parameters or not all(map(_is_plain, parameters)):
+        return []
+    saved = [tensor for tensor in _tensors(module.state_dict(keep_vars=True)) if _is_plain(tensor)]
+    joined = [*parameters, *filter(_is_plain, module.buffers())]
+    floats = [[tensor for tensor in way if tensor.is_floating_point()] for way in (saved, joined)]
+    ways: list[list[Any]] = [saved, joined, *floats, parameters, [p for p in parameters if p.requires_grad]]
+    return list({tuple(map(id, way)): way for way in ways if way}.values())
+
+
+def _are_copies(copies: list[Tensor], originals: list[Tensor]) -> bool:
+    if len(copies) != len(originals) or any(a.shape != b.shape for a, b in zip(copies, originals, strict=True)):
+        return False
+    corner = (slice(2),) * copies[0].ndim  # It tells most apart, without converting a whole tensor.
+    return _equal(copies[0][corner], originals[0][corner]) and all(map(_equal, copies, originals))
 
 
 def _tensors(state: Any) -> Iterator[Tensor]:
