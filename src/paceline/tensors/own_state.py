@@ -1,9 +1,11 @@
 """What an optimizer keeps outside `optimizer.state`: counts in its groups, attributes, and its own state dict."""
 
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
@@ -13,6 +15,7 @@ OWN = ("paceline", "own state")
 """Its key in an optimizer's state by parameter name."""
 _SIMPLE = {bool, int, float, str, type(None)}
 """Options are read at every step, and most are of these."""
+_OF_PYTORCH = ("defaults", "state", "param_groups", "_opt_called", "_warned_capturable_if_run_uncaptured")
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -38,6 +41,15 @@ def inner_optimizers(optimizer: optim.Optimizer) -> dict[str, optim.Optimizer]:
     return {name: value for name, value in vars(optimizer).items() if isinstance(value, optim.Optimizer)}
 
 
+def data_attributes(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """Those of its own attributes that hold only numbers and strings, alone or in containers."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in _OF_PYTORCH and not name.startswith("_optimizer_") and _is_data(value)
+    }
+
+
 class OwnState:
     """Steps one optimizer, to learn what the step itself changes, and saves and loads that.
 
@@ -54,6 +66,8 @@ class OwnState:
         self._overrides = kind.state_dict is not optim.Optimizer.state_dict
         self._keys: dict[int, set[str]] = {}
         self._attributes: set[str] = set()
+        self._first_containers = tree.detach(self._containers())
+        """They may grow with the run, so they are compared when it is saved, and not at each step."""
         self._due: dict[str, Any] | None = None
         """Loaded, but of groups that the script has yet to add again."""
 
@@ -83,6 +97,7 @@ class OwnState:
         if self._due is not None or self._is_ours:
             return self._due or {}
         optimizer = self._optimizer
+        self._attributes |= _changed(self._first_containers, self._containers())
         groups = {number: options_of(group) for number, group in self._groups() if number in self._keys}
         saved: dict[str, dict[Any, Any]] = {
             "groups": {number: {key: groups[number][key] for key in self._keys[number]} for number in groups},
@@ -121,7 +136,10 @@ class OwnState:
         is_complete = self._numbers is not None or all(number < len(options) for number in groups)
         device = next((p.device for group in optimizer.param_groups for p in group["params"]), None)
         for name, value in saved.get("attributes", {}).items():
-            setattr(optimizer, name, _on_device(value, device))
+            if isinstance(present := getattr(optimizer, name, None), defaultdict) and isinstance(value, dict):
+                setattr(optimizer, name, defaultdict(present.default_factory, value))
+            else:
+                setattr(optimizer, name, _on_device(value, device))
             self._attributes.add(name)
         self._due = None if is_complete else saved
 
@@ -144,6 +162,10 @@ class OwnState:
         groups = self._optimizer.param_groups
         return zip(self._numbers or range(len(groups)), groups, strict=True)
 
+    def _containers(self) -> dict[str, Any]:
+        attributes = {} if self.is_known else data_attributes(self._optimizer)
+        return {name: value for name, value in attributes.items() if type(value) not in _SIMPLE}
+
     def _numbers_in_attributes(self) -> dict[str, Any]:
         attributes = vars(self._optimizer).items()
         return {name: value for name, value in attributes if type(value) in _SIMPLE and name != "_opt_called"}
@@ -161,6 +183,17 @@ def _is_same(a: Any, b: Any) -> bool:
 
 def _changed(before: dict[str, Any], now: dict[str, Any]) -> set[str]:
     return {key for key, value in now.items() if key not in before or not tree.same(before[key], value)}
+
+
+def _is_data(value: Any, depth: int = 0) -> bool:
+    kind = type(value)
+    if kind in (dict, defaultdict, OrderedDict, Counter):
+        return _is_data(list(value.items()), depth)
+    if kind in (list, tuple, set, deque):
+        return depth < 8 and all(type(item) in _SIMPLE or _is_data(item, depth + 1) for item in value)
+    if kind is np.ndarray or isinstance(value, np.generic):
+        return not value.dtype.hasobject
+    return kind in _SIMPLE or (depth > 0 and kind is Tensor and not value.ndim)
 
 
 def _holds_tensors(value: Any) -> bool:
