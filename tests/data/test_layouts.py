@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline import DataError, MismatchError, PacelineWarning, Session
-from paceline.data.layout import find_obstacle, size_of
+from paceline.data.layout import Cutter, find_obstacle, size_of
 
 GENERATOR = torch.Generator().manual_seed(2)
 TEXTS = [torch.randint(1, 5, (length,), generator=GENERATOR) for length in [3, 1, 6, 2, 6, 5, 1, 4, 2, 6, 3] * 2]
@@ -211,6 +211,27 @@ def test_a_time_axis_that_is_as_long_as_the_batch_once_it_is_cut_is_named():
     with Session(*build("time first"), slices=2) as session, pytest.warns(PacelineWarning, match="may take for time"):
         for inputs, targets in session.batches([(words, words)]):
             session.step(inputs, targets)
+
+
+def test_a_cell_that_runs_along_the_first_axis_is_named():
+    cell, inputs = nn.GRUCell(3, 2), torch.ones(6, 4, 3)
+    session = Session(cell, torch.optim.SGD(cell.parameters(), 0.1), slices=2)
+    with session, pytest.warns(PacelineWarning, match="its GRUCell gets a row"):
+        for (some,) in session.batches([(inputs,)]):
+            session.update(sum(cell(step).mean() for step in some))
+
+
+def test_values_that_tie_the_rows_together_keep_a_batch_whole():
+    rows, tokens = torch.ones(5, 3), torch.tensor([[4, 2, 0]] * 5)
+    graphs, labels = torch.tensor([0, 0, 1, 2, 2]), torch.tensor([1, 0, 1, 2, 2])
+    cutter = Cutter("")
+    assert "each row belongs to" in cutter.obstacle((rows, rows, graphs), 5)
+    assert cutter.obstacle((rows, rows, graphs * 0), 5)
+    assert [cutter.obstacle((rows, rows, ids), 5) for ids in (labels, graphs)] == [None, None]  # It was chance.
+    assert Cutter("").obstacle((rows, graphs), 5) is None
+    for number, is_count in [(10, True), (torch.tensor(15), True), (5, True), (3, False), (77, False)]:
+        assert bool(Cutter("").obstacle({"tokens": tokens, "number": number}, 5)) == is_count
+    assert "2 sequences packed into 5 rows" in find_obstacle((rows, torch.tensor([0, 2, 5])), 2)
 
 
 ROWS, LABELS = torch.ones(4, 6, 3), torch.tensor([2, 0, 1, 0])

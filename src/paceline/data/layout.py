@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from paceline.data.batch import count, cut, from_tensorflow, lists_examples
 from paceline.data.nesting import children, leaves, rows
+from paceline.data.ties import find_tie
 from paceline.errors import DataError, PacelineWarning
 
 _WAYS = (
@@ -33,13 +34,17 @@ class Cutter:
     def __init__(self, otherwise: str) -> None:
         self._otherwise = otherwise
         self.whole: dict[str, str] = {}
-        """The obstacle of each form that stays whole."""
+        """The obstacle of each form that stays whole, and what `find_tie` has said of the others."""
 
     def obstacle(self, batch: Any, size: int) -> str | None:
         """As `find_obstacle`, given the batches before this one."""
+        form = _form(batch)
         if found := find_obstacle(batch, size):
-            return self.whole.setdefault(_form(batch), found)
-        return self.whole.get(_form(batch)) if self.whole else None
+            return self.whole.setdefault(form, found)
+        of_values = f"values of {form}"
+        if size > 1 and form not in self.whole:
+            self.whole[of_values] = find_tie(_fields(batch, size), size, self.whole.get(of_values))
+        return self.whole.get(form) or self.whole.get(of_values) or None
 
     def may_cut(self, batch: Any, size: int) -> bool:
         """Warns if not."""
@@ -66,6 +71,10 @@ def find_obstacle(batch: Any, size: int) -> str | None:
         if (length := rows(leaf)) is not None:
             (own if length == size else others).append(leaf)
     if not own:
+        lengths = set(map(rows, others))
+        for index in map(_numbers, filter(_is_whole_numbers, others)):
+            if index.ndim == 1 and len(index) == size + 1 and index[-1] in lengths and _are_offsets(index, index[-1]):
+                return f"{size} sequences packed into {index[-1]} rows, with their offsets"
         return f"nothing with a row for each of its {size} examples"
     for leaf in others:
         if not _is_shared(leaf, own, size):

@@ -123,7 +123,7 @@ class ReadySource(Source):
             self._reader.is_loaded_from = True
         kept = self._batches[self._loaded]
         batch, size = kept.batch, kept.size
-        if kept.obstacle and filled_parts(size, parts) > 1:
+        if kept.obstacle and min(size, parts) > 1:
             self._cutter.warn(kept.obstacle)
             parts, carried = 1, None
         start, stop = rows_of(size, part, parts, carried)

@@ -24,6 +24,8 @@ class Sighting:
     refuses: bool
     is_time_first: bool = False
     may_be_time_first: bool = False
+    cell: str = ""
+    """The kind of a cell that has carried a state along the first axis, by the look of it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model that the script makes meanwhile must not go on watching."""
@@ -31,7 +33,13 @@ class Sighting:
 
     def __call__(self, layer: Any, arguments: tuple[Any, ...]) -> None:
         given = arguments[0] if arguments else None
-        if torch.compiler.is_compiling() or not isinstance(given, Tensor) or given.is_nested or given.ndim != 3:
+        if torch.compiler.is_compiling() or not isinstance(given, Tensor) or given.is_nested:
+            return
+        if isinstance(layer, nn.RNNCellBase):
+            if given.ndim == 2 and self.axes[:1] != given.shape[:1] == self.axes[1:]:
+                self.cell = type(layer).__name__
+            return
+        if given.ndim != 3:
             return
         time, examples = (1, 0) if layer.batch_first else (0, 1)
         if (given.shape[time], given.shape[examples]) != self.axes:
@@ -51,7 +59,8 @@ class TimeAxis:
     """Watches the recurrent and attention layers of `model`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._layers = [layer for layer in model.modules() if isinstance(layer, nn.RNNBase | nn.MultiheadAttention)]
+        kinds = nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
+        self._layers = [layer for layer in model.modules() if isinstance(layer, kinds)]
         self._watched = 0
 
     @property
@@ -65,7 +74,15 @@ class TimeAxis:
         self._watched += 1
         with self.watching(some, refuses=True) as seen:
             yield
-        if seen.may_be_time_first and self._watched == 1:
+        if seen.cell:  # It may also be run on one example at a time, so this is no refusal.
+            self._watched = _WATCHED_BATCHES
+            warnings.warn(
+                f"The batch was cut along its first axis, which the model may take for time: its {seen.cell} gets a "
+                f"row for each place of the second. If it does, its sequences are cut in pieces. {_REMEDY}",
+                PacelineWarning,
+                stacklevel=2,
+            )
+        elif seen.may_be_time_first and self._watched == 1:
             warnings.warn(
                 "The batch was cut along its first axis, which the model may take for time: both axes have length "
                 f"{seen.axes[0]}. If it does, its sequences are cut in pieces. {_REMEDY}",
