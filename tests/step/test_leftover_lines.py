@@ -203,10 +203,33 @@ def test_copies_of_the_model_start_from_a_warm_start_and_a_teacher_does_not(tmp_
         "head": copy.deepcopy(model[2]),
         "shadow": Shadow(model),
         "teacher": teacher,
+        "two": nn.ModuleList([copy.deepcopy(model), copy.deepcopy(model)]),
+        "with a head": nn.Sequential(copy.deepcopy(model), copy.deepcopy(teacher[2])),
     }
     paceline.Session(model, optimizer, state=state, warm_start=tmp_path / "first.pt").close()
-    for follower in (model, state["whole"], state["averaged"].module):
+    for follower in (model, state["whole"], state["averaged"].module, *state["two"], state["with a head"][0]):
         assert_close(follower.state_dict(), loaded)
     assert_close(state["head"].weight, loaded["2.weight"])
     assert_close(state["shadow"].weights, [value.float() for value in loaded.values()])
     assert_close(teacher.state_dict(), taught)
+    assert_close(state["with a head"][1].weight, taught["2.weight"])
+
+
+def test_a_copy_of_only_the_floats_starts_from_a_warm_start(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 2))
+    loaded = {name: value + 1 for name, value in model.state_dict().items()}
+    torch.save(loaded, tmp_path / "first.pt")
+    ema = paceline.State(shadow={name: t.clone() for name, t in model.state_dict().items() if t.is_floating_point()})
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    paceline.Session(model, optimizer, state={"ema": ema}, warm_start=tmp_path / "first.pt").close()
+    assert_close(ema.shadow, {name: value for name, value in loaded.items() if value.is_floating_point()})
+
+
+@pytest.mark.parametrize("ignored", [0, 1])
+def test_a_mean_over_labels_that_the_loop_masks_is_named(ignored, recwarn):
+    model = nn.Linear(2, 3)
+    with paceline.Session(model, optim.SGD(model.parameters(), 0.1), slices=2) as session:
+        for inputs, labels in session.batches((torch.ones(4, 3, 2), torch.arange(12).view(4, 3)), 4, shuffle=False):
+            masked = (labels % 3).masked_fill(labels < ignored, -100)
+            session.update(0.5 * nn.functional.cross_entropy(model(inputs).flatten(0, 1), masked.flatten()))
+    assert any("a mean over 5 labels of 2 examples" in str(each.message) for each in recwarn) == bool(ignored)

@@ -47,7 +47,7 @@ class Trainer:
         """As `step`, for a script that has run the forward pass itself."""
         transaction = self._transaction
         size = transaction.part.size if transaction.part else 0
-        self.labels.on_update(has_weight=weight is not None)
+        self.labels.on_update(weight is not None, loss, size)
         if left_out := transaction.begin(size, optimizers, can_redo=False):
             return left_out
         transaction.add(self._executor.backward, loss, (size or 1) if weight is None else weight)
