@@ -103,6 +103,7 @@ EVERYTHING = [
     "generator:allreduce",
     "stateful:allreduce",
     "constraint:sync",
+    "resets_its_optimizer:sync",
     "optimizer_with_hidden_settings:sync",
     "optimizer_that_servers_lack:sync",
 ]
@@ -163,6 +164,9 @@ def check(folder, workers):
         assert (folder / "killed").exists() and "ours" in first
     elif name == "different_weights":
         assert all("other weights on worker" in outcome["error"] for outcome in outcomes[1:])
+    elif name == "resets_its_optimizer":
+        plain, (text,) = first["warnings"]
+        assert not plain and "has set the optimizer's variable" in text
     elif name == "noise":
         assert len({tuple(outcome["mask"]) for outcome in outcomes}) == workers
     elif name == "fit_in_a_loop":

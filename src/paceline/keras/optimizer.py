@@ -85,6 +85,10 @@ class KerasOptimizer(optim.Optimizer):
         """Whether the rate comes from the user's code, which is never sent to servers."""
         return not self._has_settable_rate and not self.defaults["spec"]["schedule"]
 
+    def state_variables(self) -> list[Variable]:
+        """Those of the Keras optimizer's variables that only its updates are expected to set."""
+        return self._slots.variables()
+
     def take_state(self) -> None:
         """Brings the Keras optimizer up to date with `state` and the groups."""
         if self._is_exported:

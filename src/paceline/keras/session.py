@@ -31,6 +31,7 @@ from paceline.keras.mirror import Mirror, same
 from paceline.keras.noise import KerasGenerators
 from paceline.keras.optimizer import KerasOptimizer
 from paceline.keras.saved_names import saved_names
+from paceline.keras.slot_edits import warning_of_assignments
 from paceline.keras.steps import Predict, SliceGradients, Steps, overrides, predictor
 from paceline.keras.tally import added
 from paceline.protocol.exceptions import Unavailable
@@ -336,6 +337,9 @@ class KerasSession:
         guards.check_tables(self.keras_model, self.inner)
         if self.compiled:
             self._undo.enter_context(guards.refusing_plain_training(self.keras_model))
+        if self._optimizes_on_servers and self._protocol.mode.servers:
+            slots = [variable for optimizer in self._wrapped for variable in optimizer.state_variables()]
+            self._undo.enter_context(warning_of_assignments(slots, lambda: self._is_outside))
         if index := self.inner.cluster.index:  # For the script's own calls of the model, as it seeds all alike.
             self._generators.seed(derive_seed("worker", self._generators.first_seed(), index))
         self.leave()

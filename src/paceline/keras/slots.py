@@ -34,6 +34,11 @@ class Slots:
         """Tensors that cannot be told to belong to one weight. They are saved with the first."""
         self._of_weights[0] |= self.unowned
 
+    def variables(self) -> list[Variable]:
+        """The slots and the counters, without the moving averages, which callbacks swap in and out."""
+        named = (pair for slots in (*self._of_weights, self._counters) for pair in slots.items())
+        return [variable for name, variable in named if "moving_average" not in name]
+
     def export(self) -> list[dict[str, Any]]:
         """For each weight, a copy of its slots and of the counters, with the optimizer's name."""
         counters = {name: self._backend.read(variable).item() for name, variable in self._counters.items()}

@@ -365,6 +365,19 @@ def optimizer_that_servers_lack(case):
     return refused(case, lambda job: job.fit(X, Y, **QUIET), classifier(Forgetful()))
 
 
+def resets_its_optimizer(case):
+    """Gives the warnings of a plain fit, and of one whose callback sets the slots."""
+    model, texts = classifier(optimizers.Adam()), []
+    reset = callbacks.LambdaCallback(on_epoch_begin=lambda *_: [v.assign(v * 0) for v in model.optimizer.variables[2:]])
+    with case.job(model) as job:
+        for given in ([], [reset]):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", paceline.PacelineWarning)
+                job.fit(X, Y, callbacks=given, **QUIET)
+            texts.append([str(each.message) for each in caught if each.category is paceline.PacelineWarning])
+    return {"warnings": texts}
+
+
 def stateful(case):
     model = keras.Sequential([keras.Input((2, 1), batch_size=4), layers.SimpleRNN(1, stateful=True)])
     model.compile("sgd", "mse")
