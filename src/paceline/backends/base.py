@@ -73,6 +73,14 @@ class ModelState:
         """Puts a peer's or a checkpoint's state into the replica."""
         self.replica.load(state)
 
+    def load_final(self, state: SharedState, is_saved: bool) -> None:
+        """As `load`, with the state that the session ends with. If it `is_saved`, a checkpoint has it."""
+        self.load(state)
+
+    def with_edits(self, state: SharedState) -> SharedState:
+        """An earlier snapshot of this step, with what the script has done to the buffers since."""
+        return state
+
     def expect_snapshot(self) -> None:
         """A snapshot with the optimizers' state will be wanted in a few seconds."""
         self.replica.expect_export()

@@ -43,7 +43,7 @@ from paceline.worker.checkpoint_writer import CheckpointWriter
 from paceline.worker.checkpointer import Checkpointer
 from paceline.worker.driver import Host, run
 from paceline.worker.generators import ScriptGenerators
-from paceline.worker.replayed_weights import ReplayedWeights
+from paceline.worker.replayed_weights import ReplayedBuffers, ReplayedWeights
 from paceline.worker.schedulers import Schedulers
 from paceline.worker.shutdown import Shutdown
 from paceline.worker.state_store import StateStore
@@ -77,6 +77,8 @@ class Runtime:
             lambda: self.model_state.editable() if follows_edits else nullcontext(False),
             is_whole=follows_edits and not (mode.servers or mode.is_local or mode.is_sharded),
         )
+        if follows_edits and mode.servers and not mode.is_local:
+            weights = ReplayedBuffers(prepared.replica)
         generators = ScriptGenerators(prepared.device, framework.generators, prepared.cluster.num_workers == 1)
         self._schedulers = Schedulers(listed(options.scheduler), prepared.replica)
         self._script = UserState(

@@ -111,7 +111,9 @@ class Executor:
         if gradient:
             mean = gradient.buffers = gradient.buffers or BufferMean()
             if weight := gradient.weight - gradient.weight_of_slices:
-                mean.add(self.replica.buffers.values(), weight)
+                values = self.replica.buffers.values()
+                self.replica.buffers.compare_slices(mean.values, values)
+                mean.add(values, weight)
             gradient.weight_of_slices = gradient.weight
         self.replica.buffers.restore()
 

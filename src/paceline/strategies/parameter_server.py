@@ -31,7 +31,8 @@ class SyncReplicas(Exchanging):
         return Mode(servers=True, quorum=self.replicas_to_aggregate, max_staleness=0)
 
     def backend(self, context: Context) -> Backend:
-        return ServerBackend(context, self.compression, by_row=self.sparse_average == "row")
+        by_row, has_slices = self.sparse_average == "row", self.replicas_to_aggregate is None
+        return ServerBackend(context, self.compression, by_row, has_slices=has_slices)
 
 
 @dataclass(frozen=True)

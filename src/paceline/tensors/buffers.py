@@ -1,6 +1,7 @@
 """Tracks which buffers a step has changed, so that the change can be shared or undone."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
@@ -8,8 +9,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from paceline.errors import UsageError
+from paceline.errors import PacelineWarning, UsageError
+from paceline.tensors import tree
 from paceline.tensors.inventory import Inventory, cannot_follow
+from paceline.tensors.rules import BufferTerm
 
 
 class Buffers:
@@ -28,6 +31,13 @@ class Buffers:
         for index in inventory.buffers:
             buffer = inventory.tensor(index)
             self._groups.setdefault((buffer.dtype, buffer.device), []).append(index)
+        self.integers = {
+            index - self._first
+            for (dtype, _), indices in self._groups.items()
+            for index in indices
+            if not (dtype.is_floating_point or dtype.is_complex) and inventory.entries[index].kind != "counter"
+        }
+        """Those that take the first slice's value and have not been warned of, counted from the first buffer."""
         self._before: list[Tensor] = []
         """The values that all workers have in common."""
         self._start: list[Tensor] = []
@@ -75,6 +85,29 @@ class Buffers:
                     value = now[start:stop] - before[start:stop] if entry.kind == "counter" else now[start:stop]
                     changes[index] = value.view(entry.shape)
         return changes
+
+    def compare_slices(self, ours: list[Tensor], theirs: list[Tensor]) -> None:
+        """Takes what `values` gave after two slices, and warns of an integer buffer in which they differ."""
+        if not self.integers or all(a.is_floating_point() or a.equal(b) for a, b in zip(ours, theirs, strict=False)):
+            return
+        others = self._views(theirs)
+        for index, value in self._views(ours).items():
+            self.compare_terms(index, [(value, 1.0), (others[index], 1.0)])
+
+    def compare_terms(self, index: int, terms: list[BufferTerm]) -> None:
+        """As `compare_slices`, for the workers' values of one buffer."""
+        if index - self._first not in self.integers or len(terms) < 2:
+            return
+        first, *rest = (value for value, _ in terms)
+        if not all(tree.same(first, value) for value in rest):
+            self.integers.remove(index - self._first)
+            warnings.warn(
+                f"The slices of a batch have left different values in the buffer {self._inventory.entries[index].name}"
+                ". It holds no floats, so it takes the first slice's value, and what the others did is lost. "
+                "Keep it in floats, which are averaged over the slices, or use a metric to count over the batch.",
+                PacelineWarning,
+                stacklevel=2,
+            )
 
     def remembered(self) -> dict[int, Tensor]:
         """Views of the values that `remember` copied, by index."""

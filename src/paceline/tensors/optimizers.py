@@ -4,17 +4,18 @@ import importlib
 import inspect
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from msgspec import Struct
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from paceline.errors import PacelineWarning, UsageError
 from paceline.tensors import tree
 from paceline.tensors.modes import own_generator
-from paceline.tensors.own_state import OwnState, inner_optimizers, options_of
+from paceline.tensors.own_state import OwnState, data_attributes, inner_optimizers, options_of
 
 _ELEMENTWISE = {
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop,
@@ -115,6 +116,32 @@ def check_runs_on_servers(optimizer: optim.Optimizer, servers: int) -> None:
         )
 
 
+def missed_by_a_copy(optimizer: optim.Optimizer) -> Iterator[str]:
+    """In words, what it may go by that one built from its recipe lacks. It has passed `check_runs_on_servers`."""
+    fresh, learned = _trial(optimizer, [1.0], steps=0)[0], _trial(optimizer, [1.0])[1].save().get("attributes", {})
+    functions = {name: value for name, value in vars(optimizer).items() if inspect.isfunction(value) and name != "step"}
+    for name, value in (data_attributes(optimizer) | functions).items():
+        built = getattr(fresh, name, None)
+        if name in functions and value.__code__ is getattr(built, "__code__", None):
+            continue
+        if name not in learned and not tree.same(value, built):
+            yield f"its setting `{name}`"
+
+    asked: set[str] = set()
+
+    class AskedParameter(nn.Parameter):
+        """Notes the attributes that the optimizer looks for."""
+
+        def __getattr__(self, name: str) -> Any:
+            asked.add(name)
+            raise AttributeError(name)
+
+    with suppress(Exception):
+        _trial(optimizer, [1.0], wrap=lambda tensor: AskedParameter(tensor, requires_grad=False))
+    tags = {name for group in optimizer.param_groups for parameter in group["params"] for name in vars(parameter)}
+    yield from (f"the attribute `{name}` of its parameters" for name in sorted(tags & asked))
+
+
 def check_runs_in_parts(optimizer: optim.Optimizer, has_replicas: bool) -> None:
     """Raises if the optimizer cannot run on the workers of a cut model, each of which has some of the gradients."""
     name, remedy = type(optimizer).__name__, "Use AllReduce, under which each worker has the whole model."
@@ -140,12 +167,16 @@ def _moved(optimizer: optim.Optimizer, scales: list[float], seed: int) -> list[l
 
 
 def _trial(
-    optimizer: optim.Optimizer, scales: list[float], steps: int = 1, seed: int = 0
+    optimizer: optim.Optimizer,
+    scales: list[float],
+    steps: int = 1,
+    seed: int = 0,
+    wrap: Callable[[Tensor], Tensor] = lambda tensor: tensor,
 ) -> tuple[optim.Optimizer, OwnState, dict[str, Any]]:
     """A copy whose groups have a parameter for each of the gradients' `scales`, and its settings before its steps."""
     groups = [
         options_of(group)
-        | {"params": [torch.ones([2] * p.dim(), dtype=p.dtype) for p in group["params"][:1] for _ in scales]}
+        | {"params": [wrap(torch.ones([2] * p.dim(), dtype=p.dtype)) for p in group["params"][:1] for _ in scales]}
         for group in optimizer.param_groups
     ]
     trial = build(type(optimizer), recipe_of(optimizer), groups)

@@ -1,7 +1,7 @@
 """A worker's own model and optimizers, as backends see them: numbered tensors, gradients and hyper-parameters."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -128,6 +128,10 @@ class Replica:
             if was_deferred or self._deferred or self._lacking:
                 raise MismatchError(_NOT_CHANGED_AGAIN.format(f", such as {self._lacking[0]}" if self._lacking else ""))
 
+    def on_release(self, undo: Callable[[], None]) -> None:
+        """Has `release` undo something that was done to the user's objects."""
+        self._guards.callback(undo)
+
     def release(self) -> None:
         """Undoes `guard`, disconnects the tables from the servers, and frees what `expect_export` allocated."""
         self._spare.drop()
@@ -247,6 +251,7 @@ class Replica:
         """Undoes this worker's changes to its buffers, and then applies the merged changes of all workers."""
         self.buffers.revert()
         for index, terms in changes.items():
+            self.buffers.compare_terms(index, terms)
             is_counter = self.inventory.entries[index].kind == "counter"
             rules.merge_buffer(self.inventory.tensor(index).data, terms, is_counter)
 

@@ -4,7 +4,7 @@ Such code prunes or decays weights when an epoch opens, or switches a schedule-f
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -58,7 +58,7 @@ class ReplayedWeights:
         self.forget()
         self._edits = edits if self._is_whole else None
 
-    def hold(self) -> None:
+    def hold(self, is_hand_fed: bool) -> None:
         """The replica has that state, and a replay is about to begin."""
         with self._editable() as is_editable:
             if is_editable:
@@ -101,3 +101,49 @@ class ReplayedWeights:
     def _named(self, indices: list[int] | range) -> dict[str, Tensor]:
         inventory = self._replica.inventory
         return {inventory.entries[index].name: inventory.tensor(index).detach() for index in indices}
+
+
+class ReplayedBuffers(ReplayedWeights):
+    """For a model on servers, of which a script can edit only the buffers.
+
+    The servers have the loaded state, so the replay is undone by going back to what was pulled.
+    """
+
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica, lambda: nullcontext(False), is_whole=True)
+        self._pulled: dict[str, Tensor] = {}
+        """What the servers had at the resume point."""
+
+    def settle(self) -> None:
+        self._settled = tree.detach(self._named(self._replica.inventory.buffers))
+        self._pulled = self._last_pulled()
+
+    def edits(self, is_final: bool) -> Edits | None:
+        edits = super().edits(is_final)
+        if edits is None or self._loaded is not None:
+            return edits
+        pulled = self._last_pulled()  # Other workers' updates are no edits.
+        differ = {name: t for name, t in edits["weights"].items() if tree.same(pulled[name], self._pulled[name])}
+        return edits | {"weights": differ} if differ else None
+
+    def hold(self, is_hand_fed: bool) -> None:
+        """Nothing is undone before a hand-fed step, whose pass may have written the buffers by then."""
+        self._loaded, self._edits = (None, None) if is_hand_fed else (SharedState({}, []), self._edits)
+
+    def undo(self) -> None:
+        if self._loaded is not None:
+            self._replica.buffers.revert()
+
+    def resume(self) -> None:
+        self.undo()
+        edits = self._edits or {"weights": {}}
+        self._loaded = self._edits = None
+        for name, buffer in self._named(self._replica.inventory.buffers).items():
+            if name in edits["weights"]:
+                if edits["is_final"]:
+                    self._final[name] = buffer.clone()
+                buffer.data.copy_(edits["weights"][name])
+
+    def _last_pulled(self) -> dict[str, Tensor]:
+        entries = self._replica.inventory.entries
+        return {entries[index].name: value for index, value in self._replica.buffers.remembered().items()}

@@ -160,7 +160,7 @@ class StateStore:
             raise Unavailable from None
         finally:
             if (mode.servers or mode.is_local) and not (mode.servers and self._replica.inventory.tables):
-                self._model.load(state.shared)
+                self._model.load_final(state.shared, is_saved=bool(self._writer))
         if not where:
             raise Unavailable
         self._model.finalize(state.shared)
@@ -177,7 +177,7 @@ class StateStore:
         if state is None or not (state.shared.weights or model.is_final or not inventory.entries):
             raise JobError("The coordinator has lost this session's final weights. Give the Session a `directory`.")
         if not model.is_final:
-            model.load(state.shared)
+            model.load_final(state.shared, is_saved=bool(self._writer))
         if with_script:
             self._script.load(state.script | {"mark": None} if is_closing else state.script, generators=False)
         for table in inventory.tables:

@@ -170,7 +170,7 @@ class UserState:
     def hold_weights(self) -> None:
         """After `load`, once the model has been loaded too."""
         if self._due:
-            self._weights.hold()
+            self._weights.hold(is_hand_fed=self._due.phase == Phase.HAND_FED)
 
     def undo_replayed_edits(self) -> None:
         """Before the weights are saved or sent, in case the replay has yet to reach its resume point."""

@@ -111,6 +111,9 @@ class Replicated:
         weights = self.weights
         return lambda: weights
 
+    def with_edits(self, state):
+        return state
+
     def finalize(self):
         yield
 

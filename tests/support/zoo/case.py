@@ -46,11 +46,15 @@ class Case:
     loss: Callable = mean_over_examples
     """It may call `backward` itself, for a part of the loss."""
     opening: Callable = lambda model, optimizer, epoch: None
+    ending: Callable = lambda model: None
+    """After each epoch that no stop has cut short."""
     plain_model: Callable | None = None
     is_joined: bool = False
     """The result is that of whole batches."""
     refused: str | None = None
     refused_by_servers: str | None = None
+    warning: str | None = None
+    """It is given on every layout, beside the right result."""
     warning_of_servers: str | None = None
     """It says why the result is another."""
     tolerance: float = 1e-9
@@ -82,6 +86,8 @@ class Case:
                         optimizer.zero_grad()
                         reach("body")
                         s.update(self.loss(model, some))
+                    if not s.should_stop:
+                        self.ending(model)
         except (paceline.UsageError, paceline.MismatchError) as error:
             return str(error)
         return state_of(model)
@@ -107,6 +113,7 @@ class Case:
                 steps += 1
                 torch.manual_seed(hashed("optimizer", 0, steps))
                 optimizer.step()
+            self.ending(model)
         return state_of(model)
 
     def _slices_in_turn(self, model, slices, epoch, start):

@@ -142,6 +142,10 @@ def cool(model, optimizer, epoch):
     next(layer for layer in model if isinstance(layer, Tempered)).temperature.fill_(1.5**epoch)
 
 
+def heat(model, *_):
+    model[1].temperature.add_(0.25)
+
+
 def reset_statistics(model, optimizer, epoch):
     model[1][1].reset_running_stats()
 
@@ -211,6 +215,7 @@ HABITS = {
     "unsaved_buffer": after_linear(RandomFeatures),
     "own_state_dict": after_linear(Renamed),
     "temperature_set": after_linear(Tempered, opening=cool),
+    "temperature_raised_around_each_epoch": after_linear(Tempered, opening=heat, ending=heat),
     "statistics_reset": after_linear(normalized, opening=reset_statistics),
     "pruned_later": replace(head, opening=prune_later, refused_by_servers=CHANGED),
     "normalized_later": replace(head, opening=normalize_later, refused_by_servers=CHANGED),

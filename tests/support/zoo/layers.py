@@ -1,5 +1,6 @@
 """The layers and utilities of `torch.nn` that keep state, draw random numbers, or hold their weights unusually."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -168,7 +169,7 @@ LAYERS = {
     "traced_symbolically": Case(lambda: torch.fx.symbolic_trace(normalized())),
     "scripted": Case(lambda: torch.jit.script(normalized())),
     "quantized_weights": quantized("x86", activation=nn.Identity),
-    "quantized_per_tensor": quantized("qnnpack"),
+    "quantized_per_tensor": replace(quantized("qnnpack"), warning="zero_point"),
 }  # fmt: skip
 for axes, shape in SHAPES.items():
     LAYERS |= {

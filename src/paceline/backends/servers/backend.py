@@ -15,17 +15,19 @@ from paceline.tensors.compression import Traffic
 
 
 class ServerBackend(Backend):
-    """Unless it `pulls_after`, a step brings back only the buffers."""
+    """Unless it `pulls_after`, a step brings back only the buffers. With `has_slices`, all workers share each step."""
 
     state: ServerState
 
     def __init__(
-        self, context: Context, compression: str | None, by_row: bool = False, pulls_after: bool = True
-    ) -> None:
+        self, context: Context, compression: str | None, by_row: bool = False, pulls_after: bool = True,
+        has_slices: bool = False,
+    ) -> None:  # fmt: skip
         traffic = Traffic()
         super().__init__(context, ServerState(context, compression, by_row, traffic))
         self.traffic = traffic
         self._pulls_after = pulls_after
+        self._has_slices = has_slices
         self._offered: Ready | None = None
         self._tensors: dict[int, Tensor] = {}
 
@@ -36,6 +38,8 @@ class ServerBackend(Backend):
         writes = self.replica.writes.pending
         with self.state.connected(may_reconnect=is_new) as client:
             if is_new:
+                for edits in self.state.optimizer_edits:
+                    edits.on_step()
                 gradients = self.replica.gradients(ready.optimizers) if ready.weight else {}
                 squares, buffers = rules.squared_norm(gradients.values()), self.replica.buffers.changed()
                 self._tensors = gradients | buffers if ready.weight and math.isfinite(squares) else {}
@@ -57,9 +61,13 @@ class ServerBackend(Backend):
         else:
             replica.writes.settle()
         edits = replica.buffers.keeping_edits() if decision.reason else nullcontext()
+        is_merged = self._has_slices and ready.weight and not decision.reason
+        own = replica.buffers.values() if is_merged and replica.buffers.integers else []
         with self.state.connected(may_reconnect=False) as client, edits:
             self._forget(applied=decision.reason is None)
             squares = self.state.pull_with(client, ready.optimizers, skipped)
+        if own:
+            replica.buffers.compare_slices(own, replica.buffers.values())
         if decision.norm is None and not decision.reason:
             return structs.replace(decision, norm=math.sqrt(squares))
         return decision

@@ -3,10 +3,14 @@
 import math
 import warnings
 from collections.abc import Container
+from typing import Any
+
+from torch import Tensor
 
 from paceline.errors import PacelineWarning
-from paceline.tensors import rules
+from paceline.tensors import rules, tree
 from paceline.tensors.inventory import Inventory
+from paceline.tensors.replica import Replica
 
 
 class EditDetector:
@@ -52,3 +56,25 @@ class EditDetector:
 
     def _measure(self) -> list[float]:
         return [rules.squared_norm([parameter.detach()]) for parameter in self._inventory.parameters]
+
+
+def edits_to_keep(replica: Replica, final: dict[str, Any], is_saved: bool) -> dict[str, Tensor]:
+    """The parameters that the script has set after the last update, which the replica had pulled.
+
+    They stay in the closed model. A checkpoint has the `final` ones, since training may go on from it.
+    """
+    entries = replica.inventory.entries
+    edited = {
+        index: parameter.detach()
+        for index, parameter in enumerate(replica.inventory.parameters)
+        if entries[index].name in final and not tree.same(parameter.detach(), final[entries[index].name])
+    }
+    by_script = [index for index in edited if index not in replica.writes.written]
+    if by_script and is_saved:
+        warnings.warn(
+            f"The script changed {entries[by_script[0]].name} after the last step. The closed model keeps the change, "
+            "but the checkpoint has the servers' weights, without it. Save the model yourself, or use AllReduce.",
+            PacelineWarning,
+            stacklevel=2,
+        )
+    return {entries[index].name: value for index, value in edited.items()} if by_script else {}

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 from torch import Tensor
 
 from paceline.backends.base import Context, ModelState
-from paceline.backends.servers.edits import EditDetector
+from paceline.backends.servers.edits import EditDetector, edits_to_keep
+from paceline.backends.servers.optimizer_edits import OptimizerEdits
 from paceline.protocol.exceptions import Unavailable
 from paceline.protocol.view import ShardMap
 from paceline.server.client import ShardClient, ShardLost
@@ -36,6 +38,13 @@ class ServerState(ModelState):
         self.client: ShardClient | None = None
         self._basis = [0] * len(replica.optimizers)
         self._edits = EditDetector(replica.inventory)
+        self.optimizer_edits = [
+            OptimizerEdits(optimizer, replica.on_release)
+            for optimizer in replica.optimizers
+            if not hasattr(optimizer, "check_runs_on_servers")  # Then its framework watches it.
+        ]
+        self._pulled_history: int | None = None
+        """With `_basis`, it says which weights the replica has. None unless they came by a pull."""
         self._has_missed_rows = False
 
     def editable(self) -> AbstractContextManager[bool]:
@@ -49,6 +58,8 @@ class ServerState(ModelState):
         self.replica.follow()
         if self.replica.inventory.refusal:  # The next step raises. Until then the servers' state can still be saved.
             return
+        for edits in self.optimizer_edits:
+            edits.check()
         with self.connected() as client, self.replica.writes.overlooking(), self.replica.buffers.keeping_edits():
             self.forget_overwritten(client, self.replica.buffers.changed())
             self.pull_with(client, range(len(self._basis)), set())
@@ -56,12 +67,31 @@ class ServerState(ModelState):
     def load(self, state: SharedState) -> None:
         super().load(state)
         self._edits.forget()
+        self._pulled_history = None
+        for edits in self.optimizer_edits if state.optimizers else ():
+            edits.remember()
+
+    def load_final(self, state: SharedState, is_saved: bool) -> None:
+        replica, view = self.replica, self._job.view
+        kept: dict[str, Tensor] = {}
+        if replica.optimizers and not replica.inventory.refusal:
+            if (self._pulled_history, self._basis) == (view.history, list(view.updates)):
+                kept = edits_to_keep(replica, state.weights, is_saved)
+            else:  # Others may have trained further, so an edit only gets the warning.
+                self._edits.find(replica.writes.written)
+        self.load(replace(state, weights=state.weights | kept))
+
+    def with_edits(self, state: SharedState) -> SharedState:
+        self.replica.follow(force=True)
+        return replace(state, weights=state.weights | self.replica.edits())
 
     def begin_inference(self, snapshot: SharedState | None) -> None:
         edited_late = self.replica.writes.edited_late()
         with self.replica.buffers.keeping_edits(always=True):
             super().begin_inference(snapshot)
         self.replica.writes.forget_common(edited_late)
+        if snapshot is not None:
+            self._edits.remember()
 
     def expect_snapshot(self) -> None:
         """The servers hear of it through their log."""
@@ -124,6 +154,7 @@ class ServerState(ModelState):
         squares = client.pull(view.index, skipped.__contains__ if skipped else None)
         for number in numbers:  # The servers may be further on than the view, so staleness is never counted too low.
             self._basis[number] = view.updates[number]
+        self._pulled_history = view.history
         self.replica.buffers.remember()
         self._edits.remember()
         return squares

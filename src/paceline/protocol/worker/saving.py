@@ -124,5 +124,6 @@ class Saving:
             raise Unavailable
         progress = self._journal.update(taken.delta, self._membership.view.history)
         if kept and kept.step == progress.step:
-            return lambda: kept.shared, progress
+            shared = ports.model.with_edits(kept.shared)
+            return lambda: shared, progress
         return (yield from do(ports.model.snapshot, with_optimizers)), progress
