@@ -4,7 +4,7 @@ import pytest
 from msgspec import structs
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import commits, epoch_loops, further_updates, leases
+from paceline.protocol.coordinator import commits, epoch_loops, further_updates, leases, rounds
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.worker.commits import Commits
 from paceline.protocol.worker.epochs import EpochLoops
@@ -80,7 +80,7 @@ def without_checking_the_generation(monkeypatch):
 
 
 def forgetting_a_failed_round(monkeypatch):
-    monkeypatch.setattr(commits, "abort_round", lambda run: None)
+    monkeypatch.setattr(rounds, "abort", lambda run, servers: None)
 
 
 def a_worker_that_goes_on_after_a_retry_without_asking(monkeypatch):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from msgspec import structs
 
@@ -10,9 +10,9 @@ from paceline.backends.base import Backend, Context, ModelState
 from paceline.collective.group import Collective, CollectiveFailed
 from paceline.collective.reducer import DENSE, GATHERED, Reducer, Tensors, Total
 from paceline.data.randomness import derive_seed
-from paceline.errors import MismatchError
-from paceline.protocol.step import FAILED, Decision, Group, Ready, Reduce, Vote
-from paceline.tensors import rules
+from paceline.errors import JobError, MismatchError
+from paceline.protocol.step import FAILED, Decision, Group, Ready, Reduce, Summed, Vote
+from paceline.tensors import rules, tree
 from paceline.tensors.compression import Compressor
 from paceline.tensors.groups import decode_rates
 from paceline.tensors.modes import own_generator
@@ -22,6 +22,8 @@ _log = logging.getLogger("paceline")
 
 class AllReduceBackend(Backend):
     """Sums into scratch memory, so that the worker's own gradients stay whole if the sum has to be made again."""
+
+    hides_gradient = ""
 
     def __init__(self, context: Context, compression: str | None = None) -> None:
         super().__init__(context, ModelState(context))
@@ -43,6 +45,8 @@ class AllReduceBackend(Backend):
         self._total: Total | None = None
         self._optimizers: tuple[int, ...] = ()
         self._sat_out = False
+        self._shown: ExitStack | None = None
+        """While the script has the sum. Noise that it adds is then the same on every worker."""
 
     def overlap(self, optimizers: tuple[int, ...], weight: float) -> AbstractContextManager[None]:
         self._follow_parameters()
@@ -104,6 +108,15 @@ class AllReduceBackend(Backend):
         squares = self._total.squares if self._total else None
         return Vote(order.round, squares, self.traffic.sent, self.traffic.uncompressed, self._cause)
 
+    def show(self, summed: Summed) -> None:
+        assert self._total is not None
+        self.replica.set_gradients(self._total.gradients(self._gradients, summed.scale))
+        self._shown = ExitStack()
+        self._shown.enter_context(self._same_draws("script"))
+
+    def pass_on(self, round_: int) -> None:
+        self.context.job.put("state", self._key(round_), tree.dumps(self.replica.gradients(self._optimizers)))
+
     def apply(self, decision: Decision) -> Decision:
         if decision.reason is None and (total := self._total):
             if self._compressor:
@@ -113,8 +126,13 @@ class AllReduceBackend(Backend):
             if total.writes:
                 self.replica.apply_writes(total.writes)
             self.replica.writes.settle()
-            with self._same_draws() if self.replica.has_other_optimizers else nullcontext():
-                self.replica.apply(self._optimizers, self.transform(total.gradients(self._gradients, decision.scale)))
+            if self._shown:
+                gradients = self.replica.gradients(self._optimizers)
+            else:
+                gradients = total.gradients(self._gradients, decision.scale)
+                gradients = self._fetch_edited(decision.edited) if decision.edited else gradients
+            with self._same_draws("optimizer") if self.replica.has_other_optimizers else nullcontext():
+                self.replica.apply(self._optimizers, self.transform(gradients))
             if self._sat_out:  # They would look like gradients of the script's own.
                 self.replica.clear_gradients()
             if total.buffers:
@@ -128,7 +146,9 @@ class AllReduceBackend(Backend):
         return gradients
 
     def abort(self) -> None:
-        self._offered = self._total = None
+        if self._shown:
+            self._shown.close()
+        self._offered = self._total = self._shown = None
         self._gradients, self._buffers = {}, {}
         if self._compressor:
             self._compressor.settle(applied=False)
@@ -137,6 +157,15 @@ class AllReduceBackend(Backend):
         if self._reducer:
             self._reducer.close()
         self._reducer = self._last_order = None
+
+    def _fetch_edited(self, round_: int) -> Tensors:
+        if (data := self.context.job.get("state", self._key(round_))) is None:
+            raise JobError("This worker was out of reach for so long that it has missed an update. Start it again.")
+        parameters = self.replica.inventory.parameters
+        return {index: gradient.to(parameters[index].device) for index, gradient in tree.loads(data).items()}
+
+    def _key(self, round_: int) -> str:
+        return f"{self.context.session}/gradient {round_}"
 
     def _own_total(self) -> Total:
         return Total(rules.squared_norm(self._gradients.values()), self._gradients, writes=self.replica.writes.pending)
@@ -147,12 +176,12 @@ class AllReduceBackend(Backend):
             total.writes = reducer.gather_writes(self.replica.writes.pending, is_wanted)
         return total
 
-    def _same_draws(self) -> AbstractContextManager[None]:
+    def _same_draws(self, label: str) -> AbstractContextManager[None]:
         """An optimizer that adds noise must add the same on every worker."""
         view = self.context.job.view
         if self.context.cluster.coordinator is None and not view.slices:
             return nullcontext()
-        return own_generator(self.context.device, derive_seed("optimizer", view.torch_seed or 0, view.step))
+        return own_generator(self.context.device, derive_seed(label, view.torch_seed or 0, view.step))
 
     def _follow_parameters(self) -> None:
         inventory = self.replica.inventory

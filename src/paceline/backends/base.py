@@ -12,7 +12,7 @@ from msgspec import structs
 from paceline.cluster import Cluster
 from paceline.hybrid.calls import Collectives, ForwardAndLoss
 from paceline.hybrid.plan import HybridPlan
-from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Vote
+from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Summed, Vote
 from paceline.protocol.view import JobAccess
 from paceline.settings import Settings
 from paceline.tensors.compression import Traffic
@@ -134,6 +134,8 @@ class Backend(ABC):
 
     runner: "Runner | None" = None
     """Runs the model, if this worker cannot do that alone."""
+    hides_gradient = "this strategy"
+    """What keeps `show` from being called, as the user would name it; empty if nothing does."""
 
     def __init__(self, context: Context, state: ModelState) -> None:
         self.context = context
@@ -161,6 +163,14 @@ class Backend(ABC):
 
         It is called only if there are no servers and no speculative sum that counts, so on few steps of a steady job.
         """
+        raise NotImplementedError
+
+    def show(self, summed: Summed) -> None:
+        """Puts the sum into the parameters' `grad`, for the script to edit. `apply` then takes it from there."""
+        raise NotImplementedError
+
+    def pass_on(self, round_: int) -> None:
+        """Leaves the gradient as the script has edited it for the workers that sit this round out."""
         raise NotImplementedError
 
     @abstractmethod

@@ -78,6 +78,7 @@ class ShardedBackend(Backend):
 
     runner: Runner
     fixed_model: FixedModel
+    hides_gradient = "Hybrid"
 
     def __init__(self, context: Context) -> None:
         plan = context.plan

@@ -9,7 +9,7 @@ from torch import Tensor
 def gather_bytes(data: bytes, all_gather: Callable[[Tensor], list[Tensor]]) -> list[bytes]:
     """Every rank's bytes, in rank order. `all_gather` needs tensors of one size, so the sizes go first."""
     sizes = [int(size) for size in all_gather(torch.tensor([len(data)]))]
-    parts = all_gather(torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8))
+    parts = all_gather(torch.frombuffer(bytearray(data.ljust(max(*sizes, 1))), dtype=torch.uint8))
     return [part[:size].numpy().tobytes() for part, size in zip(parts, sizes, strict=True)]
 
 

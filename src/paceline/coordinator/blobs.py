@@ -11,7 +11,7 @@ from paceline.coordinator.files import seek_within
 from paceline.coordinator.rpcs import CHUNK, Chunk, Get, Put
 from paceline.protocol.view import BlobKind
 
-_CAPACITY: dict[BlobKind, int | None] = {"state": 2, "store": 8192, "output": 8192, "final": None}
+_CAPACITY: dict[BlobKind, int | None] = {"state": 2, "store": 8192, "output": 8192, "rows": 65536, "final": None}
 
 
 class BlobStore:

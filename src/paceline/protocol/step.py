@@ -1,6 +1,7 @@
 """The parts of a step that pass between the worker protocol and the layers above it.
 
 In order: an Assignment of data, the worker's Ready, under all-reduce a Reduce and a Vote, and the Decision.
+A script that steps its optimizer itself gets Summed before that, and answers with a Verdict.
 Backends and the transaction fill them in and read them. Only the worker protocol sends and receives them.
 """
 
@@ -11,7 +12,7 @@ from msgspec import Struct
 from paceline.protocol.ledger import Span
 from paceline.protocol.spec import ProgramPoint
 
-Reason = Literal["retry", "stale", "nonfinite"]
+Reason = Literal["retry", "stale", "nonfinite", "skipped"]
 """Why an update was not applied."""
 
 FAILED = -1.0
@@ -124,6 +125,10 @@ class Ready(Message):
     draws: int = 0
     """If it drew from NumPy's global generator or `random`: a hash of the state that it drew from."""
     samples: tuple[BatchSample, ...] = ()
+    awaits_script: bool = False
+    """The script decides whether to step, once it has seen the sum."""
+    gathered_from: int = 0
+    """How many workers' rows are behind it, if it depends on others' at all; -1 if some could not be read."""
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -166,6 +171,29 @@ class Vote(Message):
     """Why it failed, in the library's words."""
 
 
+class Summed(Message):
+    """The round's sum is complete and finite. Its fields are as in the Decision."""
+
+    round: int
+    norm: float | None
+    scale: float
+    passes_on: bool = False
+    """Before its Verdict, this worker is to leave the edited gradient for those who sit out."""
+
+
+class Verdict(Message):
+    """What the script has done with the sum."""
+
+    round: int
+    steps: bool
+    squares: float = 0.0
+    """Of the gradient as the script has left it, to compare with the other workers'."""
+    scale: float = 1.0
+    """A further factor, for a sum that the script could not edit."""
+    rates: bytes = b""
+    """If the script has changed them since Ready."""
+
+
 class Decision(Message):
     """Whether an update counts. Once the coordinator has said so, every survivor applies it."""
 
@@ -184,6 +212,8 @@ class Decision(Message):
     same_draws: bool = False
     weight: float = 0.0
     tally: list[float] = []
+    edited: int = 0
+    """For a worker that sat out: the round whose gradient it must fetch, since scripts have edited the sum."""
 
 
 class RunCollective(Message):

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from paceline.protocol.journal import JournalDelta
 
-BlobKind = Literal["state", "final", "store", "output"]
-"""State for a worker that joins, a session's final state, a process group's rendezvous, or a prediction's outputs."""
+BlobKind = Literal["state", "final", "store", "output", "rows"]
+"""A joining worker's state, a session's final one, a process group's rendezvous, predictions, or `gather`'s rows."""
 
 
 class ShardMap(Struct, frozen=True, array_like=True):

@@ -30,6 +30,11 @@ class Gate:
         """Whether a call from here would neither be refused nor get in the way of the script's next one."""
         return not self._is_busy and (self.caller or self._opener) is threading.current_thread()
 
+    @property
+    def is_inside(self) -> bool:
+        """Whether this thread is in a call already, as when that runs the model or the loss."""
+        return self._is_busy and self.caller is threading.current_thread()
+
     def forget_caller(self) -> None:
         """Opening the session does not count as a use of it."""
         self.caller = None

@@ -27,6 +27,8 @@ class _OmittedSeed(int):
 
 
 OMITTED_SEED = _OmittedSeed(0)
+OMITTED: Any = type("Omitted", (), {"__repr__": lambda _: "None"})()
+"""The None that a script has not written itself."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class SessionOptions:
     device: torch.device | str | None = None
     cluster: Cluster | None = None
     slices: int | None = None
+    states_clip_norm: bool = False
+    """The script has passed `clip_norm`, if only as None."""
 
     @property
     def has_seed(self) -> bool:

@@ -1,7 +1,8 @@
 """Builds the parts of one session on one worker, opens them, and closes them."""
 
 import logging
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -34,11 +35,14 @@ from paceline.step.epochs import EpochNumbers
 from paceline.step.executor import Executor
 from paceline.step.loader import Loader
 from paceline.step.local_transaction import LocalTransaction
+from paceline.step.own_loop import OwnLoop
 from paceline.step.padded_labels import takes_labels
 from paceline.step.seeding import Seeding
 from paceline.step.sharded_executor import ShardedExecutor
+from paceline.step.sharing import Sharing
 from paceline.step.trainer import Trainer
 from paceline.step.transaction import Transaction
+from paceline.tensors.step_calls import redirect_step
 from paceline.worker.checkpoint_writer import CheckpointWriter
 from paceline.worker.checkpointer import Checkpointer
 from paceline.worker.driver import Host, run
@@ -108,6 +112,9 @@ class Runtime:
         executor = partial(ShardedExecutor, self.backend.runner) if self.backend.runner else framework.executor
         self.transaction = self._transaction(executor(model, self.backend, options.loss, meter, options.micro_batches))
         self.trainer = Trainer(self.protocol, self.transaction)
+        self.own_loop = OwnLoop(self.protocol.membership, self.transaction, self.trainer, options.states_clip_norm)
+        self.sharing = Sharing(self.protocol, self.transaction, self.trainer.summing)
+        self._takes_steps = False
         self.loader = Loader(
             self.protocol, self.transaction, options.seed, self.trainer.to_device, self.between_steps, self.gate.lent,
             self._on_slice,
@@ -154,11 +161,33 @@ class Runtime:
     def call(self, *, beside_a_loop: bool = False, saves: bool = False) -> AbstractContextManager[None]:
         """Around each call of the script's. It ends what earlier ones have left open."""
         self.check_open()
+        if self.transaction.offered and not beside_a_loop:
+            raise UsageError(
+                "The Session cannot take this call between `backward` and optimizer.step(), while the other workers "
+                "wait for the update. Make it after the step."
+            )
         return self.gate.entered(beside_a_loop=beside_a_loop, saves=saves, first=self._end_earlier_calls)
+
+    @contextmanager
+    def sharing_values(self) -> Iterator[bool]:
+        """Around `gather` and `reduce`. False within `evaluate` and `predict`, whose batches are whole."""
+        self.check_open()
+        if self.gate.is_inside:
+            yield self.transaction.is_in_passes
+        else:
+            with self.gate.entered(beside_a_loop=True):
+                yield True
+
+    def take_optimizer_steps(self) -> None:
+        """From now on the script's `optimizer.step()` commits what `own_loop` has offered, and no longer raises."""
+        replica = self.setup.replica
+        for number, optimizer in enumerate(() if self._takes_steps else replica.optimizers):
+            self._undo.enter_context(redirect_step(optimizer, partial(self._step, number), lambda: replica.is_applying))
+        self._takes_steps = True
 
     def between_steps(self) -> None:
         """Runs the hooks and the checkpoints that wait for the script to have done all that follows a step."""
-        if self.transaction.gradient is None:
+        if not self.transaction.is_open:
             self._hook_runner.fire("between_steps")
             self.checkpointer.between_steps()
 
@@ -265,7 +294,7 @@ class Runtime:
             undo.callback(prepared.plan.recompute_whole_model())
         handles = devices.autocast_forward(model, prepared.device, prepared.half) if prepared.half else []
         if cluster.coordinator and prepared.mode.slices_batches and not prepared.mode.is_sharded:
-            handles += batch_norm.synchronize(model, self.trainer.all_reduce_stats, self.trainer.unit)
+            handles += batch_norm.synchronize(model, self.trainer.summing)
         elif cluster.coordinator and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
             raise UsageError(
                 f"SyncBatchNorm needs every worker to run the model at once, unlike {prepared.strategy}. Use BatchNorm."
@@ -284,6 +313,12 @@ class Runtime:
         if prepared.replica.writes.is_on or prepared.replica.is_deferred or takes_labels(prepared.model):
             for handle in devices.before_each_pass(prepared.model, self.trainer.before_pass):
                 self._undo.callback(handle.remove)
+
+    def _step(self, number: int) -> None:
+        with self.call(beside_a_loop=True):
+            self.own_loop.step(number)
+            if self.transaction.part is None:
+                self.between_steps()
 
     def _on_slice(self, data: Any, is_from_file: bool) -> None:
         self.trainer.labels.see(data)

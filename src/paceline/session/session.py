@@ -18,7 +18,7 @@ from paceline.placement import Placement
 from paceline.protocol.worker.work import SharedTask
 from paceline.session.framework import Framework
 from paceline.session.gate import is_other
-from paceline.session.options import OMITTED_SEED, SessionOptions
+from paceline.session.options import OMITTED, OMITTED_SEED, SessionOptions
 from paceline.session.runtime import Runtime
 from paceline.session.setup import directory_url
 from paceline.state import State
@@ -65,7 +65,7 @@ class Session:
         state: Mapping[str, Any] | State | None = None,
         warm_start: WarmStart | Location | None = None,
         checkpoint: str | int | Location | None = None,
-        clip_norm: float | None = None,
+        clip_norm: float | None = OMITTED,
         micro_batches: int = 1,
         accumulate: int = 1,
         precision: str = "fp32",
@@ -75,8 +75,9 @@ class Session:
         slices: int | None = None,
     ) -> None:
         options = SessionOptions(
-            optimizer, loss, strategy, directory, hooks, metrics, scheduler, state, warm_start, checkpoint, clip_norm,
-            micro_batches, accumulate, precision, seed, device, cluster, slices,
+            optimizer, loss, strategy, directory, hooks, metrics, scheduler, state, warm_start, checkpoint,
+            None if clip_norm is OMITTED else clip_norm, micro_batches, accumulate, precision, seed, device, cluster,
+            slices, states_clip_norm=clip_norm is not OMITTED,
         )  # fmt: skip
         self._bind(Runtime(model, options, Framework(self.learner_type, self.meter_type), owner=self))
         self._runtime.open()
@@ -97,6 +98,11 @@ class Session:
     def local_step(self) -> int:
         """Steps that this worker has taken in this session, applied or not."""
         return self._runtime.transaction.local_step
+
+    @property
+    def last_step(self) -> Step | None:
+        """What came of the latest `step`, `update`, or `backward` with its `optimizer.step()`."""
+        return self._runtime.transaction.last_step
 
     @property
     def examples(self) -> int:
@@ -205,17 +211,27 @@ class Session:
         """Backward pass and exchange, as one transaction. `loss` is a mean, and `weight` says over how much."""
         runtime = self._runtime
         with runtime.call(beside_a_loop=True):
-            only = None
-            if optimizer is not None:
-                only = tuple(number for number, own in enumerate(self.optimizers) if own is optimizer)
-                if not only:
-                    raise UsageError("This optimizer is not the Session's. Pass all of them to Session(model, [a, b]).")
-            step = runtime.trainer.update(
-                losses.scalar(loss), None if weight is None else losses.checked_weight(weight), only
-            )
+            step = runtime.trainer.update(*self._checked(loss, weight, optimizer))
             if runtime.transaction.part is None:
                 runtime.between_steps()  # The next call will come after a forward pass, which is too late.
             return step
+
+    def backward(self, loss: Tensor, weight: Any = None, *, optimizer: optim.Optimizer | None = None) -> None:
+        """In place of `loss.backward()`, in a loop that calls `optimizer.step()` itself. See docs/own-loop.md."""
+        runtime = self._runtime
+        with runtime.call(beside_a_loop=True):
+            runtime.take_optimizer_steps()
+            runtime.own_loop.backward(*self._checked(loss, weight, optimizer))
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """The rows of all slices, in the batch's order, with gradients. A model or a loss may call it too."""
+        with self._runtime.sharing_values() as is_in_step:
+            return self._runtime.sharing.gather(tensor) if is_in_step else tensor
+
+    def reduce(self, value: Any, op: str = "sum") -> Any:
+        """The "sum", "mean", "min" or "max" of a number or small tensor, over the workers in this step."""
+        with self._runtime.sharing_values() as is_in_step:
+            return self._runtime.sharing.reduce(value, op) if is_in_step else value
 
     def evaluate(
         self,
@@ -327,6 +343,14 @@ class Session:
         self.number = runtime.number
         self.telemetry = runtime.telemetry
         self.persistent_loaders = runtime.persistent_loaders
+
+    def _checked(
+        self, loss: Tensor, weight: Any, optimizer: optim.Optimizer | None
+    ) -> tuple[Tensor, float | None, tuple[int, ...] | None]:
+        only = tuple(number for number, own in enumerate(self.optimizers) if own is optimizer)
+        if optimizer is not None and not only:
+            raise UsageError("This optimizer is not the Session's. Pass all of them to Session(model, [a, b]).")
+        return losses.scalar(loss), None if weight is None else losses.checked_weight(weight), only or None
 
     def _source(self, data: Any, batch_size: int | None, shuffle: bool | None, training: bool) -> Source:
         return open_source(

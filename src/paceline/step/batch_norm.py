@@ -3,28 +3,22 @@
 The sums go through the coordinator, which knows who takes part in this step and who has died.
 """
 
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
-from paceline.step.graphs import nodes_behind
-
-SumOverWorkers = Callable[[str, Tensor], Tensor]
-"""Adds a vector to those that other workers give for the same key."""
+from paceline.step.summing import Summing, SumOverWorkers
 
 
 class _SyncedLayer:
     """What the hooks need to know of one SyncBatchNorm."""
 
-    def __init__(self, name: str, all_reduce: SumOverWorkers, unit: Callable[[], float]) -> None:
+    def __init__(self, name: str, summing: Summing) -> None:
         self.name = name
-        self.all_reduce = all_reduce
-        self.unit = unit
+        self.summing = summing
         self.was_training = False
 
 
@@ -32,24 +26,17 @@ class _SyncedLayer:
 _layers: WeakKeyDictionary[nn.Module, _SyncedLayer] = WeakKeyDictionary()
 
 
-def synchronize(model: nn.Module, all_reduce: SumOverWorkers, unit: Callable[[], float]) -> list[RemovableHandle]:
-    """`unit` gives the weight that this worker's backward pass is a mean over."""
+def synchronize(model: nn.Module, summing: Summing) -> list[RemovableHandle]:
+    """Hooks each such layer of `model`."""
     handles = []
     for name, module in model.named_modules():
         if isinstance(module, nn.SyncBatchNorm):
-            _layers[module] = _SyncedLayer(name, all_reduce, unit)
+            _layers[module] = _SyncedLayer(name, summing)
             handles += [
                 module.register_forward_pre_hook(_before),
                 module.register_forward_hook(_after, always_call=True),
             ]
     return handles
-
-
-def sums_behind(loss: Tensor) -> tuple[list[GradientEdge], list[Tensor]]:
-    """The sums over workers in a loss's graph, and zeros for them: a backward pass for the others' losses alone."""
-    nodes = nodes_behind(loss) if _layers else ()
-    sums = [node for node in nodes if isinstance(getattr(node, "layer", None), _SyncedLayer)]
-    return [GradientEdge(node, 0) for node in sums], [node.zeros for node in sums]
 
 
 def is_synchronized(model: nn.Module) -> bool:
@@ -76,7 +63,8 @@ def _after(module: Any, inputs: tuple[Tensor], output: Tensor | None) -> Tensor 
     axes, shape = [0, *range(2, x.dim())], [1, -1, *[1] * (x.dim() - 2)]
     variance, mean = (moment.double() for moment in torch.var_mean(x, axes, correction=0))
     own = x.numel() // x.shape[1]
-    sums = _SumOverWorkers.apply(torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * own, layer, layer.name)
+    moments = torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * own
+    sums = SumOverWorkers.apply(moments, layer.summing, layer.name)
     count = sums[-1].detach()
     mean, squares = (sums[:-1] / count).chunk(2)
     variance = (squares - mean.square()).clamp_min(0)
@@ -92,20 +80,3 @@ def _after(module: Any, inputs: tuple[Tensor], output: Tensor | None) -> Tensor 
     if module.bias is not None:
         y = y + module.bias.view(shape)
     return y.to(output.dtype)
-
-
-class _SumOverWorkers(torch.autograd.Function):
-    """A sum over workers. Every worker's loss depends on it, so its gradient is their weighted sum.
-
-    That sum is this function again, so derivatives of any order pass through it.
-    """
-
-    @staticmethod
-    def forward(context: Any, values: Tensor, layer: _SyncedLayer, key: str) -> Tensor:
-        context.layer, context.key, context.zeros = layer, key, torch.zeros_like(values)
-        return layer.all_reduce(key, values)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        unit = context.layer.unit()
-        return _SumOverWorkers.apply(gradient * unit, context.layer, f"{context.key} backward") / unit, None, None

@@ -2,20 +2,22 @@
 
 import warnings
 from collections import deque
-from typing import Any
+from typing import Any, TypeVar
 
 from paceline.errors import PacelineWarning
 from paceline.protocol.spec import ProgramPoint
-from paceline.protocol.step import BatchSample, Decision, FurtherUpdate, Ready
+from paceline.protocol.step import BatchSample, Decision, FurtherUpdate, Ready, Summed, Verdict
 from paceline.protocol.worker.ports import Operation
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.executor import Executor
 from paceline.step.gradient import Gradient
-from paceline.tensors import tree
+from paceline.step.offers import Offer
+from paceline.tensors import rules, tree
 from paceline.tracing import phases
 from paceline.worker.driver import run
 
 _SCORED_SLICES = 4096
+_T = TypeVar("_T")
 
 
 class Exchange:
@@ -37,17 +39,35 @@ class Exchange:
         further: FurtherUpdate | None = None,
     ) -> Decision:  # fmt: skip
         """Offers the gradient that is in the parameters, and waits for the coordinator's decision."""
+        decision = self.offer(gradient, loss, point, assignment, used, further, awaits_script=False)
+        assert isinstance(decision, Decision)
+        return decision
+
+    def offer(
+        self, gradient: Gradient, loss: float, point: ProgramPoint, assignment: int, used: int | None,
+        further: FurtherUpdate | None, awaits_script: bool,
+    ) -> Decision | Summed:  # fmt: skip
+        """As `reduce`. If it `awaits_script`, a sum that can count is left for `confirm` to decide."""
         self._gradients += 1
         ready = Ready(
             self._gradients, point, assignment, gradient.optimizers, 0, gradient.weight, loss, gradient.examples,
             rates=self._replica.rates(), tally=gradient.tally, digest=gradient.digest, used=used,
             scores=tree.dumps(self._executor.meter.take()) if gradient.scored else b"", spent=phases.spent(),
             further=further, size_matters=gradient.size_matters, is_joined=gradient.is_joined, draws=gradient.draws,
-            samples=self.samples,
+            samples=self.samples, awaits_script=awaits_script, gathered_from=gradient.gathered_from,
         )  # fmt: skip
         self.samples = ()
         phases.enter("exchange")
         return self._run(self._protocol.commits.reduce(ready))
+
+    def confirm(self, offer: Offer, optimizers: tuple[int, ...], steps: bool, scale: float) -> Decision:
+        """Tells what the script has done with the sum, and waits until all scripts have."""
+        assert offer.summed is not None
+        rates, has_peers = self._replica.rates(), self._executor.backend.context.cluster.coordinator is not None
+        compared = self._replica.gradients(optimizers) if steps and offer.is_shown and has_peers else {}
+        squares = rules.squared_norm(compared.values())
+        verdict = Verdict(offer.summed.round, steps, squares, scale, b"" if rates == offer.rates else rates)
+        return self._run(self._protocol.commits.confirm(offer.summed, verdict))
 
     def commit(self, decision: Decision) -> Decision:
         """Applies the update, or if it does not count, takes back what its passes did to the model."""
@@ -98,7 +118,7 @@ class Exchange:
                 "request_stop()."
             )
 
-    def _run(self, operation: Operation[Decision]) -> Decision:
+    def _run(self, operation: Operation[_T]) -> _T:
         try:
             return run(operation)
         except BaseException as error:

@@ -14,6 +14,7 @@ from paceline.errors import UsageError
 from paceline.step import batch_norm, graphs, losses
 from paceline.step.gradient import Gradient
 from paceline.step.metrics import Meter
+from paceline.step.summing import exchanges_behind
 from paceline.step.time_axis import TimeAxis
 from paceline.tensors.buffers import BufferMean
 from paceline.tensors.rules import NEGLIGIBLE
@@ -32,11 +33,12 @@ class Executor:
         self.replica = backend.replica
         self.meter = meter
         self._loss = loss
-        self._micro_batches = micro_batches
+        self.micro_batches = micro_batches
         self._cutter = Cutter("it runs in one pass, in spite of `micro_batches`, and needs more memory")
         self.time_axis = TimeAxis(model)
         self._steps = 0
-        self._warned = False
+        self.checks_loss = True
+        """Until it has warned, or the script has shown that its loss is not of one slice alone."""
 
     def clear(self) -> None:
         """Before an update's first pass. A generator's backward pass leaves gradients in the discriminator."""
@@ -62,8 +64,8 @@ class Executor:
         is_for_all = len(gradient.optimizers) == len(self.replica.optimizers)
         parameters = None if is_for_all else self.replica.trained_by(gradient.optimizers)
         if not weight:
-            # Through SyncBatchNorm, other workers' losses depend on these examples all the same.
-            sums, zeros = batch_norm.sums_behind(loss)
+            # Through SyncBatchNorm or `gather`, other workers' losses depend on these examples all the same.
+            sums, zeros = exchanges_behind(loss)
             if sums:
                 gradient.unit = gradient.unit or max(gradient.examples, 1)
                 gradient.is_in_backward = True
@@ -134,7 +136,7 @@ class Executor:
             self.replica.scale_gradients(factor)
 
     def _micro_batches_of(self, inputs: Any, targets: Any, size: int) -> list[tuple[Any, Any, int]]:
-        parts = filled_parts(size, self._micro_batches)
+        parts = filled_parts(size, self.micro_batches)
         if parts == 1 or not self._cutter.may_cut((inputs, targets), size):
             return [(inputs, targets, size)]
         spans = [bounds(size, part, parts) for part in range(parts)]
@@ -150,8 +152,9 @@ class Executor:
         """On early steps, and a few later ones: at first all examples have much the same loss."""
         self._steps += 1
         is_due = self._steps <= 4 or (self._steps <= 1024 and self._steps.bit_count() == 1)
-        if is_due and self._loss and size >= 3 and not self._warned and not find_obstacle((outputs, targets), size):
-            self._warned = losses.warn_unless_additive(self._loss, outputs, targets, size, self.backend.context.device)
+        if is_due and self._loss and size >= 3 and self.checks_loss and not find_obstacle((outputs, targets), size):
+            device = self.backend.context.device
+            self.checks_loss = not losses.warn_unless_additive(self._loss, outputs, targets, size, device)
 
 
 def _add_to_grad(parameter: Tensor, term: Tensor) -> None:

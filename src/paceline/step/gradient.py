@@ -44,7 +44,10 @@ class Gradient:
     size_matters: bool = False
     is_joined: bool = False
     draws: int = 0
-    """These three are as in Ready."""
+    gathered_from: int = 0
+    """These four are as in Ready."""
+    is_scripts: bool = False
+    """It comes from `backward`, so the script steps on it."""
 
     def count(self, loss: Tensor, weight: float, terms: int = 1) -> float:
         """Takes note of one of this call's `terms`, a mean over `weight`. Gives the factor for its gradients."""
@@ -57,6 +60,16 @@ class Gradient:
         """NaN without any weight."""
         terms = (loss.item() * (part / self.weight) for loss, part in self.losses)
         return sum(terms, 0.0 if self.weight else torch.nan)
+
+
+@dataclass
+class Meeting:
+    """The most workers, and examples, that a `gather` has had since the last update."""
+
+    workers: int = 0
+    examples: int = 0
+    is_incomplete: bool = False
+    """Some worker's rows could not be read."""
 
 
 @dataclass

@@ -280,9 +280,10 @@ class Loader:
                 yield some
             if self._source is not source:
                 return
-            if not part.calls:
+            if not (part.calls or assigned.returned):
                 self._note_skipped(some)
             if assigned.returned:
+                transaction.abort()  # `gather` or `reduce` may have come after a pass.
                 break
         transaction.end_batch() if is_last else transaction.end_slice()
         transaction.set_part(None)

@@ -11,6 +11,7 @@ from paceline.protocol.journal import Progress, tallied
 from paceline.protocol.spec import ProgramPoint
 from paceline.protocol.step import Assignment, Reason
 from paceline.step.gradient import Gradient
+from paceline.step.offers import Offer
 from paceline.step.result import Step
 from paceline.step.transaction import Transaction
 from paceline.worker.user_state import UserState
@@ -52,12 +53,20 @@ class LocalTransaction(Transaction):
         return self._unsent is not None
 
     @property
+    def hides_gradient(self) -> str:
+        return ""
+
+    @property
     def tally(self) -> list[float]:
         return tallied(super().tally, self._unsent.total.tally if self._unsent else [])
 
     def reduce(self) -> None:
         """No other worker has a part in this gradient."""
         self._finished = self._finish_gradient()
+
+    def offer(self) -> None:
+        self.reduce()
+        self.offered = Offer(is_shown=True)
 
     def commit(self, outputs: Any = None) -> Step:
         """Steps locally, and exchanges if that ends a period."""

@@ -113,7 +113,7 @@ def warn_unless_additive(loss: LossFunction, outputs: Any, targets: Any, size: i
         f"The loss is {whole:.6g} on a batch but {joined:.6g} from two parts of it, so the result will depend on "
         "the number of workers and micro-batches. With ignore_index, masks or class weights, return "
         '(mean, weight), where weight is what the mean divides by. Replace reduction="sum" by the mean. '
-        "A loss that compares examples with each other sees only this worker's.",
+        "A loss that compares examples with each other sees only this worker's, unless it uses session.gather.",
         PacelineWarning,
         stacklevel=2,
     )

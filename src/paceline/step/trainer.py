@@ -11,6 +11,7 @@ from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.gradient import Gradient
 from paceline.step.padded_labels import PaddedLabels
 from paceline.step.result import Step
+from paceline.step.summing import Summing
 from paceline.step.transaction import Transaction
 from paceline.worker.driver import run
 
@@ -24,6 +25,7 @@ class Trainer:
         self._executor = transaction.executor
         self._context = self._executor.backend.context
         self.labels = PaddedLabels(transaction.exchange.warn_once)
+        self.summing = Summing(self._all_reduce_stats, self._unit)
         parameters = self._executor.replica.inventory.parameters
         self.float_dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.get_default_dtype())
 
@@ -45,13 +47,31 @@ class Trainer:
 
     def update(self, loss: Tensor, weight: float | None, optimizers: tuple[int, ...] | None) -> Step:
         """As `step`, for a script that has run the forward pass itself."""
+        return self.add_backward(loss, weight, optimizers) or self._end(None, loss)
+
+    def add_backward(self, loss: Tensor, weight: float | None, optimizers: tuple[int, ...] | None) -> Step | None:
+        """Gives a Step if the loss must be left out."""
         transaction = self._transaction
         size = transaction.part.size if transaction.part else 0
         self.labels.on_update(weight is not None, loss, size)
         if left_out := transaction.begin(size, optimizers, can_redo=False):
             return left_out
         transaction.add(self._executor.backward, loss, (size or 1) if weight is None else weight)
-        return self._end(None, loss)
+        return None
+
+    def pause_unless_last(self, outputs: Any, loss: Tensor | None) -> Step | None:
+        """After a call's passes. None if the gradient is complete."""
+        transaction = self._transaction
+        gradient, part = transaction.gradient, transaction.part
+        assert gradient is not None
+        if part and part.batch.returned:  # The passes have found that the slices must be joined.
+            return transaction.leave_out(part.batch.returned)
+        if gradient.is_last_call:
+            return None
+        transaction.pause()
+        own = loss if loss is not None else gradient.losses[-1][0] if gradient.losses else torch.tensor(torch.nan)
+        transaction.last_step = Step(own.item(), outputs, self._protocol.membership.step, None, False, "accumulating")
+        return transaction.last_step
 
     def to_device(self, data: Any) -> Any:
         """With floats in the model's own type."""
@@ -71,11 +91,10 @@ class Trainer:
         if "labels" in keywords and torch.is_grad_enabled():
             self.labels.see(keywords["labels"])
 
-    def all_reduce_stats(self, key: str, values: Tensor) -> Tensor:
-        """Their sum over the workers in this step."""
-        return values.new_tensor(run(self._protocol.commits.all_reduce_stats(key, values.tolist())))
+    def _all_reduce_stats(self, key: str, values: Tensor) -> Tensor:
+        return values.new_tensor(run(self._protocol.commits.share_numbers(key, values.tolist())).values)
 
-    def unit(self) -> float:
+    def _unit(self) -> float:
         """The weight that the backward pass in progress is a mean over. The script's own are plain sums."""
         gradient = self._transaction.gradient
         return gradient.unit / gradient.loss_scale if gradient and gradient.is_in_backward and gradient.unit else 1.0
@@ -90,14 +109,7 @@ class Trainer:
         return self._executor.train(gradient, inputs, targets, size)
 
     def _end(self, outputs: Any, loss: Tensor | None = None) -> Step:
-        transaction = self._transaction
-        gradient, part = transaction.gradient, transaction.part
-        assert gradient is not None
-        if part and part.batch.returned:  # The passes have found that the slices must be joined.
-            return transaction.leave_out(part.batch.returned)
-        if gradient.is_last_call:
-            transaction.reduce()
-            return transaction.commit(outputs)
-        transaction.pause()
-        own = loss if loss is not None else gradient.losses[-1][0] if gradient.losses else torch.tensor(torch.nan)
-        return Step(own.item(), outputs, self._protocol.membership.step, None, False, "accumulating")
+        if paused := self.pause_unless_last(outputs, loss):
+            return paused
+        self._transaction.reduce()
+        return self._transaction.commit(outputs)

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.protocol.step import Assignment, Decision, FurtherUpdate, Reason
+from paceline.protocol.step import Assignment, Decision, FurtherUpdate, Reason, Summed
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.bare_gradients import BareGradients
 from paceline.step.exchange import Exchange
 from paceline.step.executor import Executor
-from paceline.step.gradient import BatchPart, Gradient
+from paceline.step.gradient import BatchPart, Gradient, Meeting
 from paceline.step.joining import Joining
+from paceline.step.offers import SKIPPED, Offer, Unstepped
 from paceline.step.result import Step
 from paceline.step.seeding import Seeding
 from paceline.worker.driver import run
@@ -31,6 +32,10 @@ _GRADIENT_DROPPED = (
     "`update`, or by clipping after it. They reach no update. Use accumulate= and clip_norm=; or, if they are only "
     "read, call optimizer.zero_grad() afterwards."
 )
+_LAST_SLICE_LEFT_OUT = (
+    "The script called `backward` on some of this worker's slices of a batch, and not on the last. So the update is "
+    "made without its code before optimizer.step(), such as clipping. Call it on each, if need be with weight=0."
+)
 _TWICE_WHILE_ACCUMULATING = (
     "With `accumulate`, a second update on a batch covers only its last part. Add the losses, and call `update` once."
 )
@@ -39,6 +44,7 @@ _TWICE_WHILE_ACCUMULATING = (
 class Transaction:
     """`begin` and `add`, once for each call that accumulates; then `reduce` and `commit`. Or `abort`.
 
+    For a script that steps its optimizer itself, `offer` and `confirm` take the place of the last two.
     A session has one, and uses it for update after update. The loader tells it which batch the script has.
     """
 
@@ -64,7 +70,23 @@ class Transaction:
         self.local_step = 0
         self._reduced: tuple[Gradient, float, Decision] | None = None
         """Until `commit`: the gradient, its mean loss, and the decision."""
+        self.offered: Offer | None = None
+        """From `offer` until `confirm`."""
+        self._unstepped = Unstepped(self._replica)
+        self.meeting = Meeting()
+        self.last_step: Step | None = None
+        self.is_in_passes = False
         self._has_offered = self._is_watched = False
+
+    @property
+    def is_open(self) -> bool:
+        """An update has begun, and is neither decided nor given up."""
+        return self.gradient is not None or self.offered is not None
+
+    @property
+    def hides_gradient(self) -> str:
+        """What keeps `offer` from leaving the sum in `grad`, as the user would name it; empty if nothing does."""
+        return "a table" if self._replica.inventory.tables else self.executor.backend.hides_gradient
 
     @property
     def has_unsent_steps(self) -> bool:
@@ -81,6 +103,9 @@ class Transaction:
 
         Unless the caller `can_redo` it, its forward pass is over, and worthless if the weights are replaced now.
         """
+        self.end_offer()
+        if self._unstepped.held:
+            self._unstepped.refuse()
         part, loads = self.part, self._membership.loads
         if part and (reason := self._count_call(part)):
             return self.leave_out(reason)
@@ -113,19 +138,20 @@ class Transaction:
 
     def add(self, passes: Callable[..., _T], *arguments: Any) -> _T:
         """Calls `passes(gradient, *arguments)`, such as an executor's `train`. If that raises, it aborts."""
+        self.is_in_passes = True
         try:
             return passes(self.gradient, *arguments)
         except BaseException:
             self.abort()
             raise
+        finally:
+            self.is_in_passes = False
 
     def pause(self) -> None:
         """After passes that were not the update's last, before the script's own code goes on."""
         assert self.gradient is not None
-        self.gradient.bare = []
-        self.executor.put_aside(self.gradient)
-        self._bare.note_left()
-        if self.part and self.part.batch.slices > 1:
+        self._put_aside(self.gradient)
+        if self.part and self.part.batch.slices > 1 and not self.gradient.is_scripts:
             self.gradient.rates = self.gradient.rates or self._replica.rates()
         if self.part and self.part.number == self.part.parts - 1:
             self.end_slice()
@@ -133,17 +159,50 @@ class Transaction:
     def reduce(self) -> None:
         """Sums the gradient with the other workers', and waits for the decision. No weight changes yet."""
         gradient, loss = self._finish_gradient()
-        assignment, further, used = 0, None, None
-        if self.part:
-            batch, given = self.part.batch, self.part.batch.assignment
-            if not batch.updates:
-                assignment = given.number
-            elif batch.is_shared:
-                further = FurtherUpdate(given.number, batch.span, given.done + batch.updates)
-            used, self._has_offered = batch.used_after, True
-            batch.updates += 1
-        decision = self.exchange.reduce(gradient, loss, self._membership.point, assignment, used, further)
+        decision = self.exchange.reduce(gradient, loss, self._membership.point, *self._use_batch())
         self._reduced = gradient, loss, decision
+
+    def offer(self) -> None:
+        """Sums the gradient, and leaves the sum in `grad` if it can. One that cannot count is decided at once."""
+        if not self._protocol.mode.is_lockstep:  # Other workers' updates must not wait for this script.
+            assert self.gradient is not None
+            self._put_aside(self.gradient)
+            self.offered = Offer()
+            return
+        gradient, loss = self._finish_gradient()
+        answer = self.exchange.offer(gradient, loss, self._membership.point, *self._use_batch(), awaits_script=True)
+        if isinstance(answer, Summed):
+            self._reduced = gradient, loss, Decision("retry")
+            self.offered = Offer(answer, not self.hides_gradient, self._replica.rates())
+            self.executor.backend.show(answer) if self.offered.is_shown else self._replica.set_gradients({})
+        else:
+            self._reduced = gradient, loss, answer
+            self._replica.clear_gradients()
+            self.commit()
+
+    def confirm(self, steps: bool, scale: float = 1.0) -> Step:
+        """Commits what was offered, times `scale`, or skips it."""
+        offer, self.offered = self.offered, None
+        assert offer is not None
+        if offer.summed:
+            assert self._reduced is not None
+            gradient, loss, _ = self._reduced
+            self._reduced = gradient, loss, self.exchange.confirm(offer, gradient.optimizers, steps, scale)
+        elif not steps:
+            return self.leave_out("skipped")
+        elif self.gradient:
+            self.reduce()
+        return self.commit()
+
+    def end_offer(self) -> None:
+        """The script goes on. If it has not stepped on what was offered, that is skipped."""
+        if self.offered:
+            if self.offered.objection:
+                raise UsageError(self.offered.objection)
+            if not self.offered.is_shown:  # So there is no telling whether the script means to keep it.
+                self.exchange.warn_once(SKIPPED)
+            self._unstepped.hold()
+            self.confirm(steps=False)
 
     def commit(self, outputs: Any = None) -> Step:
         """Runs the optimizer, or pulls the servers' new weights, if the update counts."""
@@ -162,7 +221,10 @@ class Transaction:
 
     def abort(self) -> None:
         """Drops what has accumulated, and what its passes did to the buffers and the metrics."""
-        if self.gradient is not None:
+        if self.offered and self.offered.summed:
+            self.exchange.commit(Decision("retry"))
+        if self.is_open:
+            self.offered = self._reduced = None
             self._give_up()
 
     def flush(self) -> None:
@@ -176,7 +238,8 @@ class Transaction:
     def leave_out(self, reason: Reason) -> Step:
         """Aborts, and gives the Step that says why."""
         self._give_up()
-        return Step(float("nan"), None, self._membership.step, None, False, reason)
+        self.last_step = Step(float("nan"), None, self._membership.step, None, False, reason)
+        return self.last_step
 
     def join_slices(self, why: str) -> bool:
         """For a step that needs all slices at once. True if this worker runs several, which then come again as one."""
@@ -192,8 +255,10 @@ class Transaction:
         run(self._protocol.loops.begin_batch())
         self._replica.follow()
         self._begin_passes()
+        self._unstepped.lift()
         if self._bare.clear():
             self.exchange.warn_once(_GRADIENT_DROPPED)
+        self._unstepped.put_back()
         # Looking at the generators takes time, so on equal slices a sample of the steps must do.
         step, has_peers = self._membership.step, self._context.cluster.coordinator is not None
         self._is_watched = has_peers and (assignment.portion is not None or step < 16 or step % 15 == 0)
@@ -211,10 +276,19 @@ class Transaction:
     def set_part(self, part: BatchPart | None) -> None:
         """The body of the loop has this now."""
         self.part = part
+        self.meeting = Meeting()
 
     def end_batch(self) -> None:
         """Makes an update of what has accumulated."""
-        if self.gradient is not None:
+        self.end_offer()
+        if self.gradient is None:
+            return
+        if self.gradient.is_scripts:
+            self.exchange.warn_once(_LAST_SLICE_LEFT_OUT)
+            self.offer()
+            if self.offered:
+                self.confirm(steps=True)
+        else:
             self.reduce()
             self.commit()
 
@@ -230,6 +304,22 @@ class Transaction:
     @property
     def _loss_scale(self) -> float:
         return self._membership.view.loss_scale
+
+    def _put_aside(self, gradient: Gradient) -> None:
+        gradient.bare = []
+        self.executor.put_aside(gradient)
+        self._bare.note_left()
+
+    def _use_batch(self) -> tuple[int, int | None, FurtherUpdate | None]:
+        """What Ready says of the batch behind the gradient that is about to be offered."""
+        if self.part is None:
+            return 0, None, None
+        batch, given = self.part.batch, self.part.batch.assignment
+        is_further = batch.updates and batch.is_shared
+        further = FurtherUpdate(given.number, batch.span, given.done + batch.updates) if is_further else None
+        self._has_offered = True
+        batch.updates += 1
+        return given.number if batch.updates == 1 else 0, batch.used_after, further
 
     def _begin_passes(self) -> None:
         self._replica.buffers.begin_step()
@@ -250,6 +340,7 @@ class Transaction:
         return bare
 
     def _after_update(self, step: Step) -> Step:
+        self.last_step, self.meeting = step, Meeting()
         self._fire("after_step", step)
         self._bare.note_left()
         if self.part is None or len(self._all_optimizers) > 1:  # The next update may come with no new batch.
@@ -260,6 +351,7 @@ class Transaction:
         if self.gradient is not None:
             self.gradient = None
             self.executor.meter.reset()
+        self.meeting = Meeting()
         self._replica.undo_passes()
         self._bare.note_left()
 
@@ -305,6 +397,7 @@ class Transaction:
         self.end_slice()
         self.gradient = None
         self.executor.finish(gradient)
+        gradient.gathered_from = -1 if self.meeting.is_incomplete else self.meeting.workers
         if self.part:
             gradient.is_joined = self.part.batch.is_joined
             if self._is_watched:

@@ -60,7 +60,8 @@ class Replica:
         self._lacking: list[str] = []
         """Parameters that the job has, and this model had not when it heard of them."""
         self._spare = Spare()
-        self._applying = False
+        self.is_applying = False
+        """A call of an optimizer's `step` is not the script's."""
         for optimizer in optimizers:
             check_needs_no_closure(optimizer)
         self.rates()
@@ -80,10 +81,11 @@ class Replica:
         """Until `release`, it follows the model, tables collect gradients, and the script's `optimizer.step` raises."""
 
         def refuse(*_: object) -> None:
-            if not self._applying:
+            if not self.is_applying:
                 raise UsageError(
                     "optimizer.step() was called while a Session is open, which would change this worker alone. "
-                    "Replace zero_grad, backward and step with session.update(loss)."
+                    "Replace `loss.backward()` with session.backward(loss); or zero_grad, backward and step with "
+                    "session.update(loss)."
                 )
 
         for table in self.inventory.tables:
@@ -212,6 +214,12 @@ class Replica:
                 gradients[len(self.inventory.entries) + number] = gradient
         return gradients
 
+    def set_gradients(self, gradients: dict[int, Tensor]) -> None:
+        """Leaves these in `grad`, and no others."""
+        for index, parameter in enumerate(self.inventory.parameters):
+            if parameter.grad is not (gradient := gradients.get(index)):
+                parameter.grad = gradient
+
     def apply(self, optimizers: Sequence[int], gradients: dict[int, Tensor], scale: float = 1.0) -> None:
         """Steps these optimizers with `gradients` times `scale`. It scales the parameters' gradients in place."""
         parameters, first_table = self.inventory.parameters, len(self.inventory.entries)
@@ -220,12 +228,12 @@ class Replica:
                 self._groups.update_table(index - first_table, gradient if scale == 1 else gradient * scale)
             elif scale != 1 or parameters[index].grad is not gradient:
                 parameters[index].grad = gradient if scale == 1 else gradient.mul_(scale)
-        self._applying = True
+        self.is_applying = True
         try:
             for number in optimizers:
                 self._own_states[number].step()
         finally:
-            self._applying = False
+            self.is_applying = False
 
     def apply_writes(self, writes: merging.Writes) -> None:
         """Before `apply`: merges what all slices have written into parameters and late buffers."""

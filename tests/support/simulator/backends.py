@@ -33,6 +33,8 @@ class Replicated:
         self.weights, self.gradient = (), None
         self._last, self._sums = None, 0
         self._offers = self._staged = None
+        self.must_edit = self.is_edited = False
+        """The script changes each sum before the step; and it has changed this one."""
 
     def forward(self):
         """Any pass through the model."""
@@ -83,9 +85,15 @@ class Replicated:
         self._last, self._offers = (order, offers) if summed else (None, None)
         return m.Vote(order.round, 1.0 if summed else None)
 
+    def pass_on(self, round_):
+        yield from self.worker.pause("PassOn")
+        self.world.collectives[self.session, self.worker.log, "edited", round_] = {}
+
     def apply(self, decision):
         if decision.reason is None:
             offers = self._offers
+            self.is_edited |= (self.session, self.worker.log, "edited", decision.edited) in self.world.collectives
+            require(self.is_edited or not self.must_edit, "a worker applied a sum that its script had not edited")
             require(offers, "an update was committed whose collective failed on one rank")
             require(all(weights == self.weights for _, weights in offers.values()), "replicas differ")
             self.weights += (tuple(offers[rank][0] for rank in sorted(offers) if offers[rank][0]),)
@@ -93,7 +101,7 @@ class Replicated:
         return decision
 
     def abort(self):
-        self._offers = None
+        self._offers, self.is_edited = None, False
 
     def close(self):
         self._last = None

@@ -84,6 +84,8 @@ class Program:
     statements: tuple[Statement, ...]
     last_step: int | None
     save_every: int | None
+    steps_itself: bool = False
+    """It calls `backward` and `optimizer.step()`."""
 
 
 @dataclass(frozen=True)
@@ -128,12 +130,13 @@ def draw(rng: Random) -> Scenario:
 
 
 def _varied(rng: Random, program: Program) -> Program:
-    """Perhaps with a fixed number of slices, and with a last `epochs` loop that the script breaks out of."""
+    """Perhaps with fixed slices, its own steps, and a last `epochs` loop that the script breaks out of."""
     *earlier, last = program.statements
     if isinstance(last, Epochs) and rng.random() < 0.6:
         last = replace(last, count=last.count + 2, leaves_at=last.count, leaves_first=rng.random() < 0.5)
     spec = structs.replace(program.spec, slices=rng.choice([0, 0, 0, 2, 5]))
-    return replace(program, spec=spec, statements=(*earlier, last))
+    steps_itself = spec.mode.slices_batches and rng.random() < 0.4
+    return replace(program, spec=spec, statements=(*earlier, last), steps_itself=steps_itself)
 
 
 def _program(rng: Random, number: int, workers: int, servers: int, copies: int) -> Program:

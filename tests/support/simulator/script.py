@@ -23,6 +23,7 @@ class Session:
             self.model = Sharded(worker, number, lambda *call: drive(self.protocol.request_collective(*call)))
         else:
             self.model = (OnServers if mode.servers else Replicated)(worker, number)
+        self.model.must_edit = program.steps_itself and not mode.is_sharded
         storage = Storage(worker, number, self.spec, self.model, self.script)
         ports = Ports(worker, self.model, self.model, self.script, storage, chief_hooks_keep_state=self.spec.stateful)
         self.protocol = WorkerProtocol(m.Open(number, self.spec, keeps_journal=True), ports)
@@ -121,7 +122,7 @@ class Session:
             is_first = optimizer == assignment.done
             if reason not in ("retry", "stale"):
                 if call.reduces_stats:
-                    yield from drive(self.protocol.commits.all_reduce_stats("norm", [1.0]))
+                    yield from drive(self.protocol.commits.share_numbers("norm", [1.0]))
                 further = m.FurtherUpdate(assignment.number, span, optimizer) if is_shared and not is_first else None
                 finite = call.nonfinite not in batch
                 reason = yield from self._update(
@@ -183,8 +184,12 @@ class Session:
         ready = m.Ready(
             self._gradients, self.membership.point, assignment, optimizers, 0, len(examples) or 1, loss, len(examples)
         )
-        ready.used, ready.further = used, further
+        ready.used, ready.further, ready.awaits_script = used, further, self.program.steps_itself
         decision = yield from drive(protocol.commits.reduce(ready))
+        if isinstance(decision, m.Summed):
+            self.model.is_edited = True
+            yield from worker.pause("Summed")
+            decision = yield from drive(protocol.commits.confirm(decision, m.Verdict(decision.round, steps=True)))
         worker.offer = None
         decision = yield from drive(protocol.commits.commit(decision))
         require(decision.reason or was_active, f"a gradient counted from a worker that was {self.membership.state}")

@@ -18,6 +18,7 @@ class ServerBackend(Backend):
     """Unless it `pulls_after`, a step brings back only the buffers. With `has_slices`, all workers share each step."""
 
     state: ServerState
+    hides_gradient = "parameter servers"
 
     def __init__(
         self, context: Context, compression: str | None, by_row: bool = False, pulls_after: bool = True,

@@ -8,7 +8,16 @@ from operator import or_
 from msgspec import structs
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import balance, calls, epoch_loops, further_updates, leases, speculation
+from paceline.protocol.coordinator import (
+    balance,
+    calls,
+    epoch_loops,
+    further_updates,
+    leases,
+    rounds,
+    speculation,
+    statistics,
+)
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import Round
@@ -35,38 +44,20 @@ def on_ready(run: Run, servers: Servers, worker: str, ready: m.Ready) -> None:
     _screen(run, servers, worker)
 
 
-def on_reduce_stats(run: Run, worker: str, request: m.AllReduceStats) -> None:
-    """Makes `worker` wait for the others' statistics. One that takes no part in the step gets its own back."""
-    if not run.is_current(worker) or run.workers.members[worker].is_leaving:
-        run.answer(worker, m.ReducedStats(request.values))
-        return
-    run.workers.reducing_stats[worker] = request
-    del run.workers.running[worker]
-
-
 def on_withdraw(run: Run, servers: Servers, worker: str) -> None:
     """`worker` is about to leave, so its step stops waiting for the other workers, of which one may hang."""
     run.workers.members[worker].is_leaving = True
     run.commit.speculation.weight = 0.0
-    if worker in run.workers.reducing_stats:
-        run.answer(worker, m.ReducedStats(run.workers.reducing_stats[worker].values))
+    statistics.release(run, worker)
+    if run.commit.round and run.commit.round.is_shown:
+        rounds.abort(run, servers)
     screen_all(run, servers)
 
 
-def _sum_stats(run: Run) -> None:
-    """No worker is running, so the sum is complete. One that is ready or waiting has nothing for this key."""
-    asked = run.workers.reducing_stats
-    workers = [worker for worker in run.workers.admitted if worker in asked]
-    values = {worker: asked[worker].values for worker in workers if asked[worker].key == asked[workers[0]].key}
-    total = m.ReducedStats([sum(column) for column in zip(*values.values(), strict=True)])
-    for worker in values:
-        run.answer(worker, total)
-
-
-def on_vote(run: Run, worker: str, vote: m.Vote) -> None:
+def on_vote(run: Run, servers: Servers, worker: str, vote: m.Vote) -> None:
     """Records how the all-reduce went on one worker. One failure aborts the round for all."""
     round_ = run.commit.round
-    if round_ is None or round_.number != vote.round:
+    if round_ is None or round_.number != vote.round or round_.is_shown:
         run.answer(worker, m.Resend())
         return
     del round_.awaited[worker]
@@ -74,7 +65,7 @@ def on_vote(run: Run, worker: str, vote: m.Vote) -> None:
     if vote.squares is not None:
         round_.squares[""] = vote.squares  # Every rank measured the same sum.
         return
-    abort_round(run)
+    rounds.abort(run, servers)
     run.commit.failed_rounds += 1
     if run.commit.failed_rounds >= MAX_FAILED_ROUNDS:
         run.fail(
@@ -87,19 +78,10 @@ def on_vote(run: Run, worker: str, vote: m.Vote) -> None:
 
 def on_measured(run: Run, number: int, squares: dict[int, float]) -> None:
     """Records the squared norms that a server has measured for round `number`, by shard."""
-    if run.commit.round and run.commit.round.number == number:
+    if run.commit.round and run.commit.round.number == number and not run.commit.round.is_shown:
         for shard, value in squares.items():
             run.commit.round.awaited.pop(str(shard), None)
             run.commit.round.squares[str(shard)] = value
-
-
-def abort_round(run: Run) -> None:
-    """Gradients on servers stay ready. Those in a collective are offered again, in a new group."""
-    round_ = run.commit.round
-    run.commit.round = run.commit.group = None
-    for worker in round_.voted if round_ else ():
-        if worker in run.workers.members:
-            run.answer(worker, m.Resend())
 
 
 def screen_all(run: Run, servers: Servers) -> None:
@@ -113,11 +95,10 @@ def advance(run: Run, servers: Servers) -> bool:
     """Opens or decides a round if it can, and says whether it did."""
     if run.commit.round is not None:
         if run.commit.round.awaited:
-            return False
+            return run.commit.round.is_shown and statistics.advance(run)
         _decide(run, servers, run.commit.round)
         return True
-    if run.workers.reducing_stats and not run.workers.running:
-        _sum_stats(run)
+    if statistics.advance(run):
         return True
     if not run.workers.ready or (run.workers.running and len(run.workers.ready) < (run.spec.mode.quorum or math.inf)):
         return False
@@ -125,7 +106,7 @@ def advance(run: Run, servers: Servers) -> bool:
     screen_all(run, servers)
     if len(run.workers.ready) < waiting:
         return True
-    parts = _lockstep_parts(run) if run.lockstep else _quorum_parts(run)
+    parts = _lockstep_parts(run, servers) if run.lockstep else _quorum_parts(run)
     if parts:
         _open_round(run, servers, parts)
         if (opened := run.commit.round) and not opened.awaited:
@@ -162,14 +143,19 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
         if mode.servers and ready.shard_map < servers.widened:
             run.answer(worker, m.Resend())
         return
-    if mode.servers:
+    _turn_away(run, servers, worker, reason)
+
+
+def _turn_away(run: Run, servers: Servers, worker: str, reason: m.Reason) -> None:
+    ready = run.workers.ready[worker]
+    if run.spec.mode.servers:
         servers.append(m.Drop(worker, ready.gradient))
     if ready.further:
         further_updates.give_back(run, worker, ready.further.assignment)
     run.answer(worker, m.Decision(reason))
 
 
-def _lockstep_parts(run: Run) -> dict[str, m.Ready]:
+def _lockstep_parts(run: Run, servers: Servers) -> dict[str, m.Ready]:
     """Every admitted worker is ready or waiting. Gradients are summed by seniority, so that runs repeat."""
     parts = {worker: run.workers.ready[worker] for worker in run.workers.admitted if worker in run.workers.ready}
     leased = [worker for worker, ready in parts.items() if ready.assignment]
@@ -179,17 +165,30 @@ def _lockstep_parts(run: Run) -> dict[str, m.Ready]:
         if is_partial or (lease.is_resized and balance.must_keep_sizes(run)):
             leases.cancel(run, leases.SHARED)
             return {}
+    lacks_rows = any(ready.gathered_from not in (0, len(parts)) for ready in parts.values())
+    if lacks_rows and not (leased and run.shares_batches and all(r.gathered_from >= 0 for r in parts.values())):
+        for worker in parts:
+            _turn_away(run, servers, worker, "retry")
+        return {}
     first = next(iter(parts))
     for worker, ready in parts.items():
-        if ready.optimizers != parts[first].optimizers:
+        if difference := _difference(parts[first], ready, len(parts)):
             run.fail(
                 "MismatchError",
-                f"At step {run.progress.step}, {run.name(first)} updates optimizers {list(parts[first].optimizers)} "
-                f"and {run.name(worker)} updates {list(ready.optimizers)}. Under a synchronous strategy, make "
-                "the same updates in the same order on every worker.",
+                f"At step {run.progress.step}, {difference.format(run.name(first), run.name(worker))}. Under a "
+                "synchronous strategy, make the same updates in the same order on every worker.",
             )
             return {}
     return parts
+
+
+def _difference(first: m.Ready, other: m.Ready, workers: int) -> str:
+    """Why two gradients cannot make one update, with places for their workers' names; empty if they can."""
+    if other.optimizers != first.optimizers:
+        return f"{{0}} updates optimizers {list(first.optimizers)} and {{1}} updates {list(other.optimizers)}"
+    if other.awaits_script != first.awaits_script:
+        return "one of {0} and {1} calls `backward`, and the other `update` or `step`"
+    return "not all workers took part in the `gather` of {1}" * (other.gathered_from not in (0, workers))
 
 
 def _quorum_parts(run: Run) -> dict[str, m.Ready]:
@@ -244,6 +243,7 @@ def _start_collective(run: Run, round_: Round, present: bytes) -> None:
             own_gpus=len(gpus - {""}) == len(workers),
             may_share=all(run.workers.members[worker].may_share for worker in workers),
         )
+    round_.was_ordered = True
     total = sum(ready.weight for ready in round_.parts.values())
     first = next(iter(round_.parts.values()))
     speculation.on_ordered(run, first.optimizers, present)
@@ -259,9 +259,7 @@ def _log_parts(parts: dict[str, m.Ready]) -> list[m.CommitPart]:
 
 
 def _decide(run: Run, servers: Servers, round_: Round) -> None:
-    """Commits the round's update, or skips it if it is not finite, and tells its workers."""
-    run.commit.round = None
-    run.commit.failed_rounds = 0
+    """Commits the round's update, or skips it, and tells its workers. Scripts that step themselves see it first."""
     parts = round_.parts
     spec = run.spec
     first = next(iter(parts.values()))
@@ -272,15 +270,23 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     finite = norm is None or math.isfinite(norm)
     if norm is not None and finite:
         scale *= clipping_scale(norm, spec.clip_norm)
-    if round_.assumed_weight or round_.voted:
+    if finite and first.awaits_script and not round_.is_shown:
+        rounds.show(run, round_, m.Summed(round_.number, norm, scale))
+        return
+    run.commit.round = None
+    run.commit.failed_rounds = 0
+    reason: m.Reason | None = None if finite else "nonfinite"
+    if round_.verdict:
+        reason, scale = None if round_.verdict[1].steps else "skipped", scale * round_.verdict[1].scale
+    if round_.assumed_weight or round_.was_ordered:
         speculation.on_summed(run, len(parts), weight, bool(round_.assumed_weight))
-    if first.assignment and run.shares_batches:
+    if first.assignment and run.shares_batches and not round_.lost:
         balance.observe(run, parts)
     if spec.scales_loss and weight:
         run.progress.rescale(finite)
 
-    if finite:
-        _count_update(run, parts)
+    if reason is None:
+        _count_update(run, round_)
         if spec.mode.servers:
             servers.append(m.Commit(_log_parts(parts), first.optimizers, first.rates, scale))
     elif spec.mode.servers:
@@ -289,17 +295,21 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     run.commit.skipped_in_a_row = 0 if finite else run.commit.skipped_in_a_row + 1
 
     further_updates.on_decided(run, parts)
-    assignments = _assign_next(run, parts)
+    assignments = _assign_next(run, round_)
+    rounds.release_lost(run, round_)
     draws = [ready.draws for ready in parts.values() if ready.draws]
     same_batches = len(parts) > 1 and all(ready.digest and ready.digest == first.digest for ready in parts.values())
     leader = run.leader
     tally = tallied(*(ready.tally for ready in parts.values()))
     for worker in parts | round_.voted:
-        decision = m.Decision(None if finite else "nonfinite", loss, norm, scale, assignments.get(worker))
+        if worker in round_.lost:
+            continue
+        decision = m.Decision(reason, loss, norm, scale, assignments.get(worker))
         decision.same_batches = same_batches
         decision.same_draws = worker == leader and len(set(draws)) < len(draws)
         decision.weight = weight
         decision.tally = tally
+        decision.edited = round_.number if round_.passes_on and worker not in parts else 0
         if run.lockstep and (worker not in parts or parts[worker].rates != first.rates):
             decision.rates = first.rates
         if worker == leader:
@@ -313,8 +323,8 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
         )
 
 
-def _count_update(run: Run, parts: dict[str, m.Ready]) -> None:
-    progress = run.progress
+def _count_update(run: Run, round_: Round) -> None:
+    progress, parts = run.progress, round_.parts
     first = next(iter(parts.values()))
     progress.step += 1
     progress.updates = [count + (number in first.optimizers) for number, count in enumerate(progress.updates)]
@@ -329,23 +339,24 @@ def _count_update(run: Run, parts: dict[str, m.Ready]) -> None:
         call.tally = tallied(call.tally, *(ready.tally for ready in parts.values()))
     if run.lockstep:
         run.recovery.transfer = None
-        if len(parts) < len(run.workers.admitted):
+        if round_.lost or len(parts) < len(run.workers.admitted):
             for worker in run.workers.admitted:
                 if worker not in parts and worker not in run.workers.behind:
                     sat_out = run.workers.members[worker].point == first.point and not first.point.after
                     run.set_behind(worker, "script", sat_out)
 
 
-def _assign_next(run: Run, parts: dict[str, m.Ready]) -> dict[str, m.Assignment]:
+def _assign_next(run: Run, round_: Round) -> dict[str, m.Assignment]:
     """Uses up the round's leases. The next ones are sent with the decision, which saves a round trip."""
+    parts = round_.parts
     leased = [worker for worker, ready in parts.items() if ready.assignment and leases.lease_of(run, worker)]
     if not leased:
         return {}
-    go_on = not run.stopped and not run.needs_boundary(parts[leased[0]].point)
+    go_on = not (run.stopped or round_.lost) and not run.needs_boundary(parts[leased[0]].point)
     if is_shared := run.shares_batches:
         go_on &= not run.data.leases[leases.SHARED].passed
-    else:
-        go_on &= not any(epoch_loops.exit_of(run, run.workers.members[worker].follows) for worker in leased)
+    elif go_on:
+        go_on = not any(epoch_loops.exit_of(run, run.workers.members[worker].follows) for worker in leased)
     for worker in leased[:1] if is_shared else leased:
         leases.use_up(run, worker, parts[worker].used)
     return leases.assign(run, leased) if go_on else {}

@@ -11,10 +11,10 @@ from paceline.protocol.coordinator import (
     collectives,
     commits,
     epoch_loops,
-    further_updates,
     leases,
     recovery,
     requests,
+    rounds,
     work,
 )
 from paceline.protocol.coordinator.run import Run
@@ -76,7 +76,8 @@ class Machine(Struct):
                 run = self.run_of(event.task)
                 self._remove_task(event.task, event.why)
             case m.LeftLoop() if run and (member := run.workers.members.get(event.task)):
-                if member.point == event.point:
+                if member.point == event.point and self.servers:
+                    rounds.on_other_request(run, self.servers, event.task)
                     requests.move(run, event.task, m.ProgramPoint(event.point.call, True))
             case m.Withdraw() if run and self.servers and event.task in run.workers.members:
                 commits.on_withdraw(run, self.servers, event.task)
@@ -255,15 +256,10 @@ class Machine(Struct):
         collectives.on_loss(run, task.hello.index)
         if run.failure or not run.recovery.history:
             self.expected[task.hello.index] = None
-        round_ = run.commit.round
-        underway = (round_ is not None, leases.SHARED in run.data.leases)
-        if round_ and (name in round_.parts or name in round_.awaited or name in round_.voted):
-            round_.voted.pop(name, None)
-            commits.abort_round(run)
+        underway = (run.commit.round is not None, leases.SHARED in run.data.leases)
+        rounds.on_loss(run, self.servers, name)
         if run.live:
             recovery.on_done(run, name, m.Next(m.END, "close"))
-            leases.release(run, name)
-            further_updates.on_loss(run, name)
         work.release(run, name)
         run.stop_waiting(name)
         workers = run.workers
@@ -293,7 +289,7 @@ class Machine(Struct):
         self.servers.lose(task.hello.index)
         run = self.run
         if run and run.spec.mode.servers:
-            commits.abort_round(run)
+            rounds.abort(run, self.servers)
             if not (self.servers.has_every_shard and run.recovery.initialized):
                 recovery.forget_state(run, self.servers)
                 commits.screen_all(run, self.servers)

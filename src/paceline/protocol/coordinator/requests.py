@@ -9,7 +9,9 @@ from paceline.protocol.coordinator import (
     journal_copies,
     leases,
     recovery,
+    rounds,
     speculation,
+    statistics,
     work,
 )
 from paceline.protocol.coordinator.run import Run
@@ -29,6 +31,8 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
     if run.failure:
         run.answer(name, run.failure)
         return
+    if isinstance(body, m.Next | m.Ready | m.Work):
+        rounds.on_other_request(run, servers, name)
     match body:
         case m.Ready() if run.closed:
             run.answer(name, m.Decision("stale"))
@@ -36,13 +40,18 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             move(run, name, body.point)
             commits.on_ready(run, servers, name, body)
         case m.AllReduceStats():
-            commits.on_reduce_stats(run, name, body)
+            statistics.on_request(run, name, body)
         case m.CollectiveRequest() if run.closed:
             run.answer(name, run.closed)
+        case m.CollectiveRequest() if run.commit.round and run.commit.round.is_shown:
+            run.fail("UsageError", "A cut model cannot be run or read between `backward` and optimizer.step().")
+            run.answer(name, run.failure or m.Ok())
         case m.CollectiveRequest():
             run.workers.collective_requests[name] = body
         case m.Vote():
-            commits.on_vote(run, name, body)
+            commits.on_vote(run, servers, name, body)
+        case m.Verdict():
+            rounds.on_verdict(run, name, body)
         case m.Next():
             move(run, name, body.point)
             boundaries.on_next(run, name, body)

@@ -73,6 +73,16 @@ class Round(Struct):
     squares: dict[str, float] = {}
     assumed_weight: float = 0.0
     """The weight that the workers' sum is a mean over, if it was speculative."""
+    was_ordered: bool = False
+    """Its all-reduce was not speculative."""
+    is_shown: bool = False
+    """Its workers have been sent Summed, and `awaited` are those whose Verdict is still to come."""
+    passes_on: str | None = None
+    """The worker that leaves the edited gradient for those who sit out."""
+    verdict: tuple[str, m.Verdict] | None = None
+    """The first, and whose it is."""
+    lost: dict[str, None] = {}
+    """Workers that have died since it was shown."""
 
 
 class Speculation(Struct):

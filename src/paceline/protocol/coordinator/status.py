@@ -88,7 +88,7 @@ def awaited(machine: Machine) -> str:
         return _few([f"ps {index} (not running)" for index in machine.servers.missing])
     if not (any(run.unanswered) or run.commit.round):
         return ""
-    if run.commit.round and run.spec.mode.servers:
+    if run.commit.round and run.spec.mode.servers and not run.commit.round.is_shown:
         return "the servers (measuring a gradient)"
     busy = (n for n in run.workers.running if n not in run.work.working and n not in run.workers.collective_requests)
     names = run.commit.round.awaited if run.commit.round else busy

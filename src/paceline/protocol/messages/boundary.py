@@ -10,6 +10,7 @@ from paceline.protocol.step import Message
 
 Wants = Literal["batch", "step", "epoch", "look", "close"]
 """The next batch, leave to step on the script's own batch or to begin an epoch, the present state, or the end."""
+Combination = Literal["sum", "min", "max", "list"]
 
 
 class LoopPosition(Struct, frozen=True, array_like=True):
@@ -126,12 +127,18 @@ class AllReduceStats(Message):
 
     key: str
     values: list[float]
+    op: Combination = "sum"
+    assignment: int = 0
+    """Of the shared batch that they are about, if the sender wants to know whether that is still whole."""
 
 
 class ReducedStats(Message):
-    """The sum."""
+    """The sum, the least or the greatest; or for "list", the values of `workers` in a row."""
 
     values: list[float]
+    workers: list[str] = field(default_factory=list)
+    is_void: bool = False
+    """A slice is missing, so the step will not count."""
 
 
 class CollectiveRequest(Message):

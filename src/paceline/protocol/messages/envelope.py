@@ -38,7 +38,7 @@ class Refused(Message):
 WorkerRequest = (
     membership.Open | membership.Withdraw | membership.Fail | membership.Leave
     | boundary.Next | boundary.Resume | boundary.Epochs | boundary.Stop
-    | boundary.AllReduceStats | boundary.CollectiveRequest | step.Ready | step.Vote
+    | boundary.AllReduceStats | boundary.CollectiveRequest | step.Ready | step.Vote | step.Verdict
     | recovery.Initialized | recovery.Finish | recovery.TakeSnapshot | recovery.PrepareSnapshot | recovery.HookState
     | work.Work | work.Predict
 )  # fmt: skip
@@ -46,7 +46,7 @@ RequestBody = membership.Hello | membership.Bye | server_log.FetchLog | WorkerRe
 Answer = (
     Ok | Resend | Refused | membership.Evicted | membership.IndexTaken | membership.Opened | membership.Exit
     | boundary.End | boundary.ResumeAt | boundary.LoopState | boundary.ReducedStats
-    | step.Assignment | step.Reduce | step.Decision | step.RunCollective
+    | step.Assignment | step.Reduce | step.Summed | step.Decision | step.RunCollective
     | recovery.Initialize | recovery.SendState | recovery.LoadState | recovery.CopyServerState | recovery.Finalize
     | recovery.Closed | recovery.SnapshotTaken | recovery.HookState
     | work.WorkItem | work.Merge | work.Result | work.ReceiveOutputs | work.NextOutput | server_log.Records

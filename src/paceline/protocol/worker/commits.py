@@ -15,21 +15,34 @@ class Commits:
         self._membership = membership
         self._backend = backend
         self._assignment: m.Assignment | None = None
+        self._further: m.FurtherUpdate | None = None
 
-    def reduce(self, ready: m.Ready) -> Operation[m.Decision]:
-        """Offers the gradient until the coordinator has decided. No weight changes yet."""
+    def reduce(self, ready: m.Ready) -> Operation[m.Decision | m.Summed]:
+        """Offers the gradient until the coordinator has decided, or wants the script's verdict. No weight changes."""
+        self._further = ready.further
         try:
             while True:
                 staged = yield from do(self._backend.stage, ready)
                 answer = yield from self._membership.request(staged)
                 if isinstance(answer, m.Reduce):
                     answer = yield from self._all_reduce(answer)
-                if isinstance(answer, m.Decision):
+                if isinstance(answer, m.Decision | m.Summed):
                     return answer
         except Unavailable:
             pass
         except EvictedError:
             yield from self._membership.rejoin(ready.further)
+        return m.Decision("retry")
+
+    def confirm(self, summed: m.Summed, verdict: m.Verdict) -> Operation[m.Decision]:
+        """The sum may have replaced the worker's own gradient, so that cannot be offered again."""
+        if summed.passes_on and verdict.steps:
+            yield from do(self._backend.pass_on, summed.round)
+        try:
+            if isinstance(answer := (yield from self._membership.request(verdict)), m.Decision):
+                return answer
+        except EvictedError:
+            yield from self._membership.rejoin(self._further)
         return m.Decision("retry")
 
     def commit(self, decision: m.Decision) -> Operation[m.Decision]:
@@ -58,13 +71,15 @@ class Commits:
         else:
             self._backend.abort()
 
-    def all_reduce_stats(self, key: str, values: list[float]) -> Operation[list[float]]:
-        """Their sum over the workers in this step."""
+    def share_numbers(
+        self, key: str, values: list[float], op: m.Combination = "sum", assignment: int = 0
+    ) -> Operation[m.ReducedStats]:
+        """Combines them with those of the other workers in this step."""
         with suppress(EvictedError):  # The gradient will be turned away, and the worker will rejoin then.
-            answer = yield from self._membership.request(m.AllReduceStats(key, values))
+            answer = yield from self._membership.request(m.AllReduceStats(key, values, op, assignment))
             assert isinstance(answer, m.ReducedStats)
-            return answer.values
-        return values
+            return answer
+        return m.ReducedStats(values, [self._membership.name], is_void=True)
 
     def take_assignment(self) -> m.Assignment | None:
         """The one that came with the last decision. It is given only once."""

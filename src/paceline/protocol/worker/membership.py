@@ -60,6 +60,11 @@ class Membership:
         """These three are for the coordinator, as in Next."""
         self._journal: Progress | None = None
 
+    @property
+    def name(self) -> str:
+        """This incarnation."""
+        return self._ports.host.name
+
     def request(self, body: m.RequestBody, interruptible: bool = False) -> Operation[m.Answer]:
         """Raises EvictedError, or the error with which the coordinator refused."""
         while True:
