@@ -27,7 +27,10 @@ if sys.platform == "win32":
     )
 
 if TYPE_CHECKING:
+    from paceline import accelerate as accelerate
     from paceline import hooks, keras
+    from paceline import lightning as lightning
+    from paceline import transformers as transformers
     from paceline.checkpoint.read import load_weights
     from paceline.checkpoint.warm_start import WarmStart
     from paceline.cluster import Cluster
@@ -113,7 +116,7 @@ _MODULE_OF = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("hooks", "keras"):
+    if name in ("hooks", "keras", "transformers", "accelerate", "lightning"):
         return import_module(f"paceline.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")

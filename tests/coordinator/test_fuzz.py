@@ -126,7 +126,7 @@ def test_a_server_answers_any_message_and_keeps_its_weights():
     replica = Replica(model, [optimizer])
     pieces = [placement.TensorPart(index, entry) for index, entry in enumerate(replica.inventory.entries)]
     values = [parameter.detach() for parameter in model.parameters()]
-    packed, frames = codec.pack((values, [{}]))
+    packed, frames = codec.pack((values, [{}], {}, {}))
     install = s.Install(
         s.ShardLayout(pieces, [optimizers.recipe_of(optimizer)], False, []), packed, replica.rates(), []
     )

@@ -59,6 +59,12 @@ def adds_noise(worker):
     return own.model.state_dict()
 
 
+def saves_once(worker):
+    own = Recipe()
+    with paceline.Session(own.model, own.optimizers, directory=worker.folder / "run") as session:
+        return session.once("copy", lambda: (paceline.load_weights(session.save()), session.state_dict()))
+
+
 def fed_by_hand(worker):
     own = RECIPES["contrastive"]()
     scheduler = own_loops.schedule(own)
@@ -85,7 +91,8 @@ ON_SERVERS = {
 
 @pytest.fixture(scope="module", params=[Layout(0), Layout(2), pytest.param(Layout(3, 0, "tcp"), marks=slow)], ids=str)
 def job(request, tmp_path_factory):
-    cases = ON_ALL | {"noise": adds_noise, "by hand": fed_by_hand} | (MISTAKES if request.param.launched else {})
+    cases = ON_ALL | {"noise": adds_noise, "by hand": fed_by_hand, "once": saves_once}
+    cases |= MISTAKES if request.param.launched else {}
     return Job(request.param, cases, tmp_path_factory.mktemp("own-loop"))
 
 
@@ -101,6 +108,11 @@ def test_the_weights_and_the_count_of_steps_are_plain_pytorchs(job, case):
 def test_batches_fed_by_hand_are_gathered_in_the_order_of_the_workers(job):
     for weights in job.results("by hand"):
         assert_same(weights, plain("contrastive")[0])
+
+
+def test_the_function_of_once_may_save_and_read_the_weights(job):
+    for both in job.results("once"):
+        assert_same(both, 2 * [Recipe().model.state_dict()])
 
 
 def test_noise_that_the_script_adds_to_the_gradient_is_the_same_on_all_workers(job):
@@ -137,7 +149,7 @@ def test_with_servers_the_clipping_must_be_stated(tmp_path):
         ("clips", "shown", 1, False),
         ("contrastive", "after AllReduceStats", 0, True),
         pytest.param("clips", "shown", 0, False, marks=slow),
-        pytest.param("clips", "after Verdict", 0, False, marks=slow),
+        pytest.param("clips", "after StepChoice", 0, False, marks=slow),
         pytest.param("clips", "body", 1, True, marks=slow),
         pytest.param("contrastive", "body", 1, True, marks=slow),
         pytest.param("statistics", "body", 0, True, marks=slow),
@@ -148,7 +160,7 @@ def test_a_kill_changes_nothing_and_a_gradient_that_was_shown_is_committed(tmp_p
     plan = [At(2, "SIGKILL", worker=victim, point=point), back(7, f"worker {victim}")]
     job.run(["--workers", "2"], plan, script="own_loops.train", name=name)
     job.assert_ends_with(plain(name)[0])
-    assert ("retry" in job.about(survivor)["reasons"]) == is_retried or point == "after Verdict"
+    assert ("retry" in job.about(survivor)["reasons"]) == is_retried or point == "after StepChoice"
 
 
 @slow

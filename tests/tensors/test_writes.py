@@ -24,12 +24,13 @@ STRATEGIES = [
 IDS = torch.arange(24)
 
 
-def renormed(strategy, worker):
+def renormed(strategy, worker, **options):
     """Each row is looked up once, by one worker. No gradient carries it, since the table is frozen."""
     table = nn.Embedding.from_pretrained(torch.full((30, 6), 2.0), max_norm=1.0)
     model = nn.Sequential(table, RegistersLate(None), nn.Linear(6, 1))
-    with paceline.Session(model, optim.SGD(model[2].parameters(), 0.01), F.mse_loss, strategy=strategy) as session:
-        for ids, targets in session.batches((IDS, torch.ones(24, 1)), 4):
+    optimizer = optim.SGD(model[2].parameters(), 0.01)
+    with paceline.Session(model, optimizer, F.mse_loss, strategy=strategy, **options) as session:
+        for ids, targets in session.batches((IDS, torch.ones(24, 1)), 2 * options.get("slices", 2)):
             session.step(ids, targets)
     return model.state_dict()
 
@@ -37,10 +38,11 @@ def renormed(strategy, worker):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     cases = {strategy.partition(":")[0]: partial(renormed, strategy) for strategy in STRATEGIES}
+    cases["several slices each"] = partial(renormed, "allreduce", slices=4)
     return Job(Layout(2, 1), cases, tmp_path_factory.mktemp("writes"))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "several slices each"])
 def test_rows_that_one_worker_has_shortened_reach_all(job, strategy):
     expected = nn.Embedding.from_pretrained(torch.full((30, 6), 2.0), max_norm=1.0)
     expected(IDS)

@@ -1,6 +1,7 @@
 """`paceline run`: a supervised job, or more workers for one."""
 
 import os
+import re
 import shlex
 import signal
 import sys
@@ -12,6 +13,12 @@ import typer
 from typer import Option
 
 from paceline.cli import job_options as shared
+
+_FRAMEWORKS = {
+    "the Trainer of transformers": (r"(import|from) (transformers|trl)\b", r"Trainer\("),
+    "Lightning": (r"(import|from) (pytorch_)?lightning\b", r"Trainer\(|LightningCLI\("),
+    "Accelerate": (r"(import|from) accelerate\b", r"Accelerator\("),
+}
 
 
 def run(
@@ -31,6 +38,9 @@ def run(
     min_workers: Annotated[
         int | None, Option(metavar="N", help="Go on without workers that fail for good, while N are left.")
     ] = None,
+    adopt: Annotated[
+        bool, Option("--adopt", help="Train an unedited script for Trainer, Accelerate or Lightning through Paceline.")
+    ] = False,
     transport: shared.Transport = None,
     copies: shared.Copies = None,
     lease: shared.Lease = None,
@@ -86,25 +96,37 @@ def run(
         terminal_columns(sys.stderr),
     )
     command = [script, *(arguments or ())]
+    if not adopt and (framework := _framework_of(script)):
+        console.say(f"{script} uses {framework}. To train it through Paceline, add --adopt; else each worker is alone.")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` starts us with it ignored
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the supervisor takes it, however we were started
     try:
         with Site(console) if join is not None else open_site(options, plan, console, [script]) as site:
             if join is None:
+                words = [site.address, *["--adopt"] * adopt, *command]
                 proviso = ", with the same PACELINE_SECRET" if os.environ.get("PACELINE_SECRET") else ""
-                console.say(f"to add workers{proviso}: paceline run --join {shlex.join([site.address, *command])}")
+                console.say(f"to add workers{proviso}: paceline run --join {shlex.join(words)}")
             else:
                 from paceline.launcher import joining
 
                 plan, site.address = joining.join(options, plan)
                 console.say(f"joining the job at {site.address} as worker {', '.join(map(str, plan.joining))}")
-            outcome = Supervisor(plan, site, ["--", *command]).run()
+            outcome = Supervisor(
+                plan, site, ["-m", "paceline.adapters.adopt", *command] if adopt else ["--", *command]
+            ).run()
     except KeyboardInterrupt:
         console.say("Interrupted; all tasks have been ended.")
         raise typer.Exit(128 + signal.SIGINT) from None
     if outcome.report:
         console.say(outcome.report)
     raise typer.Exit(outcome.exit_status)
+
+
+def _framework_of(script: str) -> str:
+    """The one whose loop the script's text names, unless that names Paceline too."""
+    text = Path(script).read_text(errors="replace") if Path(script).is_file() else ""
+    found = (name for name, patterns in _FRAMEWORKS.items() if all(re.search(each, text) for each in patterns))
+    return "" if re.search(r"(import|from) paceline\b", text) else next(found, "")
 
 
 def _write(descriptor: int, data: bytes) -> None:

@@ -18,6 +18,12 @@ from paceline.collective.operations import cost_of_sum, gather_bytes
 Ranks = tuple[int, ...]
 
 
+def end_foreign_group() -> None:
+    """Ends the default group that a framework has made for itself, from its launcher's variables."""
+    if dist.is_initialized():
+        dist.destroy_process_group()  # noqa: TID251
+
+
 class DefaultGroup:
     """Owns torch's default group and every subgroup until it is closed. `Hybrid` has one for each Session."""
 

@@ -12,7 +12,7 @@ from paceline.errors import UsageError
 class Grouped(Sampler[list[Any]]):
     """A `batch_sampler` in which `k` consecutive batches of another make one.
 
-    With `k` slices, each slice is exactly one of them. With fewer, a slice has several; none is ever cut.
+    With `k` slices, each slice is exactly one of them. With fewer, a slice has several; with more, they are cut.
     An epoch's last group may be smaller, and is left out with `drop_last`.
     """
 

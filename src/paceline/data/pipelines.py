@@ -39,7 +39,7 @@ _AS_SHARDS = (
 
 
 @dataclass(frozen=True)
-class Sharding:
+class StreamShards:
     """A dataset as `count` datasets, which together have each of its examples once."""
 
     count: int
@@ -73,12 +73,12 @@ class Pipeline:
         """The dataset that every worker is to read."""
         return self.dataset
 
-    def sharding(self) -> Sharding | None:
+    def sharding(self) -> StreamShards | None:
         """None if it has to be read whole."""
         count = getattr(self.dataset, "num_shards", None)
         if not (isinstance(count, int) and has_state(self.dataset) and callable(getattr(self.dataset, "shard", None))):
             return None
-        return Sharding(count, lambda number, epoch: self.dataset.shard(count, number), False, "")
+        return StreamShards(count, lambda number, epoch: self.dataset.shard(count, number), False, "")
 
 
 class _HuggingFace(Pipeline):
@@ -100,7 +100,7 @@ class _HuggingFace(Pipeline):
     def is_resumable(self) -> bool:
         return not self._is_shuffled  # Its state leaves out the examples in the buffer.
 
-    def sharding(self) -> Sharding | None:
+    def sharding(self) -> StreamShards | None:
         if getattr(self.dataset, "_starting_state_dict", None):  # The script has loaded a place in the whole.
             return None
         for step in self._steps:
@@ -109,7 +109,7 @@ class _HuggingFace(Pipeline):
         files = [v for step in self._steps for v in getattr(step, "kwargs", {}).values() if isinstance(v, list)]
         seeds = [repr(step.generator.bit_generator.state) for step in self._steps if hasattr(step, "generator")]
         names = digest([map_leaves(without_folder, [list(each) for each in files]), seeds])
-        return Sharding(self.dataset.num_shards, self._shard, self._is_shuffled, names)
+        return StreamShards(self.dataset.num_shards, self._shard, self._is_shuffled, names)
 
     def _shard(self, number: int, epoch: int) -> Any:
         shard = self.dataset.shard(self.dataset.num_shards, number)
@@ -135,13 +135,13 @@ class _WebDataset(Pipeline):
     def for_epoch(self, epoch: int) -> Any:
         return _repeatable(self.dataset, epoch, _has_unseeded_shuffle(self.dataset))
 
-    def sharding(self) -> Sharding | None:
+    def sharding(self) -> StreamShards | None:
         first, *rest = self.dataset.pipeline
         is_list = _name(first) == "SimpleShardList" and self.dataset.repetitions == 1
         if not is_list or not _WEBDATASET_STAGES_WITHIN_A_SHARD.issuperset(map(_name, rest)):
             return None
         is_shuffled = first.seed is not None or any(map(_shuffles, rest))
-        return Sharding(len(first.urls), self._shard, is_shuffled, digest(without_folder(first.urls)))
+        return StreamShards(len(first.urls), self._shard, is_shuffled, digest(without_folder(first.urls)))
 
     def _shard(self, number: int, epoch: int) -> Any:
         shard = _repeatable(self.dataset, epoch, reseeds=True)

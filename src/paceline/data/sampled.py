@@ -104,7 +104,9 @@ class SampledSource(Source):
 
     def filled_parts(self, span: Span, parts: int) -> int:
         edges = self._edges(self._existing(span), span)
-        return min(parts, len(edges) - 1) if self._group else filled_parts(edges[-1] - edges[0], parts)
+        if not self._group:
+            return filled_parts(edges[-1] - edges[0], parts)
+        return min(parts, edges[-1] - edges[0] if parts > self._group else len(edges) - 1)
 
     def load(
         self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None
@@ -125,6 +127,8 @@ class SampledSource(Source):
             start, stop = rows_of(edges[-1] - edges[0], part, parts, carried)
             return order.between(edges[0] + start, edges[0] + stop)
         last = carried.numbers[-1] if carried and carried.is_joined else part
+        if parts > self._group:  # The examples are cut anew, so that further workers have some.
+            edges = list(range(edges[0], edges[-1] + 1))
         count = len(edges) - 1
         start, stop = bounds(count, part, parts, least=1)[0], bounds(count, last, parts, least=1)[1]
         return order.between(edges[start], edges[stop])

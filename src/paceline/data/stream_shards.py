@@ -12,7 +12,7 @@ from paceline.data.base import FileSource, Slice
 from paceline.data.batch import copied, digest, sampled_digest, to_tensors
 from paceline.data.files import without_folder
 from paceline.data.nesting import map_leaves
-from paceline.data.pipelines import Sharding
+from paceline.data.pipelines import StreamShards
 from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.data.reading import END, Reading
 from paceline.data.shards import file_order, rows_to_take
@@ -30,7 +30,7 @@ class StreamShardSource(FileSource):
     """For training. It has one shard open, which `blocks_of` makes a stream of lists of examples."""
 
     def __init__(
-        self, sharding: Sharding, blocks_of: Callable[[Any], Stream], collate: Callable[[list[Any]], Any],
+        self, sharding: StreamShards, blocks_of: Callable[[Any], Stream], collate: Callable[[list[Any]], Any],
         batch_size: int, seed: int, float_dtype: torch.dtype, processes: int,
     ) -> None:  # fmt: skip
         self.length: int = sharding.count

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.hybrid.modules import Named, parents
-from paceline.hybrid.probe import ModelTrace, Origin, Way
+from paceline.hybrid.probe import ModelTrace, Origin, Route
 
 _COST_PER_TENSOR = 0.03
 """What it costs to send the largest block output across a cut, as a fraction of the whole model's cost."""
@@ -54,7 +54,7 @@ def cut(trace: ModelTrace, blocks: Named, parameters: Sequence[Tensor], stages: 
         for number in range(1, len(trace.calls))
         if with_weights
         and with_weights[0] < number <= with_weights[-1]
-        and all(origin.way != Way.HIDDEN for origin in crossing[number])
+        and all(origin.way != Route.HIDDEN for origin in crossing[number])
     ]
     starts = (
         _balanced(trace, crossing, possible, stages) if isinstance(stages, int) else _named(trace, possible, stages)
@@ -78,12 +78,12 @@ def cut(trace: ModelTrace, blocks: Named, parameters: Sequence[Tensor], stages: 
     names = [call.name for call in trace.calls]
     needed = [_outputs(crossing[start]) for start in starts]
     read_later = frozenset(names[number] for number in trace.read_attributes)
-    hooked = frozenset(origin.module for origin in trace.result.union(*crossing) if origin.way == Way.HOOK)
+    hooked = frozenset(origin.module for origin in trace.result.union(*crossing) if origin.way == Route.HOOK)
     return Cuts(names, starts, needed, parameter_stages, block_stages, read_later, hooked)
 
 
 def _outputs(origins: set[Origin]) -> set[int]:
-    return {origin.call for origin in origins if origin.way == Way.OUTPUT}
+    return {origin.call for origin in origins if origin.way == Route.OUTPUT}
 
 
 def _crossing(trace: ModelTrace) -> list[set[Origin]]:
@@ -156,7 +156,7 @@ def _advice(trace: ModelTrace, possible: list[int]) -> str:
     advice = "No stage can start at any of its blocks."
     if names:
         advice = f"Stages can start at {', '.join(names[:8])}{', ...' * (len(names) > 8)}."
-    if hidden := [origin.call for origins in _crossing(trace) for origin in origins if origin.way == Way.HIDDEN]:
+    if hidden := [origin.call for origins in _crossing(trace) for origin in origins if origin.way == Route.HIDDEN]:
         advice += (
             f" Later code uses a tensor that {trace.calls[min(hidden)].name} keeps where other stages cannot follow, "
             "such as a global variable or a buffer: return it, or keep it in a plain attribute of that module."

@@ -21,7 +21,7 @@ from paceline.hybrid.modules import Overrides
 from paceline.hybrid.pass_writes import PassWrites
 from paceline.hybrid.recompute import recompute
 from paceline.hybrid.rendezvous import Rendezvous, Together
-from paceline.hybrid.sharded_weights import Rows, ShardedWeights
+from paceline.hybrid.sharded_weights import RowSplit, ShardedWeights
 from paceline.hybrid.sharding import Sharding
 from paceline.hybrid.side_effects import SideEffects
 from paceline.hybrid.stage import Stage
@@ -206,14 +206,14 @@ class LocalShards:
         ranks = next(line for line in grid.lines(*axes) if groups.rank in line)
         return Rendezvous(groups, ranks, grid.lines("part"), len(self.ownerships), self._weights.serve, together)
 
-    def _rows(self, ownership: Ownership) -> Rows:
+    def _rows(self, ownership: Ownership) -> RowSplit:
         grid = self._layout.grid
         before = ownership.box(self._cell, sharded=False) or ()
         boxes = {rank: ownership.box(grid.cells[rank]) or () for rank in grid.line("replica", self._world.rank)}
         held = {
             rank: slice(box[0].start - before[0].start, box[0].stop - before[0].start) for rank, box in boxes.items()
         }
-        return Rows(tuple(part.stop - part.start for part in before), held)
+        return RowSplit(tuple(part.stop - part.start for part in before), held)
 
     def _sites(self, peers: Peers) -> dict[Tensor, ParameterSite]:
         """For the parameters that are not whole on this worker's device, and so need a guard."""

@@ -27,7 +27,7 @@ _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _FIRST_ONLY = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
 
 
-class Way(Enum):
+class Route(Enum):
     """How a tensor has left a block."""
 
     OUTPUT = 0
@@ -42,7 +42,7 @@ class Origin(NamedTuple):
     """A call of a block from which a tensor comes. `module` is the one that has the hook."""
 
     call: int
-    way: Way
+    way: Route
     module: str = ""
 
 
@@ -129,13 +129,13 @@ class _Tracer(TorchFunctionMode):
         with ExitStack() as handles:
             for path, inner in module.named_modules(prefix=name):
                 if inner is not module and not isinstance(inner, torch.jit.ScriptModule):
-                    self._watch_hooks(inner, Origin(number, Way.HOOK, path), handles)
-            outputs = self._marked(forward(*args, **kwargs), Origin(number, Way.OUTPUT))
+                    self._watch_hooks(inner, Origin(number, Route.HOOK, path), handles)
+            outputs = self._marked(forward(*args, **kwargs), Origin(number, Route.OUTPUT))
         changes = [change for change in attributes.changes() if change.is_data]
-        self._mark([change.value for change in changes if change.kind == WRITE], Origin(number, Way.ATTRIBUTE))
+        self._mark([change.value for change in changes if change.kind == WRITE], Origin(number, Route.ATTRIBUTE))
         changes = [change for change in changes if change.kind != WRITE and change.tensors]
         attributes.undo(changes)
-        apply(roots, self._marked(changes, Origin(number, Way.ATTRIBUTE)))
+        apply(roots, self._marked(changes, Origin(number, Route.ATTRIBUTE)))
         self._inside = None
         call.operations = self._operations() - before
         call.output_bytes = sum(tensor.numel() * tensor.dtype.itemsize for tensor in batch.tensors(outputs))
@@ -144,7 +144,7 @@ class _Tracer(TorchFunctionMode):
     def origins(self, value: Any) -> set[Origin]:
         known = (self._origins.get(address) for address in map(_address, batch.tensors(value)) if address)
         found = {origin for entry in known if entry for origin in entry[1]}
-        self.trace.read_attributes |= {origin.call for origin in found if origin.way == Way.ATTRIBUTE}
+        self.trace.read_attributes |= {origin.call for origin in found if origin.way == Route.ATTRIBUTE}
         return found
 
     def _watch_hooks(self, module: nn.Module, origin: Origin, handles: ExitStack) -> None:
@@ -198,8 +198,8 @@ class _Tracer(TorchFunctionMode):
             made = [
                 tensor for tensor in made if not (is_view and _address(tensor) in map(_address, batch.tensors(read)))
             ]
-            if not self._is_in_hook or weights or any(origin.way != Way.HOOK for origin in origins):
-                origins = {Origin(len(self.trace.calls) - 1, Way.HIDDEN)}
+            if not self._is_in_hook or weights or any(origin.way != Route.HOOK for origin in origins):
+                origins = {Origin(len(self.trace.calls) - 1, Route.HIDDEN)}
         else:
             self.trace.outside_weights |= weights
             self.control_inputs |= origins if name in _READS_VALUES else set()

@@ -13,7 +13,7 @@ from paceline.hybrid.world import World
 from paceline.tensors.tree import bytes_of
 
 
-class Rows(NamedTuple):
+class RowSplit(NamedTuple):
     """A parameter's shape before sharding, and the rows of it that each replica holds, by rank."""
 
     shape: tuple[int, ...]
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
 class ShardedWeights:
     """This worker's pieces of the parameters, and the sums of their gradients. `Rendezvous` calls it."""
 
-    def __init__(self, world: World, ranks: Ranks, parameters: Sequence[Tensor], rows: dict[int, Rows]) -> None:
+    def __init__(self, world: World, ranks: Ranks, parameters: Sequence[Tensor], rows: dict[int, RowSplit]) -> None:
         self._world = world
         self._ranks = ranks
         self._parameters = parameters

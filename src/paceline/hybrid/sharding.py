@@ -37,7 +37,7 @@ class Sharding(Uncopyable):
         """Makes the modules gather these parameters when called. So do those inside, which may be computed again."""
         for module in dict.fromkeys(inner for outer in modules for inner in outer.modules()):
             sites = [
-                _Site(owner, attribute, parameter, indices[parameter])
+                _WeightUse(owner, attribute, parameter, indices[parameter])
                 for owner in module.modules()
                 for attribute, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
                 if parameter in indices
@@ -84,7 +84,7 @@ class Sharding(Uncopyable):
             self._writes.put(index, whole)
         return wholes
 
-    def _call(self, sites: list["_Site"], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, sites: list["_WeightUse"], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # An outer module's call may have put something else there already, or `functional_call`.
         sites = [site for site in sites if getattr(site.owner, site.attribute, None) is site.parameter]
         if not sites:
@@ -107,7 +107,9 @@ class Sharding(Uncopyable):
         return outputs
 
 
-class _Site(NamedTuple):
+class _WeightUse(NamedTuple):
+    """A module's attribute that holds a sharded parameter."""
+
     owner: nn.Module
     attribute: str
     parameter: Tensor
@@ -143,7 +145,7 @@ class _Gathering:
 
     def attached(self, learns: list[bool]) -> dict[int, Tensor]:
         """The weights, such that the gradients of those that learn go to the pieces."""
-        wholes = _Attach.apply(torch.empty(0, requires_grad=any(learns)), self, learns)
+        wholes = _AfterModule.apply(torch.empty(0, requires_grad=any(learns)), self, learns)
         return dict(zip(self.indices, wholes, strict=True))
 
     def release(self) -> None:
@@ -181,7 +183,7 @@ class _Gathering:
         return tensor
 
 
-class _Attach(torch.autograd.Function):
+class _AfterModule(torch.autograd.Function):
     """Is older than all that uses the weights, so its backward pass comes right after the module's."""
 
     @staticmethod

@@ -187,10 +187,10 @@ class KerasSession:
         """The model's steps as it is compiled now, ready for "train" or "test". `sample` gives a batch if needed."""
         compilation = self.keras_model._loss_tracker  # noqa: SLF001
         if self._steps is None or self._steps[0] is not compilation:
-            first = self._runtime.trainer.to_device(sample())
+            first = self._runtime.step_driver.to_device(sample())
             self._steps = (compilation, Steps(self.keras_model, self.mirror, self.backend, first))
         if self._steps[1].needs_dry_run(kind):
-            self._steps[1].dry_run(kind, self._runtime.trainer.to_device(sample()))
+            self._steps[1].dry_run(kind, self._runtime.step_driver.to_device(sample()))
         if len(self.keras_model.weights) != len(self.mirror.variables):
             raise UsageError(
                 f"The model has gained weights since the job opened. Call it on a batch first. {REOPEN_REMEDY}"
@@ -370,7 +370,7 @@ class KerasSession:
         return self._all_reduce("the loss's divisors", own)
 
     def _all_reduce(self, key: str, numbers: list[float]) -> list[float]:
-        return run(self._protocol.commits.all_reduce_stats(key, [float(number) for number in numbers]))
+        return run(self._protocol.commits.share_numbers(key, [float(number) for number in numbers])).values
 
     def _edited_module(self) -> nn.Module | None:
         if self.edits is None:

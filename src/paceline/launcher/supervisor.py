@@ -223,7 +223,8 @@ class Supervisor:
         if not self._poller.has_seen_session():
             self._say(
                 f"the script {how}. Without one, each worker runs an independent copy of it and nothing is shared. "
-                "Train through paceline.Session, paceline.keras.distribute or an Estimator"
+                "Train through paceline.Session, paceline.keras.distribute or an Estimator; or for Trainer, Accelerate "
+                "or Lightning, add --adopt"
             )
 
     def _end_frozen_workers(self) -> None:

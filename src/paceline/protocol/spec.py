@@ -92,6 +92,8 @@ class DataSpec(Struct, frozen=True):
     marks: dict[str, str] = {}
     follows: int | None = None
     """These two go into the journal's Call."""
+    ends_together: bool = False
+    """Once a worker has left the loop, the others do not take over the rest of its data."""
 
 
 class Phase(IntEnum):

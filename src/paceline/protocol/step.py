@@ -1,7 +1,7 @@
 """The parts of a step that pass between the worker protocol and the layers above it.
 
 In order: an Assignment of data, the worker's Ready, under all-reduce a Reduce and a Vote, and the Decision.
-A script that steps its optimizer itself gets Summed before that, and answers with a Verdict.
+A script that steps its optimizer itself gets Summed before that, and answers with a StepChoice.
 Backends and the transaction fill them in and read them. Only the worker protocol sends and receives them.
 """
 
@@ -178,10 +178,10 @@ class Summed(Message):
     norm: float | None
     scale: float
     passes_on: bool = False
-    """Before its Verdict, this worker is to leave the edited gradient for those who sit out."""
+    """Before its StepChoice, this worker is to leave the edited gradient for those who sit out."""
 
 
-class Verdict(Message):
+class StepChoice(Message):
     """What the script has done with the sum."""
 
     round: int

@@ -1,7 +1,7 @@
 """Builds the parts of one session on one worker, opens them, and closes them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
@@ -40,7 +40,7 @@ from paceline.step.padded_labels import takes_labels
 from paceline.step.seeding import Seeding
 from paceline.step.sharded_executor import ShardedExecutor
 from paceline.step.sharing import Sharing
-from paceline.step.trainer import Trainer
+from paceline.step.step_driver import StepDriver
 from paceline.step.transaction import Transaction
 from paceline.tensors.step_calls import redirect_step
 from paceline.worker.checkpoint_writer import CheckpointWriter
@@ -72,7 +72,7 @@ class Runtime:
         self.setup = prepared = setup.prepare(model, options, is_pytorch)
         writes = bool(prepared.directory and prepared.replica.optimizers)
         hooks, retention = with_checkpoint(options.listed_hooks(), writes)
-        self._recorder = step_recorder(way, prepared, is_pytorch, self._gather) if way else None
+        self._recorder = step_recorder(way, prepared, is_pytorch, self.gather_state) if way else None
         self._hooks = Hooks([*hooks, *[ReportHook(bool(options.metrics))] * writes, *filter(None, [self._recorder])])
         mode = prepared.mode
         follows_edits = writes and is_pytorch  # A Keras job keeps the script's edits apart by itself.
@@ -111,17 +111,17 @@ class Runtime:
         self.checkpointer = Checkpointer(self.protocol, self._writer, self._shutdown, self._hook_runner.after_save)
         executor = partial(ShardedExecutor, self.backend.runner) if self.backend.runner else framework.executor
         self.transaction = self._transaction(executor(model, self.backend, options.loss, meter, options.micro_batches))
-        self.trainer = Trainer(self.protocol, self.transaction)
-        self.own_loop = OwnLoop(self.protocol.membership, self.transaction, self.trainer, options.states_clip_norm)
-        self.sharing = Sharing(self.protocol, self.transaction, self.trainer.summing)
+        self.step_driver = StepDriver(self.protocol, self.transaction)
+        self.own_loop = OwnLoop(self.protocol.membership, self.transaction, self.step_driver, options.states_clip_norm)
+        self.sharing = Sharing(self.protocol, self.transaction, self.step_driver.summing)
         self._takes_steps = False
         self.loader = Loader(
-            self.protocol, self.transaction, options.seed, self.trainer.to_device, self.between_steps, self.gate.lent,
-            self._on_slice,
+            self.protocol, self.transaction, options.seed, self.step_driver.to_device, self.between_steps,
+            self.gate.lent, self._on_slice,
         )  # fmt: skip
         self.epoch_numbers = EpochNumbers(self.protocol, self.loader, self.transaction)
         self.inference = Inference(
-            self.protocol, self.backend, model, prepared.half, self.trainer.to_device, self._hook_runner.fire,
+            self.protocol, self.backend, model, prepared.half, self.step_driver.to_device, self._hook_runner.fire,
             self.checkpointer.leave_if_overdue, self.transaction.seeding,
         )  # fmt: skip
         self._undo = ExitStack()
@@ -190,6 +190,14 @@ class Runtime:
         if not self.transaction.is_open:
             self._hook_runner.fire("between_steps")
             self.checkpointer.between_steps()
+
+    def gather_state(self) -> TrainingState:
+        """All that a checkpoint would hold now."""
+        return run(self.protocol.saving.gather())()
+
+    def on_exit(self, action: Callable[[], None]) -> None:
+        """Has it run when the session is closed or abandoned."""
+        self._undo.callback(action)
 
     def placement(self) -> Placement:
         """After `close`, as it was then."""
@@ -294,13 +302,13 @@ class Runtime:
             undo.callback(prepared.plan.recompute_whole_model())
         handles = devices.autocast_forward(model, prepared.device, prepared.half) if prepared.half else []
         if cluster.coordinator and prepared.mode.slices_batches and not prepared.mode.is_sharded:
-            handles += batch_norm.synchronize(model, self.trainer.summing)
+            handles += batch_norm.synchronize(model, self.step_driver.summing)
         elif cluster.coordinator and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
             raise UsageError(
                 f"SyncBatchNorm needs every worker to run the model at once, unlike {prepared.strategy}. Use BatchNorm."
             )
         if replica.optimizers and not cluster.is_chief:
-            handles += devices.before_first_training_pass(model, self.trainer.before_first_pass)
+            handles += devices.before_first_training_pass(model, self.step_driver.before_first_pass)
         for handle in handles:
             undo.callback(handle.remove)
 
@@ -311,7 +319,7 @@ class Runtime:
         if prepared.replica.optimizers and is_shared and not prepared.mode.is_sharded:
             prepared.replica.track_writes()
         if prepared.replica.writes.is_on or prepared.replica.is_deferred or takes_labels(prepared.model):
-            for handle in devices.before_each_pass(prepared.model, self.trainer.before_pass):
+            for handle in devices.before_each_pass(prepared.model, self.step_driver.before_pass):
                 self._undo.callback(handle.remove)
 
     def _step(self, number: int) -> None:
@@ -321,12 +329,9 @@ class Runtime:
                 self.between_steps()
 
     def _on_slice(self, data: Any, is_from_file: bool) -> None:
-        self.trainer.labels.see(data)
+        self.step_driver.labels.see(data)
         if self._recorder:
             self._recorder.on_slice(data, is_from_file)
-
-    def _gather(self) -> TrainingState:
-        return run(self.protocol.saving.gather())()
 
     def _end_earlier_calls(self) -> None:
         self.inference.leave()

@@ -205,13 +205,13 @@ class Session:
             runtime.loader.refuse_skipped(inputs, targets)
             if runtime.transaction.part is None:
                 runtime.between_steps()  # Only now has the script done what follows the last step.
-            return runtime.trainer.step(inputs, targets)
+            return runtime.step_driver.step(inputs, targets)
 
     def update(self, loss: Tensor, weight: Any = None, *, optimizer: optim.Optimizer | None = None) -> Step:
         """Backward pass and exchange, as one transaction. `loss` is a mean, and `weight` says over how much."""
         runtime = self._runtime
         with runtime.call(beside_a_loop=True):
-            step = runtime.trainer.update(*self._checked(loss, weight, optimizer))
+            step = runtime.step_driver.update(*self._checked(loss, weight, optimizer))
             if runtime.transaction.part is None:
                 runtime.between_steps()  # The next call will come after a forward pass, which is too late.
             return step
@@ -355,7 +355,7 @@ class Session:
     def _source(self, data: Any, batch_size: int | None, shuffle: bool | None, training: bool) -> Source:
         return open_source(
             data, batch_size, shuffle=shuffle, seed=self._runtime.options.seed, training=training,
-            float_dtype=self._runtime.trainer.float_dtype, persistent=self.persistent_loaders,
+            float_dtype=self._runtime.step_driver.float_dtype, persistent=self.persistent_loaders,
         )  # fmt: skip
 
 

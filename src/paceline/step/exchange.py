@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from paceline.errors import PacelineWarning
 from paceline.protocol.spec import ProgramPoint
-from paceline.protocol.step import BatchSample, Decision, FurtherUpdate, Ready, Summed, Verdict
+from paceline.protocol.step import BatchSample, Decision, FurtherUpdate, Ready, StepChoice, Summed
 from paceline.protocol.worker.ports import Operation
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.executor import Executor
@@ -66,8 +66,8 @@ class Exchange:
         rates, has_peers = self._replica.rates(), self._executor.backend.context.cluster.coordinator is not None
         compared = self._replica.gradients(optimizers) if steps and offer.is_shown and has_peers else {}
         squares = rules.squared_norm(compared.values())
-        verdict = Verdict(offer.summed.round, steps, squares, scale, b"" if rates == offer.rates else rates)
-        return self._run(self._protocol.commits.confirm(offer.summed, verdict))
+        choice = StepChoice(offer.summed.round, steps, squares, scale, b"" if rates == offer.rates else rates)
+        return self._run(self._protocol.commits.confirm(offer.summed, choice))
 
     def commit(self, decision: Decision) -> Decision:
         """Applies the update, or if it does not count, takes back what its passes did to the model."""

@@ -66,6 +66,8 @@ class Loader:
         self._to_device = to_device
         self._between_steps = between_steps
         self._in_script = in_script
+        self.ends_together = False
+        """As in DataSpec."""
         self._span: Span | None = None
         self._source: Source | None = None
         self._skipped: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
@@ -115,7 +117,7 @@ class Loader:
             fingerprint = source.fingerprint(0) if self._has_peers else ""
             data = DataSpec(
                 known.signature, fingerprint, source.length, source.batch_size, epochs, source.lookahead, by_files,
-                known.marks, None if known.calls_before == last_call else last_call,
+                known.marks, None if known.calls_before == last_call else last_call, self.ends_together,
             )  # fmt: skip
             is_empty = True
             report: dict[str, Any] = {}

@@ -2,14 +2,16 @@
 
 import gc
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from paceline.errors import UsageError
 from paceline.protocol.coordinator.commits import clipping_scale
+from paceline.protocol.journal import tallied
 from paceline.protocol.worker.membership import Membership
-from paceline.step.trainer import Trainer
+from paceline.step.step_driver import StepDriver
 from paceline.step.transaction import Transaction
 
 _STATE_CLIP_NORM = (
@@ -39,11 +41,11 @@ class OwnLoop:
     """`backward` offers the gradient, and the last of its optimizers to `step` commits it."""
 
     def __init__(
-        self, membership: Membership, transaction: Transaction, trainer: Trainer, states_clip_norm: bool
+        self, membership: Membership, transaction: Transaction, driver: StepDriver, states_clip_norm: bool
     ) -> None:
         self._membership = membership
         self._transaction = transaction
-        self._trainer = trainer
+        self._driver = driver
         self._replica = transaction.executor.replica
         self._states_clip_norm = states_clip_norm
         self._all = tuple(range(len(self._replica.optimizers)))
@@ -53,7 +55,9 @@ class OwnLoop:
         self._rates: tuple[tuple[int, int], bytes] | None = None
         """The optimizers', at a step that made no update."""
 
-    def backward(self, loss: Tensor, weight: float | None, optimizers: tuple[int, ...] | None) -> None:
+    def backward(
+        self, loss: Tensor, weight: float | None, optimizers: tuple[int, ...] | None, tally: Sequence[float] = ()
+    ) -> None:
         """Runs the backward pass. After a batch's last, it waits for the sum."""
         transaction = self._transaction
         if transaction.hides_gradient and not self._states_clip_norm:
@@ -61,10 +65,11 @@ class OwnLoop:
         transaction.end_offer()
         self._check_rates()
         self._due, self._scale = set(optimizers or self._all), 1.0
-        if self._trainer.add_backward(loss, weight, optimizers) is None:
+        if self._driver.add_backward(loss, weight, optimizers) is None:
             assert transaction.gradient is not None
             transaction.gradient.is_scripts = True
-            if self._trainer.pause_unless_last(None, loss) is None:
+            transaction.gradient.tally = tallied(transaction.gradient.tally, list(tally))
+            if self._driver.pause_unless_last(None, loss) is None:
                 transaction.offer()
 
     def clip(self, max_norm: float) -> float:

@@ -25,7 +25,7 @@ _SLOTS = 3
 """A worker's blobs are reused in turn. All have read one by the time that they meet for the next."""
 
 
-class _Peer(NamedTuple):
+class _Contributor(NamedTuple):
     """What a worker tells the others about its rows."""
 
     position: int
@@ -63,6 +63,12 @@ class Sharing:
         whole = _Gather.apply(rows, self, peers, pieces)
         return self._padded(whole, rows, sum(peer.examples for peer in peers), is_void)
 
+    def meet(self, rows: Tensor) -> Tensor:
+        """The rows of whichever workers call it now, for a log. It has no gradient, and no update depends on it."""
+        if self._context.cluster.coordinator is None:
+            return rows
+        return torch.cat(self._exchange("a value to log", {"": rows.detach()})[1])
+
     def reduce(self, value: Any, op: str) -> Any:
         """A mean counts each slice by its examples."""
         name = str(op).strip().lower()
@@ -80,7 +86,7 @@ class Sharing:
             total = total.to(own.dtype)
         return total if isinstance(value, Tensor) else total.item() if not own.dim() else total.numpy()
 
-    def scatter_sum(self, gradient: Tensor, peers: Sequence[_Peer], counts: Sequence[int]) -> Tensor:
+    def scatter_sum(self, gradient: Tensor, peers: Sequence[_Contributor], counts: Sequence[int]) -> Tensor:
         """The backward pass of `gather`: for this worker's rows, the gradients that all workers' losses give."""
         unit, dtype = self._summing.unit(), torch.promote_types(gradient.dtype, torch.float32)
         pieces = (gradient.to(dtype) * unit).split(list(counts))
@@ -119,7 +125,8 @@ class Sharing:
             return sums[:-1] / sums[-1].detach()
         if op == "sum":
             return self._sum(own, op)
-        best = own.new_tensor(run(self._protocol.commits.share_numbers(f"`reduce` {op}", own.tolist(), op)).values)
+        met = self._protocol.commits.share_numbers(f"`reduce` {op}", own.tolist(), "min" if op == "min" else "max")
+        best = own.new_tensor(run(met).values)
         if not (own.requires_grad and torch.is_grad_enabled()):
             return best
         is_best = own == best
@@ -130,7 +137,7 @@ class Sharing:
         total: Tensor = SumOverWorkers.apply(own, self._summing, f"`reduce` {op}")
         return total
 
-    def _exchange(self, key: str, addressed: dict[str, Tensor]) -> tuple[list[_Peer], list[Tensor], bool]:
+    def _exchange(self, key: str, addressed: dict[str, Tensor]) -> tuple[list[_Contributor], list[Tensor], bool]:
         """Gives each peer the tensor under its name, or all the one under "". Returns those meant for this worker."""
         job, part = self._context.job, self._transaction.part
         self._slot = (self._slot + 1) % _SLOTS
@@ -145,13 +152,15 @@ class Sharing:
         met = run(self._protocol.commits.share_numbers(key, [position, self._examples, self._slot], "list", assignment))
         numbers = torch.tensor(met.values).long().view(-1, 3).tolist()
         peers, pieces = [], []
-        for peer in sorted(_Peer(*row, worker) for row, worker in zip(numbers, met.workers, strict=True)):
-            address = f"{peer.name} {peer.slot} {'' if is_for_all else name}"
-            if peer.name == name or (data := job.get("rows", address)):
-                peers.append(peer)
-                pieces.append(own if peer.name == name else tree.loads(data).to(own.device))
+        for peer in sorted(_Contributor._make([*row, who]) for row, who in zip(numbers, met.workers, strict=True)):
+            if peer.name == name:
+                pieces.append(own)
+            elif data := job.get("rows", f"{peer.name} {peer.slot} {'' if is_for_all else name}"):
+                pieces.append(tree.loads(data).to(own.device))
             else:
                 self._transaction.meeting.is_incomplete = True  # The coordinator has lost its blobs.
+                continue
+            peers.append(peer)
         return peers, pieces, met.is_void
 
     def _padded(self, whole: Tensor, own: Tensor, examples: int, is_void: bool) -> Tensor:
@@ -169,7 +178,9 @@ class _Gather(torch.autograd.Function):
     """Joins the peers' rows. Every worker's loss depends on this worker's, so their gradient is a weighted sum."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, sharing: Sharing, peers: list[_Peer], pieces: list[Tensor]) -> Tensor:
+    def forward(
+        context: Any, rows: Tensor, sharing: Sharing, peers: list[_Contributor], pieces: list[Tensor]
+    ) -> Tensor:
         whole = torch.cat(pieces)
         context.sharing, context.peers, context.counts = sharing, peers, [len(piece) for piece in pieces]
         note_exchange(context, whole)

@@ -1,5 +1,6 @@
 """An optimizer's state by parameter name, which is how it is saved and sent."""
 
+from itertools import count
 from typing import Any
 
 import torch
@@ -19,6 +20,17 @@ def state_by_name(optimizer: optim.Optimizer, own: OwnState, inventory: Inventor
         if not isinstance(key, Tensor) or (id(key) in index_of and not key.is_meta)
     }
     return states | {OWN: saved} if (saved := own.save()) else states
+
+
+def as_state_dict(optimizer: optim.Optimizer, inventory: Inventory, states: dict[Any, Any]) -> dict[str, Any]:
+    """`states`, by name, in the form that PyTorch's `load_state_dict` takes."""
+    numbers, groups = count(), []
+    state: dict[int, Any] = {}
+    for group in optimizer.param_groups:
+        names = {next(numbers): inventory.entries[inventory.index_of[id(p)]].name for p in group["params"]}
+        state |= {number: states[name] for number, name in names.items() if name in states}
+        groups.append(group | {"params": list(names)})
+    return {"state": state, "param_groups": groups}
 
 
 def load_by_name(optimizer: optim.Optimizer, own: OwnState, inventory: Inventory, states: dict[Any, Any]) -> None:

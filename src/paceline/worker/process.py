@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import ClassVar, Protocol
 
@@ -122,6 +122,17 @@ class WorkerProcess:
         finally:  # If the body fails here, the others find out by running it.
             if self.cluster.is_chief:
                 client.put("final", key, b"")
+
+    def from_chief(self, make: Callable[[], bytes]) -> tuple[bytes, bool]:
+        """What `make` gave on the job's first chief, and whether that was this process. It needs no session."""
+        if self.cluster.coordinator is None or self.cluster.role != "worker":
+            return make(), True
+        with self.chief_first():
+            client, key = self._remote(), f"from-chief-{self._turns}"
+            if (data := client.get("final", key)) is not None:
+                return data, False
+            client.put("final", key, data := make())
+            return data, True
 
     def _hello(self) -> Hello:
         cluster = self.cluster

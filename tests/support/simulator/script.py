@@ -189,7 +189,7 @@ class Session:
         if isinstance(decision, m.Summed):
             self.model.is_edited = True
             yield from worker.pause("Summed")
-            decision = yield from drive(protocol.commits.confirm(decision, m.Verdict(decision.round, steps=True)))
+            decision = yield from drive(protocol.commits.confirm(decision, m.StepChoice(decision.round, steps=True)))
         worker.offer = None
         decision = yield from drive(protocol.commits.commit(decision))
         require(decision.reason or was_active, f"a gradient counted from a worker that was {self.membership.state}")

@@ -213,6 +213,11 @@ def _assign_or_end(run: Run, point: m.ProgramPoint, group: list[str]) -> bool:
     """Gives the queues of `group` their next batches, or ends their call if no data is left."""
     if _give_known_answers(run, group):
         return True
+    if run.data.spec and run.data.spec.ends_together and _has_been_left(run, point):
+        leases.release_all(run)
+        for worker in _workers_in(run, group):
+            run.answer(worker, m.End(run.progress.step))
+        return True
     if run.stopped:
         if run.takes_updates and run.data.leases:
             return False
@@ -229,6 +234,12 @@ def _assign_or_end(run: Run, point: m.ProgramPoint, group: list[str]) -> bool:
     for worker in _workers_in(run, group):
         run.answer(worker, m.End(run.progress.calls[-1].last_step, cut=not run.ledger.empty, live=True))
     return True
+
+
+def _has_been_left(run: Run, point: m.ProgramPoint) -> bool:
+    """Only a later request counts. A script that has failed leaves its loop too, and then makes none."""
+    waiting = run.workers.waiting
+    return any(waiting[head].point > point and run.is_current(head) for head in run.workers.wait_queues.heads())
 
 
 def _copy_server_state(run: Run, point: m.ProgramPoint) -> bool:

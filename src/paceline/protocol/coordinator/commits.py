@@ -276,8 +276,8 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     run.commit.round = None
     run.commit.failed_rounds = 0
     reason: m.Reason | None = None if finite else "nonfinite"
-    if round_.verdict:
-        reason, scale = None if round_.verdict[1].steps else "skipped", scale * round_.verdict[1].scale
+    if round_.choice:
+        reason, scale = None if round_.choice[1].steps else "skipped", scale * round_.choice[1].scale
     if round_.assumed_weight or round_.was_ordered:
         speculation.on_summed(run, len(parts), weight, bool(round_.assumed_weight))
     if first.assignment and run.shares_batches and not round_.lost:

@@ -27,7 +27,8 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
     if run.stop_waiting(name) and name in run.workers.admitted:
         run.workers.running[name] = None
     if (run.work.jobs or run.work.predictions or run.work.working) and not isinstance(body, _BESIDE_WORK):
-        work.release(run, name)
+        is_nested = isinstance(body, m.Next) and body.wants == "look" and work.is_merging(run, name)
+        run.stop_working(name) if is_nested else work.release(run, name)
     if run.failure:
         run.answer(name, run.failure)
         return
@@ -50,8 +51,8 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             run.workers.collective_requests[name] = body
         case m.Vote():
             commits.on_vote(run, servers, name, body)
-        case m.Verdict():
-            rounds.on_verdict(run, name, body)
+        case m.StepChoice():
+            rounds.on_choice(run, name, body)
         case m.Next():
             move(run, name, body.point)
             boundaries.on_next(run, name, body)

@@ -1,6 +1,6 @@
 """Keeps a round open while scripts look at its sum, and ends rounds that cannot be decided.
 
-A script that calls `backward` gets the sum first, and says with a Verdict whether it steps. A worker that dies in
+A script that calls `backward` gets the sum first, and says with a StepChoice whether it steps. A worker that dies in
 between has given all that the update needs. So the round goes on, and its death counts as one after the decision.
 """
 
@@ -29,26 +29,26 @@ def show(run: Run, round_: Round, summed: m.Summed) -> None:
         run.answer(worker, structs.replace(summed, passes_on=worker == round_.passes_on))
 
 
-def on_verdict(run: Run, worker: str, verdict: m.Verdict) -> None:
+def on_choice(run: Run, worker: str, choice: m.StepChoice) -> None:
     """Records what a script has done with the sum. All must do the same."""
     round_ = run.commit.round
-    if not (round_ and round_.is_shown and round_.number == verdict.round and worker in round_.awaited):
+    if not (round_ and round_.is_shown and round_.number == choice.round and worker in round_.awaited):
         run.answer(worker, m.Resend())
         return
     del round_.awaited[worker]
     run.workers.running.pop(worker, None)
     round_.voted[worker] = None
-    if verdict.rates:
-        round_.parts[worker] = structs.replace(round_.parts[worker], rates=verdict.rates)
-    other, first = round_.verdict = round_.verdict or (run.name(worker), verdict)
-    if verdict.steps != first.steps:
-        steps, skips = (run.name(worker), other) if verdict.steps else (other, run.name(worker))
+    if choice.rates:
+        round_.parts[worker] = structs.replace(round_.parts[worker], rates=choice.rates)
+    other, first = round_.choice = round_.choice or (run.name(worker), choice)
+    if choice.steps != first.steps:
+        steps, skips = (run.name(worker), other) if choice.steps else (other, run.name(worker))
         run.fail(
             "MismatchError",
             f"After step {run.progress.step}, {steps} called optimizer.step() and {skips} did not. Decide by what all "
             "workers have alike, such as the gradient's norm, session.global_step or a value from session.reduce.",
         )
-    elif verdict.steps and not (_is_same(verdict.squares, first.squares) and verdict.scale == first.scale):
+    elif choice.steps and not (_is_same(choice.squares, first.squares) and choice.scale == first.scale):
         run.fail(
             "MismatchError",
             f"After step {run.progress.step}, {run.name(worker)} and {other} changed the gradient in different ways "
@@ -58,7 +58,7 @@ def on_verdict(run: Run, worker: str, verdict: m.Verdict) -> None:
 
 
 def on_other_request(run: Run, servers: Servers, worker: str) -> None:
-    """A script that was shown the sum has left its loop without a verdict."""
+    """A script that was shown the sum has left its loop without a choice."""
     if (round_ := run.commit.round) and round_.is_shown and worker in round_.awaited:
         abort(run, servers)
 

@@ -76,10 +76,10 @@ class Round(Struct):
     was_ordered: bool = False
     """Its all-reduce was not speculative."""
     is_shown: bool = False
-    """Its workers have been sent Summed, and `awaited` are those whose Verdict is still to come."""
+    """Its workers have been sent Summed, and `awaited` are those whose StepChoice is still to come."""
     passes_on: str | None = None
     """The worker that leaves the edited gradient for those who sit out."""
-    verdict: tuple[str, m.Verdict] | None = None
+    choice: tuple[str, m.StepChoice] | None = None
     """The first, and whose it is."""
     lost: dict[str, None] = {}
     """Workers that have died since it was shown."""

@@ -43,6 +43,11 @@ def _take_back(job: SharedJob, worker: str) -> None:
         insort(job.returned, piece)
 
 
+def is_merging(run: Run, worker: str) -> bool:
+    """Then it may run the script's own code, as for `once`, which may call the session in turn."""
+    return any(job.taken.get(worker) == _MERGE for job in run.work.jobs.values())
+
+
 def release(run: Run, worker: str) -> None:
     """Puts back the piece of a worker that died or gave up."""
     run.stop_working(worker)

@@ -38,7 +38,7 @@ class Refused(Message):
 WorkerRequest = (
     membership.Open | membership.Withdraw | membership.Fail | membership.Leave
     | boundary.Next | boundary.Resume | boundary.Epochs | boundary.Stop
-    | boundary.AllReduceStats | boundary.CollectiveRequest | step.Ready | step.Vote | step.Verdict
+    | boundary.AllReduceStats | boundary.CollectiveRequest | step.Ready | step.Vote | step.StepChoice
     | recovery.Initialized | recovery.Finish | recovery.TakeSnapshot | recovery.PrepareSnapshot | recovery.HookState
     | work.Work | work.Predict
 )  # fmt: skip

@@ -18,7 +18,7 @@ class Commits:
         self._further: m.FurtherUpdate | None = None
 
     def reduce(self, ready: m.Ready) -> Operation[m.Decision | m.Summed]:
-        """Offers the gradient until the coordinator has decided, or wants the script's verdict. No weight changes."""
+        """Offers the gradient until the coordinator has decided, or wants the script's choice. No weight changes."""
         self._further = ready.further
         try:
             while True:
@@ -34,12 +34,12 @@ class Commits:
             yield from self._membership.rejoin(ready.further)
         return m.Decision("retry")
 
-    def confirm(self, summed: m.Summed, verdict: m.Verdict) -> Operation[m.Decision]:
+    def confirm(self, summed: m.Summed, choice: m.StepChoice) -> Operation[m.Decision]:
         """The sum may have replaced the worker's own gradient, so that cannot be offered again."""
-        if summed.passes_on and verdict.steps:
+        if summed.passes_on and choice.steps:
             yield from do(self._backend.pass_on, summed.round)
         try:
-            if isinstance(answer := (yield from self._membership.request(verdict)), m.Decision):
+            if isinstance(answer := (yield from self._membership.request(choice)), m.Decision):
                 return answer
         except EvictedError:
             yield from self._membership.rejoin(self._further)

@@ -32,6 +32,8 @@ class Loops:
         self._has_trained = False
         """In this call."""
         self._is_out_of_date = False
+        self.is_live = True
+        """The latest call has given a batch, or has ended where the job is. Otherwise the script is replaying."""
         self.was_overruled = False
         """Another worker has left the `epochs` loop that this one is in, so its calls there give no more batches."""
 
@@ -67,6 +69,7 @@ class Loops:
             self._is_out_of_date = False
             return assignment
         answer = yield from self._wait("batch", data=data, **report)
+        self.is_live = not isinstance(answer, m.End) or answer.live
         if isinstance(answer, m.Assignment):
             return answer
         assert isinstance(answer, m.End)

@@ -16,7 +16,7 @@ from paceline.step.transaction import Transaction
 from paceline.worker.driver import run
 
 
-class Trainer:
+class StepDriver:
     """Also gives the model's layers what they need of a step in progress."""
 
     def __init__(self, protocol: WorkerProtocol, transaction: Transaction) -> None:
@@ -53,7 +53,7 @@ class Trainer:
         """Gives a Step if the loss must be left out."""
         transaction = self._transaction
         size = transaction.part.size if transaction.part else 0
-        self.labels.on_update(weight is not None, loss, size)
+        self.labels.on_update(weight is not None, None if transaction.meeting.examples else loss, size)
         if left_out := transaction.begin(size, optimizers, can_redo=False):
             return left_out
         transaction.add(self._executor.backward, loss, (size or 1) if weight is None else weight)
