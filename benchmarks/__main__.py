@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import (
     encryption,
     faults,
+    frameworks,
     gpu,
     hybrid,
     keras_fit,
@@ -44,6 +45,7 @@ SUITES = {
     "encryption": encryption,
     "link": link,
     "keras": keras_fit,
+    "frameworks": frameworks,
     "tables": tables,
     "hybrid": hybrid,
     "scale": scale,
@@ -73,7 +75,9 @@ def _parse() -> tuple[list[str], Run]:
         "--backends", type=_names(keras_fit.BACKENDS), help=f"keras: any of {', '.join(keras_fit.BACKENDS)}"
     )
     parser.add_argument(
-        "--rounds", type=int, help="default: 3; 4 for gpu; 2 for predict and keras; 1 for memory, faults and link"
+        "--rounds",
+        type=int,
+        help="default: 3; 6 for frameworks; 4 for gpu; 2 for predict and keras; 1 for memory, faults and link",
     )
     parser.add_argument(
         "--seconds",

@@ -17,6 +17,8 @@ Entry = Callable[[str, Path], Launch]
 """From a workload's name and a job's folder to the processes to start."""
 
 PACELINE = [sys.executable, "-m", "paceline"]
+FRAMEWORKS = ("trainer", "accelerate", "lightning")
+_TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={WORKERS}"]
 _SCRIPTS = Path(__file__).parent / "scripts"
 
 
@@ -42,10 +44,13 @@ def lone_session(workload: str, folder: Path, *, seconds: float) -> Launch:
     return Launch([[sys.executable, *script("lone_session", workload, folder, seconds)]], workers=1)
 
 
+def framework(workload: str, folder: Path, *, name: str, start: list[str]) -> Launch:
+    return Launch([[*start, *script("train_framework", name, workload, folder)]])
+
+
 def ddp(workload: str, folder: Path, *, save_every: int = 0) -> Launch:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={WORKERS}"]
     restarts = f"--max-restarts={100 if save_every else 0}"
-    return Launch([[*torchrun, restarts, *script("train_ddp", workload, folder, save_every)]])
+    return Launch([[*_TORCHRUN, restarts, *script("train_ddp", workload, folder, save_every)]])
 
 
 def tensorflow(workload: str, folder: Path, *, mode: str) -> Launch:
@@ -124,4 +129,6 @@ ENTRIES: dict[str, Entry] = {
     "allreduce-tcp": partial(paceline, strategy="allreduce", options=_TCP),
     "sync-ready": partial(paceline, strategy="sync", directory=True),
     "sync-bare": partial(paceline, strategy="sync", options=("--max-restarts", "0", "--lease", "3600")),
+    **{name: partial(framework, name=name, start=[*paceline_run(), "--adopt"]) for name in FRAMEWORKS},
+    **{f"{name}-ddp": partial(framework, name=name, start=_TORCHRUN) for name in FRAMEWORKS},
 }

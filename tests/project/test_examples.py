@@ -129,6 +129,36 @@ def test_fine_tuning_on_two_workers_does_as_well_as_alone_and_saves_a_plain_mode
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+@pytest.mark.skipif(not FORTUNES.is_dir(), reason="needs Debian's fortunes")
+def test_lora_through_the_trainer_gives_one_adapter_with_and_without_sharding(run, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
+
+    tokenizer, models = AutoTokenizer.from_pretrained("distilbert/distilgpt2"), []
+    for strategy in ("allreduce", "hybrid:shard=GPT2Block"):
+        run(f"--workers 2 --strategy {strategy}", "trainer_lora.py", "--steps", "10", "--output", strategy[:6])
+        models.append(AutoPeftModelForCausalLM.from_pretrained(tmp_path / strategy[:6]))
+    texts = runpy.run_path(str(EXAMPLES / "finetune_gpt2.py"))["read_texts"](FORTUNES)[:16]
+
+    @torch.no_grad()
+    def loss(model):
+        each = (torch.tensor([tokenizer.encode(text)[:48]]) for text in texts)
+        return sum(model(ids, labels=ids).loss.item() for ids in each) / len(texts)
+
+    whole, sharded = map(loss, models)
+    assert sharded == pytest.approx(whole, abs=1e-3)
+    with models[0].disable_adapter():
+        assert whole < loss(models[0]) - 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["accelerate_digits.py", "lightning_digits.py"])
+def test_the_digits_are_learnt_through_a_framework(run, script):
+    assert accuracy_in(run("--workers 2", script)) >= 0.93
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 @pytest.mark.parametrize("strategy", ["sync", "async"])
 def test_fashion_mnist_reaches_87_percent(run, strategy):

@@ -16,12 +16,14 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
 import paceline
+from frameworks import common
 from manual.entries import cannot_run, runs
 from manual.pages import find
 from manual.runners import INPUTS, LABELS, Net, Python, accuracy
 
 cannot_run("from-ddp.md", "dist.init_process_group", "It is DDP's script, and needs four GPUs.")
 cannot_run("tensorflow.md", "tf.train.Server", "It is TensorFlow's script, and needs version 1.15.")
+cannot_run("frameworks.md", "--adopt", "tests/adapters/ runs it for each framework.")
 cannot_run("clusters.md", "node-a:2222", "It is one task of a job on four other hosts.")
 
 
@@ -42,6 +44,46 @@ def the_loop(python):
         python["session"].close()
     assert python["session"].global_step == 30 and accuracy(python.model) > 0.9
     assert_close(paceline.load_weights("runs/net"), dict(python.model.state_dict()))
+
+
+@runs("README.md", "import Trainer")
+def the_one_line(python):
+    assert python()["Trainer"] is paceline.transformers.Trainer
+
+
+@runs("own-loop.md", "optimizer.step()")
+def an_own_loop(python):
+    before = F.cross_entropy(python.model(INPUTS), LABELS)
+    assert python()["scheduler"].last_epoch == python["session"].global_step == 30
+    assert F.cross_entropy(python.model(INPUTS), LABELS) < before / 2
+
+
+@runs("own-loop.md", "session.gather")
+def a_contrastive_loss(python):
+    assert python()["session"].global_step == 3
+
+
+@runs("transformers.md", "trainer.train()")
+def the_trainer(python):
+    model = common.model()
+    python(model=model, texts=common.texts(), collate=common.collate)
+    assert python["trainer"].state.global_step == 22
+    assert_close(type(model).from_pretrained("runs/tuned").state_dict(), model.state_dict())
+
+
+@runs("accelerate.md", "accelerator.prepare")
+def a_loop_for_accelerate(python):
+    assert python()["accelerator"].global_step == 30 and accuracy(python.model) > 0.9
+
+
+@runs("lightning.md", "trainer.fit")
+def a_lightning_module(python):
+    from frameworks.with_lightning import Writer
+
+    loader = torch.utils.data.DataLoader(common.texts(), 21, collate_fn=common.collate)
+    python(module=Writer(common.nothing, 0.0), loader=loader)
+    assert python["trainer"].global_step == 20
+    assert_close(paceline.load_weights("runs/net/paceline"), dict(python["module"].state_dict()))
 
 
 @runs("session.md", "import paceline")
