@@ -36,6 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.against")
     parser.add_argument("tree", type=Path, help="another checkout of Paceline")
     parser.add_argument("--faults", action="store_true", help="compare what a kill costs under allreduce, and no more")
+    parser.add_argument("--lone", action="store_true", help="compare what a lone Session adds, and no more")
     arguments = parser.parse_args()
     tree = arguments.tree.resolve()
     if not (tree / "src" / "paceline").is_dir():
@@ -46,7 +47,7 @@ def main() -> None:
             _compare_faults(tree)
             return
         run, figures = Run(None, None, None, None), {}
-        for name in _NAMES:
+        for name in () if arguments.lone else _NAMES:
             ENTRIES["other"] = partial(_from_tree, entry=ENTRIES[name], tree=tree)
             rates = rates_in_turns(run, [name, "other"], "mlp", _TURNS, _TURN_SECONDS)
             figures[f"`{name}`, speed over the other tree's"] = spread(ratios(rates[name], rates["other"]), ".2f")

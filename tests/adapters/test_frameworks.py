@@ -1,5 +1,8 @@
 """A stock script for Trainer, Accelerate or Lightning ends as it does in one plain process, whatever happens."""
 
+import os
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -7,7 +10,8 @@ import pytest
 from faults.job import back
 from faults.plan import At
 from frameworks import common
-from frameworks.job import AdoptedJob, alone, assert_near, one_line
+from frameworks.job import AdoptedJob, alone, assert_near, one_line, script_of
+from starting.network import CONTAINER, needs_namespaces
 
 slow = pytest.mark.slow
 FRAMEWORKS = ("trainer", "accelerate", "lightning")
@@ -72,6 +76,20 @@ def test_a_restarted_script_whose_counter_lags_does_not_train_on_alone(tmp_path,
     job.assert_as(stock("accelerate", last_step=14))
 
 
+@slow
+@each
+@needs_namespaces
+def test_under_torchrun_the_framework_does_not_distribute_by_itself(tmp_path, stock, framework):
+    job = AdoptedJob(tmp_path, framework)
+    script = ["-m", "paceline.adapters.adopt", *job.prepare(framework=framework, batch=common.GLOBAL_BATCH // 2)]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    cut_off = [*CONTAINER, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]  # Its store listens widely.
+    subprocess.run(
+        [*cut_off, *torchrun, *script], check=True, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
+    job.assert_as(stock(framework))
+
+
 ACCUMULATION = {
     "trainer": "gradient_accumulation_steps",
     "accelerate": "accumulate",
@@ -97,8 +115,16 @@ def test_a_stop_and_a_resume_alone(tmp_path, stock, framework):
     assert_near((weights, saved), (stock(framework)[0], stock(framework)[2][0]))
 
 
-@pytest.mark.parametrize(("framework", "resume"), [("trainer", "checkpoint-8"), ("accelerate", 8)])
+@pytest.mark.parametrize(
+    ("framework", "resume"),
+    [
+        ("trainer", "checkpoint-8"),
+        ("accelerate", 8),
+        ("lightning", "lightning_logs/version_0/checkpoints/epoch=1-step=12.ckpt"),
+    ],
+)
 def test_a_checkpoint_of_the_stock_framework_is_taken_up(tmp_path, stock, framework, resume):
     alone(framework, tmp_path)
-    resume = str(tmp_path / resume) if framework == "trainer" else resume
-    assert_near(alone(framework, tmp_path, resume=resume, **one_line(framework))[0], stock(framework)[0])
+    resume = str(tmp_path / resume) if framework != "accelerate" else resume
+    weights, _ = script_of(framework).train(common.nothing, tmp_path, 8, resume=resume, **one_line(framework))
+    assert_near(weights, stock(framework)[0])

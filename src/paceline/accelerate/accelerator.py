@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from paceline.adapters.run import FrameworkRun, checked_options
 from paceline.adapters.session import FrameworkSession
 from paceline.cluster import Cluster
 from paceline.errors import PacelineWarning, UsageError
+from paceline.tensors.modes import keeping_buffers, own_generator
 
 _CONFLICTS = (
     "deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "torch_tp_plugin",
@@ -51,10 +53,11 @@ class Accelerator(Stock):  # type: ignore[misc]
         if self.mixed_precision == "fp8":
             raise UsageError('mixed_precision="fp8" keeps scales for each process. Use "bf16" or "fp16".')
         self._precision, self.scaler = "fp16" if self.scaler else "fp32", None
-        self._loaders: list[PreparedLoader] = []
         self._start_trackers: Callable[[], None] | None = None
         self._is_training = False
         """The latest loop was over training data."""
+        self._is_idle = False
+        """The present turn is of an epoch that has no batch left."""
         self._first_epoch = self._steps_seen = 0
         self._run = FrameworkRun(settings, self.project_dir, one_process.show_role)
         one_process.show_role(self._run.is_main)
@@ -84,17 +87,18 @@ class Accelerator(Stock):  # type: ignore[misc]
             raise UsageError("split_batches is not supported. Give the DataLoader the batch size for one device.")
         self._is_one_process = True
         try:
-            prepared = PreparedLoader(super().prepare_data_loader(data_loader, *arguments, **options), self._turns)
+            plain = super().prepare_data_loader(data_loader, *arguments, **options)
         finally:
             self._is_one_process = False
-        self._loaders.append(prepared)
+        prepared = PreparedLoader(plain, self._turns, self._run.workers, self.gradient_accumulation_steps)
+        prepared.expect(is_training=len(self._dataloaders) == 1)
         return prepared
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         if not isinstance(optimizer, PreparedOptimizer):
             if self.session:
                 raise UsageError("Training has begun, so no optimizer can be added. Prepare all before the first loop.")
-            self._optimizers.append(optimizer := PreparedOptimizer(optimizer, self._after_step))
+            self._optimizers.append(optimizer := PreparedOptimizer(optimizer, self._take_step))
         return optimizer
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
@@ -105,17 +109,12 @@ class Accelerator(Stock):  # type: ignore[misc]
         self._schedulers.append(prepared)
         return prepared
 
-    def prepare(self, *objects: Any, **options: Any) -> Any:
-        prepared = super().prepare(*objects, **options)
-        if self._optimizers and self._loaders and self._loaders[0].whole is None:
-            self._loaders[0].for_training(self._run.workers, self.gradient_accumulation_steps)
-        return prepared
-
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        if not (isinstance(dataloader, PreparedLoader) and dataloader.whole):
+        if not (isinstance(dataloader, PreparedLoader) and dataloader.is_for_training):
             return super().skip_first_batches(getattr(dataloader, "loader", dataloader), num_batches)
-        rest = PreparedLoader(dataloader.loader, self._turns, num_batches)
-        rest.for_training(self._run.workers, self.gradient_accumulation_steps)
+        accumulate = self.gradient_accumulation_steps
+        rest = PreparedLoader(dataloader.loader, self._turns, self._run.workers, accumulate, num_batches)
+        rest.expect(is_training=True)
         return rest
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
@@ -125,6 +124,8 @@ class Accelerator(Stock):  # type: ignore[misc]
         """`weight` and `optimizer` are as in `Session.backward`."""
         if options:
             raise UsageError(f"`backward` does not take {', '.join(options)}. Add the losses, and pass their sum.")
+        if self._is_idle:
+            return
         if not (self._is_training and self.session and self.session.slice_size):
             raise UsageError(_NOT_TRAINING)
         self.session.offer(loss, weight, optimizer=getattr(optimizer, "optimizer", optimizer))
@@ -222,7 +223,7 @@ class Accelerator(Stock):  # type: ignore[misc]
     @property
     def _is_shared(self) -> bool:
         """The script's values are of this worker's slices, and not of all the data."""
-        return self._is_training and self.session is not None and self.session.is_open
+        return self._is_training and not self._is_idle and self.session is not None and self.session.is_open
 
     @property
     def _finished_epochs(self) -> int:
@@ -233,25 +234,33 @@ class Accelerator(Stock):  # type: ignore[misc]
 
     def _turns(self, loader: PreparedLoader) -> Iterator[Any]:
         has_closed = self.session is not None and not self.session.is_open
-        is_for_training = loader.whole is not None or any(model.training for model in self._models)
+        is_for_training = loader.is_for_training or any(model.training for model in self._models)
         self._is_training = bool(self._optimizers) and is_for_training and torch.is_grad_enabled() and not has_closed
+        loader.expect(self._is_training)
         if not self._is_training:
             yield from loader.loader
             return
-        if loader.whole is None:
-            loader.for_training(self._run.workers, self.gradient_accumulation_steps)
         session = self.session or self._open()
         epoch = max(self._first_epoch, session.epochs_begun)
         session.skip_to(epoch, loader.skipped // self.gradient_accumulation_steps)
+        is_empty = True
         try:
             for data in session.slices_of(loader.whole):
-                self._is_training, self.sync_gradients = True, session.is_last_slice
+                self._is_training, self.sync_gradients, is_empty = True, session.is_last_slice, False
                 self._run.update_role()
                 self._warn_if_counters_lag(session)
                 yield data
-        finally:
-            self.sync_gradients = True
             self._run.update_role()
+            if is_empty:
+                yield from self._idle_turn(loader, session)
+        finally:
+            self.sync_gradients, self._is_idle = True, False
+
+    def _idle_turn(self, loader: PreparedLoader, session: FrameworkSession) -> Iterator[Any]:
+        """It trains nothing. The code after a loop reads its variables, such as the last loss."""
+        self.sync_gradients, self._is_idle = False, True
+        with keeping_buffers(session.model), own_generator(self.device):
+            yield from islice(loader.loader, 1)
 
     def _open(self) -> FrameworkSession:
         models = [self.unwrap_model(model, keep_fp32_wrapper=True) for model in self._models]
@@ -264,8 +273,12 @@ class Accelerator(Stock):  # type: ignore[misc]
             device=self.device,
         )  # fmt: skip
 
-    def _after_step(self) -> bool:
-        assert self.session is not None
+    def _take_step(self, step_optimizer: Callable[[], None]) -> bool:
+        if self.session is None:
+            raise UsageError(_NOT_TRAINING)
+        if self._is_idle:
+            return False
+        step_optimizer()
         step = self.session.outcome()
         self.sync_gradients = step is not None or self.session.is_shown
         self._steps_seen += bool(step and step.applied)

@@ -26,6 +26,15 @@ _log = logging.getLogger("paceline")
 _OPTIONS = ("strategy", "directory", "hooks", "state", "warm_start", "slices", "seed", "cluster")
 _KEPT_CHECKPOINTS = 2
 """The framework keeps its own beside them."""
+_FINISHED = (
+    "The run in %s had finished, so nothing was trained. Give it more steps; or to start afresh, delete that directory "
+    "or name another."
+)
+_LEFT_EARLY = (
+    "This script has ended its training while it went through epochs that the run has finished, so it trained nothing. "
+    "If it stops early by its scores, those were not of the weights of then. Decide only where the session `is_live`, "
+    "and keep the counts in a paceline.State."
+)
 _runs_in: Counter[str] = Counter()
 """A script that trains several times in one folder gets a directory for each time."""
 
@@ -112,14 +121,13 @@ class FrameworkRun:
     def close(self) -> None:
         """Waits for the other workers, and saves."""
         if (session := self.session) and session.is_open:
+            has_left_early = not (session.is_live or session.should_stop or session.local_step)
+            if has_left_early:
+                session.warn_once(_LEFT_EARLY)
             session.close()
             self.update_role()
-            if self.is_resumed and self.is_main and not session.local_step:
-                _log.warning(
-                    "The run in %s had finished, so nothing was trained. Give it more steps; or to start afresh, "
-                    "delete that directory or name another.",
-                    self.directory,
-                )
+            if self.is_resumed and self.is_main and not (session.local_step or has_left_early):
+                _log.warning(_FINISHED, self.directory)
 
     def abandon(self, error: BaseException) -> None:
         """Leaves the job, which goes on without this worker."""

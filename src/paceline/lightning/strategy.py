@@ -6,6 +6,7 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import LightningModule
@@ -28,6 +29,14 @@ from paceline.lightning.progress import FitProgress
 from paceline.step.devices import choose_device
 
 _SHARD = "For a model that fits no device, use PacelineStrategy(paceline=dict(strategy=paceline.Hybrid(shard=...)))."
+
+
+_due: WeakKeyDictionary[nn.Module, Callable[..., Any]] = WeakKeyDictionary()
+"""The step that a module's next call stands for. It is kept here, since callbacks copy the module."""
+
+
+def _forward(module: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return _due.pop(module, forward)(*arguments, **options)
 
 
 class _TrainingLoader(WithLength):
@@ -55,8 +64,6 @@ class PacelineStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         self._undo = ExitStack()
         self._device: torch.device | None = None
         self._slice: Any = None
-        self._method: Callable[..., Any] | None = None
-        """The module's method that its `forward` is about to stand in for."""
         self._set_rank(self._cluster.is_chief)
 
     @property
@@ -110,7 +117,7 @@ class PacelineStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         if not run.is_resumed:  # Otherwise the run's own checkpoint is at least as new as a `ckpt_path`.
             checkpoints.restore_training_state()
         checkpoints._loaded_checkpoint = {}  # noqa: SLF001
-        self._replace(module, "forward", partial(self._forward, module.forward))
+        self._replace(module, "forward", partial(_forward, module, module.forward))
         progress = FitProgress(trainer)
         has_scaler = getattr(self.precision_plugin, "scaler", None) is not None
         session = run.open(
@@ -235,12 +242,8 @@ class PacelineStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         """The session finds a pass by the call of the model, which a step need not make."""
         if not (self.session and self.session.is_open):
             return method(*arguments)
-        self._method = method
+        _due[self.lightning_module] = method
         return self.lightning_module(*arguments)
-
-    def _forward(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        method, self._method = self._method, None
-        return (method or forward)(*arguments, **options)
 
     def _clip_gradients(self, optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
         assert self.session is not None

@@ -42,10 +42,12 @@ class BareGradients:
     def clear(self) -> bool:
         """Before a batch. Says whether that drops something of the script's."""
         waiting, self._waiting = {id(grad) for _, grad in self._waiting}, []
-        is_dropped = False
+        is_dropped, left = False, self._left.get
         for parameter in self._parameters:
             if (grad := parameter.grad) is not None:
-                is_dropped = is_dropped or (self._is_scripts(grad) and id(grad) not in waiting)
+                was = left(id(grad))
+                if not (was and was[0]() is grad and was[1] == grad._version):  # noqa: SLF001
+                    is_dropped = is_dropped or (self._is_scripts(grad) and id(grad) not in waiting)
                 parameter.grad = None
         self._left = {}
         return is_dropped

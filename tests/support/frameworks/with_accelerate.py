@@ -41,6 +41,7 @@ def train(reach, folder, batch, dropout=0.0, kind=Accelerator, accumulate=1, las
                     accelerator.save_state(folder / f"step_{steps}")
             if steps == last_step:
                 break
+        assert loss.item() > 0
         model.eval()
         with torch.no_grad():
             guesses = [accelerator.gather_for_metrics(model(**inputs).logits[:, 1, 0]) for inputs in valid]

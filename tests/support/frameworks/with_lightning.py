@@ -1,5 +1,6 @@
 """A stock script for Lightning. It names Paceline nowhere."""
 
+import copy
 import csv
 
 import lightning
@@ -15,6 +16,11 @@ class Writer(lightning.LightningModule):
     def __init__(self, reach, dropout):
         super().__init__()
         self.reach, self.model = reach, common.model(dropout)
+
+    def on_train_start(self):
+        reach, self.reach = self.reach, None
+        copy.deepcopy(self)  # As for an average of the weights.
+        self.reach = reach
 
     def on_train_batch_start(self, *_):
         self.reach("body")
