@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import IterableDataset
 
 import paceline
@@ -46,6 +47,55 @@ CASES = [
 def test_on_two_slices_it_is_the_stock_framework(tmp_path, framework, options):
     expected = alone(framework, tmp_path / "stock", **options(framework))
     assert_near(alone(framework, tmp_path / "own", **options(framework), **one_line(framework, slices=2)), expected)
+
+
+@pytest.mark.parametrize("has_class_weights", [False, True])
+def test_an_own_compute_loss_counts_by_what_it_divides_by(tmp_path, has_class_weights):
+    import transformers
+
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        outputs, weights = model(**inputs), torch.arange(32.0).double()
+        weighted = F.cross_entropy(outputs.logits[:, 0], inputs["labels"][:, 1], weights)
+        loss = weighted if has_class_weights else outputs.loss
+        return (loss, outputs) if return_outputs else loss
+
+    stock = type("Stock", (transformers.Trainer,), {"compute_loss": compute_loss})
+    own = type("Own", (paceline.transformers.Trainer, stock), {})
+    expected = alone("trainer", tmp_path / "stock", kind=stock)
+    assert_near(alone("trainer", tmp_path / "own", 2, kind=own, gradient_accumulation_steps=4), expected)
+
+
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
+def test_a_finished_run_that_is_started_again_writes_nothing_more(tmp_path, framework, caplog):
+    first, again = (alone(framework, tmp_path, **one_line(framework, directory=tmp_path / "run")) for _ in range(2))
+    assert_near((again[0], again[2][0]), (first[0], first[2][0]))
+    assert len(again[2][1]) == len(first[2][1]) + (framework == "trainer")  # Its summary
+    assert "had finished, so nothing was trained" in caplog.text
+
+
+@pytest.mark.parametrize("limit", [1.0, 4])
+def test_more_epochs_do_not_end_the_last_one_again(tmp_path, limit):
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    ended = []
+    noting = LambdaCallback(
+        on_train_epoch_end=lambda trainer, _: ended.append((trainer.current_epoch, trainer.global_step))
+    )
+    for epochs in (2, 2, 3):
+        own = one_line("lightning", directory=tmp_path / "run")
+        alone("lightning", tmp_path, max_epochs=epochs, limit_train_batches=limit, callbacks=[noting], **own)
+    assert ended == [(epoch, (epoch + 1) * (4 if limit == 4 else 6)) for epoch in range(3)]
+
+
+def test_a_script_that_never_reads_sync_gradients_is_told_of_its_further_turns():
+    accelerator, model = paceline.accelerate.Accelerator(cpu=True, paceline={"slices": 2}), torch.nn.Linear(2, 1)
+    loader = torch.utils.data.DataLoader(torch.ones(8, 2), 4)
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)
+    with pytest.warns(paceline.PacelineWarning, match="never reads"):
+        for inputs in loader:
+            accelerator.backward(model(inputs).mean())
+            optimizer.step()
+    accelerator.end_training()
 
 
 def test_a_stream_under_the_trainer(tmp_path):

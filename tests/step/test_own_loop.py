@@ -164,7 +164,7 @@ def test_a_kill_changes_nothing_and_a_gradient_that_was_shown_is_committed(tmp_p
 
 
 @slow
-@pytest.mark.parametrize("strategy", ["async", "average:period=2"])
+@pytest.mark.parametrize("strategy", ["async", "average:interval_steps=2"])
 def test_other_strategies_train_with_backward_as_with_update(tmp_path, strategy):
     def both(worker):
         results = []

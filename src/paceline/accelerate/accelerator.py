@@ -37,6 +37,11 @@ _COUNTERS_LAG = (
     "in a plain variable, such as `completed_steps`, is too low. Use accelerator.global_step, or keep it in a "
     "paceline.State that is passed to register_for_checkpointing."
 )
+_COUNTERS_RUN_AHEAD = (
+    "This worker takes further turns of the loop for one update, as after a death, and the script never reads "
+    "accelerator.sync_gradients. So a counter of its turns, such as `completed_steps`, runs ahead, and a `break` by it "
+    "ends the training too early. Count only if sync_gradients, or use accelerator.global_step."
+)
 
 
 class Accelerator(Stock):  # type: ignore[misc]
@@ -58,7 +63,9 @@ class Accelerator(Stock):  # type: ignore[misc]
         """The latest loop was over training data."""
         self._is_idle = False
         """The present turn is of an epoch that has no batch left."""
-        self._first_epoch = self._steps_seen = 0
+        self._has_asked = False
+        """The script reads `sync_gradients`."""
+        self._first_epoch = self._steps_seen = self._turns_of_batch = 0
         self._run = FrameworkRun(settings, self.project_dir, one_process.show_role)
         one_process.show_role(self._run.is_main)
         self._is_one_process = False
@@ -81,6 +88,24 @@ class Accelerator(Stock):  # type: ignore[misc]
     @property
     def process_index(self) -> int:
         return 0 if self._is_one_process else self._run.cluster.index
+
+    @property
+    def sync_gradients(self) -> bool:
+        """Whether this turn makes an update."""
+        self._has_asked = True
+        return self._syncs
+
+    @sync_gradients.setter
+    def sync_gradients(self, value: bool) -> None:
+        self._syncs = value
+
+    @property
+    def _syncs(self) -> bool:
+        return bool(self.gradient_state.sync_gradients)
+
+    @_syncs.setter
+    def _syncs(self, value: bool) -> None:
+        self.gradient_state.sync_gradients = value
 
     def prepare_data_loader(self, data_loader: Any, *arguments: Any, **options: Any) -> PreparedLoader:
         if self.split_batches:
@@ -129,7 +154,7 @@ class Accelerator(Stock):  # type: ignore[misc]
         if not (self._is_training and self.session and self.session.slice_size):
             raise UsageError(_NOT_TRAINING)
         self.session.offer(loss, weight, optimizer=getattr(optimizer, "optimizer", optimizer))
-        self.sync_gradients = self.session.is_shown or self.session.outcome() is not None
+        self._syncs = self.session.is_shown or self.session.outcome() is not None
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """The session shows them unscaled."""
@@ -142,7 +167,7 @@ class Accelerator(Stock):  # type: ignore[misc]
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         if self.session and self.session.hides_gradient:
             raise UsageError("Under Hybrid no worker has the whole gradient. Use clip_grad_norm_.")
-        if self.sync_gradients and not self.optimizer_step_was_skipped:
+        if self._syncs and not self.optimizer_step_was_skipped:
             super().clip_grad_value_(parameters, clip_value)
 
     def gather(self, tensor: Any) -> Any:
@@ -182,7 +207,7 @@ class Accelerator(Stock):  # type: ignore[misc]
             self._have_trackers()
             stock_log(values, step, **options)
 
-        if self.log_with and (self.sync_gradients or not self._is_training):  # Not again for further slices.
+        if self.log_with and (self._syncs or not self._is_training):  # Not again for further slices.
             self._run.on_main("log", log)
 
     def save_state(self, output_dir: Any = None, *arguments: Any, **options: Any) -> Any:
@@ -216,6 +241,8 @@ class Accelerator(Stock):  # type: ignore[misc]
             self._first_epoch, self._steps_seen = saved["epochs"], saved["step"]
 
     def end_training(self) -> None:
+        if self.session and self.session.is_open:
+            self.session.end_epoch()
         self._run.close()
         for tracker in self.trackers:
             tracker.finish()
@@ -241,24 +268,25 @@ class Accelerator(Stock):  # type: ignore[misc]
             yield from loader.loader
             return
         session = self.session or self._open()
+        session.end_epoch()
         epoch = max(self._first_epoch, session.epochs_begun)
         session.skip_to(epoch, loader.skipped // self.gradient_accumulation_steps)
         is_empty = True
         try:
             for data in session.slices_of(loader.whole):
-                self._is_training, self.sync_gradients, is_empty = True, session.is_last_slice, False
+                self._is_training, self._syncs, is_empty = True, session.is_last_slice, False
                 self._run.update_role()
-                self._warn_if_counters_lag(session)
+                self._check_counters(session)
                 yield data
             self._run.update_role()
             if is_empty:
                 yield from self._idle_turn(loader, session)
         finally:
-            self.sync_gradients, self._is_idle = True, False
+            self._syncs, self._is_idle = True, False
 
     def _idle_turn(self, loader: PreparedLoader, session: FrameworkSession) -> Iterator[Any]:
         """It trains nothing. The code after a loop reads its variables, such as the last loss."""
-        self.sync_gradients, self._is_idle = False, True
+        self._syncs, self._is_idle = False, True
         with keeping_buffers(session.model), own_generator(self.device):
             yield from islice(loader.loader, 1)
 
@@ -280,12 +308,16 @@ class Accelerator(Stock):  # type: ignore[misc]
             return False
         step_optimizer()
         step = self.session.outcome()
-        self.sync_gradients = step is not None or self.session.is_shown
+        self._syncs = step is not None or self.session.is_shown
+        self._turns_of_batch *= step is None
         self._steps_seen += bool(step and step.applied)
         self._run.update_role()
         return step is not None and not step.applied
 
-    def _warn_if_counters_lag(self, session: FrameworkSession) -> None:
+    def _check_counters(self, session: FrameworkSession) -> None:
+        self._turns_of_batch += 1
+        if self._turns_of_batch > self.gradient_accumulation_steps and not self._has_asked:
+            session.warn_once(_COUNTERS_RUN_AHEAD)
         if self.is_main_process and (missed := session.global_step - self._steps_seen) > 0:
             self._steps_seen = session.global_step
             warnings.warn(_COUNTERS_LAG.format(missed), PacelineWarning, stacklevel=3)

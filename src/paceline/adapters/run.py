@@ -121,7 +121,7 @@ class FrameworkRun:
     def close(self) -> None:
         """Waits for the other workers, and saves."""
         if (session := self.session) and session.is_open:
-            has_left_early = not (session.is_live or session.should_stop or session.local_step)
+            has_left_early = not (session.has_caught_up or session.should_stop or session.local_step)
             if has_left_early:
                 session.warn_once(_LEFT_EARLY)
             session.close()

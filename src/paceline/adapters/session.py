@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from paceline.adapters.token_weights import TokenWeights
 from paceline.errors import UsageError
-from paceline.protocol.spec import ProgramPoint
+from paceline.protocol.spec import Phase, ProgramPoint
 from paceline.session.session import Session
 from paceline.state import State
+from paceline.step.padded_labels import divisors
 from paceline.step.result import Step
 from paceline.tensors.optimizer_states import as_state_dict
 from paceline.tensors.tree import detach
@@ -22,8 +22,9 @@ class FrameworkSession(Session):
     """One `batches` call is one of the framework's epochs. A script may use it as any Session."""
 
     def __init__(self, model: nn.Module, optimizers: list[optim.Optimizer], **options: Any) -> None:
-        self._skipped = State(epoch=0, batches=0)
-        options["state"] = {"skipped": self._skipped, **options["state"]}
+        self._place = State(skipped=(0, 0), ended=0)
+        """An epoch with the number of its batches to pass over; and how many epochs' closing code has run."""
+        options["state"] = {"place": self._place, **options["state"]}
         super().__init__(model, optimizers, **options)
         self._transaction = self._runtime.transaction
         if self._protocol.mode.servers or not self._protocol.mode.slices_batches:
@@ -33,9 +34,9 @@ class FrameworkSession(Session):
                 "optimizer's state and counts steps on every worker. Use allreduce or Hybrid, without servers."
             )
         self._runtime.loader.ends_together = True
-        self._token_weights = TokenWeights(model)
-        self._runtime.on_exit(self._token_weights.close)
         self._is_on_chief = False
+        self._has_ended = False
+        """The present epoch's closing code had run before the checkpoint that this job has resumed from."""
 
     @property
     def is_open(self) -> bool:
@@ -45,6 +46,11 @@ class FrameworkSession(Session):
     @property
     def is_live(self) -> bool:
         """The script is where the job is, and not replaying epochs that are over."""
+        return self.has_caught_up and not self._has_ended
+
+    @property
+    def has_caught_up(self) -> bool:
+        """The script has come to the job's latest epoch."""
         return self.is_active and self._protocol.loops.is_live
 
     @property
@@ -95,7 +101,7 @@ class FrameworkSession(Session):
         if epoch > self.epochs_begun:
             self._protocol.membership.move_to(ProgramPoint(epoch, True))
         if batches and self.is_active and not self.global_step:
-            self._skipped.epoch, self._skipped.batches = epoch, batches
+            self._place.skipped = (epoch, batches)
 
     def slices_of(self, loader: Any) -> Iterator[Any]:
         """This worker's slices of the next epoch. It ends for all workers once one has left it."""
@@ -104,19 +110,40 @@ class FrameworkSession(Session):
         for data in self.batches(loader):
             part, position = self._transaction.part, self.position
             assert part and position
-            if position.epoch == self._skipped.epoch and position.done <= self._skipped.batches:
+            epoch, skipped = self._place.skipped
+            if position.epoch == epoch and position.done <= skipped:
                 part.calls = 1
             else:
+                self._has_ended = self._place.ended >= self.epochs_begun
                 yield data
+        self._has_ended = self._runtime.script.is_before_resume_point or self._place.ended >= self.epochs_begun
+
+    def end_epoch(self) -> None:
+        """After the framework's code that follows an epoch, or in its place. A resume will not run that again."""
+        runtime, call = self._runtime, self.epochs_begun
+        runtime.loader.leave()
+        if call and not self.should_stop:
+            runtime.script.reach(call, Phase.EPOCH_ENDED)
+            if self.is_live and self.directory:
+                self._place.ended = call
+                runtime.script.settle(call, Phase.EPOCH_ENDED)
+        self._has_ended = False
 
     def offer(
-        self, loss: Tensor, weight: Any = None, tally: Sequence[float] = (), optimizer: optim.Optimizer | None = None
-    ) -> None:
-        """As `backward`. A model's own loss counts by its labels, and `tally` is summed into the Step's."""
-        own = self._token_weights.of(loss)
+        self, loss: Tensor, weight: Any = None, tally: Sequence[float] = (), optimizer: optim.Optimizer | None = None,
+        labels: Any = None,
+    ) -> None:  # fmt: skip
+        """As `backward`, and `tally` is summed into the Step's.
+
+        The frameworks pass on no `weight`. So it is what the loss's cross entropy divides by, or else `labels`.
+        """
+        if weight is None:
+            found = set(divisors(loss))
+            weight = found.pop() if len(found) == 1 else labels
+        self._has_ended, self._place.ended = False, 0
         with self._runtime.call(beside_a_loop=True):
             self._runtime.take_optimizer_steps()
-            self._runtime.own_loop.backward(*self._checked(loss, own if weight is None else weight, optimizer), tally)
+            self._runtime.own_loop.backward(*self._checked(loss, weight, optimizer), tally)
 
     def outcome(self) -> Step | None:
         """After `offer` and any step: the batch's Step, or None if more of it is to come."""

@@ -85,6 +85,8 @@ class SessionEpochs:
         else:
             self._fit_loop.epoch_progress.increment_processed()
             self._fit_loop.epoch_progress.increment_completed()
+        self._session.end_epoch()
+        self._run.update_role()
 
     def _next_slice(self) -> Any:
         try:

@@ -1,7 +1,7 @@
 """Makes what a `training_step` logs that of the whole batch, and keeps a logger's files through a change of chief."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,15 +13,19 @@ from torchmetrics import Metric
 from paceline.step.result import Step
 
 _OWN_SLICES = (
-    "training_step logs {}, which is of this worker's slices alone, including any that came twice. Log a tensor "
-    "under the same names for every slice; or compute the metric in validation_step, where each worker sees all data."
+    "In training_step, {} covers this worker's slices alone, including any that came twice. Log a mean or a sum, "
+    "under the same names for every slice; or compute it in validation_step, where each worker sees all data."
 )
 
 
 class BatchLogs:
     """Holds back each slice's `self.log` calls. Their values travel in the update's tally."""
 
-    def __init__(self, module: Any, warn_once: Any) -> None:
+    def __init__(self, module: Any, warn_once: Callable[[str], None], has_peers: bool) -> None:
+        self._has_peers = has_peers
+        self._metrics = [
+            (name, each) for name, each in module.named_modules() if isinstance(each, Metric) and has_peers
+        ]
         self._module = module
         self._warn_once = warn_once
         self._calls: dict[str, tuple[float, float, dict[str, Any]]] = {}
@@ -31,22 +35,26 @@ class BatchLogs:
     def held_back(self, size: int) -> Iterator[None]:
         """Around `training_step` on a slice of so many examples."""
         module, log = self._module, self._module.log
-        self._calls = {}
+        self._calls, updates = {}, [metric.update_count for _, metric in self._metrics]
 
         def hold(name: str, value: Any, *more: Any, batch_size: int | None = None, **options: Any) -> None:
-            if isinstance(value, Metric):
-                self._warn_once(_OWN_SLICES.format(f"the Metric {name!r}"))
-            if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1):
-                options |= dict(zip(("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"), more, strict=False))
+            options |= dict(zip(("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"), more, strict=False))
+            is_additive = _is_sum(options) or options.get("reduce_fx", "mean") in ("mean", "avg", torch.mean)
+            if not is_additive and self._has_peers:
+                self._warn_once(_OWN_SLICES.format(f"the value {name!r}"))
+            if is_additive and (isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)):
                 self._calls[name] = (float(torch.as_tensor(value).detach()), batch_size or size, options)
             else:
-                log(name, value, *more, batch_size=batch_size or size, **options)
+                log(name, value, batch_size=batch_size or size, **options)
 
         vars(module)["log"] = hold
         try:
             yield
         finally:
             del vars(module)["log"]
+        for (name, metric), count in zip(self._metrics, updates, strict=True):
+            if metric.update_count > count:
+                self._warn_once(_OWN_SLICES.format(f"the Metric {name}"))
 
     def tally(self) -> list[float]:
         """The latest slice's. It begins with what tells whether all slices have logged the same names."""
@@ -59,7 +67,7 @@ class BatchLogs:
         """Logs each value once: the mean over the batch's slices, or their sum if `reduce_fx` is that."""
         tally = step.tally
         if not tally or tally[1] != tally[0] * self._names:
-            self._warn_once(_OWN_SLICES.format("other names for some slices, so each value")) if tally else None
+            self._warn_once(_OWN_SLICES.format("each value, as the names differ between slices,")) if tally else None
             tally = self.tally()
         sums = dict(zip(sorted(self._calls), zip(tally[2::2], tally[3::2], strict=False), strict=False))
         hook, self._module._current_fx_name = self._module._current_fx_name, "training_step"  # noqa: SLF001

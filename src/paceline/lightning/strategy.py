@@ -31,6 +31,12 @@ from paceline.step.devices import choose_device
 _SHARD = "For a model that fits no device, use PacelineStrategy(paceline=dict(strategy=paceline.Hybrid(shard=...)))."
 
 
+_REFUSED = {
+    "LearningRateFinder": "Its trial steps would become part of the run. Tune with a Trainer that lacks this strategy.",
+    "BatchSizeFinder": "Its trial steps would become part of the run. Tune with a Trainer that lacks this strategy.",
+    "GradientAccumulationScheduler": "The global batch is fixed for the run. Set accumulate_grad_batches.",
+    "StochasticWeightAveraging": "It adds an epoch that makes no update. Use the callback WeightAveraging.",
+}
 _due: WeakKeyDictionary[nn.Module, Callable[..., Any]] = WeakKeyDictionary()
 """The step that a module's next call stands for. It is kept here, since callbacks copy the module."""
 
@@ -98,6 +104,8 @@ class PacelineStrategy(SingleDeviceStrategy):  # type: ignore[misc]
                 "Manual optimization and an own `backward` cannot be run again for a further slice or after a death. "
                 "Use automatic optimization, or write the loop with paceline.Session."
             )
+        for name in {kind.__name__ for each in trainer.callbacks for kind in type(each).__mro__} & _REFUSED.keys():
+            raise UsageError(f"{name} cannot be honoured under Paceline. {_REFUSED[name]}")
         folder = None if trainer.fast_dev_run else trainer.default_root_dir
         self._run = FrameworkRun(self._options, folder, self._show_role, partial(logs.versions_of, trainer.loggers))
         logs.set_versions(trainer.loggers, self._run.first_launch.log_versions)
@@ -125,10 +133,13 @@ class PacelineStrategy(SingleDeviceStrategy):  # type: ignore[misc]
             precision="fp16" if has_scaler else "fp32", device=self.root_device,
         )  # fmt: skip
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
-        self._logs = logs.BatchLogs(module, session.warn_once)
+        self._logs = logs.BatchLogs(module, session.warn_once, has_peers=self._cluster.num_workers > 1)
         self._epochs = SessionEpochs(trainer, run, session, progress)
         self._replace(trainer.fit_loop, "advance", self._epochs.advance)
         self._replace(trainer.fit_loop, "on_advance_end", self._epochs.on_advance_end)
+        loop = trainer.fit_loop.epoch_loop
+        monitored = loop._get_monitor_value  # noqa: SLF001
+        self._replace(loop, "_get_monitor_value", lambda name: self.broadcast(monitored(name)))
         self._replace(self.precision_plugin, "clip_gradients", self._clip_gradients)
         connector = trainer._logger_connector  # noqa: SLF001
         self._replace(connector, "log_metrics", partial(self._log_metrics, connector.log_metrics))
@@ -185,8 +196,8 @@ class PacelineStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         return tensor
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        """The chief's value, if that is a plain one. Callbacks use it to agree on what files exist."""
-        if self.session and self.session.is_open and isinstance(obj, bool | str):
+        """The chief's value, if that is a plain one. So workers agree on which files exist, and on a score."""
+        if self.session and self.session.is_open and isinstance(obj, bool | str | Tensor):
             chosen = self.session.on_chief("broadcast", lambda: obj)[1]
             return obj if chosen is None else chosen
         return obj

@@ -1,7 +1,7 @@
 """Builds the parts of one session on one worker, opens them, and closes them."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
@@ -85,7 +85,7 @@ class Runtime:
             weights = ReplayedBuffers(prepared.replica)
         generators = ScriptGenerators(prepared.device, framework.generators, prepared.cluster.num_workers == 1)
         self._schedulers = Schedulers(listed(options.scheduler), prepared.replica)
-        self._script = UserState(
+        self.script = UserState(
             prepared.replica,
             self._schedulers,
             options.objects,
@@ -195,10 +195,6 @@ class Runtime:
         """All that a checkpoint would hold now."""
         return run(self.protocol.saving.gather())()
 
-    def on_exit(self, action: Callable[[], None]) -> None:
-        """Has it run when the session is closed or abandoned."""
-        self._undo.callback(action)
-
     def placement(self) -> Placement:
         """After `close`, as it was then."""
         state = self.model_state
@@ -213,7 +209,7 @@ class Runtime:
                 self.inference.leave()
                 self.loader.leave()
                 self.transaction.flush()
-                self._script.close()
+                self.script.close()
                 self._hook_runner.fire("end")
                 run(self.protocol.close())
                 self.checkpointer.announce()
@@ -255,12 +251,12 @@ class Runtime:
 
     def _worker_protocol(self) -> WorkerProtocol:
         prepared = self.setup
-        opening = prepared.opening(self.number, self._script.is_stateful, self.framework.generators.first_seed())
+        opening = prepared.opening(self.number, self.script.is_stateful, self.framework.generators.first_seed())
         self._store = StateStore(
-            opening, self.model_state, self._script, prepared.initial_state, self.run_directory, self._writer
+            opening, self.model_state, self.script, prepared.initial_state, self.run_directory, self._writer
         )
         ports = Ports(
-            Host(self.client, self._shutdown, self._exit), self.backend, self.model_state, self._script, self._store,
+            Host(self.client, self._shutdown, self._exit), self.backend, self.model_state, self.script, self._store,
             is_alone=prepared.cluster.coordinator is None,
             has_remote_tables=prepared.has_remote_tables,
             chief_hooks_keep_state=self._hooks.chief_keeps_state,
@@ -274,7 +270,7 @@ class Runtime:
         if not self.setup.mode.is_local:
             return Transaction(*common)
         scales_loss = self.setup.half == torch.float16
-        return LocalTransaction(*common, script=self._script, clip_norm=options.clip_norm, scales_loss=scales_loss)
+        return LocalTransaction(*common, script=self.script, clip_norm=options.clip_norm, scales_loss=scales_loss)
 
     def _find_directory(self) -> RunDirectory:
         """Only for a session with a directory, once it is being initialized."""

@@ -49,7 +49,7 @@ class PaddedLabels:
         if looks and seen is not None and any(map(_is_padded, batch.tensors(seen))):
             self._has_warned = True
             self._warn(_WARNING)
-        elif looks and size and (uneven := [terms for terms in _divisors(loss) if terms % size]):
+        elif looks and size and (uneven := [terms for terms in divisors(loss) if terms % size]):
             self._has_warned = True
             self._warn(_UNEVEN.format(terms=uneven[0], size=size))
 
@@ -64,7 +64,7 @@ def takes_labels(model: nn.Module) -> bool:
     return inspect.ismethod(forward) and "labels" in inspect.signature(forward).parameters
 
 
-def _divisors(loss: Tensor | None) -> Iterator[float]:
+def divisors(loss: Tensor | None) -> Iterator[float]:
     """What the cross entropies at the end of its graph divide by, wherever their labels were masked or flattened."""
     nodes: set[Any] = {getattr(loss, "grad_fn", None)}
     for _ in range(_NEAR):

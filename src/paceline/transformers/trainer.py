@@ -158,6 +158,8 @@ class Trainer(Stock):  # type: ignore[misc]
             log_save_evaluate()
         elif not self.control.should_training_stop:
             self.state.epoch = max(self.state.epoch, epoch + 1)
+        session.end_epoch()
+        run.update_role()
 
     def _train_slice(self, session: FrameworkSession, model: nn.Module, inputs: Any) -> Step | None:
         """Gives the batch's Step once that is decided."""
@@ -184,7 +186,7 @@ class Trainer(Stock):  # type: ignore[misc]
 
     def _backward(self, loss: Tensor, **_: Any) -> None:
         assert self.session is not None
-        self.session.offer(loss, self._labels, self._tally)
+        self.session.offer(loss, tally=self._tally, labels=self._labels)
 
     def _count(self, step: Step, model: nn.Module, epoch: float) -> None:
         """What the Trainer does after the optimizer's step, with the figures of the whole batch."""

@@ -93,6 +93,11 @@ class UserState:
         """Whether some of it cannot be rebuilt from the model and the step."""
         return bool(self.objects) or self._hooks.have_state() or bool(self._replica.inventory.extra_state())
 
+    @property
+    def is_before_resume_point(self) -> bool:
+        """The script is replaying code that had run when the checkpoint was taken."""
+        return self._due is not None
+
     def advance(self, updates: Sequence[int]) -> None:
         """Steps each scheduler once for each update of its optimizer, on whichever worker that was made."""
         if self._schedulers.all and not self._is_local:
