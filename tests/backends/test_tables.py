@@ -78,7 +78,8 @@ class TestOnEachLayout:
 
     @pytest.mark.parametrize("name", READINGS)
     def test_each_example_of_the_files_is_trained_on_once_an_epoch_and_predicted_in_order(self, job, layout, name):
-        results, count = job(layout).results(f"read-{name}"), 23 if name == "one-file" else tables.EXAMPLES
+        warning = "has had no work" if name == "one-file" and layout.workers > 2 else None
+        results, count = job(layout).results(f"read-{name}", warning), 23 if name == "one-file" else tables.EXAMPLES
         assert Counter(number for seen, *_ in results for number in seen) == dict.fromkeys(range(count), 2)
         assert results[0][1] == 2 * count
         assert [rows for *_, rows in results] == [[*range(count)]] + [[]] * (layout.workers - 1)

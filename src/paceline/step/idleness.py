@@ -20,7 +20,7 @@ class Idleness:
         self._idle = 0
         self._has_worked = self._has_seen_start = False
         self._files: int | None = None
-        """How many the call reads in all, if they are fewer than the workers."""
+        """How many there are, if all the call's epochs have fewer than one for each worker."""
         self._first_step = 0
 
     def begin_call(self, source: Source, epochs: int | None) -> None:
@@ -28,8 +28,8 @@ class Idleness:
         self._idle, self._files = 0, None
         self._has_worked = self._has_seen_start = False
         if isinstance(source, FileSource) and epochs and self._protocol.view.current:
-            files = (source.length or 0) * epochs
-            self._files = files if files < self._cluster.num_workers else None
+            files = source.length or 0
+            self._files = files if files * epochs < self._cluster.num_workers else None
             self._first_step = self._protocol.view.step
 
     def note_batch(self, has_work: bool, is_first: bool) -> None:
