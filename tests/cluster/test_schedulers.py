@@ -50,11 +50,12 @@ def test_torchrun_standalone_needs_no_secret(tasks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("servers", "victim"), [(0, 1), (1, 0)])
-def test_torchrun_restarts_every_task_and_the_job_goes_on(tasks, servers, victim):
+@pytest.mark.parametrize(("servers", "victim", "late"), [(0, 1, ""), (0, 1, "0 1"), (1, 0, "")])
+def test_torchrun_restarts_every_task_and_the_job_goes_on(tasks, servers, victim, late):
     options = ["--standalone", f"--nproc-per-node={2 + servers}", "--max-restarts=1"]
     command = [*lone_host(tasks).enter, *CONTAINER, *TORCHRUN, *options, SCRIPT[1], "--directory", tasks.folder / "run"]
-    task = tasks.start(command, {"DIE": f"{victim}:8:{tasks.folder / 'died'}", "PACELINE_SERVERS": servers})
+    environ = {"DIE": f"{victim}:8:{tasks.folder / 'died'}", "LATE": late, "PACELINE_SERVERS": servers}
+    task = tasks.start(command, environ)
     reports = assert_match_one_process([task], "sync" if servers else "allreduce")
     assert task.log.count("ready") == 2 * (2 + servers)
     assert 0 < max(report["steps"] for report in reports) < 12, "They neither started afresh nor had nothing to do."

@@ -45,7 +45,8 @@ import importlib, importlib.util, pkgutil, paceline
 for name in ("keras", "ray", "s3fs", "tensorflow", "jax", "sklearn", "pytest", "matplotlib"):
     assert importlib.util.find_spec(name) is None, name
 for module in pkgutil.walk_packages(paceline.__path__, "paceline."):
-    if not module.name.startswith(("paceline.keras.", "paceline.launcher.on_ray.")):
+    of_extras = ("keras.", "launcher.on_ray.", "transformers", "accelerate", "lightning", "adapters.one_process")
+    if not module.name.removeprefix("paceline.").startswith(of_extras):
         importlib.import_module(module.name)
 print(paceline.__file__)
 """

@@ -17,5 +17,5 @@ def require(package: str, extra: str) -> None:
         has = f"{package} {found} is installed" if found else "it is not installed"
         raise ImportError(
             f"paceline.{extra} needs {package} {least[0]}.{least[1]}, and {has}. "
-            f'Install the extra, which has the right version: pip install "paceline[{extra}]".'
+            f'Run `pip install ".[{extra}]"` in a clone of Paceline, which has the right version.'
         )

@@ -22,13 +22,13 @@ def _decode(data: bytes) -> RunRecord:
 
 
 def has_finished_without(directory: Location, address: str, role: str, index: int) -> bool:
-    """Whether the job at `address` lost this task or never saw it, and has finished since."""
+    """Whether the job at `address` went on without this task or never saw it, and has finished since."""
     try:
         record = _decode(Archive(directory).read_record() or b"")
     except (ValueError, RecursionError, CheckpointError):
         return False
     states = [task.state for task in record.status.tasks if (task.role, task.index) == (role, index)]
-    return record.address == address and record.status.state == "finished" and states in ([], ["lost"])
+    return record.address == address and record.status.state == "finished" and states in ([], ["lost"], ["left"])
 
 
 def read_status(directory: Location) -> Status:

@@ -293,10 +293,12 @@ class Service(CoordinatorCore):
         idle = self._liveness.now - self._worker_seen_at
         if not idle or self.machine.first is None:
             return idle > self._settings.patience
-        gone = {d.task.hello.index: d.why for d in self.machine.departed.values() if d.task.hello.role == "worker"}
+        gone = {d.task.hello.index: d for d in self.machine.departed.values() if d.task.hello.role == "worker"}
         if self.machine.run is None:
-            done = ("finished", "left") if self.machine.runs else ("finished",)  # One that crashed early may return.
-            everyone = all(gone.get(index) in done for index in range(self.machine.first.workers))
+            last = self.machine.latest.progress.step if self.machine.latest else None
+            # One that crashed early, or left before the last step, may return.
+            done = {index for index, d in gone.items() if d.why == "finished" or (d.why, d.step) == ("left", last)}
+            everyone = done.issuperset(range(self.machine.first.workers))
             # A launcher whose workers were too late to join has to hear that the job is over.
             if (everyone and (idle > 2 or not self._joiners)) or (self.machine.runs and idle > self._settings.lease):
                 return True

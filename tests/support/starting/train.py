@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -45,6 +46,13 @@ def die_once(session, signals):
         select.select([signals], [], [])  # Or a survivor would finish before torchrun's SIGTERM came.
 
 
+def await_the_end(record):
+    """LATE is a rank and a count of restarts. That process comes once the others have finished and left."""
+    while json.loads(record.read_text())["status"]["state"] != "finished":
+        time.sleep(0.05)
+    time.sleep(2)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--directory")
@@ -54,6 +62,8 @@ def main():
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
     model, optimizer = build()
+    if os.environ.get("LATE") == f"{os.environ.get('RANK')} {os.environ.get('TORCHELASTIC_RESTART_COUNT')}":
+        await_the_end(Path(arguments.directory, "run.json"))
     with paceline.Session(model, optimizer, F.mse_loss, directory=arguments.directory) as session:
         for _ in session.epochs(EPOCHS):
             for inputs, targets in session.batches((INPUTS, TARGETS), BATCH, shuffle=False):
