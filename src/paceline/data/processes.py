@@ -32,6 +32,7 @@ class LoaderProcesses:
         # does that in any process; atexit does it earlier where it can, while PyTorch still ends them cleanly.
         self._end = Finalize(None, iteration.end, exitpriority=_BEFORE_QUEUES_CLOSE)
         atexit.register(self._end)
+        self._unregister = partial(atexit.unregister, self._end)  # When Python collects this, modules may be gone.
         try:
             iteration.start(loader)
         except BaseException:
@@ -52,7 +53,7 @@ class LoaderProcesses:
     def close(self) -> None:
         """Ends the processes, and kills any that is stuck. It may be called twice."""
         self._end()
-        atexit.unregister(self._end)
+        self._unregister()
 
     __del__ = close
 
