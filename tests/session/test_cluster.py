@@ -143,7 +143,7 @@ def test_memory_and_open_files_stay_flat(tmp_path, strategy, steps):
     early, late = paceline.launch(cases.long_run, strategy, steps, tmp_path, workers=2, servers=1, max_restarts=0)[0]
     assert early.keys() == late.keys()
     for pid, (memory, files) in early.items():
-        assert late[pid][0] - memory < 2 * 2**20
+        assert late[pid][0] - memory < 3 * 2**20  # The coordinator's log fills 2 MiB before it is compacted.
         assert late[pid][1] - files <= 2  # A checkpoint may be being written.
 
 
