@@ -32,13 +32,14 @@ REFUSED_BY_SERVERS = {"constraints", "float8"}
 pytestmark = pytest.mark.timeout(3000)
 
 
-def faults_of(folder):
+def faults_of(folder, backend):
+    needs_allreduce = folder.name in REFUSED_BY_SERVERS or (folder.name, backend) == ("ScheduleFreeAdamW", "jax")
     for index in range(2):
         ours = torch.load(folder / f"worker-{index}", weights_only=False)
         if folder.name in REFUSALS:
             if not re.match(REFUSALS[folder.name], ours.get("refusal", "")):
                 yield f"is not refused as it should be: {ours}"
-        elif "weights" not in ours or ("refusal" in ours) != (folder.name in REFUSED_BY_SERVERS):
+        elif "weights" not in ours or ("refusal" in ours) != needs_allreduce:
             yield ours.get("crash") or ours.get("refusal") or "is not refused by the servers"
         elif "weights" not in (plain := torch.load(folder / "plain", weights_only=False)):
             yield f"fails in plain Keras: {plain}"
@@ -64,5 +65,5 @@ def test_each_is_right_or_refused(backend, pattern, tmp_path, tmp_path_factory):
     compiled = tmp_path_factory.mktemp("compiled")
     run_module(backend, compiled, "paceline", "run", *flags, script, tmp_path, pattern, timeout=2900)
     folders = sorted(tmp_path.iterdir())
-    faults = [f"{folder.name} {fault}" for folder in folders for fault in faults_of(folder)]
+    faults = [f"{folder.name} {fault}" for folder in folders for fault in faults_of(folder, backend)]
     assert len(folders) >= 6 and not faults, "\n".join(faults)

@@ -127,6 +127,8 @@ class KerasOptimizer(optim.Optimizer):
                 "The servers cannot combine global_clipnorm with gradient_accumulation_steps, since no shard knows "
                 f"the norm of what has accumulated. Use a larger batch_size, or clipnorm. Or: {_USE_ALLREDUCE}"
             )
+        if name == "ScheduleFreeAdamW" and optimizer_spec.import_keras().config.backend() == "jax":
+            raise UsageError(f"{name} computes otherwise on JAX than on torch, which the servers run. {_USE_ALLREDUCE}")
         if self._slots.unowned:
             raise UsageError(
                 f"{name} keeps {', '.join(self._slots.unowned)} outside a list with one slot for each variable, "

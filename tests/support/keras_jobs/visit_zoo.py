@@ -41,6 +41,8 @@ def in_a_job(exhibit, directory, strategies):
 
 def plainly(exhibit):
     model = exhibit.build(0)
+    if isinstance(model.optimizer, keras.optimizers.ScheduleFreeAdamW):
+        model.optimizer.build(model.trainable_variables)  # In a graph, its copy of the weights is made on each step.
     if exhibit.by_slice:
         model.test_on_batch(exhibit.x[:4], Y[:4])  # Building the loss may draw.
         losses = [np.mean([step(model, exhibit.x, e, at) for at in range(0, EXAMPLES, BATCH)]) for e in range(EPOCHS)]
