@@ -123,7 +123,7 @@ def a_restarted_worker_that_stays_in_the_epochs_loop(monkeypatch):
         (forgetting_a_failed_round, "hang|failed on one rank"),
         (a_worker_that_goes_on_after_a_retry_without_asking, "livelock"),
         (a_worker_that_does_not_notice_replaced_weights, "history|never used|differ|without cause|updates"),
-        (a_worker_that_takes_a_retry_for_a_commit, "failed on one rank|counted from"),
+        (a_worker_that_takes_a_retry_for_a_commit, "failed on one rank|counted from|had not edited"),
         (a_worker_whose_copy_of_the_servers_is_empty, "updates|never used"),
         (a_second_update_on_the_survivors_slices, "covers a part"),
         (a_batch_that_does_not_come_again_for_its_second_update, "lack their second"),

@@ -84,8 +84,8 @@ class Replica:
             if not self.is_applying:
                 raise UsageError(
                     "optimizer.step() was called while a Session is open, which would change this worker alone. "
-                    "Replace `loss.backward()` with session.backward(loss); or zero_grad, backward and step with "
-                    "session.update(loss)."
+                    "Replace zero_grad, backward and step with session.update(loss); or only `loss.backward()` with "
+                    "session.backward(loss)."
                 )
 
         for table in self.inventory.tables:

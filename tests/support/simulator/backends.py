@@ -93,8 +93,8 @@ class Replicated:
         if decision.reason is None:
             offers = self._offers
             self.is_edited |= (self.session, self.worker.log, "edited", decision.edited) in self.world.collectives
-            require(self.is_edited or not self.must_edit, "a worker applied a sum that its script had not edited")
             require(offers, "an update was committed whose collective failed on one rank")
+            require(self.is_edited or not self.must_edit, "a worker applied a sum that its script had not edited")
             require(all(weights == self.weights for _, weights in offers.values()), "replicas differ")
             self.weights += (tuple(offers[rank][0] for rank in sorted(offers) if offers[rank][0]),)
         self.abort()
