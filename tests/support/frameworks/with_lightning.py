@@ -19,7 +19,8 @@ class Writer(lightning.LightningModule):
 
     def on_train_start(self):
         reach, self.reach = self.reach, None
-        copy.deepcopy(self)  # As for an average of the weights.
+        if not torch.distributed.is_initialized():  # A sharded model refuses to be copied.
+            copy.deepcopy(self)  # As for an average of the weights.
         self.reach = reach
 
     def on_train_batch_start(self, *_):
