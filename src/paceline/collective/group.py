@@ -60,9 +60,28 @@ class Collective:
 
     def start_sum(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> None:
         """Starts an all-reduce in place. `finish` waits for it."""
-        on_nccl = self.group.own_gpus and tensor.device.type == self._device.type
-        self._start(lambda group: group.allreduce([tensor]), on_nccl, is_wanted)
+        self._start(lambda group: group.allreduce([tensor]), self.is_on_nccl(tensor), is_wanted)
         self.sent += cost_of_sum(tensor, self.size)
+
+    def is_on_nccl(self, tensor: Tensor) -> bool:
+        """Whether operations on it are kernels on the GPU, which the host need not wait for one by one."""
+        return self.group.own_gpus and tensor.device.type == self._device.type
+
+    def exchange_rows(self, rows: Tensor, is_wanted: Callable[[], bool]) -> Tensor:
+        """Sends row r to rank r, and gives the rows that came, by sender. Under NCCL they are whole after `finish`."""
+        theirs, on_nccl = torch.empty_like(rows), self.is_on_nccl(rows)
+        self._start(lambda group: group.alltoall_base(theirs, rows, [], []), on_nccl, is_wanted)
+        self._order(on_nccl, is_wanted)
+        self.sent += rows.nbytes * (self.size - 1) // self.size
+        return theirs
+
+    def gather_rows(self, row: Tensor, is_wanted: Callable[[], bool]) -> Tensor:
+        """Every rank's tensor, stacked in rank order. Under NCCL it is whole after `finish`."""
+        rows, on_nccl = row.new_empty(self.size, *row.shape), self.is_on_nccl(row)
+        self._start(lambda group: group.allgather([list(rows)], [row]), on_nccl, is_wanted)
+        self._order(on_nccl, is_wanted)
+        self.sent += row.nbytes * (self.size - 1)
+        return rows
 
     def all_to_all(self, outgoing: list[bytes], is_wanted: Callable[[], bool]) -> list[bytes]:
         """Sends each rank its own bytes, and gives those that each had for this one."""
@@ -102,6 +121,10 @@ class Collective:
         """Returns at once, and aborts or deletes the backends in the background."""
         self._dropped.set()
         _in_background("paceline-drop-group", self._drop)
+
+    def _order(self, on_nccl: bool, is_wanted: Callable[[], bool]) -> None:
+        """What the caller computes next comes after the latest operation. Under NCCL only its stream waits."""
+        self._work[-1][0].wait() if on_nccl else self.finish(is_wanted)
 
     def _drop(self) -> None:
         if on_nccl := self._groups.pop("nccl", None):
