@@ -36,6 +36,7 @@ COMPRESSIONS = {
     "fp16": (0.52, 1e-3),
     "bf16": (0.52, 5e-3),
     "int8": (0.28, 5e-3),
+    "int4": (0.15, 2e-2),
     "topk=0.1": (0.33, 0.25),
 }
 
@@ -140,13 +141,13 @@ class TestOnWorkers:
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["zstd", "fp16", "bf16", "int8", "topk=1.0"])
+@pytest.mark.parametrize("name", ["zstd", "fp16", "bf16", "int8", "int4", "topk=1.0"])
 def test_the_largest_numbers_do_not_overflow_and_others_that_are_not_finite_stay_so(name, dtype):
     largest = torch.finfo(dtype).max
     for values in ([largest, -largest, largest / 3], [1e-4, -2e-4, 0.0], [0.0], []):
         tensor = torch.tensor(values, dtype=dtype)
         back = unpack(Compressor(name).pack(0, tensor), dtype, tensor.shape)
-        assert_close(back, tensor, rtol=0 if name == "zstd" else 0.02, atol=0)
+        assert_close(back, tensor, rtol={"zstd": 0, "int4": 0.15}.get(name, 0.02), atol=0)
     for bad in (torch.inf, torch.nan):
         tensor = torch.tensor([1.0, bad], dtype=dtype)
         assert not unpack(Compressor(name).pack(0, tensor), dtype, tensor.shape).isfinite().all()

@@ -181,7 +181,7 @@ def test_state_is_decoded_or_refused(decoder):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("method", ["zstd", "fp16", "int8", "topk=0.2"])
+@pytest.mark.parametrize("method", ["zstd", "fp16", "int8", "int4", "topk=0.2"])
 def test_a_compressed_tensor_has_the_expected_shape_or_is_refused(method):
     rng, refusals, dense = Random(0), [], torch.arange(600.0).view(200, 3)
     with little_memory():

@@ -27,7 +27,7 @@ class AllReduceBackend(Backend):
 
     def __init__(self, context: Context, compression: str | None = None) -> None:
         super().__init__(context, ModelState(context))
-        self._compressor = Compressor(compression) if compression else None
+        self._compressor = Compressor(compression, self.replica.residuals) if compression else None
         self._reducer: Reducer | None = None
         self._last_order: Reduce | None = None
         """A speculative all-reduce repeats it."""

@@ -10,7 +10,7 @@ from paceline.errors import UsageError
 
 _Option = tuple[Any, str]
 _PERIOD = (Annotated[int, Meta(ge=1, le=100_000)], "a whole number of steps, from 1 to 100,000")
-_COMPRESSION = {"compression": (str | None, "zstd, fp16, bf16, int8, topk=SHARE (above 0, up to 1) or None")}
+_COMPRESSION = {"compression": (str | None, "zstd, fp16, bf16, int8, int4, topk=SHARE (above 0, up to 1) or None")}
 _MODULES = 'names of modules, such as ("head", "blocks.*.mlp"); as text, head+blocks.*.mlp'
 _COUNT = Annotated[int, Meta(ge=1, le=4096)]
 _OPTIONS: dict[str, dict[str, _Option]] = {
@@ -90,7 +90,7 @@ def _compression(text: str) -> str:
     method, has_share, share = map(str.strip, text.partition("="))
     if method == "topk" and 0 < (value := float(share) if has_share else 0.01) <= 1:
         return f"topk={value}"
-    if method in ("zstd", "fp16", "bf16", "int8") and not has_share:
+    if method in ("zstd", "fp16", "bf16", "int8", "int4") and not has_share:
         return method
     raise ValueError(text)
 

@@ -51,7 +51,7 @@ class ShardClient:
         assert job.view.shard_map is not None
         self.shard_map: ShardMap = job.view.shard_map
         self.task = job.name
-        self.compressor = Compressor(compression) if compression else None
+        self.compressor = Compressor(compression, replica.residuals) if compression else None
         self._traffic = traffic
         self._replica = replica
         self._job = job

@@ -44,4 +44,4 @@ class Exchanging(Strategy):
     """One that sends gradients or weights."""
 
     compression: str | None = dataclasses.field(default=None, kw_only=True)
-    """`"zstd"`, which loses nothing; or `"fp16"`, `"bf16"`, `"int8"` or `"topk=0.01"`."""
+    """`"zstd"`, which loses nothing; or `"fp16"`, `"bf16"`, `"int8"`, `"int4"` or `"topk=0.01"`."""

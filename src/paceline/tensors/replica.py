@@ -17,6 +17,7 @@ from paceline.tensors.optimizer_states import load_by_name, state_by_name
 from paceline.tensors.optimizers import check_needs_no_closure
 from paceline.tensors.own_state import OwnState, inner_optimizers
 from paceline.tensors.registrations import Registrations
+from paceline.tensors.residuals import Residuals
 from paceline.tensors.spare import Spare
 from paceline.tensors.writes import WriteTracker, report_data_access
 
@@ -51,6 +52,7 @@ class Replica:
         self.inventory = model if isinstance(model, Inventory) else Inventory(model)
         self.buffers = Buffers(self.inventory, lambda: self.follow(force=True))
         self.writes = WriteTracker(self.inventory)
+        self.residuals = Residuals()
         self.optimizers = list(optimizers)
         self._own_states = [OwnState(optimizer) for optimizer in optimizers]
         self._groups = ParameterGroups(self.inventory, self.optimizers, self._own_states)
