@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 from paceline.errors import UsageError
-from paceline.keras import optimizer_spec
+from paceline.keras import backends, optimizer_spec
 from paceline.keras.backends.base import CompileMode
 from paceline.keras.mirror import Mirror
 from paceline.keras.optimizer import KerasOptimizer
@@ -79,7 +79,7 @@ class CompiledOptimizer:
             optimizer.take_state()
         for key, (variable, first) in self._counts.items():
             if on_servers or all(key != id(member) for member in self._members):
-                variable.assign(first + step)
+                backends.current().assign_integers(variable, first + step)
 
     def rates(self) -> list[float | None]:
         """Each optimizer's learning rate. None where the rate is left to a schedule."""

@@ -4,9 +4,11 @@ import random
 from typing import Any
 
 import numpy as np
-from keras.src.random.seed_generator import global_seed_generator
+from keras.src.backend.common.global_state import get_global_attribute
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR, global_seed_generator
 
 from paceline.data.randomness import derive_seed
+from paceline.keras.backends.base import KerasBackend, Variable
 from paceline.keras.steps import seeds_of
 from paceline.worker.generators import FrameworkGenerators
 
@@ -14,7 +16,8 @@ from paceline.worker.generators import FrameworkGenerators
 class KerasGenerators(FrameworkGenerators):
     """The seed generators of a model's layers, and Keras's global one."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, backend: KerasBackend) -> None:
+        self._backend = backend
         before = random.getstate()
         global_seed_generator()  # Making it draws a seed, which the script must not miss.
         random.setstate(before)
@@ -28,19 +31,24 @@ class KerasGenerators(FrameworkGenerators):
         return derive_seed(str(self._first))
 
     def seed(self, seed: int) -> None:
-        for stream, state in [*zip(self._streams, self._states, strict=True), (-1, global_seed_generator().state)]:
-            state.assign(np.array([derive_seed("keras", seed, stream) % 2**30, 0]))
+        for stream, state in [*zip(self._streams, self._states, strict=True), (-1, _global_state())]:
+            self._backend.assign_integers(state, [derive_seed("keras", seed, stream) % 2**30, 0])
 
     def have_drawn(self) -> bool:
-        return bool(self._states) or bool(global_seed_generator().state.numpy()[1])
+        return bool(self._states) or bool(_global_state().numpy()[1])
 
     def state(self) -> list[list[int]]:
-        return [state.numpy().tolist() for state in (*self._states, global_seed_generator().state)]
+        return [state.numpy().tolist() for state in (*self._states, _global_state())]
 
     def load(self, state: list[list[int]] | None) -> None:
-        states = (*self._states, global_seed_generator().state)
+        states = (*self._states, _global_state())
         if state is None or len(state) != len(states):  # At least it must not repeat the run's first masks.
             self.seed(self.first_seed())
             return
         for variable, value in zip(states, state, strict=True):
             variable.assign(np.array(value))
+
+
+def _global_state() -> Variable:
+    """A script may replace the generator at any time. On JAX, `global_seed_generator` runs an operation first."""
+    return (get_global_attribute(GLOBAL_SEED_GENERATOR) or global_seed_generator()).state

@@ -94,7 +94,7 @@ class KerasSession:
             self.evaluator = self._undo.enter_context(closing(evaluator))
         hooks = [self.memory, guards.SameTables(model), *hooks]
         options = {**options, "cluster": cluster, "hooks": hooks, **self._from_optimizer(options)}
-        self._generators = KerasGenerators(model)
+        self._generators = KerasGenerators(model, self.backend)
         executor = partial(KerasExecutor, self._compute_gradients)
         self._runtime = Runtime(
             self.mirror.module,

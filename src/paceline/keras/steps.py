@@ -104,17 +104,19 @@ class Steps:
         backend.set_training(self._model, True)
         with torch.enable_grad():
             gradients, loss, state, logged = self._train(tensors, data, scale, factors)
-        found = {at: backend.gradient(g) for at, g in zip(self._positions, gradients, strict=True) if g is not None}
+        natives = {at: g for at, g in zip(self._positions, gradients, strict=True) if g is not None}
+        found = dict(zip(natives, backend.gradients(list(natives.values())), strict=True))
         if len(found) < len(gradients):
             self._note_missing(found)
-        return SliceGradients(found, backend.numbers(loss)[0], self._tally.numbers(state, logged, examples))
+        losses, *numbers = backend.all_numbers([loss, *state, *logged])
+        return SliceGradients(found, losses[0], self._tally.of_batch(numbers, examples))
 
     def test(self, tensors: Sequence[Tensor], batch: Any, examples: int) -> list[float]:
         """Runs `test_step` with the weights `tensors`, and gives the batch's tally."""
         self._backend.set_training(self._model, False)
         with torch.no_grad():
             state, logged = self._test(tensors, self._backend.inputs(batch))
-            return self._tally.numbers(state, logged, examples)
+            return self._tally.of_batch(self._backend.all_numbers([*state, *logged]), examples)
 
     def logs(self, kind: str, sums: Sequence[float] | None) -> Logs:
         """Keras's logs from a sum of tallies of "train" or "test" steps."""

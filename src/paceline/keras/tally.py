@@ -67,10 +67,10 @@ class Tally:
         """The values of the metrics' variables, as the backend's tensors."""
         return [ops.convert_to_tensor(variable) for variable in self.variables]
 
-    def numbers(self, state: Sequence[Native], logged: Sequence[Native], examples: int) -> list[float]:
-        """One batch's tally, from the metrics' `state` and what a custom step `logged`."""
-        sums = [number for value in state for number in self._backend.numbers(value)]
-        return [*sums, *(self._backend.numbers(value)[0] * examples for value in logged), examples]
+    def of_batch(self, numbers: Sequence[list[float]], examples: int) -> list[float]:
+        """One batch's tally, from the `numbers` of the metrics' state, followed by those that a custom step logged."""
+        state, logged = numbers[: len(self.variables)], numbers[len(self.variables) :]
+        return [*(number for value in state for number in value), *(value[0] * examples for value in logged), examples]
 
     def logs(self, sums: Sequence[float] | None, returned: Sequence[str] | None) -> Logs:
         """Keras's logs from summed tallies, which stay in the metrics. `returned` names a custom step's logs."""

@@ -71,6 +71,18 @@ def fit_evaluate_predict_and_train_on_batch(folder):
         job.fit(X, Y)
 
 
+def compiled_by_xla(folder):
+    """With weights that a pass writes: a layer's statistics, and a kernel that is trained too."""
+
+    def make():
+        model = classifier(None, layers.BatchNormalization(momentum=0.5), layers.SpectralNormalization(models.dense(4)))
+        model.compile(optimizers.SGD(0.1, momentum=0.9), "sparse_categorical_crossentropy", jit_compile=jit)
+        return model
+
+    jit = keras.config.backend() != "torch"
+    same_fit(make, X[:40], Y[:40], batch_size=BATCH, epochs=2)
+
+
 def several_inputs_and_outputs(folder):
     x, y, weights = models.texts()
     x, y, weights = keras.tree.map_structure(lambda array: array[:40], (x, y, weights))

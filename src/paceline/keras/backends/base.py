@@ -62,11 +62,16 @@ class KerasBackend(ABC):
         """How the model's `compile` asked for its steps to run."""
         return "eager" if model.run_eagerly else "xla" if model.jit_compile else "graph"
 
-    def gradient(self, native: Native) -> Tensor:
-        """As `tensor`, but it remembers `native`, so a lone process's optimizer gets that back unconverted."""
-        tensor = self.tensor(native)
-        setattr(tensor, _ORIGIN, native)
-        return tensor
+    def tensors(self, natives: Sequence[Native]) -> list[Tensor]:
+        """As `tensor` for each, with at most one wait for the device."""
+        return [self.tensor(native) for native in natives]
+
+    def gradients(self, natives: Sequence[Native]) -> list[Tensor]:
+        """As `tensors`, but each remembers its origin, so a lone process's optimizer gets that back unconverted."""
+        tensors = self.tensors(natives)
+        for tensor, native in zip(tensors, natives, strict=True):
+            setattr(tensor, _ORIGIN, native)
+        return tensors
 
     def read(self, variable: Variable) -> Tensor:
         """The variable's value as a PyTorch tensor, which may share its memory."""
@@ -75,6 +80,10 @@ class KerasBackend(ABC):
     def assign(self, variable: Variable, tensor: Tensor) -> None:
         """Sets the variable to a private copy of `tensor`."""
         variable.assign(self.native(tensor.detach().clone()))
+
+    def assign_integers(self, variable: Variable, value: int | Sequence[int]) -> None:
+        """Sets a counter or a seed, as each step does. Keras's own `assign` can take a tenth of a small step."""
+        variable.assign(np.array(value))
 
     def inputs(self, batch: Any) -> Any:
         """A batch of PyTorch tensors, as the backend's functions take it."""
@@ -89,6 +98,10 @@ class KerasBackend(ABC):
         numbers: list[float] = np.asarray(native).ravel().tolist()
         return numbers
 
+    def all_numbers(self, natives: Sequence[Native]) -> list[list[float]]:
+        """As `numbers` for each of one call's results."""
+        return [self.numbers(native) for native in natives]
+
     def step(self, model: Any, kind: Literal["train", "test", "predict"], data: Any) -> Any:
         """Runs the model's own step, which leaves its effects in the variables."""
         return getattr(model, f"{kind}_step")(data)
@@ -102,8 +115,8 @@ class KerasBackend(ABC):
         return
 
     def _keep_changes(self, roles: VariableRoles, values: Sequence[Native], tensors: Sequence[Tensor]) -> None:
-        for position, value in zip(roles.changed, values, strict=True):
-            tensors[position].data.copy_(self.tensor(value))
+        for position, value in zip(roles.changed, self.tensors(values), strict=True):
+            tensors[position].data.copy_(value)
 
     def _keep_writes(self, values: Mapping[int, Native], tensors: Sequence[Tensor]) -> None:
         """`values` may have been written. Asking for a parameter's `data` has the session copy it, to undo that."""
@@ -125,11 +138,8 @@ class Views:
         self._kept: dict[int, tuple[int, Native]] = {}
 
     def of(self, tensors: Sequence[Tensor | None]) -> list[Native | None]:
-        """The backend's view of each tensor, once PyTorch's pending work on the device has ended."""
-        views = [None if tensor is None else self._view(at, tensor) for at, tensor in enumerate(tensors)]
-        if (first := next((tensor for tensor in tensors if tensor is not None), None)) is not None:
-            synchronize(first)
-        return views
+        """The backend's view of each tensor. Call `synchronize` before the backend reads them."""
+        return [None if tensor is None else self._view(at, tensor) for at, tensor in enumerate(tensors)]
 
     def _view(self, position: int, tensor: Tensor) -> Native:
         address, view = self._kept.get(position, (None, None))
@@ -147,14 +157,14 @@ def shareable(tensor: Tensor) -> Tensor:
     """The tensor, or an aligned and contiguous copy. TensorFlow aborts on others, such as part of a bucket."""
     tensor = tensor.detach()
     tensor = tensor if _can_be_shared(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-    synchronize(tensor)
+    synchronize([tensor])
     return tensor
 
 
-def synchronize(tensor: Tensor) -> None:
-    """Waits for PyTorch's work on the tensor's GPU, since the backend computes on a stream of its own."""
-    if tensor.is_cuda:
-        torch.cuda.synchronize(tensor.device)
+def synchronize(tensors: Sequence[Tensor]) -> None:
+    """Waits for PyTorch's work on the tensors' GPU, since the backend computes on a stream of its own."""
+    if tensors and tensors[0].is_cuda:
+        torch.cuda.synchronize(tensors[0].device)
 
 
 def _can_be_shared(tensor: Tensor) -> bool:

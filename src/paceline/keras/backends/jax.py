@@ -11,7 +11,17 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 import keras
-from paceline.keras.backends.base import CompileMode, Function, KerasBackend, Native, VariableRoles, Views, shareable
+from paceline.keras.backends.base import (
+    CompileMode,
+    Function,
+    KerasBackend,
+    Native,
+    Variable,
+    VariableRoles,
+    Views,
+    shareable,
+    synchronize,
+)
 
 
 class JaxBackend(KerasBackend):
@@ -19,6 +29,7 @@ class JaxBackend(KerasBackend):
 
     def __init__(self) -> None:
         self._on_cpu = jax.default_backend() == "cpu"
+        self._to_device = jax.jit(lambda array: array)  # Unlike `device_put`, a compiled call runs no Python.
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns once of read-only arrays, as JAX's are.
             torch.from_numpy(np.frombuffer(b"0", np.uint8))
 
@@ -38,6 +49,7 @@ class JaxBackend(KerasBackend):
         compiled = jax.jit(run, donate_argnums=1) if mode == "xla" else run
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
+            synchronize(tensors)
             result, values, written, state = compiled(views.of(tensors), [v.value for v in roles.state], *arguments)
             for variable, value in zip(roles.state, state, strict=True):
                 variable._direct_assign(value)  # The scope has checked it.  # noqa: SLF001
@@ -54,6 +66,9 @@ class JaxBackend(KerasBackend):
         if self._on_cpu and (array := np.asarray(native)).dtype.kind != "V":  # Several times quicker than DLPack.
             return torch.from_numpy(array)
         return from_dlpack(native)
+
+    def assign_integers(self, variable: Variable, value: int | Sequence[int]) -> None:
+        variable._direct_assign(self._to_device(np.array(value, variable.dtype)))  # noqa: SLF001
 
     def gpus(self) -> int:
         return sum(device.platform == "gpu" for device in jax.local_devices())

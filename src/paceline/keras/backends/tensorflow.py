@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import torch
 from torch import Tensor
@@ -18,38 +19,52 @@ from paceline.keras.backends.base import (
     VariableRoles,
     Views,
     shareable,
+    synchronize,
 )
 
 _REMEMBERED_SHAPES = 256
+_SHARED_INPUTS = (torch.float32, torch.int32, torch.int64)
+"""A batch of these types is not copied."""
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
 _READ_INPUTS = "_read_only_resource_inputs"
 """The attribute by which a branch, a loop or a call says which variables it only reads."""
 
 
 class _Graphs:
-    """As `tf.function`, whose own way of finding the graph for its arguments takes a tenth of a small model's step."""
+    """As `tf.function`, whose own way of finding the graph for its arguments takes a tenth of a small model's step.
 
-    def __init__(self, function: Function, xla: bool) -> None:
-        # TensorFlow warns of retracing by code object, which all our functions would share.
-        self._traced = tf.function(partial(function), autograph=False, jit_compile=xla, reduce_retracing=True)
+    The function's first argument is the weights, whose shapes never change.
+    """
+
+    def __init__(self, function: Function) -> None:
+        self._traced = _traced(function, xla=False)
         self._by_signature: dict[Hashable, Any] = {}
 
-    def __call__(self, *arguments: Any) -> Any:
-        signature = _signature(arguments)
+    def __call__(self, weights: list[Native], *arguments: Any) -> Any:
+        tensors = weights.copy()
+        signature = _signature(arguments, tensors)
         if (graph := self._by_signature.get(signature)) is None:
             if len(self._by_signature) == _REMEMBERED_SHAPES:
                 self._by_signature.clear()
-            graph = self._by_signature[signature] = self._traced.get_concrete_function(*arguments)
-        tensors = [leaf for leaf in tf.nest.flatten(arguments) if leaf is not None]
+            graph = self._by_signature[signature] = self._traced.get_concrete_function(weights, *arguments)
         return graph._call_flat(tensors, graph.captured_inputs)  # noqa: SLF001
 
 
-def _signature(node: Any) -> Hashable:
+def _traced(function: Function, xla: bool) -> Any:
+    # TensorFlow warns of retracing by code object, which all our functions would share.
+    return tf.function(partial(function), autograph=False, jit_compile=xla, reduce_retracing=True)
+
+
+def _signature(node: Any, tensors: list[Native]) -> Hashable:
+    """Also appends the tensors, in the order of `tf.nest.flatten`."""
     if isinstance(node, list | tuple):
-        return type(node), *map(_signature, node)
+        return type(node), *[_signature(child, tensors) for child in node]
+    if node is None:
+        return None
     if isinstance(node, Mapping):
-        return tuple((key, _signature(node[key])) for key in sorted(node))
-    return None if node is None else (node.dtype.name, *node.shape)
+        return tuple((key, _signature(node[key], tensors)) for key in sorted(node))
+    tensors.append(node)
+    return node.dtype.name, *node.shape
 
 
 def _watching(variables: Mapping[int, Any]) -> Callable[[], list[int]]:
@@ -80,18 +95,25 @@ class TensorFlowBackend(KerasBackend):
         views = Views(self)
         watched = {at: variables[at] for at in roles.unchanged()} if roles.keeps_writes else {}
 
+        def compute(*arguments: Any) -> Any:
+            find_written = _watching(watched)
+            result = body(*arguments)
+            return result, {at: variables[at].read_value() for at in find_written()}
+
+        # Inside XLA's part, each assignment and each read of a result would copy a weight.
+        inner = _traced(compute, xla=True) if mode == "xla" else compute
+
         def run(values: list[Native], *arguments: Any) -> Any:
             # TensorFlow copies a shared buffer before it writes, so the tensors stay as they are.
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
-            find_written = _watching(watched)
-            result = body(*arguments)
-            written = {at: variables[at].read_value() for at in find_written()}
+            result, written = inner(*arguments)
             return result, [variables[at].read_value() for at in roles.changed], written
 
-        compiled = run if mode == "eager" else _Graphs(run, mode == "xla")
+        compiled = run if mode == "eager" else _Graphs(run)
 
         def call(tensors: Sequence[Tensor], *arguments: Any) -> Any:
+            synchronize(tensors)
             result, values, written = compiled(views.of(tensors), *arguments)
             self._keep_changes(roles, values, tensors)
             self._keep_writes(written, tensors)
@@ -103,10 +125,16 @@ class TensorFlowBackend(KerasBackend):
         return tf.experimental.dlpack.from_dlpack(torch.to_dlpack(shareable(tensor)))  # type: ignore[attr-defined]
 
     def tensor(self, native: Native) -> Tensor:
-        tensor = from_dlpack(tf.experimental.dlpack.to_dlpack(native))
-        if tensor.is_cuda:
+        return self.tensors([native])[0]
+
+    def tensors(self, natives: Sequence[Native]) -> list[Tensor]:
+        tensors = [from_dlpack(tf.experimental.dlpack.to_dlpack(native)) for native in natives]
+        if any(tensor.is_cuda for tensor in tensors):
             tf.test.experimental.sync_devices()
-        return tensor
+        return tensors
+
+    def assign_integers(self, variable: Variable, value: int | Sequence[int]) -> None:
+        tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=np.array(value, variable.dtype))
 
     def gpus(self) -> int:
         return len(tf.config.get_visible_devices("GPU"))
@@ -118,4 +146,6 @@ class TensorFlowBackend(KerasBackend):
         return tf.convert_to_tensor(gradient)
 
     def _input(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.dtype in _SHARED_INPUTS and leaf.numel():
+            return self.native(leaf)
         return None if leaf is None else tf.convert_to_tensor(super()._input(leaf))

@@ -40,14 +40,17 @@ class TorchBackend(KerasBackend):
     def tensor(self, native: Native) -> Tensor:
         return torch.as_tensor(native).detach()
 
-    def gradient(self, native: Native) -> Tensor:
-        return self.tensor(native)
+    def gradients(self, natives: Sequence[Native]) -> list[Tensor]:
+        return self.tensors(natives)
 
     def gpus(self) -> int:
         return torch.cuda.device_count()
 
     def assign(self, variable: Variable, tensor: Tensor) -> None:
         variable.value.data = tensor.detach().to(variable.value.device, copy=True)
+
+    def assign_integers(self, variable: Variable, value: int | Sequence[int]) -> None:
+        variable.value.data.copy_(torch.tensor(value), non_blocking=True)
 
     def inputs(self, batch: Any) -> Any:
         return batch
@@ -57,6 +60,13 @@ class TorchBackend(KerasBackend):
 
     def numbers(self, native: Native) -> list[float]:
         return [native.item()] if native.numel() == 1 else native.detach().ravel().tolist()
+
+    def all_numbers(self, natives: Sequence[Native]) -> list[list[float]]:
+        if not (device := next((native.device for native in natives if native.is_cuda), None)):
+            return super().all_numbers(natives)
+        copies = [native.detach().to("cpu", non_blocking=True) for native in natives]
+        torch.cuda.current_stream(device).synchronize()
+        return super().all_numbers(copies)
 
     def set_training(self, model: Any, training: bool) -> None:
         if model.training != training:
