@@ -12,6 +12,7 @@ import paceline
 from maths import local
 from maths.jobs import Job, Layout
 from maths.replay import replay_local
+from paceline.collective.compressed import compressed_sum
 from paceline.tensors.compression import Compressor, unpack
 
 RECORDED = {
@@ -40,6 +41,15 @@ COMPRESSIONS = {
     "topk=0.1": (0.33, 0.25),
 }
 
+WITH_RESIDUALS = {
+    SERVERS: ["sync:compression=topk=0.25", "average:interval_steps=2,compression=int4"],
+    NO_SERVERS: [
+        "allreduce:compression=int4",
+        "average:interval_steps=2,compression=topk=0.25",
+        "average:interval_steps=2,fragments=2,compression=int4",
+    ],
+}
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
@@ -57,6 +67,7 @@ def job(tmp_path_factory):
             cases |= {name: partial(local.compressed, f"{base}:compression={name}") for name in COMPRESSIONS}
             cases |= {f"rows-{name}": partial(local.rows, f"{base}:compression={name}") for name in ("none", "zstd")}
             cases |= {"diloco-int8": partial(local.train, paceline.DiLoCo(local.PERIOD, compression="int8"))}
+            cases |= {f"owed-{n}": partial(local.owed, name) for n, name in enumerate(WITH_RESIDUALS[layout])}
         return Job(layout, cases, tmp_path_factory.mktemp("local"))
 
     return run
@@ -136,8 +147,49 @@ class TestOnWorkers:
         for result in job(layout).results("diloco-int8"):
             assert_close(result["weights"], weights, rtol=0, atol=5e-3)
 
+    def test_what_compression_had_left_out_on_any_worker_arrives_after_a_resume(self, job, layout):
+        for number in range(len(WITH_RESIDUALS[layout])):
+            for stopped, resumed in job(layout).results(f"owed-{number}"):
+                assert (stopped - local.plain_owed(layout.workers, WITH_RESIDUALS[layout][number])).abs().max() > 0.01
+                assert_close(resumed, local.plain_owed(layout.workers, WITH_RESIDUALS[layout][number]))
+
     def test_the_job_ends_by_itself(self, job, layout):
         assert job(layout).failure is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "servers"), [("allreduce:compression=int4", 0), ("sync:compression=int4", 1)])
+def test_residuals_resume_on_another_number_of_workers(tmp_path, strategy, servers):
+    for workers, calls in ((3, 1), (2, 2)):
+        job = Job(Layout(workers, servers), {"owed": partial(local.owed, strategy, calls=[calls])}, tmp_path)
+        (weights,) = job.results("owed")[0]
+    assert_close(weights, local.plain_owed(3, strategy))
+
+
+class OnItsDevice:
+    """A group whose peers send what this rank does."""
+
+    rank = 1
+
+    def __init__(self, size):
+        self.size = size
+
+    def exchange_rows(self, rows, _):
+        return rows.clone()
+
+    def gather_rows(self, row, _):
+        return torch.stack([row] * self.size)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("name", ["fp16", "bf16", "int8", "int4", "topk=0.1"])
+def test_a_lossy_sum_reads_no_value_on_the_host(name, ranks):
+    """A meta tensor has no values, so `item`, `cpu` and any shape that depends on them would raise."""
+    compressor = Compressor(name)
+    for _ in range(2):
+        compressed_sum(OnItsDevice(ranks), compressor, 0, torch.empty(1001, device="meta"), lambda: True)
+        compressor.settle(applied=True)
+    assert [residual.is_meta for residual in compressor.residuals.export().values()] == [True] * ("16" not in name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -168,6 +220,11 @@ def test_what_topk_leaves_out_is_sent_later_but_only_if_the_update_was_applied()
         (lambda: paceline.DiLoCo(2.5), "interval_steps"),
         (lambda: paceline.DiLoCo(5, outer_lr=0), "outer_lr"),
         (lambda: paceline.DiLoCo(5, outer_momentum=1), "outer_momentum"),
+        (lambda: paceline.DiLoCo(5, fragments=0), "fragments"),
+        (lambda: paceline.DiLoCo(5, fragments=2), "multiple of fragments"),
+        (lambda: paceline.DiLoCo(4, fragments=2, local_share=1), "local_share"),
+        (lambda: paceline.ModelAverage(4, local_share=0.5), "needs fragments"),
+        (lambda: paceline.ModelAverage(4, fragments=2).mode(2, servers=1), "parameter servers"),
         (lambda: paceline.ElasticAverage(5, moving_rate=1.5), "moving_rate"),
         (lambda: paceline.ElasticAverage(5, rho=float("nan")), "rho"),
         (lambda: paceline.AccumulatedGradients(-1), "communication_period"),

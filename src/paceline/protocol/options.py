@@ -11,6 +11,10 @@ from paceline.errors import UsageError
 _Option = tuple[Any, str]
 _PERIOD = (Annotated[int, Meta(ge=1, le=100_000)], "a whole number of steps, from 1 to 100,000")
 _COMPRESSION = {"compression": (str | None, "zstd, fp16, bf16, int8, int4, topk=SHARE (above 0, up to 1) or None")}
+_FRAGMENTS = {
+    "fragments": (Annotated[int, Meta(ge=1, le=100_000)] | None, "a whole number from 1, or None"),
+    "local_share": (Annotated[float, Meta(ge=0, lt=1)] | None, "a number from 0 and below 1, or None"),
+}
 _MODULES = 'names of modules, such as ("head", "blocks.*.mlp"); as text, head+blocks.*.mlp'
 _COUNT = Annotated[int, Meta(ge=1, le=4096)]
 _OPTIONS: dict[str, dict[str, _Option]] = {
@@ -21,7 +25,7 @@ _OPTIONS: dict[str, dict[str, _Option]] = {
         **_COMPRESSION,
     },
     "async": {"max_staleness": (Annotated[int, Meta(ge=0)] | None, "a whole number from 0, or None"), **_COMPRESSION},
-    "average": {"interval_steps": _PERIOD, **_COMPRESSION},
+    "average": {"interval_steps": _PERIOD, **_FRAGMENTS, **_COMPRESSION},
     "elastic": {
         "communication_period": _PERIOD,
         "moving_rate": (Annotated[float, Meta(gt=0, le=1)] | None, "a number above 0 and up to 1, or None"),
@@ -33,6 +37,7 @@ _OPTIONS: dict[str, dict[str, _Option]] = {
         "interval_steps": _PERIOD,
         "outer_lr": (Annotated[float, Meta(gt=0, le=1e30)], "a number above 0"),
         "outer_momentum": (Annotated[float, Meta(ge=0, lt=1)], "a number from 0, and below 1"),
+        **_FRAGMENTS,
         **_COMPRESSION,
     },
     "hybrid": {

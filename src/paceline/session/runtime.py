@@ -211,6 +211,8 @@ class Runtime:
                 self.transaction.flush()
                 self.script.close()
                 self._hook_runner.fire("end")
+                if self._writer and not self.protocol.view.chief:
+                    self._store.residuals.hand_in()
                 run(self.protocol.close())
                 self.checkpointer.announce()
                 self._final_placement = self.placement()

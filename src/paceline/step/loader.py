@@ -131,6 +131,7 @@ class Loader:
                     )
                 self._between_steps()
             self._end_call()
+            self._transaction.send_leftovers()
             self._idleness.end_call()
             if is_empty and not self.ends_together:  # A framework's adapter says so in its own terms.
                 self.recognition.explain_nothing(known)

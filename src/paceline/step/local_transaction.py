@@ -4,16 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.backends.local.backend import LocalUpdateBackend
+from paceline.backends.local.stepping import LocalSteppingBackend
 from paceline.errors import DataError
 from paceline.protocol.coordinator.commits import MAX_SKIPPED_IN_A_ROW
 from paceline.protocol.journal import Progress, tallied
-from paceline.protocol.spec import ProgramPoint
+from paceline.protocol.spec import START, ProgramPoint
 from paceline.protocol.step import Assignment, Reason
 from paceline.step.gradient import Gradient
 from paceline.step.offers import Offer
 from paceline.step.result import Step
 from paceline.step.transaction import Transaction
+from paceline.tensors.rules import NEGLIGIBLE
 from paceline.worker.user_state import UserState
 
 
@@ -32,7 +33,7 @@ class LocalTransaction(Transaction):
 
     def __init__(self, *arguments: Any, script: UserState, clip_norm: float | None, scales_loss: bool) -> None:
         super().__init__(*arguments)
-        assert isinstance(self.executor.backend, LocalUpdateBackend)
+        assert isinstance(self.executor.backend, LocalSteppingBackend)
         self._backend = self.executor.backend
         self._script = script
         self._clip_norm = clip_norm
@@ -41,6 +42,9 @@ class LocalTransaction(Transaction):
         """For the loss scale."""
         self._finished: tuple[Gradient, float] | None = None
         self._unsent: _Unsent | None = None
+        self._arrived_at = START
+        """The latest point after a `batches` call at which the center has been brought up to date."""
+        self._last_loss = 0.0
         self._assignment = 0
         self._used: int | None = None
         self._skipped = 0
@@ -50,7 +54,7 @@ class LocalTransaction(Transaction):
 
     @property
     def has_unsent_steps(self) -> bool:
-        return self._unsent is not None
+        return self._unsent is not None or self._backend.state.lags
 
     @property
     def hides_gradient(self) -> str:
@@ -91,13 +95,12 @@ class LocalTransaction(Transaction):
 
     def flush(self) -> None:
         super().flush()
-        if self._unsent:
-            self._send()
+        self._drain()
 
     def send_leftovers(self) -> None:
-        if self._unsent and self._unsent.point != self._membership.point:
-            self._send()
-            self._protocol.commits.take_assignment()
+        point = self._membership.point
+        if (self._unsent and self._unsent.point != point) or (point.after and point != self._arrived_at):
+            self._drain()
 
     def begin_batch(self, assignment: Assignment) -> None:
         super().begin_batch(assignment)
@@ -149,11 +152,28 @@ class LocalTransaction(Transaction):
         total.digest = total.digest or gradient.digest
         unsent.loss += loss
 
+    def _drain(self) -> None:
+        """Leaves no step that the center lacks. With fragments, that may take a round that has no steps of its own."""
+        point = self._membership.point
+        if self._unsent or (self._backend.state.lags and self._membership.view.current):
+            if self._unsent is None:
+                # It counts as the last round of the call that has just ended, if one has.
+                inside = point if point == self._arrived_at else ProgramPoint(point.call, False)
+                total = Gradient(self._all_optimizers, 1.0, weight=NEGLIGIBLE)
+                self._unsent = _Unsent(inside, total, self._last_loss * NEGLIGIBLE)
+            has_left = self._unsent.point != point
+            self._backend.must_drain = True
+            self._send()
+            if has_left:
+                self._protocol.commits.take_assignment()
+        if point.after:
+            self._arrived_at = point
+
     def _send(self) -> Reason | None:
         unsent, self._unsent = self._unsent, None
         assignment, self._assignment = self._assignment, 0
         assert unsent is not None
-        loss = unsent.loss / unsent.total.weight
+        loss = self._last_loss = unsent.loss / unsent.total.weight
         return self.exchange.commit(
             self.exchange.reduce(unsent.total, loss, unsent.point, assignment, self._used)
         ).reason

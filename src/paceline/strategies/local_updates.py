@@ -4,7 +4,7 @@ Each is a rule: what a worker sends, which the center's optimizer takes as a gra
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import Tensor, optim
@@ -12,6 +12,8 @@ from torch import Tensor, optim
 from paceline.backends.base import Backend, Context
 from paceline.backends.local.backend import LocalUpdateBackend
 from paceline.backends.local.rule import Period
+from paceline.backends.local.streaming import StreamingBackend
+from paceline.errors import UsageError
 from paceline.protocol.spec import Mode
 from paceline.strategies.base import Exchanging
 from paceline.tensors import optimizers
@@ -51,9 +53,39 @@ class ModelAverage(LocalUpdates):
 
     name = "average"
     interval_steps: int = 100
+    fragments: int | None = field(default=None, kw_only=True)
+    """Cuts the model into so many, which are exchanged in turn while training goes on (Douillard et al., 2025).
+
+    One is sent every `interval_steps / fragments` steps, and applied as many steps later.
+    """
+    local_share: float | None = field(default=None, kw_only=True)
+    """When a fragment is applied, x = local_share * x + (1 - local_share) * c, as in that paper.
+
+    With None, x = c + the worker's steps since it sent the fragment.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fragments is None and self.local_share is not None:
+            raise UsageError(f"local_share of the strategy {self.name} needs fragments. Give both, or neither.")
+        if self.interval_steps % (self.fragments or 1):
+            raise UsageError(
+                f"interval_steps of the strategy {self.name} is {self.interval_steps}, which its {self.fragments} "
+                "fragments cannot share evenly. Make it a multiple of fragments."
+            )
 
     def mode(self, workers: int, servers: int = 0) -> Mode:
-        return Mode(servers=servers > 0, period=self.interval_steps)
+        if servers and self.fragments:
+            raise UsageError(
+                f"fragments of the strategy {self.name} travel between workers, and this job has parameter servers. "
+                "Leave out `--servers`, or fragments."
+            )
+        return Mode(servers=servers > 0, period=self.interval_steps // (self.fragments or 1))
+
+    def backend(self, context: Context) -> Backend:
+        if self.fragments is None:
+            return super().backend(context)
+        return StreamingBackend(context, self, self.fragments, self.local_share)
 
     def message(self, local: Tensor, center: Tensor, period: Period) -> Tensor:
         return center - local

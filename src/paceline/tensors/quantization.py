@@ -71,4 +71,4 @@ def from_bytes(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _blocks(rows: Tensor, size: int) -> Tensor:
-    return pad(rows, (0, -rows.shape[1] % size)).unflatten(1, (-1, size))
+    return pad(rows, (0, -rows.shape[1] % size)).reshape(len(rows), -1, size)

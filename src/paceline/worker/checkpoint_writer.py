@@ -20,14 +20,15 @@ from paceline.protocol.journal import Progress
 from paceline.protocol.worker.ports import TrainingState
 from paceline.storage.archive import Archive
 from paceline.storage.retention import Retention
+from paceline.tensors import tree
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.replica import SharedState
 from paceline.tensors.tables.rows import RowsLost
 from paceline.worker.checkpoint_fit import changes_of
 
 
-def contents_of(state: TrainingState, inventory: Inventory) -> Contents:
-    """As a checkpoint holds it."""
+def contents_of(state: TrainingState, inventory: Inventory, optional: dict[str, Any] | None = None) -> Contents:
+    """As a checkpoint holds it, with the `optional` entries of its state."""
     weights = named(state.shared, inventory) | state.script["now"]["extra"]
     rest = {
         "optimizers": state.shared.optimizers,
@@ -35,6 +36,7 @@ def contents_of(state: TrainingState, inventory: Inventory) -> Contents:
         "script": state.script,
         "changes": changes_of(state.shared.weights, state.shared.parameters, inventory),
         "progress": msgspec.msgpack.encode(state.progress),
+        **tree.detach(optional or {}),
     }
     frozen = frozenset(name for name, trains in state.script["now"].get("trainable", {}).items() if not trains)
     return Contents(state.progress.step, weights, rest, frozen)

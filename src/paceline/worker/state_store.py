@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from paceline.backends.base import ModelState
+from paceline.backends.local.rule import LAGS
 from paceline.checkpoint.contents import Contents
 from paceline.coordinator.relay import RunDirectory
 from paceline.data import batch
@@ -22,6 +23,7 @@ from paceline.tensors.tables.rows import RowsLost
 from paceline.worker.checkpoint_fit import fitted
 from paceline.worker.checkpoint_writer import CheckpointWriter, contents_of, state_in
 from paceline.worker.initial_state import InitialState, read_or_newer
+from paceline.worker.saved_residuals import SavedResiduals
 from paceline.worker.table_files import TableFiles, as_data, from_data
 from paceline.worker.user_state import UserState
 
@@ -47,6 +49,7 @@ class StateStore:
         self._directory = directory
         self._writer = writer
         self._tables = TableFiles()
+        self.residuals = SavedResiduals(model, opening.spec)
 
     def wait_for_writer(self, only_fetch: bool = False) -> None:
         """Until the checkpoint in the background is written, or only until it has fetched its state."""
@@ -64,13 +67,13 @@ class StateStore:
     def write(self, state: TrainingState) -> str:
         """Writes and publishes a checkpoint. Gives its path; empty if the job has gone back meanwhile."""
         assert self._writer is not None
-        return self._writer.write(contents_of(state, self._replica.inventory))
+        return self._writer.write(contents_of(state, self._replica.inventory, self.residuals.capture()))
 
     def write_in_background(self, fetch: Callable[[], TrainingState], anchor: bool) -> None:
         """As `write`, on a thread."""
         assert self._writer is not None
-        inventory = self._replica.inventory.frozen()
-        self._writer.start(lambda: contents_of(fetch(), inventory), anchor)
+        inventory, residuals = self._replica.inventory.frozen(), self.residuals.capture()
+        self._writer.start(lambda: contents_of(fetch(), inventory, residuals), anchor)
 
     def load_newest(self, step: int | None) -> tuple[SharedState, Progress] | None:
         """Gives the script its state from the checkpoint to start from, if there is one, and returns the rest."""
@@ -88,7 +91,15 @@ class StateStore:
         state = state_in(contents)
         self._script.check(state.script, f"The checkpoint {path}")
         self._script.load(state.script, generators=True)
-        for other in state.shared.strategy.keys() - {strategy.partition(":")[0]}:
+        self.residuals.restore(contents.state, path)
+        if state.shared.strategy.get(LAGS):
+            warnings.warn(
+                f"{path} was written while fragments were being exchanged. It has the center, which lacks part of the "
+                "workers' last local steps, of up to one interval and a period. Their batches count as used.",
+                PacelineWarning,
+                stacklevel=2,
+            )
+        for other in state.shared.strategy.keys() - {strategy.partition(":")[0], LAGS}:
             warnings.warn(
                 f"{path} has the state of the center's optimizer under the strategy {other}. Under "
                 f"{strategy} that is reset, and everything else resumes. To keep it, use {other}.",
@@ -147,7 +158,8 @@ class StateStore:
 
     def leave_final(self, state: TrainingState) -> str:
         """Puts the final state in a checkpoint, or else in the blob store, and says where."""
-        contents, mode = contents_of(state, self._replica.inventory), self._mode
+        residuals = self.residuals.capture(is_final=True) if self._writer else {}
+        contents, mode = contents_of(state, self._replica.inventory, residuals), self._mode
         try:
             # Under this incarnation's name, so that an old chief that wakes cannot replace it.
             where = self._writer.write(contents) if self._writer else self._key(self._job.name)

@@ -43,14 +43,14 @@ class Worker:
 class Job:
     """Results go through files, so that a job which fails keeps those of the cases before."""
 
-    def __init__(self, layout: Layout, cases: dict[str, Callable], folder: Path):
+    def __init__(self, layout: Layout, cases: dict[str, Callable], folder: Path, **more):
         self.layout, self.folder, self.failure = layout, folder, None
         for name in cases:
             (folder / name).mkdir(parents=True, exist_ok=True)
         if not layout.launched:
             _run_all(cases, folder)
             return
-        options = {"workers": layout.launched, "servers": layout.servers, "transport": layout.transport}
+        options = {"workers": layout.launched, "servers": layout.servers, "transport": layout.transport} | more
         try:
             paceline.launch(_run_all, cases, folder, max_restarts=0, max_slice=layout.max_slice, **options)
         except paceline.PacelineError as error:

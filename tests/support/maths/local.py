@@ -143,6 +143,27 @@ def plain_compressed():
     return start, torch.cat([p.detach().flatten() for p in net.parameters()])
 
 
+SLOPES = torch.randn(12, 300, generator=GENERATOR, dtype=torch.float64)
+
+
+def owed(strategy, worker, calls=(1, 2)):
+    """One session has gradients. The next has only zeros, so what it adds to the weights comes from residuals."""
+    ends = []
+    for count in calls:
+        net = nn.ParameterDict({name: torch.zeros(150, dtype=torch.float64) for name in "ab"})
+        options = {"strategy": strategy, "directory": worker.folder / "run"}
+        with paceline.Session(net, optim.SGD(net.parameters(), 1.0), **options) as session:
+            for data, epochs in [(SLOPES, 1), (SLOPES * 0, 20)][:count]:
+                for slopes in session.batches(data, 1 if "average" in strategy else 6, epochs=epochs, shuffle=False):
+                    session.update((slopes @ torch.cat([net["a"], net["b"]])).mean())
+        ends.append(torch.cat([net["a"], net["b"]]).detach())
+    return ends
+
+
+def plain_owed(workers, strategy):
+    return -SLOPES.sum(0) / (workers if "average" in strategy else 6)
+
+
 def table():
     torch.manual_seed(0)
     net = nn.Embedding(5000, 16, sparse=True)

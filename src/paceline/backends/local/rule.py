@@ -7,6 +7,9 @@ from torch import Tensor, optim
 
 from paceline.protocol.spec import Mode
 
+LAGS = "lags"
+"""In a shared state's `strategy`, it says that the center lacks part of some steps whose batches count as used."""
+
 
 @dataclass
 class Period:

@@ -33,6 +33,8 @@ class CenterState(ModelState):
             else AllReduceBackend(of_center, rule.compression)
         )
         self.steps = LocalSteps()
+        self.lags = False
+        """Some worker has steps that count, and that the center lacks in part. All workers learn so together."""
         self._local_counts = False
         """The local weights hold the job's work, and none that was turned away."""
         self._taken_at = (0, 0)
@@ -67,7 +69,7 @@ class CenterState(ModelState):
         return self._with_own_optimizers(self.shared.export(with_optimizers, copy), with_optimizers)
 
     def begin_inference(self, snapshot: SharedState | None) -> None:
-        if snapshot is not None or self.steps.counts:
+        if snapshot is not None or self.steps.counts or self.lags:
             self._set_aside = self._set_aside or self.replica.export(with_optimizers=False)
             self.replica.load(SharedState((snapshot or self.shared.export(False, copy=False)).weights, []))
 
