@@ -2,10 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator, Set
 from functools import partial
 from itertools import count
-from typing import Any
 
 import torch
 from msgspec import structs
@@ -15,21 +14,23 @@ from paceline.protocol.messages import Ok, ShardMap
 from paceline.protocol.view import JobAccess
 from paceline.server import messages as s
 from paceline.server.connection import ShardConnection
+from paceline.server.installs import installs, rows_of_tables
 from paceline.server.rows import Source
 from paceline.server.staging import Staging
 from paceline.settings import Settings
-from paceline.tensors import codec, merging, optimizers, placement, rules, tree
+from paceline.tensors import codec, merging, placement, rules, tree
 from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
 from paceline.tensors.entry import Entry
-from paceline.tensors.own_state import OWN
 from paceline.tensors.replica import Replica, SharedState
-from paceline.tensors.tables.rows import DenseRows, RowBlock, Rows, shard_of
-from paceline.tensors.tables.table import Table
+from paceline.tensors.tables.rows import RowBlock, shard_of
 from paceline.transport import shared_memory
+from paceline.transport.channel import TICK
 
 _Key = tuple[int, str]
 """A shard, and the name of a server that has it."""
 _numbers = count(1)
+_POSTED_TICKS = 100
+"""How long a worker waits for the answer to a posted pull. Then it asks, since a request can also be refused."""
 
 
 class ShardLost(Exception):
@@ -61,6 +62,9 @@ class ShardClient:
         self._have_named = -1
         self._connections: dict[_Key, ShardConnection] = {}
         self._staging: dict[_Key, Staging] = {}
+        self._pipes: dict[_Key, shared_memory.PipeReader] = {}
+        self._posted: dict[_Key, tuple[int, s.Pull]] = {}
+        """The pulls that have gone with the latest gradient, and its number."""
         self._table_entries = [
             Entry(t.name, "table", "float32", tuple(t.weight.shape)) for t in replica.inventory.tables
         ]
@@ -83,9 +87,13 @@ class ShardClient:
         for pieces, have in zip(self._shards, self._have, strict=True):
             have[:] = [-1 if piece.index in indices else had for piece, had in zip(pieces, have, strict=True)]
 
-    def stage(self, number: int, tensors: dict[int, Tensor], writes: merging.Writes) -> int:
-        """Leaves gradients, changed buffers and writes on every server with their shard. Gives the map's version."""
+    def stage(self, number: int, tensors: dict[int, Tensor], writes: merging.Writes, skipped: Set[int]) -> int:
+        """Leaves gradients, changed buffers and writes on every server with their shard. Gives the map's version.
+
+        In shared memory the pull of all but `skipped` goes with them, which saves its request and its answer.
+        """
         shard_map = self.shard_map
+        self._posted = {}
         sent = []
         stagings = [self._staging_of(shard, shard_map) for shard in range(len(self._shards))]
         for shard, staging in enumerate(stagings):
@@ -96,30 +104,38 @@ class ShardClient:
             for server in (*shard_map.holders[shard], *shard_map.filling[shard]):
                 shared = staging.shared and server == shard_map.holders[shard][0]
                 self._traffic.add(sum(chunk.nbytes for chunk in dense + packed), uncompressed)
-                if shared and not packed:
-                    staging.post(stage)
-                    continue
                 key, connection = self._connect(shard, server, shard_map)
+                if shared and not packed:
+                    pull = self._pull_of(shard, True, skipped) if tensors else None
+                    staging.write(s.Posted(stage, pull))
+                    self._posted |= {key: (number, pull)} if pull else {}
+                    continue
                 connection.send(structs.replace(stage, shared=shared), packed if shared else dense + packed)
                 sent.append((key, connection))
         for key, connection in sent:
             self._wait(key, connection)  # One that died meanwhile no longer needs it.
         return shard_map.version
 
-    def pull(self, index: int, skip: Callable[[int], bool] | None = None) -> float:
-        """Brings the tensors that changed, as of log `index` or later. Gives the last sum's squared norm."""
+    def pull(self, index: int, skipped: Set[int], is_committed: bool) -> float:
+        """Brings the tensors that changed, as of log `index` or later. Gives the last sum's squared norm.
+
+        `is_committed` says that the log has a Commit of the gradient that was just staged.
+        """
         squares = 0.0
         pending = list(range(len(self._shards)))
-        compressed = self.compressor is not None and self.compressor.method == "zstd"
+        posted, self._posted = self._posted, {}
+        for key, (number, pull) in posted.items() if is_committed else ():
+            answer = self._posted_answer(key, number)
+            if answer and answer.index >= index and pull == self._pull_of(key[0], True, skipped):
+                self._unpack(key[0], answer, self._connections[key], self._staging[key])
+                squares += answer.squares
+                pending.remove(key[0])
         while pending:
             shard_map = self.shard_map
             asked = []
             for shard, staging in [(shard, self._staging_of(shard, shard_map)) for shard in pending]:
-                have = self._have[shard]
-                if skip:
-                    have = [s.SKIP if skip(p.index) else had for p, had in zip(self._shards[shard], have, strict=True)]
                 key, connection = self._connect(shard, shard_map.holders[shard][0], shard_map)
-                connection.send(s.Pull(have, staging.shared, compressed, self._have_named), index=index)
+                connection.send(self._pull_of(shard, staging.shared, skipped), index=index)
                 asked.append((key, connection, staging))
             for key, connection, staging in asked:
                 if isinstance(pulled := self._wait(key, connection), s.Pulled):
@@ -132,24 +148,11 @@ class ShardClient:
 
     def install(self, state: SharedState, by_row: bool, index: int) -> None:
         """Fills the empty servers with weights, optimizer state and tables, once they have reached log `index`."""
-        inventory = self._replica.inventory
-        entries = inventory.entries
         shard_map = self.shard_map
         sent = []
-        tables = [_rows_of(table, state.weights.get(table.name, table.rows)) for table in inventory.tables]
-        given = [state.weights.get(entry.name) for entry in entries]
-        whole: list[Any] = [  # A buffer that is late or gone keeps its place.
-            value if entry.fits(value) else torch.zeros(entry.shape, dtype=entry.torch_dtype)
-            for entry, value in zip(entries, given, strict=True)
-        ]
-        recipes = [optimizers.recipe_of(optimizer) for optimizer in self._replica.optimizers]
-        for shard, pieces in enumerate(self._shards):
-            values = [piece.of(whole[piece.index]) for piece in pieces]
-            states = [_state_of_pieces(of, pieces, entries) for of in state.optimizers]
-            named = (inventory.late_among(state.weights), inventory.unsaved()) if shard == 0 else ({}, {})
-            packed, frames = codec.pack(tree.detach((values, states, *named)))
-            layout = s.ShardLayout(pieces, recipes, by_row, self._table_entries)
-            install = s.Install(layout, packed, self._replica.rates(), [(rows.spec, rows.steps, 0) for rows in tables])
+        tables = rows_of_tables(self._replica, state)
+        messages = installs(self._replica, state, self._shards, by_row, self._table_entries, tables)
+        for shard, (install, frames) in enumerate(messages):
             for server in shard_map.holders[shard]:
                 key, connection = self._connect(shard, server, shard_map)
                 connection.send(install, frames, index)
@@ -189,6 +192,23 @@ class ShardClient:
             self._source(shard, holders[0], f"{self.task}/{thread}")
             for shard, holders in enumerate(self.shard_map.holders)
         ]
+
+    def _pull_of(self, shard: int, shared: bool, skipped: Set[int]) -> s.Pull:
+        pairs = zip(self._shards[shard], self._have[shard], strict=True)
+        have = [s.SKIP if piece.index in skipped else had for piece, had in pairs]
+        compressed = self.compressor is not None and self.compressor.method == "zstd"
+        return s.Pull(have, shared, compressed, self._have_named)
+
+    def _posted_answer(self, key: _Key, number: int) -> s.Pulled | None:
+        """None if the worker has to ask. The block is read only once the server has said that all is written."""
+        for _ in range(_POSTED_TICKS):
+            if key not in self._pipes:
+                break
+            if (latest := self._pipes[key].latest(TICK)) == number:
+                return answer if isinstance(answer := self._staging[key].read(), s.Pulled) else None
+            if latest is None and not self._is_there(key):
+                break
+        return None
 
     def _by_shard(self, ids: Tensor) -> list[Tensor | slice]:
         if len(self._shards) == 1:
@@ -312,9 +332,10 @@ class ShardClient:
             may_share = self._settings.transport == "auto" and not self.compressor
             if may_share and (created := shared_memory.create(Staging.shared_size(entries))):
                 try:
-                    connection.send(s.Attach(created[0]))
+                    pipe = shared_memory.PipeReader()
+                    connection.send(s.Attach(created[0], pipe.address))
                     if isinstance(connection.wait(lambda: self._is_there(key)), Ok):
-                        memory = created[1]
+                        memory, self._pipes[key] = created[1], pipe
                 finally:
                     os.close(created[0].descriptor)
             self._connect(shard, shard_map.holders[shard][0], shard_map)
@@ -349,19 +370,9 @@ class ShardClient:
     def _drop(self, keys: list[_Key]) -> None:
         for key in keys:
             self._connections.pop(key).close()
+            self._pipes.pop(key, None)
             if staging := self._staging.pop(key, None):
                 staging.close()
-
-
-def _rows_of(table: Table, given: Rows | Tensor) -> Rows:
-    return DenseRows(table.spec, given) if isinstance(given, Tensor) else given
-
-
-def _state_of_pieces(state: dict[Any, Any], pieces: list[placement.TensorPart], entries: list[Entry]) -> dict[int, Any]:
-    """An optimizer's state by position in a shard, from that by name."""
-    wholes = [(at, piece, entries[piece.index]) for at, piece in enumerate(pieces)]
-    own = {s.OWN_STATE: state[OWN]} if OWN in state else {}
-    return own | {at: piece.of_state(state[whole.name], whole) for at, piece, whole in wholes if whole.name in state}
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -86,6 +86,8 @@ class Attach(Message):
     """Offers the server a worker's shared memory. The answer is Gone from another host."""
 
     memory: Handle
+    pipe: tuple[int, int] | None = None
+    """On which the worker hears that a `Posted` pull has been answered."""
 
 
 class StageGradient(Message):
@@ -109,6 +111,13 @@ class Pull(Message):
     compressed: bool = False
     have_named: int = -1
     """As `have`, for the buffers that go by name."""
+
+
+class Posted(Message):
+    """What a worker writes into shared memory beside a gradient. Its Commit has the server answer `pull` there."""
+
+    stage: StageGradient
+    pull: Pull | None
 
 
 class Read(Message):

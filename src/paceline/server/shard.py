@@ -11,7 +11,7 @@ from torch import Tensor, optim
 
 from paceline.errors import DataError
 from paceline.protocol.messages import Commit, CommitPart
-from paceline.server.messages import OWN_STATE, Install, ShardLayout, StageGradient
+from paceline.server.messages import OWN_STATE, Install, Pull, ShardLayout, StageGradient
 from paceline.tensors import codec, compression, merging, optimizers, rules, tree
 from paceline.tensors.groups import decode_rates
 from paceline.tensors.own_state import OwnState
@@ -26,6 +26,8 @@ class Staged:
     stage: StageGradient
     frames: Sequence[Any]
     memory: list[Tensor] | None
+    pull: Pull | None = None
+    """To be answered in the worker's shared memory, as soon as the gradient is applied."""
 
 
 class Shard:

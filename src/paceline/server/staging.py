@@ -6,18 +6,20 @@ import msgspec
 import torch
 from torch import Tensor
 
-from paceline.server.messages import StageGradient
+from paceline.server.messages import Gone, Posted, Pulled
 from paceline.tensors import codec
 from paceline.tensors.entry import Entry
 
-_decode = msgspec.msgpack.Decoder(StageGradient).decode
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Posted | Pulled | Gone).decode
 
 
 class Staging:
     """One block serves both ways: a server has used a gradient before it answers the pull that follows.
 
     A shared block also has room for the message that describes its gradient. The server owns that as
-    soon as it is written, even if the worker dies, so no round trip is needed to stage it.
+    soon as it is written, even if the worker dies, so no round trip is needed to stage it. Once the gradient
+    is committed, the answer to the worker's pull takes that message's place.
     """
 
     def __init__(self, entries: Sequence[Entry], shared: memoryview | None, pin: bool = False) -> None:
@@ -36,16 +38,17 @@ class Staging:
     @staticmethod
     def shared_size(entries: Sequence[Entry]) -> int:
         """The bytes that a shared block needs: the tensors, and the message after them."""
-        return codec.block_size(entries) + 64 + 5 * len(entries)  # MessagePack's most for a position
+        return codec.block_size(entries) + 128 + 14 * len(entries)  # MessagePack's most for a position and an index
 
-    def post(self, stage: StageGradient) -> None:
-        """Stages the gradient that is in the block, by writing its message there."""
-        data = msgspec.msgpack.encode(stage)
+    def write(self, message: Posted | Pulled | Gone) -> None:
+        """Leaves the message that describes what is in the block."""
+        data = _encode(message)
         self._header[: 4 + len(data)] = len(data).to_bytes(4) + data
 
-    def posted(self) -> StageGradient:
-        """The message that the worker last wrote."""
-        return _decode(self._header[4 : 4 + int.from_bytes(self._header[:4])])
+    def read(self) -> Posted | Pulled | Gone:
+        """The message that was last written."""
+        message: Posted | Pulled | Gone = _decode(self._header[4 : 4 + int.from_bytes(self._header[:4])])
+        return message
 
     def close(self) -> None:
         """Unpins the block, if it was pinned for a GPU."""

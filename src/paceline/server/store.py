@@ -1,4 +1,4 @@
-"""All that one server holds, driven by its log and by workers' requests. It does no I/O."""
+"""All that one server holds, driven by its log and by workers' requests. It uses no socket."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +24,7 @@ class Requester:
 
     staged: dict[int, Staged] = field(default_factory=dict)
     memory: Staging | None = None
+    pipe: shared_memory.PipeWriter | None = None
     snapshot: tuple[s.Install, list[memoryview]] | None = None
     table_snapshots: tuple[int, list[Iterator[RowBlock]]] = (0, [])
     """The log index at which they were taken, and what is left to read of each."""
@@ -60,7 +61,10 @@ class ShardStore:
         match record:
             case m.Commit():
                 for number, shard in self.shards.items():
-                    shard.commit(record, self._take(record.parts, number), self.index)
+                    shard.commit(record, staged := self._take(record.parts, number), self.index)
+                    for part, each in zip(record.parts, staged, strict=True):
+                        if each.pull:
+                            self._answer_posted(number, part, each.pull)
                 for number, filling in self.filling.items():
                     filling.backlog.append((record, self._take(record.parts, number), self.index))
             case m.MeasureNorm():
@@ -178,6 +182,9 @@ class ShardStore:
                 if memory is None:
                     return s.Gone(), ()
                 requester.memory = Staging(shard.entries, memory)
+                requester.pipe = shared_memory.PipeWriter.open(body.memory.pid, body.pipe) if body.pipe else None
+                if body.pipe and requester.pipe is None:
+                    return s.Gone(), ()
             case s.Read() if snapshot := self._requester(_owner(request.task), request.shard).snapshot:
                 return snapshot
             case s.LookUp() if shard:
@@ -195,7 +202,15 @@ class ShardStore:
                 return s.Gone(), ()
         return m.Ok(), ()
 
-    def _pull(self, shard: Shard, requester: Requester, task: str, pull: s.Pull) -> Outgoing:
+    def _answer_posted(self, number: int, part: m.CommitPart, pull: s.Pull) -> None:
+        """An answer that has frames needs a socket, so then the worker is left to ask."""
+        requester = self._requesters[part.worker, number]
+        assert requester.memory is not None and requester.pipe is not None
+        pulled, frames = self._pull(self.shards[number], requester, part.worker, pull)
+        requester.memory.write(s.Gone() if frames else pulled)
+        requester.pipe.send(part.gradient)
+
+    def _pull(self, shard: Shard, requester: Requester, task: str, pull: s.Pull) -> tuple[s.Pulled, list[memoryview]]:
         positions = [
             p for p, (have, changed) in enumerate(zip(pull.have, shard.changed, strict=True)) if have < changed
         ]
@@ -234,9 +249,10 @@ class ShardStore:
         requester = self._requesters[part.worker, shard]
         if part.gradient in requester.staged:
             return requester.staged[part.gradient]
-        if requester.memory is None or (stage := requester.memory.posted()).gradient != part.gradient:
+        memory = requester.memory
+        if not (memory and isinstance(posted := memory.read(), s.Posted) and posted.stage.gradient == part.gradient):
             raise LookupError(f"The log names gradient {part.gradient} of {part.worker}, which is not staged.")
-        return Staged(stage, (), requester.memory.tensors)
+        return Staged(posted.stage, (), memory.tensors, posted.pull)
 
     def _drop(self, task: str, gradient: int | None) -> None:
         if gradient is not None:

@@ -1,6 +1,6 @@
-"""Memory that a worker shares with a server on its host.
+"""Memory that a worker shares with a server on its host, and a pipe by which the server says that it has written.
 
-It is a memfd: it has no name to leak, ignores a small /dev/shm, and is reached through the owner's
+The memory is a memfd: it has no name to leak, ignores a small /dev/shm, and is reached through the owner's
 entry in /proc, which the kernel opens only to the same user.
 """
 
@@ -8,7 +8,10 @@ import fcntl
 import mmap
 import os
 import secrets
+import select
 import sys
+import weakref
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -54,3 +57,44 @@ def attach(handle: Handle, size: int) -> memoryview | None:
     except (OSError, ValueError):
         return None
     return memoryview(memory)[_HEADER:] if memory[:16] == handle.nonce else None
+
+
+class PipeReader:
+    """Takes numbers from another process on this host. Unlike a message, they pass through no other thread."""
+
+    def __init__(self) -> None:
+        self._descriptor, writing = os.pipe()  # With a writer of its own, it never reads as ended.
+        for descriptor in (self._descriptor, writing):
+            weakref.finalize(self, os.close, descriptor)
+        self.address = (self._descriptor, os.fstat(self._descriptor).st_ino)
+        """For `PipeWriter.open`."""
+        self._poller = select.poll()
+        self._poller.register(self._descriptor, select.POLLIN)
+
+    def latest(self, timeout: float) -> int | None:
+        """The last of the numbers that have come since the previous call, or None after `timeout` seconds."""
+        if not self._poller.poll(timeout * 1000):
+            return None
+        return int.from_bytes(os.read(self._descriptor, 4096)[-8:])
+
+
+class PipeWriter:
+    """The other process's end of a `PipeReader`."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+    @classmethod
+    def open(cls, pid: int, address: tuple[int, int]) -> "PipeWriter | None":
+        """None unless the process has that pipe. It opens for reading too, so that a write survives its death."""
+        path = f"/proc/{pid}/fd/{address[0]}"
+        with suppress(OSError):
+            if os.readlink(path) == f"pipe:[{address[1]}]":
+                return cls(os.open(path, os.O_RDWR | os.O_NONBLOCK))
+        return None
+
+    def send(self, number: int) -> None:
+        """Never waits. If the pipe is full, the number is lost."""
+        with suppress(BlockingIOError):
+            os.write(self._descriptor, number.to_bytes(8))

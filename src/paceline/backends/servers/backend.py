@@ -47,16 +47,14 @@ class ServerBackend(Backend):
                 self._offered = structs.replace(ready, squares=squares, basis=self.state.basis(ready.optimizers))
                 self.state.forget_overwritten(client, buffers)
             assert self._offered is not None
-            generation, version = client.shard_map.generation, client.stage(ready.gradient, self._tensors, writes)
+            generation = client.shard_map.generation
+            version = client.stage(ready.gradient, self._tensors, writes, self._not_pulled(ready))
         return self._with_traffic(self._offered, generation=generation, shard_map=version)
 
     def apply(self, decision: Decision) -> Decision:
         ready, replica = self._offered, self.replica
         assert ready is not None
-        # Another optimizer's parameters may be in a graph that is still needed.
-        others = replica.scope([number for number in range(len(replica.optimizers)) if number not in ready.optimizers])
-        skipped = set(others if self._pulls_after else range(len(replica.inventory.parameters)))
-        skipped -= replica.writes.written.keys() if self._pulls_after else set()
+        skipped = self._not_pulled(ready)
         if decision.reason:
             replica.undo_passes()
         else:
@@ -66,7 +64,7 @@ class ServerBackend(Backend):
         own = replica.buffers.values() if is_merged and replica.buffers.integers else []
         with self.state.connected(may_reconnect=False) as client, edits:
             self._forget(applied=decision.reason is None)
-            squares = self.state.pull_with(client, ready.optimizers, skipped)
+            squares = self.state.pull_with(client, ready.optimizers, skipped, is_committed=not decision.reason)
         if own:
             replica.buffers.compare_slices(own, replica.buffers.values())
         if decision.norm is None and not decision.reason:
@@ -78,6 +76,14 @@ class ServerBackend(Backend):
 
     def close(self) -> None:
         self.state.disconnect()
+
+    def _not_pulled(self, ready: Ready) -> set[int]:
+        """Another optimizer's parameters may be in a graph that is still needed."""
+        replica = self.replica
+        if not self._pulls_after:
+            return set(range(len(replica.inventory.parameters)))
+        others = [number for number in range(len(replica.optimizers)) if number not in ready.optimizers]
+        return set(replica.scope(others)) - replica.writes.written.keys() if others else set()
 
     def _forget(self, applied: bool) -> None:
         self._offered, self._tensors = None, {}

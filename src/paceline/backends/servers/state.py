@@ -148,10 +148,12 @@ class ServerState(ModelState):
         if overwritten := [*self._edits.find(self.replica.writes.written), *indices]:
             client.forget(set(overwritten))
 
-    def pull_with(self, client: ShardClient, numbers: Iterable[int], skipped: set[int]) -> float:
+    def pull_with(
+        self, client: ShardClient, numbers: Iterable[int], skipped: set[int], is_committed: bool = False
+    ) -> float:
         """Pulls all but `skipped`, for these optimizers. Gives the squared norm of the last update's gradient."""
         view = self._job.view
-        squares = client.pull(view.index, skipped.__contains__ if skipped else None)
+        squares = client.pull(view.index, skipped, is_committed)
         for number in numbers:  # The servers may be further on than the view, so staleness is never counted too low.
             self._basis[number] = view.updates[number]
         self._pulled_history = view.history
