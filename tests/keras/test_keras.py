@@ -47,7 +47,7 @@ def is_slow(backend, case):
     """Every case runs on torch. On the others, those that reach the backend's own code come first."""
     if "tensorflow" in case or case.startswith("tf_"):  # They would import TensorFlow beside torch.
         return (backend, case) != ("tensorflow", "warm_start_from_tensorflow")
-    if case == "compiled_by_xla":  # JAX compiles every case, and torch none.
+    if case in ("compiled_by_xla", "unseeded_draws"):  # Their faults would be in TensorFlow's graphs.
         return backend != "tensorflow"
     return backend != "torch" and case not in (
         "fit_evaluate_predict_and_train_on_batch",

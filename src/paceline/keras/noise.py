@@ -4,10 +4,12 @@ import random
 from typing import Any
 
 import numpy as np
-from keras.src.backend.common.global_state import get_global_attribute
-from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR, global_seed_generator
+from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 
+import keras
 from paceline.data.randomness import derive_seed
+from paceline.keras import backends
 from paceline.keras.backends.base import KerasBackend, Variable
 from paceline.keras.steps import seeds_of
 from paceline.worker.generators import FrameworkGenerators
@@ -19,7 +21,7 @@ class KerasGenerators(FrameworkGenerators):
     def __init__(self, model: Any, backend: KerasBackend) -> None:
         self._backend = backend
         before = random.getstate()
-        global_seed_generator()  # Making it draws a seed, which the script must not miss.
+        _global_generator()  # Making it draws a seed, which the script must not miss.
         random.setstate(before)
         self._states = seeds_of(model)
         self._first = [state.numpy().tolist() for state in self._states]
@@ -31,8 +33,12 @@ class KerasGenerators(FrameworkGenerators):
         return derive_seed(str(self._first))
 
     def seed(self, seed: int) -> None:
-        for stream, state in [*zip(self._streams, self._states, strict=True), (-1, _global_state())]:
-            self._backend.assign_integers(state, [derive_seed("keras", seed, stream) % 2**30, 0])
+        for stream, state in zip(self._streams, self._states, strict=True):
+            self._backend.assign_integers(state, _first_state(seed, stream))
+        if isinstance(generator := _global_generator(), _DeferredGenerator) and not generator.is_used:
+            generator.due = _first_state(seed, -1)
+        else:
+            self._backend.assign_integers(generator.state, _first_state(seed, -1))
 
     def have_drawn(self) -> bool:
         return bool(self._states) or bool(_global_state().numpy()[1])
@@ -49,6 +55,37 @@ class KerasGenerators(FrameworkGenerators):
             variable.assign(np.array(value))
 
 
+class _DeferredGenerator(keras.random.SeedGenerator):  # type: ignore[misc]
+    """Keras's global generator. Few scripts use it, so until its first draw a slice's seed is only noted."""
+
+    is_used = False
+    """From then on a graph may draw from it without running any Python."""
+    due: list[int] | None = None
+
+    def next(self, ordered: bool = True) -> Any:
+        self.is_used = True
+        self.take_seed()
+        return super().next(ordered)
+
+    def take_seed(self) -> None:
+        """Assigns the state that is due, if any."""
+        due, self.due = self.due, None
+        if due:
+            backends.current().assign_integers(self.state, due)
+
+
+def _first_state(seed: int, stream: int) -> list[int]:
+    return [derive_seed("keras", seed, stream) % 2**30, 0]
+
+
+def _global_generator() -> Any:
+    """A script may have made one before, and `set_random_seed` discards it at any time."""
+    if (generator := get_global_attribute(GLOBAL_SEED_GENERATOR)) is None:
+        set_global_attribute(GLOBAL_SEED_GENERATOR, generator := _DeferredGenerator())
+    return generator
+
+
 def _global_state() -> Variable:
-    """A script may replace the generator at any time. On JAX, `global_seed_generator` runs an operation first."""
-    return (get_global_attribute(GLOBAL_SEED_GENERATOR) or global_seed_generator()).state
+    if isinstance(generator := _global_generator(), _DeferredGenerator):
+        generator.take_seed()
+    return generator.state

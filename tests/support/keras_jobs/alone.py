@@ -83,6 +83,26 @@ def compiled_by_xla(folder):
     same_fit(make, X[:40], Y[:40], batch_size=BATCH, epochs=2)
 
 
+def unseeded_draws(folder):
+    """Keras's global generator is seeded for each slice, whether or not the script has drawn from it before."""
+    in_layer = keras.config.backend() != "jax"  # There Keras refuses such a draw.
+
+    class Noise(layers.Layer):
+        def call(self, x, training=False):
+            return x + keras.random.normal((8,)) if training and in_layer else x
+
+    def outcome(draws_first):
+        keras.utils.set_random_seed(1)
+        if draws_first:
+            keras.random.normal((1,))
+        model = classifier(optimizers.SGD(0.1), Noise())
+        with distribute(model, slices=2) as job:
+            job.fit(X[:40], Y[:40], BATCH, **QUIET)
+            return model.get_weights(), keras.ops.convert_to_numpy(keras.random.normal((3,)))
+
+    assert_close(outcome(False), outcome(True))
+
+
 def several_inputs_and_outputs(folder):
     x, y, weights = models.texts()
     x, y, weights = keras.tree.map_structure(lambda array: array[:40], (x, y, weights))

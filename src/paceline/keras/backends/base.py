@@ -81,9 +81,9 @@ class KerasBackend(ABC):
         """Sets the variable to a private copy of `tensor`."""
         variable.assign(self.native(tensor.detach().clone()))
 
+    @abstractmethod
     def assign_integers(self, variable: Variable, value: int | Sequence[int]) -> None:
-        """Sets a counter or a seed, as each step does. Keras's own `assign` can take a tenth of a small step."""
-        variable.assign(np.array(value))
+        """Sets a counter or a seed at once, and never as part of a graph. It is quicker than Keras's `assign`."""
 
     def inputs(self, batch: Any) -> Any:
         """A batch of PyTorch tensors, as the backend's functions take it."""

@@ -1,6 +1,7 @@
 """Keras on TensorFlow. A graph begins by assigning views of the tensors to its variables."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -134,7 +135,8 @@ class TensorFlowBackend(KerasBackend):
         return tensors
 
     def assign_integers(self, variable: Variable, value: int | Sequence[int]) -> None:
-        tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=np.array(value, variable.dtype))
+        with nullcontext() if tf.executing_eagerly() else tf.init_scope():
+            tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=np.array(value, variable.dtype))
 
     def gpus(self) -> int:
         return len(tf.config.get_visible_devices("GPU"))
