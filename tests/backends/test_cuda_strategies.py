@@ -21,7 +21,7 @@ from maths.jobs import Job, Layout
 from programs.on_gpu import GPU
 
 LAYOUTS = pytest.mark.parametrize("layout", [Layout(2, 2), *[Layout(2)] * (GPU == "cuda")], ids=str)
-COMPRESSIONS = {"zstd": 1e-3, "fp16": 2e-3, "int8": 5e-3, "topk=0.1": 0.25}
+COMPRESSIONS = {"zstd": 1e-3, "fp16": 2e-3, "int8": 5e-3, "int4": 2e-2, "topk=0.1": 0.25}
 close = partial(assert_close, check_device=False, rtol=1e-4, atol=1e-4)
 
 

@@ -61,7 +61,7 @@ class ModelAverage(LocalUpdates):
     local_share: float | None = field(default=None, kw_only=True)
     """When a fragment is applied, x = local_share * x + (1 - local_share) * c, as in that paper.
 
-    With None, x = c + the worker's steps since it sent the fragment.
+    With None, x = c + (x - s) + (s - mean(s)) / 2, where s is what the worker sent. So it keeps its steps since.
     """
 
     def __post_init__(self) -> None:

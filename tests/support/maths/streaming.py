@@ -157,10 +157,11 @@ def plain(strategy, lives, rounds, drains, restarts=()):
             for worker in workers.values():
                 worker.sent = {name: (worker.net.state_dict()[name], worker.steps[name]) for name in under_way}
         before = {name: value.clone() for name, value in c.items()}
+        means = {}
         outer.zero_grad()
         for name in under_way:
             terms = [worker.sent[name] for worker in workers.values() if name in worker.sent]
-            mean = sum(value * steps for value, steps in terms) / sum(steps for _, steps in terms)
+            mean = means[name] = sum(value * steps for value, steps in terms) / sum(steps for _, steps in terms)
             if name in statistics:
                 c[name].copy_(mean)
             else:
@@ -173,7 +174,10 @@ def plain(strategy, lives, rounds, drains, restarts=()):
             for name in under_way:
                 sent, steps = worker.sent.get(name, (before[name], 0))
                 share = 0.5 if name in statistics else strategy.local_share
-                x[name].copy_(c[name] + x[name] - sent if share is None else share * x[name] + (1 - share) * c[name])
+                if share is None:
+                    x[name] += c[name] - sent + (sent - means[name]) / 2 * (steps > 0)
+                else:
+                    x[name].copy_(share * x[name] + (1 - share) * c[name])
                 worker.steps[name] -= steps
             worker.sent = {name: (x[name].clone(), worker.steps[name]) for name in begun}
             if number in drains or number in restarts:

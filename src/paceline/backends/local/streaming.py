@@ -94,9 +94,7 @@ class StreamingBackend(LocalSteppingBackend):
         self._begun = None
         if decision.rates is not None:
             self._center.set_groups(decode_rates(decision.rates), add_missing=True)
-        for index, residual in total.residuals.items():
-            self._center.residuals.propose(self._name(index), residual)
-        self._center.residuals.settle(applied=True)
+        self._keep_residuals(total, halves=self._local_share is None and not present[0] & _DRAINS)
         if present[0] & _DRAINS:
             state.update_center(total)
             state.take_whole()
@@ -123,6 +121,13 @@ class StreamingBackend(LocalSteppingBackend):
     def _after_local_step(self, stepped: set[int]) -> None:
         self._trained |= stepped
         self.state.count_step(stepped | self.state.steps.written.keys())
+
+    def _keep_residuals(self, total: FragmentSum, halves: bool) -> None:
+        """Where a worker `halves` its distance from the mean, half of the mean's error stays in its weights."""
+        residuals = self._center.residuals
+        for index, new in total.residuals.items():
+            residuals.propose(self._name(index), residuals.added_to(self._name(index), new) / 2 if halves else new)
+        residuals.settle(applied=True)
 
     def _begin(self, trained: list[int]) -> None:
         """All workers have the same `trained` and step, and so begin the same fragment. Buffers go with the first."""

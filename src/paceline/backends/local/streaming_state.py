@@ -113,12 +113,15 @@ class StreamingState(CenterState):
 
     @torch.no_grad()
     def apply_fragment(self, own: Contribution, total: FragmentSum, local_share: float | None) -> None:
-        """Updates the center, and moves the worker's own tensors toward it. Late buffers wait for `take_whole`."""
+        """Updates the center, and moves the worker's own tensors toward it, but for late buffers. It uses `own` up."""
         local, center = self.replica.inventory, self.shared.inventory
         written = {
             local.names[name]: name for name in total.writes if local.names.get(name, inf) < len(local.parameters)
         }
         as_sent = {index: center.tensor(index).detach().clone() for index in written}
+        # A worker's steps since have undone part of its distance from the mean. Taking all of it away would overshoot.
+        for index, message in total.messages.items() if local_share is None else ():
+            own.weights[index].lerp_(center.parameters[index] - message, 0.5 * bool(own.steps[index]))
         self.update_center(total)
         for index in total.messages:
             if local_share is None:
