@@ -29,6 +29,7 @@ from benchmarks import (
     straggler,
     tables,
 )
+from benchmarks.link import language
 from benchmarks.link import suite as link
 from benchmarks.rounds import Run, note
 from benchmarks.workloads import WORKLOADS
@@ -44,6 +45,7 @@ SUITES = {
     "predict": predict,
     "encryption": encryption,
     "link": link,
+    "language": language,
     "keras": keras_fit,
     "frameworks": frameworks,
     "tables": tables,
@@ -77,7 +79,7 @@ def _parse() -> tuple[list[str], Run]:
     parser.add_argument(
         "--rounds",
         type=int,
-        help="default: 3; 6 for frameworks; 4 for gpu; 2 for predict and keras; 1 for memory, faults and link",
+        help="default: 3; 6 for frameworks; 4 for gpu; 2 for predict, keras; 1 for memory, faults, link, language",
     )
     parser.add_argument(
         "--seconds",
@@ -85,7 +87,9 @@ def _parse() -> tuple[list[str], Run]:
         help="the window; default: 4, 1 for memory, 45 for faults, 2 for encryption and gpu; for link, the cap",
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="link: draw the results, as .png or .svg")
-    parser.add_argument("--results", type=Path, metavar="FOLDER", help="link: keep results here, and show earlier ones")
+    parser.add_argument(
+        "--results", type=Path, metavar="FOLDER", help="link, language: keep results here, and show earlier ones"
+    )
     args = parser.parse_args()
     for option in ("rounds", "seconds"):
         if (value := getattr(args, option)) is not None and not 0 < value < math.inf:

@@ -10,8 +10,9 @@ _HEAD_WIDTH = 64
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, dropout: float = 0.0) -> None:
+    def __init__(self, width: int, dropout: float = 0.0, head_width: int = _HEAD_WIDTH) -> None:
         super().__init__()
+        self.head_width = head_width
         self.dropout = nn.Dropout(dropout)
         self.attention_norm = nn.LayerNorm(width)
         self.query_key_value = nn.Linear(width, 3 * width)
@@ -22,7 +23,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         parts = self.query_key_value(self.attention_norm(x)).chunk(3, -1)
-        heads = [part.unflatten(-1, (-1, _HEAD_WIDTH)).transpose(1, 2) for part in parts]
+        heads = [part.unflatten(-1, (-1, self.head_width)).transpose(1, 2) for part in parts]
         attended = F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
         x = x + self.dropout(self.out(attended))
         return x + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(x)), approximate="tanh")))
@@ -31,11 +32,11 @@ class Block(nn.Module):
 class LanguageModel(nn.Module):
     """The output layer shares its weights with the table of words."""
 
-    def __init__(self, size: Gpt) -> None:
+    def __init__(self, size: Gpt, head_width: int = _HEAD_WIDTH) -> None:
         super().__init__()
         self.words = nn.Embedding(size.words, size.width)
         self.positions = nn.Parameter(torch.empty(size.length, size.width))
-        self.blocks = nn.Sequential(*(Block(size.width, size.dropout) for _ in range(size.blocks)))
+        self.blocks = nn.Sequential(*(Block(size.width, size.dropout, head_width) for _ in range(size.blocks)))
         self.norm = nn.LayerNorm(size.width)
         for weight in (self.words.weight, self.positions):
             nn.init.normal_(weight, std=0.02)
