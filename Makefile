@@ -50,9 +50,9 @@ soak: setup
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/.whl/site:$$PYTHONPATH $(PYTHON)
 GPU_TESTS := $(GPU_PYTHON) -m pytest -m "slow or not slow"
 
-.PHONY: gpu gpu-ready gpu-nccl gpu-training gpu-strategies
+.PHONY: gpu gpu-ready gpu-nccl gpu-training gpu-strategies gpu-speed
 
-gpu: gpu-nccl gpu-training gpu-strategies
+gpu: gpu-nccl gpu-training gpu-speed gpu-strategies
 
 gpu-ready:
 	$(if $(wildcard .whl/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .whl/site .whl/*.whl)
@@ -66,3 +66,6 @@ gpu-training: gpu-ready
 
 gpu-strategies: gpu-ready
 	$(GPU_TESTS) tests/backends/test_cuda_strategies.py
+
+gpu-speed: gpu-ready
+	$(GPU_PYTHON) -m benchmarks gpu

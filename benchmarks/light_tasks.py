@@ -6,10 +6,62 @@ Each is a generator that yields requests and is sent the replies, so sockets or 
 from collections.abc import Generator
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Progress
+from paceline.protocol.worker.planner import RECORDERS, Planner
 
-Script = Generator[m.RequestBody, m.Reply, None]
+
+@dataclass
+class Reported:
+    """A request that carries a plan's report."""
+
+    body: m.RequestBody
+    report: m.Report
+
+
+@dataclass
+class UnderPlan:
+    """In place of a request: the worker trains under this plan. It is sent a PlanEnd."""
+
+    plan: m.Plan
+    assignment: m.Assignment
+
+
+@dataclass
+class PlanEnd:
+    """How far the plan has come, and whether a death has ended it or the coordinator's wish."""
+
+    report: m.Report
+    is_broken: bool
+
+
+class LightGroup:
+    """Stands for all workers' sums and votes under one plan. One of them decides the steps, with the real code."""
+
+    def __init__(self, first: UnderPlan, mode: m.Mode) -> None:
+        self.size = first.plan.group.size
+        self._planner = Planner(first.plan, first.assignment, m.SessionSpec(mode, {}))
+        self._assignment = first.assignment
+        self.view = m.View()
+
+    def step(self, seconds: float) -> None:
+        planner = self._planner
+        ready = m.Ready(0, planner.plan.point, self._assignment.number, (0,), 0, 1.0, 0.5, 1, 1.0, _RATES)
+        ready.present, ready.spent = _PRESENT, (0.0, seconds, 0.0, 0.0)
+        self._assignment = planner.conclude(planner.ballot(ready), self.view).assignment
+        self.view = planner.view_after(self.view)
+
+    def report(self, rank: int) -> m.Report:
+        report = self._planner.report
+        return report if rank < RECORDERS else structs.replace(report, records=())
+
+    def note_receipt(self, receipt: m.Receipt) -> None:
+        self._planner.note_recorded(receipt.step)
+
+
+Script = Generator[m.RequestBody | Reported | UnderPlan, m.Reply | PlanEnd, None]
 
 TENSORS = 300
 """Of the model that is pretended, about as many as GPT-2 medium has. Some messages grow with it."""
@@ -34,6 +86,8 @@ class Plan:
     lookahead: int = 2
     by_files: bool = False
     evaluates: bool = False
+    takes_plans: bool = False
+    """Otherwise every step goes through the coordinator, as in a job that is never steady."""
     stopping: bool = False
     """Set it to have worker 0 request a stop."""
     step: int = 0
@@ -77,6 +131,8 @@ class _Session:
         self._index = index
         self._view = m.View()
         self._gradients = 0
+        self._report: m.Report | None = None
+        self._summed_in = self._broken = 0
 
     def run(self, session: int) -> Script:
         plan = self._plan
@@ -102,7 +158,16 @@ class _Session:
             if plan.stopping and self._index == 0:
                 yield from self._call(m.Stop())
             assignment, details = (yield from self._step(point, assignment)), {}
+            if plan.takes_plans and self._view.plan and assignment:
+                assignment = yield from self._follow(self._view.plan, assignment)
         _expect(assignment, m.End)
+
+    def _follow(self, plan: m.Plan, first: m.Assignment) -> Generator[UnderPlan, PlanEnd, m.Assignment]:
+        """Gives the assignment whose gradient goes to the coordinator."""
+        end = yield UnderPlan(plan, first)
+        self._report = end.report
+        self._summed_in, self._broken = (0, plan.group.number) if end.is_broken else (plan.group.number, 0)
+        return structs.replace(first, number=m.lease_number(first.number, end.report.standing.decided))
 
     def _step(
         self, point: m.ProgramPoint, assignment: m.Assignment
@@ -114,7 +179,8 @@ class _Session:
         if view.shard_map:
             ready.generation, ready.shard_map, ready.squares = view.shard_map.generation, view.shard_map.version, 1.0
         else:
-            ready.present = _PRESENT
+            ready.present, ready.summed_in, ready.broken_group = _PRESENT, self._summed_in, self._broken
+            self._summed_in = self._broken = 0
         answer = m.Resend()
         while isinstance(answer, m.Resend):
             if isinstance(answer := (yield from self._call(ready)), m.Reduce):
@@ -155,6 +221,7 @@ class _Session:
                     return answer
 
     def _call(self, body: m.RequestBody) -> Generator[m.RequestBody, m.Reply, m.Answer]:
-        reply = yield body
+        report, self._report = self._report, None
+        reply = yield Reported(body, report) if report else body
         self._view = reply.view or self._view
         return reply.body

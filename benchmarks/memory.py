@@ -7,11 +7,11 @@ from pathlib import Path
 
 from benchmarks.entries import ENTRIES
 from benchmarks.job import Job
-from benchmarks.report import print_table, spread
+from benchmarks.report import print_table, ratios, spread
 from benchmarks.rounds import Run, alternate, note
 from benchmarks.workloads import WORKERS, WORKLOADS
 
-NAMES = ["alone", "ddp", "async", "async-tcp", "sync", "sync-tcp", "allreduce"]
+NAMES = ["alone", "ddp", "async", "async-tcp", "sync", "sync-tcp", "allreduce", "allreduce-tcp"]
 
 # Left alone, glibc keeps some freed tensors, and how many differs from one process to the next.
 RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
@@ -36,13 +36,14 @@ def _measure(run: Run, workload: str) -> None:
 
     print_table(
         f"A worker's memory on `{workload}`",
-        ["Entry", "Peak, MiB", "Copies of the weights above `alone`", "Above `ddp`"],
+        ["Entry", "Peak, MiB", "Copies of the weights above `alone`", "Above `ddp`", "To `ddp`"],
         [
             [
                 f"`{name}`",
                 spread([peak / 2**20 for peak in peaks[name]], ".0f"),
                 spread(copies(name, "alone"), ".2f"),
                 spread(copies(name, "ddp"), ".2f"),
+                spread(ratios(peaks[name], peaks["ddp"]), ".2f"),
             ]
             for name in names
         ],

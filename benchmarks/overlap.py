@@ -1,4 +1,4 @@
-"""What the overlap of the exchange with the backward pass gains over a slow link."""
+"""`allreduce` at every step over a slow link: beside DDP, and with and without overlapping the backward pass."""
 
 import json
 import secrets
@@ -17,10 +17,14 @@ from benchmarks.workloads import WORKERS
 
 NAMES = ["link-overlap", "link-no-overlap", "link-ddp"]
 _PORT = 7001
-_WORKLOAD = "deep"
 
 
 def measure(run: Run) -> None:
+    for workload in run.workloads or ["deep", "small"]:
+        _measure(run, workload)
+
+
+def _measure(run: Run, workload: str) -> None:
     environ = {"GLOO_SOCKET_IFNAME": DEVICE, "PACELINE_SECRET": secrets.token_hex(16), "PACELINE_TRANSPORT": "tcp"}
     rates: dict[str, list[float]] = {name: [] for name in NAMES}
     jobs: dict[str, Job] = {}
@@ -29,14 +33,18 @@ def measure(run: Run) -> None:
             if name not in jobs:
                 note(f"starting {name} on the slow link")
                 commands = partial(_commands, name=name, hosts=stack.enter_context(network(WORKERS)))
-                jobs[name] = stack.enter_context(Job(commands, _WORKLOAD, environ))
+                jobs[name] = stack.enter_context(Job(commands, workload, environ))
             with jobs[name].turn():
                 rates[name].append(jobs[name].rate(run.seconds or 8))
         print_table(
-            f"`allreduce` on `{_WORKLOAD}` over the slow link",
-            ["Entry", "Examples a second", "Ratio to `link-no-overlap`"],
+            f"`allreduce` on `{workload}` over the slow link",
+            ["Entry", "Examples a second", *(f"To `{other}`" for other in NAMES[1:])],
             [
-                [name, spread(rates[name], ",.0f"), spread(ratios(rates[name], rates["link-no-overlap"]), ".2f")]
+                [
+                    name,
+                    spread(rates[name], ",.0f"),
+                    *(spread(ratios(rates[name], rates[to]), ".2f") for to in NAMES[1:]),
+                ]
                 for name in run.chosen(NAMES)
             ],
         )

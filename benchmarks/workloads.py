@@ -77,6 +77,8 @@ WORKLOADS: dict[str, Workload] = {
     "wide": Layers((2048, 2048, 2048, 2048, 2048, 10), batch=32, examples=4_096),
     # Its backward pass takes about as long as its gradients need to cross the slow link.
     "deep": Layers((512, *[512] * 8, 10), batch=4_096, examples=32_768),
+    # The model of the `link` suite. Over the slow link, its step is nearly all waiting.
+    "small": Layers((784, 256, 128, 10), batch=1_024, examples=32_768),
     # With SGD's momentum, a checkpoint has 1 GiB.
     "huge": Layers((*[4096] * 9, 10), batch=4, examples=4_096),
     "embedding": Layers((32, 64, 10), batch=1_024, examples=131_072, rows=1_000_000),

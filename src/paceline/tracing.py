@@ -34,6 +34,10 @@ class Phases:
         self._phase, self._since = phase, now
         return ended
 
+    def restart(self) -> None:
+        """Goes on in the same phase, with `elapsed` at 0."""
+        self.enter(self._phase)
+
     def spent(self) -> tuple[float, float, float, float]:
         """Seconds on data, computing, exchanging and waiting, since the last call."""
         self.enter(self._phase)

@@ -1,4 +1,4 @@
-"""Speculative all-reduces, in shared memory or during the backward pass; and slices sized by speed."""
+"""Early all-reduces, in shared memory or during the backward pass; and slices sized by speed."""
 
 from functools import partial
 from itertools import accumulate, groupby, pairwise
@@ -32,7 +32,7 @@ def job(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_speculative_sum_equals_plain_pytorch_whatever_goes_wrong(job, case):
+def test_an_early_sum_equals_plain_pytorch_whatever_goes_wrong(job, case):
     options = {name: value for name, value in CASES[case].items() if name != "fails_at"}
     (first, _), (second, about) = job.results(case, warning="counts as skipped" if "skipped" in options else None)
     assert_close([first, second], [sums.plain(**options)] * 2, atol=1e-10, rtol=1e-10)

@@ -45,9 +45,9 @@ def test_the_chiefs_work_waits_for_a_chief_that_is_late_for_the_work_before():
     assert send("a", m.Work("0 once", 0, True, "", 0, True)) == {"a": m.Merge([])}
 
 
-def test_a_speculative_sum_does_not_wait_for_a_worker_whose_shared_work_waits_for_the_chief():
+def test_an_early_sum_does_not_wait_for_a_worker_whose_shared_work_waits_for_the_chief():
     run = Run(m.SessionSpec(m.Mode(servers=False), {}), Workers({}, admitted=dict.fromkeys("ab")))
-    run.commit.group, run.commit.speculation.weight = m.Group(7, "a", 2), 8.0
+    run.commit.group, run.commit.speculation.is_on = m.Group(7, "a", 2), True
     assert speculation.wanted_group(run) == 7
     run.work.working["b"] = m.Work("0 once", 0, True, "", 0, True)
     assert speculation.wanted_group(run) is None

@@ -4,11 +4,12 @@ import pytest
 from msgspec import structs
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import commits, epoch_loops, further_updates, leases, rounds
+from paceline.protocol.coordinator import commits, epoch_loops, further_updates, leases, plans, rounds
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.worker.commits import Commits
 from paceline.protocol.worker.epochs import EpochLoops
 from paceline.protocol.worker.membership import Membership
+from paceline.protocol.worker.planner import Planner
 from paceline.protocol.worker.saving import Saving
 from simulator.process import Violation
 from simulator.soak import soak
@@ -22,7 +23,8 @@ def test_every_example_is_used_once_and_nothing_hangs(first):
     assert {role for _, role, _ in outcome.faults} == {"worker", "chief", "ps", "coordinator"}
     assert {"lose log", "terminate"} <= {kind for kind, _, _ in outcome.faults}
     assert {"CollectiveRequest", "RunCollective"} & {point for _, _, point in outcome.faults}
-    assert outcome.lost_models < 20  # Those schedules end early, and check little.
+    assert "in Ballot" in {point for _, _, point in outcome.faults} and outcome.planned_steps > 300
+    assert outcome.lost_models < 25  # Those schedules end early, and check little.
 
 
 @pytest.mark.parametrize("seed", [1601, 2692])
@@ -37,6 +39,12 @@ def test_weights_that_were_pulled_ahead_of_the_view_are_not_taken_for_the_first_
     world = World(5217)
     world.run()
     assert world.logs_lost and world.record.lost_model
+
+
+def test_sigterm_does_not_make_a_worker_of_a_cut_model_miss_an_operation_that_the_others_have_begun():
+    world = World(2900)
+    world.run()
+    assert world.faults.struck["terminate", "worker", "Next close"]
 
 
 def test_a_seed_gives_the_same_schedule_again():
@@ -114,6 +122,29 @@ def a_restarted_worker_that_stays_in_the_epochs_loop(monkeypatch):
     monkeypatch.setattr(epoch_loops, "exit_of", lambda run, follows: None)
 
 
+def a_plan_that_ends_at_the_latest_report_when_a_worker_is_lost(monkeypatch):
+    real = plans.on_loss
+    monkeypatch.setattr(plans, "on_loss", lambda run, worker: (real(run, worker), plans.settle(run))[0])
+
+
+def a_worker_that_keeps_its_doubt_to_itself(monkeypatch):
+    real = Planner.doubt
+    monkeypatch.setattr(Planner, "doubt", lambda self, doubt: real(self, ""))
+
+
+def a_worker_that_agrees_after_the_plan_is_over(monkeypatch):
+    monkeypatch.setattr(Planner, "revoke", lambda self: None)
+
+
+def without_this_field_of_ready(name, monkeypatch):
+    real = commits.on_ready
+    monkeypatch.setattr(commits, "on_ready", lambda *given: real(*given[:3], structs.replace(given[3], **{name: 0})))
+
+
+def a_small_sum_that_ends_well_on_some_workers_only(monkeypatch):
+    without_this_field_of_ready("torn_at", monkeypatch)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -128,6 +159,10 @@ def a_restarted_worker_that_stays_in_the_epochs_loop(monkeypatch):
         (a_second_update_on_the_survivors_slices, "covers a part"),
         (a_batch_that_does_not_come_again_for_its_second_update, "lack their second"),
         (a_restarted_worker_that_stays_in_the_epochs_loop, "trained on alone"),
+        (a_plan_that_ends_at_the_latest_report_when_a_worker_is_lost, "differ|twice|updates|hang"),
+        (a_worker_that_keeps_its_doubt_to_itself, "differ|twice|updates|hang"),
+        (a_worker_that_agrees_after_the_plan_is_over, "differ|twice|updates|overrun|hang"),
+        (a_small_sum_that_ends_well_on_some_workers_only, "small sum"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):

@@ -168,8 +168,8 @@ def test_a_fault_in_the_history_never_touches_training(tmp_path, monkeypatch, ca
 def test_a_checkpoint_fetches_only_the_calls_that_are_new_and_still_holds_all(tmp_path, monkeypatch):
     sizes, call = [], CoordinatorClient.exchange
 
-    def measured(link, body, idle=None):
-        if isinstance((answer := call(link, body, idle)).body, m.SnapshotTaken):
+    def measured(link, body, idle=None, report=None):
+        if isinstance((answer := call(link, body, idle, report)).body, m.SnapshotTaken):
             sizes.append(len(msgspec.msgpack.encode(answer)))
         return answer
 

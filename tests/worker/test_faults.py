@@ -46,6 +46,14 @@ def test_killing_a_worker_the_coordinator_and_the_chief_leaves_the_result_unchan
     ]
 
 
+def test_a_step_that_one_survivor_has_applied_is_applied_by_the_other_with_no_retry(job):
+    """Of three ranks, the middle one tells the last and then the first how the vote has ended. It dies in between."""
+    plan = [At(5, "SIGKILL", worker=1, point="hop 2"), gone(8, "worker 1"), back(9, "worker 1")]
+    job.run(["--workers", "3", "--transport", "tcp"], plan, epochs=2, hops=True).assert_unharmed((0, 1, 2))
+    assert job.about(0)["reasons"][:7] == [None] * 6 + ["accumulating"]
+    assert job.about(2)["reasons"].index("retry") == 6
+
+
 @slow
 @pytest.mark.parametrize(
     ("strategy", "victim", "point"),

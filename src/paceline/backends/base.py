@@ -10,8 +10,10 @@ import torch
 from msgspec import structs
 
 from paceline.cluster import Cluster
+from paceline.collective.early_sum import Term
 from paceline.hybrid.calls import Collectives, ForwardAndLoss
 from paceline.hybrid.plan import HybridPlan
+from paceline.protocol.peers import Mismatch, PeerMessage
 from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Summed, Vote
 from paceline.protocol.view import JobAccess
 from paceline.settings import Settings
@@ -129,7 +131,7 @@ class ModelState:
 class Backend(ABC):
     """Moves one worker's gradients. An update is `stage`, perhaps `reduce`, and then `apply` or `abort`.
 
-    `stage` and `apply` raise Unavailable if a server is lost, and the batch is then trained again.
+    `stage` and `apply` raise Unavailable if a server or the gradient is lost, and the batch is then trained again.
     """
 
     runner: "Runner | None" = None
@@ -143,17 +145,24 @@ class Backend(ABC):
         self.state = state
         self.traffic = Traffic()
 
-    def overlap(self, optimizers: tuple[int, ...], weight: float) -> AbstractContextManager[None]:
-        """Around an update's last backward pass, after which the gradients are a mean over `weight`."""
+    def overlap(self, term: Term) -> AbstractContextManager[None]:
+        """Around an update's last backward pass. A backend may take gradients out of their parameters meanwhile."""
         return nullcontext()
+
+    def prepare(self, term: Term) -> None:  # noqa: B027
+        """Before `stage`, and before the host waits for the device. Work that it starts now is behind the same wait."""
 
     def stage(self, ready: Ready) -> Ready:
         """Gets the replica's gradients ready, and gives `ready` with what the coordinator must know of that.
 
-        A backend may sum them here already, speculatively, and then `reduce` is left out.
+        A backend may have summed them already, and then `reduce` is left out.
         It is called again with the same `ready` if the gradient has to be offered once more.
         """
         return self._with_traffic(ready)
+
+    def combine(self, own: PeerMessage) -> PeerMessage | None:
+        """Merges a message with those of the group's other workers. None if that has failed on this one."""
+        return Mismatch()
 
     def sit_out(self) -> None:  # noqa: B027
         """In place of `stage`, for an update that this worker has no gradient for."""
@@ -161,7 +170,7 @@ class Backend(ABC):
     def reduce(self, order: Reduce) -> Vote:
         """Sums the gradients over the group, and changes no weight.
 
-        It is called only if there are no servers and no speculative sum that counts, so on few steps of a steady job.
+        It is called only if there are no servers and no early sum that counts, so on few steps of a steady job.
         """
         raise NotImplementedError
 

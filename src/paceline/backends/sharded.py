@@ -7,14 +7,17 @@ from typing import Any
 from msgspec import structs
 from torch import Tensor, nn
 
+from paceline import fault_points
 from paceline.backends.base import Backend, Context, ModelState
+from paceline.collective.combining import encode_message, merged_in_order
 from paceline.errors import UsageError
 from paceline.hybrid.limits import FixedModel
 from paceline.hybrid.modules import Overrides, is_called
 from paceline.hybrid.replica_group import ReplicaGroup
 from paceline.hybrid.runner import Runner
 from paceline.hybrid.sharded_state import ShardedState
-from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Vote
+from paceline.protocol.peers import Arrival, PeerMessage
+from paceline.protocol.step import Decision, Group, Ready, Reduce, RunCollective, Vote
 from paceline.tensors import merging, rules, tree
 from paceline.tensors.groups import decode_rates
 from paceline.tensors.naming import own_name
@@ -73,7 +76,8 @@ class CutModelState(ModelState):
 class ShardedBackend(Backend):
     """The backend of `Hybrid`. It holds the replica group, the sharded state and the runner.
 
-    An update is an ordinary all-reduce round, in which each piece is summed over the workers that have it.
+    Each piece is summed over the workers that have it. No worker could supply another's pieces, so none steps before
+    a vote has shown that all have theirs. In a steady job they vote among themselves.
     """
 
     runner: Runner
@@ -101,12 +105,30 @@ class ShardedBackend(Backend):
         self._writes: merging.Writes = {}
         self._reduced: tuple[Reduce, dict[int, Tensor], dict[int, list[rules.BufferTerm]]] | None = None
         """The order, the summed gradients and the changed buffers, until the decision."""
+        self._squares = 0.0
+        self._ranks: Group | None = None
+        """Of the latest order."""
 
     def stage(self, ready: Ready) -> Ready:
-        self.abort()
+        if self.runner.take_have_all_finished() and self.context.job.view.sums_early and self._ranks:
+            self.abort()
+            met = self.combine(Arrival(ready.optimizers, ready.weight, self._ranks.rank))
+            if isinstance(met, Arrival) and met.weight:
+                order = Reduce(0, self._ranks, ready.weight / met.weight, ready.optimizers, b"", met.weight)
+                ready = structs.replace(ready, squares=self.reduce(order).squares, summed_in=self._ranks.number)
         return structs.replace(ready, sent=self._group.sent, unpacked=self._group.sent)
 
+    def combine(self, own: PeerMessage) -> PeerMessage:
+        with fault_points.around(own), self._group.operation(is_early=True):
+            return merged_in_order(self._group.world.groups.gather(encode_message(own)))
+
     def reduce(self, order: Reduce) -> Vote:
+        self._ranks = order.group
+        if self._reduced is None:  # An early sum has used the gradients up, and is the same sum.
+            self._sum(order)
+        return Vote(order.round, self._squares, self._group.sent, self._group.sent)
+
+    def _sum(self, order: Reduce) -> None:
         shards = self._sharded.shards
         assert shards is not None
         with self._group.operation():
@@ -116,10 +138,9 @@ class ShardedBackend(Backend):
             self._updates += 1
             self._writes = merging.joined(self._group.world.all_gather(_plain(shards.writes.take())))
             with shards.guards.disabled():
-                gradients, squares = shards.sum_gradients(order.optimizers, self.runner.unit / order.weight)
+                gradients, self._squares = shards.sum_gradients(order.optimizers, self.runner.unit / order.weight)
             self._reduced = order, gradients, self._changed_buffers(order.share)
         self.runner.note_reduced(order.weight)
-        return Vote(order.round, squares, self._group.sent, self._group.sent)
 
     def apply(self, decision: Decision) -> Decision:
         replica = self.replica

@@ -1,8 +1,8 @@
 """Builds and checks the Gloo and NCCL backends of all process groups, private or registered with torch."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -19,24 +19,57 @@ _RECOVERABLE = {
 }
 
 
-def gloo(store: dist.Store, rank: int, size: int, host: str, timeout: float) -> Any:
-    """A Gloo backend that listens only on `host`. It blocks until all ranks have connected."""
+WITHOUT_TIMEOUT = timedelta(days=365)
+_UNUSED_TAG = 2**20
+
+
+def gloo(store: dist.Store, rank: int, size: int, host: str, timeout: float, is_lazy: bool = False) -> Any:
+    """A Gloo backend that listens only on `host`. It blocks until all ranks have connected, unless it `is_lazy`.
+
+    Then two ranks connect when they first need each other, so a ring forms in linear time.
+    """
     kind: Any = dist.ProcessGroupGloo  # noqa: TID251
     options = kind._Options()  # noqa: SLF001
-    options._devices = [kind.create_device(hostname=host)]  # noqa: SLF001
+    options._devices = [kind.create_device(hostname=host, lazy_init=is_lazy)]  # noqa: SLF001
     options._timeout = timedelta(seconds=timeout)  # noqa: SLF001
     options._threads = 2  # noqa: SLF001
     return kind(store, rank, size, options)
 
 
-def register_gloo(host: str) -> str:
+def abort_gloo(backend: Any, peers: Iterable[int]) -> None:
+    """Makes all its operations fail, here and on the `peers`, to which it must have connected.
+
+    Gloo's `abort` does nothing. But a receive that times out closes every connection, unless its own is closed already.
+    """
+    for peer in peers:
+        with suppress(RuntimeError):
+            backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def start_gloo_sum(backend: Any, tensor: torch.Tensor, timeout: timedelta) -> Any:
+    """An all-reduce with a timeout of its own."""
+    options = dist.AllreduceOptions()
+    options.timeout = timeout
+    return backend.allreduce([tensor], options)
+
+
+def start_gloo_swap(backend: Any, ours: torch.Tensor, theirs: torch.Tensor, timeout: timedelta) -> Any:
+    """Between two ranks: each gets the other's tensor."""
+    options = dist.AllToAllOptions()
+    options.timeout = timeout
+    rows = [len(ours) * (rank != backend.rank()) for rank in range(2)]
+    return backend.alltoall_base(theirs, ours, rows, rows, options)
+
+
+def register_gloo(host: str, is_lazy: bool) -> str:
     """Gives a backend name under which torch builds its groups with `gloo`, and so on the address `host`."""
 
     def build(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-        return gloo(store, rank, size, host, timeout.total_seconds())
+        return gloo(store, rank, size, host, timeout.total_seconds(), is_lazy)
 
-    dist.Backend.register_backend("paceline_gloo", build, devices=["cpu", "cuda"])
-    return "paceline_gloo"
+    name = "paceline_gloo" + "_lazy" * is_lazy
+    dist.Backend.register_backend(name, build, devices=["cpu", "cuda"])
+    return name
 
 
 def name_for_nccl(device: torch.device) -> str:

@@ -1,36 +1,38 @@
-"""Sums dense gradients over the network, bucket by bucket. The worker's own are not changed, in case it fails."""
+"""Sums dense gradients over the network, operation by operation, in an order that is the same on every rank."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from paceline.collective.compressed import compressed_sum
-from paceline.collective.flats import make_flats
+from paceline.collective.flats import elements, make_flats
 from paceline.collective.group import Collective
-from paceline.tensors import rules
 from paceline.tensors.compression import Compressor
 
 BUCKET_BYTES = 16 << 20
-"""The largest bucket, so that each operation fits its timeout on a slow network."""
-_LEAST_BYTES = 2 << 20
+"""The largest operation, so that each fits its timeout on a slow network."""
+_LEAST_BYTES = 1 << 20
+"""The smallest bucket. A gradient of this size needs none."""
 _BUCKETS = 8
 
 
 @dataclass
-class _Bucket:
-    """Gradients that are all-reduced in one operation."""
+class _Operation:
+    """Some of the gradients, which are all-reduced together."""
 
-    flat: Tensor
     needs: set[int]
     """The parameters that have elements in it."""
+    bucket: Tensor | None = None
+    """Without one it is a single large gradient."""
 
 
 class BucketSum:
-    """Scratch memory for one set of dense gradients, in buckets that are all-reduced one by one. A `Reducer` owns it.
+    """For one set of dense gradients. A `Reducer` owns it.
 
-    Buckets go in the order in which a backward pass tends to fill them, which is the same on every rank.
+    Small gradients are copied into buckets that it keeps. A large one is summed in a scaled copy, which can replace
+    it, so a worker never holds two of all. The order is the one in which a backward pass tends to make them.
     """
 
     def __init__(
@@ -42,53 +44,63 @@ class BucketSum:
         key: Hashable,
     ) -> None:
         self._collective = collective
+        self._parameters = parameters
         self._compressor = compressor
         self._key = key
-        flats = make_flats(parameters, indices[::-1])
-        self.views = {index: view for flat in flats for index, view in flat.views.items()}
+        self.indices = sorted(indices)
+        self.replaceable = set() if compressor else {i for i in indices if parameters[i].nbytes >= _LEAST_BYTES}
+        """Those whose own gradient is not worth keeping beside the sum."""
+        flats = make_flats(parameters, [index for index in reversed(self.indices) if index not in self.replaceable])
+        self._views = {index: view for flat in flats for index, view in flat.views.items()}
         even = sum(flat.tensor.nbytes for flat in flats) // _BUCKETS
         size = BUCKET_BYTES if compressor else min(max(even, _LEAST_BYTES), BUCKET_BYTES)
-        self._buckets = [
-            _Bucket(torch.view_as_real(part) if part.is_complex() else part, {index for index, _, _ in pieces})
+        self._operations = [_Operation({index}) for index in self.replaceable] + [
+            _Operation({index for index, _, _ in pieces}, _as_real(part))
             for flat in flats
             for part, pieces in flat.parts(-(-flat.tensor.nbytes // size))
         ]
-        self.added: dict[int, Tensor | None] = {}
-        """The gradients of the sum that is under way."""
+        if not compressor:
+            self._operations.sort(key=lambda operation: -min(operation.needs))
+        self.sums: dict[int, Tensor] = {}
+        """Of the gradients that have been added so far. Small ones are valid until the next sum."""
+        self._flats: list[Tensor] = []
         self._started = 0
 
     @property
     def can_overlap(self) -> bool:
-        """Whether a bucket can be sent before the backward pass has ended."""
-        return len(self._buckets) > 1
+        """Whether something can be sent before the backward pass has ended."""
+        return len(self._operations) > 1 and not self._compressor
 
     def add(self, index: int, gradient: Tensor | None, share: float, is_wanted: Callable[[], bool]) -> None:
-        """Copies one gradient in, times `share`, and starts the sum of every bucket that this completes."""
-        self.added[index] = gradient
+        """Takes one gradient times `share`, without changing it, and starts every operation that this completes."""
+        own = self._views.get(index)
+        own = self.sums[index] = torch.empty_like(self._parameters[index], requires_grad=False) if own is None else own
         if gradient is None:
-            self.views[index].zero_()
+            own.zero_()
         else:
-            torch.mul(gradient.detach().to_dense(), share, out=self.views[index])
-        while self._started < len(self._buckets) and self._buckets[self._started].needs <= self.added.keys():
-            flat = self._buckets[self._started].flat
-            if self._compressor:
-                compressed_sum(self._collective, self._compressor, (self._key, self._started), flat.view(-1), is_wanted)
-            else:
-                self._collective.start_sum(flat, is_wanted)
+            torch.mul(gradient.detach().to_dense(), share, out=own)
+        while self._started < len(self._operations) and self._operations[self._started].needs <= self.sums.keys():
+            self._start(self._operations[self._started], is_wanted)
             self._started += 1
 
-    def finish(self, gradients: Mapping[int, Tensor], share: float, is_wanted: Callable[[], bool]) -> float:
-        """Leaves the sums in `views`, and gives their squared norm."""
-        for index in self.views:
-            if index not in self.added:
-                self.add(index, gradients.get(index), share, is_wanted)
-        self._collective.finish(is_wanted)
-        self.added = {}
-        self._started = 0
-        return rules.squared_norm(bucket.flat for bucket in self._buckets)
+    def finish(self) -> tuple[dict[int, Tensor], list[Tensor]]:
+        """After all have been added: the sums by parameter, and the same elements in few tensors."""
+        done = self.sums, self._flats
+        self.sums, self._flats, self._started = {}, [], 0
+        return done
 
-    def take(self, own: Mapping[int, Tensor], scale: float) -> dict[int, Tensor]:
-        """The sums times `scale`, by parameter. They are views of the buckets, valid until the next sum."""
-        for bucket in self._buckets if scale != 1 else ():
-            bucket.flat.mul_(scale)
-        return dict(self.views)
+    def _start(self, operation: _Operation, is_wanted: Callable[[], bool]) -> None:
+        flat = operation.bucket
+        if flat is None:
+            whole = self.sums[next(iter(operation.needs))]
+            flat = _as_real(elements(whole, 0, whole.numel()))
+        self._flats.append(flat)
+        if self._compressor:
+            compressed_sum(self._collective, self._compressor, (self._key, self._started), flat.view(-1), is_wanted)
+        else:
+            for part in flat.tensor_split(-(-flat.nbytes // BUCKET_BYTES)) if flat.nbytes > BUCKET_BYTES else [flat]:
+                self._collective.start_sum(part, is_wanted)
+
+
+def _as_real(flat: Tensor) -> Tensor:
+    return torch.view_as_real(flat) if flat.is_complex() else flat

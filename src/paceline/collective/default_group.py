@@ -38,19 +38,23 @@ class DefaultGroup:
         self._store = store  # torch does not keep a store's Python object alive.
         self._timeout = timedelta(seconds=timeout)
         self._subgroups: dict[tuple[Ranks, str], Any] = {}
-        gloo = backends.register_gloo(host)
-        backend = f"cpu:{gloo},cuda:nccl" if on_nccl else gloo
+        names = (backends.register_gloo(host, is_lazy) for is_lazy in (True, False))
+        backend, self._eager_backend = (f"cpu:{gloo},cuda:nccl" if on_nccl else gloo for gloo in names)
         hook = sys.excepthook
         with backends.recoverable_errors():
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=self._timeout)  # noqa: TID251
         sys.excepthook = hook  # torch's puts the rank before each line of a traceback.
 
-    def make_subgroups(self, sets: Sequence[Ranks], purpose: str = "") -> None:
-        """Every worker calls it with the same sets. The same ranks get a separate group for each purpose."""
+    def make_subgroups(self, sets: Sequence[Ranks], purpose: str = "", connects_now: bool = False) -> None:
+        """Every worker calls it with the same sets. The same ranks get a separate group for each purpose.
+
+        Unless it `connects_now`, a rank's first operation with another waits for that one, even if it is a send.
+        """
+        backend = self._eager_backend if connects_now else None
         for ranks in sets:
             if (ranks, purpose) not in self._subgroups:
                 with backends.recoverable_errors():
-                    self._subgroups[ranks, purpose] = dist.new_group(list(ranks), self._timeout)  # noqa: TID251
+                    self._subgroups[ranks, purpose] = dist.new_group(list(ranks), self._timeout, backend)  # noqa: TID251
 
     def subgroup(self, ranks: Ranks, purpose: str = "") -> Any:
         """A group that `make_subgroups` has made."""

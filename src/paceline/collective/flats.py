@@ -10,7 +10,6 @@ from torch import Tensor
 
 Piece = tuple[int, int, int]
 """A parameter, and a range of its elements in the order of its memory."""
-_ALIGNMENT = 64
 
 
 @dataclass
@@ -34,22 +33,15 @@ class Flat:
         return parts
 
 
-def bytes_for(parameters: Sequence[Tensor], indices: Sequence[int]) -> int:
-    """How much memory `make_flats` needs for these parameters."""
-    return sum(_padded(parameters, members) for members in _kinds(parameters, indices).values())
-
-
-def make_flats(parameters: Sequence[Tensor], indices: Sequence[int], memory: memoryview | None = None) -> list[Flat]:
-    """Uninitialized buffers for the parameters at `indices`, in `memory` if that is given."""
+def make_flats(parameters: Sequence[Tensor], indices: Sequence[int], has_memory: bool = True) -> list[Flat]:
+    """Uninitialized buffers for the parameters at `indices`; or only their layout, on the meta device."""
+    kinds: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+    for index in indices:
+        kinds.setdefault((parameters[index].dtype, parameters[index].device), []).append(index)
     flats = []
-    used = 0
-    for (dtype, device), members in _kinds(parameters, indices).items():
+    for (dtype, device), members in kinds.items():
         count = sum(parameters[index].numel() for index in members)
-        if memory is None or not count:
-            tensor = torch.empty(count, dtype=dtype, device=device)
-        else:
-            tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=used)
-        used += _padded(parameters, members)
+        tensor = torch.empty(count, dtype=dtype, device=device if has_memory else "meta")
         views = {}
         start = 0
         for index in members:
@@ -60,12 +52,6 @@ def make_flats(parameters: Sequence[Tensor], indices: Sequence[int], memory: mem
     return flats
 
 
-def _kinds(parameters: Sequence[Tensor], indices: Sequence[int]) -> dict[tuple[torch.dtype, torch.device], list[int]]:
-    kinds: dict[tuple[torch.dtype, torch.device], list[int]] = {}
-    for index in indices:
-        kinds.setdefault((parameters[index].dtype, parameters[index].device), []).append(index)
-    return kinds
-
-
-def _padded(parameters: Sequence[Tensor], members: list[int]) -> int:
-    return -(-sum(parameters[index].nbytes for index in members) // _ALIGNMENT) * _ALIGNMENT
+def elements(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """A range of a dense tensor's elements, in the order of its memory."""
+    return tensor.as_strided((stop - start,), (1,), tensor.storage_offset() + start)

@@ -1,7 +1,7 @@
 """The private process group of one membership under `allreduce`. Every wait on it can be cancelled.
 
-Gloo cannot be aborted, and both building and deleting a group may block until its timeout. So those run on
-background threads, and operations are polled. NCCL can be aborted, but may block for ever while it connects.
+Building, aborting and deleting a group may block, NCCL's for ever while it connects. So those run on background
+threads, and operations are polled.
 """
 
 import threading
@@ -21,8 +21,14 @@ from paceline.collective.operations import cost_of_sum, gather_bytes
 from paceline.collective.store import CoordinatorStore
 from paceline.protocol.step import Group
 from paceline.protocol.view import JobAccess
+from paceline.tracing import phases
 
+SPIN_SECONDS = 0.002
+"""An idle core takes longer to wake than most waits for a peer last."""
 _POLL = 0.05
+_SWAP_BYTES = 4 << 20
+"""Two ranks swap so much, and each adds both terms. That sends the same bytes as a ring, in half the round trips."""
+_QUESTIONS_A_SECOND = 1000
 _CONNECT_SECONDS = 300
 """NCCL takes minutes to connect thousands of ranks."""
 _threads: list[threading.Thread] = []
@@ -47,20 +53,39 @@ class Collective:
         """Bytes, since the group was made."""
         self.rank = group.rank
         self.size = group.size
-        self._host = host
+        self.host = host
         self._device = device
-        # A sum that times out on a slow rank is ordered again once all are here, so this need not allow for them.
+        # For connecting, and for operations to which all ranks are known to have come.
         self.timeout = max(lease, 2.0)
         self._dropped = dropped = threading.Event()  # The store must not refer to this object.
-        self._store = CoordinatorStore(
-            job, f"{session}/{group.first}/{group.number}", lambda: not dropped.is_set(), 6 * self.timeout
-        )
+        self._job, self._is_open = job, lambda: not dropped.is_set()
+        self._prefix = f"{session}/{group.first}/{group.number}"
+        self._store = self.store_for("sums")
         self._groups: dict[str, Future[Any]] = {}
         self._work: list[tuple[Any, bool]] = []
+        self._swapped: list[tuple[Tensor, Tensor]] = []
+        """Tensors that are being sent to the only other rank, each with the memory for that rank's."""
+        self._has_summed = False
+        """Gloo has connected this rank to its neighbours in the ring."""
+        self._is_patient = False
+
+    def wait_for_slow_ranks(self, waits: bool) -> None:
+        """If so, a sum on Gloo has no timeout, and ends only when it is done or not wanted."""
+        self._is_patient = waits
 
     def start_sum(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> None:
         """Starts an all-reduce in place. `finish` waits for it."""
-        self._start(lambda group: group.allreduce([tensor]), self.is_on_nccl(tensor), is_wanted)
+        if self.is_on_nccl(tensor):
+            self._start(lambda group: group.allreduce([tensor]), True, is_wanted)
+        else:
+            is_patient = self._is_patient and self._has_summed  # Without connections, nothing could abort it.
+            timeout = backends.WITHOUT_TIMEOUT if is_patient else timedelta(seconds=self.timeout)
+            held = sum(theirs.nbytes for _, theirs in self._swapped)
+            if self.size == 2 and tensor.is_cpu and held + tensor.nbytes <= _SWAP_BYTES:
+                self._swapped.append((tensor, theirs := torch.empty_like(tensor)))
+                self._start(lambda group: backends.start_gloo_swap(group, tensor, theirs, timeout), False, is_wanted)
+            else:
+                self._start(lambda group: backends.start_gloo_sum(group, tensor, timeout), False, is_wanted)
         self.sent += cost_of_sum(tensor, self.size)
 
     def is_on_nccl(self, tensor: Tensor) -> bool:
@@ -71,7 +96,7 @@ class Collective:
         """Sends row r to rank r, and gives the rows that came, by sender. Under NCCL they are whole after `finish`."""
         theirs, on_nccl = torch.empty_like(rows), self.is_on_nccl(rows)
         self._start(lambda group: group.alltoall_base(theirs, rows, [], []), on_nccl, is_wanted)
-        self._order(on_nccl, is_wanted)
+        self.order(is_wanted)
         self.sent += rows.nbytes * (self.size - 1) // self.size
         return theirs
 
@@ -79,7 +104,7 @@ class Collective:
         """Every rank's tensor, stacked in rank order. Under NCCL it is whole after `finish`."""
         rows, on_nccl = row.new_empty(self.size, *row.shape), self.is_on_nccl(row)
         self._start(lambda group: group.allgather([list(rows)], [row]), on_nccl, is_wanted)
-        self._order(on_nccl, is_wanted)
+        self.order(is_wanted)
         self.sent += row.nbytes * (self.size - 1)
         return rows
 
@@ -100,7 +125,7 @@ class Collective:
 
     def finish(self, is_wanted: Callable[[], bool]) -> None:
         """Waits for all that was started."""
-        waits = pauses()
+        waits = pauses(self.group) if self._work else iter(())
         while self._work:
             work, on_nccl = self._work[0]
             deadline = time.monotonic() + 3 * self.timeout  # Before NCCL's own, which is for a host that is stuck.
@@ -116,21 +141,40 @@ class Collective:
             except RuntimeError as error:
                 raise CollectiveFailed(str(error)) from None
             del self._work[0]
+            self._has_summed |= not on_nccl
+            if self._is_patient:  # The coordinator is told how long each operation has waited.
+                phases.restart()
+        while self._swapped:
+            ours, theirs = self._swapped.pop()
+            ours.add_(theirs)
+
+    def order(self, is_wanted: Callable[[], bool]) -> None:
+        """What the caller computes next comes after all that was started. Under NCCL only the GPU waits for that."""
+        if self._device.type == "cuda" and all(on_nccl for _, on_nccl in self._work):
+            for work, _ in self._work:
+                work.wait()
+        else:
+            self.finish(is_wanted)
+
+    def store_for(self, purpose: str) -> CoordinatorStore:
+        """Where the ranks find each other. A wait in it ends when the group is closed."""
+        return CoordinatorStore(self._job, f"{self._prefix}/{purpose}", self._is_open, 6 * self.timeout)
 
     def close(self) -> None:
         """Returns at once, and aborts or deletes the backends in the background."""
         self._dropped.set()
         _in_background("paceline-drop-group", self._drop)
 
-    def _order(self, on_nccl: bool, is_wanted: Callable[[], bool]) -> None:
-        """What the caller computes next comes after the latest operation. Under NCCL only its stream waits."""
-        self._work[-1][0].wait() if on_nccl else self.finish(is_wanted)
-
     def _drop(self) -> None:
         if on_nccl := self._groups.pop("nccl", None):
             on_nccl.add_done_callback(_abort)
         wait(self._groups.values())
+        if self._has_summed and self._work:
+            backends.abort_gloo(
+                self._groups["gloo"].result(), {(self.rank + 1) % self.size, (self.rank - 1) % self.size}
+            )
         self._work.clear()
+        self._swapped.clear()
         self._groups.clear()
 
     def _gather(self, tensor: Tensor, is_wanted: Callable[[], bool]) -> list[Tensor]:
@@ -158,22 +202,25 @@ class Collective:
             raise CollectiveFailed(str(error)) from None
 
     def _build(self, on_nccl: bool, future: Future[Any]) -> None:
-        store = dist.PrefixStore("nccl" if on_nccl else "gloo", self._store)
+        place = self.rank, self.size
         try:
             if on_nccl:
                 torch.get_device_module(self._device).set_device(self._device)
-                group = backends.nccl(store, self.rank, self.size, 6 * self.timeout)
+                group = backends.nccl(dist.PrefixStore("nccl", self._store), *place, 6 * self.timeout)
                 group.allreduce([torch.zeros(1, device=self._device)]).wait()  # It connects at first use.
             else:
-                group = backends.gloo(store, self.rank, self.size, self._host, self.timeout)
+                group = backends.gloo(
+                    dist.PrefixStore("gloo", self._store), *place, self.host, self.timeout, is_lazy=True
+                )
             future.set_result(group)
         except Exception as error:
             future.set_exception(RuntimeError(str(error)))
 
 
-def pauses() -> Iterator[float]:
-    """Seconds between a waiting worker's questions to the coordinator, which a thousand may be asking."""
-    return (min(_POLL * 1.25**number, 0.4) for number in chain(range(16), repeat(16)))
+def pauses(group: Group | None = None) -> Iterator[float]:
+    """Seconds between a waiting worker's questions to the coordinator, which get rarer the larger its group is."""
+    least = group.size / _QUESTIONS_A_SECOND if group else 0.0
+    return (max(min(_POLL * 1.25**number, 0.4), least) for number in chain(range(16), repeat(16)))
 
 
 def _block(work: Any, seconds: float) -> bool:
@@ -199,6 +246,7 @@ def _abort(built: Future[Any]) -> None:
 
 
 def _in_background(name: str, target: Callable[[], None], may_hang: bool = False) -> None:
+    """Runs `target` on a thread for which the interpreter waits at its exit, unless it `may_hang`."""
     _threads[:] = [thread for thread in _threads if thread.is_alive()]
     if not threading.main_thread().is_alive():  # No thread can start while the interpreter exits.
         target()

@@ -12,6 +12,8 @@ from paceline.coordinator.rpcs import CHUNK, Chunk, Get, Put
 from paceline.protocol.view import BlobKind
 
 _CAPACITY: dict[BlobKind, int | None] = {"state": 2, "store": 8192, "output": 8192, "rows": 65536, "final": None}
+_KEYS_A_TASK = 8
+"""Of those by which the ranks of a group meet, beside the fixed room."""
 
 
 class BlobStore:
@@ -22,8 +24,8 @@ class BlobStore:
         self._kept: dict[BlobKind, dict[Path, None]] = {kind: {} for kind in _CAPACITY}
         self._in_memory: dict[Path, BytesIO] = {}
 
-    def put(self, request: Put) -> None:
-        """Writes one chunk. The blob can be read once its last chunk has come."""
+    def put(self, request: Put, tasks: int = 0) -> None:
+        """Writes one chunk, in a job of so many tasks. The blob can be read once its last chunk has come."""
         path = self._path(request.box, request.key)
         draft = path.with_suffix(".draft")
         if request.offset and draft not in self._in_memory and not draft.exists():
@@ -37,7 +39,7 @@ class BlobStore:
             draft.replace(path)
         kept, capacity = self._kept[request.box], _CAPACITY[request.box]
         kept[path] = None
-        if capacity and len(kept) > capacity:
+        if capacity and len(kept) > capacity + _KEYS_A_TASK * tasks * (request.box == "store"):
             oldest = next(iter(kept))
             del kept[oldest]
             self._remove(oldest)

@@ -5,6 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from msgspec import structs
+
 from paceline.coordinator import rpcs as e
 from paceline.coordinator.core import CoordinatorCore
 from paceline.errors import CheckpointError
@@ -22,17 +24,23 @@ class CoordinatorClient(ABC):
     view: m.View
     """From the latest answer that had one."""
 
-    def exchange(self, body: m.RequestBody, idle: Callable[[], None] | None = None) -> m.Reply:
+    def exchange(
+        self, body: m.RequestBody, idle: Callable[[], None] | None = None, report: m.Report | None = None
+    ) -> m.Reply:
         """Waits for the reply. `idle` is called first, and about every 50 ms meanwhile, and may raise to give up."""
         if idle:
             idle()
-        reply = self._exchange(body, idle)
+        reply = self._exchange(body, idle, report)
         self.view = reply.view or self.view
         return reply
 
     def call(self, body: m.RequestBody, idle: Callable[[], None] | None = None) -> m.Answer:
         """As `exchange`, but it raises if the request is refused or this incarnation evicted."""
         return self.exchange(body, idle).answer()
+
+    def show(self, view: m.View) -> None:
+        """For a step that the workers have decided among themselves."""
+        self.view = view
 
     def put(self, kind: m.BlobKind, key: str, data: bytes) -> None:
         """Leaves bytes in the blob store, for other tasks."""
@@ -42,7 +50,7 @@ class CoordinatorClient(ABC):
         """The bytes that a task has left in the blob store, if one has."""
         return e.get(self.rpc, kind, key)
 
-    def wait_status(self) -> m.WaitStatus:
+    def wait_status(self, in_group: bool = False) -> m.WaitStatus:
         """Asks whether it still makes sense to wait for a peer or a server."""
         wait_status = self.rpc(e.AskWaitStatus(self.name))
         assert isinstance(wait_status, m.WaitStatus)
@@ -54,12 +62,15 @@ class CoordinatorClient(ABC):
         assert isinstance(described, e.Described)
         return described.status
 
-    def leave(self, error: str) -> None:
+    def leave(self, error: str, report: m.Report | None = None) -> None:
         """Gives up the open session."""
-        self.call(m.Leave(error))
+        self.exchange(m.Leave(error), report=report).answer()
 
     def tell(self, note: m.LeftLoop) -> None:  # noqa: B027
         """Sends a hint without waiting. It may be lost."""
+
+    def discard_probes(self) -> None:  # noqa: B027
+        """For a task that makes no request for long. The coordinator's probes would pile up."""
 
     @abstractmethod
     def enter(self) -> None:
@@ -70,7 +81,11 @@ class CoordinatorClient(ABC):
         """Leaves the job. `finished` says that this task has done all its work."""
 
     @abstractmethod
-    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None) -> m.Reply: ...
+    def heartbeat(self, heartbeat: m.Heartbeat, is_late: Callable[[], bool]) -> m.Receipt | None:
+        """None once it `is_late`. Any thread may send one to another process."""
+
+    @abstractmethod
+    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.Report | None) -> m.Reply: ...
 
     @abstractmethod
     def rpc(self, body: e.RpcBody) -> e.RpcResult:
@@ -93,11 +108,17 @@ class LocalClient(CoordinatorClient):
     def close(self, finished: bool) -> None:
         self.call(m.Bye(finished))
 
-    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None) -> m.Reply:
+    def heartbeat(self, heartbeat: m.Heartbeat, is_late: Callable[[], bool]) -> m.Receipt | None:
+        self._core.handle(heartbeat)
+        receipt = self._core.receipt_for(heartbeat)
+        # The request that ends the plan writes the records, since a lost lock must not raise in the middle of a step.
+        return structs.replace(receipt, is_in_force=False) if time.monotonic() >= self._core.due > 0 else receipt
+
+    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.Report | None) -> m.Reply:
         if time.monotonic() >= self._core.due:
             self._core.maintain()
         self._number += 1
-        return self._core.handle(m.Request(self.name, self._number, body))[-1][1]
+        return self._core.handle(m.Request(self.name, self._number, body, report))[-1][1]
 
     def rpc(self, body: e.RpcBody) -> e.RpcResult:
         if isinstance(body, e.Publish):
@@ -160,4 +181,4 @@ class _LocalCore(CoordinatorCore):
                 self.write_records(archive, status)
         except CheckpointError as error:
             self._lock_error = error
-            self.due = 0.0
+            self.due = time.monotonic()

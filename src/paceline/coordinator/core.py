@@ -11,12 +11,13 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from paceline.coordinator.files import mark_of
+from paceline.coordinator.group_waits import GroupWaits
 from paceline.coordinator.history import DamagedHistory, History, read_history
 from paceline.coordinator.recorder import Recorder
-from paceline.coordinator.rpcs import Located, Placed, Publish, Scored
+from paceline.coordinator.rpcs import AskWaitStatus, Located, Placed, Publish, Scored
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import speculation
+from paceline.protocol.coordinator import plans, speculation
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.coordinator.status import Fault, Status, describe
 from paceline.storage.archive import Archive
@@ -58,12 +59,15 @@ class CoordinatorCore:
         """As of the last sample. `write_records` reads it, perhaps on another thread."""
         self._closed_at = 0.0
         """Faults before this were an earlier session's."""
+        self._group_waits = GroupWaits()
 
     def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
         """Gives `event` to the machine, logs and records it, and gives the replies to send."""
         if isinstance(event, m.Request) and isinstance(event.body, m.Leave) and event.body.error:  # noqa: SIM102
             if run := self.machine.run_of(event.sender):
                 self.note_fault("worker", run.workers.members[event.sender].index, f"it raised {event.body.error}")
+        if isinstance(event, m.Request):
+            self._group_waits.forget(event.sender)
         replies = self.machine.handle(event)
         if self._log:
             self._log(event, self.machine)
@@ -94,17 +98,25 @@ class CoordinatorCore:
             with self._recording():
                 self._recorder.take(self.machine, rpc)
 
-    def wait_status(self, task: str) -> m.WaitStatus:
-        """Tells a worker that waits for a peer or a server whether that still makes sense."""
-        run = self.machine.run_of(task)
+    def wait_status(self, question: AskWaitStatus, patience: float) -> m.WaitStatus:
+        """Tells a worker that waits for a peer or a server whether that still makes sense.
+
+        An early sum waits for a slow worker without end, but only for `patience` seconds if all are in it.
+        """
+        run = self.machine.run_of(question.task)
         if run is None or not run.live or self.machine.servers is None:
             return m.WaitStatus(wanted=False)
-        return m.WaitStatus(
-            True,
-            run.commit.round.number if run.commit.round else None,
-            self.machine.servers.shard_map,
-            speculation.wanted_group(run),
-        )
+        group = speculation.wanted_group(run)
+        if question.in_group is not None:
+            self._group_waits.note(question.task, question.in_group)
+            group = None if self._group_waits.is_deadlocked(len(run.workers.admitted), patience) else group
+        round_ = run.commit.round
+        shard_map, is_elsewhere = self.machine.servers.shard_map, speculation.has_absent_worker(run)
+        return m.WaitStatus(True, round_.number if round_ else None, shard_map, group, is_elsewhere)
+
+    def receipt_for(self, heartbeat: m.Heartbeat) -> m.Receipt:
+        """Once the machine has had it."""
+        return plans.receipt_for(self.machine.run_of(heartbeat.task), heartbeat.report)
 
     def locate(self, session: int | None) -> Located:
         """The directory of a session, or with None of the latest that has one."""
@@ -123,7 +135,8 @@ class CoordinatorCore:
 
     def status(self) -> Status:
         """The machine's description of the job, with speeds and faults added."""
-        status = describe(self.machine)
+        run = self.machine.run
+        status = describe(self.machine, self._group_waits.waiting(len(run.workers.admitted) if run else 0))
         status.faults = list(self.faults)
         if self._samples and status.state == "training":
             then, step, steps = self._samples[0]

@@ -58,7 +58,7 @@ class EventLog:
             is_abridged = (ready.rates, ready.present) == self._usual
             self._usual = (ready.rates, ready.present)
             if is_abridged:
-                event = Request(event.sender, event.number, msgspec.structs.replace(ready, rates=b"", present=b""))
+                event = msgspec.structs.replace(event, body=msgspec.structs.replace(ready, rates=b"", present=b""))
         self._data += _framed(self._encode(event), is_abridged)
         if len(self._data) > self._limit:
             self._compact(machine)

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from operator import sub
 
 import msgspec
 
@@ -36,6 +37,8 @@ class _Sender(msgspec.Struct):
     undecided: m.Ready | None = None
     held: float | None = None
     """How long it lay here unanswered. Its worker cannot tell that from the exchange."""
+    reported: tuple[str, int, m.Usage] = ("", 0, m.Usage())
+    """The plan, the steps decided and the usage in its latest report."""
 
 
 class Recorder:
@@ -58,6 +61,8 @@ class Recorder:
         self._senders: dict[str, _Sender] = {}
         self._workers = {worker.index: worker for worker in history.workers}
         self._stride = 1
+        self._planned = ("", 0)
+        """The latest plan, and how many of its steps are recorded."""
         self._examples = 0
         self._loss = self._weight = 0.0
         self._open = Interval(history.step, history.step, history.at, history.at)
@@ -80,6 +85,8 @@ class Recorder:
             self._begin(machine, now)
         if not self._generation:
             return
+        if isinstance(event, m.Request | m.Heartbeat | m.LeftLoop) and event.report:
+            self._on_report(event.sender if isinstance(event, m.Request) else event.task, event.report, now)
         if type(event) is m.Request:
             if type(event.body) is m.Ready:
                 self._on_ready(machine, event.sender, event.body, now)
@@ -95,7 +102,7 @@ class Recorder:
                     sender.undecided = None
                     self._on_decision(ready, reply.body)
         if run.progress.step > self._open.stop:
-            self._on_commit(now)
+            self._on_commit(now, run.progress.step, run.progress.examples)
 
     def note_fault(self, fault: Fault) -> None:
         """Records a fault. Training counts as held up until it next makes progress."""
@@ -111,7 +118,7 @@ class Recorder:
             names = list(rpc.parameters)[:MAX_PARAMETERS]
             locations = {name[:MAX_TEXT]: [task[:MAX_TEXT] for task in rpc.parameters[name][:64]] for name in names}
             self._history.homes = Locations(locations, max(rpc.count - len(locations), 0), rpc.layout[:MAX_LAYOUT])
-        elif rpc.history == self._generation and 0 <= rpc.step <= self._run.progress.step:
+        elif rpc.history == self._generation and 0 <= rpc.step <= self._furthest_step:
             evaluation = rpc.evaluation and rpc.evaluation[:MAX_TEXT]
             for name, value in list(rpc.values.items())[:MAX_SERIES]:
                 self._history.add_point(evaluation, name[:MAX_TEXT], rpc.step, value)
@@ -132,6 +139,12 @@ class Recorder:
         history.workers = list(self._workers.values())
         unfinished = [self._with_loss()] if self._open.steps else []
         return msgspec.json.encode(msgspec.structs.replace(history, intervals=history.intervals + unfinished))
+
+    @property
+    def _furthest_step(self) -> float:
+        """Under a plan, workers may be ahead of their reports."""
+        plan = self._run.plan
+        return math.inf if plan and not plan.is_settled else self._run.progress.step
 
     def _now(self) -> float:
         return time.monotonic() - self._origin
@@ -186,21 +199,53 @@ class Recorder:
             return
         if ready.gradient == sender.gradient:
             return
-        data, compute, exchange, waiting = ready.spent
-        is_sane = min(ready.spent) >= 0 and data + compute + exchange + waiting < 1e8
+        self._add_times(sender, ready.spent, 1, ready.examples, now)
+        self._senders[name] = _Sender(sender.totals, ready.gradient, now, ready, reported=sender.reported)
+
+    def _on_report(self, name: str, report: m.Report, now: float) -> None:
+        state, decided = self._run.plan, report.standing.decided
+        if state is None or state.plan.name != report.plan or decided > state.standing.decided:
+            return
+        recorded = self._planned[1] * (self._planned[0] == report.plan)
+        if decided > recorded:
+            self._planned = (report.plan, decided)
+            self._on_records(report.records[recorded - decided :], len(state.ranks) + len(state.lost), now)
+        if sender := self._senders.get(name):
+            _, before, was = sender.reported if sender.reported[0] == report.plan else ("", 0, m.Usage())
+            if decided > before:
+                spent = tuple(map(sub, report.usage.spent, was.spent))
+                self._add_times(sender, spent, decided - before, report.usage.examples - was.examples, now)
+                sender.arrived, sender.held, sender.reported = now, None, (report.plan, decided, report.usage)
+
+    def _on_records(self, records: Sequence[m.StepRecord], workers: int, now: float) -> None:
+        """They end now, as far as the coordinator can tell."""
+        at = now - sum(record.seconds for record in records)
+        for record in records:
+            at += record.seconds
+            if record.reason == "nonfinite":
+                self._open.nonfinite += workers
+            elif record.reason is None and self._open.stop < record.step <= self._run.progress.step:
+                self._open.gradients += workers
+                self._loss += record.loss * record.weight
+                self._weight += record.weight
+                ended = at if self._open.ended <= at <= now else self._open.ended
+                self._on_commit(ended, record.step, min(self._examples + record.examples, self._run.progress.examples))
+
+    def _add_times(self, sender: _Sender, spent: Sequence[float], gradients: int, examples: int, now: float) -> None:
+        data, compute, exchange, waiting = spent
+        is_sane = min(spent) >= 0 and data + compute + exchange + waiting < 1e8
         if is_sane and sender.arrived >= self._undisturbed_since:
             if sender.held and (hidden := min(sender.held - waiting, exchange)) > 0:
                 exchange, waiting = exchange - hidden, waiting + hidden
             totals = sender.totals
-            totals.gradients += 1
-            totals.examples += ready.examples
+            totals.gradients += gradients
+            totals.examples += examples
             totals.data += data
             totals.compute += compute
             totals.exchange += exchange
             totals.waiting += waiting
             # The rest, such as evaluating. A term may be below zero, so that the jitter of messages cancels out.
             totals.other = max(totals.other + now - sender.arrived - data - compute - exchange - waiting, 0.0)
-        self._senders[name] = _Sender(sender.totals, ready.gradient, now, ready)
 
     def _totals_of(self, hello: m.Hello) -> Worker:
         known = self._workers.get(hello.index)
@@ -228,12 +273,12 @@ class Recorder:
         elif decision.reason == "nonfinite":
             interval.nonfinite += 1
 
-    def _on_commit(self, now: float) -> None:
-        interval, progress = self._open, self._run.progress
-        interval.steps += progress.step - interval.stop
-        interval.examples += progress.examples - self._examples
-        interval.stop, interval.ended = progress.step, now
-        self._examples = progress.examples
+    def _on_commit(self, now: float, step: int, examples: int) -> None:
+        interval = self._open
+        interval.steps += step - interval.stop
+        interval.examples += examples - self._examples
+        interval.stop, interval.ended = step, now
+        self._examples = examples
         self._on_progress(now)
         if interval.steps >= self._stride:
             self._close_interval()

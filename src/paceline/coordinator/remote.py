@@ -22,6 +22,7 @@ from paceline.transport.channel import TICK, Channel
 from paceline.transport.sockets import joined, split
 
 _log = logging.getLogger("paceline")
+_ASK_SECONDS = 1.0
 _encode = msgspec.msgpack.Encoder().encode
 _decode_reply = msgspec.msgpack.Decoder(m.Reply).decode
 
@@ -37,6 +38,8 @@ class RemoteClient(CoordinatorClient):
         self._settings = settings
         self.channel: Channel
         self._number = 0
+        self._notice = 0.0
+        """The seconds of waiting after which the user was last told; 0 if not in this wait."""
         self._rpc_client = RpcClient(address, settings)
 
     def enter(self, idle: Callable[[], None] | None = None) -> None:
@@ -61,10 +64,10 @@ class RemoteClient(CoordinatorClient):
                     )
                 time.sleep(2 * TICK)
 
-    def send(self, body: m.RequestBody) -> None:
+    def send(self, body: m.RequestBody, report: m.Report | None = None) -> None:
         """Sends a request without waiting. The caller polls `channel`, and gets the reply from `take`."""
         self._number += 1
-        self.channel.send(*split(_encode(m.Request(self.name, self._number, body))))
+        self.channel.send(*split(_encode(m.Request(self.name, self._number, body, report))))
 
     def take(self) -> m.Reply | None:
         """The answer to the latest request, if that is what comes next. An empty message is a probe."""
@@ -89,15 +92,36 @@ class RemoteClient(CoordinatorClient):
             with suppress(zmq.Again):
                 self.channel.socket.send(_encode(note))
 
-    def leave(self, error: str) -> None:
-        self._say_briefly(m.Leave(error))
+    def discard_probes(self) -> None:
+        while self.channel.socket.poll(0):
+            self.take()
+
+    def leave(self, error: str, report: m.Report | None = None) -> None:
+        self._say_briefly(m.Leave(error), report)
+
+    def heartbeat(self, heartbeat: m.Heartbeat, is_late: Callable[[], bool]) -> m.Receipt | None:
+        receipt = self._rpc_client.run_unless(heartbeat, is_late)
+        return receipt if isinstance(receipt, m.Receipt) else None
+
+    def wait_status(self, in_group: bool = False) -> m.WaitStatus:
+        """A wait in the group may end by itself, so it does not wait for the coordinator too."""
+        if not in_group:
+            return super().wait_status()
+        self._say_whom_it_waits_for(waited := phases.elapsed)
+        deadline = time.monotonic() + _ASK_SECONDS
+        answer = self._rpc_client.run_unless(e.AskWaitStatus(self.name, waited), lambda: time.monotonic() > deadline)
+        if isinstance(answer, m.WaitStatus):
+            return answer
+        self.channel.check_connection()
+        self.check()
+        return m.WaitStatus(wanted=True, is_known=False)
 
     def close(self, finished: bool) -> None:
         self._say_briefly(m.Bye(finished))
         self.channel.close()
         self._rpc_client.close()
 
-    def _say_briefly(self, body: m.RequestBody) -> None:
+    def _say_briefly(self, body: m.RequestBody, report: m.Report | None = None) -> None:
         """A task on its way out does not wait for a coordinator that is gone. Its lease will run out instead."""
         deadline = time.monotonic() + 2
 
@@ -106,22 +130,24 @@ class RemoteClient(CoordinatorClient):
                 raise lost(self._address, 2)
 
         with suppress(PacelineError, EvictedError):
-            self.call(body, check_deadline)
+            self.exchange(body, check_deadline, report)
 
-    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None) -> m.Reply:
-        self.send(body)
-        # A speculative all-reduce may have waited for the same workers before the request was made.
-        began = time.monotonic() - (phases.elapsed if isinstance(body, m.Ready) else 0.0)
-        notice = 3 * self._settings.lease
+    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.Report | None) -> m.Reply:
+        self.send(body, report)
+        began = time.monotonic()
         while not (reply := self.take()):
             self.check()
             if idle:
                 idle()
-            if time.monotonic() - began > notice:
-                whom = f"the coordinator at {self._address}" if self.channel.down_for else self.status().waiting
-                _log.warning("step %d has waited %.0f s for %s", self.view.step + 1, notice, whom or "the coordinator")
-                notice += min(notice, 600)
+            self._say_whom_it_waits_for(time.monotonic() - began)
         return reply
+
+    def _say_whom_it_waits_for(self, seconds: float) -> None:
+        self._notice *= seconds >= self._notice
+        if seconds > (notice := self._notice + min(self._notice, 600) or 3 * self._settings.lease):
+            whom = f"the coordinator at {self._address}" if self.channel.down_for else self.status().waiting
+            _log.warning("step %d has waited %.0f s for %s", self.view.step + 1, notice, whom or "the coordinator")
+            self._notice = notice
 
     def rpc(self, body: e.RpcBody) -> e.RpcResult:
         return self._rpc_client.run(body)

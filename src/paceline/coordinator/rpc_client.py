@@ -45,7 +45,14 @@ class RpcClient:
 
     def run(self, body: e.RpcBody) -> e.RpcResult:
         """Waits for as long as the coordinator is connected, and for the job's patience while it is not."""
-        if (outcome := self._run(body, lambda channel: channel.down_for > self._settings.patience)) is None:
+        outcome = self.run_unless(body, lambda: False)
+        assert outcome is not None
+        return outcome
+
+    def run_unless(self, body: e.RpcBody, is_late: Callable[[], bool]) -> e.RpcResult | None:
+        """As `run`, but None once it `is_late`."""
+        outcome = self._run(body, lambda channel: is_late() or channel.down_for > self._settings.patience)
+        if outcome is None and not is_late():
             raise lost(self._address, self._settings.patience)
         if isinstance(outcome, m.Refused):
             raise outcome.exception()

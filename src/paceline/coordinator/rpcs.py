@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from paceline.protocol.coordinator.status import Status
 from paceline.protocol.messages import Absent, LeftLoop, Message, Refused, Request, Trace, Withdraw
+from paceline.protocol.plan import Heartbeat, Receipt
 from paceline.protocol.view import BlobKind, WaitStatus
 from paceline.storage.manifest import Manifest
 from paceline.storage.retention import Retention
@@ -37,6 +38,8 @@ class AskWaitStatus(Message):
     """Asked by a worker that waits for a peer, to learn whether that still makes sense."""
 
     task: str
+    in_group: float | None = None
+    """The seconds that it has waited, if that is for an early sum or a vote."""
 
 
 class Describe(Message):
@@ -170,9 +173,9 @@ class Stored(Message):
 
 RpcBody = (
     Put | Get | AskWaitStatus | Describe | Publish | Absent | Reserve | GiveUp | Locate
-    | FileRequest | Clock | Trace | Scored | Placed | Withdraw
+    | FileRequest | Clock | Trace | Scored | Placed | Withdraw | Heartbeat
 )  # fmt: skip
-RpcResult = Chunk | WaitStatus | Described | Stored | Refused | Reservation | Located | FileListing | Time
+RpcResult = Chunk | WaitStatus | Described | Stored | Refused | Reservation | Located | FileListing | Time | Receipt
 
 
 class RpcRequest(Message):

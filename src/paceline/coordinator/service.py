@@ -159,7 +159,11 @@ class Service(CoordinatorCore):
         """None if a thread works on it, and the answer is sent later."""
         match body := rpc.body:
             case e.AskWaitStatus():
-                return self.wait_status(body.task)
+                return self.wait_status(body, patience=3 * max(self._settings.lease, 2.0))
+            case m.Heartbeat():
+                self._liveness.heard(body.task)
+                self.feed(body)
+                return self.receipt_for(body)
             case e.Describe():
                 return e.Described(self.status())
             case m.Absent() | m.Withdraw():
@@ -196,7 +200,7 @@ class Service(CoordinatorCore):
                 try:
                     if isinstance(body, e.Get):
                         return self._blobs.get(body)
-                    self._blobs.put(body)
+                    self._blobs.put(body, len(self.machine.tasks))
                 except UsageError as error:
                     return m.Refused("UsageError", str(error))
                 except OSError as error:

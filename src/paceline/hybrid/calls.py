@@ -32,6 +32,8 @@ class CallSpec(NamedTuple):
     """It is the first of the calls that make up one update."""
     loss_scale: float = 1.0
     begins_slice: bool = False
+    is_last: bool = False
+    """The worker offers its gradient right after it."""
 
 
 @dataclass

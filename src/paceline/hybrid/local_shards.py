@@ -101,7 +101,7 @@ class LocalShards:
         recompute(layout.recomputed, self._overrides)
         if self.cuts:
             for purpose in ("", "backward"):
-                world.groups.make_subgroups(grid.lines("stage"), purpose)
+                world.groups.make_subgroups(grid.lines("stage"), purpose, connects_now=True)
             ranks = grid.line("stage", world.rank)
             effects = SideEffects(layout.model, world.device, self.cuts, self._overrides)
             self.stage = Stage(world, ranks, self.cuts, layout.blocks, self.rendezvous, effects, self._overrides)
@@ -156,7 +156,7 @@ class LocalShards:
                 merging.merge_into(own, [merging.of_rows(write, rows, row_size) for write in some])
 
     def sum_gradients(self, optimizers: tuple[int, ...], factor: float) -> tuple[dict[int, Tensor], float]:
-        """The gradients of this worker's pieces, times `factor`, and the squared norm of the whole."""
+        """The gradients of this worker's pieces, times `factor`, and its part of the whole's squared norm."""
         parameters = self._replica.inventory.parameters
         for index, parameter in enumerate(parameters):
             parameter.grad = self._weights.sums.pop(index, None)
@@ -176,9 +176,7 @@ class LocalShards:
             gradient.mul_(factor)
         gradients = {index: g.coalesce() if g.is_sparse else g for index, g in gradients.items()}
         firsts = (gradient for index, gradient in gradients.items() if self._holders[index][0] == self._world.rank)
-        squares = torch.tensor(rules.squared_norm(firsts), dtype=torch.float64)
-        dist.all_reduce(squares)
-        return gradients, float(squares)
+        return gradients, rules.squared_norm(firsts)
 
     def _pass_writes(self) -> PassWrites:
         inventory = self._replica.inventory

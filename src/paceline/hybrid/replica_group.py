@@ -59,6 +59,7 @@ class ReplicaGroup:
         self._world: World | None = None
         self._operation: object | None = None
         """A new object for each operation, while it runs. The watchdog only reads it."""
+        self._is_early = False
         self._closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="paceline-watchdog", daemon=True)
 
@@ -89,9 +90,12 @@ class ReplicaGroup:
         return self.run(order, handlers, own)
 
     @contextmanager
-    def operation(self) -> Iterator[None]:
-        """Around collective work. An error inside leaves the workers out of step, so it ends the session for all."""
-        self._operation = object()
+    def operation(self, is_early: bool = False) -> Iterator[None]:
+        """Around collective work. An error inside leaves the workers out of step, so it ends the session for all.
+
+        If it `is_early`, the coordinator has not ordered it, and a worker that raised after its pass may never come.
+        """
+        self._operation, self._is_early = object(), is_early
         try:
             yield
             if self._world:
@@ -141,7 +145,8 @@ class ReplicaGroup:
         return World(groups, self.device)
 
     def _is_wanted(self) -> bool:
-        return self._job.wait_status().wanted
+        status = self._job.wait_status()
+        return status.wanted and not (self._is_early and status.is_awaited_elsewhere)
 
     def _watch(self) -> None:
         """Ends the process if a worker is lost during an operation, which would otherwise block until its timeout."""

@@ -64,6 +64,7 @@ class Runner(Uncopyable):
         self._last_weight = 0.0
         self._has_open_gradient = False
         """A gradient has been begun and not yet summed."""
+        self._have_all_finished = False
         self._kept: deque[Tensor] = deque(maxlen=256)
         """Outputs of the script's own passes in which some worker had no examples. All backpropagate zeros there."""
         self.pipeline_buffers = PipelineBuffers(replica.buffers)
@@ -92,6 +93,11 @@ class Runner(Uncopyable):
     def register_forward(self, name: str, forward: Forward) -> None:
         """Names a function for `infer`. Other workers may need this one to run the model with it for them."""
         self._forwards[name] = forward
+
+    def take_have_all_finished(self) -> bool:
+        """Whether every worker goes from the latest pass straight to its update. It is true only once."""
+        finished, self._have_all_finished = self._have_all_finished, False
+        return finished
 
     def note_reduced(self, weight: float) -> None:
         """Records that the gradient, of this total weight, has been summed."""
@@ -314,6 +320,7 @@ class Runner(Uncopyable):
             weight = self._last_weight or sum(spec.examples for spec in specs.values()) or 1
             self.unit = 2.0 ** round(math.log2(weight)) / specs[min(specs)].loss_scale
         self._has_open_gradient = True
+        self._have_all_finished = len(specs) == self._group.world.size and all(s.is_last for s in specs.values())
 
     @contextmanager
     def _going_backward(self, owner: int | None, weight: float) -> Iterator[None]:

@@ -87,6 +87,15 @@ class Progress(Struct):
         self.calls.append(Call(signature, epoch, self.step, self.step, Ledger(epoch, None, length)))
         return self.calls[-1]
 
+    def count_update(self, optimizers: tuple[int, ...], examples: int, tally: list[float], is_in_call: bool) -> None:
+        """Of an update that is applied: in the latest call, or on batches of the script's own."""
+        self.step += 1
+        self.updates = [count + (number in optimizers) for number, count in enumerate(self.updates)]
+        self.examples += examples
+        if is_in_call:
+            call = self.calls[-1]
+            call.last_step, call.tally = self.step, tallied(call.tally, tally)
+
     def rescale(self, finite: bool) -> None:
         """Halves the loss scale after an overflow, and doubles it after a long run without one."""
         self.steps_at_scale = self.steps_at_scale + 1 if finite else 0

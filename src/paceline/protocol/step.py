@@ -1,6 +1,7 @@
 """The parts of a step that pass between the worker protocol and the layers above it.
 
 In order: an Assignment of data, the worker's Ready, under all-reduce a Reduce and a Vote, and the Decision.
+Under a plan, each worker makes the Decision itself.
 A script that steps its optimizer itself gets Summed before that, and answers with a StepChoice.
 Backends and the transaction fill them in and read them. Only the worker protocol sends and receives them.
 """
@@ -14,9 +15,6 @@ from paceline.protocol.spec import ProgramPoint
 
 Reason = Literal["retry", "stale", "nonfinite", "skipped"]
 """Why an update was not applied."""
-
-FAILED = -1.0
-"""As the `assumed_weight` of a worker whose speculative all-reduce did not finish."""
 
 WHOLE_ORDER = -1
 """As the position of a BatchSample that stands for a sampler's order of the whole epoch."""
@@ -114,9 +112,10 @@ class Ready(Message):
     """What `sent` would have been without compression."""
     spent: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
     """Seconds on data, computing, exchanging and waiting, since its last gradient."""
-    assumed_weight: float = 0.0
-    """After a speculative all-reduce: the total weight that it assumed. `squares` are then the sum's."""
-    group: int = 0
+    summed_in: int = 0
+    """The group in which it has been summed early. `squares` are then as in a Vote."""
+    broken_group: int = 0
+    """One that this worker has had to close."""
     further: FurtherUpdate | None = None
     size_matters: bool = False
     """Its passes drew random numbers or wrote a buffer, so a slice of another size would change the result."""
@@ -129,6 +128,10 @@ class Ready(Message):
     """The script decides whether to step, once it has seen the sum."""
     gathered_from: int = 0
     """How many workers' rows are behind it, if it depends on others' at all; -1 if some could not be read."""
+    holds_sum: bool = False
+    """An early sum has replaced some of this worker's own gradient. So it can count only beside others like it."""
+    torn_at: int = 0
+    """The number of a small sum that failed in the group on this worker, and may have ended well on others."""
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -143,6 +146,7 @@ class Group(Struct, frozen=True, array_like=True):
     """Each has a GPU to itself."""
     may_share: bool = False
     """All are willing to sum in shared memory, which they can if they turn out to be on one host."""
+    may_sum_early: bool = False
 
 
 class Reduce(Message):
@@ -157,6 +161,8 @@ class Reduce(Message):
     """The union of the workers' flags."""
     weight: float = 0.0
     """The round's."""
+    is_first: bool = False
+    """No lower rank has any weight."""
 
 
 class Vote(Message):
@@ -164,7 +170,7 @@ class Vote(Message):
 
     round: int
     squares: float | None
-    """The sum's squared norm; None if it failed."""
+    """This worker's part of the sum's squared norm; None if it failed."""
     sent: int = 0
     unpacked: int = 0
     cause: str = ""
@@ -220,8 +226,8 @@ class RunCollective(Message):
     """Under Hybrid: run an operation now, together with all workers. It may answer any request that waits."""
 
     job: str
-    callers: dict[int, bytes]
-    """By rank, what those who asked for it said of their part."""
+    runs: list[tuple[int, int, bytes]]
+    """What those who asked for it said of their part: from one rank up to another, since most say the same."""
     is_own: bool
     """This worker asked for it. Otherwise its request is to be made again afterwards."""
     gradient_waits: bool
@@ -229,3 +235,8 @@ class RunCollective(Message):
     group: str
     """Names these incarnations of the workers."""
     own_gpus: bool
+
+    @property
+    def callers(self) -> dict[int, bytes]:
+        """`runs`, by rank."""
+        return {rank: about for start, stop, about in self.runs for rank in range(start, stop)}

@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from paceline.protocol.journal import JournalDelta
+from paceline.protocol.plan import Plan
 
 BlobKind = Literal["state", "final", "store", "output", "rows"]
 """A joining worker's state, a session's final one, a process group's rendezvous, predictions, or `gather`'s rows."""
@@ -51,11 +52,13 @@ class View(Struct, frozen=True, array_like=True):
     tally: list[float] = []
     """Of the `batches` call that this worker is in, or last left."""
     delta: JournalDelta | None = None
-    assumed_weight: float = 0.0
-    """The total weight for a speculative all-reduce of the next gradient; 0 to wait for Reduce."""
+    sums_early: bool = False
+    """The next gradient is to be summed without waiting for Reduce."""
     slices: int = 0
     torch_seed: int | None = None
     """With `slices`, as in the journal."""
+    plan: Plan | None = None
+    """While one is in force."""
 
 
 class WaitStatus(Struct, tag=True, array_like=True):
@@ -65,8 +68,12 @@ class WaitStatus(Struct, tag=True, array_like=True):
     """The worker has not been evicted, and its session is live."""
     round: int | None = None
     shard_map: ShardMap | None = None
-    speculative_group: int | None = None
-    """The group in which a speculative all-reduce may still succeed."""
+    early_group: int | None = None
+    """The group in which an early sum or a vote may still succeed."""
+    is_awaited_elsewhere: bool = False
+    """Some worker waits at the coordinator, and so will not come to an early sum."""
+    is_known: bool = True
+    """False if the coordinator has not answered in time."""
 
 
 class JobAccess(Protocol):
@@ -80,8 +87,8 @@ class JobAccess(Protocol):
     def view(self) -> View:
         """From the coordinator's latest answer."""
 
-    def wait_status(self) -> WaitStatus:
-        """Asks the coordinator. Any thread may."""
+    def wait_status(self, in_group: bool = False) -> WaitStatus:
+        """Asks the coordinator. Any thread may. With `in_group`, the script's thread waits for an early sum or vote."""
 
     def put(self, kind: BlobKind, key: str, data: bytes) -> None:
         """Leaves bytes for other tasks."""

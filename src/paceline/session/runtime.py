@@ -47,6 +47,7 @@ from paceline.worker.checkpoint_writer import CheckpointWriter
 from paceline.worker.checkpointer import Checkpointer
 from paceline.worker.driver import Host, run
 from paceline.worker.generators import ScriptGenerators
+from paceline.worker.heartbeats import Heartbeats
 from paceline.worker.replayed_weights import ReplayedBuffers, ReplayedWeights
 from paceline.worker.schedulers import Schedulers
 from paceline.worker.shutdown import Shutdown
@@ -104,6 +105,7 @@ class Runtime:
         self.model_state = self.backend.state
         self._writer = CheckpointWriter(self.client, self.run_directory, retention) if writes else None
         self._shutdown = Shutdown(self.client, prepared.mode, is_alone=prepared.cluster.coordinator is None)
+        self._heartbeats = Heartbeats(self.client, is_alone=prepared.cluster.coordinator is None)
         self.protocol = self._worker_protocol()
 
         self.gate = Gate(self._send_stops)
@@ -198,6 +200,8 @@ class Runtime:
     def placement(self) -> Placement:
         """After `close`, as it was then."""
         state = self.model_state
+        if self._final_placement is None and self.is_open:
+            self._heartbeats.send_now()
         return self._final_placement or Placement.of(self.client.status(), state.locations(), state.drawing())
 
     def close(self) -> None:
@@ -258,7 +262,8 @@ class Runtime:
             opening, self.model_state, self.script, prepared.initial_state, self.run_directory, self._writer
         )
         ports = Ports(
-            Host(self.client, self._shutdown, self._exit), self.backend, self.model_state, self.script, self._store,
+            Host(self.client, self._heartbeats, self._shutdown, self._exit),
+            self.backend, self.model_state, self.script, self._store,
             is_alone=prepared.cluster.coordinator is None,
             has_remote_tables=prepared.has_remote_tables,
             chief_hooks_keep_state=self._hooks.chief_keeps_state,
@@ -285,6 +290,7 @@ class Runtime:
         """Whatever this does to the user's objects is undone at the end."""
         prepared, undo = self.setup, self._undo
         model, replica, cluster = prepared.model, prepared.replica, prepared.cluster
+        undo.callback(self._heartbeats.close)
         undo.callback(self.backend.close)
         undo.callback(self._store.close)
         undo.callback(self.protocol.saving.keep, None)
@@ -358,4 +364,4 @@ class Runtime:
             if everywhere:
                 text = str(error or f"Worker {self.setup.cluster.index} gave the session up.")
                 run(self.protocol.membership.fail(error if isinstance(error, PacelineError) else JobError(text)))
-            self.client.leave(type(error).__name__ if error else "")
+            self.client.leave(type(error).__name__ if error else "", self.protocol.membership.leave_plan())

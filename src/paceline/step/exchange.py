@@ -29,10 +29,23 @@ class Exchange:
         self._replica = executor.replica
         self._scores: dict[object, deque[bytes]] = {None: deque(maxlen=_SCORED_SLICES)}
         self._gradients = 0
+        self._rates = b""
+        """The optimizers', as of the latest gradient."""
         self._warned: set[str] = set()
         self._was_interrupted = False
         self.samples: tuple[BatchSample, ...] = ()
         """Of the ready batches that the loader has read, to go with the next gradient."""
+
+    def prepare(self, gradient: Gradient) -> None:
+        """Lets the backend begin, before any number is read from the device."""
+        before = phases.enter("exchange")
+        try:
+            self._rates = self._replica.rates()  # First, since that follows any group that the script has added.
+            self._executor.backend.prepare(gradient.term())
+        except BaseException:
+            self._give_up()
+            raise
+        phases.enter(before)
 
     def reduce(
         self, gradient: Gradient, loss: float, point: ProgramPoint, assignment: int, used: int | None,
@@ -51,7 +64,7 @@ class Exchange:
         self._gradients += 1
         ready = Ready(
             self._gradients, point, assignment, gradient.optimizers, 0, gradient.weight, loss, gradient.examples,
-            rates=self._replica.rates(), tally=gradient.tally, digest=gradient.digest, used=used,
+            rates=self._rates, tally=gradient.tally, digest=gradient.digest, used=used,
             scores=tree.dumps(self._executor.meter.take()) if gradient.scored else b"", spent=phases.spent(),
             further=further, size_matters=gradient.size_matters, is_joined=gradient.is_joined, draws=gradient.draws,
             samples=self.samples, awaits_script=awaits_script, gathered_from=gradient.gathered_from,
@@ -123,9 +136,12 @@ class Exchange:
             return run(operation)
         except BaseException as error:
             self._was_interrupted = not isinstance(error, Exception)
-            self._executor.backend.abort()
-            self._replica.undo_passes()
+            self._give_up()
             raise
+
+    def _give_up(self) -> None:
+        self._executor.backend.abort()
+        self._replica.undo_passes()
 
 
 def _warn(text: str) -> None:

@@ -74,10 +74,9 @@ class Executor:
             return
         factor = gradient.count(loss.detach(), weight, terms)
         is_last &= gradient.is_last_call
-        unit = gradient.unit / gradient.loss_scale
         for parameter, bare in gradient.bare:  # A mean over the same examples, so each term brings its share.
             _add_to_grad(parameter, bare * factor)
-        with self.backend.overlap(gradient.optimizers, unit) if is_last else nullcontext():
+        with self.backend.overlap(gradient.term(gradient.rescaling)) if is_last else nullcontext():
             loss = loss if factor == 1 else loss * factor
             gradient.is_in_backward = True
             if parameters is None:
@@ -131,9 +130,8 @@ class Executor:
             if not gradient.unit or not any(grad is not None and grad.any() for grad in grads):
                 return
             gradient.weight = NEGLIGIBLE
-        factor = gradient.unit / gradient.weight / gradient.loss_scale
-        if factor != 1:
-            self.replica.scale_gradients(factor)
+        if gradient.rescaling != 1:
+            self.replica.scale_gradients(gradient.rescaling)
 
     def _micro_batches_of(self, inputs: Any, targets: Any, size: int) -> list[tuple[Any, Any, int]]:
         parts = filled_parts(size, self.micro_batches)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from paceline.collective.early_sum import Term
 from paceline.protocol.ledger import Span
 from paceline.protocol.step import Assignment, Reason
 from paceline.tensors.buffers import BufferMean
+from paceline.tensors.readings import Reading, Readings
 
 
 @dataclass
@@ -48,6 +50,8 @@ class Gradient:
     """These four are as in Ready."""
     is_scripts: bool = False
     """It comes from `backward`, so the script steps on it."""
+    may_come_again: bool = False
+    """If it is lost, the loop yields its batch again."""
 
     def count(self, loss: Tensor, weight: float, terms: int = 1) -> float:
         """Takes note of one of this call's `terms`, a mean over `weight`. Gives the factor for its gradients."""
@@ -56,9 +60,22 @@ class Gradient:
         self.losses.append((loss, weight))
         return weight / self.unit * self.loss_scale
 
-    def mean_loss(self) -> float:
+    @property
+    def rescaling(self) -> float:
+        """What makes `grad` a mean over the weight so far."""
+        return self.unit / self.weight / self.loss_scale
+
+    def term(self, scale: float = 1.0) -> Term:
+        """For the backend."""
+        return Term(self.optimizers, self.weight, self.may_come_again, scale)
+
+    def ask_losses(self, readings: Readings) -> Reading:
+        """For `mean_loss`."""
+        return readings.add([loss.reshape(()) if loss.ndim else loss for loss, _ in self.losses])
+
+    def mean_loss(self, losses: Reading) -> float:
         """NaN without any weight."""
-        terms = (loss.item() * (part / self.weight) for loss, part in self.losses)
+        terms = (loss * (part / self.weight) for loss, (_, part) in zip(losses.get(), self.losses, strict=True))
         return sum(terms, 0.0 if self.weight else torch.nan)
 
 

@@ -135,6 +135,8 @@ class Loader:
             self._idleness.end_call()
             if is_empty and not self.ends_together:  # A framework's adapter says so in its own terms.
                 self.recognition.explain_nothing(known)
+        except GeneratorExit:  # At the interpreter's exit, the name below may be gone.
+            raise
         except MismatchError as error:
             if source.advice:
                 error.args = (f"{error} {source.advice}",)

@@ -6,8 +6,8 @@ from typing import Any
 
 from paceline.backends.local.stepping import LocalSteppingBackend
 from paceline.errors import DataError
-from paceline.protocol.coordinator.commits import MAX_SKIPPED_IN_A_ROW
 from paceline.protocol.journal import Progress, tallied
+from paceline.protocol.outcome import MAX_SKIPPED_IN_A_ROW
 from paceline.protocol.spec import START, ProgramPoint
 from paceline.protocol.step import Assignment, Reason
 from paceline.step.gradient import Gradient
@@ -104,7 +104,7 @@ class LocalTransaction(Transaction):
 
     def begin_batch(self, assignment: Assignment) -> None:
         super().begin_batch(assignment)
-        self._is_watched = False
+        self._effects.watch(None, 0)
         self._assignment = assignment.number
         self._on_a_batch, self._on_this_batch = self._on_this_batch or self._on_a_batch, 0
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from paceline.errors import UsageError
-from paceline.protocol.coordinator.commits import clipping_scale
 from paceline.protocol.journal import tallied
+from paceline.protocol.outcome import clipping_scale
 from paceline.protocol.worker.membership import Membership
 from paceline.step.step_driver import StepDriver
 from paceline.step.transaction import Transaction

@@ -66,8 +66,10 @@ class ShardedExecutor(Executor):
         """Scales nothing."""
 
     def _call(self, gradient: Gradient, batches: int) -> CallSpec:
-        is_first = gradient.calls == 1
-        return CallSpec(batches, self._gathers, gradient.examples, is_first, gradient.loss_scale, gradient.begins_slice)
+        return CallSpec(
+            batches, self._gathers, gradient.examples, gradient.calls == 1, gradient.loss_scale, gradient.begins_slice,
+            gradient.is_last_call,
+        )  # fmt: skip
 
 
 def _count(gradient: Gradient, loss: float, weight: float) -> None:

@@ -14,6 +14,7 @@ from paceline.step.executor import Executor
 from paceline.step.gradient import BatchPart, Gradient, Meeting
 from paceline.step.joining import Joining
 from paceline.step.offers import SKIPPED, Offer, Unstepped
+from paceline.step.pass_effects import PassEffects
 from paceline.step.result import Step
 from paceline.step.seeding import Seeding
 from paceline.worker.driver import run
@@ -57,6 +58,7 @@ class Transaction:
         self.exchange = Exchange(protocol, executor)
         self.accumulate = accumulate
         self.seeding = seeding
+        self._effects = PassEffects(executor, self.exchange, seeding)
         self.joining = Joining(executor.model)
         self._fire = fire
         self._context = executor.backend.context
@@ -76,7 +78,7 @@ class Transaction:
         self.meeting = Meeting()
         self.last_step: Step | None = None
         self.is_in_passes = False
-        self._has_offered = self._is_watched = False
+        self._has_offered = False
 
     @property
     def is_open(self) -> bool:
@@ -123,8 +125,9 @@ class Transaction:
             self._fire("before_step")
             self.executor.clear()
             gradient = self.gradient = Gradient(optimizers or self._all_optimizers, self._loss_scale)
+            gradient.may_come_again = part is not None and part.batch.is_shared and not part.batch.updates
             if part is None and can_redo:
-                self._begin_passes()
+                self._effects.begin_step()
         else:
             self._go_on(gradient, optimizers or self._all_optimizers)
         gradient.bare = bare
@@ -254,24 +257,21 @@ class Transaction:
         self._has_offered = False
         run(self._protocol.loops.begin_batch())
         self._replica.follow()
-        self._begin_passes()
+        self._effects.begin_step()
         self._unstepped.lift()
         if self._bare.clear():
             self.exchange.warn_once(_GRADIENT_DROPPED)
         self._unstepped.put_back()
-        # Looking at the generators takes time, so on equal slices a sample of the steps must do.
-        step, has_peers = self._membership.step, self._context.cluster.coordinator is not None
-        self._is_watched = has_peers and (assignment.portion is not None or step < 16 or step % 15 == 0)
+        self._effects.watch(assignment, self._membership.step)
 
     def begin_slice(self, parts: int, *position: int) -> None:
         """Before each slice is loaded."""
-        self.seeding.begin_slice(parts, *position, watch=self._is_watched)
+        self._effects.begin_slice(parts, *position)
 
     def end_slice(self) -> None:
         """The next slice starts from the buffers that the step began with. It may be called twice."""
         if self.part and self.part.batch.slices > 1:
-            self._note_writes()
-            self.executor.end_slice(self.gradient)
+            self._effects.end_slice(self.gradient)
 
     def set_part(self, part: BatchPart | None) -> None:
         """The body of the loop has this now."""
@@ -321,17 +321,6 @@ class Transaction:
         batch.updates += 1
         return given.number if batch.updates == 1 else 0, batch.used_after, further
 
-    def _begin_passes(self) -> None:
-        self._replica.buffers.begin_step()
-        self._replica.writes.begin("step")
-
-    def _note_writes(self) -> None:
-        if self._replica.writes.is_on:
-            self._replica.follow()
-            self._replica.buffers.check()
-            gradient = self.gradient
-            self._replica.writes.end_slice(gradient.weight - gradient.weight_of_slices if gradient else 0)
-
     def _take_bare(self, optimizers: tuple[int, ...]) -> list[tuple[Tensor, Tensor]]:
         bare = self._bare.take(optimizers)
         if bare:
@@ -351,6 +340,7 @@ class Transaction:
         if self.gradient is not None:
             self.gradient = None
             self.executor.meter.reset()
+            self.executor.backend.abort()
         self.meeting = Meeting()
         self._replica.undo_passes()
         self._bare.note_left()
@@ -388,20 +378,10 @@ class Transaction:
         return may_step
 
     def _finish_gradient(self) -> tuple[Gradient, float]:
-        gradient = self.gradient
+        gradient, part = self.gradient, self.part
         assert gradient is not None
         self.executor.take_back(gradient)
-        if self._replica.writes.is_on:
-            self._note_writes()
-            self._replica.writes.finish()
-        self.end_slice()
-        self.gradient = None
-        self.executor.finish(gradient)
         gradient.gathered_from = -1 if self.meeting.is_incomplete else self.meeting.workers
-        if self.part:
-            gradient.is_joined = self.part.batch.is_joined
-            if self._is_watched:
-                drew, gradient.draws = self.seeding.end_slice()
-                has_written = bool(self._replica.writes.pending) or self._replica.buffers.were_written()
-                gradient.size_matters = drew or self.part.batch.is_random or has_written
-        return gradient, gradient.mean_loss()
+        gradient.is_joined = part is not None and part.batch.is_joined
+        self.gradient = None
+        return gradient, self._effects.finish(gradient, part)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from paceline.errors import PacelineWarning, UsageError
 from paceline.tensors import tree
 from paceline.tensors.inventory import Inventory, cannot_follow
+from paceline.tensors.readings import Reading, Readings
 from paceline.tensors.rules import BufferTerm
 
 
@@ -67,9 +68,19 @@ class Buffers:
         for index, value in self._views(values).items() if self.check() else ():
             self._inventory.tensor(index).data.copy_(value)
 
-    def were_written(self) -> bool:
-        """Whether any has changed since the step began."""
-        return not all(map(torch.equal, self.values(), self._start))
+    @property
+    def common(self) -> list[Tensor]:
+        """The values that all workers have in common, as `values` gave them."""
+        return self._before
+
+    def spans_of(self, indices: Iterable[int]) -> list[list[tuple[int, int, int]]]:
+        """For each tensor of `values`: those of these buffers that it has, each with the range of its elements."""
+        chosen = set(indices)
+        return [[span for span in self._spans(group) if span[0] in chosen] for group in self._groups.values()]
+
+    def ask_were_written(self, readings: Readings) -> Reading:
+        """For each dtype, whether any has changed since the step began."""
+        return readings.add([(now != start).any() for now, start in zip(self.values(), self._start, strict=False)])
 
     def changed(self) -> dict[int, Tensor]:
         """The buffers that have changed, by index and on the CPU: their new values, or a counter's increment."""
@@ -96,18 +107,23 @@ class Buffers:
 
     def compare_terms(self, index: int, terms: list[BufferTerm]) -> None:
         """As `compare_slices`, for the workers' values of one buffer."""
-        if index - self._first not in self.integers or len(terms) < 2:
-            return
-        first, *rest = (value for value, _ in terms)
-        if not all(tree.same(first, value) for value in rest):
-            self.integers.remove(index - self._first)
-            warnings.warn(
-                f"The slices of a batch have left different values in the buffer {self._inventory.entries[index].name}"
-                ". It holds no floats, so it takes the first slice's value, and what the others did is lost. "
-                "Keep it in floats, which are averaged over the slices, or use a metric to count over the batch.",
-                PacelineWarning,
-                stacklevel=2,
-            )
+        if self.is_compared(index) and not all(tree.same(terms[0][0], value) for value, _ in terms[1:]):
+            self.warn_of_unequal_slices(index)
+
+    def is_compared(self, index: int) -> bool:
+        """Whether it takes the first slice's value, and no warning has said so yet."""
+        return index - self._first in self.integers
+
+    def warn_of_unequal_slices(self, index: int) -> None:
+        """Once for each buffer."""
+        self.integers.discard(index - self._first)
+        warnings.warn(
+            f"The slices of a batch have left different values in the buffer {self._inventory.entries[index].name}. "
+            "It holds no floats, so it takes the first slice's value, and what the others did is lost. "
+            "Keep it in floats, which are averaged over the slices, or use a metric to count over the batch.",
+            PacelineWarning,
+            stacklevel=2,
+        )
 
     def remembered(self) -> dict[int, Tensor]:
         """Views of the values that `remember` copied, by index."""

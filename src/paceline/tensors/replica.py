@@ -16,6 +16,7 @@ from paceline.tensors.inventory import Inventory
 from paceline.tensors.optimizer_states import load_by_name, state_by_name
 from paceline.tensors.optimizers import check_needs_no_closure
 from paceline.tensors.own_state import OwnState, inner_optimizers
+from paceline.tensors.readings import Readings
 from paceline.tensors.registrations import Registrations
 from paceline.tensors.residuals import Residuals
 from paceline.tensors.spare import Spare
@@ -52,6 +53,7 @@ class Replica:
         self.inventory = model if isinstance(model, Inventory) else Inventory(model)
         self.buffers = Buffers(self.inventory, lambda: self.follow(force=True))
         self.writes = WriteTracker(self.inventory)
+        self.readings = Readings()
         self.residuals = Residuals()
         self.optimizers = list(optimizers)
         self._own_states = [OwnState(optimizer) for optimizer in optimizers]

@@ -5,11 +5,12 @@ as adding sums and dividing once, and cannot overflow in half precision.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from paceline.tensors.readings import Readings
 from paceline.tensors.row_sums import sum_sparse
 
 Term = tuple[Tensor, float]
@@ -61,20 +62,44 @@ def merge_buffer(value: Tensor, terms: Sequence[BufferTerm], is_counter: bool) -
 
 def squared_norm(tensors: Iterable[Tensor]) -> float:
     """The sum of all squares, which is finite exactly when every element is. Sparse tensors must be coalesced."""
+    return ask_squared_norm(list(tensors), Readings())()
+
+
+def ask_squared_norm(tensors: list[Tensor], readings: Readings) -> Callable[[], float]:
+    """As `squared_norm`, but it only starts the work. Call the result before the tensors change."""
     values = [tensor.values() if tensor.is_sparse else tensor for tensor in tensors]
-    squares, elsewhere = 0.0, []
+    parts, elsewhere = [], []
     for tensor in values:
         if tensor.is_cpu and tensor.dtype in _FULL and tensor.is_contiguous():
             flat = tensor if tensor.ndim == 1 else tensor.ravel()
             for part in flat.split(_LONGEST_DOT) if flat.numel() > _LONGEST_DOT else [flat]:
-                squares += part.dot(part).item()  # On a CPU this is quicker than any norm.
+                parts.append(part.dot(part))  # On a CPU this is quicker than any norm.
         else:
-            elsewhere.append(tensor.float() if tensor.dtype in _HALF else tensor)
-    if elsewhere:
-        squares += float(torch.nn.utils.get_total_norm(elsewhere)) ** 2
-    if math.isinf(squares):  # The squares may have overflowed where the elements did not.
-        squares = sum(float(tensor.abs().double().square().sum()) for tensor in values)
+            elsewhere.append(tensor)
+    reading, norms = readings.add(parts), readings.add(_norms(elsewhere) if elsewhere else ())
+
+    def squares() -> float:
+        total = sum(reading.get(), 0.0) + sum(norm * norm for norm in norms.get())
+        if math.isinf(total):  # The squares may have overflowed where the elements did not.
+            total = sum(float(tensor.abs().double().square().sum()) for tensor in values)
+        return total
+
     return squares
+
+
+def _norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Those in half precision are added up in float32, without a copy."""
+    halves = [tensor for tensor in tensors if tensor.dtype in _HALF]
+    others = [tensor for tensor in tensors if tensor.dtype not in _HALF]
+    norms = list(torch._foreach_norm(halves, 2, dtype=torch.float32)) if halves else []  # noqa: SLF001
+    return [*norms, torch.nn.utils.get_total_norm(others)] if others else norms
+
+
+def scaled(gradients: dict[int, Tensor], scale: float) -> dict[int, Tensor]:
+    """Multiplies them in place, on a GPU with few kernels."""
+    if scale != 1 and gradients:
+        torch._foreach_mul_(list(gradients.values()), scale)
+    return gradients
 
 
 def sparse(indices: Tensor, values: Tensor, shape: Sequence[int], checked: bool = False) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from paceline.tensors import tree
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.merging import FIRST, OVERRULED, Write, Writes, difference, on_host, warn_unless_exact
+from paceline.tensors.readings import Reading, Readings
 
 _SMALL_BYTES, _SMALL_COUNT = 1 << 16, 64
 """So many of the smallest parameters are always copied, up to this size in all."""
@@ -46,6 +47,7 @@ class WriteTracker:
         self._versions: list[int] = []
         self._small: list[list[int]] = []
         self._small_copies: list[Tensor] = []
+        self._has_changed: Reading | None = None
         self._copies: dict[int, Tensor] = {}
         self._copied_bytes = 0
         self._late_copies: dict[str, Tensor] = {}
@@ -74,12 +76,13 @@ class WriteTracker:
             return
         self._keep_passes()
         parameters, self._span = self._inventory.parameters, span
-        self._versions = _versions(parameters)
+        self._versions, self._has_changed = _versions(parameters), None
         self._small_copies = [self._joined(indices) for indices in self._small]
         self._copies, self._copied_bytes = {}, 0
         for index in self.written if self._updates else [*self.written, *self._smallest(_FIRST_BYTES)]:
             self._copy(index)
-        self._late_copies = {name: t.detach().clone() for name, t in self._inventory.late_tensors().items()}
+        late = self._inventory.late_tensors() if self._inventory.late else {}
+        self._late_copies = {name: tensor.detach().clone() for name, tensor in late.items()}
 
     def begin_pass(self) -> None:
         """The model is being called."""
@@ -99,6 +102,12 @@ class WriteTracker:
         index = self._inventory.index_of.get(id(parameter)) if self._span in ("pass", "step") else None
         if index is not None and _versions([parameter]) == [self._versions[index]]:
             self._copy(index)
+
+    def ask_for_changes(self, readings: Readings) -> None:
+        """So that the next `end_slice` needs no wait of its own for the device, unless something has been written."""
+        if self.is_on and self._span != "closed":
+            pairs = zip(self._small, self._small_copies, strict=True)
+            self._has_changed = readings.add([(self._joined(indices) != before).any() for indices, before in pairs])
 
     def end_slice(self, weight: float) -> None:
         """Adds the slice's writes to `pending`, and undoes them."""
@@ -139,7 +148,7 @@ class WriteTracker:
 
     def note_common(self, names: Iterable[str]) -> None:
         """All workers have these late buffers as they are now."""
-        late = self._inventory.late_tensors()
+        late = self._inventory.late_tensors() if self._inventory.late else {}
         self._late_in_common |= {name: late[name].detach().clone() for name in names if name in late}
 
     def forget_common(self, names: Iterable[str]) -> None:
@@ -205,6 +214,9 @@ class WriteTracker:
     def _changed_small(self) -> dict[int, Tensor]:
         parameters = self._inventory.parameters
         copies: dict[int, Tensor] = {}
+        has_changed, self._has_changed = self._has_changed, None
+        if has_changed and not any(has_changed.get()):
+            return copies
         for indices, before in zip(self._small, self._small_copies, strict=True):
             if not torch.equal(self._joined(indices), before):
                 pieces = before.split([parameters[index].numel() for index in indices])
@@ -219,7 +231,8 @@ class WriteTracker:
 
     def _joined(self, indices: list[int]) -> Tensor:
         parameters = self._inventory.parameters
-        return torch.cat([parameters[index].detach().reshape(-1) for index in indices])
+        with torch.no_grad():
+            return torch.cat([each if (each := parameters[index]).ndim == 1 else each.reshape(-1) for index in indices])
 
     def _smallest(self, budget: int) -> list[int]:
         entries, chosen = self._inventory.entries, []

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import psutil
 
+_PROBES_A_SECOND = 500
+"""In a large job, as far as the lease allows."""
+
 
 def boot_id() -> str:
     """Changes when the host restarts."""
@@ -60,7 +63,7 @@ class Liveness:
             known = self._peers
             self._peers = {name: known.get(name) or _Peer(self._pid_of(name), self.now, self.now) for name in tasks}
         lost = []
-        long_ago = self.now - self._lease / 20
+        long_ago = self.now - min(max(self._lease / 20, len(tasks) / _PROBES_A_SECOND), self._lease * 0.15)
         for name, peer in self._peers.items():
             if peer.heard >= before:
                 continue

@@ -11,6 +11,7 @@ from paceline.errors import PacelineWarning
 from paceline.protocol import messages as m
 from paceline.protocol.worker.ports import Operation
 from paceline.tracing import phases
+from paceline.worker.heartbeats import Heartbeats
 from paceline.worker.shutdown import Shutdown
 
 _log = logging.getLogger("paceline")
@@ -36,8 +37,11 @@ def run(operation: Operation[_T]) -> _T:
 class Host:
     """The protocol's `HostPort`: the one way from a session to the coordinator's socket."""
 
-    def __init__(self, client: CoordinatorClient, shutdown: Shutdown, on_exit: Callable[[str], None]) -> None:
+    def __init__(
+        self, client: CoordinatorClient, heartbeats: Heartbeats, shutdown: Shutdown, on_exit: Callable[[str], None]
+    ) -> None:
         self._client = client
+        self._heartbeats = heartbeats
         self._shutdown = shutdown
         self._on_exit = on_exit
 
@@ -45,17 +49,26 @@ class Host:
     def name(self) -> str:
         return self._client.name
 
-    def exchange(self, body: m.RequestBody, interruptible: bool) -> m.Reply:
-        if fault_points.listeners:
-            fault_points.reach(f"before {type(body).__name__}")
-        if is_between_steps := isinstance(body, m.Next):
-            phases.enter("wait")
-        reply = self._client.exchange(body, self._shutdown.raise_if_overdue if interruptible else None)
-        if is_between_steps and not isinstance(reply.body, m.RunCollective):
-            phases.enter("exchange")
-        if fault_points.listeners:
-            fault_points.reach(f"after {type(body).__name__}")
+    def exchange(self, body: m.RequestBody, interruptible: bool, report: m.Report | None) -> m.Reply:
+        with fault_points.around(body):
+            if is_between_steps := isinstance(body, m.Next):
+                phases.enter("wait")
+            reply = self._client.exchange(body, self._shutdown.raise_if_overdue if interruptible else None, report)
+            if is_between_steps and not isinstance(reply.body, m.RunCollective):
+                phases.enter("exchange")
         return reply
+
+    def raise_if_overdue(self) -> None:
+        self._shutdown.raise_if_overdue()
+
+    def leave_report(self, plan: m.Plan, report: m.Report) -> None:
+        self._heartbeats.leave_report(plan, report)
+
+    def receipt(self) -> m.Receipt | None:
+        return self._heartbeats.receipt
+
+    def show(self, view: m.View) -> None:
+        self._client.show(view)
 
     def enter(self) -> None:
         _log.warning("The job went on without this worker, which was out of reach. It joins again.")

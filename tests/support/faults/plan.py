@@ -13,10 +13,18 @@ from functools import cached_property
 import psutil
 
 import paceline
+from paceline import fault_points
+from paceline.collective.links import Link
 from paceline.worker.process import WorkerProcess
 
 CUT_GROUP = 4242
 """A worker that may be cut off takes this group id, by which nftables knows its packets."""
+_UNDER_A_PLAN = {
+    f"{side} {in_group}": f"{side} {request}"
+    for side in ("before", "after")
+    for in_group, request in {"Ballot": "Ready", "Choice": "StepChoice", "Numbers": "AllReduceStats"}.items()
+}
+"""A message in the group is also the point of the request that it replaces."""
 
 
 @dataclass
@@ -43,11 +51,12 @@ class Injector:
 
     def reach(self, point):
         """Does this worker's faults in their order."""
+        points = (point, _UNDER_A_PLAN.get(point))
         for number, fault in enumerate(self.plan):
             mark = self.folder / f"fault-{number}"
             if fault.worker not in (None, self.index) or mark.exists():
                 continue
-            if fault.point != point or self.link.view.step < fault.step:
+            if fault.point not in points or self.link.view.step < fault.step:
                 return
             if fault.action == "await":  # Every worker waits, or under Async the others would finish.
                 while not (mark.exists() or self.holds(fault.target)):
@@ -57,6 +66,19 @@ class Injector:
             with suppress(FileExistsError):
                 mark.touch(exist_ok=False)
                 self.act(fault)
+
+    def count_hops(self):
+        """Adds the points "hop 1" and so on, before each message of a vote over the network."""
+        send, hops = Link.send, []
+
+        def counted(link, data):
+            if b"Ballot" in data:
+                hops.append(data)
+                self.reach(f"hop {len(hops)}")
+            send(link, data)
+
+        Link.send = counted
+        fault_points.listeners.append(lambda point: hops.clear())
 
     def tasks(self):
         return {f"{task.role} {task.index}": task for task in self.link.status().tasks}

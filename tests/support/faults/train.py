@@ -27,6 +27,8 @@ if cluster.index == job.get("cuttable"):
 if job.get("nccl"):
     nccl.prepare(cluster.index, before_building=lambda: injector.reach("connect"))
 fault_points.listeners.append(injector.reach)
+if job.get("hops"):
+    injector.count_hops()
 
 
 def forward(model, x):

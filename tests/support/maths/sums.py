@@ -1,4 +1,4 @@
-"""Runs in which the workers all-reduce speculatively, assume a wrong weight, or differ in speed."""
+"""Runs in which the workers all-reduce early, go different ways, or differ in speed."""
 
 import time
 from pathlib import Path
@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import paceline
+from paceline.collective.combining import NetworkCombiner
 from paceline.collective.group import Collective
 
 BATCH, STEPS = 8, 12
@@ -69,8 +70,15 @@ def steady(worker, skipped=(), fails_at=None, **options):
             failures.clear()
             raise MemoryError
 
+    def at_the_start_of_backward(_):
+        """Nothing is sent until the other worker has come, which it always does unless it skips or fails."""
+        while post.called and not (skipped or fails_at or post.call_args.args[0].is_done):
+            time.sleep(0.001)
+
+    model.last.bias.register_hook(at_the_start_of_backward)
     model.first.weight.register_hook(at_the_end_of_backward)
-    with spy as start_sum, paceline.Session(model, optimizer, loss, clip_norm=1.0) as session:
+    posts = mock.patch.object(NetworkCombiner, "post", autospec=True, side_effect=NetworkCombiner.post)
+    with spy as start_sum, posts as post, paceline.Session(model, optimizer, loss, clip_norm=1.0) as session:
         for inputs, labels in session.batches(data, BATCH, shuffle=False):
             if worker.index and session.global_step in skipped:
                 continue

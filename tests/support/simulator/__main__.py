@@ -28,6 +28,7 @@ def main():
         print(f"seed {seed}: {type(error).__name__}: {error}")
     print(
         f"{options.schedules} schedules, {len(outcome.failures)} failed; "
+        f"workers decided {outcome.planned_steps} times under a plan; "
         f"{outcome.lost_models} ended in the error for a model that has no copy or checkpoint"
     )
     return int(bool(outcome.failures))

@@ -4,6 +4,8 @@ A method that takes time is a generator, which the simulator's driver runs.
 """
 
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import cycle
 
 from msgspec import structs
 
@@ -23,16 +25,32 @@ class Gradient:
     """The weights that it was computed on."""
     again: tuple = ()
     """In place of `examples`, for a second update on them."""
+    may_be_replaced: bool = False
+    met: list = field(default_factory=list)
+
+
+def _unmixed(offers):
+    """If workers have offered an early sum in place of their own gradients, the result is that sum, or nonsense."""
+    sums = {terms for terms, _ in offers.values() if isinstance(terms, tuple)}
+    if not sums:
+        return offers
+    require(all(terms in sums for terms, _ in offers.values()) and len(sums) == 1, "a sum is mixed with a gradient")
+    weights = [weights for _, weights in offers.values()]
+    return dict(enumerate(zip(sums.pop(), cycle(weights))))
 
 
 class Replicated:
-    """Is both the backend and the model state."""
+    """Is both the backend and the model state. As in a real group, a rank's operations meet the others' by order."""
 
     def __init__(self, worker, session):
         self.worker, self.world, self.session = worker, worker.world, session
         self.weights, self.gradient = (), None
-        self._last, self._sums = None, 0
-        self._offers = self._staged = None
+        self._last = self._broken = self._offers = self._staged = None
+        self._operations = 0
+        self._is_off = False
+        """The group's messages have not matched in this step."""
+        self._holds_sum = self._is_used_up = False
+        """A sum has replaced the worker's own gradient; and nothing can be made of what is left."""
         self.must_edit = self.is_edited = False
         """The script changes each sum before the step; and it has changed this one."""
 
@@ -41,37 +59,69 @@ class Replicated:
         yield
 
     def stage(self, ready):
-        """As in a real group, a rank's operations meet the others' by their order alone."""
-        worker, last, weight = self.worker, self._last, self.worker.view.assumed_weight
         is_new, self._staged = self._staged != ready.gradient, ready.gradient
-        if not (is_new and weight and last and last.optimizers == ready.optimizers):
+        if is_new:
+            self._offers, self._holds_sum, self._is_used_up = None, False, False
+            if self.worker.view.sums_early and self._last and self._last.optimizers == ready.optimizers:
+                ready = yield from self._sum_early(ready)
+        if self._is_used_up or (self._holds_sum and not is_new):
+            raise Unavailable
+        return structs.replace(
+            ready, holds_sum=self._holds_sum, broken_group=self._broken.number if self._broken else 0
+        )
+
+    def combine(self, own):
+        if self._last is None or self._is_off:
+            return m.Mismatch()
+        if (messages := (yield from self._meet(type(own).__name__, own))) is None:
+            return None
+        total = reduce(m.merged, messages)
+        self._is_off = isinstance(total, m.Mismatch)
+        return total
+
+    def _sum_early(self, ready):
+        group = self._last.group
+        if not isinstance((yield from self.combine(m.Arrival(ready.optimizers, ready.weight, 0))), m.Arrival):
             return ready
-        group, self._sums = last.group, self._sums + 1
-        offers = self.world.collectives.setdefault((self.session, group.first, group.number, "early", self._sums), {})
-        yield from worker.pause("Reduce")
-        offers[group.rank] = (self.gradient, self.weights)
+        offers = yield from self._meet("Reduce", (self.gradient, self.weights))
+        if offers is None:
+            self._is_used_up = self.gradient.may_be_replaced
+            return ready
+        self._offers, self._holds_sum = dict(enumerate(offers)), self.gradient.may_be_replaced and group.size > 1
+        return structs.replace(ready, summed_in=group.number, squares=1.0)
 
-        def is_over():
-            run = self.world.live_run(worker.name)
-            is_held_up = run and (run.work.working or run.workers.reducing_stats)  # A real one waits out its lease.
-            return len(offers) == group.size or not run or is_held_up or speculation.wanted_group(run) != group.number
+    def _meet(self, at, own):
+        """All ranks' contributions, or None. It may fail on one rank, or be given up there, and end well on others."""
+        worker, world, group = self.worker, self.world, self._last.group
+        self._operations += 1
+        met = world.collectives.setdefault((self.session, group.first, group.number, "early", self._operations), {})
+        yield from worker.pause(at)
+        met[group.rank] = own
 
-        yield is_over
-        if len(offers) < group.size or self.world.faults.breaks_collective(worker):
-            self._last = None
-            return structs.replace(ready, assumed_weight=m.FAILED)
-        self._offers = offers
-        return structs.replace(ready, assumed_weight=weight, group=group.number, squares=1.0)
+        def is_wanted():
+            run = world.live_run(worker.name)
+            return run and speculation.wanted_group(run) == group.number
+
+        yield from worker.pause(f"in {at}", lambda: len(met) == group.size or not is_wanted())
+        worker.at = f"after {at}"
+        is_late = not is_wanted() and world.rng.random() < 0.3
+        if group.size > 1 and (len(met) < group.size or is_late or world.faults.breaks_collective(worker)):
+            self.close()
+            return None
+        return [met[rank] for rank in sorted(met)]
 
     def sit_out(self):
-        self.gradient = None
+        self.gradient, self._holds_sum = None, False
 
     def reduce(self, order):
         worker, world, group = self.worker, self.world, order.group
         offers = world.collectives.setdefault((self.session, order.round, group.first, group.number), {})
         yield from worker.pause("Reduce")
         require(group.rank not in offers and group.rank < group.size, "two workers have one rank")
-        offers[group.rank] = (self.gradient if order.share else None, self.weights)
+        if group == self._broken:
+            return m.Vote(order.round, None)
+        terms = tuple(gradient for gradient, _ in self._offers.values()) if self._holds_sum else self.gradient
+        offers[group.rank] = (terms if order.share else None, self.weights)
 
         def is_over():
             run = world.live_run(worker.name)
@@ -81,8 +131,11 @@ class Replicated:
 
         yield is_over
         summed = len(offers) == group.size and not world.faults.breaks_collective(worker)
-        self._sums *= self._last is not None and self._last.group == group
-        self._last, self._offers = (order, offers) if summed else (None, None)
+        self._operations *= self._last is not None and self._last.group == group
+        self._is_used_up = bool(self.gradient and self.gradient.may_be_replaced and group.size > 1)
+        self._last, self._offers, self._broken, self._is_off = order, _unmixed(offers) if summed else None, None, False
+        if not summed:
+            self.close()
         return m.Vote(order.round, 1.0 if summed else None)
 
     def pass_on(self, round_):
@@ -101,10 +154,10 @@ class Replicated:
         return decision
 
     def abort(self):
-        self._offers, self.is_edited = None, False
+        self._offers, self.is_edited, self._is_off = None, False, False
 
     def close(self):
-        self._last = None
+        self._last, self._broken = None, self._last.group if self._last else self._broken
 
     def initialize(self, weights):
         self.weights = self.weights if weights is None else weights
@@ -131,7 +184,27 @@ class Sharded(Replicated):
 
     def __init__(self, worker, session, request_collective):
         super().__init__(worker, session)
-        self._request, self._operations, self.is_final = request_collective, 0, False
+        self._request, self._passes, self.is_final = request_collective, 0, False
+        self._have_all_finished = False
+
+    def stage(self, ready):
+        finished, self._have_all_finished = self._have_all_finished, False
+        if finished and self.worker.view.sums_early and self._last:
+            ready = yield from self._sum_early(ready)
+        return ready
+
+    def _meet(self, at, own):
+        """Its waits cannot be cancelled."""
+        worker, group, self._operations = self.worker, self._last.group, self._operations + 1
+        met = self.world.collectives.setdefault(
+            (self.session, group.first, group.number, "early", self._operations), {}
+        )
+        yield from worker.pause(at)
+        met[group.rank] = own
+        yield lambda: len(met) == group.size or not self.world.live_run(worker.name)
+        if len(met) < group.size:
+            raise RestartRequired("Another worker was lost.")
+        return [met[rank] for rank in sorted(met)]
 
     def forward(self, job="train"):
         if not self.is_final:
@@ -149,8 +222,8 @@ class Sharded(Replicated):
         yield from self._together("reassemble", alone=True)
 
     def run_collective(self, order):
-        worker, self._operations = self.worker, self._operations + 1
-        parts = self.world.collectives.setdefault((self.session, order.group, self._operations), {})
+        worker, self._passes = self.worker, self._passes + 1
+        parts = self.world.collectives.setdefault((self.session, order.group, self._passes), {})
         yield from worker.pause("RunCollective")
         parts[worker.index] = (order.job, self.weights)
         size = self.world.scenario.workers
@@ -164,6 +237,7 @@ class Sharded(Replicated):
             order.job == "distribute" or all(w == self.weights for _, w in parts.values()), "pieces are of other steps"
         )
         self.is_final = order.job == "reassemble"
+        self._have_all_finished = order.job == "train" and len(order.callers) == size
 
     def _together(self, job, trains=False, alone=False):
         yield from self.run_collective((yield from self._request(job, b"", trains, alone)))

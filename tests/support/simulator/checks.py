@@ -24,6 +24,8 @@ class Record:
     went_back: bool = False
     lost_model: bool = False
     """A worker failed for want of a checkpoint."""
+    planned_steps: int = 0
+    """Those that some worker has decided by itself, counted for each."""
 
 
 def check_tables(machine):
@@ -95,6 +97,8 @@ def _check_updates(program, weights):
         for gradient in update:
             since = weights[len(gradient.base) : step]
             require(gradient.base == weights[: len(gradient.base)], "a gradient is of a lost history")
+            is_whole = all(count >= len(update) for count in gradient.met)
+            require(is_whole or mode.servers or mode.period, "a small sum lacks a worker whose gradient counts")
             require(mode.quorum or not since, f"step {step + 1} has a gradient of older weights")
             stale = sum(bool(set(other[0].optimizers) & set(gradient.optimizers)) for other in since)
             require(mode.max_staleness is None or stale <= mode.max_staleness, f"a gradient is {stale} old")

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from paceline.protocol import messages as m
-from simulator.process import Interrupted
+from simulator.process import Caught, Interrupted
 from simulator.worker import Worker
 
 _AMBUSH = 400
@@ -90,8 +90,9 @@ class Faults:
             world.after(self._delay(), lambda: setattr(task, "frozen", False))
         elif kind == "interrupt":
             if task.session:
+                is_caught = task.at in ("in Ballot", "in Choice") and not task.session.spec.mode.is_sharded
                 self._count(kind, task)
-                world.resume(task, Interrupted())
+                world.resume(task, Caught() if is_caught else Interrupted())
         elif kind == "terminate":
             if task.session and task.session.spec.directory and not task.has_sigterm:
                 self._count(kind, task)

@@ -8,6 +8,10 @@ class Interrupted(Exception):
     """A signal, or an error in the script."""
 
 
+class Caught(Exception):
+    """A signal in the middle of a vote, after which the script goes on."""
+
+
 class Violation(AssertionError):
     """A promise is broken."""
 
@@ -39,9 +43,9 @@ class Process:
         self.world.faults.notice(self)
         yield until
 
-    def send(self, body):
+    def send(self, body, report=None):
         self.number += 1
-        self.request, self.reply = m.Request(self.name, self.number, body), None
+        self.request, self.reply = m.Request(self.name, self.number, body, report), None
         self.world.network.send(self.request)
 
     def take(self):

@@ -12,6 +12,17 @@ RARE_POINTS = (
     "Reduce", "Vote", "AllReduceStats", "CollectiveRequest", "RunCollective", "Work", "Predict", "Merge", "Open",
     "Install", "Read", "Publish", "CopyShard", "MeasureNorm", "Next close", "Next step",
 )  # fmt: skip
+PLAN_POINTS = (
+    "Arrival",
+    "in Reduce",
+    "Ballot",
+    "in Ballot",
+    "in Ballot",
+    "Summed",
+    "Choice",
+    "in Choice",
+    "in Numbers",
+)
 
 
 @dataclass(frozen=True)
@@ -106,6 +117,8 @@ class Scenario:
     faults: tuple[Fault, ...]
     loss: float
     """The chance that a message is dropped, and that it is repeated."""
+    heartbeats: float = 1.0
+    """The chance that a report is sent before the next replaces it."""
 
 
 def draw(rng: Random) -> Scenario:
@@ -126,7 +139,35 @@ def draw(rng: Random) -> Scenario:
     loss = rng.choice([0, 0.02, 0.1])
     # Drawn apart, so that a seed gives the same clusters and faults whatever is added here.
     extras = Random(repr(faults) + repr(sessions[0].statements))
-    return Scenario(workers, servers, copies, tuple(_varied(extras, program) for program in sessions), faults, loss)
+    scenario = Scenario(workers, servers, copies, tuple(_varied(extras, program) for program in sessions), faults, loss)
+    return scenario if servers else _steadier(extras, scenario)
+
+
+def _steadier(rng: Random, scenario: Scenario) -> Scenario:
+    """Most jobs without servers get calls that are long enough for a plan, and faults that aim at its votes."""
+    if rng.random() < 0.25:
+        return scenario
+
+    def longer(statement):
+        match statement:
+            case Batches(ready=True):
+                return replace(statement, length=statement.length + 6)
+            case Batches():
+                size = rng.choice([4, 10, 11])
+                spots = ("skip_batch", "skip_slice", "nonfinite", "break_at", "stop_at")
+                moved = {name: (at + 3) * size for name in spots if (at := getattr(statement, name)) is not None}
+                return replace(statement, batch_size=size, length=(statement.length + 4) * size + size // 3, **moved)
+            case Files():
+                return replace(statement, sizes=(*(3 * size for size in statement.sizes), 23, 24))
+            case HandFed():
+                return replace(statement, counts=tuple(count + 5 for count in statement.counts))
+            case Epochs():
+                return replace(statement, body=tuple(map(longer, statement.body)))
+        return statement
+
+    sessions = tuple(replace(each, statements=tuple(map(longer, each.statements))) for each in scenario.sessions)
+    faults = tuple(replace(f, point=rng.choice(PLAN_POINTS)) if rng.random() < 0.6 else f for f in scenario.faults)
+    return replace(scenario, sessions=sessions, faults=faults, heartbeats=rng.choice([0, 0.2, 1]))
 
 
 def _varied(rng: Random, program: Program) -> Program:

@@ -9,7 +9,7 @@ from paceline.protocol.worker.work import SharedTask
 from simulator import scenario as s
 from simulator.backends import Gradient, OnServers, Replicated, Sharded
 from simulator.ports import Predictor, Script, Storage, drive
-from simulator.process import require
+from simulator.process import Caught, require
 
 ROWS = 3
 """In a ready batch."""
@@ -29,6 +29,8 @@ class Session:
         self.protocol = WorkerProtocol(m.Open(number, self.spec, keeps_journal=True), ports)
         self.loops, self.membership = self.protocol.loops, self.protocol.membership
         self._gradients = 0
+        self._met = []
+        """For each small sum of this step, how many workers' numbers were in it."""
 
     def run(self):
         worker = self.worker
@@ -122,11 +124,13 @@ class Session:
             is_first = optimizer == assignment.done
             if reason not in ("retry", "stale"):
                 if call.reduces_stats:
-                    yield from drive(self.protocol.commits.share_numbers("norm", [1.0]))
+                    for layer in ("first", "second"):
+                        met = yield from drive(self.protocol.commits.share_numbers(layer, [1.0]))
+                        self._met.append(met.values[0])
                 further = m.FurtherUpdate(assignment.number, span, optimizer) if is_shared and not is_first else None
                 finite = call.nonfinite not in batch
                 reason = yield from self._update(
-                    assignment.number * is_first, examples, (optimizer,), finite, None, further
+                    assignment.number * is_first, examples, (optimizer,), finite, None, further, is_shared
                 )
             if is_shared and not is_first and reason in ("retry", "stale"):
                 report = {"unfinished": assignment.number}
@@ -173,23 +177,33 @@ class Session:
             if (yield from self._update(0, (), tuple(range(self.spec.optimizers)))) != "retry" or not can_redo:
                 return
 
-    def _update(self, assignment, examples, optimizers, finite=True, used=None, further=None):
+    def _update(self, assignment, examples, optimizers, finite=True, used=None, further=None, is_shared=False):
         protocol, worker = self.protocol, self.worker
         yield from self.model.forward()
         self._gradients += 1
         examples, again = ((), examples) if optimizers == (1,) else (examples, ())
-        self.model.gradient = Gradient(examples, optimizers, self.model.weights, again)
+        may_be_replaced = bool(assignment) and is_shared and not self.spec.mode.is_sharded
+        self.model.gradient = Gradient(examples, optimizers, self.model.weights, again, may_be_replaced, self._met)
+        self._met = []
         worker.offer, was_active = (self.record.skipped, examples), protocol.is_active
         loss = 1.0 if finite else float("nan")
         ready = m.Ready(
-            self._gradients, self.membership.point, assignment, optimizers, 0, len(examples) or 1, loss, len(examples)
+            self._gradients, self.membership.point, assignment, optimizers, 0, len(examples) or 1.0, loss, len(examples)
         )
+        ready.weight = float(ready.weight)
         ready.used, ready.further, ready.awaits_script = used, further, self.program.steps_itself
-        decision = yield from drive(protocol.commits.reduce(ready))
-        if isinstance(decision, m.Summed):
-            self.model.is_edited = True
-            yield from worker.pause("Summed")
-            decision = yield from drive(protocol.commits.confirm(decision, m.StepChoice(decision.round, steps=True)))
+        try:
+            decision = yield from drive(protocol.commits.reduce(ready))
+            if isinstance(decision, m.Summed):
+                self.model.is_edited = True
+                yield from worker.pause("Summed")
+                choice = m.StepChoice(decision.round, steps=True)
+                decision = yield from drive(protocol.commits.confirm(decision, choice))
+        except Caught:
+            self.model.close()
+            decision = m.Decision("retry")
+        if decision.reason == "nonfinite":
+            self.record.skipped.update(examples)
         worker.offer = None
         decision = yield from drive(protocol.commits.commit(decision))
         require(decision.reason or was_active, f"a gradient counted from a worker that was {self.membership.state}")

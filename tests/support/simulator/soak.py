@@ -12,6 +12,7 @@ class Outcome:
     faults: Counter = field(default_factory=Counter)
     lost_models: int = 0
     """Schedules that ended in the named error for a model without a copy or a checkpoint."""
+    planned_steps: int = 0
 
 
 def soak(seeds, until_failure=False):
@@ -26,4 +27,5 @@ def soak(seeds, until_failure=False):
                 break
         outcome.faults += world.faults.struck
         outcome.lost_models += world.record.lost_model
+        outcome.planned_steps += world.record.planned_steps
     return outcome

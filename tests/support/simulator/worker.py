@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from paceline.errors import PacelineError, RestartRequired
 from paceline.protocol import messages as m
+from paceline.protocol.coordinator import plans
 from paceline.protocol.exceptions import EvictedError, Terminating
 from simulator.ports import FINAL_LOST
 from simulator.process import Interrupted, Process, require
@@ -19,6 +20,7 @@ class Worker(Process):
     offer = None
     """The examples behind the gradient in flight, and the set that they go to if it is not finite."""
     has_sigterm = is_overdue = False
+    _receipt = None
 
     def run(self):
         yield from self.enter()
@@ -34,15 +36,38 @@ class Worker(Process):
         self.world.record.lost_model |= bool(error) and "cannot join" not in str(error)
         self.world.ended_for_good(self.index, within=20)
 
-    def exchange(self, body, interruptible=False):
+    def exchange(self, body, interruptible=False, report=None):
         if isinstance(body, m.Ready | m.Vote) and self.offer:  # Now, as the request may outlive this worker.
             self.world.offers[self.name, self.number + 1] = self.offer
         if not (interruptible and self.is_overdue):
-            self.send(body)
+            self.send(body, report)
             yield from self.pause(_point_of(body), lambda: self.reply or (interruptible and self.is_overdue))
             if self.reply:
                 return self.take()
         raise Terminating
+
+    def raise_if_overdue(self):
+        if self.is_overdue:
+            raise Terminating
+
+    def leave_report(self, plan, report):
+        """A heartbeat may be late, or never sent. It goes on while this worker's script waits."""
+        world, heartbeat = self.world, m.Heartbeat(self.name, report)
+
+        def beat():
+            if self.alive and not self.frozen:
+                world.handle(heartbeat)
+                self._receipt = plans.receipt_for(world.machine.run_of(heartbeat.task), report)
+
+        world.record.planned_steps += bool(report.standing.decided)
+        if world.rng.random() < world.scenario.heartbeats:
+            world.after(world.rng.choice([2, 40]), beat)
+
+    def receipt(self):
+        return self._receipt
+
+    def show(self, view):
+        self.view = view
 
     def tell(self, note):
         self.world.network.send(note)

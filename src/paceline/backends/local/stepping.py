@@ -10,7 +10,7 @@ from paceline.backends.base import Backend, Context
 from paceline.backends.local.rule import CenterRule, Period
 from paceline.backends.local.state import CenterState
 from paceline.errors import PacelineWarning
-from paceline.protocol.coordinator.commits import clipping_scale
+from paceline.protocol.outcome import clipping_scale
 from paceline.tensors import rules
 
 

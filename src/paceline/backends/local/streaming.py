@@ -74,7 +74,7 @@ class StreamingBackend(LocalSteppingBackend):
         try:
             own, total = self._sum(order, lambda: job.wait_status().round == order.round)
             self._summed, self._cause = (own, total, order.present), ""
-            squares = rules.squared_norm(total.messages.values())
+            squares = rules.squared_norm(total.messages.values()) / order.group.size
         except CollectiveFailed as failure:
             # A death explains one failure.
             _log.log(logging.WARNING if self._cause else logging.DEBUG, "The sum of a fragment failed: %s", failure)

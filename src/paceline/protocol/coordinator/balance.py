@@ -6,6 +6,7 @@ So shares move only for a clear gain that has shown twice running, and each move
 """
 
 import heapq
+from collections.abc import Sequence
 from statistics import median
 
 from paceline.protocol.coordinator.run import Run
@@ -47,16 +48,43 @@ def must_keep_sizes(run: Run) -> bool:
 
 
 def observe(run: Run, parts: dict[str, Ready]) -> None:
-    """Takes the timings of a step that has been decided, and moves the shares if that is a clear gain."""
-    if run.spec.mode.is_sharded or not 1 < len(parts) == len(run.workers.admitted):
-        return
-    by_count = run.slices > len(parts)
-    if any(ready.is_joined for ready in parts.values()) if by_count else not _may_resize(run, len(parts)):
-        return
-    if (busy := _timings(run, parts)) is None:
+    """Takes the timings of a step that the coordinator has decided, and moves the shares if that is a clear gain."""
+    is_joined = any(ready.is_joined for ready in parts.values())
+    if len(parts) != len(run.workers.admitted) or is_joined or not _may_move(run):
         return
     balance = run.data.balance
-    even = dict(zip(parts, _even_counts(run.slices, len(parts)) if by_count else [EVEN] * len(parts), strict=True))
+    if balance.times.keys() != parts.keys() or balance.slices != run.slices:
+        run.data.balance = LoadBalance(times={worker: [] for worker in parts}, slices=run.slices)
+    for worker, ready in parts.items():
+        _record(run.data.balance, worker, [ready.spent[0] + ready.spent[1]], ready.spent[0] + ready.spent[1])
+    _review(run)
+
+
+def observe_one(run: Run, worker: str, latest: Sequence[float], seconds: float) -> None:
+    """As `observe`, for a worker's report of `seconds` of work under a plan, with the times of its `latest` steps."""
+    balance = run.data.balance
+    if worker in balance.times and len(balance.times) == len(run.workers.admitted) and _may_move(run):
+        _record(balance, worker, latest, seconds)
+        if worker == run.chief:
+            _review(run)
+
+
+def _may_move(run: Run) -> bool:
+    workers = len(run.workers.admitted)
+    return workers > 1 and not run.spec.mode.is_sharded and (run.slices > workers or _may_resize(run, workers))
+
+
+def _record(balance: LoadBalance, worker: str, latest: Sequence[float], seconds: float) -> None:
+    balance.times[worker] = [*balance.times[worker], *latest][-_SAMPLES:]
+    balance.seconds[worker] = balance.seconds.get(worker, 0.0) + seconds
+
+
+def _review(run: Run) -> None:
+    if (busy := _usual_seconds(run.data.balance)) is None:
+        return
+    balance = run.data.balance
+    by_count = run.slices > len(busy)
+    even = dict(zip(busy, _even_counts(run.slices, len(busy)) if by_count else [EVEN] * len(busy), strict=True))
     speeds = {worker: (balance.shares or even)[worker] / seconds for worker, seconds in busy.items()}
     better = _counts_by_speed(speeds, run.slices) if by_count else _sizes_by_speed(speeds, run.spec.mode.max_slice)
     longest = max(better[worker] / speed for worker, speed in speeds.items())
@@ -64,7 +92,7 @@ def observe(run: Run, parts: dict[str, Ready]) -> None:
     if is_gain and balance.has_seen_gain:
         is_even = max(even[worker] / speed for worker, speed in speeds.items()) <= _CLEAR_GAIN * longest
         balance.shares = {} if is_even else better
-        balance.moves = min(balance.moves + 1, 16)
+        balance.moves += 1
         is_gain = False
     balance.has_seen_gain = is_gain
 
@@ -82,20 +110,15 @@ def _shares(run: Run, workers: list[str]) -> list[int]:
     return [shares[worker] for worker in workers]
 
 
-def _timings(run: Run, parts: dict[str, Ready]) -> dict[str, float] | None:
-    """Records a step's. When it is time to look at them, gives each worker's usual seconds of work."""
-    balance = run.data.balance
-    if balance.times.keys() != parts.keys() or balance.slices != run.slices:
-        balance = run.data.balance = LoadBalance(times={worker: [] for worker in parts}, slices=run.slices)
-    for worker, ready in parts.items():
-        times = balance.times[worker]
-        times[:] = [*times[1 - _SAMPLES :], ready.spent[0] + ready.spent[1]]
-    balance.seconds += max(times[-1] for times in balance.times.values())
-    samples = _SAMPLES if balance.seconds < _SLOW_SECONDS else _FEWEST_SAMPLES
-    if len(times) < samples or balance.seconds < min(_FIRST_SECONDS * 2**balance.moves, _LONGEST_SECONDS):
+def _usual_seconds(balance: LoadBalance) -> dict[str, float] | None:
+    """Each worker's for a step, if it is time to look at them."""
+    seconds = max(balance.seconds.values())
+    samples = _SAMPLES if seconds < _SLOW_SECONDS else _FEWEST_SAMPLES
+    is_due = seconds >= min(_FIRST_SECONDS * 2 ** min(balance.moves, 16), _LONGEST_SECONDS)
+    if not is_due or any(len(times) < samples for times in balance.times.values()):
         return None
     busy = {worker: median(times) for worker, times in balance.times.items()}
-    balance.times, balance.seconds = {worker: [] for worker in parts}, 0.0
+    balance.times, balance.seconds = {worker: [] for worker in busy}, {}
     return busy if all(0 < seconds < 1e9 for seconds in busy.values()) else None
 
 

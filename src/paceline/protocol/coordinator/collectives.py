@@ -19,7 +19,11 @@ def advance(run: Run) -> bool:
     # Training comes last, so that a checkpoint or a score is of the step at which it was asked for.
     first, chosen = min(by_rank, key=lambda item: item[1].trains)
     callers = {first: chosen} if chosen.alone else {w: request for w, request in by_rank if request.job == chosen.job}
-    about = {members[worker].index: request.about for worker, request in callers.items()}
+    about: list[tuple[int, int, bytes]] = []
+    for worker, request in callers.items():
+        rank = members[worker].index
+        goes_on = bool(about) and about[-1][1:] == (rank, request.about)
+        about.append((about.pop()[0] if goes_on else rank, rank + 1, request.about))
     gpus = {member.gpu for member in members.values()} - {""}
     own_gpus = len(gpus) == len(members)
     adds = bool(run.workers.ready)

@@ -14,6 +14,7 @@ from paceline.protocol.coordinator import (
     epoch_loops,
     further_updates,
     leases,
+    plans,
     rounds,
     speculation,
     statistics,
@@ -22,15 +23,10 @@ from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import Round
 from paceline.protocol.journal import tallied
+from paceline.protocol.outcome import MAX_SKIPPED_IN_A_ROW, has_repeats, judge
 
-MAX_SKIPPED_IN_A_ROW = 100
 MAX_FAILED_ROUNDS = 8
 _MAX_SCORES = 4096
-
-
-def clipping_scale(norm: float, clip_norm: float | None) -> float:
-    """As torch.nn.utils.clip_grad_norm_."""
-    return 1.0 if clip_norm is None else min(1.0, clip_norm / (norm + 1e-6))
 
 
 def on_ready(run: Run, servers: Servers, worker: str, ready: m.Ready) -> None:
@@ -47,7 +43,7 @@ def on_ready(run: Run, servers: Servers, worker: str, ready: m.Ready) -> None:
 def on_withdraw(run: Run, servers: Servers, worker: str) -> None:
     """`worker` is about to leave, so its step stops waiting for the other workers, of which one may hang."""
     run.workers.members[worker].is_leaving = True
-    run.commit.speculation.weight = 0.0
+    run.commit.speculation.is_on = False
     statistics.release(run, worker)
     if run.commit.round and run.commit.round.is_shown:
         rounds.abort(run, servers)
@@ -63,7 +59,7 @@ def on_vote(run: Run, servers: Servers, worker: str, vote: m.Vote) -> None:
     del round_.awaited[worker]
     round_.voted[worker] = None
     if vote.squares is not None:
-        round_.squares[""] = vote.squares  # Every rank measured the same sum.
+        round_.squares[worker] = vote.squares
         return
     rounds.abort(run, servers)
     run.commit.failed_rounds += 1
@@ -162,11 +158,13 @@ def _lockstep_parts(run: Run, servers: Servers) -> dict[str, m.Ready]:
     if leased and run.shares_batches:
         lease = run.data.leases[leases.SHARED]
         is_partial = len(leased) < len(parts) or len(leased) + len(lease.passed) < len(lease.holders)
-        if is_partial or (lease.is_resized and balance.must_keep_sizes(run)):
+        is_mixed = len({ready.holds_sum for ready in parts.values()}) > 1
+        if is_partial or is_mixed or (lease.is_resized and balance.must_keep_sizes(run)):
             leases.cancel(run, leases.SHARED)
             return {}
     lacks_rows = any(ready.gathered_from not in (0, len(parts)) for ready in parts.values())
-    if lacks_rows and not (leased and run.shares_batches and all(r.gathered_from >= 0 for r in parts.values())):
+    is_mistake = leased and run.shares_batches and all(ready.gathered_from >= 0 for ready in parts.values())
+    if (lacks_rows and not is_mistake) or len({ready.torn_at for ready in parts.values()}) > 1:
         for worker in parts:
             _turn_away(run, servers, worker, "retry")
         return {}
@@ -205,16 +203,16 @@ def _quorum_parts(run: Run) -> dict[str, m.Ready]:
 def _open_round(run: Run, servers: Servers, parts: dict[str, m.Ready]) -> None:
     round_ = run.commit.round = Round(run.number(), parts)
     counted = [ready for ready in parts.values() if ready.weight]
-    # A speculative sum may lack terms, so its norm says nothing until that is ruled out.
+    # An early sum may lack terms, so its norm says nothing until that is ruled out.
     if not counted or not all(
-        math.isfinite(ready.loss + (0 if ready.assumed_weight else ready.squares)) for ready in counted
+        math.isfinite(ready.loss + (0 if ready.summed_in else ready.squares)) for ready in counted
     ):
         round_.squares[""] = math.nan
     elif not (run.spec.mode.servers or counted[0].alone):
         present = _union(ready.present for ready in parts.values())
-        round_.assumed_weight = speculation.confirmed_weight(run, parts, present)
-        if round_.assumed_weight:
-            round_.squares[""] = counted[0].squares
+        round_.was_early = speculation.is_confirmed(run, parts, present)
+        if round_.was_early:
+            round_.squares = {worker: ready.squares for worker, ready in parts.items()}
         else:
             _start_collective(run, round_, present)
     elif len(counted) == 1:
@@ -242,16 +240,18 @@ def _start_collective(run: Run, round_: Round, present: bytes) -> None:
             len(workers),
             own_gpus=len(gpus - {""}) == len(workers),
             may_share=all(run.workers.members[worker].may_share for worker in workers),
+            may_sum_early=not run.spec.mode.is_local,
         )
     round_.was_ordered = True
     total = sum(ready.weight for ready in round_.parts.values())
     first = next(iter(round_.parts.values()))
     speculation.on_ordered(run, first.optimizers, present)
+    weighty = next(worker for worker, ready in round_.parts.items() if ready.weight)
     for rank, worker in enumerate(workers):
         group = structs.replace(run.commit.group, rank=rank)
         share = round_.parts[worker].weight / total if worker in round_.parts else 0.0
         round_.awaited[worker] = None
-        run.answer(worker, m.Reduce(round_.number, group, share, first.optimizers, present, total))
+        run.answer(worker, m.Reduce(round_.number, group, share, first.optimizers, present, total, worker == weighty))
 
 
 def _log_parts(parts: dict[str, m.Ready]) -> list[m.CommitPart]:
@@ -265,11 +265,7 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     first = next(iter(parts.values()))
     weight = sum(ready.weight for ready in parts.values())
     loss = sum(ready.loss * (ready.weight / weight) for ready in parts.values() if ready.weight) if weight else math.nan
-    scale = round_.assumed_weight / weight if round_.assumed_weight else 1.0
-    norm = scale * math.sqrt(math.fsum(round_.squares.values())) if round_.squares else None
-    finite = norm is None or math.isfinite(norm)
-    if norm is not None and finite:
-        scale *= clipping_scale(norm, spec.clip_norm)
+    norm, scale, finite = judge(math.fsum(round_.squares.values()) if round_.squares else None, spec.clip_norm)
     if finite and first.awaits_script and not round_.is_shown:
         rounds.show(run, round_, m.Summed(round_.number, norm, scale))
         return
@@ -278,15 +274,16 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     reason: m.Reason | None = None if finite else "nonfinite"
     if round_.choice:
         reason, scale = None if round_.choice[1].steps else "skipped", scale * round_.choice[1].scale
-    if round_.assumed_weight or round_.was_ordered:
-        speculation.on_summed(run, len(parts), weight, bool(round_.assumed_weight))
+    if round_.was_early or round_.was_ordered:
+        speculation.on_summed(run, len(parts), round_.was_early)
     if first.assignment and run.shares_batches and not round_.lost:
         balance.observe(run, parts)
     if spec.scales_loss and weight:
         run.progress.rescale(finite)
 
+    tally = tallied(*(ready.tally for ready in parts.values()))
     if reason is None:
-        _count_update(run, round_)
+        _count_update(run, round_, tally)
         if spec.mode.servers:
             servers.append(m.Commit(_log_parts(parts), first.optimizers, first.rates, scale))
     elif spec.mode.servers:
@@ -297,16 +294,17 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     further_updates.on_decided(run, parts)
     assignments = _assign_next(run, round_)
     rounds.release_lost(run, round_)
+    if not round_.lost:
+        plans.grant(run, parts, assignments)
     draws = [ready.draws for ready in parts.values() if ready.draws]
     same_batches = len(parts) > 1 and all(ready.digest and ready.digest == first.digest for ready in parts.values())
     leader = run.leader
-    tally = tallied(*(ready.tally for ready in parts.values()))
     for worker in parts | round_.voted:
         if worker in round_.lost:
             continue
         decision = m.Decision(reason, loss, norm, scale, assignments.get(worker))
         decision.same_batches = same_batches
-        decision.same_draws = worker == leader and len(set(draws)) < len(draws)
+        decision.same_draws = worker == leader and has_repeats(draws)
         decision.weight = weight
         decision.tally = tally
         decision.edited = round_.number if round_.passes_on and worker not in parts else 0
@@ -323,20 +321,15 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
         )
 
 
-def _count_update(run: Run, round_: Round) -> None:
+def _count_update(run: Run, round_: Round, tally: list[float]) -> None:
     progress, parts = run.progress, round_.parts
     first = next(iter(parts.values()))
-    progress.step += 1
-    progress.updates = [count + (number in first.optimizers) for number, count in enumerate(progress.updates)]
+    is_in_call = not first.point.after and first.point.call == len(progress.calls)
+    progress.count_update(first.optimizers, sum(ready.examples for ready in parts.values()), tally, is_in_call)
     run.recovery.has_copy, run.recovery.copying = False, None
     for ready in parts.values():
-        progress.examples += ready.examples
         if ready.scores and len(run.commit.scores) < _MAX_SCORES:
             run.commit.scores.append(ready.scores)
-    if not first.point.after and first.point.call == len(progress.calls):
-        call = progress.calls[-1]
-        call.last_step = progress.step
-        call.tally = tallied(call.tally, *(ready.tally for ready in parts.values()))
     if run.lockstep:
         run.recovery.transfer = None
         if round_.lost or len(parts) < len(run.workers.admitted):

@@ -12,6 +12,7 @@ from paceline.protocol.coordinator import (
     commits,
     epoch_loops,
     leases,
+    plans,
     recovery,
     requests,
     rounds,
@@ -39,7 +40,7 @@ class Machine(Struct):
     """Listed workers that the next session waits for."""
     runs: dict[int, Run] = {}
     """By the order in which a script opens its sessions."""
-    opening: dict[int, dict[str, m.Open]] = {}
+    opening: dict[int, dict[str, tuple[m.Open, m.Report | None]]] = {}
     """By session, the workers that want it while others are still in an earlier one."""
     absent: list[int] = []
     replies: list[tuple[str, m.Reply]] = []
@@ -71,12 +72,15 @@ class Machine(Struct):
         run = self.run
         match event:
             case m.Request():
-                return self._on_request(event.sender, event.number, event.body)
+                return self._on_request(event.sender, event.number, event.body, event.report)
+            case m.Heartbeat() if run and self.run_of(event.task) is run:
+                plans.on_report(run, event.task, event.report)
+                self._count_usage(run, event.task, event.report)
             case m.Lost() if event.task in self.tasks:
                 run = self.run_of(event.task)
                 self._remove_task(event.task, event.why)
             case m.LeftLoop() if run and (member := run.workers.members.get(event.task)):
-                if member.point == event.point and self.servers:
+                if member.point == event.point and self.servers and plans.on_left_loop(run, event):
                     rounds.on_other_request(run, self.servers, event.task)
                     requests.move(run, event.task, m.ProgramPoint(event.point.call, True))
             case m.Withdraw() if run and self.servers and event.task in run.workers.members:
@@ -101,7 +105,7 @@ class Machine(Struct):
                         self._remove_task(server.name, "finished")
         return run
 
-    def _on_request(self, name: str, number: int, body: m.RequestBody) -> Run | None:
+    def _on_request(self, name: str, number: int, body: m.RequestBody, report: m.Report | None) -> Run | None:
         task = self.tasks.get(name)
         if task is None:
             if isinstance(body, m.Hello) and name not in self.departed:
@@ -115,6 +119,9 @@ class Machine(Struct):
             return None
         task.number, task.reply = number, None
         run = self.run_of(name)
+        if run and report:
+            plans.on_report(run, name, report)
+            self._count_usage(run, name, report)
         match body:
             case m.Bye():
                 self._reply(name, m.Ok())
@@ -130,12 +137,13 @@ class Machine(Struct):
                 self._reply(name, m.Ok())
             case m.Open() if task.hello.role == "worker":
                 self._remove_member(name)
-                self.opening.setdefault(body.session, {})[name] = body
+                self.opening.setdefault(body.session, {})[name] = (body, report)
             case m.Leave():
                 self._remove_member(name)
                 self._reply(name, m.Ok())
             case _ if run is not None:
-                self._in_session(run, name, body)
+                if plans.on_request(run, name, body, report):
+                    self._in_session(run, name, body)
             case _:
                 self._reply(name, m.Refused("UsageError", f"{type(body).__name__} was sent outside a session."))
         return run
@@ -173,6 +181,11 @@ class Machine(Struct):
         if isinstance(body, m.Finish) and run.closed:
             self.expected = {run.workers.members[member].index: None for member in run.workers.admitted}
 
+    def _count_usage(self, run: Run, name: str, report: m.Report) -> None:
+        task, (steps, examples) = self.tasks[name], plans.on_usage(run, name, report)
+        task.steps, task.examples = task.steps + steps, task.examples + examples
+        task.sent, task.unpacked = max(task.sent, report.usage.sent), max(task.unpacked, report.usage.unpacked)
+
     def _must_wait(self, request: m.Open) -> bool:
         """Whether the session has yet to begin, and cannot before some workers have left the one they are in."""
         run = self.runs.get(request.session)
@@ -187,7 +200,7 @@ class Machine(Struct):
         previous = run or self.run
         return previous is not None and bool(previous.workers.members)
 
-    def _open(self, name: str, request: m.Open) -> None:
+    def _open(self, name: str, request: m.Open, report: m.Report | None) -> None:
         task = self.tasks[name]
         index = task.hello.index
         run = self.runs.get(request.session)
@@ -231,7 +244,8 @@ class Machine(Struct):
                 run.stop_at = journal_copy.stop_at
             if run.directory is None or (index == 0 and not run.recovery.history):
                 run.directory = request.directory
-            run.answer(name, m.Opened(replaying=run.live and run.donor is not None and run.data.spec is not None))
+            is_replaying = run.live and run.donor is not None and run.data.spec is not None
+            run.answer(name, m.Opened(is_replaying, plans.on_open(run, report)))
         self._flush(run)
 
     def _new_run(self, spec: m.SessionSpec, failed: Run | None) -> Run:
@@ -257,7 +271,8 @@ class Machine(Struct):
         if run.failure or not run.recovery.history:
             self.expected[task.hello.index] = None
         underway = (run.commit.round is not None, leases.SHARED in run.data.leases)
-        rounds.on_loss(run, self.servers, name)
+        if not plans.on_loss(run, name):
+            rounds.on_loss(run, self.servers, name)
         if run.live:
             recovery.on_done(run, name, m.Next(m.END, "close"))
         work.release(run, name)
@@ -310,20 +325,20 @@ class Machine(Struct):
             self._flush(touched)
         for session, waiting in list(self.opening.items()):
             # They all wait for the same thing, so ask only for the newest.
-            if not (waiting and self._must_wait(waiting[next(reversed(waiting))])):
-                for name, request in self.opening.pop(session).items():
-                    self._open(name, request)
+            if not (waiting and self._must_wait(waiting[next(reversed(waiting))][0])):
+                for name, (request, report) in self.opening.pop(session).items():
+                    self._open(name, request, report)
         if run := self.latest:
             if run.workers.members and self.absent:
                 collectives.on_absent(run, self.absent)
-            while run.live and (
+            while self._advance_plan(run) or (run.live and (
                 recovery.copy_missing_shards(run, servers)
                 or epoch_loops.advance(run)
                 or commits.advance(run, servers)
                 or boundaries.advance(run, servers)
                 or work.advance(run)
                 or collectives.advance(run)
-            ):
+            )):  # fmt: skip
                 pass
             self._flush(run)
         if servers.slots:
@@ -332,6 +347,12 @@ class Machine(Struct):
             self._release_draining(saved_step=-1)
             for name, records in servers.deliveries():
                 self._reply(name, records)
+
+    def _advance_plan(self, run: Run) -> bool:
+        parked = plans.advance(run)
+        for name, body in parked:
+            self._in_session(run, name, body)
+        return bool(parked)
 
     def _release_draining(self, saved_step: int) -> None:
         """A server that was told to stop goes once its shards are safe, or cannot be made so."""

@@ -18,25 +18,36 @@ def on_predict(run: Run, worker: str, request: Predict) -> None:
 
 
 def _record_progress(run: Run, prediction: SharedPrediction, worker: str, request: Predict) -> None:
-    if (piece := prediction.taken.pop(worker, None)) is not None and request.made is not None:
-        prediction.made[piece] = (worker, request.made)
+    _take_back(prediction, worker, request.made)
     if request.pieces is not None and request.version == prediction.version:
         prediction.pieces = request.pieces if prediction.pieces is None else min(prediction.pieces, request.pieces)
     if worker == prediction.receiver and request.cursor is not None:
-        prediction.cursor = request.cursor
-        for maker, _ in [prediction.made.pop(piece) for piece in list(prediction.made) if piece < request.cursor]:
+        before, prediction.cursor = prediction.cursor or 0, request.cursor
+        if request.cursor < before:
+            prediction.first_free = 0
+        passed = range(before, request.cursor) if request.cursor - before <= 1 else list(prediction.made)
+        for maker, slot in [prediction.made.pop(at) for at in passed if at < request.cursor and at in prediction.made]:
+            prediction.full_slots[maker].pop(slot, None)
             if isinstance(waiting := run.work.working.get(maker), Predict):
                 _enqueue(run, maker, waiting)
 
 
+def _take_back(prediction: SharedPrediction, worker: str, slot: int | None) -> None:
+    """The worker's piece is made, or without a slot it is free again."""
+    if (piece := prediction.taken.pop(worker, None)) is None:
+        return
+    del prediction.being_made[piece]
+    if slot is None:
+        prediction.first_free = min(prediction.first_free, piece)
+    else:
+        prediction.made[piece] = (worker, slot)
+        prediction.full_slots.setdefault(worker, {})[slot] = None
+
+
 def _enqueue(run: Run, worker: str, request: Predict) -> None:
     prediction = run.work.predictions.get(request.key)
-    role = prediction and (worker == prediction.receiver, len(_full_slots(prediction, worker)) < _OUTSTANDING)
+    role = prediction and (worker == prediction.receiver, len(prediction.full_slots.get(worker, ())) < _OUTSTANDING)
     run.work.queues.put(worker, request.key, request.version, request.step, worker in run.workers.admitted, role)
-
-
-def _full_slots(prediction: SharedPrediction, worker: str) -> set[int]:
-    return {slot for maker, slot in prediction.made.values() if maker == worker}
 
 
 def release(run: Run, worker: str) -> None:
@@ -45,7 +56,7 @@ def release(run: Run, worker: str) -> None:
         key: prediction for key, prediction in run.work.predictions.items() if prediction.receiver != worker
     }
     for prediction in run.work.predictions.values():
-        prediction.taken.pop(worker, None)
+        _take_back(prediction, worker, None)
 
 
 def begin(run: Run, worker: str, request: Predict) -> Answer:
@@ -64,13 +75,15 @@ def answer(prediction: SharedPrediction, worker: str, request: Predict) -> Answe
         return NextOutput(None)
     if receives and prediction.cursor in prediction.made:
         return NextOutput(prediction.made[prediction.cursor])
-    busy = set(prediction.taken.values())
-    piece = next(number for number in count(prediction.cursor) if number not in prediction.made and number not in busy)
-    full = _full_slots(prediction, worker)
+    numbers = count(max(prediction.cursor, prediction.first_free))
+    piece = prediction.first_free = next(
+        n for n in numbers if n not in prediction.made and n not in prediction.being_made
+    )
+    full = prediction.full_slots.get(worker, ())
     has_room = len(full) < _OUTSTANDING
     if (prediction.pieces is None or piece < prediction.pieces) and (
         has_room or (receives and piece == prediction.cursor)
     ):
-        prediction.taken[worker] = piece
+        prediction.taken[worker], prediction.being_made[piece] = piece, None
         return WorkItem(piece, next(slot for slot in count() if slot not in full))
     return None

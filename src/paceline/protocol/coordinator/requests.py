@@ -8,6 +8,7 @@ from paceline.protocol.coordinator import (
     epoch_loops,
     journal_copies,
     leases,
+    plans,
     recovery,
     rounds,
     speculation,
@@ -114,7 +115,7 @@ class ViewBuilder:
         self._run = run
         self._servers = servers
         self._leader = run.leader if run.live else None
-        self._assumed_weight = speculation.weight_to_assume(run)
+        self._sums_early = speculation.sums_early(run)
         self._boundaries: dict[m.ProgramPoint, bool] = {}
         self._deltas: dict[tuple[int, int, int], JournalDelta] = {}
 
@@ -125,6 +126,7 @@ class ViewBuilder:
         member = run.workers.members[name]
         leader = name == self._leader
         current = run.is_current(name)
+        delta = journal_copies.delta_for(run, member, self._deltas)
         return m.View(
             progress.step,
             progress.updates,
@@ -141,10 +143,11 @@ class ViewBuilder:
             shard_map=servers.shard_map if run.spec.mode.servers else None,
             stop_at=run.stop_at,
             tally=progress.calls[member.point.call - 1].tally if 0 < member.point.call <= len(progress.calls) else [],
-            delta=journal_copies.delta_for(run, member, self._deltas),
-            assumed_weight=self._assumed_weight,
+            delta=delta,
+            sums_early=self._sums_early,
             slices=progress.slices or run.spec.slices,
             torch_seed=progress.torch_seed,
+            plan=plans.plan_for(run, name, with_files=delta is not None),
         )
 
     def _needs_boundary(self, point: m.ProgramPoint) -> bool:

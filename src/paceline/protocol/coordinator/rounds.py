@@ -4,8 +4,6 @@ A script that calls `backward` gets the sum first, and says with a StepChoice wh
 between has given all that the update needs. So the round goes on, and its death counts as one after the decision.
 """
 
-import math
-
 from msgspec import structs
 
 from paceline.protocol import messages as m
@@ -13,9 +11,6 @@ from paceline.protocol.coordinator import further_updates, leases
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import Round
-
-_SAME_SQUARES = 1e-5
-"""Hosts may round differently when they clip."""
 
 
 def show(run: Run, round_: Round, summed: m.Summed) -> None:
@@ -48,7 +43,7 @@ def on_choice(run: Run, worker: str, choice: m.StepChoice) -> None:
             f"After step {run.progress.step}, {steps} called optimizer.step() and {skips} did not. Decide by what all "
             "workers have alike, such as the gradient's norm, session.global_step or a value from session.reduce.",
         )
-    elif choice.steps and not (_is_same(choice.squares, first.squares) and choice.scale == first.scale):
+    elif choice.steps and not (m.is_same_norm(choice.squares, first.squares) and choice.scale == first.scale):
         run.fail(
             "MismatchError",
             f"After step {run.progress.step}, {run.name(worker)} and {other} changed the gradient in different ways "
@@ -76,7 +71,7 @@ def on_loss(run: Run, servers: Servers, worker: str) -> None:
             return
         abort(run, servers)
     if run.live:
-        _release(run, worker)
+        release(run, worker)
 
 
 def abort(run: Run, servers: Servers) -> None:
@@ -100,13 +95,10 @@ def abort(run: Run, servers: Servers) -> None:
 def release_lost(run: Run, round_: Round) -> None:
     """At the end of a round that went on without some of its workers."""
     for worker in round_.lost:
-        _release(run, worker)
+        release(run, worker)
 
 
-def _release(run: Run, worker: str) -> None:
+def release(run: Run, worker: str) -> None:
+    """Takes back what a lost worker held."""
     leases.release(run, worker)
     further_updates.on_loss(run, worker)
-
-
-def _is_same(a: float, b: float) -> bool:
-    return math.isclose(a, b, rel_tol=_SAME_SQUARES) or (math.isnan(a) and math.isnan(b))

@@ -10,6 +10,7 @@ from paceline.protocol.coordinator.state import (
     DataState,
     EpochLoop,
     Lag,
+    PlanState,
     RecoveryState,
     Workers,
     WorkState,
@@ -30,6 +31,7 @@ class Run(Struct):
     recovery: RecoveryState = field(default_factory=RecoveryState)
     work: WorkState = field(default_factory=WorkState)
     epoch_loops: dict[int, EpochLoop] = {}
+    plan: PlanState | None = None
 
     directory: str | None = None
     """As worker 0 names it, which is on the coordinator's host."""

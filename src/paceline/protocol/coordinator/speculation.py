@@ -1,63 +1,59 @@
-"""Lets the workers of a steady job sum their gradients before they are told to.
+"""Lets the workers of a steady job sum their gradients early, without an order from the coordinator.
 
-That overlaps the sum with the backward pass, and saves a round trip. They assume that the step is like
-the last: the same workers, parameters and total weight. A wrong weight is made good by the update's
-scale. After any other wrong assumption, the sum is ordered and done again.
+That overlaps the sum with the backward pass, and a plan builds on it. They assume that the step is like the last,
+with the same workers and parameters. If it is not, the sum is ordered and done again.
 """
 
 from itertools import chain
 
 from paceline.protocol.coordinator.leases import SHARED
 from paceline.protocol.coordinator.run import Run
-from paceline.protocol.messages import FAILED, Ready
+from paceline.protocol.messages import Ready, may_be_short
 
 _LONGEST_PAUSE = 256.0
 
 
-def weight_to_assume(run: Run) -> float:
-    """The total weight to assume; 0 if the next sum has to wait for its order."""
-    weight = run.commit.speculation.weight
+def sums_early(run: Run) -> bool:
+    """False if the next sum has to wait for its order."""
     group = run.commit.group
-    if not weight or group is None or run.workers.behind or group.size != len(run.workers.admitted):
-        return 0.0
-    lease = run.data.leases.get(SHARED)
-    if lease and run.data.spec and run.data.spec.length is not None:
-        span = lease.spans[0]
-        if span.stop - span.start < 2 * run.slices:  # Some may have no slice.
-            return 0.0
-    return weight
+    if not run.commit.speculation.is_on or group is None or run.workers.behind:
+        return False
+    lease, data = run.data.leases.get(SHARED), run.data.spec
+    is_short = lease and data and data.length is not None and may_be_short(lease.spans[0], run.slices)
+    return group.size == len(run.workers.admitted) and not is_short
 
 
 def wanted_group(run: Run) -> int | None:
     """The group in which it is still worth waiting for the others."""
-    group, workers = run.commit.group, run.workers
-    absent = chain(workers.waiting, run.work.working)  # Shared work may be waiting for the chief, which is in the sum.
-    if group is None or not weight_to_assume(run) or any(worker in workers.admitted for worker in absent):
-        return None
-    return group.number
+    group = run.commit.group
+    return group.number if group and sums_early(run) and not has_absent_worker(run) else None
+
+
+def has_absent_worker(run: Run) -> bool:
+    """One that waits here may be waiting for those in the sum, as shared work does for the chief."""
+    workers = run.workers
+    absent = chain(workers.waiting, run.work.working, workers.reducing_stats, workers.collective_requests)
+    return any(worker in workers.admitted for worker in absent)
 
 
 def on_ready(run: Run, ready: Ready) -> None:
-    """Stops speculating if a worker did not. After a failed attempt it pauses, for longer each time."""
-    speculation = run.commit.speculation
-    if ready.assumed_weight == FAILED and run.commit.group:
-        run.commit.group = None  # It has operations that will never end.
+    """Ends the early sums if a worker made none. After a failed one they pause, for longer each time."""
+    speculation, group = run.commit.speculation, run.commit.group
+    if group and ready.broken_group == group.number:
+        run.commit.group = None
         speculation.pause = speculation.next_pause
         speculation.next_pause = min(2 * speculation.next_pause + 1, _LONGEST_PAUSE)
-    if ready.assumed_weight <= 0:
-        speculation.weight = 0.0
+    if not ready.summed_in:
+        speculation.is_on = False
 
 
-def confirmed_weight(run: Run, parts: dict[str, Ready], present: bytes) -> float:
-    """The weight that the workers assumed, if all made the same, complete speculative sum; else 0."""
-    first = next(iter(parts.values()))
-    group = run.commit.group
-    if first.assumed_weight <= 0 or group is None or not (len(parts) == len(run.workers.admitted) == group.size):
-        return 0.0
-    is_common = all(
-        (ready.assumed_weight, ready.group) == (first.assumed_weight, group.number) for ready in parts.values()
-    )
-    return first.assumed_weight if is_common and run.commit.speculation.pattern == (first.optimizers, present) else 0.0
+def is_confirmed(run: Run, parts: dict[str, Ready], present: bytes) -> bool:
+    """Whether all workers have made the same, complete sum early."""
+    first, group = next(iter(parts.values())), run.commit.group
+    if group is None or not (len(parts) == len(run.workers.admitted) == group.size):
+        return False
+    is_common = all(ready.summed_in == group.number for ready in parts.values())
+    return is_common and run.commit.speculation.pattern == (first.optimizers, present)
 
 
 def on_ordered(run: Run, optimizers: tuple[int, ...], present: bytes) -> None:
@@ -67,11 +63,15 @@ def on_ordered(run: Run, optimizers: tuple[int, ...], present: bytes) -> None:
     speculation.pattern = (optimizers, present)
 
 
-def on_summed(run: Run, parts: int, weight: float, was_speculative: bool) -> None:
-    """An all-reduce of `parts` gradients has finished. Decides whether the next one may be speculative."""
+def on_summed(run: Run, parts: int, was_early: bool) -> None:
+    """An all-reduce of `parts` gradients has finished. Decides whether the next one may be early."""
     speculation, group = run.commit.speculation, run.commit.group
-    mode = run.spec.mode
-    is_full = group is not None and 1 < parts == group.size and not (mode.is_local or mode.is_sharded)
-    speculation.weight = weight if is_full and speculation.is_steady and not speculation.pause else 0.0
+    is_full = group is not None and parts == group.size and group.may_sum_early
+    speculation.is_on = is_full and speculation.is_steady and not speculation.pause
     speculation.pause = max(speculation.pause - 1, 0.0)
-    speculation.next_pause = max(speculation.next_pause - was_speculative / 16, 0.0)
+    note_early_sums(run, was_early)
+
+
+def note_early_sums(run: Run, count: int) -> None:
+    """Each one that succeeds shortens the pause after the next failure."""
+    run.commit.speculation.next_pause = max(run.commit.speculation.next_pause - count / 16, 0.0)

@@ -41,6 +41,8 @@ class Member(Struct):
     """The run's counter when it became a member."""
     follows: m.LoopPosition | None = None
     """As of its latest Next."""
+    reported: tuple[str, int, m.Usage] = ("", 0, m.Usage())
+    """The plan, the steps decided and the usage in its latest report."""
 
 
 class Workers(Struct):
@@ -71,10 +73,9 @@ class Round(Struct):
     """Workers in the all-reduce, or the numbers of shards."""
     voted: dict[str, None] = {}
     squares: dict[str, float] = {}
-    assumed_weight: float = 0.0
-    """The weight that the workers' sum is a mean over, if it was speculative."""
+    was_early: bool = False
     was_ordered: bool = False
-    """Its all-reduce was not speculative."""
+    """These two are about its all-reduce, if it has one."""
     is_shown: bool = False
     """Its workers have been sent Summed, and `awaited` are those whose StepChoice is still to come."""
     passes_on: str | None = None
@@ -91,10 +92,33 @@ class Speculation(Struct):
     pattern: tuple[tuple[int, ...], bytes] | None = None
     """The optimizers and the flags of the last sum that was ordered."""
     is_steady: bool = False
-    weight: float = 0.0
+    is_on: bool = False
     pause: float = 0.0
-    """Rounds to go until workers may speculate again."""
+    """Rounds to go until workers may sum early again."""
     next_pause: float = 0.0
+
+
+class PlanState(Struct):
+    """The latest plan. It is revoked once it should end, and settled once its last step is known."""
+
+    plan: m.Plan
+    ranks: dict[str, int]
+    """Its workers that are still there."""
+    standing: m.Standing
+    stop_at: int | None
+    moves: int
+    """These two are the run's and its balance's when the plan was granted."""
+    first_lease: int
+    last: m.Agreement | None = None
+    shown: m.Ballot | None = None
+    """These two are as in the furthest report."""
+    is_revoked: bool = False
+    is_settled: bool = False
+    doubting: dict[str, tuple[m.RequestBody, int, m.Doubt]] = {}
+    """Requests that wait until it is settled, each with the votes whose end its worker has heard."""
+    fewest_votes: int = 2**62
+    """Of any worker in doubt. No vote but its next can have been agreed to."""
+    lost: dict[str, None] = {}
 
 
 class CommitState(Struct):
@@ -145,7 +169,8 @@ class LoadBalance(Struct):
     """Numbers of slices, or where each worker has one, their sizes. Empty while the work is divided evenly."""
     times: dict[str, list[float]] = {}
     """Each worker's latest seconds of work for a step, since the shares were last looked at."""
-    seconds: float = 0.0
+    seconds: dict[str, float] = {}
+    """Each worker's work in that time."""
     moves: int = 0
     has_seen_gain: bool = False
     slices: int = 0
@@ -235,6 +260,10 @@ class SharedPrediction(Struct):
     taken: dict[str, int] = {}
     made: dict[int, tuple[str, int]] = {}
     """The pieces from `cursor` on that are ready, each with its worker and slot."""
+    being_made: dict[int, None] = {}
+    full_slots: dict[str, dict[int, None]] = {}
+    first_free: int = 0
+    """These three follow from `taken` and `made`, and save a search through all workers' pieces."""
 
 
 class WorkState(Struct):

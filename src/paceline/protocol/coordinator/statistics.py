@@ -1,18 +1,8 @@
 """Combines the numbers that the workers of one step send each other, as for SyncBatchNorm, `reduce` and `gather`."""
 
-import math
-from collections.abc import Callable, Sequence
-
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator import leases
 from paceline.protocol.coordinator.run import Run
-
-
-def _unless_nan(choose: Callable[[Sequence[float]], float]) -> Callable[[Sequence[float]], float]:
-    return lambda column: math.nan if any(map(math.isnan, column)) else choose(column)
-
-
-_COMBINE: dict[str, Callable[[Sequence[float]], float]] = {"sum": sum, "min": _unless_nan(min), "max": _unless_nan(max)}
 
 
 def on_request(run: Run, worker: str, request: m.AllReduceStats) -> None:
@@ -47,7 +37,7 @@ def advance(run: Run) -> bool:
     if first.op == "list":
         answer = m.ReducedStats([value for row in rows.values() for value in row], list(rows))
     else:
-        answer = m.ReducedStats([_COMBINE[first.op](column) for column in zip(*rows.values(), strict=True)])
+        answer = m.ReducedStats([m.REDUCTIONS[first.op](column) for column in zip(*rows.values(), strict=True)])
     answer.is_void = first.assignment != 0 and not _is_whole(run, first.assignment)
     for worker in rows:
         run.answer(worker, answer)

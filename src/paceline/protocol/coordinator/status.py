@@ -1,5 +1,6 @@
 """Describes a job to people: its tasks, who waits for whom, and its past faults."""
 
+from collections.abc import Container
 from typing import Literal
 
 from msgspec import Struct
@@ -54,8 +55,8 @@ class Status(Struct):
     """How many indices were given out to workers that join."""
 
 
-def describe(machine: Machine) -> Status:
-    """All but what needs a clock: speeds, and the list of faults."""
+def describe(machine: Machine, in_group: Container[str] = ()) -> Status:
+    """All but what needs a clock: speeds, and the list of faults. `in_group` are those that wait for their peers."""
     latest: dict[tuple[str, int], TaskStatus] = {}
     for departure in machine.departed.values():
         state = departure.why if departure.why in ("finished", "left") else "lost"
@@ -73,11 +74,11 @@ def describe(machine: Machine) -> Status:
             status.state = "finished"
         elif run.recovery.history:
             status.state = "training" if run.workers.members else "stopped"
-        status.waiting = awaited(machine)
+        status.waiting = awaited(machine, in_group)
     return status
 
 
-def awaited(machine: Machine) -> str:
+def awaited(machine: Machine, in_group: Container[str] = ()) -> str:
     """Whom the waiting workers wait for, as the end of a sentence; empty if nobody waits."""
     run = machine.run
     if run is None or machine.servers is None:
@@ -86,11 +87,12 @@ def awaited(machine: Machine) -> str:
         return _few([f"worker {index} (not started)" for index in absent])
     if run.spec.mode.servers and not run.recovery.initialized and machine.servers.missing:
         return _few([f"ps {index} (not running)" for index in machine.servers.missing])
-    if not (any(run.unanswered) or run.commit.round):
+    if not (any(run.unanswered) or run.commit.round or in_group or (run.plan and run.plan.doubting)):
         return ""
     if run.commit.round and run.spec.mode.servers and not run.commit.round.is_shown:
         return "the servers (measuring a gradient)"
-    busy = (n for n in run.workers.running if n not in run.work.working and n not in run.workers.collective_requests)
+    idle = (run.work.working, run.workers.collective_requests, in_group, run.plan.doubting if run.plan else ())
+    busy = (name for name in run.workers.running if not any(name in table for table in idle))
     names = run.commit.round.awaited if run.commit.round else busy
     return _few([_alive(machine, run, name) for name in names])
 

@@ -11,6 +11,8 @@ from paceline.protocol.messages.membership import *
 from paceline.protocol.messages.recovery import *
 from paceline.protocol.messages.server_log import *
 from paceline.protocol.messages.work import *
+from paceline.protocol.peers import *
+from paceline.protocol.plan import *
 from paceline.protocol.spec import *
 from paceline.protocol.step import *
 from paceline.protocol.view import *

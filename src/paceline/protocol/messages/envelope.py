@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from paceline import errors
-from paceline.protocol import step
+from paceline.protocol import peers, plan, step
 from paceline.protocol.exceptions import EvictedError
 from paceline.protocol.messages import boundary, membership, recovery, server_log, work
 from paceline.protocol.step import Message
@@ -46,7 +46,7 @@ RequestBody = membership.Hello | membership.Bye | server_log.FetchLog | WorkerRe
 Answer = (
     Ok | Resend | Refused | membership.Evicted | membership.IndexTaken | membership.Opened | membership.Exit
     | boundary.End | boundary.ResumeAt | boundary.LoopState | boundary.ReducedStats
-    | step.Assignment | step.Reduce | step.Summed | step.Decision | step.RunCollective
+    | step.Assignment | step.Reduce | step.Summed | step.Decision | step.RunCollective | peers.Ballot | peers.Choice
     | recovery.Initialize | recovery.SendState | recovery.LoadState | recovery.CopyServerState | recovery.Finalize
     | recovery.Closed | recovery.SnapshotTaken | recovery.HookState
     | work.WorkItem | work.Merge | work.Result | work.ReceiveOutputs | work.NextOutput | server_log.Records
@@ -59,6 +59,7 @@ class Request(Message):
     sender: str
     number: int
     body: RequestBody
+    report: plan.Report | None = None
 
 
 class Reply(Struct, array_like=True):
@@ -79,6 +80,6 @@ class Reply(Struct, array_like=True):
 
 Event = (
     Request | membership.Lost | membership.Absent | membership.SessionFailed | membership.JobOver | membership.Withdraw
-    | boundary.LeftLoop | recovery.Published | server_log.Trace
+    | boundary.LeftLoop | recovery.Published | server_log.Trace | plan.Heartbeat
 )  # fmt: skip
 """Everything that can change the coordinator's state."""

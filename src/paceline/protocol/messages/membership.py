@@ -8,7 +8,7 @@ from paceline.protocol.journal import Progress
 from paceline.protocol.spec import SessionSpec
 from paceline.protocol.step import Message
 
-VERSION = 4
+VERSION = 5
 
 Role = Literal["worker", "ps"]
 
@@ -76,6 +76,8 @@ class Opened(Message):
 
     replaying: bool
     """The others are training already, so its script has to catch up with theirs."""
+    voids_state: bool = False
+    """It has applied a step that the job did not confirm, so its state is of no use."""
 
 
 class Withdraw(Message):

@@ -89,7 +89,7 @@ class Loops:
         self.was_cut |= view.stop
         self._end_batches(m.Phase.INSIDE, live=view.current)
         if not has_unsent_steps:  # Their lease has to stand until they are sent.
-            self._ports.host.tell(m.LeftLoop(self._ports.host.name, point))
+            self._ports.host.tell(m.LeftLoop(self._ports.host.name, point, self._membership.leave_plan()))
 
     def begin_batch(self) -> Operation[None]:
         """Before each batch of an assignment."""

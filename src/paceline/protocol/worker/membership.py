@@ -10,6 +10,7 @@ from paceline.errors import PacelineError, RestartRequired, public_name
 from paceline.protocol import messages as m
 from paceline.protocol.exceptions import EvictedError
 from paceline.protocol.journal import Progress
+from paceline.protocol.worker.planner import Planner
 from paceline.protocol.worker.ports import Operation, Ports, do
 
 LEFT_BEHIND = (
@@ -59,17 +60,36 @@ class Membership:
         self.ran_ahead = False
         """These three are for the coordinator, as in Next."""
         self._journal: Progress | None = None
+        self.planner: Planner | None = None
+        """Of the latest plan, which may be over."""
+        self._confirmed: m.Report | None = None
+        """The plan's last report, once the coordinator has answered it."""
+        self._is_void = False
+        """Its state is from a step that the job has redone."""
 
     @property
     def name(self) -> str:
         """This incarnation."""
         return self._ports.host.name
 
+    @property
+    def report(self) -> m.Report | None:
+        """What goes with the next request."""
+        report = self.planner.report if self.planner else None
+        return None if report is self._confirmed else report
+
     def request(self, body: m.RequestBody, interruptible: bool = False) -> Operation[m.Answer]:
         """Raises EvictedError, or the error with which the coordinator refused."""
         while True:
-            reply: m.Reply = yield partial(self._ports.host.exchange, body, interruptible)
+            # The answer may be an operation that the other workers of a cut model have begun, so it must be heard.
+            must_hear = self.spec.mode.is_sharded and self.view.current
+            if interruptible and must_hear:
+                yield from do(self._ports.host.raise_if_overdue)
+            report = self.report
+            reply: m.Reply = yield partial(self._ports.host.exchange, body, interruptible and not must_hear, report)
             if view := reply.view:
+                if self.planner and report:
+                    self._note_answered(self.planner, view)
                 self.view = view
                 self.state = _state_after(self.state, reply.body, view)
                 if view.delta:
@@ -95,7 +115,9 @@ class Membership:
             raise RestartRequired(LEFT_BEHIND)
         yield from do(self._ports.backend.close)
         view, journal = self.view, self._journal
-        is_synced = journal is not None and view.current and journal.step == self.synced_step
+        if self.planner and self.leave_plan() and journal:
+            self.planner.write(journal)
+        is_synced = journal is not None and view.current and self.has_state_of(journal.step)
         if lost and journal and journal.calls and journal.calls[-1].ledger.unfinished != (lost.span, lost.done):
             journal.calls[-1].ledger.give_back_unfinished(lost.span, lost.done)
         copy = m.JournalCopy(view.history, view.stop_at, journal if is_synced else None)
@@ -103,8 +125,45 @@ class Membership:
             self.state, self.view, self._journal = WorkerState.JOINING, m.View(), None
             with suppress(EvictedError):
                 yield from do(self._ports.host.enter)
-                yield from self.request(structs.replace(self._opening, journal_copy=copy))
+                opened = yield from self.request(structs.replace(self._opening, journal_copy=copy))
+                self._is_void |= isinstance(opened, m.Opened) and opened.voids_state
                 return
+
+    def take_plan(self, assignment: m.Assignment | None) -> None:
+        """After a Decision of the coordinator's, with which a plan may have come."""
+        if plan := self.view.plan:
+            self.planner = Planner(plan, assignment, self.spec)
+            self._ports.host.leave_report(plan, self.planner.report)
+
+    def ballot(self, ready: m.Ready) -> m.Ballot:
+        """This worker's vote on a step whose sum it holds."""
+        if self.planner is None:
+            return m.Ballot(agrees=False)
+        self.planner.note_receipt(self._ports.host.receipt())
+        return self.planner.ballot(ready)
+
+    def follow_plan(self, agreed: m.Agreement, is_late: bool = False) -> m.Decision | m.Summed:
+        """Decides what all have agreed to. If that `is_late`, it is the coordinator's answer, and the plan is over."""
+        planner, host = self.planner, self._ports.host
+        assert planner is not None
+        outcome = planner.conclude(agreed, self.view)
+        if isinstance(outcome, m.Decision) and is_late:
+            outcome.assignment = None
+        elif isinstance(outcome, m.Decision):
+            self.view = planner.view_after(self.view)
+            host.show(self.view)
+        host.leave_report(planner.plan, planner.report)
+        return outcome
+
+    def leave_plan(self) -> m.Report | None:
+        """This worker agrees to no further step. Gives what the coordinator has yet to confirm."""
+        if self.planner:
+            self.planner.revoke()
+        return self.report
+
+    def has_state_of(self, step: int) -> bool:
+        """Whether this worker's model is the job's at that step."""
+        return step == self.synced_step and not self._is_void
 
     def fail(self, error: PacelineError) -> Operation[PacelineError | None]:
         """Ends the session for all workers. Gives the error that had ended it already, if one had."""
@@ -120,7 +179,7 @@ class Membership:
         """The model is at the view's step, so the script's schedulers follow."""
         if self.view.current:
             self._ports.script.advance(self.view.updates)
-            self.synced_step = self.view.step
+            self.synced_step, self._is_void = self.view.step, False
 
     def count_load(self) -> None:
         """The model or the script's state has been replaced."""
@@ -129,6 +188,7 @@ class Membership:
     def require_boundary(self) -> None:
         """Makes the next step begin with Next."""
         self.view = structs.replace(self.view, needs_boundary=True)
+        self.leave_plan()
 
     def move_to(self, point: m.ProgramPoint) -> None:
         """The script has entered or left a `batches` call."""
@@ -137,3 +197,10 @@ class Membership:
     def show_step(self, step: int | None = None) -> None:
         """Sets the step that the script sees; by default the view's."""
         self.step = self.view.step if step is None else step
+
+    def _note_answered(self, planner: Planner, view: m.View) -> None:
+        planner.note_recorded(view.step)
+        if view.plan is None or view.plan.name != planner.plan.name:
+            planner.revoke()
+            planner.doubt("")
+            self._confirmed = planner.report

@@ -44,8 +44,20 @@ class HostPort(Protocol):
     def name(self) -> str:
         """This incarnation."""
 
-    def exchange(self, body: m.RequestBody, interruptible: bool) -> m.Reply:
+    def exchange(self, body: m.RequestBody, interruptible: bool, report: m.Report | None) -> m.Reply:
         """Sends a request and waits. If `interruptible`, it raises Terminating some time after SIGTERM."""
+
+    def raise_if_overdue(self) -> None:
+        """Raises Terminating, from some time after SIGTERM on."""
+
+    def leave_report(self, plan: m.Plan, report: m.Report) -> None:
+        """For the next heartbeats to carry. It never waits."""
+
+    def receipt(self) -> m.Receipt | None:
+        """The latest that a heartbeat has brought back."""
+
+    def show(self, view: m.View) -> None:
+        """Gives the layers above a view that has not come from the coordinator."""
 
     def enter(self) -> None:
         """Joins the job again, as a new incarnation."""
@@ -64,6 +76,7 @@ class BackendPort(Protocol):
     """Moves gradients. `paceline.backends.base.Backend` says what each call must do."""
 
     def stage(self, ready: m.Ready) -> m.Ready: ...
+    def combine(self, own: m.PeerMessage) -> m.PeerMessage | None: ...
     def sit_out(self) -> None: ...
     def reduce(self, order: m.Reduce) -> m.Vote: ...
     def pass_on(self, round_: int) -> None: ...

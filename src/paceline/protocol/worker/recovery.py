@@ -79,7 +79,7 @@ class Recovery:
         if kept and kept.step == step:
             yield from do(ports.model.initialize, kept.shared)
             return None
-        if step is not None and step == self._membership.synced_step and not self._spec.mode.servers:
+        if step is not None and self._membership.has_state_of(step) and not self._spec.mode.servers:
             return None
         if self._spec.directory:
             yield from do(ports.storage.wait_for_writer)
