@@ -18,7 +18,7 @@ class Reported:
     """A request that carries a plan's report."""
 
     body: m.RequestBody
-    report: m.Report
+    report: m.PlanReport
 
 
 @dataclass
@@ -33,7 +33,7 @@ class UnderPlan:
 class PlanEnd:
     """How far the plan has come, and whether a death has ended it or the coordinator's wish."""
 
-    report: m.Report
+    report: m.PlanReport
     is_broken: bool
 
 
@@ -53,7 +53,7 @@ class LightGroup:
         self._assignment = planner.conclude(planner.ballot(ready), self.view).assignment
         self.view = planner.view_after(self.view)
 
-    def report(self, rank: int) -> m.Report:
+    def report(self, rank: int) -> m.PlanReport:
         report = self._planner.report
         return report if rank < RECORDERS else structs.replace(report, records=())
 
@@ -131,7 +131,7 @@ class _Session:
         self._index = index
         self._view = m.View()
         self._gradients = 0
-        self._report: m.Report | None = None
+        self._report: m.PlanReport | None = None
         self._summed_in = self._broken = 0
 
     def run(self, session: int) -> Script:

@@ -2,6 +2,8 @@
 
 from itertools import count
 
+from paceline.coordinator.core import CoordinatorCore
+from paceline.coordinator.rpcs import AskWaitStatus
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator import speculation
 from paceline.protocol.coordinator.machine import Machine
@@ -51,3 +53,21 @@ def test_an_early_sum_does_not_wait_for_a_worker_whose_shared_work_waits_for_the
     assert speculation.wanted_group(run) == 7
     run.work.working["b"] = m.Work("0 once", 0, True, "", 0, True)
     assert speculation.wanted_group(run) is None
+
+
+def test_an_early_sum_waits_for_a_slow_worker_without_end_but_not_if_all_are_in_it():
+    core, numbers = CoordinatorCore(Machine()), count(1)
+    for index, worker in enumerate("ab"):
+        for body in (m.Hello("worker", index, 2, 0), m.Open(0, m.SessionSpec(m.Mode(servers=False), {}))):
+            core.handle(m.Request(worker, next(numbers), body))
+    run = core.machine.run
+    run.workers.admitted, run.workers.running = dict.fromkeys("ab"), dict.fromkeys("ab")
+    run.commit.group, run.commit.speculation.is_on = m.Group(7, "a", 2), True
+
+    def asks(worker, waited):
+        return core.wait_status(AskWaitStatus(worker, waited), patience=30).early_group
+
+    assert asks("a", 5000) == 7
+    assert core.status().waiting.startswith("worker 1 (")
+    assert asks("b", 29) == 7
+    assert asks("b", 31) is None

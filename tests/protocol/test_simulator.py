@@ -47,6 +47,14 @@ def test_sigterm_does_not_make_a_worker_of_a_cut_model_miss_an_operation_that_th
     assert world.faults.struck["terminate", "worker", "Next close"]
 
 
+def test_a_worker_that_wakes_is_told_if_the_others_have_redone_its_step(monkeypatch):
+    World(5641).run()
+    real = plans.on_open
+    monkeypatch.setattr(plans, "on_open", lambda run, report: real(run, report) and False)
+    with pytest.raises(Violation, match="redone"):
+        World(5641).run()
+
+
 def test_a_seed_gives_the_same_schedule_again():
     traces = [], []
     for trace in traces:
@@ -136,13 +144,9 @@ def a_worker_that_agrees_after_the_plan_is_over(monkeypatch):
     monkeypatch.setattr(Planner, "revoke", lambda self: None)
 
 
-def without_this_field_of_ready(name, monkeypatch):
-    real = commits.on_ready
-    monkeypatch.setattr(commits, "on_ready", lambda *given: real(*given[:3], structs.replace(given[3], **{name: 0})))
-
-
 def a_small_sum_that_ends_well_on_some_workers_only(monkeypatch):
-    without_this_field_of_ready("torn_at", monkeypatch)
+    real = commits.on_ready
+    monkeypatch.setattr(commits, "on_ready", lambda *given: real(*given[:3], structs.replace(given[3], torn_at=0)))
 
 
 @pytest.mark.parametrize(

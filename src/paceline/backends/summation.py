@@ -17,7 +17,7 @@ from paceline.protocol.peers import Mismatch, PeerMessage
 from paceline.protocol.step import Group, Ready, Reduce, Vote
 from paceline.tensors import rules
 from paceline.tensors.compression import Compressor, Traffic
-from paceline.tensors.readings import Reading
+from paceline.tensors.readings import Readout
 
 _log = logging.getLogger("paceline")
 _NO_OVERLAP = nullcontext()
@@ -51,7 +51,7 @@ class Summation:
         self._gradients: Tensors = {}
         self._flags = bytearray()
         self._buffers: list[Tensor] = []
-        self._other_buffers: Reading | None = None
+        self._other_buffers: Readout | None = None
         self._replaced: set[int] = set()
         """The parameters whose own gradients are gone. Without `total`, nothing can stand in for them."""
         self._summed_in = 0

@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.collective.group import Collective
 from paceline.protocol.step import Reduce
 from paceline.tensors.buffers import Buffers
-from paceline.tensors.readings import Reading, Readings
+from paceline.tensors.readings import Readings, Readout
 
 
 @dataclass
@@ -18,7 +18,7 @@ class MergedBuffers:
 
     values: list[Tensor]
     """As `Buffers.values` gives them."""
-    unequal: list[tuple[int, Reading]]
+    unequal: list[tuple[int, Readout]]
     """For some integer buffers: whether the workers' values differ."""
 
 
@@ -35,7 +35,7 @@ class BufferSum:
         self._places = [_places(spans, like) for spans, like in zip(self._spans, buffers.common, strict=True)]
         self._sums: list[Tensor | None] = []
 
-    def others_changed(self, values: list[Tensor], readings: Readings) -> Reading:
+    def others_changed(self, values: list[Tensor], readings: Readings) -> Readout:
         """For each dtype, whether a buffer outside the set has changed."""
         differences = (now != before for now, before in zip(values, self._buffers.common, strict=True))
         pairs = zip(differences, self._places, strict=True)

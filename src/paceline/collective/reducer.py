@@ -35,7 +35,7 @@ class Total:
 
 
 @dataclass
-class Layout:
+class SumLayout:
     """How the tensors that some flags name are summed."""
 
     present: bytes
@@ -60,7 +60,7 @@ class Reducer:
         self._traffic = traffic
         self._ring: Ring | None = None
         self._combiner: Combiner | None = None
-        self._layouts: dict[tuple[int, ...], Layout] = {}
+        self._layouts: dict[tuple[int, ...], SumLayout] = {}
         """The latest for each set of optimizers."""
         self._counted = 0
         """How much of `collective.sent` has been accounted for."""
@@ -81,7 +81,7 @@ class Reducer:
             ring = self._ring
             self._combiner = MemoryCombiner(ring, collective) if ring else NetworkCombiner(collective, is_wanted)
 
-    def layout(self, order: Reduce) -> Layout:
+    def layout(self, order: Reduce) -> SumLayout:
         """It is kept while the flags stay the same."""
         known = self._layouts.get(order.optimizers)
         if known and known.present == order.present:
@@ -104,7 +104,7 @@ class Reducer:
             BufferSum(self.collective, self._replica.buffers, changed) if self._replica.inventory.buffers else None
         )
         dense_bytes = sum(cost_of_sum(parameters[index], size) for index in indices)
-        layout = self._layouts[order.optimizers] = Layout(order.present, dense, buffers, dense_bytes)
+        layout = self._layouts[order.optimizers] = SumLayout(order.present, dense, buffers, dense_bytes)
         return layout
 
     def sum(

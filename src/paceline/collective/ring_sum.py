@@ -18,7 +18,7 @@ _Shared = list[tuple[int, tuple[int, int] | None, Tensor]]
 """Parameters, each with a range of its elements or None for all, and the place of those in the shared memory."""
 
 
-class _Window(NamedTuple):
+class _RingWindow(NamedTuple):
     """One window's layout in one of the ring's two buffers."""
 
     parts: list[_Shared]
@@ -38,7 +38,7 @@ class RingSum:
         """As in `BucketSum`."""
         flats = make_flats(parameters, self.indices, has_memory=False)
         self._likes = {index: (view, view.stride()) for flat in flats for index, view in flat.views.items()}
-        self._windows: list[list[_Window]] = []
+        self._windows: list[list[_RingWindow]] = []
         for flat in flats:
             count = -(-flat.tensor.nbytes // (WINDOW_BYTES - ring.size * flat.tensor.itemsize))
             parts = [pieces for _, pieces in flat.parts(count * ring.size)] if count else []
@@ -83,7 +83,7 @@ class RingSum:
                 seen.add(address)
         return usable
 
-    def _laid_out(self, parts: list[list[Piece]], dtype: torch.dtype, memory: memoryview) -> _Window:
+    def _laid_out(self, parts: list[list[Piece]], dtype: torch.dtype, memory: memoryview) -> _RingWindow:
         buffer, rank = torch.frombuffer(memory, dtype=dtype), self._ring.rank
         shared: list[_Shared] = []
         ends, spans = [0], dict[int, tuple[int, int, int]]()
@@ -98,7 +98,7 @@ class RingSum:
             ends.append(used)
         whole = [self._placed(index, start, stop, buffer, at) for index, (start, stop, at) in spans.items()]
         last = (rank - 1) % len(parts)
-        return _Window(shared[rank:] + shared[:rank], buffer[ends[last] : ends[last + 1]], whole)
+        return _RingWindow(shared[rank:] + shared[:rank], buffer[ends[last] : ends[last + 1]], whole)
 
     def _placed(
         self, index: int, start: int, stop: int, buffer: Tensor, at: int

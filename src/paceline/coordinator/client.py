@@ -25,7 +25,7 @@ class CoordinatorClient(ABC):
     """From the latest answer that had one."""
 
     def exchange(
-        self, body: m.RequestBody, idle: Callable[[], None] | None = None, report: m.Report | None = None
+        self, body: m.RequestBody, idle: Callable[[], None] | None = None, report: m.PlanReport | None = None
     ) -> m.Reply:
         """Waits for the reply. `idle` is called first, and about every 50 ms meanwhile, and may raise to give up."""
         if idle:
@@ -62,7 +62,7 @@ class CoordinatorClient(ABC):
         assert isinstance(described, e.Described)
         return described.status
 
-    def leave(self, error: str, report: m.Report | None = None) -> None:
+    def leave(self, error: str, report: m.PlanReport | None = None) -> None:
         """Gives up the open session."""
         self.exchange(m.Leave(error), report=report).answer()
 
@@ -85,7 +85,9 @@ class CoordinatorClient(ABC):
         """None once it `is_late`. Any thread may send one to another process."""
 
     @abstractmethod
-    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.Report | None) -> m.Reply: ...
+    def _exchange(
+        self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.PlanReport | None
+    ) -> m.Reply: ...
 
     @abstractmethod
     def rpc(self, body: e.RpcBody) -> e.RpcResult:
@@ -114,7 +116,7 @@ class LocalClient(CoordinatorClient):
         # The request that ends the plan writes the records, since a lost lock must not raise in the middle of a step.
         return structs.replace(receipt, is_in_force=False) if time.monotonic() >= self._core.due > 0 else receipt
 
-    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.Report | None) -> m.Reply:
+    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.PlanReport | None) -> m.Reply:
         if time.monotonic() >= self._core.due:
             self._core.maintain()
         self._number += 1

@@ -202,7 +202,7 @@ class Recorder:
         self._add_times(sender, ready.spent, 1, ready.examples, now)
         self._senders[name] = _Sender(sender.totals, ready.gradient, now, ready, reported=sender.reported)
 
-    def _on_report(self, name: str, report: m.Report, now: float) -> None:
+    def _on_report(self, name: str, report: m.PlanReport, now: float) -> None:
         state, decided = self._run.plan, report.standing.decided
         if state is None or state.plan.name != report.plan or decided > state.standing.decided:
             return
@@ -217,7 +217,7 @@ class Recorder:
                 self._add_times(sender, spent, decided - before, report.usage.examples - was.examples, now)
                 sender.arrived, sender.held, sender.reported = now, None, (report.plan, decided, report.usage)
 
-    def _on_records(self, records: Sequence[m.StepRecord], workers: int, now: float) -> None:
+    def _on_records(self, records: Sequence[m.PlannedStep], workers: int, now: float) -> None:
         """They end now, as far as the coordinator can tell."""
         at = now - sum(record.seconds for record in records)
         for record in records:

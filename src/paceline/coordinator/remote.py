@@ -64,7 +64,7 @@ class RemoteClient(CoordinatorClient):
                     )
                 time.sleep(2 * TICK)
 
-    def send(self, body: m.RequestBody, report: m.Report | None = None) -> None:
+    def send(self, body: m.RequestBody, report: m.PlanReport | None = None) -> None:
         """Sends a request without waiting. The caller polls `channel`, and gets the reply from `take`."""
         self._number += 1
         self.channel.send(*split(_encode(m.Request(self.name, self._number, body, report))))
@@ -96,7 +96,7 @@ class RemoteClient(CoordinatorClient):
         while self.channel.socket.poll(0):
             self.take()
 
-    def leave(self, error: str, report: m.Report | None = None) -> None:
+    def leave(self, error: str, report: m.PlanReport | None = None) -> None:
         self._say_briefly(m.Leave(error), report)
 
     def heartbeat(self, heartbeat: m.Heartbeat, is_late: Callable[[], bool]) -> m.Receipt | None:
@@ -121,7 +121,7 @@ class RemoteClient(CoordinatorClient):
         self.channel.close()
         self._rpc_client.close()
 
-    def _say_briefly(self, body: m.RequestBody, report: m.Report | None = None) -> None:
+    def _say_briefly(self, body: m.RequestBody, report: m.PlanReport | None = None) -> None:
         """A task on its way out does not wait for a coordinator that is gone. Its lease will run out instead."""
         deadline = time.monotonic() + 2
 
@@ -132,7 +132,7 @@ class RemoteClient(CoordinatorClient):
         with suppress(PacelineError, EvictedError):
             self.exchange(body, check_deadline, report)
 
-    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.Report | None) -> m.Reply:
+    def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.PlanReport | None) -> m.Reply:
         self.send(body, report)
         began = time.monotonic()
         while not (reply := self.take()):

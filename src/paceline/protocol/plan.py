@@ -83,7 +83,7 @@ def may_be_short(span: Span, slices: int) -> bool:
     return span.stop - span.start < 2 * slices
 
 
-class StepRecord(Struct, frozen=True, array_like=True):
+class PlannedStep(Struct, frozen=True, array_like=True):
     """One step of a plan, for the run's history."""
 
     step: int
@@ -110,7 +110,7 @@ class Usage(Struct, frozen=True, array_like=True):
     """These two are of the whole session, as in Ready."""
 
 
-class Report(Struct, frozen=True, array_like=True):
+class PlanReport(Struct, frozen=True, array_like=True):
     """It goes with a worker's heartbeats, and with each of its requests."""
 
     plan: str
@@ -120,7 +120,7 @@ class Report(Struct, frozen=True, array_like=True):
     shown: Ballot | None = None
     doubt: Doubt = ""
     usage: Usage = Usage()
-    records: tuple[StepRecord, ...] = ()
+    records: tuple[PlannedStep, ...] = ()
     bookmark: tuple[int, bytes] | None = None
     """The latest of this worker's source, with its epoch."""
 
@@ -129,7 +129,7 @@ class Heartbeat(Message):
     """Event: a worker's latest report. It is sent beside the training, which never waits for the Receipt."""
 
     task: str
-    report: Report
+    report: PlanReport
 
 
 class Receipt(Message):

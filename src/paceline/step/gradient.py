@@ -9,7 +9,7 @@ from paceline.collective.early_sum import Term
 from paceline.protocol.ledger import Span
 from paceline.protocol.step import Assignment, Reason
 from paceline.tensors.buffers import BufferMean
-from paceline.tensors.readings import Reading, Readings
+from paceline.tensors.readings import Readings, Readout
 
 
 @dataclass
@@ -69,11 +69,11 @@ class Gradient:
         """For the backend."""
         return Term(self.optimizers, self.weight, self.may_come_again, scale)
 
-    def ask_losses(self, readings: Readings) -> Reading:
+    def ask_losses(self, readings: Readings) -> Readout:
         """For `mean_loss`."""
         return readings.add([loss.reshape(()) if loss.ndim else loss for loss, _ in self.losses])
 
-    def mean_loss(self, losses: Reading) -> float:
+    def mean_loss(self, losses: Readout) -> float:
         """NaN without any weight."""
         terms = (loss * (part / self.weight) for loss, (_, part) in zip(losses.get(), self.losses, strict=True))
         return sum(terms, 0.0 if self.weight else torch.nan)
@@ -110,6 +110,8 @@ class AssignedBatch:
     """Why the batch will come again. Until it does, a further update on it must not count."""
     is_unfinished: bool = False
     """The script has asked for a further update, which could not be made."""
+    is_redone: bool = False
+    """An error in one pass has cost the gradients of those before it, so the loop yields them all again."""
 
 
 @dataclass

@@ -12,7 +12,7 @@ from torch import Tensor
 from paceline.errors import PacelineWarning, UsageError
 from paceline.tensors import tree
 from paceline.tensors.inventory import Inventory, cannot_follow
-from paceline.tensors.readings import Reading, Readings
+from paceline.tensors.readings import Readings, Readout
 from paceline.tensors.rules import BufferTerm
 
 
@@ -78,7 +78,7 @@ class Buffers:
         chosen = set(indices)
         return [[span for span in self._spans(group) if span[0] in chosen] for group in self._groups.values()]
 
-    def ask_were_written(self, readings: Readings) -> Reading:
+    def ask_were_written(self, readings: Readings) -> Readout:
         """For each dtype, whether any has changed since the step began."""
         return readings.add([(now != start).any() for now, start in zip(self.values(), self._start, strict=False)])
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Reading:
+class Readout:
     """Numbers that the device may not have computed yet."""
 
     __slots__ = ("_readings", "numbers", "tensors")
@@ -27,11 +27,11 @@ class Readings:
     """A `Replica`'s. Whoever needs a number asks early with `add`, and reads it as late as it can."""
 
     def __init__(self) -> None:
-        self._asked: list[Reading] = []
+        self._asked: list[Readout] = []
 
-    def add(self, tensors: Sequence[Tensor]) -> Reading:
+    def add(self, tensors: Sequence[Tensor]) -> Readout:
         """Each tensor is one number without axes, which float32 holds if its own type is no wider."""
-        reading = Reading(self, tensors)
+        reading = Readout(self, tensors)
         self._asked.append(reading)
         return reading
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from paceline.tensors import tree
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.merging import FIRST, OVERRULED, Write, Writes, difference, on_host, warn_unless_exact
-from paceline.tensors.readings import Reading, Readings
+from paceline.tensors.readings import Readings, Readout
 
 _SMALL_BYTES, _SMALL_COUNT = 1 << 16, 64
 """So many of the smallest parameters are always copied, up to this size in all."""
@@ -47,7 +47,7 @@ class WriteTracker:
         self._versions: list[int] = []
         self._small: list[list[int]] = []
         self._small_copies: list[Tensor] = []
-        self._has_changed: Reading | None = None
+        self._has_changed: Readout | None = None
         self._copies: dict[int, Tensor] = {}
         self._copied_bytes = 0
         self._late_copies: dict[str, Tensor] = {}

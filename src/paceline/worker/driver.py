@@ -49,7 +49,7 @@ class Host:
     def name(self) -> str:
         return self._client.name
 
-    def exchange(self, body: m.RequestBody, interruptible: bool, report: m.Report | None) -> m.Reply:
+    def exchange(self, body: m.RequestBody, interruptible: bool, report: m.PlanReport | None) -> m.Reply:
         with fault_points.around(body):
             if is_between_steps := isinstance(body, m.Next):
                 phases.enter("wait")
@@ -61,7 +61,7 @@ class Host:
     def raise_if_overdue(self) -> None:
         self._shutdown.raise_if_overdue()
 
-    def leave_report(self, plan: m.Plan, report: m.Report) -> None:
+    def leave_report(self, plan: m.Plan, report: m.PlanReport) -> None:
         self._heartbeats.leave_report(plan, report)
 
     def receipt(self) -> m.Receipt | None:

@@ -26,7 +26,7 @@ class Heartbeats:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="paceline-heartbeats", daemon=True)
 
-    def leave_report(self, plan: m.Plan, report: m.Report) -> None:
+    def leave_report(self, plan: m.Plan, report: m.PlanReport) -> None:
         """It replaces the one before, whether or not that was sent."""
         self._latest = (m.Heartbeat(self._client.name, report), plan.group)
         if time.monotonic() < self._due:

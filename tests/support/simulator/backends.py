@@ -104,7 +104,8 @@ class Replicated:
 
         yield from worker.pause(f"in {at}", lambda: len(met) == group.size or not is_wanted())
         worker.at = f"after {at}"
-        is_late = not is_wanted() and world.rng.random() < 0.3
+        may_be_cut_off = not is_wanted() or any(task.frozen and task.at == f"in {at}" for task in world.tasks)
+        is_late = may_be_cut_off and world.rng.random() < 0.5
         if group.size > 1 and (len(met) < group.size or is_late or world.faults.breaks_collective(worker)):
             self.close()
             return None

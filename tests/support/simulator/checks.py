@@ -59,6 +59,15 @@ def check_tables(machine):
         require(not run.progress.calls or len(run.ledger.owed) <= 40, "returned spans pile up")
 
 
+def check_kept_state(world, name):
+    """A worker that joins again, and whose state is not called void, has taken no step that the others redid."""
+    run = world.live_run(name)
+    if run and not (run.spec.mode.servers or world.logs_lost or run.recovery.history > 1):
+        tasks = world.named.get(name), world.named.get(run.donor)
+        weights = [task.session.model.weights for task in tasks if task and task.session]
+        require(all(step.count(step[0]) == len(step) for step in zip(*weights, strict=False)), "a redone step is kept")
+
+
 def check_copies(servers):
     """Servers that have read the log equally far hold the same, on every shard."""
     seen = {}

@@ -104,6 +104,8 @@ class World:
             if self._trace:
                 self.note(f"    {name} <- {reply.number} {reply.body}")
             self._check_result(name, reply)
+            if isinstance(reply.body, m.Opened) and not reply.body.voids_state:
+                checks.check_kept_state(self, name)
             if isinstance(reply.body, m.Decision) and reply.body.reason == "nonfinite":
                 skipped, examples = self.offers.get((name, reply.number), (set(), ()))
                 skipped.update(examples)  # Here, as the worker may not live to hear it.

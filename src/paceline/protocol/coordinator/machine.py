@@ -40,7 +40,7 @@ class Machine(Struct):
     """Listed workers that the next session waits for."""
     runs: dict[int, Run] = {}
     """By the order in which a script opens its sessions."""
-    opening: dict[int, dict[str, tuple[m.Open, m.Report | None]]] = {}
+    opening: dict[int, dict[str, tuple[m.Open, m.PlanReport | None]]] = {}
     """By session, the workers that want it while others are still in an earlier one."""
     absent: list[int] = []
     replies: list[tuple[str, m.Reply]] = []
@@ -105,7 +105,7 @@ class Machine(Struct):
                         self._remove_task(server.name, "finished")
         return run
 
-    def _on_request(self, name: str, number: int, body: m.RequestBody, report: m.Report | None) -> Run | None:
+    def _on_request(self, name: str, number: int, body: m.RequestBody, report: m.PlanReport | None) -> Run | None:
         task = self.tasks.get(name)
         if task is None:
             if isinstance(body, m.Hello) and name not in self.departed:
@@ -181,7 +181,7 @@ class Machine(Struct):
         if isinstance(body, m.Finish) and run.closed:
             self.expected = {run.workers.members[member].index: None for member in run.workers.admitted}
 
-    def _count_usage(self, run: Run, name: str, report: m.Report) -> None:
+    def _count_usage(self, run: Run, name: str, report: m.PlanReport) -> None:
         task, (steps, examples) = self.tasks[name], plans.on_usage(run, name, report)
         task.steps, task.examples = task.steps + steps, task.examples + examples
         task.sent, task.unpacked = max(task.sent, report.usage.sent), max(task.unpacked, report.usage.unpacked)
@@ -200,7 +200,7 @@ class Machine(Struct):
         previous = run or self.run
         return previous is not None and bool(previous.workers.members)
 
-    def _open(self, name: str, request: m.Open, report: m.Report | None) -> None:
+    def _open(self, name: str, request: m.Open, report: m.PlanReport | None) -> None:
         task = self.tasks[name]
         index = task.hello.index
         run = self.runs.get(request.session)

@@ -51,26 +51,28 @@ def plan_for(run: Run, worker: str, with_files: bool) -> m.Plan | None:
     return structs.replace(state.plan, group=group, files=state.plan.files if with_files else {})
 
 
-def receipt_for(run: Run | None, report: m.Report) -> m.Receipt:
+def receipt_for(run: Run | None, report: m.PlanReport) -> m.Receipt:
     """`run` is None for a worker that has been evicted."""
     state = run.plan if run else None
     is_in_force = state is not None and state.plan.name == report.plan and not state.is_revoked
     return m.Receipt(report.plan, is_in_force, run.progress.step if run else 0)
 
 
-def on_report(run: Run, worker: str, report: m.Report) -> None:
+def on_report(run: Run, worker: str, report: m.PlanReport) -> None:
     """From a member, or from a worker that has been evicted. Either way it proves that all had agreed."""
     state = run.plan
     if state is None or state.plan.name != report.plan or state.is_settled or not run.live:
         return
     if report.standing.votes > state.standing.votes:
         _catch_up(run, state, report)
-    lease = leases.lease_of(run, worker) if report.bookmark and worker in state.ranks else None
-    if lease and report.bookmark and report.standing.votes == state.standing.votes:
-        leases.keep_bookmark(run, worker, lease.number, *report.bookmark)
+    if report.bookmark and worker in state.ranks and report.standing.votes == state.standing.votes:
+        if state.plan.batch_size:  # There is no lease once a stop has come.
+            run.ledger.bookmarks = dict([report.bookmark])
+        elif lease := leases.lease_of(run, worker):
+            leases.keep_bookmark(run, worker, lease.number, *report.bookmark)
 
 
-def on_request(run: Run, worker: str, body: m.RequestBody, report: m.Report | None) -> bool:
+def on_request(run: Run, worker: str, body: m.RequestBody, report: m.PlanReport | None) -> bool:
     """Between `on_report` and the handling of a member's request. False if that has to wait for the plan's end."""
     state = run.plan
     if state is None or worker not in state.ranks or not run.live:
@@ -103,7 +105,7 @@ def on_left_loop(run: Run, note: m.LeftLoop) -> bool:
     return True
 
 
-def on_open(run: Run, report: m.Report | None) -> bool:
+def on_open(run: Run, report: m.PlanReport | None) -> bool:
     """Whether a worker that joins again has applied steps that do not count."""
     if report is None or not run.recovery.history:
         return False
@@ -191,7 +193,7 @@ def _counters(run: Run, is_in_call: bool) -> Progress:
     return structs.replace(run.progress, calls=calls, loops={}, results={}, torch_seed=None)
 
 
-def _catch_up(run: Run, state: PlanState, report: m.Report) -> None:
+def _catch_up(run: Run, state: PlanState, report: m.PlanReport) -> None:
     before, now = state.standing, report.standing
     state.standing, state.last, state.shown = now, report.last, report.shown
     if now.decided == before.decided:
@@ -229,7 +231,7 @@ def _shown_round(run: Run, state: PlanState, ballot: m.Ballot) -> Round | None:
     return Round(plan.number, parts, awaited, squares={"": ballot.squares}, is_shown=True, lost=state.lost.copy())
 
 
-def on_usage(run: Run, worker: str, report: m.Report) -> tuple[int, int]:
+def on_usage(run: Run, worker: str, report: m.PlanReport) -> tuple[int, int]:
     """Takes a worker's own timings. Gives the steps and the examples that it has added since its last report."""
     member, usage = run.workers.members[worker], report.usage
     plan, decided, before = member.reported

@@ -98,7 +98,10 @@ def awaited(machine: Machine, in_group: Container[str] = ()) -> str:
 
 
 def _alive(machine: Machine, run: Run, name: str) -> str:
-    return f"{run.name(name)} ({machine.tasks[name].hello.host}, alive, last saw step {run.workers.members[name].step})"
+    step = run.workers.members[name].step
+    if run.plan and name in run.plan.ranks:
+        step = max(step, run.plan.standing.progress.step)
+    return f"{run.name(name)} ({machine.tasks[name].hello.host}, alive, last saw step {step})"
 
 
 def _few(names: list[str]) -> str:

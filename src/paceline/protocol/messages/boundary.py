@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from paceline.protocol.journal import Finding, Loop, Marks
-from paceline.protocol.plan import Report
+from paceline.protocol.plan import PlanReport
 from paceline.protocol.spec import DataSpec, ProgramPoint
 from paceline.protocol.step import Message
 
@@ -72,7 +72,7 @@ class LeftLoop(Message):
 
     task: str
     point: ProgramPoint
-    report: Report | None = None
+    report: PlanReport | None = None
 
 
 class Resume(Message):

@@ -59,7 +59,7 @@ class Request(Message):
     sender: str
     number: int
     body: RequestBody
-    report: plan.Report | None = None
+    report: plan.PlanReport | None = None
 
 
 class Reply(Struct, array_like=True):

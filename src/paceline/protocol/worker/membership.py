@@ -62,7 +62,7 @@ class Membership:
         self._journal: Progress | None = None
         self.planner: Planner | None = None
         """Of the latest plan, which may be over."""
-        self._confirmed: m.Report | None = None
+        self._confirmed: m.PlanReport | None = None
         """The plan's last report, once the coordinator has answered it."""
         self._is_void = False
         """Its state is from a step that the job has redone."""
@@ -73,7 +73,7 @@ class Membership:
         return self._ports.host.name
 
     @property
-    def report(self) -> m.Report | None:
+    def report(self) -> m.PlanReport | None:
         """What goes with the next request."""
         report = self.planner.report if self.planner else None
         return None if report is self._confirmed else report
@@ -155,7 +155,7 @@ class Membership:
         host.leave_report(planner.plan, planner.report)
         return outcome
 
-    def leave_plan(self) -> m.Report | None:
+    def leave_plan(self) -> m.PlanReport | None:
         """This worker agrees to no further step. Gives what the coordinator has yet to confirm."""
         if self.planner:
             self.planner.revoke()

@@ -28,7 +28,7 @@ class Planner:
         self._spec = spec
         self._ready: m.Ready | None = None
         """Of the step that is being decided."""
-        self.report = m.Report(self._name, plan.start)
+        self.report = m.PlanReport(self._name, plan.start)
         """Never changed, only replaced, so another thread may send it."""
         self.is_revoked = False
         """From then on this worker agrees to no step, and so none is decided."""
@@ -106,7 +106,7 @@ class Planner:
         last = structs.replace(agreed, scores=[]) if isinstance(agreed, m.Ballot) and agreed.scores else agreed
         records = self._records(standing.progress.step, ballot, reason, ready)
         usage, bookmark = self._usage(ready, reason is None), self._bookmark(ready)
-        self.report = m.Report(self._name, standing, last, None, "", usage, records, bookmark)
+        self.report = m.PlanReport(self._name, standing, last, None, "", usage, records, bookmark)
         self.is_revoked |= is_stopped
         return decision
 
@@ -162,13 +162,13 @@ class Planner:
         self._assignment = structs.replace(first, number=number, span=span, upcoming=upcoming, bookmark=b"")
         return structs.replace(standing, span=span)
 
-    def _records(self, step: int, ballot: m.Ballot, reason: str | None, ready: m.Ready) -> tuple[m.StepRecord, ...]:
+    def _records(self, step: int, ballot: m.Ballot, reason: str | None, ready: m.Ready) -> tuple[m.PlannedStep, ...]:
         if self.plan.group.rank >= RECORDERS:
             return ()
         records = self.report.records
         if records and records[0].step < self._recorded:
             records = tuple(record for record in records if record.step >= self._recorded)
-        record = m.StepRecord(step, reason, ballot.loss, ballot.weight, ballot.examples, sum(ready.spent))
+        record = m.PlannedStep(step, reason, ballot.loss, ballot.weight, ballot.examples, sum(ready.spent))
         return (*records[1 - _RECORDS :], record)
 
     def _usage(self, ready: m.Ready, is_applied: bool) -> m.Usage:

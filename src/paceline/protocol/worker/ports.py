@@ -44,13 +44,13 @@ class HostPort(Protocol):
     def name(self) -> str:
         """This incarnation."""
 
-    def exchange(self, body: m.RequestBody, interruptible: bool, report: m.Report | None) -> m.Reply:
+    def exchange(self, body: m.RequestBody, interruptible: bool, report: m.PlanReport | None) -> m.Reply:
         """Sends a request and waits. If `interruptible`, it raises Terminating some time after SIGTERM."""
 
     def raise_if_overdue(self) -> None:
         """Raises Terminating, from some time after SIGTERM on."""
 
-    def leave_report(self, plan: m.Plan, report: m.Report) -> None:
+    def leave_report(self, plan: m.Plan, report: m.PlanReport) -> None:
         """For the next heartbeats to carry. It never waits."""
 
     def receipt(self) -> m.Receipt | None:
