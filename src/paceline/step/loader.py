@@ -224,7 +224,8 @@ class Loader:
                     yield from self._parts(source, assigned, loaded, is_last=part == turns[-1])
                 if assigned.returned or self._source is not source:
                     break
-            if assigned.updates or not (assigned.returned and len(turns) > 1) or self._source is not source:
+            comes_again = assigned.is_redone or (assigned.returned and len(turns) > 1 and not assigned.updates)
+            if not comes_again or self._source is not source:
                 if assignment.carries:
                     self._idleness.note_batch(has_work, is_first=span.start == 0)
                 return assigned
@@ -250,7 +251,8 @@ class Loader:
         if loaded:
             self._report_reading(source, assigned)
             yield from self._parts(source, assigned, loaded, is_last=True)
-        return assigned
+        comes_again = assigned.is_redone and self._source is source
+        return (yield from self._from_file(source, assignment, number, used)) if comes_again else assigned
 
     def _report_reading(self, source: Source, assigned: AssignedBatch) -> None:
         """With the next gradient goes what the workers must agree on, and from one of them the bookmark."""
@@ -309,8 +311,8 @@ class Loader:
         if not self._has_skipped:
             self._has_skipped = True
             warnings.warn(
-                "The next batch was asked for without a step on this one, so it counts as skipped: its examples are "
-                "used up without an update. If that was not meant, do not read ahead of `batches`.",
+                "The next batch was asked for without a step on this one, so it counts as skipped: the examples of "
+                "this slice reach no update. If that was not meant, do not read ahead of `batches`.",
                 PacelineWarning,
                 stacklevel=7,
             )

@@ -37,6 +37,10 @@ _LAST_SLICE_LEFT_OUT = (
     "The script called `backward` on some of this worker's slices of a batch, and not on the last. So the update is "
     "made without its code before optimizer.step(), such as clipping. Call it on each, if need be with weight=0."
 )
+_EARLIER_CALLS_DROPPED = (
+    "The script went on after an error in a pass. The slices or parts of that batch that this worker had accumulated "
+    "before it are lost too, and reach no update. To leave out only one, skip it before its backward pass."
+)
 _TWICE_WHILE_ACCUMULATING = (
     "With `accumulate`, a second update on a batch covers only its last part. Add the losses, and call `update` once."
 )
@@ -78,7 +82,9 @@ class Transaction:
         self.meeting = Meeting()
         self.last_step: Step | None = None
         self.is_in_passes = False
-        self._has_offered = False
+        self._has_offered = self._has_dropped = False
+        self._redone: tuple[int, int] | None = None
+        """The latest batch that came again after an error."""
 
     @property
     def is_open(self) -> bool:
@@ -106,6 +112,7 @@ class Transaction:
         Unless the caller `can_redo` it, its forward pass is over, and worthless if the weights are replaced now.
         """
         self.end_offer()
+        self._warn_if_dropped()
         if self._unstepped.held:
             self._unstepped.refuse()
         part, loads = self.part, self._membership.loads
@@ -145,6 +152,8 @@ class Transaction:
         try:
             return passes(self.gradient, *arguments)
         except BaseException:
+            if self.gradient and self.gradient.calls > 1:
+                self._redo_earlier_calls()
             self.abort()
             raise
         finally:
@@ -281,6 +290,7 @@ class Transaction:
     def end_batch(self) -> None:
         """Makes an update of what has accumulated."""
         self.end_offer()
+        self._warn_if_dropped()
         if self.gradient is None:
             return
         if self.gradient.is_scripts:
@@ -344,6 +354,22 @@ class Transaction:
         self.meeting = Meeting()
         self._replica.undo_passes()
         self._bare.note_left()
+
+    def _redo_earlier_calls(self) -> None:
+        """A pass has raised, and its gradients cannot be told from theirs. An error that comes back is not retried."""
+        part = self.part
+        batch = (part.batch.assignment.number, part.batch.used_before) if part else None
+        if part and batch != self._redone and not part.batch.updates:
+            self._redone, part.batch.returned, part.batch.is_redone = batch, "retry", True
+            part.calls -= 1
+        else:
+            self._has_dropped = True
+
+    def _warn_if_dropped(self) -> None:
+        """Only once the script has gone on after the error."""
+        if self._has_dropped:
+            self._has_dropped = False
+            self.exchange.warn_once(_EARLIER_CALLS_DROPPED)
 
     def _count_call(self, part: BatchPart) -> Reason | None:
         """Gives the reason if this call on `part` must not make an update."""
