@@ -103,7 +103,8 @@ def drive(
         starting = until_all_contribute(workers)
         upkeep = _upkeep(crowd, seconds / 2)
         until_commit(commits)
-        until_commit(commits, time.monotonic() + (1.0 if takes_plans else 0.2))
+        # For a lease after tasks have come or gone, the coordinator probes those that are silent.
+        until_commit(commits, time.monotonic() + (1.0 + (lease or 0) if takes_plans else 0.2))
         before = counters()
         crowd.run_until("enough steps", lambda: commits() >= before[1] + _FEWEST_STEPS * commits_a_step)
         until_commit(commits, before[0] + seconds)

@@ -13,7 +13,7 @@ from paceline.tensors.compression import Compressor
 
 BUCKET_BYTES = 16 << 20
 """The largest operation, so that each fits its timeout on a slow network."""
-_LEAST_BYTES = 1 << 20
+_LEAST_BYTES = 2 << 20
 """The smallest bucket. A gradient of this size needs none."""
 _BUCKETS = 8
 
@@ -57,7 +57,7 @@ class BucketSum:
         self._operations = [_Operation({index}) for index in self.replaceable] + [
             _Operation({index for index, _, _ in pieces}, _as_real(part))
             for flat in flats
-            for part, pieces in flat.parts(-(-flat.tensor.nbytes // size))
+            for part, pieces in flat.parts(_count(flat.tensor.nbytes, size))
         ]
         if not compressor:
             self._operations.sort(key=lambda operation: -min(operation.needs))
@@ -100,6 +100,11 @@ class BucketSum:
         else:
             for part in flat.tensor_split(-(-flat.nbytes // BUCKET_BYTES)) if flat.nbytes > BUCKET_BYTES else [flat]:
                 self._collective.start_sum(part, is_wanted)
+
+
+def _count(total: int, size: int) -> int:
+    """Of buckets that have at least `size` bytes if they can, since each operation costs CPU time."""
+    return max(total // size, -(-total // BUCKET_BYTES))
 
 
 def _as_real(flat: Tensor) -> Tensor:

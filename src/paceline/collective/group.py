@@ -26,8 +26,11 @@ from paceline.tracing import phases
 SPIN_SECONDS = 0.002
 """An idle core takes longer to wake than most waits for a peer last."""
 _POLL = 0.05
-_SWAP_BYTES = 4 << 20
-"""Two ranks swap so much, and each adds both terms. That sends the same bytes as a ring, in half the round trips."""
+_SWAP_BYTES = 1 << 20
+"""Two ranks swap so much, and each adds both terms. That sends the same bytes as a ring, in half the round trips.
+
+It costs more CPU time, so it pays only where the round trips are much of the time.
+"""
 _QUESTIONS_A_SECOND = 1000
 _CONNECT_SECONDS = 300
 """NCCL takes minutes to connect thousands of ranks."""

@@ -214,7 +214,9 @@ class Service(CoordinatorCore):
 
     def tick(self, elapsed: float) -> None:
         """Does what depends on the clock: finds lost and overdue tasks, and writes the run's records."""
-        for name, why in self._liveness.tick(elapsed, self.machine.tasks.keys()):
+        for name, why in self._liveness.tick(
+            elapsed, self.machine.tasks.keys(), self._listener.has_lost_a_connection()
+        ):
             self.feed(m.Lost(name, why))
         now = self._liveness.now
         run = self.machine.run

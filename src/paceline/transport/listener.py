@@ -24,6 +24,7 @@ class Listener:
         self.socket.set(zmq.ROUTER_MANDATORY, 1)
         self.socket.set(zmq.ROUTER_HANDOVER, 1)
         self.socket.set(zmq.BACKLOG, 4096)
+        self._monitor = self._monitor_of(self.socket) if heartbeats else None
         if descriptor is not None:
             self.socket.set(zmq.USE_FD, descriptor)
         try:
@@ -57,8 +58,25 @@ class Listener:
         send_frames(self.socket, header, frames, copy)
         return True
 
+    def has_lost_a_connection(self) -> bool:
+        """Since the last call. Only a listener with heartbeats can tell."""
+        has_lost = False
+        while self._monitor and self._monitor.poll(0):
+            has_lost = bool(self._monitor.recv_multipart())
+        return has_lost
+
+    def _monitor_of(self, socket: zmq.SyncSocket) -> zmq.SyncSocket:
+        socket.monitor("inproc://disconnections", zmq.EVENT_DISCONNECTED)
+        monitor = self._context.socket(zmq.PAIR)
+        monitor.rcvhwm = 0  # Otherwise thousands of deaths at once would block ZeroMQ's thread.
+        monitor.connect("inproc://disconnections")
+        return monitor
+
     def close(self, linger: float = 0.0) -> None:
         """Waits up to `linger` seconds for the last answers to leave."""
+        if self._monitor:
+            self.socket.disable_monitor()
+            self._monitor.close(0)
         self.socket.close(int(linger * 1000))
         if self._authenticator:
             self._authenticator.stop()

@@ -9,9 +9,6 @@ from pathlib import Path
 
 import psutil
 
-_PROBES_A_SECOND = 500
-"""In a large job, as far as the lease allows."""
-
 
 def boot_id() -> str:
     """Changes when the host restarts."""
@@ -49,32 +46,40 @@ class Liveness:
         self._is_connected = is_connected
         self._pid_of = pid_of
         self._peers: dict[str, _Peer] = {}
+        self._local: dict[str, _Peer] = {}
         self.now = 0.0
+        self._probes_until = lease
+        """No task can be out of reach unless a connection was lost, or has never been made."""
 
     def heard(self, name: str) -> None:
         """Notes a sign of life from a task."""
         if peer := self._peers.get(name):
             peer.heard, peer.out_of_reach = self.now, None
 
-    def tick(self, elapsed: float, tasks: Set[str]) -> list[tuple[str, str]]:
+    def tick(self, elapsed: float, tasks: Set[str], has_lost_a_connection: bool = True) -> list[tuple[str, str]]:
         """Those of `tasks` that are lost, and why."""
         before, self.now = self.now, self.now + min(elapsed, self._lease / 10)
         if tasks != self._peers.keys():
             known = self._peers
             self._peers = {name: known.get(name) or _Peer(self._pid_of(name), self.now, self.now) for name in tasks}
+            self._local = {name: peer for name, peer in self._peers.items() if peer.pid is not None}
+            has_lost_a_connection = True
+        if has_lost_a_connection:
+            self._probes_until = self.now + self._lease
+        probes = self.now <= self._probes_until
         lost = []
-        long_ago = self.now - min(max(self._lease / 20, len(tasks) / _PROBES_A_SECOND), self._lease * 0.15)
-        for name, peer in self._peers.items():
+        long_ago = self.now - self._lease / 20
+        for name, peer in (self._peers if probes else self._local).items():
             if peer.heard >= before:
                 continue
             if peer.pid is not None and not _is_running(peer.pid):
                 lost.append((name, "its process ended"))
-            elif peer.heard <= long_ago and peer.probed <= long_ago:
+            elif probes and peer.heard <= long_ago and peer.probed <= long_ago:
                 peer.probed = self.now
                 if self._is_connected(name):
                     peer.out_of_reach = None
                 elif peer.out_of_reach is None:
-                    peer.out_of_reach = self.now
+                    peer.out_of_reach, self._probes_until = self.now, self.now + self._lease
                 elif self.now - peer.out_of_reach >= self._lease * 0.25:
                     lost.append((name, "its lease ran out"))
         return lost

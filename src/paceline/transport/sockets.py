@@ -43,8 +43,8 @@ def open_socket(context: zmq.SyncContext, kind: int, address: str, lease: float,
     socket.sndhwm = socket.rcvhwm = 0
     if heartbeats:
         # ZeroMQ's own thread answers these, so a process that holds the GIL is still heard from.
-        socket.heartbeat_ivl = int(lease * 100)
-        socket.heartbeat_timeout = int(lease * 500)
+        socket.heartbeat_ivl = int(lease * 200)
+        socket.heartbeat_timeout = int(lease * 400)
     else:
         # A heartbeat would queue behind tensors on a slow link; the kernel can tell silence from slowness.
         socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 10, 5

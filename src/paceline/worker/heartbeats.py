@@ -7,10 +7,11 @@ from paceline.coordinator.client import CoordinatorClient
 from paceline.errors import PacelineError
 from paceline.protocol import messages as m
 
-_SECONDS = 0.05
+_SECONDS = 0.1
 """Between the heartbeats of the first rank, which so hears first when the plan is revoked."""
 _SECONDS_A_WORKER = 0.04
 """The other ranks take turns, so that the coordinator gets about 25 a second from a job of any size."""
+_SECONDS_ALONE = 0.25
 
 
 class Heartbeats:
@@ -31,7 +32,7 @@ class Heartbeats:
         self._latest = (m.Heartbeat(self._client.name, report), plan.group)
         if time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + _SECONDS
+        self._due = time.monotonic() + (_SECONDS_ALONE if self._is_alone else _SECONDS)
         if self._is_alone:
             self.send_now()
             return

@@ -25,7 +25,7 @@ def problem(norm=nn.Identity):
     """One weight is large enough to be summed on its own."""
     torch.manual_seed(0)
     data = torch.randn(STEPS * BATCH, 4).double(), torch.randint(3, (STEPS * BATCH,))
-    model = nn.Sequential(nn.Linear(4, 400), norm(400), nn.Tanh(), nn.Linear(400, 400), nn.Linear(400, 3)).double()
+    model = nn.Sequential(nn.Linear(4, 512), norm(512), nn.Tanh(), nn.Linear(512, 512), nn.Linear(512, 3)).double()
     return model, torch.optim.SGD(model.parameters(), 0.05, 0.9), data
 
 
