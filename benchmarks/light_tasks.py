@@ -167,7 +167,7 @@ class _Session:
         end = yield UnderPlan(plan, first)
         self._report = end.report
         self._summed_in, self._broken = (0, plan.group.number) if end.is_broken else (plan.group.number, 0)
-        return structs.replace(first, number=m.lease_number(first.number, end.report.standing.decided))
+        return structs.replace(first, number=m.lease_number(first.number, end.report.standing.batches))
 
     def _step(
         self, point: m.ProgramPoint, assignment: m.Assignment

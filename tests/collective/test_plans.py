@@ -33,6 +33,7 @@ def job(request, tmp_path_factory):
     cases = {name: partial(planned.train, **options) for name, (options, _) in LOOPS.items()}
     cases |= {name: partial(planned.train, around=planned.CountReads, **options) for name, options in COUNTED.items()}
     cases |= {"frozen": planned.without_the_coordinator, "copies": planned.copies_of_a_gradient}
+    cases["in turns"] = planned.in_turns
     return Job(request.param, cases, tmp_path_factory.mktemp("plans"))
 
 
@@ -42,6 +43,12 @@ def test_the_workers_decide_steady_steps_among_themselves(job, loop):
     for outcome, messages, _ in job.results(loop):
         close(outcome, planned.plain(nn.BatchNorm1d if "norm" in options else nn.Identity))
         assert messages == expected
+
+
+def test_they_decide_further_updates_on_a_batch_too(job):
+    for weights, points in job.results("in turns"):
+        close(weights, planned.plain_in_turns())
+        assert points == dict.fromkeys(["before Ballot", "after Ballot"], 2 * len(planned.WATCHED))
 
 
 def test_training_goes_on_while_the_coordinator_is_frozen(job):

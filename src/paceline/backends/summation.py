@@ -34,10 +34,11 @@ class Summation:
         self._is_alone = context.cluster.coordinator is None
         self._reducer: Reducer | None = None
         self._early: EarlySum | None = None
-        self._last: Reduce | None = None
-        """The latest order whose sum was made. An early sum repeats it."""
-        self._has_writes = False
-        """It has workers exchange their writes."""
+        self._group: Group | None = None
+        self._orders: dict[tuple[int, ...], Reduce] = {}
+        """For each set of optimizers, the latest whose sum this group has made. An early sum repeats it."""
+        self._has_writes: dict[tuple[int, ...], bool] = {}
+        """Whether that order has workers exchange their writes."""
         self._broken: Group | None = None
         """The latest group that this worker has closed."""
         self._version = self._replica.inventory.version
@@ -80,15 +81,15 @@ class Summation:
         if early and early is self._early and (is_steady or early.is_under_way):
             with self._failing_quietly():
                 self._sum_early(early, term)
-        elif is_steady and self._last and self._last.group.size == 1:
-            self.total, self._summed_in = self._own_total(), self._last.group.number
+        elif is_steady and self._group and self._group.size == 1:
+            self.total, self._summed_in = self._own_total(), self._group.number
 
     def offer(self, ready: Ready) -> Ready:
         """Fills in what the others must know of the gradient. Raises Unavailable if a failed sum has used it up."""
         if self._term is None:
             self.begin(Term(ready.optimizers, ready.weight))
         writes = self._replica.writes.pending
-        if self.total and self._reducer and self._has_writes:
+        if self.total and self._reducer and self._has_writes[ready.optimizers]:
             with self._failing_quietly():
                 self.total.writes = self._reducer.gather_writes(writes, self._is_wanted)
         elif self.total:
@@ -98,7 +99,7 @@ class Summation:
         if self.total:
             ready.squares, ready.alone, ready.summed_in = self.total.squares(), self._is_alone, self._summed_in
         if not self._is_alone:
-            for index in self._changed_buffers() if ready.weight else ():
+            for index in self._changed_buffers(ready.optimizers) if ready.weight else ():
                 self._flags[index] = BUFFER
             has_late_parts = self._early is not None and self._early.has_late_parts
             self._may_overlap &= not has_late_parts
@@ -118,7 +119,7 @@ class Summation:
             with self._failing_quietly(keeps_total=True):
                 return self._early.combine(own)
             return None
-        return own if self._is_alone or (self._last and self._last.group.size == 1) else Mismatch()
+        return own if self._is_alone or (self._group and self._group.size == 1) else Mismatch()
 
     def reduce(self, order: Reduce) -> Vote:
         """Carries out the coordinator's order."""
@@ -130,7 +131,7 @@ class Summation:
                 "The script has changed the model's parameters on some workers and not on others. Make the same change "
                 "on all, between `batches` calls."
             )
-        self._has_writes = bool(order.present[count] & 1)
+        self._has_writes[order.optimizers] = bool(order.present[count] & 1)
         order = structs.replace(order, present=order.present[:count])
         self._take_back_early_sum()
         try:
@@ -158,6 +159,7 @@ class Summation:
     def close(self) -> None:
         """Leaves the group for good."""
         self._stop_summing_early()
+        self._group, self._orders = None, {}
         if self._reducer:
             self._broken = self._reducer.collective.group
             self._reducer.close()
@@ -165,12 +167,11 @@ class Summation:
 
     def _is_steady(self, term: Term) -> bool:
         self._follow_parameters()
-        last = self._last
-        return last is not None and last.optimizers == term.optimizers and self._context.job.view.sums_early
+        return term.optimizers in self._orders and self._context.job.view.sums_early
 
     def _is_wanted(self) -> bool:
         status = self._context.job.wait_status(in_group=True)
-        return self._last is not None and (status.early_group == self._last.group.number or not status.is_known)
+        return self._group is not None and (status.early_group == self._group.number or not status.is_known)
 
     @contextmanager
     def _failing_quietly(self, keeps_total: bool = False) -> Iterator[None]:
@@ -188,7 +189,7 @@ class Summation:
     def _sum_early(self, early: EarlySum, term: Term) -> None:
         reducer = self._reducer
         assert reducer is not None
-        layout = reducer.layout(early.last)
+        layout = reducer.layout(self._orders[term.optimizers])
         for index in early.taken:
             self._flags[index] = DENSE
         if (order := early.order(term)) is None:
@@ -200,9 +201,10 @@ class Summation:
         self._summed_in = order.group.number
         early.end_sum()
 
-    def _changed_buffers(self) -> list[int]:
+    def _changed_buffers(self, optimizers: tuple[int, ...]) -> list[int]:
         """It does no harm to name one that has not changed, so those of the latest order need no look."""
-        usual = self._last.present if self._last and self._summed_in and self._replica.inventory.buffers else b""
+        last = self._orders.get(optimizers) if self._summed_in and self._replica.inventory.buffers else None
+        usual = last.present if last else b""
         known = [index for index, flags in enumerate(usual) if flags & BUFFER]
         is_usual = self._summed_in and (self._other_buffers is None or not any(self._other_buffers.get()))
         return known if is_usual else [*known, *self._replica.buffers.changed()]
@@ -219,7 +221,8 @@ class Summation:
     def _sum_as_ordered(self, order: Reduce, is_wanted: Callable[[], bool]) -> None:
         self._stop_summing_early()
         if order.group.size == 1:
-            self.close()
+            if order.group != self._group:
+                self.close()
             self.total = self._own_total()
         else:
             reducer = self._join(order.group, is_wanted)
@@ -227,11 +230,12 @@ class Summation:
             self._replaced = reducer.layout(order).dense.replaceable if replaces else set()
             buffers = self._buffers if self._term else self._replica.buffers.values()
             self.total = reducer.sum(order, self._gradients, buffers, replaces, is_wanted)
-            if self._has_writes:
+            if self._has_writes[order.optimizers]:
                 self.total.writes = reducer.gather_writes(self._replica.writes.pending, is_wanted)
-            if order.group.may_sum_early:
-                self._early = EarlySum(reducer, self._replica.inventory, order, self._may_overlap, self._is_wanted)
-        self._last = order
+        self._group, self._orders[order.optimizers] = order.group, order
+        if self._reducer and order.group.may_sum_early:
+            inventory = self._replica.inventory
+            self._early = EarlySum(self._reducer, inventory, self._orders, self._may_overlap, self._is_wanted)
 
     def _own_total(self) -> Total:
         squares = rules.ask_squared_norm(list(self._gradients.values()), self._replica.readings)
@@ -245,6 +249,7 @@ class Summation:
             if self._early and self._early.is_under_way:
                 self.close()
             self._stop_summing_early()
+            self._orders = {}
             if self._reducer:
                 self._reducer.forget_parameters()
 
@@ -253,7 +258,7 @@ class Summation:
             if self._early.is_under_way:
                 self._replaced = self._replaced or self._early.removed
             self._early.close()
-        self._early = self._last = None
+        self._early = None
 
     def _join(self, group: Group, is_wanted: Callable[[], bool]) -> Reducer:
         if self._reducer and self._reducer.collective.group == group:

@@ -48,6 +48,7 @@ class BucketSum:
         self._compressor = compressor
         self._key = key
         self.indices = sorted(indices)
+        self.members = set(indices)
         self.replaceable = set() if compressor else {i for i in indices if parameters[i].nbytes >= _LEAST_BYTES}
         """Those whose own gradient is not worth keeping beside the sum."""
         flats = make_flats(parameters, [index for index in reversed(self.indices) if index not in self.replaceable])

@@ -1,6 +1,6 @@
 """Makes a step's sum without an order from the coordinator, and over a network already during the backward pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -29,23 +29,25 @@ class Term(NamedTuple):
 
 
 class EarlySum:
-    """Repeats the latest ordered all-reduce of a group. `AllReduceBackend` makes one after each.
+    """Repeats a group's latest ordered all-reduce for the same optimizers. A `Summation` makes one after each order.
 
     Workers first announce that they have come. So no gradient is touched, and no operation begun, while one of them
     may yet do something else, and each knows its exact share.
     """
 
     def __init__(
-        self, reducer: Reducer, inventory: Inventory, last: Reduce, may_overlap: bool, is_wanted: Callable[[], bool]
-    ) -> None:
+        self, reducer: Reducer, inventory: Inventory, orders: Mapping[tuple[int, ...], Reduce], may_overlap: bool,
+        is_wanted: Callable[[], bool],
+    ) -> None:  # fmt: skip
         reducer.collective.wait_for_slow_ranks(True)
         self._reducer = reducer
         self._inventory = inventory
-        self.last = last
+        self._orders = orders
         self._is_wanted = is_wanted
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: dict[int, RemovableHandle] = {}
         self._may_overlap = may_overlap
-        self._is_in_backward = False
+        self._dense: BucketSum | None = None
+        """During a backward pass that it overlaps."""
         # Of the step in progress:
         self._term: Term | None = None
         """Once it is announced."""
@@ -72,19 +74,16 @@ class EarlySum:
             self._announce(term)
         except CollectiveFailed as failure:
             self._failure = failure
-        dense = self._reducer.layout(self.last).dense
+        dense = self._reducer.layout(self._orders[term.optimizers]).dense
         if self._may_overlap and isinstance(dense, BucketSum) and dense.can_overlap:
-            parameters = self._inventory.parameters
-            self._hooks = self._hooks or [
-                parameters[index].register_post_accumulate_grad_hook(partial(self._on_gradient, dense, index))
-                for index in dense.indices
-                if parameters[index].requires_grad
-            ]
-            self._is_in_backward = True
+            for index in dense.members - self._hooks.keys():
+                if (parameter := self._inventory.parameters[index]).requires_grad:
+                    self._hooks[index] = parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+            self._dense = dense
         try:
             yield
         finally:
-            self._is_in_backward = False
+            self._dense = None
 
     def order(self, term: Term) -> Reduce | None:
         """Waits for all to come. Gives the order that the coordinator would; None if they have not come for this."""
@@ -117,26 +116,26 @@ class EarlySum:
     def close(self) -> None:
         """Removes the gradient hooks."""
         self._reducer.collective.wait_for_slow_ranks(False)
-        for hook in self._hooks:
+        for hook in self._hooks.values():
             hook.remove()
 
     def _announce(self, term: Term) -> None:
         if self._term is None and self._met is None:
             self._term = term
-            self._reducer.combiner.post(Arrival(term.optimizers, term.weight, self.last.group.rank))
+            self._reducer.combiner.post(Arrival(term.optimizers, term.weight, self._reducer.collective.rank))
 
     def _await_others(self) -> Reduce | Mismatch:
         if self._met is None:
             assert self._term is not None
-            total, rank = self._reducer.combiner.result(self._is_wanted), self.last.group.rank
+            total, rank = self._reducer.combiner.result(self._is_wanted), self._reducer.collective.rank
             self._met = Mismatch()
             if isinstance(total, Arrival) and total.weight:
-                share = self._term.weight / total.weight
-                self._met = structs.replace(self.last, share=share, weight=total.weight, is_first=total.first == rank)
+                last, share = self._orders[total.optimizers], self._term.weight / total.weight
+                self._met = structs.replace(last, share=share, weight=total.weight, is_first=total.first == rank)
         return self._met
 
-    def _on_gradient(self, dense: BucketSum, index: int, _: Tensor) -> None:
-        if not self._is_in_backward or self._failure or self._term is None:
+    def _on_gradient(self, index: int, _: Tensor) -> None:
+        if (dense := self._dense) is None or index not in dense.members or self._failure or self._term is None:
             return
         if index in self.taken:
             self.has_late_parts = True

@@ -12,7 +12,7 @@ from paceline.protocol.journal import Progress
 from paceline.protocol.ledger import Span
 from paceline.protocol.peers import Ballot, Choice
 from paceline.protocol.spec import ProgramPoint
-from paceline.protocol.step import Group, Message
+from paceline.protocol.step import FurtherUpdate, Group, Message
 
 Doubt = Literal["", "holds", "dropped"]
 """A worker has agreed to a step, and has not heard the vote's end. It holds the sum, or its script has dropped it."""
@@ -28,23 +28,26 @@ class Standing(Struct, frozen=True, array_like=True):
     skipped_in_a_row: int = 0
     span: Span | None = None
     """The shared batch that is next, which the ledger has given out already."""
-    used: Span | None = None
-    """The one before it."""
+    used: FurtherUpdate | None = None
+    """The one before it, as a further update would name it."""
+    has_further_updates: bool = False
     votes: int = 0
     decided: int = 0
     """Steps, whether applied or skipped."""
-    is_shown: bool = False
-    """Scripts that step by themselves have the sum, and have yet to agree on what they did with it."""
+    batches: int = 0
+    """Those of them that were no further update."""
+    shown: tuple[tuple[int, ...], bool] | None = None
+    """While scripts that step by themselves have a sum: its optimizers, and whether it is for a further update."""
 
 
 class Plan(Struct, frozen=True, array_like=True):
-    """Steps that are like the last two may be decided by a vote in `group`. Each worker keeps its slices."""
+    """Steps that are like the last ones may be decided by a vote in `group`. Each worker keeps its slices."""
 
     number: int
     group: Group
     point: ProgramPoint
-    optimizers: tuple[int, ...]
-    present: bytes
+    patterns: dict[tuple[int, ...], bytes]
+    """For some optimizers, the flags of their latest ordered sum."""
     size_matters: bool
     start: Standing
     batch_size: int = 0
@@ -70,12 +73,12 @@ class Plan(Struct, frozen=True, array_like=True):
         if self.batch_size:
             call.ledger = structs.replace(theirs.ledger.copy(), bookmarks=call.ledger.bookmarks)
         for serial, (offset, size) in self.files.items():
-            call.ledger.within[serial] = offset + size * standing.decided
+            call.ledger.within[serial] = offset + size * standing.batches
 
 
-def lease_number(first: int, decided: int) -> int:
-    """Of a plan's shared batch after so many steps. It is none that the coordinator gives out."""
-    return first + (decided << 32)
+def lease_number(first: int, batches: int) -> int:
+    """Of a plan's shared batch after so many others. It is none that the coordinator gives out."""
+    return first + (batches << 32)
 
 
 def may_be_short(span: Span, slices: int) -> bool:

@@ -98,6 +98,36 @@ def train(worker, source="batches", norm=nn.Identity, steps_itself=False, strate
     return (model.state_dict(), steps), messages, getattr(result, "reads", None)
 
 
+def _two_optimizers(model):
+    return [torch.optim.SGD(part.parameters(), 0.05, 0.9) for part in (model[:3], model[3:])]
+
+
+def plain_in_turns():
+    model, _, data = problem()
+    optimizers = _two_optimizers(model)
+    for inputs, labels in zip(*(each.split(BATCH) for each in data), strict=True):
+        for optimizer in optimizers:
+            model.zero_grad()
+            F.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+    return model.state_dict()
+
+
+def in_turns(worker):
+    """Two updates on each batch, as in a GAN. Gives the messages of the watched batches too."""
+    model, _, data = problem()
+    optimizers, points = _two_optimizers(model), Counter()
+    with paceline.Session(model, optimizers) as session:
+        fault_points.listeners.append(
+            listener := lambda point: points.update([point] * (session.global_step // 2 in WATCHED))
+        )
+        for inputs, labels in session.batches(data, BATCH, shuffle=False):
+            for optimizer in optimizers:
+                session.update(F.cross_entropy(model(inputs), labels), optimizer=optimizer)
+        fault_points.listeners.remove(listener)
+    return model.state_dict(), points
+
+
 def without_the_coordinator(worker):
     return train(worker, around=_frozen_coordinator)
 

@@ -46,7 +46,7 @@ class Replicated:
         self.worker, self.world, self.session = worker, worker.world, session
         self.weights, self.gradient = (), None
         self._last = self._broken = self._offers = self._staged = None
-        self._operations = 0
+        self._operations, self._ordered = 0, set()
         self._is_off = False
         """The group's messages have not matched in this step."""
         self._holds_sum = self._is_used_up = False
@@ -62,7 +62,7 @@ class Replicated:
         is_new, self._staged = self._staged != ready.gradient, ready.gradient
         if is_new:
             self._offers, self._holds_sum, self._is_used_up = None, False, False
-            if self.worker.view.sums_early and self._last and self._last.optimizers == ready.optimizers:
+            if self.worker.view.sums_early and self._last and ready.optimizers in self._ordered:
                 ready = yield from self._sum_early(ready)
         if self._is_used_up or (self._holds_sum and not is_new):
             raise Unavailable
@@ -132,7 +132,9 @@ class Replicated:
 
         yield is_over
         summed = len(offers) == group.size and not world.faults.breaks_collective(worker)
-        self._operations *= self._last is not None and self._last.group == group
+        if self._last is None or self._last.group != group:
+            self._operations, self._ordered = 0, set()
+        self._ordered.add(order.optimizers)
         self._is_used_up = bool(self.gradient and self.gradient.may_be_replaced and group.size > 1)
         self._last, self._offers, self._broken, self._is_off = order, _unmixed(offers) if summed else None, None, False
         if not summed:

@@ -20,8 +20,6 @@ def grant(run: Run, parts: dict[str, m.Ready], assignments: dict[str, m.Assignme
         not (steady.is_on or first.alone)
         or not run.spec.mode.slices_batches
         or run.spec.mode.servers
-        or run.data.has_further_updates
-        or (is_in_call and run.ledger.unfinished is not None)
         or len(parts) != len(run.workers.admitted)
         or len(assignments) != len(parts) * is_in_call
         or any(ready.point != first.point for ready in parts.values())
@@ -29,10 +27,15 @@ def grant(run: Run, parts: dict[str, m.Ready], assignments: dict[str, m.Assignme
     ):
         return
     shared = run.data.leases.get(leases.SHARED) if is_in_call else None
-    start = m.Standing(_counters(run, is_in_call), run.commit.skipped_in_a_row, shared.spans[0] if shared else None)
+    start = m.Standing(_counters(run, is_in_call), run.commit.skipped_in_a_row)
+    if shared:
+        used, unfinished = run.data.used, run.ledger.unfinished
+        if used is None or (unfinished and unfinished[0] > shared.spans[0]):  # That batch has yet to come again.
+            return
+        further = m.FurtherUpdate(used.assignment, used.span, used.done)
+        start = structs.replace(start, span=shared.spans[0], used=further)
     group = run.commit.group or m.Group(0, next(iter(parts)), 1)
-    present = steady.pattern[1] if steady.pattern else b""
-    plan = m.Plan(run.number(), group, first.point, first.optimizers, present, run.data.size_matters, start)
+    plan = m.Plan(run.number(), group, first.point, steady.patterns.copy(), run.data.size_matters, start)
     if shared and run.data.spec:
         plan = structs.replace(plan, batch_size=run.data.spec.batch_size, lookahead=run.data.spec.lookahead)
     elif is_in_call:
@@ -150,7 +153,7 @@ def advance(run: Run) -> list[tuple[str, m.RequestBody]]:
         if has_missed and doubt == "holds" and state.last:
             run.answer(worker, state.last)
             continue
-        if has_missed and not state.standing.is_shown:
+        if has_missed and not state.standing.shown:
             run.set_behind(worker, "model")
         requests.append((worker, body))
     return requests
@@ -206,9 +209,10 @@ def _catch_up(run: Run, state: PlanState, report: m.PlanReport) -> None:
         return
     lease = run.data.leases.pop(leases.SHARED, None)
     holders = dict.fromkeys([*state.ranks, *state.lost])
-    run.data.used = UsedBatch(m.lease_number(state.first_lease, now.decided - 1), now.used, 1, holders)
+    run.data.used = UsedBatch(now.used.assignment, now.used.span, now.used.done, holders)
+    run.data.has_further_updates |= now.has_further_updates
     if now.span and lease:
-        number = m.lease_number(state.first_lease, now.decided)
+        number = m.lease_number(state.first_lease, now.batches)
         run.data.leases[leases.SHARED] = Lease(number, [now.span], lease.holders, is_resized=lease.is_resized)
     elif now.span:
         run.ledger.give_back(now.span)
@@ -216,10 +220,13 @@ def _catch_up(run: Run, state: PlanState, report: m.PlanReport) -> None:
 
 def _shown_round(run: Run, state: PlanState, ballot: m.Ballot) -> Round | None:
     """The round that the coordinator would have open now. Its first part stands for the figures of all."""
-    plan, parts = state.plan, {}
+    assert state.standing.shown is not None
+    plan, parts, (optimizers, is_further) = state.plan, {}, state.standing.shown
     for worker in [*state.ranks, *state.lost]:
-        ready = parts[worker] = m.Ready(0, plan.point, 0, plan.optimizers, 0, 0.0, 0.0, awaits_script=True)
-        if not plan.point.after:
+        ready = parts[worker] = m.Ready(0, plan.point, 0, optimizers, 0, 0.0, 0.0, awaits_script=True)
+        if is_further:
+            ready.further = state.standing.used
+        elif not plan.point.after:
             if (lease := leases.lease_of(run, worker)) is None:
                 return None
             ready.assignment = lease.number

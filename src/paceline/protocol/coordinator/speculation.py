@@ -1,7 +1,7 @@
 """Lets the workers of a steady job sum their gradients early, without an order from the coordinator.
 
-That overlaps the sum with the backward pass, and a plan builds on it. They assume that the step is like the last,
-with the same workers and parameters. If it is not, the sum is ordered and done again.
+That overlaps the sum with the backward pass, and a plan builds on it. They assume that the step is like the last
+of its optimizers, with the same workers and parameters. If it is not, the sum is ordered and done again.
 """
 
 from itertools import chain
@@ -11,6 +11,7 @@ from paceline.protocol.coordinator.run import Run
 from paceline.protocol.messages import Ready, may_be_short
 
 _LONGEST_PAUSE = 256.0
+_PATTERNS = 16
 
 
 def sums_early(run: Run) -> bool:
@@ -53,14 +54,14 @@ def is_confirmed(run: Run, parts: dict[str, Ready], present: bytes) -> bool:
     if group is None or not (len(parts) == len(run.workers.admitted) == group.size):
         return False
     is_common = all(ready.summed_in == group.number for ready in parts.values())
-    return is_common and run.commit.speculation.pattern == (first.optimizers, present)
+    return is_common and run.commit.speculation.patterns.get(first.optimizers) == present
 
 
 def on_ordered(run: Run, optimizers: tuple[int, ...], present: bytes) -> None:
-    """An all-reduce has been ordered. The job is steady if it is like the one before."""
+    """An all-reduce has been ordered. The job is steady if it is like the one before of these optimizers."""
     speculation = run.commit.speculation
-    speculation.is_steady = speculation.pattern == (optimizers, present)
-    speculation.pattern = (optimizers, present)
+    speculation.is_steady = speculation.patterns.pop(optimizers, None) == present
+    speculation.patterns = dict([*speculation.patterns.items(), (optimizers, present)][-_PATTERNS:])
 
 
 def on_summed(run: Run, parts: int, was_early: bool) -> None:

@@ -89,8 +89,8 @@ class Round(Struct):
 class Speculation(Struct):
     """Whether steps are alike enough for workers to all-reduce before they are told to."""
 
-    pattern: tuple[tuple[int, ...], bytes] | None = None
-    """The optimizers and the flags of the last sum that was ordered."""
+    patterns: dict[tuple[int, ...], bytes] = {}
+    """For the latest few sets of optimizers, the flags of their last sum that was ordered."""
     is_steady: bool = False
     is_on: bool = False
     pause: float = 0.0

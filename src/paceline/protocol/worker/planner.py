@@ -51,12 +51,13 @@ class Planner:
     def ballot(self, ready: m.Ready) -> m.Ballot:
         """This worker agrees only to a step on which the coordinator would have nothing to add."""
         plan, standing, assignment = self.plan, self.report.standing, self._assignment
+        is_due = ready.assignment == assignment.number if assignment else self._first is None and not ready.assignment
         if (
             self.is_revoked
-            or standing.is_shown
-            or (ready.point, ready.optimizers, ready.further, ready.digest) != (plan.point, plan.optimizers, None, "")
-            or (ready.weight and ready.present != plan.present)
-            or ready.assignment != (assignment.number if assignment else 0)
+            or standing.shown
+            or (ready.point, ready.digest) != (plan.point, "")
+            or (ready.weight and ready.present != plan.patterns.get(ready.optimizers, b""))
+            or not (ready.further == standing.used if ready.further else is_due)
             or (assignment and assignment.size and ready.used != assignment.size)
             or ready.size_matters > plan.size_matters
             or ready.gathered_from not in (0, plan.group.size)
@@ -66,7 +67,7 @@ class Planner:
             return m.Ballot(agrees=False)
         self._ready = ready
         read = [sample for sample in ready.samples if not sample.bookmark] if plan.batch_size else ()
-        terms = self._terms(ready.rates, ready.awaits_script, read)
+        terms = self._terms(ready.rates, ready.awaits_script, ready.further, read)
         scores, draws = [ready.scores] if ready.scores else [], [ready.draws] if ready.draws else []
         loss = ready.loss if ready.weight else 0.0
         return m.Ballot(True, terms, ready.weight, loss, ready.examples, ready.squares, ready.tally, scores, draws)
@@ -89,16 +90,19 @@ class Planner:
         is_sound = ballot.weight and math.isfinite(ballot.loss)
         norm, scale, is_finite = judge(ballot.squares if is_sound else math.nan, spec.clip_norm)
         if is_finite and ready.awaits_script and agreed is ballot:
-            standing = structs.replace(report.standing, votes=report.standing.votes + 1, is_shown=True)
+            shown = (ready.optimizers, ready.further is not None)
+            standing = structs.replace(report.standing, votes=report.standing.votes + 1, shown=shown)
             self.report = structs.replace(report, standing=standing, last=ballot, shown=ballot, doubt="")
             return m.Summed(self.plan.number, norm, scale)
         reason: m.Reason | None = None if is_finite else "nonfinite"
         if isinstance(agreed, m.Choice):
             reason, scale = None if agreed.steps else "skipped", scale * agreed.scale
-        standing = self._advanced(ballot, reason is None, is_finite)
+        standing = self._advanced(ready, ballot, reason is None, is_finite)
         is_stopped = view.stop_at is not None and standing.progress.step >= view.stop_at
-        standing = self._with_next_batch(standing, is_stopped)
-        decision = m.Decision(reason, ballot.loss if ballot.weight else math.nan, norm, scale, self._assignment)
+        decision = m.Decision(reason, ballot.loss if ballot.weight else math.nan, norm, scale)
+        if not ready.further:
+            standing = self._with_next_batch(standing, is_stopped)
+            decision.assignment = self._assignment
         decision.weight, decision.tally = ballot.weight, ballot.tally
         if view.leader:
             decision.scores = ballot.scores if reason is None else []
@@ -136,16 +140,21 @@ class Planner:
     def _terms(self, *terms: object) -> int:
         return xxhash.xxh3_64_intdigest(_encode((self._name, self.report.standing.votes, terms)))
 
-    def _advanced(self, ballot: m.Ballot, applies: bool, is_finite: bool) -> m.Standing:
+    def _advanced(self, ready: m.Ready, ballot: m.Ballot, applies: bool, is_finite: bool) -> m.Standing:
         before = self.report.standing
         calls = [structs.replace(call, ledger=call.ledger.copy()) for call in before.progress.calls]
         progress = structs.replace(before.progress, calls=calls)
         if self._spec.scales_loss and ballot.weight:
             progress.rescale(is_finite)
         if applies:
-            progress.count_update(self.plan.optimizers, ballot.examples, ballot.tally, is_in_call=bool(calls))
+            progress.count_update(ready.optimizers, ballot.examples, ballot.tally, is_in_call=bool(calls))
         skipped = 0 if is_finite else before.skipped_in_a_row + 1
-        return m.Standing(progress, skipped, None, before.span, before.votes + 1, before.decided + 1)
+        counts = before.votes + 1, before.decided + 1
+        if further := ready.further:
+            used = structs.replace(further, done=further.done + 1)
+            return m.Standing(progress, skipped, before.span, used, True, *counts, before.batches)
+        first = m.FurtherUpdate(ready.assignment, before.span, 1) if before.span else None
+        return m.Standing(progress, skipped, None, first, before.has_further_updates, *counts, before.batches + 1)
 
     def _with_next_batch(self, standing: m.Standing, is_stopped: bool) -> m.Standing:
         plan, first = self.plan, self._first
@@ -153,12 +162,12 @@ class Planner:
         if first is None or is_stopped:
             return standing
         if not plan.batch_size:
-            self._assignment = structs.replace(first, offset=first.offset + first.size * standing.decided, bookmark=b"")
+            self._assignment = structs.replace(first, offset=first.offset + first.size * standing.batches, bookmark=b"")
             return standing
         ledger = standing.progress.calls[-1].ledger
         if (span := ledger.take(plan.batch_size)) is None:
             return standing
-        number, upcoming = m.lease_number(first.number, standing.decided), ledger.peek(plan.batch_size, plan.lookahead)
+        number, upcoming = m.lease_number(first.number, standing.batches), ledger.peek(plan.batch_size, plan.lookahead)
         self._assignment = structs.replace(first, number=number, span=span, upcoming=upcoming, bookmark=b"")
         return structs.replace(standing, span=span)
 
