@@ -61,6 +61,9 @@ class Outbox:
         self.sent.append(header)
         return True
 
+    def has_lost_a_connection(self):
+        return True
+
 
 def assert_did_not_run_out_of_memory(text):
     assert "MemoryError" not in text and "allocate" not in text
@@ -101,6 +104,9 @@ def test_the_coordinator_outlives_any_message(seed, tmp_path, monkeypatch, caplo
         start = rng.randrange(len(events))
         with little_memory():
             for number, event in enumerate(events):
+                if isinstance(event, m.Heartbeat):
+                    service.on_message(b"caller", mutated(encode(e.RpcRequest(1, event)), rng), [])
+                    continue
                 if not isinstance(event, m.Request):
                     service.feed(event)
                     continue

@@ -21,6 +21,8 @@ MAX_TEXT = 1024
 _FILES_EACH = 3
 """A task's connections: one for its requests, and one for each thread that makes an RPC."""
 _OWN_FILES = 64
+_MAX_PLANNED = 2**31
+"""The numbers of their leases must fit 64 bits."""
 
 _Range = tuple[str, int, int, int]
 """What it is, its value, and the least and the most that it may be."""
@@ -36,11 +38,29 @@ def refusal_of(request: m.Request, machine: Machine, job: str) -> m.Refused | No
             f"{job!r}. End the earlier job's tasks or use another port, and give all tasks of one job "
             "the same PACELINE_JOB.",
         )
-    for what, value, least, most in _ranges(body, machine):
+    if refusal := _out_of_range(_ranges(body, machine)) or refusal_of_report(request.report):
+        return refusal
+    return _lack_of_files(body, machine) if isinstance(body, m.Hello) and request.sender not in machine.tasks else None
+
+
+def refusal_of_report(report: m.PlanReport | None) -> m.Refused | None:
+    """As `refusal_of`, for the report in a request or a heartbeat."""
+    return _out_of_range(_ranges_of_report(report)) if report else None
+
+
+def _out_of_range(ranges: Iterator[_Range]) -> m.Refused | None:
+    for what, value, least, most in ranges:
         if not least <= value <= most:
             text = f"The coordinator refused a request: {what} is {value}. Use {least} to {most}."
             return m.Refused("UsageError", text)
-    return _lack_of_files(body, machine) if isinstance(body, m.Hello) and request.sender not in machine.tasks else None
+    return None
+
+
+def _ranges_of_report(report: m.PlanReport) -> Iterator[_Range]:
+    standing, usage = report.standing, report.usage
+    yield "the number of batches under one plan", standing.batches, 0, _MAX_PLANNED
+    for count in (standing.progress.step, standing.progress.examples, usage.steps, usage.examples):
+        yield "a count in a report", count, 0, MAX_COUNT
 
 
 def _lack_of_files(hello: m.Hello, machine: Machine) -> m.Refused | None:

@@ -15,7 +15,7 @@ from paceline.coordinator.blobs import BlobStore
 from paceline.coordinator.core import CoordinatorCore
 from paceline.coordinator.event_log import EventLog
 from paceline.coordinator.files import WITHOUT_SECRET, serve_file
-from paceline.coordinator.screening import refusal_of
+from paceline.coordinator.screening import refusal_of, refusal_of_report
 from paceline.coordinator.traces import submit_trace
 from paceline.errors import CheckpointError, UsageError
 from paceline.protocol import messages as m
@@ -161,6 +161,8 @@ class Service(CoordinatorCore):
             case e.AskWaitStatus():
                 return self.wait_status(body, patience=3 * max(self._settings.lease, 2.0))
             case m.Heartbeat():
+                if refusal := refusal_of_report(body.report):
+                    return refusal
                 self._liveness.heard(body.task)
                 self.feed(body)
                 return self.receipt_for(body)
