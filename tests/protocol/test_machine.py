@@ -5,10 +5,10 @@ from itertools import count
 from paceline.coordinator.core import CoordinatorCore
 from paceline.coordinator.rpcs import AskWaitStatus
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import speculation
+from paceline.protocol.coordinator import calls, speculation
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.coordinator.run import Run
-from paceline.protocol.coordinator.state import Workers
+from paceline.protocol.coordinator.state import Member, Workers
 from paceline.protocol.journal import Progress
 
 
@@ -71,3 +71,12 @@ def test_an_early_sum_waits_for_a_slow_worker_without_end_but_not_if_all_are_in_
     assert core.status().waiting.startswith("worker 1 (")
     assert asks("b", 29) == 7
     assert asks("b", 31) is None
+
+
+def test_a_sources_advice_is_given_though_the_workers_first_batches_were_alike():
+    run = Run(m.SessionSpec(m.Mode(servers=False), {}), Workers({}, members={"a": Member(0), "b": Member(1)}))
+    run.data.spec = m.DataSpec("ready batches", "alike", None, 1, 1, advice="Use Shards.")
+    for digest, worker in enumerate("ab"):
+        ready = m.Ready(1, m.ProgramPoint(1, False), 1, (0,), 0, 1.0, 0.5, samples=(m.BatchSample(0, 7, digest),))
+        calls.compare_batches(run, worker, ready)
+    assert run.failure.text.startswith("Ready batch 7") and run.failure.text.endswith(" Use Shards.")

@@ -94,6 +94,12 @@ class DataSpec(Struct, frozen=True):
     """These two go into the journal's Call."""
     ends_together: bool = False
     """Once a worker has left the loop, the others do not take over the rest of its data."""
+    advice: str = ""
+    """For the error if workers turn out to read different data."""
+
+    def advised(self, text: str) -> str:
+        """Such an error's text, with the advice."""
+        return f"{text} {self.advice}".rstrip()
 
 
 class Phase(IntEnum):

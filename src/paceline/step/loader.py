@@ -16,7 +16,7 @@ from paceline.data.base import FileSource, Slice
 from paceline.data.layout import Cutter
 from paceline.data.slicing import Carried, bounds, carried_numbers, filled_parts
 from paceline.data.sources import Exhausted, Source
-from paceline.errors import MismatchError, PacelineWarning, UsageError
+from paceline.errors import PacelineWarning, UsageError
 from paceline.protocol.ledger import Span
 from paceline.protocol.spec import DataSpec
 from paceline.protocol.step import Assignment, BatchSample
@@ -117,7 +117,7 @@ class Loader:
             fingerprint = source.fingerprint(0) if self._has_peers else ""
             data = DataSpec(
                 known.signature, fingerprint, source.length, source.batch_size, epochs, source.lookahead, by_files,
-                known.marks, None if known.calls_before == last_call else last_call, self.ends_together,
+                known.marks, None if known.calls_before == last_call else last_call, self.ends_together, source.advice,
             )  # fmt: skip
             is_empty = True
             report: dict[str, Any] = {}
@@ -135,12 +135,6 @@ class Loader:
             self._idleness.end_call()
             if is_empty and not self.ends_together:  # A framework's adapter says so in its own terms.
                 self.recognition.explain_nothing(known)
-        except GeneratorExit:  # At the interpreter's exit, the name below may be gone.
-            raise
-        except MismatchError as error:
-            if source.advice:
-                error.args = (f"{error} {source.advice}",)
-            raise
         finally:
             if self._source is source:
                 self.leave()

@@ -104,12 +104,12 @@ def _mismatch(run: Run, worker: str, spec: m.DataSpec, number: int) -> m.Refused
     same_data = live.fingerprint.startswith(spec.fingerprint) or spec.fingerprint.startswith(live.fingerprint)
     if not same_data or (live.batch_size, live.epochs) != (spec.batch_size, spec.epochs):
         what = "a batch size or a number of epochs" if same_data else "examples"
-        return m.Refused(
-            "MismatchError",
+        text = (
             f"Call {number} of `batches` on {run.name(worker)} has {what} unlike another worker's. Pass the whole "
             "data and the same arguments on every worker, and seed any random split or sampler: `batches` does "
-            "the sharing.",
+            "the sharing."
         )
+        return m.Refused("MismatchError", spec.advised(text))
     return None
 
 

@@ -46,7 +46,8 @@ def compare_batches(run: Run, worker: str, ready: m.Ready) -> bool:
         if other == index:  # It has read the epoch again, and warns by itself.
             seen[key] = (index, sample.digest)
         elif digest != sample.digest:
-            run.fail("MismatchError", _difference(sample, f"worker {other} and worker {index}"))
+            text = _difference(sample, f"worker {other} and worker {index}")
+            run.fail("MismatchError", run.data.spec.advised(text) if run.data.spec else text)
             return False
         if len(seen) > _REMEMBERED_BATCHES:
             del seen[next(iter(seen))]
