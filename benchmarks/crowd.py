@@ -37,6 +37,11 @@ _decode_rpc = msgspec.msgpack.Decoder(e.RpcReply).decode
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
+def cpu_seconds_of(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
 @dataclass(eq=False)
 class Task:
     name: str
@@ -195,8 +200,7 @@ class Crowd(BaseCrowd):
         self._context.destroy(linger=0)
 
     def cpu_seconds(self) -> float:
-        times = self.coordinator.cpu_times()
-        return times.user + times.system
+        return cpu_seconds_of(self.coordinator)
 
     def _connect(self, task: Task, for_heartbeats: bool = False) -> None:
         socket = open_socket(self._context, zmq.DEALER, self.address, self._lease, heartbeats=True)

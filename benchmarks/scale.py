@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import light_tasks
-from benchmarks.crowd import STEP_SECONDS, BaseCrowd, Crowd, CrowdWithoutSockets
+from benchmarks.crowd import STEP_SECONDS, BaseCrowd, Crowd, CrowdWithoutSockets, cpu_seconds_of
 from benchmarks.entries import ENTRIES
 from benchmarks.job import PATIENCE, Job
 from benchmarks.report import print_figures, print_table, spread
@@ -136,11 +136,6 @@ def _upkeep(crowd: BaseCrowd, seconds: float) -> float:
     return (crowd.cpu_seconds() - cpu) / (time.monotonic() - began)
 
 
-def _cpu_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
-
-
 def _print_coordinator(title: str, figures: dict[int, list[Figures]]) -> None:
     columns = {
         "Commits a second": ("commits", 1, ",.1f"),
@@ -183,9 +178,9 @@ def _measure_server(run: Run, workload: str, rounds: int, seconds: float) -> Non
             job.warm_up()
             [server] = [p for p in psutil.Process().children(recursive=True) if "paceline.server" in p.cmdline()]
             for _ in range(rounds):
-                began, cpu = time.monotonic(), _cpu_seconds(server)
+                began, cpu = time.monotonic(), cpu_seconds_of(server)
                 rates.append(job.rate(seconds) / batch * size / 1e6)
-                per_core.append(rates[-1] * (time.monotonic() - began) / (_cpu_seconds(server) - cpu))
+                per_core.append(rates[-1] * (time.monotonic() - began) / (cpu_seconds_of(server) - cpu))
         rows.append([transport, spread(rates, ",.0f"), spread(per_core, ",.0f")])
     header = ["Through", "MB of gradients a second", "MB for each second of the server's CPU"]
     print_table(f"One server under `async` on `{workload}`: taken in, applied and sent back", header, rows)

@@ -11,10 +11,11 @@ from msgspec import structs
 
 from paceline.cluster import Cluster
 from paceline.collective.early_sum import Term
+from paceline.collective.group import Collective
 from paceline.hybrid.calls import Collectives, ForwardAndLoss
 from paceline.hybrid.plan import HybridPlan
 from paceline.protocol.peers import Mismatch, PeerMessage
-from paceline.protocol.step import Decision, Ready, Reduce, RunCollective, Summed, Vote
+from paceline.protocol.step import Decision, Group, Ready, Reduce, RunCollective, Summed, Vote
 from paceline.protocol.view import JobAccess
 from paceline.settings import Settings
 from paceline.tensors.compression import Traffic
@@ -40,6 +41,10 @@ class Context:
     collectives: Collectives
     forward_and_loss: ForwardAndLoss
     """With `plan` and `collectives`, for a model that is cut across workers."""
+
+    def collective_for(self, group: Group) -> Collective:
+        """A private process group, which the caller closes."""
+        return Collective(self.job, self.session, group, self.cluster.host, self.device, self.settings.lease)
 
 
 class ModelState:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.backends.base import Context
 from paceline.collective.early_sum import EarlySum, Term
-from paceline.collective.group import Collective, CollectiveFailed
+from paceline.collective.group import CollectiveFailed
 from paceline.collective.reducer import BUFFER, DENSE, GATHERED, Reducer, Tensors, Total
 from paceline.errors import MismatchError
 from paceline.protocol.exceptions import Unavailable
@@ -138,9 +138,7 @@ class Summation:
             self._sum_as_ordered(order, lambda: job.wait_status().round == order.round)
             self._cause = ""
         except CollectiveFailed as failure:
-            # A death explains one failure.
-            _log.log(logging.WARNING if self._cause else logging.DEBUG, "An all-reduce failed: %s", failure)
-            self._cause, self.total = str(failure)[:2000], None
+            self._cause, self.total = failure.reported("An all-reduce", is_repeated=bool(self._cause)), None
             self.close()
         except BaseException:
             self.close()
@@ -266,9 +264,7 @@ class Summation:
         if group == self._broken:
             raise CollectiveFailed("This worker has had to leave the group.")
         self.close()
-        context, self._broken = self._context, None
-        host, lease = context.cluster.host, context.settings.lease
-        collective = Collective(context.job, context.session, group, host, context.device, lease)
-        self._reducer = Reducer(collective, self._replica, self._compressor, self._traffic)
+        self._broken = None
+        self._reducer = Reducer(self._context.collective_for(group), self._replica, self._compressor, self._traffic)
         self._reducer.connect(group.may_sum_early, is_wanted)
         return self._reducer

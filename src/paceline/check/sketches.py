@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor
 
 from paceline.check.way import Sketch
+from paceline.tensors.rules import as_real
 
 _STRETCHES = 64
 _LONGEST_LIST = 256
@@ -42,7 +43,7 @@ def _sketch(leaf: Any) -> Sketch | None:
     if not isinstance(leaf, Tensor) or leaf.is_meta or not leaf.numel():
         return None
     leaf = leaf.detach().to_dense()
-    leaf = torch.view_as_real(leaf) if leaf.is_complex() else leaf
+    leaf = as_real(leaf)
     epsilon = torch.finfo(leaf.dtype).eps if leaf.is_floating_point() else 0.0
     flat = leaf.flatten().cpu().double().nan_to_num(0.0, 0.0, 0.0)
     stretch = -(-len(flat) // _STRETCHES)

@@ -10,6 +10,7 @@ from paceline.collective.compressed import compressed_sum
 from paceline.collective.flats import elements, make_flats
 from paceline.collective.group import Collective
 from paceline.tensors.compression import Compressor
+from paceline.tensors.rules import as_real
 
 BUCKET_BYTES = 16 << 20
 """The largest operation, so that each fits its timeout on a slow network."""
@@ -56,7 +57,7 @@ class BucketSum:
         even = sum(flat.tensor.nbytes for flat in flats) // _BUCKETS
         size = BUCKET_BYTES if compressor else min(max(even, _LEAST_BYTES), BUCKET_BYTES)
         self._operations = [_Operation({index}) for index in self.replaceable] + [
-            _Operation({index for index, _, _ in pieces}, _as_real(part))
+            _Operation({index for index, _, _ in pieces}, as_real(part))
             for flat in flats
             for part, pieces in flat.parts(_count(flat.tensor.nbytes, size))
         ]
@@ -94,19 +95,15 @@ class BucketSum:
         flat = operation.bucket
         if flat is None:
             whole = self.sums[next(iter(operation.needs))]
-            flat = _as_real(elements(whole, 0, whole.numel()))
+            flat = as_real(elements(whole, 0, whole.numel()))
         self._flats.append(flat)
         if self._compressor:
             compressed_sum(self._collective, self._compressor, (self._key, self._started), flat.view(-1), is_wanted)
         else:
-            for part in flat.tensor_split(-(-flat.nbytes // BUCKET_BYTES)) if flat.nbytes > BUCKET_BYTES else [flat]:
+            for part in flat.tensor_split(_count(flat.nbytes, BUCKET_BYTES)) if flat.nbytes > BUCKET_BYTES else [flat]:
                 self._collective.start_sum(part, is_wanted)
 
 
 def _count(total: int, size: int) -> int:
     """Of buckets that have at least `size` bytes if they can, since each operation costs CPU time."""
     return max(total // size, -(-total // BUCKET_BYTES))
-
-
-def _as_real(flat: Tensor) -> Tensor:
-    return torch.view_as_real(flat) if flat.is_complex() else flat

@@ -10,6 +10,7 @@ from paceline.collective.group import Collective
 from paceline.protocol.step import Reduce
 from paceline.tensors.buffers import Buffers
 from paceline.tensors.readings import Readings, Readout
+from paceline.tensors.rules import as_real
 
 
 @dataclass
@@ -47,7 +48,7 @@ class BufferSum:
         for now, before, places in zip(values, self._buffers.common, self._places, strict=True):
             terms = _terms(now[places], before[places], order) if len(places) else None
             if terms is not None:
-                self._collective.start_sum(torch.view_as_real(terms) if terms.is_complex() else terms, is_wanted)
+                self._collective.start_sum(as_real(terms), is_wanted)
             self._sums.append(terms)
 
     def finish(self, readings: Readings) -> MergedBuffers:

@@ -4,6 +4,7 @@ Building, aborting and deleting a group may block, NCCL's for ever while it conn
 threads, and operations are polled.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from paceline.protocol.step import Group
 from paceline.protocol.view import JobAccess
 from paceline.tracing import phases
 
+_log = logging.getLogger("paceline")
 SPIN_SECONDS = 0.002
 """An idle core takes longer to wake than most waits for a peer last."""
 _POLL = 0.05
@@ -40,6 +42,11 @@ _threads: list[threading.Thread] = []
 
 class CollectiveFailed(Exception):
     """The buffers hold partial sums, and may still be written. Use neither them nor the group again."""
+
+    def reported(self, what: str, is_repeated: bool) -> str:
+        """Logs that `what` failed, and gives the cause for a Vote. A death explains one failure, but not a second."""
+        _log.log(logging.WARNING if is_repeated else logging.DEBUG, "%s failed: %s", what, self)
+        return str(self)[:2000]
 
 
 class Collective:

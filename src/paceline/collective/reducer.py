@@ -46,7 +46,7 @@ class SumLayout:
 
 
 class Reducer:
-    """One group's all-reduces. `AllReduceBackend` makes one for each membership.
+    """One group's all-reduces. `Summation` makes one for each membership.
 
     After any error it can only be closed.
     """

@@ -83,6 +83,8 @@ class Inventory:
 
     def late_tensors(self) -> dict[str, Tensor]:
         """The late buffers, by name."""
+        if not self.late:  # Most models have none, and each step asks.
+            return {}
         found = {name: getattr(module, attribute, None) for name, (module, attribute) in self.late.items()}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 

@@ -102,6 +102,11 @@ def scaled(gradients: dict[int, Tensor], scale: float) -> dict[int, Tensor]:
     return gradients
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A view in which each complex number is two real ones."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def sparse(indices: Tensor, values: Tensor, shape: Sequence[int], checked: bool = False) -> Tensor:
     """A coalesced sparse tensor. Indices from another process have to be `checked`."""
     return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=checked, is_coalesced=True)

@@ -81,8 +81,7 @@ class WriteTracker:
         self._copies, self._copied_bytes = {}, 0
         for index in self.written if self._updates else [*self.written, *self._smallest(_FIRST_BYTES)]:
             self._copy(index)
-        late = self._inventory.late_tensors() if self._inventory.late else {}
-        self._late_copies = {name: tensor.detach().clone() for name, tensor in late.items()}
+        self._late_copies = {name: t.detach().clone() for name, t in self._inventory.late_tensors().items()}
 
     def begin_pass(self) -> None:
         """The model is being called."""
@@ -148,7 +147,7 @@ class WriteTracker:
 
     def note_common(self, names: Iterable[str]) -> None:
         """All workers have these late buffers as they are now."""
-        late = self._inventory.late_tensors() if self._inventory.late else {}
+        late = self._inventory.late_tensors()
         self._late_in_common |= {name: late[name].detach().clone() for name in names if name in late}
 
     def forget_common(self, names: Iterable[str]) -> None:

@@ -40,10 +40,10 @@ class Heartbeats:
         if self._thread.ident is None and threading.main_thread().is_alive():  # None may start at exit.
             self._thread.start()
 
-    def send_now(self, seconds: float = 1.0) -> None:
-        """On the calling thread, which waits so long at most."""
+    def send_now(self) -> None:
+        """On the calling thread, which waits a second at most."""
         if self._latest and self._is_wanted(self._latest[0]):
-            deadline = time.monotonic() + seconds
+            deadline = time.monotonic() + 1.0
             self.receipt = self._client.heartbeat(self._latest[0], lambda: time.monotonic() > deadline) or self.receipt
 
     def close(self) -> None:

@@ -11,7 +11,6 @@ from paceline.backends.local.rule import CenterRule
 from paceline.backends.local.state import CenterState
 from paceline.backends.local.stepping import LocalSteppingBackend
 from paceline.protocol.step import Decision, Ready, Reduce, Vote
-from paceline.tensors import tree
 from paceline.tensors.merging import difference
 
 
@@ -70,8 +69,7 @@ class LocalUpdateBackend(LocalSteppingBackend):
                 offered[inventory.entries[index].name] = torch.where(change != 0, local, center)
             elif self._rule.sums_gradients:
                 offered[inventory.entries[index].name] = center + change
-        common = self._center.inventory.late_tensors()
-        offered |= {name: t for name, t in inventory.late_tensors().items() if not tree.same(t, common.get(name))}
+        offered |= self.state.changed_late_tensors()
         names = self._center.inventory.names
         self._center.writes.pending = {
             name: [write]

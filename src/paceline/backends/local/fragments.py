@@ -125,7 +125,7 @@ class FragmentSummer:
         if collective is None:
             total.messages |= terms
             return
-        reals = {index: torch.view_as_real(term) if term.is_complex() else term for index, term in terms.items()}
+        reals = {index: rules.as_real(term) for index, term in terms.items()}
         dtype, sizes = next(iter(reals.values())).dtype, [real.numel() for real in reals.values()]
         flat = torch.cat(
             [

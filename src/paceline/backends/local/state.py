@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from torch import optim
+from torch import Tensor, optim
 
 from paceline.backends.allreduce import AllReduceBackend
 from paceline.backends.base import Backend, Context, ModelState
@@ -67,6 +67,11 @@ class CenterState(ModelState):
 
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
         return self._with_own_optimizers(self.shared.export(with_optimizers, copy), with_optimizers)
+
+    def changed_late_tensors(self) -> dict[str, Tensor]:
+        """This worker's late buffers that differ from the center's, by name."""
+        ours, common = self.replica.inventory.late_tensors(), self.shared.inventory.late_tensors()
+        return {name: tensor for name, tensor in ours.items() if not tree.same(tensor, common.get(name))}
 
     def begin_inference(self, snapshot: SharedState | None) -> None:
         if snapshot is not None or self.steps.counts or self.lags:

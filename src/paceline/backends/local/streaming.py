@@ -4,7 +4,6 @@ A round's Reduce finishes the sum that the round before began. Its Decision appl
 A round that *drains* sums the whole model instead, so that the center has every step of every worker.
 """
 
-import logging
 from collections.abc import Callable
 
 import torch
@@ -22,7 +21,6 @@ from paceline.tensors import rules
 from paceline.tensors.compression import Compressor
 from paceline.tensors.groups import decode_rates
 
-_log = logging.getLogger("paceline")
 _DRAINS, _BEGUN = 1, 2
 """Flags in the first byte of `present`: the round drains; the last round began an exchange."""
 _TRAINED, _UNDER_WAY = 1, 2
@@ -76,9 +74,7 @@ class StreamingBackend(LocalSteppingBackend):
             self._summed, self._cause = (own, total, order.present), ""
             squares = rules.squared_norm(total.messages.values()) / order.group.size
         except CollectiveFailed as failure:
-            # A death explains one failure.
-            _log.log(logging.WARNING if self._cause else logging.DEBUG, "The sum of a fragment failed: %s", failure)
-            self._cause = str(failure)[:2000]
+            self._cause = failure.reported("The sum of a fragment", is_repeated=bool(self._cause))
             self.close()
         return Vote(order.round, squares, self.traffic.sent, self.traffic.uncompressed, self._cause)
 
@@ -159,11 +155,9 @@ class StreamingBackend(LocalSteppingBackend):
         if group == self._closed_group:  # A failed vote brings a new one.
             raise CollectiveFailed("This worker has left the group, since its weights were replaced.")
         self.close()
-        self._group, context = group, self.context
+        self._group = group
         if group.size > 1:
-            self._collective = Collective(
-                context.job, context.session, group, context.cluster.host, context.device, context.settings.lease
-            )
+            self._collective = self.context.collective_for(group)
 
     def _drop_exchange(self) -> None:
         if self._background:

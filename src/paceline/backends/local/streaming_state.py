@@ -13,7 +13,7 @@ from paceline.backends.local.fragments import Contribution, FragmentSum
 from paceline.backends.local.rule import LAGS, CenterRule
 from paceline.backends.local.state import CenterState
 from paceline.errors import PacelineWarning
-from paceline.tensors import merging, tree
+from paceline.tensors import merging
 from paceline.tensors.replica import SharedState
 
 
@@ -152,9 +152,8 @@ class StreamingState(CenterState):
         for index in local.buffers:
             if not torch.equal(ours := local.tensor(index), common := center.tensor(index)):
                 own.buffers[index] = merging.on_host(ours - common if local.entries[index].kind == "counter" else ours)
-        late = center.late_tensors()
         changed: dict[str, tuple[Tensor | None, Tensor]] = {
-            name: (None, value) for name, value in local.late_tensors().items() if not tree.same(value, late.get(name))
+            name: (None, value) for name, value in self.changed_late_tensors().items()
         }
         changed |= {local.entries[i].name: (center.parameters[i], local.parameters[i].detach()) for i in written}
         writes = {name: merging.difference(*pair, own.buffer_steps) for name, pair in changed.items()}

@@ -74,8 +74,7 @@ class Machine(Struct):
             case m.Request():
                 return self._on_request(event.sender, event.number, event.body, event.report)
             case m.Heartbeat() if run and self.run_of(event.task) is run:
-                plans.on_report(run, event.task, event.report)
-                self._count_usage(run, event.task, event.report)
+                self._on_report(run, event.task, event.report)
             case m.Lost() if event.task in self.tasks:
                 run = self.run_of(event.task)
                 self._remove_task(event.task, event.why)
@@ -120,8 +119,7 @@ class Machine(Struct):
         task.number, task.reply = number, None
         run = self.run_of(name)
         if run and report:
-            plans.on_report(run, name, report)
-            self._count_usage(run, name, report)
+            self._on_report(run, name, report)
         match body:
             case m.Bye():
                 self._reply(name, m.Ok())
@@ -181,7 +179,8 @@ class Machine(Struct):
         if isinstance(body, m.Finish) and run.closed:
             self.expected = {run.workers.members[member].index: None for member in run.workers.admitted}
 
-    def _count_usage(self, run: Run, name: str, report: m.PlanReport) -> None:
+    def _on_report(self, run: Run, name: str, report: m.PlanReport) -> None:
+        plans.on_report(run, name, report)
         task, (steps, examples) = self.tasks[name], plans.on_usage(run, name, report)
         task.steps, task.examples = task.steps + steps, task.examples + examples
         task.sent, task.unpacked = max(task.sent, report.usage.sent), max(task.unpacked, report.usage.unpacked)
