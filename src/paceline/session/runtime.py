@@ -52,6 +52,7 @@ from paceline.worker.replayed_weights import ReplayedBuffers, ReplayedWeights
 from paceline.worker.schedulers import Schedulers
 from paceline.worker.shutdown import Shutdown
 from paceline.worker.state_store import StateStore
+from paceline.worker.state_transfer import PeerState
 from paceline.worker.telemetry import Telemetry
 from paceline.worker.user_state import UserState
 
@@ -264,6 +265,7 @@ class Runtime:
         ports = Ports(
             Host(self.client, self._heartbeats, self._shutdown, self._exit),
             self.backend, self.model_state, self.script, self._store,
+            PeerState(opening, self.model_state, self.script),
             is_alone=prepared.cluster.coordinator is None,
             has_remote_tables=prepared.has_remote_tables,
             chief_hooks_keep_state=self._hooks.chief_keeps_state,

@@ -8,6 +8,7 @@ from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.protocol.worker.work import SharedTask
 from simulator import scenario as s
 from simulator.backends import Gradient, OnServers, Replicated, Sharded
+from simulator.peers import Peers
 from simulator.ports import Predictor, Script, Storage, drive
 from simulator.process import Caught, require
 
@@ -25,7 +26,10 @@ class Session:
             self.model = (OnServers if mode.servers else Replicated)(worker, number)
         self.model.must_edit = program.steps_itself and not mode.is_sharded
         storage = Storage(worker, number, self.spec, self.model, self.script)
-        ports = Ports(worker, self.model, self.model, self.script, storage, chief_hooks_keep_state=self.spec.stateful)
+        peers = Peers(worker, number, self.spec, self.model, self.script)
+        ports = Ports(
+            worker, self.model, self.model, self.script, storage, peers, chief_hooks_keep_state=self.spec.stateful
+        )
         self.protocol = WorkerProtocol(m.Open(number, self.spec, keeps_journal=True), ports)
         self.loops, self.membership = self.protocol.loops, self.protocol.membership
         self._gradients = 0

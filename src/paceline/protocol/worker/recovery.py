@@ -27,7 +27,7 @@ class Recovery:
 
     def carry_out(self, command: m.Answer, report: m.Next) -> Operation[None]:
         """Writes into `report`, the next request, what the coordinator must hear of it."""
-        membership, storage = self._membership, self._ports.storage
+        membership, storage, peers = self._membership, self._ports.storage, self._ports.peers
         match command:
             case m.Reduce():
                 yield from self._commits.sit_out(command)
@@ -45,7 +45,7 @@ class Recovery:
                 membership.mark_synced()
                 self._ports.script.undo_replayed_edits()
                 script = self._ports.script.capture(membership.point, with_resume_point=False)
-                yield from do(storage.send_state, command.command_id, script, command.model, membership.point.after)
+                yield from do(peers.send_state, command.command_id, script, command.model, membership.point.after)
                 report.done = command.command_id
             case m.LoadState():
                 yield from self._load_state(command, report)
@@ -117,7 +117,7 @@ class Recovery:
     def _load_state(self, command: m.LoadState, report: m.Next) -> Operation[None]:
         self._saving.keep(None)
         if command.transfer is not None:
-            needs_model = yield from do(self._ports.storage.load_state, command.transfer, command.is_early)
+            needs_model = yield from do(self._ports.peers.load_state, command.transfer, command.is_early)
             if needs_model is None:
                 return
             report.needs_model = needs_model
