@@ -15,6 +15,7 @@ from torch import Tensor
 from paceline.data.nesting import map_leaves
 from paceline.errors import UsageError
 from paceline.hybrid import logits
+from paceline.hybrid.compiled import never_trace
 from paceline.hybrid.exchanges import Peers, starts
 
 _ARITHMETIC = "add sub mul div truediv pow neg"
@@ -42,6 +43,7 @@ class LocalColumns:
     """No row was left out, so `rows` only gives a shape. All peers agree on it."""
 
 
+@never_trace
 class Columns(logits.SplitTensor):
     """What a layer that is split by columns returns: it has the whole output's shape, and gathers when it must."""
 

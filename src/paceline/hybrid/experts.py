@@ -66,7 +66,7 @@ class ExpertList:
         self._peers = peers
         self._experts = experts
         self._owners = owners(len(experts), peers.size)
-        self._forwards = [expert.forward for expert in experts]
+        self._forwards = [overrides.forward_of(expert) for expert in experts]
         linears = [module for module in experts[0].modules() if isinstance(module, nn.Linear)]
         # A gated expert may list its output layer in the middle, so look for a layer with the input's width.
         sizes = [linear.out_features for linear in linears]
@@ -74,7 +74,7 @@ class ExpertList:
         self._calls: list[tuple[int, Tensor]] = []
         self._results: list[Tensor] | None = None
         for number, expert in enumerate(experts):
-            overrides.set(expert, "forward", partial(self._call, number))
+            overrides.replace(expert, partial(self._call, number))
         overrides.wrap(parent, self._twice)
 
     def _twice(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

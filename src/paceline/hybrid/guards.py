@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from paceline.data.nesting import leaves, map_leaves
 from paceline.errors import UsageError
+from paceline.hybrid.compiled import never_trace
 
 _OF_THE_SHAPE = {"shape", "size", "numel", "nelement", "nbytes", "__len__"}
 _OF_THE_PIECE = {
@@ -78,6 +79,7 @@ def piece(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if isinstance(tensor, Guarded) else tensor
 
 
+@never_trace
 class Guarded(nn.Parameter):
     """A piece of a parameter that acts as the whole. What cannot be done that way raises UsageError."""
 

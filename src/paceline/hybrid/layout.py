@@ -9,6 +9,7 @@ from torch import Tensor, nn, optim
 
 from paceline.errors import PacelineWarning, UsageError
 from paceline.hybrid import modules, split
+from paceline.hybrid.compiled import is_compiled
 from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.exchanges import starts, widths
 from paceline.hybrid.grid import Cell, Grid
@@ -116,8 +117,12 @@ class Layout:
         self.model = model
         self.schedule = options.schedule
         self.offload = options.offload
-        if options.cuts(workers) and any("_orig_mod" in name for name, _ in model.named_modules()):
-            raise UsageError("Hybrid cannot cut a model that torch.compile has wrapped. Pass the plain model.")
+        if options.cuts(workers) and is_compiled(model):
+            raise UsageError(
+                "Hybrid cannot cut a model that torch.compile has wrapped as a whole. Pass the plain model, and "
+                "compile its blocks: `for block in model.layers: block.compile()`."
+            )
+        compiled = modules.compiled_parts(model)
         chosen = modules.matching(model, options.split, "split")
         self.stages = options.stages if isinstance(options.stages, int) else _starts(model, options.stages)
         count = self.stages if isinstance(self.stages, int) else len(self.stages) + 1
@@ -125,11 +130,11 @@ class Layout:
         self.splits = split.plan(model, chosen, self.grid.parts) if self.grid.parts > 1 else split.Splits()
         self._split_names = list(chosen)
         named = {
-            option: modules.callable_parts(modules.matching(model, patterns, option))
+            option: modules.widened(modules.callable_parts(modules.matching(model, patterns, option)), compiled)
             for option in ("shard", "recompute")
             if isinstance(patterns := getattr(options, option), tuple) and patterns
         }
-        whole = {*self.splits.whole, *(name for some in named.values() for name in some)}
+        whole = {*self.splits.whole, *compiled, *(name for some in named.values() for name in some)}
         self.blocks = modules.blocks(model, whole, self._opened(whole))
         weighted = {name: module for name, module in self.blocks.items() if modules.has_weights(module)}
         self.recomputed = named.get("recompute", weighted if options.recompute else {})
@@ -193,7 +198,8 @@ class Layout:
         if self.grid.stages > 1 and (clash := sorted(whole & opened) + [""] * ("" in whole)):
             raise UsageError(
                 f"A stage would start inside {clash[0] or 'the model'}, which has to stay whole, as it is sharded, "
-                "recomputed or calls split experts. Name the modules inside it instead, or start the stage elsewhere."
+                "recomputed, compiled or calls split experts. Do that to the modules inside it instead, or start the "
+                "stage elsewhere."
             )
         return opened - whole
 

@@ -9,10 +9,12 @@ from typing import Any, NoReturn
 from torch import nn
 
 from paceline.errors import UsageError
+from paceline.hybrid.compiled import is_compiled, outside_graphs, uncompiled, untraced
 from paceline.tensors.naming import own_name
 
 Named = dict[str, nn.Module]
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def label(pattern: object) -> str:
@@ -22,7 +24,7 @@ def label(pattern: object) -> str:
 
 def matching(model: nn.Module, patterns: Sequence[object], option: str) -> Named:
     """The outermost modules that match, in the model's order."""
-    everything = dict(model.named_modules())
+    everything = {name: module for name, module in model.named_modules() if not name.endswith("_orig_mod")}
     found: set[str] = set()
     for pattern in patterns:
         names = {name for name, module in everything.items() if name and _matches(pattern, name, module)}
@@ -40,8 +42,24 @@ def matching(model: nn.Module, patterns: Sequence[object], option: str) -> Named
 
 def _matches(pattern: object, name: str, module: nn.Module) -> bool:
     if isinstance(pattern, str):
-        return fnmatchcase(own_name(name), pattern) or pattern == type(module).__name__
-    return isinstance(module, pattern) if isinstance(pattern, type) else module is pattern
+        return fnmatchcase(own_name(name), own_name(pattern)) or pattern == type(uncompiled(module)).__name__
+    return (
+        isinstance(uncompiled(module), pattern)
+        if isinstance(pattern, type)
+        else pattern in (module, uncompiled(module))
+    )
+
+
+def compiled_parts(model: nn.Module) -> Named:
+    """The outermost compiled modules inside the model. Each is a block, or a part of one."""
+    outermost = {inner for child in model.children() for inner in outside_graphs(child) if is_compiled(inner)}
+    return {name: module for name, module in model.named_modules() if module in outermost and is_called(module)}
+
+
+def widened(named: Named, compiled: Named) -> Named:
+    """With each module that is inside a compiled one replaced by that, so that its graph stays in one piece."""
+    names = (next((parent for parent in parents(name) if parent in compiled), name) for name in named)
+    return {name: (named | compiled)[name] for name in names}
 
 
 def parents(name: str) -> list[str]:
@@ -51,7 +69,7 @@ def parents(name: str) -> list[str]:
 
 def is_called(module: nn.Module) -> bool:
     """Whether it has a forward pass, which a list of modules does not."""
-    return type(module).forward is not nn.Module.forward
+    return type(uncompiled(module)).forward is not nn.Module.forward
 
 
 def callable_parts(named: Named) -> Named:
@@ -70,9 +88,9 @@ def blocks(model: nn.Module, whole: Collection[str] = (), opened: Collection[str
     found: dict[nn.Module, str] = {}
 
     def visit(path: str, parent: nn.Module) -> None:
-        kinds = [type(child) for child in parent.children()]
+        kinds = [type(uncompiled(child)) for child in parent.children()]
         for name, child in _children(path, parent):
-            is_layer = isinstance(parent, CONTAINERS) and kinds.count(type(child)) > 1
+            is_layer = isinstance(parent, CONTAINERS) and kinds.count(type(uncompiled(child))) > 1
             is_made_of_blocks = _is_wrapper(child) or (_has_stack(child) and not is_layer)
             # Its backward pass calls what is inside it again, which a stage could not tell from a new pass.
             is_checkpointed = type(child).__name__ == "CheckpointWrapper"
@@ -122,10 +140,24 @@ class Overrides:
         self._hidden.append((module, attribute, [vars(module)[attribute]] if attribute in vars(module) else []))
         vars(module)[attribute] = value
 
-    def wrap(self, module: nn.Module, around: Callable[..., Any]) -> None:
-        """Replaces the module's `forward` by `around`, which gets the previous one and then the call's arguments."""
-        # Transformers reads the signature of `forward`.
-        self.set(module, "forward", update_wrapper(partial(around, module.forward), module.forward))
+    def wrap(self, module: nn.Module, around: Callable[..., Any], may_be_traced: bool = False) -> None:
+        """Replaces the module's `forward` by `around`, which gets the previous one and then the call's arguments.
+
+        If the module is compiled, `around` runs outside its graph.
+        """
+        forward = self.forward_of(module)
+        self.set(module, "forward", _like(forward, partial(around if may_be_traced else untraced(around), forward)))
+
+    def replace(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        """Gives the module another `forward`, which is never compiled."""
+        self.wrap(module, lambda _, /, *args, **kwargs: forward(*args, **kwargs))
+
+    def forward_of(self, module: nn.Module) -> Callable[..., Any]:
+        """Its `forward`, compiled if the module is. `compile()` applies to the whole call, so it is moved inward."""
+        if call := vars(module).get("_compiled_call_impl"):
+            self.set(module, "_compiled_call_impl", None)
+            self.set(module, "forward", _like(module.forward, partial(untraced(_only), module, module.forward, call)))
+        return module.forward
 
     def undo(self) -> None:
         """Restores every attribute, the latest first."""
@@ -134,3 +166,22 @@ class Overrides:
             del vars(module)[attribute]
             if before:
                 vars(module)[attribute] = before[0]
+
+
+def _like(forward: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Transformers reads the signature of `forward`. By its attributes, the compiler would go around the wrapper."""
+    return update_wrapper(wrapper, forward, updated=())
+
+
+def _only(
+    module: nn.Module, forward: Callable[..., Any], call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Makes the module's compiled call run nothing but `forward`. The call around this one has the hooks."""
+    bare = Overrides()
+    bare.set(module, "forward", forward)
+    for hooks in _HOOKS:
+        bare.set(module, hooks, {})
+    try:
+        return call(*args, **kwargs)
+    finally:
+        bare.undo()

@@ -1,5 +1,6 @@
 """Runs a model once, without its weights, to learn the order of its blocks, their cost and what flows between them."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -77,7 +78,8 @@ def probe(
     parameters = list(model.parameters())
     overrides = Overrides()
     values = [parameter.data for parameter in parameters]
-    with FlopCounterMode(display=False) as counter:
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings(), FlopCounterMode(display=False) as counter:
+        warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")  # They are the counter's.
         try:
             for parameter in parameters:
                 parameter.data = blank(parameter.shape, parameter.dtype, device, 0.01)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from paceline.data.nesting import leaves, map_leaves
 from paceline.hybrid.attributes import keeping_attributes, roots_of
 from paceline.hybrid.columns import Columns
+from paceline.hybrid.compiled import is_compiled, keep_order_of_graphs
 from paceline.hybrid.modules import Named, Overrides
 from paceline.hybrid.wrapping import through
 from paceline.tensors.modes import keeping_buffers
@@ -19,7 +20,10 @@ from paceline.tensors.modes import keeping_buffers
 def recompute(modules: Named, overrides: Overrides) -> None:
     """Puts activation checkpointing on these modules, until `overrides` is undone."""
     for module in modules.values():
-        overrides.wrap(module, partial(_checkpointed, module))
+        if any(map(is_compiled, module.modules())):
+            keep_order_of_graphs()
+        # A model that is not cut may be compiled as a whole.
+        overrides.wrap(module, partial(_checkpointed, module), may_be_traced=True)
 
 
 def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

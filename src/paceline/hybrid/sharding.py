@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 
 from paceline.hybrid.attributes import version_of
+from paceline.hybrid.compiled import outside_graphs, untraced
 from paceline.hybrid.modules import Overrides, Uncopyable, is_called
 from paceline.hybrid.pass_writes import PassWrites
 from paceline.hybrid.rendezvous import Rendezvous
@@ -35,7 +36,7 @@ class Sharding(Uncopyable):
 
     def wrap(self, modules: Collection[nn.Module], indices: dict[nn.Parameter, int], overrides: Overrides) -> None:
         """Makes the modules gather these parameters when called. So do those inside, which may be computed again."""
-        for module in dict.fromkeys(inner for outer in modules for inner in outer.modules()):
+        for module in dict.fromkeys(inner for outer in modules for inner in outside_graphs(outer)):
             sites = [
                 _WeightUse(owner, attribute, parameter, indices[parameter])
                 for owner in module.modules()
@@ -162,6 +163,7 @@ class _Gathering:
         except RuntimeError:
             return nullcontext()
 
+    @untraced
     def _pack(self, tensor: Tensor) -> Any:
         if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
             index = self._at.get(tensor.untyped_storage().data_ptr())
@@ -170,6 +172,7 @@ class _Gathering:
                 return _Note(index, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
         return tensor.detach(), version_of(tensor)
 
+    @untraced
     def _unpack(self, saved: Any) -> Tensor:
         if isinstance(saved, _Note):
             self.wholes = self.wholes or self.sharding.fetch(self._noted)

@@ -72,7 +72,7 @@ class SideEffects(Uncopyable):
         changes, last_draws, hooked = effects
         for name, args, kwargs, outputs in hooked:
             module, stub = self._model.get_submodule(name), Overrides()
-            stub.set(module, "forward", partial(lambda given, /, *_, **__: given, outputs))
+            stub.replace(module, partial(lambda given, /, *_, **__: given, outputs))
             try:
                 with keeping_attributes(roots):  # What a hook leaves there is among the changes.
                     module(*args, **kwargs)

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from paceline.errors import UsageError
 from paceline.hybrid import experts
 from paceline.hybrid.columns import Columns, LocalColumns, gathered, local_columns
+from paceline.hybrid.compiled import refusing_fullgraph
 from paceline.hybrid.exchanges import Peers, starts, widths
 from paceline.hybrid.guards import piece
-from paceline.hybrid.modules import Named, Overrides
+from paceline.hybrid.modules import Named, Overrides, compiled_parts
+from paceline.tensors.naming import own_name
 
 
 @dataclass
@@ -37,7 +39,10 @@ class Splits:
         """Replaces the forward passes of the split layers, until `overrides` is undone."""
         names = {module: name for name, module in model.named_modules()}
         for module, change in self.changes.items():
-            change(replace(peers, layer=names[module]), overrides)
+            change(replace(peers, layer=own_name(f"{names[module]}.")[:-1]), overrides)
+        for name, module in compiled_parts(model).items():
+            if not self.changes.keys().isdisjoint(module.modules()):
+                overrides.wrap(module, partial(refusing_fullgraph, name))
 
 
 def plan(model: nn.Module, chosen: Named, parts: int) -> Splits:
@@ -113,7 +118,7 @@ def _cut_layers(splits: Splits, layers: list[nn.Module], parts: int) -> bool:
 def _replace(
     layer: nn.Module, forward: Callable[..., Any], sizes: list[int], peers: Peers, overrides: Overrides
 ) -> None:
-    overrides.set(layer, "forward", partial(forward, layer, peers, sizes))
+    overrides.replace(layer, partial(forward, layer, peers, sizes))
 
 
 def _weight(layer: Any) -> Any:
@@ -178,14 +183,14 @@ def _cut_attention(splits: Splits, module: nn.Module, parts: int) -> bool:
 
 
 def _cut_experts(splits: Splits, model: nn.Module, name: str, module: nn.Module, parts: int) -> bool:
-    router, _, attribute = name.rpartition(".")
+    router, _, attribute = name.removesuffix("._orig_mod").rpartition(".")
     if "experts" not in attribute.lower():
         return False
     if isinstance(module, nn.ModuleList | nn.ModuleDict) and len(module) >= parts:
         members = list(module.children())
         for expert, owner in zip(members, experts.owners(len(members), parts), strict=True):
             splits.owners |= dict.fromkeys(expert.parameters(), owner)
-        splits.whole.add(router)
+        splits.whole.add(router.removesuffix("._orig_mod"))
         splits.changes[module] = partial(experts.ExpertList, name, model.get_submodule(router), members)
         return True
     stacked = list(module.parameters(recurse=False))
