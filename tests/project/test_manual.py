@@ -57,7 +57,7 @@ OTHERS_FLAGS = {
         "--logdir",
     ),  # Slurm, Ray, kubectl, TensorBoard
 }
-KEYS_IN_FILES = {"paceline.layout", "paceline.table", "paceline.part.N"}
+KEYS_IN_FILES = {"paceline.pieces", "paceline.layout", "paceline.table", "paceline.part.N"}
 TENSORFLOWS_ERRORS = {"AbortedError", "OutOfRangeError", "UnavailableError"}
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from msgspec import structs
 
+from paceline.checkpoint.piece_writer import PieceWriter
 from paceline.cluster import Cluster
 from paceline.collective.early_sum import Term
 from paceline.collective.group import Collective
@@ -41,6 +42,8 @@ class Context:
     collectives: Collectives
     forward_and_loss: ForwardAndLoss
     """With `plan` and `collectives`, for a model that is cut across workers."""
+    pieces: PieceWriter | None = None
+    """Writes this worker's own pieces of a checkpoint. None if the session writes no checkpoints."""
 
     def collective_for(self, group: Group) -> Collective:
         """A private process group, which the caller closes."""
@@ -96,6 +99,13 @@ class ModelState:
         """Fixes the shared state at the step of the latest answer. Any thread may call the result to fetch it."""
         state = self.export(with_optimizers)
         return lambda: state
+
+    def snapshot_for_checkpoint(self, step: int, is_final: bool) -> Callable[[], SharedState]:
+        """As `snapshot` with the optimizers, but others may write tensors, for which it then has `PiecedTensor`s.
+
+        The session ends with the checkpoint that `is_final`.
+        """
+        return self.snapshot(with_optimizers=True)
 
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
         """The shared state as this worker has it."""

@@ -6,7 +6,7 @@ from paceline.checkpoint.checksum import check
 from paceline.errors import CheckpointError
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location, attempt
-from paceline.storage.manifest import BEST, MANIFEST, Damaged, Manifest, frozen_files, read_manifest
+from paceline.storage.manifest import BEST, MANIFEST, Damaged, Manifest, frozen_files, piece_files, read_manifest
 from paceline.storage.retention import best_first
 
 
@@ -78,13 +78,30 @@ def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[CatalogEntr
             check(folder, name, manifest.files[name])
         except Damaged as damage:
             findings.append(damage.finding)
+    if verify and not findings and piece_files(manifest.files, "weights", "frozen", "state"):
+        findings = _flaws_of_pieces(folder)
     if findings and read_manifest(folder) is None:
         return []
     entry = CatalogEntry(folder.url, manifest.step, manifest.time, sum(file.size for file in manifest.files.values()))
     entry.anchor, entry.ranked_by, entry.scores = manifest.anchor, manifest.ranked_by, manifest.scores
-    entry.frozen_bytes = sum(manifest.files[name].size for name in frozen_files(manifest.files))
+    frozen = [*frozen_files(manifest.files), *piece_files(manifest.files, "frozen")]
+    entry.frozen_bytes = sum(manifest.files[name].size for name in frozen)
     entry.damage = findings
     return [entry]
+
+
+def _flaws_of_pieces(folder: Folder) -> list[str]:
+    from paceline.checkpoint.read import read  # It imports torch, which a listing must not.
+
+    try:
+        read(folder.url, maps=True)
+    except Damaged as damage:
+        return [damage.finding]
+    except CheckpointError as error:
+        if read_manifest(folder):
+            raise
+        return [str(error)]
+    return []
 
 
 def _unreadable(damage: Damaged, evaluation: str | None = None) -> CatalogEntry:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+MAY_HAVE_PIECES = ("optimizers", "strategy")
+"""The entries of `Contents.state` whose tensors may be in pieces."""
+
 
 @dataclass
 class Contents:
@@ -12,7 +15,7 @@ class Contents:
     weights: dict[str, Any]
     """Under the names of the user's state dict. Tied names map to one tensor, which is stored once.
 
-    A table is `Rows`.
+    A table is `Rows`. A tensor that others write is a `PiecedTensor`.
     """
     state: dict[str, Any]
     """Anything that `paceline.tensors.tree` takes."""

@@ -1,12 +1,14 @@
-"""Tables as ordinary tensors of a safetensors file, written and read a piece at a time.
+"""Safetensors files that are written, and tables that are read, a block at a time.
 
-The library takes and gives only whole tensors. The format is 8 bytes of length, a JSON header, and the data.
+The library takes and gives only whole tensors, and writes only to a local path.
+The format is 8 bytes of length, a JSON header, and the data.
 """
 
 import json
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
@@ -18,11 +20,45 @@ from safetensors.torch import save
 from torch import Tensor
 
 from paceline.errors import CheckpointError, UsageError
+from paceline.storage.folder import Folder, sync
 from paceline.storage.manifest import File
-from paceline.tensors import codec
+from paceline.tensors import codec, tree
 from paceline.tensors.tables.rows import Rows, initial_rows
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+@dataclass
+class Draft:
+    """A safetensors file that is yet to be written: contiguous CPU tensors, and the header's metadata."""
+
+    tensors: Mapping[str, Tensor]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """Its bytes, which are the tensors' own memory."""
+        header, names = _header(self.tensors, self.metadata)
+        yield header
+        for name in names:
+            yield from codec.chunks(self.tensors[name])
+
+    def measure(self) -> File:
+        """The size and checksum that it would have."""
+        return _measured(self.chunks(), None)
+
+
+def store_file(draft: Draft, folder: Folder, name: str) -> File:
+    """Writes it into a checkpoint's folder, with no copy and no temporary file."""
+    return store_bytes(draft.chunks(), folder, name)
+
+
+def store_bytes(chunks: Iterable[bytes | memoryview], folder: Folder, name: str) -> File:
+    """Writes a file into a checkpoint's folder. On a disk it is synced."""
+    with folder.fs.open(folder.path(name), "wb") as file:
+        written = _measured(chunks, file)
+    if folder.is_local:
+        sync(folder.path(name))
+    return written
 
 
 def size_of(value: Tensor | Rows) -> int:
@@ -31,31 +67,31 @@ def size_of(value: Tensor | Rows) -> int:
 
 
 def write_file(weights: Mapping[str, Tensor | Rows], path: Path) -> None:
-    """Writes contiguous tensors and tables as one safetensors file."""
-    header, names = _header(weights)
+    """Writes dense tensors and tables as one safetensors file."""
+    header, names = _header(weights, {})
     with path.open("wb") as file:
         file.write(header)
         for name in names:
             if isinstance(value := weights[name], Rows):
                 _write_table(value, file)
             else:
-                file.writelines(codec.chunks(value))
+                file.writelines(codec.chunks(tree.packed(value)))
 
 
-def measure_unwritten(tensors: Mapping[str, Tensor]) -> File:
-    """The size and checksum of the file that `write_file` would make of these tensors."""
-    header, names = _header(tensors)
-    digest = xxhash.xxh3_128(header)
-    for name in names:
-        for chunk in codec.chunks(tensors[name]):
-            digest.update(chunk)
-    return File(len(header) + sum(map(size_of, tensors.values())), digest.hexdigest())
+def _measured(chunks: Iterable[bytes | memoryview], file: BinaryIO | None) -> File:
+    digest, size = xxhash.xxh3_128(), 0
+    for chunk in chunks:
+        digest.update(chunk)
+        size += len(chunk)
+        if file is not None:
+            file.write(chunk)
+    return File(size, digest.hexdigest())
 
 
-def _header(weights: Mapping[str, Tensor | Rows]) -> tuple[bytes, list[str]]:
+def _header(weights: Mapping[str, Tensor | Rows], metadata: Mapping[str, str]) -> tuple[bytes, list[str]]:
     """The file's first bytes, and the order of its tensors. Wider dtypes come first, which aligns all."""
     names = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name in names:
         value = weights[name]

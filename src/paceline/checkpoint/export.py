@@ -6,14 +6,16 @@ import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from paceline.checkpoint.dense_file import size_of, write_file
+from paceline.checkpoint.lazy_tensor import LazyTensor
 from paceline.checkpoint.mapped import mapped_weights
 from paceline.checkpoint.select import locate
 from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.storage.folder import Folder, Location, attempt, sync
-from paceline.storage.manifest import FILES, MANIFEST, frozen_files
+from paceline.storage.manifest import FILES, MANIFEST, is_optional_file
 from paceline.tensors import tree
 from paceline.tensors.tables.rows import Rows
 
@@ -29,13 +31,13 @@ def export(checkpoint_url: Location, path: Location, *, tables: bool = True) -> 
     with attempt(f"write {target.url}"):
         if target.fs.isdir(target.root) or str(path).endswith("/"):
             raise UsageError(f"{target.url} is a folder. Give a file's name, such as {target.url}/model.safetensors.")
-        is_reserved = name in (*FILES, MANIFEST) or name.startswith("table-") or frozen_files([name])
+        is_reserved = name in (*FILES, MANIFEST) or is_optional_file(name)
         if is_reserved and target.fs.exists(f"{parent}/{MANIFEST}"):
             raise UsageError(f"{target.url} is part of a checkpoint. Export to a file outside it.")
 
     with ExitStack() as stack:
         weights = mapped_weights(Folder.at(locate(checkpoint_url)), stack)
-        kept: dict[str, Tensor | Rows] = {key: tree.packed(v) for key, v in weights.items() if tree.is_flat(v)}
+        kept: dict[str, Tensor | Rows] = {key: value for key, value in weights.items() if _is_flat(value)}
         if left_out := [key for key, value in weights.items() if key not in kept and not isinstance(value, Rows)]:
             warnings.warn(
                 f"safetensors has no form for {', '.join(left_out)}, so {target.url} lacks that. "
@@ -47,6 +49,10 @@ def export(checkpoint_url: Location, path: Location, *, tables: bool = True) -> 
         with attempt(f"write {target.url}"):
             _write(kept, target, parent or "/")
     return target.url
+
+
+def _is_flat(value: object) -> bool:
+    return tree.is_flat(torch.empty(0, dtype=value.dtype, device="cpu") if isinstance(value, LazyTensor) else value)
 
 
 def _write(weights: dict[str, Tensor | Rows], target: Folder, parent: str) -> None:

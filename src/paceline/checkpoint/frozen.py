@@ -6,16 +6,15 @@ served stale. Each folder has its own link or copy, so deleting one checkpoint c
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from torch import Tensor, nn
 
-from paceline.checkpoint.checksum import check, measure
-from paceline.checkpoint.dense_file import measure_unwritten, write_file
+from paceline.checkpoint.checksum import check
+from paceline.checkpoint.dense_file import Draft, store_file
 from paceline.errors import CheckpointError
 from paceline.storage.archive import Archive
-from paceline.storage.folder import Folder, Location, attempt, sync
-from paceline.storage.manifest import BEST, File, frozen_name
+from paceline.storage.folder import Folder, Location, attempt
+from paceline.storage.manifest import BEST, File
 from paceline.tensors.naming import own_name
 
 MIN_BYTES = 1 << 20
@@ -39,15 +38,20 @@ def split(tensors: Tensors, frozen: Collection[str]) -> tuple[Tensors, list[Tens
     apart = {name: tensors[name] for name in sorted(frozen) if name in tensors}
     if _size(apart) < max(MIN_BYTES, MIN_SHARE * _size(tensors)):
         return tensors, []
+    return {name: tensor for name, tensor in tensors.items() if name not in apart}, in_groups(apart)
+
+
+def in_groups(tensors: Tensors) -> list[Tensors]:
+    """Those of each file, of up to `FILE_BYTES` or one larger tensor."""
     groups: list[Tensors] = []
     room = -1
-    for name, tensor in apart.items():
+    for name, tensor in tensors.items():
         if tensor.nbytes > room:
             groups.append({})
             room = FILE_BYTES
         groups[-1][name] = tensor
         room -= tensor.nbytes
-    return {name: tensor for name, tensor in tensors.items() if name not in apart}, groups
+    return groups
 
 
 class FrozenWriter:
@@ -60,15 +64,15 @@ class FrozenWriter:
     def __init__(self) -> None:
         self._last: dict[File, Place] = {}
 
-    def write(self, groups: list[Tensors], folder: Folder, scratch: Path, run: Location) -> dict[str, File]:
-        """Gives `folder` a file for each group. `scratch` is the folder itself, or a local stage for its uploads."""
+    def write(self, drafts: Mapping[str, Draft], folder: Folder, run: Location) -> dict[str, File]:
+        """Gives `folder` these files, by name."""
         files = {}
-        published = _published(run) if groups else {}
-        for number, tensors in enumerate(groups):
-            name, file = frozen_name(number), measure_unwritten(tensors)
+        published = _published(run) if drafts else {}
+        for name, draft in drafts.items():
+            file = draft.measure()
             sources = [(self._last.get(file), folder.is_local), (published.get(file), True)]
             if not any(source and _linked(source, folder, name, file, verify) for source, verify in sources):
-                file = _write(tensors, folder, name, scratch)
+                file = store_file(draft, folder, name)
             files[name] = file
         self._last = {file: (folder, name) for name, file in files.items()}
         return files
@@ -96,18 +100,6 @@ def _linked(source: Place, folder: Folder, name: str, file: File, verify: bool) 
             return True
     folder.delete(name)  # Writing through a link would change the other checkpoints.
     return False
-
-
-def _write(tensors: Tensors, folder: Folder, name: str, scratch: Path) -> File:
-    path = scratch / name
-    write_file(tensors, path)
-    file = measure(path)
-    if folder.is_local:
-        sync(path)
-    else:
-        folder.fs.put_file(str(path), folder.path(name))
-        path.unlink()
-    return file
 
 
 def _size(tensors: Mapping[str, Tensor]) -> int:

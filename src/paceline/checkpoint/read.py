@@ -10,23 +10,23 @@ from safetensors import safe_open
 from torch import Tensor
 
 from paceline.checkpoint.checksum import verified
-from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.contents import MAY_HAVE_PIECES, Contents
 from paceline.checkpoint.mapped import weights_in
+from paceline.checkpoint.piece_files import SMALL, read_tensors, resolved
 from paceline.checkpoint.tables import FileRows
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location
-from paceline.storage.manifest import MANIFEST, STATE, STATE_TENSORS, Damaged, Manifest, read_manifest
+from paceline.storage.manifest import MANIFEST, STATE, STATE_TENSORS, Damaged, Manifest, piece_files, read_manifest
 from paceline.tensors import tree
 
 T = TypeVar("T")
 
 _ATTEMPTS = 5
-_SMALL = 1 << 16
 
 
 def read(path: Location, maps: bool = False) -> Contents:
-    """The checkpoint in the folder `path`. With `maps`, large tensors are mappings of its files."""
+    """The checkpoint in the folder `path`. With `maps`, large tensors are mappings of its files, or `LazyTensor`s."""
     folder = Folder.at(path)
     manifest = read_manifest(folder)
     if manifest is None:
@@ -94,11 +94,14 @@ def _contents(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
     with verified(folder, STATE_TENSORS, manifest.files[STATE_TENSORS]) as path:
         tensors, _ = _load(path, maps)
     with verified(folder, STATE, manifest.files[STATE]) as path:
-        return Contents(manifest.step, weights, tree.unflatten(path.read_bytes(), tensors))
+        state = tree.unflatten(path.read_bytes(), tensors)
+    pieced = read_tensors(folder, piece_files(manifest.files, "state"), maps)
+    state |= {key: resolved(state[key], pieced, folder) for key in MAY_HAVE_PIECES if key in state}
+    return Contents(manifest.step, weights, state)
 
 
 def _weights(folder: Folder, manifest: Manifest, maps: bool = False) -> dict[str, Any]:
-    return weights_in(folder, manifest, partial(_load, maps=maps))
+    return weights_in(folder, manifest, partial(_load, maps=maps), maps)
 
 
 def _resumable(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
@@ -120,5 +123,5 @@ def _load(path: Path, maps: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
         names = file.keys()
         mapped = {name: file.get_tensor(name) for name in names}
         # A mapping that is kept, as the script's small tensors are, would pin a file that is later pruned.
-        tensors = {name: t if maps and t.nbytes > _SMALL else t.clone() for name, t in mapped.items()}
+        tensors = {name: t if maps and t.nbytes > SMALL else t.clone() for name, t in mapped.items()}
         return tensors, file.metadata() or {}

@@ -1,20 +1,25 @@
 """Writes a checkpoint's files. They become a checkpoint when `Archive.publish` adds their manifest."""
 
-import shutil
-import tempfile
 import time
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, suppress
 
-from safetensors.torch import save_file
-
-from paceline.checkpoint.checksum import measure
-from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.contents import MAY_HAVE_PIECES, Contents
+from paceline.checkpoint.dense_file import Draft, store_bytes, store_file
 from paceline.checkpoint.frozen import FrozenWriter, split
+from paceline.checkpoint.pieces import PiecedTensor, with_references, writers_of
 from paceline.checkpoint.tables import describe, store_tables
 from paceline.checkpoint.weights import lay_out
 from paceline.storage.folder import Folder, Location, attempt, sync
-from paceline.storage.manifest import CHECKPOINTS, FILES, STATE, STATE_TENSORS, WEIGHTS, Manifest, new_name, version_for
+from paceline.storage.manifest import (
+    CHECKPOINTS,
+    STATE,
+    STATE_TENSORS,
+    WEIGHTS,
+    Manifest,
+    frozen_name,
+    new_name,
+    version_for,
+)
 from paceline.tensors import tree
 
 
@@ -28,42 +33,38 @@ def write(
 ) -> Manifest:
     """Writes `contents` to a new folder under `directory`, or leaves nothing and raises.
 
-    Tensors go to the disk straight from their memory, so they must not change meanwhile. Frozen weights are shared
-    with the checkpoints of `run`, which by default is `directory`.
+    Tensors go to the disk or the store straight from their memory, so they must not change meanwhile. Frozen weights
+    are shared with the checkpoints of `run`, which by default is `directory`.
     """
-    structure, tensors = tree.flatten(contents.state)
-    name = new_name(contents.step)
+    pieced = {key: value for key, value in contents.weights.items() if isinstance(value, PiecedTensor)}
+    shared = {key: contents.state[key] for key in MAY_HAVE_PIECES if key in contents.state}
+    writers = writers_of((pieced, shared))
+    name = (writers and writers.folder_name) or new_name(contents.step)
     folder = Folder.at(directory) / CHECKPOINTS / name
-    remedy = "Free some space or check the permissions. Earlier checkpoints are untouched."
-    with attempt(f"write the checkpoint {folder.url}", remedy), ExitStack() as stack:
-        folder.create()
-        try:
-            # safetensors streams only to a local file; for a store, the other way is a copy in memory.
-            local = Path(folder.root if folder.is_local else stack.enter_context(tempfile.TemporaryDirectory()))
+    try:
+        structure, tensors = tree.flatten(contents.state | with_references(shared) if writers else contents.state)
+        with writing(folder):
+            folder.create()
             tables = store_tables(contents.weights, folder)
-            weights = lay_out(contents.weights | {key: describe(rows) for key, rows in tables.items()})
-            (local / STATE).write_bytes(structure)
+            described = {key: describe(rows) for key, rows in tables.items()} | with_references(pieced)
+            weights = lay_out(contents.weights | described)
             changing, frozen = split(weights.tensors, contents.frozen)
-            save_file(changing, local / WEIGHTS, weights.metadata)
-            save_file(tensors, local / STATE_TENSORS)
-            for file in (WEIGHTS, STATE_TENSORS):  # safetensors ignores the umask, and shuts colleagues out
-                with suppress(OSError):  # some mounts have no modes
-                    shutil.copymode(local / STATE, local / file)
-            files = {file: measure(local / file) for file in FILES}
+            files = {
+                WEIGHTS: store_file(Draft(changing, weights.metadata), folder, WEIGHTS),
+                STATE_TENSORS: store_file(Draft(tensors), folder, STATE_TENSORS),
+                STATE: store_bytes([structure], folder, STATE),
+            }
             files |= {name: file for rows in tables.values() for name, file in rows.files.items()}
-            for file in FILES:
-                if folder.is_local:
-                    sync(local / file)
-                else:
-                    folder.fs.put_file(str(local / file), folder.path(file))
             # Last, since links are as old as their files, and a folder of old files looks abandoned.
-            files |= (frozen_writer or FrozenWriter()).write(frozen, folder, local, run or directory)
+            files |= writers.save_to(folder) if writers else {}
+            drafts = {frozen_name(number): Draft(group) for number, group in enumerate(frozen)}
+            files |= (frozen_writer or FrozenWriter()).write(drafts, folder, run or directory)
             if folder.is_local:
-                sync(local)
-        except BaseException:
-            with suppress(Exception):  # what stays is swept up later, as abandoned
-                folder.remove()
-            raise
+                sync(folder.root)
+    except BaseException:
+        with suppress(Exception):  # what stays is swept up later, as abandoned
+            folder.remove()
+        raise
     return Manifest(
         version=version_for(files),
         name=name,
@@ -71,5 +72,11 @@ def write(
         time=time.time(),
         anchor=anchor,
         files=files,
-        aliases=weights.aliases,
+        aliases=weights.aliases | {key: value.key for key, value in pieced.items() if key != value.key},
     )
+
+
+def writing(folder: Folder) -> AbstractContextManager[None]:
+    """Reports a failure to write into a new checkpoint's folder."""
+    remedy = "Free some space or check the permissions. Earlier checkpoints are untouched."
+    return attempt(f"write the checkpoint {folder.url}", remedy)

@@ -11,9 +11,16 @@ from paceline.coordinator.files import seek_within
 from paceline.coordinator.rpcs import CHUNK, Chunk, Get, Put
 from paceline.protocol.view import BlobKind
 
-_CAPACITY: dict[BlobKind, int | None] = {"state": 2, "store": 8192, "output": 8192, "rows": 65536, "final": None}
+_CAPACITY: dict[BlobKind, int | None] = {
+    "state": 2,
+    "store": 8192,
+    "output": 8192,
+    "rows": 65536,
+    "final": None,
+    "pieces": 256,
+}
 _KEYS_A_TASK = 8
-"""Of those by which the ranks of a group meet, beside the fixed room."""
+"""Of those by which the ranks of a group meet, and of a checkpoint's parts, beside the fixed room."""
 
 
 class BlobStore:
@@ -39,7 +46,7 @@ class BlobStore:
             draft.replace(path)
         kept, capacity = self._kept[request.box], _CAPACITY[request.box]
         kept[path] = None
-        if capacity and len(kept) > capacity + _KEYS_A_TASK * tasks * (request.box == "store"):
+        if capacity and len(kept) > capacity + _KEYS_A_TASK * tasks * (request.box in ("store", "pieces")):
             oldest = next(iter(kept))
             del kept[oldest]
             self._remove(oldest)

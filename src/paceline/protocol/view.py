@@ -7,8 +7,9 @@ from msgspec import Struct
 from paceline.protocol.journal import JournalDelta
 from paceline.protocol.plan import Plan
 
-BlobKind = Literal["state", "final", "store", "output", "rows"]
-"""A joining worker's state, a session's final one, a process group's rendezvous, predictions, or `gather`'s rows."""
+BlobKind = Literal["state", "final", "store", "output", "rows", "pieces"]
+"""A joining worker's state, a session's final one, a process group's rendezvous, predictions, `gather`'s rows,
+or what a worker has written of a checkpoint."""
 
 
 class ShardMap(Struct, frozen=True, array_like=True):

@@ -12,6 +12,7 @@ from torch import nn
 from paceline.backends.base import Context
 from paceline.backends.servers.lookups import Lookups
 from paceline.check.way import Way
+from paceline.checkpoint.piece_writer import PieceWriter
 from paceline.coordinator.relay import RunDirectory, find_directory
 from paceline.data import batch
 from paceline.data.sources import PersistentLoaders
@@ -102,6 +103,7 @@ class Runtime:
         self.client, self.number = prepared.process.begin_session(prepared.directory)
         self.run_directory = cache(self._find_directory)
         self.telemetry = Telemetry(self.client, self.number)
+        self._pieces = self._piece_writer() if writes else None
         self.backend = prepared.strategy.backend(self._context())
         self.model_state = self.backend.state
         self._writer = CheckpointWriter(self.client, self.run_directory, retention) if writes else None
@@ -254,7 +256,15 @@ class Runtime:
             ForwardAndLoss(
                 partial(losses.call_model, prepared.model), partial(losses.weighted_loss, self.options.loss), to_device
             ),
+            self._pieces,
         )  # fmt: skip
+
+    def _piece_writer(self) -> PieceWriter:
+        return PieceWriter(
+            self.client if self.setup.cluster.coordinator else None,
+            lambda: self.run_directory().url,
+            lambda: {name for name, trains in self.setup.replica.trainable().items() if not trains},
+        )
 
     def _worker_protocol(self) -> WorkerProtocol:
         prepared = self.setup
@@ -295,6 +305,8 @@ class Runtime:
         undo.callback(self._heartbeats.close)
         undo.callback(self.backend.close)
         undo.callback(self._store.close)
+        if self._pieces:
+            undo.callback(self._pieces.close)
         undo.callback(self.protocol.saving.keep, None)
         undo.callback(replica.release)
         replica.guard()

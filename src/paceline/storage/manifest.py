@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 import msgspec
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from paceline.errors import CheckpointError
 from paceline.storage.folder import Folder, attempt
 
-VERSION = 2
+VERSION = 3
 """The newest format. A checkpoint has the oldest that can hold it, so that older releases read what they can."""
 MAX_BYTES = 16 * 2**20
 
@@ -26,6 +26,7 @@ STATE = "state.msgpack"
 FILES = (WEIGHTS, STATE_TENSORS, STATE)
 _TABLE_FILE = re.compile(r"table-[0-9]{1,9}-[0-9]{1,9}-[0-9]{1,9}\.safetensors")
 _FROZEN_FILE = re.compile(r"frozen-[0-9]{1,9}\.safetensors")
+_PIECE_FILE = re.compile(r"(weights|frozen|state)-[\w.-]{1,64}-[0-9]{1,9}\.safetensors", re.ASCII)
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -106,8 +107,27 @@ def frozen_files(files: Iterable[str]) -> list[str]:
     return [name for name in files if _FROZEN_FILE.fullmatch(name)]
 
 
-def version_for(files: Iterable[str]) -> int:
+def piece_name(kind: str, part: str, number: int) -> str:
+    """The name of a file of one writer's pieces: of `weights`, of `frozen` weights, or of the optimizers' `state`."""
+    if not _PIECE_FILE.fullmatch(name := f"{kind}-{part}-{number}.safetensors"):
+        raise ValueError(f"{part!r} cannot be part of a file's name")
+    return name
+
+
+def piece_files(files: Mapping[str, File], *kinds: str) -> dict[str, File]:
+    """Those of a checkpoint's files that hold pieces of these kinds."""
+    return {name: file for name, file in files.items() if (found := _PIECE_FILE.fullmatch(name)) and found[1] in kinds}
+
+
+def is_optional_file(name: str) -> bool:
+    """Whether a checkpoint may have a file of this name, beside those that all have."""
+    return any(kind.fullmatch(name) for kind in (_TABLE_FILE, _FROZEN_FILE, _PIECE_FILE))
+
+
+def version_for(files: Mapping[str, File]) -> int:
     """The format of a checkpoint that has these files."""
+    if any(map(_PIECE_FILE.fullmatch, files)):
+        return 3
     return 2 if frozen_files(files) else 1
 
 
@@ -135,9 +155,8 @@ def decode(data: bytes, source: str = MANIFEST) -> Manifest:
         raise Damaged(source, str(error)) from None
     if version != version_for(manifest.files):  # the checksum shows that it was written as that version
         raise Damaged(source, f"its version has changed to {version}")
-    others = {name for name in manifest.files if not (_TABLE_FILE.fullmatch(name) or _FROZEN_FILE.fullmatch(name))}
-    if others != set(FILES):
-        raise Damaged(source, f"it must list exactly {', '.join(FILES)} and the files of its tables and frozen weights")
+    if {name for name in manifest.files if not is_optional_file(name)} != set(FILES):
+        raise Damaged(source, f"it must list exactly {', '.join(FILES)} and files of tables, frozen weights and pieces")
     return manifest
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from paceline.backends.base import ModelState
 from paceline.backends.local.rule import LAGS
 from paceline.checkpoint.contents import Contents
+from paceline.checkpoint.pieces import writers_of
+from paceline.checkpoint.read import read
 from paceline.coordinator.relay import RunDirectory
 from paceline.data import batch
 from paceline.errors import JobError, PacelineWarning
@@ -138,6 +140,8 @@ class StateStore:
                 self._model.load_final(state.shared, is_saved=bool(self._writer))
         if not where:
             raise Unavailable
+        if writers_of((state.shared.weights, state.shared.optimizers)):
+            state = state_in(read(where, self._initial.maps))
         self._model.finalize(state.shared)
         return self._directory().on_coordinator(where) if self._writer else where
 

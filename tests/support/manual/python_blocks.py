@@ -288,6 +288,13 @@ def the_rule_for_initial_rows(python):
     assert np.std(values) == pytest.approx(2, abs=0.4)
 
 
+@runs("checkpoint-format.md", "def read_weights")
+def reading_with_safetensors_alone(python):
+    """`test_pieces.py` gives it a checkpoint in pieces."""
+    safetensors.torch.save_file(saved := Net().state_dict(), "weights.safetensors", {"format": "pt"})
+    assert_close(python(bare=True)["read_weights"]("."), dict(saved))
+
+
 @runs("clusters.md", "cluster.serve()")
 def a_worker_does_not_serve(python):
     assert python()["cluster"].role == "worker"

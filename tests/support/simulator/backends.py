@@ -175,6 +175,9 @@ class Replicated:
         weights = self.weights
         return lambda: weights
 
+    def snapshot_for_checkpoint(self, step, is_final):
+        return self.snapshot(with_optimizers=True)
+
     def with_edits(self, state):
         return state
 

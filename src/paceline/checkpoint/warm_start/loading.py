@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.checkpoint.lazy_tensor import LazyTensor
 from paceline.checkpoint.warm_start import options
 from paceline.checkpoint.warm_start.fitting import KERNEL_LAYERS, fitted, from_kernel, permuted
 from paceline.checkpoint.warm_start.formats import opened
@@ -116,7 +117,7 @@ class WarmStart:
                 for target, value in values:
                     if isinstance(target, Table):
                         target.adopt(value)
-                    elif target.numel() > 1 and not any(target.stride()):  # Under Hybrid it has no memory yet.
+                    elif _is_blank(target):
                         target.data = value
                     else:
                         target.copy_(value)
@@ -202,6 +203,8 @@ class WarmStart:
         orders = [order for pattern, order in self._orders.items() if _any_name(pattern, tied)]
         with attempt(f"read {old_name} from {source.url}", "Restore the file from a copy."):
             old = source.read(old_name, in_pieces=isinstance(fresh, Table) and not orders)
+            if isinstance(old, LazyTensor):
+                old = old.mapped() if isinstance(fresh, Tensor) and _is_blank(fresh) else old.read()
 
         shape, notes = old.shape, []
         all_kernels = source.has_kernels if self._all_kernels is None else self._all_kernels
@@ -239,6 +242,11 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     found = survey(model)
     own = {each.name: each.tensor for each in found.parameters + found.buffers}
     return {name: own[name] for name in map(own_name, model.state_dict(keep_vars=True)) if name in own}
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    """Under Hybrid it has no memory yet."""
+    return tensor.numel() > 1 and not any(tensor.stride())
 
 
 def _has_values(tensor: Tensor) -> bool:

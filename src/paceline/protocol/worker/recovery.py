@@ -56,7 +56,7 @@ class Recovery:
         ports, where = self._ports, ""
         if not ports.is_alone or self._spec.directory or self._spec.mode.is_sharded:
             ports.script.finish()
-            state = yield from do((yield from self._saving.gather()))
+            state = yield from do((yield from self._saving.gather("final")))
             state.progress.forget_last_results()
             if not self._membership.view.stop:
                 state.progress.finished_at = state.progress.step

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -12,6 +12,9 @@ from paceline.protocol.journal import JournalDelta, Progress
 from paceline.protocol.worker.hook_state import HookHandover
 from paceline.protocol.worker.membership import Membership
 from paceline.protocol.worker.ports import Operation, Ports, Shared, TrainingState, do
+
+Purpose = Literal["copy", "checkpoint", "final"]
+"""Of a snapshot. A copy has every tensor itself. For a checkpoint, or a session's final one, others may write some."""
 
 
 class KeptCopy(NamedTuple):
@@ -72,12 +75,12 @@ class Saving:
         read, progress = yield from self._take_snapshot(with_optimizers)
         return (yield from do(read)), progress
 
-    def gather(self) -> Operation[Callable[[], TrainingState]]:
+    def gather(self, purpose: Purpose = "copy") -> Operation[Callable[[], TrainingState]]:
         """Fixes the whole state as of now. Any thread may fetch it, which may raise Unavailable too."""
         script = self._ports.script
         yield from self._handover.take_over()
         script.undo_replayed_edits()
-        read, progress = yield from self._take_snapshot(with_optimizers=True)
+        read, progress = yield from self._take_snapshot(with_optimizers=True, purpose=purpose)
         if not self._membership.view.current:
             raise Unavailable
         script.advance(progress.updates)
@@ -89,7 +92,7 @@ class Saving:
         """The checkpoint's path; empty if the state cannot be had just now."""
         if self._membership.spec.directory and self._membership.view.current:
             with suppress(Unavailable, EvictedError):
-                fetch = yield from self.gather()
+                fetch = yield from self.gather("checkpoint")
                 return (yield from do(self._ports.storage.write, (yield from do(fetch))))
         return ""
 
@@ -106,13 +109,16 @@ class Saving:
         storage = self._ports.storage
         yield from do(storage.wait_for_writer)  # First, so that there are never two copies.
         with suppress(Unavailable):
-            fetch = yield from self.gather()
-            state = (yield from do(fetch)) if anchor else None  # The job may have to go back to an anchor at once.
+            # The job may have to go back to an anchor at once, so that must not depend on the servers any longer.
+            fetch = yield from self.gather("copy" if anchor else "checkpoint")
+            state = (yield from do(fetch)) if anchor else None
             yield from do(storage.write_in_background, lambda: state or fetch(), anchor)
             return True
         return False
 
-    def _take_snapshot(self, with_optimizers: bool) -> Operation[tuple[Callable[[], Shared], Progress]]:
+    def _take_snapshot(
+        self, with_optimizers: bool, purpose: Purpose = "copy"
+    ) -> Operation[tuple[Callable[[], Shared], Progress]]:
         ports, kept = self._ports, self.kept
         # A server keeps one snapshot for each worker, and one of its tables.
         yield from do(ports.storage.wait_for_writer, only_fetch=not (with_optimizers and ports.has_remote_tables))
@@ -126,4 +132,6 @@ class Saving:
         if kept and kept.step == progress.step:
             shared = ports.model.with_edits(kept.shared)
             return lambda: shared, progress
+        if purpose != "copy" and self._membership.spec.directory:
+            return (yield from do(ports.model.snapshot_for_checkpoint, progress.step, purpose == "final")), progress
         return (yield from do(ports.model.snapshot, with_optimizers)), progress
