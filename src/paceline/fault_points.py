@@ -1,7 +1,7 @@
 """Named points at which a test can kill, freeze or delay a worker. Without a listener they do nothing.
 
-They are "before X" and "after X" around each request X of a session and each vote or small sum X in a group, and
-"write" between a checkpoint's files and its publication.
+They are "before X" and "after X" around each request X of a session and each vote or small sum X in a group, the
+same around SavePieces, and "write" between a checkpoint's files and its publication.
 """
 
 from collections.abc import Callable, Iterator

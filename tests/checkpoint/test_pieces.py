@@ -82,6 +82,9 @@ def test_every_reader_gets_the_whole_tensors(tmp_path, writer_in):
     assert_close(load_file(export(tmp_path, tmp_path / "model")), expected())
     paceline.WarmStart(tmp_path).apply(layer := nn.Linear(200, 300))
     assert_close(layer.weight, WEIGHT + 1)
+    layer.weight.data = torch.zeros(()).expand(300, 200)  # As in a cut model, which has no memory yet.
+    paceline.WarmStart(tmp_path).apply(layer)
+    assert_close(layer.weight, WEIGHT + 1)
     assert [entry.damage for entry in catalog(tmp_path, verify=True).checkpoints] == [[]]
     assert json.loads(Path(path, "manifest.json").read_text())["version"] == 3
 

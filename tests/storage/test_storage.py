@@ -225,3 +225,18 @@ def test_a_worker_on_another_disk_saves_large_files_and_a_new_job_resumes_from_t
     assert_finished(chief.disk / "run", worker.disk / "result", first_step=9)
     assert torch.equal(paceline.load_weights(chief.disk / "run")["ballast"], torch.arange(size // 4).int())
     assert not (worker.disk / "run").exists()
+
+
+@needs_namespaces
+@pytest.mark.slow
+def test_a_server_on_another_disk_writes_its_own_pieces(tasks):
+    chief, server = machines(tasks, "chief", "ps")
+    directory, size = chief.mount / "run", 20 << 20
+    for host in (chief, server):
+        host.boot("small.py", directory, RESULT=host.mount / "result", BALLAST=size)
+    chief.task.finish(), server.task.finish()
+    assert "This worker wrote shard" not in chief.task.log
+    (folder,) = (chief.disk / "run/checkpoints").glob("step-00000010-*")
+    assert (folder / "weights-ps0-0.safetensors").stat().st_size > size
+    assert torch.equal(paceline.load_weights(folder)["ballast"], torch.arange(size // 4).int())
+    assert not (server.disk / "run").exists()

@@ -124,8 +124,33 @@ class Read(Message):
     """Asks for the snapshot that was taken for this task. The answer is Install."""
 
 
+class ReadOutline(Message):
+    """Sets the snapshot of log `index` aside for SavePieces. The answer is Install, with its outline as the state."""
+
+    index: int
+    wholes: list[tuple[str, tuple[int, ...]]]
+    """The present name and the shape of each of the model's tensors, by index."""
+
+
+class SavePieces(Message):
+    """Has the server write what ReadOutline set aside into a checkpoint, and then free it. The answer is Saved."""
+
+    index: int
+    folder: str
+    """As the coordinator names it."""
+    frozen: list[str]
+
+
+class ReadUnsaved(Message):
+    """Asks for the snapshot that SavePieces could not write. The answer is Install."""
+
+    index: int
+
+
 class Release(Message):
-    """Frees the snapshot, which has been read."""
+    """Frees the snapshot, which has been read; or the one that was set aside."""
+
+    unsaved: bool = False
 
 
 class Pulled(Message):
@@ -145,7 +170,10 @@ class Gone(Message):
     """The generation is over, or this server does not have what was asked for."""
 
 
-Body = Install | Attach | StageGradient | Pull | Read | Release | AddRows | NextRows | SaveRows | LookUp
+Body = (
+    Install | Attach | StageGradient | Pull | Read | ReadOutline | SavePieces | ReadUnsaved | Release | AddRows
+    | NextRows | SaveRows | LookUp
+)  # fmt: skip
 Answer = Ok | Refused | Gone | Pulled | Install | AddRows | Saved
 
 

@@ -25,9 +25,9 @@ from paceline.protocol.exceptions import EvictedError
 from paceline.server import messages as s
 from paceline.server.connection import ShardConnection
 from paceline.server.rows import read_pieces
+from paceline.server.saver import Saver
 from paceline.server.shard import Shard
 from paceline.server.store import ShardStore
-from paceline.server.table_saver import TableSaver
 from paceline.settings import Settings
 from paceline.tensors.tables.rows import RowsLost
 from paceline.termination import ENDINGS
@@ -84,7 +84,7 @@ class ServerService:
         self._waiting: dict[tuple[str, int], tuple[bytes, s.ShardRequest, list[zmq.Frame]]] = {}
         self._copier = ThreadPoolExecutor(thread_name_prefix="paceline-copy-shard")
         self._copies: dict[Future[Shard | None], tuple[int, int]] = {}
-        self._saver = TableSaver(client, coordinator)
+        self._saver = Saver(client, coordinator)
         self._numbers = count(1)
         self._broken = False
         self.draining_since = 0.0

@@ -12,6 +12,7 @@ from torch import Tensor, optim
 from paceline.errors import DataError
 from paceline.protocol.messages import Commit, CommitPart
 from paceline.server.messages import OWN_STATE, Install, Pull, ShardLayout, StageGradient
+from paceline.server.shard_copy import ShardCopy
 from paceline.tensors import codec, compression, merging, optimizers, rules, tree
 from paceline.tensors.groups import decode_rates
 from paceline.tensors.own_state import OwnState
@@ -71,13 +72,13 @@ class Shard:
         states = (state for number in range(len(self._kinds)) for state in self._state_of(number).values())
         self._spare.prepare([*self.values, *(value for state in states for value in state.values())])
 
-    def export(self, with_optimizers: bool) -> tuple[Install, list[memoryview]]:
+    def export(self, with_optimizers: bool) -> ShardCopy:
         """A copy, which later commits leave alone."""
         states = [self._state_of(number) for number in range(len(self._kinds))] if with_optimizers else []
         whole = (self.values, states, self.late, self._unsaved)
-        packed, frames = codec.pack(tree.detach(whole, self._spare if with_optimizers else None))
+        state = tree.detach(whole, self._spare if with_optimizers else None)
         tables = [(table.spec, table.steps, table.touched) for table in self.tables]
-        return Install(self.layout, packed, self._rates, tables), frames
+        return ShardCopy(self.layout, state, self._rates, tables)
 
     def checked_ids(self, table: int, ids: Tensor) -> Tensor:
         """Raises unless the table has all `ids`. They come from another process, which must not spoil it."""

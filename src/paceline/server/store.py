@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from paceline.checkpoint.pieces import Part
 from paceline.protocol import messages as m
 from paceline.server import messages as s
 from paceline.server.shard import Shard, Staged
+from paceline.server.shard_copy import ShardCopy
 from paceline.server.staging import Staging
 from paceline.tensors import codec, compression
 from paceline.tensors.tables.rows import RowBlock
@@ -18,6 +20,15 @@ _REMEMBERED = 4096
 Outgoing = tuple[s.Answer, Sequence[memoryview]]
 
 
+class Unsaved(NamedTuple):
+    """A snapshot of log `at` that is set aside for a checkpoint, so that its reader may take another meanwhile."""
+
+    at: int
+    copy: ShardCopy
+    outline: Any
+    pieces: Part
+
+
 @dataclass
 class Requester:
     """What is kept for one task about one shard, until the log says that the task is evicted."""
@@ -25,7 +36,9 @@ class Requester:
     staged: dict[int, Staged] = field(default_factory=dict)
     memory: Staging | None = None
     pipe: shared_memory.PipeWriter | None = None
-    snapshot: tuple[s.Install, list[memoryview]] | None = None
+    snapshot: ShardCopy | None = None
+    snapshot_index: int = 0
+    unsaved: Unsaved | None = None
     table_snapshots: tuple[int, list[Iterator[RowBlock]]] = (0, [])
     """The log index at which they were taken, and what is left to read of each."""
     saving: int = 0
@@ -132,12 +145,17 @@ class ShardStore:
         requester.answered = (request.number, None if is_repeatable else answer)
         return answer
 
-    def to_save(self, request: s.ShardRequest) -> Iterator[RowBlock] | None:
-        """The rows that a new SaveRows asks for. It then has no answer until `remember` is told one."""
-        if not isinstance(request.body, s.SaveRows) or self._is_foreign(request):
+    def to_save(self, request: s.ShardRequest) -> Iterator[RowBlock] | Part | None:
+        """What a new SaveRows or SavePieces asks for. It then has no answer until `remember` is told one."""
+        if not isinstance(body := request.body, s.SaveRows | s.SavePieces) or self._is_foreign(request):
             return None
         requester = self._requester(request.task, request.shard)
-        pieces = self.rows_of(request.body.which, request.shard)
+        pieces: Iterator[RowBlock] | Part | None
+        if isinstance(body, s.SaveRows):
+            pieces = self.rows_of(body.which, request.shard)
+        else:
+            unsaved = self._unsaved(request, body.index)
+            pieces = unsaved.pieces if unsaved else None
         if pieces is None or request.number <= max(requester.saving, requester.answered[0]):
             return None
         requester.saving = request.number
@@ -147,6 +165,9 @@ class ShardStore:
         """Keeps an answer that was worked out on another thread, for repeats of its request."""
         if requester := self._requesters.get((request.task, request.shard)):
             requester.answered = (request.number, answer)
+        is_saved = isinstance(answer[0], s.Saved)
+        if is_saved and isinstance(request.body, s.SavePieces) and self._unsaved(request, request.body.index):
+            self._requester(_owner(request.task), request.shard).unsaved = None
 
     def rows_of(self, which: s.Snapshotted, shard: int) -> Iterator[RowBlock] | None:
         """What is left to read of a table's snapshot; None if this server does not have it."""
@@ -158,8 +179,21 @@ class ShardStore:
         requester = self._requester(reader, number)
         shard = self.shards[number]
         requester.snapshot = shard.export(with_optimizers)
+        requester.snapshot_index = self.index
         if with_optimizers:
             requester.table_snapshots = (self.index, [table.frozen().pieces() for table in shard.tables])
+
+    def _unsaved(self, request: s.ShardRequest, index: int) -> Unsaved | None:
+        reader = self._requesters.get((_owner(request.task), request.shard))
+        return reader.unsaved if reader and reader.unsaved and reader.unsaved.at == index else None
+
+    def _outline(self, request: s.ShardRequest, read: s.ReadOutline) -> Outgoing:
+        reader = self._requester(_owner(request.task), request.shard)
+        if reader.snapshot and reader.snapshot_index == read.index:
+            reader.unsaved = Unsaved(read.index, reader.snapshot, *reader.snapshot.apart(read.wholes))
+            reader.snapshot = None
+        unsaved = self._unsaved(request, read.index)
+        return unsaved.copy.message(unsaved.outline) if unsaved else (s.Gone(), ())
 
     def _is_foreign(self, request: s.ShardRequest) -> bool:
         return (
@@ -186,7 +220,11 @@ class ShardStore:
                 if body.pipe and requester.pipe is None:
                     return s.Gone(), ()
             case s.Read() if snapshot := self._requester(_owner(request.task), request.shard).snapshot:
-                return snapshot
+                return snapshot.message()
+            case s.ReadOutline():
+                return self._outline(request, body)
+            case s.ReadUnsaved() if unsaved := self._unsaved(request, body.index):
+                return unsaved.copy.message()
             case s.LookUp() if shard:
                 return m.Ok(), _look_up(shard, body, iter(frames))
             case s.AddRows() if shard:
@@ -196,6 +234,8 @@ class ShardStore:
                 if following := next(pieces, None):
                     packed, chunks = codec.pack(tuple(following))
                     return s.AddRows(body.which.table, packed), chunks
+            case s.Release(unsaved=True):
+                self._requester(_owner(request.task), request.shard).unsaved = None
             case s.Release():
                 self._requester(_owner(request.task), request.shard).snapshot = None
             case _:

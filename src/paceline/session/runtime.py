@@ -263,7 +263,7 @@ class Runtime:
         return PieceWriter(
             self.client if self.setup.cluster.coordinator else None,
             lambda: self.run_directory().url,
-            lambda: {name for name, trains in self.setup.replica.trainable().items() if not trains},
+            self.setup.replica.frozen,
         )
 
     def _worker_protocol(self) -> WorkerProtocol:

@@ -176,6 +176,10 @@ class Replica:
         inventory = self.inventory
         return {e.name: p.requires_grad for e, p in zip(inventory.entries, inventory.parameters, strict=False)}
 
+    def frozen(self) -> set[str]:
+        """The names of the parameters that require no gradient."""
+        return {name for name, trains in self.trainable().items() if not trains}
+
     def set_trainable(self, trainable: dict[str, bool]) -> None:
         """The reverse of `trainable`."""
         self.follow()

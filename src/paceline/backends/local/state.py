@@ -65,6 +65,11 @@ class CenterState(ModelState):
         state = self._with_own_optimizers(self.inner.state.snapshot(with_optimizers)(), with_optimizers)
         return lambda: state
 
+    def snapshot_for_checkpoint(self, step: int, is_final: bool) -> Callable[[], SharedState]:
+        center = self.inner.state.snapshot_for_checkpoint(step, is_final)()
+        state = self._with_own_optimizers(center, with_optimizers=True)
+        return lambda: state
+
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
         return self._with_own_optimizers(self.shared.export(with_optimizers, copy), with_optimizers)
 

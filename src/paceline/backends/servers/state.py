@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -12,7 +13,8 @@ from paceline.backends.servers.optimizer_edits import OptimizerEdits
 from paceline.protocol.exceptions import Unavailable
 from paceline.protocol.view import ShardMap
 from paceline.server.client import ShardClient, ShardLost
-from paceline.server.snapshots import read_snapshot
+from paceline.server.pieces import ServerPieces
+from paceline.server.snapshots import read_outlines, read_snapshot
 from paceline.tensors import optimizers, placement
 from paceline.tensors.compression import Traffic
 from paceline.tensors.replica import SharedState
@@ -97,16 +99,31 @@ class ServerState(ModelState):
         """The servers hear of it through their log."""
 
     def snapshot(self, with_optimizers: bool) -> Callable[[], SharedState]:
+        return self._snapshot(with_optimizers, in_pieces=False)
+
+    def snapshot_for_checkpoint(self, step: int, is_final: bool) -> Callable[[], SharedState]:
+        """Each server writes its own shards. But the chief must end with the final state, so it fetches that."""
+        return self._snapshot(with_optimizers=True, in_pieces=not is_final)
+
+    def _snapshot(self, with_optimizers: bool, in_pieces: bool) -> Callable[[], SharedState]:
         with self.connected() as client:
-            sources = client.sources("snapshot")
-            rows = client.sources("rows") if with_optimizers else None
+            sources, rows, savers = map(client.sources, ("snapshot", "rows", "pieces"))
             reader, index = client.task, self._job.view.index
         self.replica.follow(force=with_optimizers)
         edits = self.replica.edits()  # The servers get them only with the next update.
-        names = [entry.name for entry in self.replica.inventory.entries]
+        entries, on_coordinator = self.replica.inventory.entries, self.context.on_coordinator
+        if in_pieces:
+            wholes = [(entry.name, entry.shape) for entry in entries]
+            writers = ServerPieces(savers, index, wholes, self.replica.frozen(), on_coordinator)
+            fetch = partial(read_outlines, sources, rows, reader, index, on_coordinator, wholes, writers)
+        else:
+            names = [entry.name for entry in entries]
+            fetch = partial(
+                read_snapshot, sources, rows if with_optimizers else None, reader, index, on_coordinator, names
+            )
 
         def read() -> SharedState:
-            if (state := read_snapshot(sources, rows, reader, index, self.context.on_coordinator, names)) is None:
+            if (state := fetch()) is None:
                 raise Unavailable
             state.weights |= edits
             return state
