@@ -210,7 +210,12 @@ class _Session:
             match answer:
                 case m.Initialize():
                     yield from self._call(m.Initialized(answer.command_id, Progress(updates=[0])))
-                case m.SendState() | m.LoadState() | m.CopyServerState():
+                case m.SendState():
+                    yield from self._call(m.StateOffered(answer.command_id, "nowhere"))
+                case m.LoadState(relays=True):
+                    yield from self._call(m.StateOffered(answer.transfer, "nowhere"))
+                    details = {"done": answer.command_id}
+                case m.LoadState() | m.CopyServerState():
                     details = {"done": answer.command_id}
                 case m.Reduce():
                     yield from self._call(m.Vote(answer.round, 1.0))

@@ -2,6 +2,7 @@
 
 They are "before X" and "after X" around each request X of a session and each vote or small sum X in a group, the
 same around SavePieces, and "write" between a checkpoint's files and its publication.
+Within a transfer of state they are "send piece", on the sender's thread, and "load piece".
 """
 
 from collections.abc import Callable, Iterator

@@ -27,32 +27,37 @@ def test_every_example_is_used_once_and_nothing_hangs(first):
     assert outcome.lost_models < 25  # Those schedules end early, and check little.
 
 
+def run_in_many_orders(seed):
+    """The seed's scenario, on schedules enough that a rare one is among them whatever the messages are."""
+    for order in range(300):
+        world = World(seed, order=order)
+        world.run()
+        yield world
+
+
 @pytest.mark.parametrize("seed", [1601, 2692])
 def test_a_worker_that_wakes_in_an_epochs_loop_of_a_closed_session_finds_the_calls_after_it(monkeypatch, seed):
-    World(seed).run()
-    monkeypatch.setattr(EpochLoops, "skip_to_the_end", lambda self: (effect for effect in ()))
-    with pytest.raises(Violation, match="MismatchError"):
-        World(seed).run()
+    passed = []
+    with monkeypatch.context() as patch, pytest.raises(Violation, match="MismatchError"):
+        patch.setattr(EpochLoops, "skip_to_the_end", lambda self: (effect for effect in ()))
+        passed.extend(run_in_many_orders(seed))
+    World(seed, order=len(passed)).run()
 
 
 def test_weights_that_were_pulled_ahead_of_the_view_are_not_taken_for_the_first_ones_after_a_lost_log():
-    world = World(5217)
-    world.run()
-    assert world.logs_lost and world.record.lost_model
+    assert any(world.logs_lost and world.record.lost_model for world in run_in_many_orders(5217))
 
 
 def test_sigterm_does_not_make_a_worker_of_a_cut_model_miss_an_operation_that_the_others_have_begun():
-    world = World(2900)
-    world.run()
-    assert world.faults.struck["terminate", "worker", "Next close"]
+    assert any(world.faults.struck["terminate", "worker", "Next close"] for world in run_in_many_orders(2900))
 
 
 def test_a_worker_that_wakes_is_told_if_the_others_have_redone_its_step(monkeypatch):
-    World(5641).run()
-    real = plans.on_open
-    monkeypatch.setattr(plans, "on_open", lambda run, report: real(run, report) and False)
-    with pytest.raises(Violation, match="redone"):
-        World(5641).run()
+    real, passed = plans.on_open, []
+    with monkeypatch.context() as patch, pytest.raises(Violation, match="redone"):
+        patch.setattr(plans, "on_open", lambda run, report: real(run, report) and False)
+        passed.extend(run_in_many_orders(5641))
+    World(5641, order=len(passed)).run()
 
 
 def test_a_seed_gives_the_same_schedule_again():
@@ -97,6 +102,7 @@ def without_checking_the_generation(monkeypatch):
 
 def forgetting_a_failed_round(monkeypatch):
     monkeypatch.setattr(rounds, "abort", lambda run, servers: None)
+    monkeypatch.setattr("simulator.world.describe", lambda machine: None)  # It would trip over the round first.
 
 
 def a_worker_that_goes_on_after_a_retry_without_asking(monkeypatch):

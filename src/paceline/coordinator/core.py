@@ -17,7 +17,7 @@ from paceline.coordinator.recorder import Recorder
 from paceline.coordinator.rpcs import AskWaitStatus, Located, Placed, Publish, Scored
 from paceline.errors import CheckpointError, PacelineWarning
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import plans, speculation
+from paceline.protocol.coordinator import plans, speculation, transfers
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.coordinator.status import Fault, Status, describe
 from paceline.storage.archive import Archive
@@ -112,7 +112,8 @@ class CoordinatorCore:
             group = None if self._group_waits.is_deadlocked(len(run.workers.admitted), patience) else group
         round_ = run.commit.round
         shard_map, is_elsewhere = self.machine.servers.shard_map, speculation.has_absent_worker(run)
-        return m.WaitStatus(True, round_.number if round_ else None, shard_map, group, is_elsewhere)
+        senders = transfers.sources_of(run, question.task)
+        return m.WaitStatus(True, round_.number if round_ else None, shard_map, group, is_elsewhere, senders=senders)
 
     def receipt_for(self, heartbeat: m.Heartbeat) -> m.Receipt:
         """Once the machine has had it."""

@@ -100,6 +100,8 @@ def _ranges(body: m.RequestBody, machine: Machine) -> Iterator[_Range]:
             yield "the number of local steps", 1 if mode.period is None else mode.period, 1, MAX_RUN
             yield "the number of slices", body.spec.slices, 0, MAX_SLICES
             yield from _ranges_of_journal(body.journal_copy.progress if body.journal_copy else None)
+        case m.StateOffered():
+            yield "the length of an address", len(body.address), 0, MAX_TEXT
         case m.Initialized():
             yield from _ranges_of_journal(body.progress)
         case m.Predict() if body.cursor is not None:

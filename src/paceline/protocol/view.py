@@ -8,7 +8,7 @@ from paceline.protocol.journal import JournalDelta
 from paceline.protocol.plan import Plan
 
 BlobKind = Literal["state", "final", "store", "output", "rows", "pieces"]
-"""A joining worker's state, a session's final one, a process group's rendezvous, predictions, `gather`'s rows,
+"""A script's small state or an edited gradient, a session's final one, a process group's rendezvous, predictions, `gather`'s rows,
 or what a worker has written of a checkpoint."""
 
 
@@ -75,6 +75,8 @@ class WaitStatus(Struct, tag=True, array_like=True):
     """Some worker waits at the coordinator, and so will not come to an early sum."""
     is_known: bool = True
     """False if the coordinator has not answered in time."""
+    senders: list[str] = []
+    """The addresses that still serve the state which this worker is loading."""
 
 
 class JobAccess(Protocol):

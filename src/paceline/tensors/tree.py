@@ -5,7 +5,7 @@ tag; docs/checkpoint-format.md lists the tags.
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,17 @@ def unflatten(data: bytes, tensors: Mapping[str, Tensor]) -> Any:
         return _decode(msgspec.msgpack.decode(data), tensors, 0)
     except Exception as error:  # bad bytes reach msgspec, NumPy and torch, which each raise their own kinds
         raise _unreadable(error) from error
+
+
+def outline(value: Any) -> tuple[bytes, list[Tensor]]:
+    """The structure of `value`, and its tensors as they are: on their devices, and with their strides."""
+    encoder = _Encoder(packs=False)
+    return msgspec.msgpack.encode(encoder.run(value)), list(encoder.tensors.values())
+
+
+def from_outline(data: bytes, tensors: Sequence[Tensor]) -> Any:
+    """The value that `outline` was given, built on `tensors`."""
+    return unflatten(data, {str(number): tensor for number, tensor in enumerate(tensors)})
 
 
 def detach(value: Any, spare: Spare | None = None) -> Any:
@@ -129,7 +140,8 @@ class _Unsupported(Exception):
 class _Encoder:
     """Turns one value into MessagePack nodes, and collects its tensors. With `copy_into` it copies them."""
 
-    def __init__(self, copy_into: Spare | None = None) -> None:
+    def __init__(self, copy_into: Spare | None = None, packs: bool = True) -> None:
+        self.packs = packs
         self.spare = copy_into
         self.tensors: dict[str, Tensor] = {}
         # Holding the source keeps its address from being used again.
@@ -222,12 +234,14 @@ class _Encoder:
         if tie not in self.seen:
             key = str(len(self.tensors))
             is_large = tensor.nbytes >= LEAST
-            if self.spare and is_large:
+            if not self.packs:
+                flat = tensor.detach()
+            elif self.spare and is_large:
                 flat = self.spare.like(tensor).copy_(tensor.detach())
             else:
                 flat = packed(tensor, copy=self.spare is not None)
             node: list[Any] = ["tensor", key]
-            if not self.spare and flat.dtype not in _FLAT_DTYPES:
+            if self.packs and not self.spare and flat.dtype not in _FLAT_DTYPES:
                 node, flat = ["raw", key, _DTYPE_NAMES[flat.dtype], list(flat.shape)], bytes_of(flat)
             self.tensors[key] = flat
             self.seen[tie] = node, tensor

@@ -224,11 +224,11 @@ class UserState:
         if self._loaded:
             self._load(self._loaded, whole=True, generators=False)
 
-    def capture(self, point: ProgramPoint, with_resume_point: bool = True) -> dict[str, Any]:
-        """A private copy. Of the resume point it keeps what differs from the present."""
-        now = tree.detach(self._state())
+    def capture(self, point: ProgramPoint, for_peer: bool = False) -> dict[str, Any]:
+        """A private copy, unless it is `for_peer`. Of the resume point it keeps what differs from the present."""
+        now = self._state() if for_peer else tree.detach(self._state())
         here = ResumePoint(point.call, Phase.HAND_FED if point.after else Phase.INSIDE, now)
-        resume = self._due or ((self._settled or here) if with_resume_point else None)
+        resume = self._due or (None if for_peer else self._settled or here)
         return {
             "now": now,
             "hooks": tree.detach(self._hooks.state_dict()),

@@ -102,6 +102,7 @@ def _check_updates(program, weights):
     gradients = [gradient for update in weights for gradient in update]
     require(len(set(gradients)) == len(gradients), "a gradient is applied twice")
     for step, update in enumerate(weights):
+        require(update, "the weights are of a transfer that did not end")
         require(len(update) <= (mode.quorum or 5), "an update exceeds the quorum")
         for gradient in update:
             since = weights[len(gradient.base) : step]

@@ -36,7 +36,7 @@ class Script:
     def __init__(self):
         self.loops, self.hook_steps = {}, 0
 
-    def capture(self, point, with_resume_point=True):
+    def capture(self, point, for_peer=False):
         return dict(self.loops)
 
     def chief_hook_state(self):

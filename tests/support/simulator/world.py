@@ -22,13 +22,15 @@ _encode = msgspec.msgpack.encode
 
 
 class World:
-    def __init__(self, seed, trace=None):
+    def __init__(self, seed, trace=None, order=0):
+        """With another `order`, the seed's scenario has another schedule."""
         self.rng, self._trace = Random(seed), trace
         self.scenario = scenario.draw(self.rng)
+        self.rng = Random(f"{seed} {order}") if order else self.rng
         self.machine, self.network = Machine(), Network(self)
         self.record = checks.Record([checks.SessionRecord() for _ in self.scenario.sessions])
         self.tasks, self.named, self.workers = [], {}, self.scenario.workers
-        self.blobs, self.checkpoints, self.collectives = {}, {}, {}
+        self.blobs, self.checkpoints, self.collectives, self.senders = {}, {}, {}, {}
         self.logs_lost, self.log_of, self._gone = 0, {}, set()
         self.offers, self.last_event = {}, "start"
         self._now, self._timers, self._numbers = 0, [], count()

@@ -62,7 +62,7 @@ class CenterState(ModelState):
         self.take_center()
 
     def snapshot(self, with_optimizers: bool) -> Callable[[], SharedState]:
-        state = self._with_own_optimizers(self.inner.state.snapshot(with_optimizers)(), with_optimizers)
+        state = self._with_own_optimizers(self.inner.state.snapshot(with_optimizers)(), with_optimizers, copy=True)
         return lambda: state
 
     def snapshot_for_checkpoint(self, step: int, is_final: bool) -> Callable[[], SharedState]:
@@ -71,7 +71,7 @@ class CenterState(ModelState):
         return lambda: state
 
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
-        return self._with_own_optimizers(self.shared.export(with_optimizers, copy), with_optimizers)
+        return self._with_own_optimizers(self.shared.export(with_optimizers, copy), with_optimizers, copy)
 
     def changed_late_tensors(self) -> dict[str, Tensor]:
         """This worker's late buffers that differ from the center's, by name."""
@@ -124,10 +124,11 @@ class CenterState(ModelState):
             for group in own.param_groups
         ]
 
-    def _with_own_optimizers(self, center: SharedState, with_optimizers: bool) -> SharedState:
+    def _with_own_optimizers(self, center: SharedState, with_optimizers: bool, copy: bool) -> SharedState:
         """The center's weights with this worker's own optimizers, so that it resumes under any strategy."""
         if not with_optimizers:
             return SharedState(center.weights, [])
-        own = tree.detach(self.replica.export(with_optimizers=True, copy=False).optimizers)
+        own = self.replica.export(with_optimizers=True, copy=False).optimizers
+        own = tree.detach(own) if copy else own
         has_state = any(state for states in center.optimizers for state in states.values())
         return SharedState(center.weights, own, {self._rule.name: center.optimizers} if has_state else {})

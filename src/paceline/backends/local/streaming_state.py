@@ -159,6 +159,6 @@ class StreamingState(CenterState):
         writes = {name: merging.difference(*pair, own.buffer_steps) for name, pair in changed.items()}
         own.writes = {name: [write] for name, write in writes.items() if write}
 
-    def _with_own_optimizers(self, center: SharedState, with_optimizers: bool) -> SharedState:
-        state = super()._with_own_optimizers(center, with_optimizers)
+    def _with_own_optimizers(self, center: SharedState, with_optimizers: bool, copy: bool) -> SharedState:
+        state = super()._with_own_optimizers(center, with_optimizers, copy)
         return replace(state, strategy=state.strategy | {LAGS: True}) if self.lags and with_optimizers else state

@@ -4,10 +4,9 @@ All take the same two steps. If nobody has the state, one worker initializes it.
 has it, the donor, sends it, and those who are behind load it.
 """
 
-from paceline.protocol.coordinator import collectives, journal_copies, leases
+from paceline.protocol.coordinator import collectives, journal_copies, leases, transfers
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
-from paceline.protocol.coordinator.state import StateTransfer
 from paceline.protocol.journal import Progress
 from paceline.protocol.messages import (
     END,
@@ -17,7 +16,6 @@ from paceline.protocol.messages import (
     Next,
     Ok,
     Refused,
-    SendState,
     SessionSpec,
 )
 
@@ -25,7 +23,8 @@ from paceline.protocol.messages import (
 def forget_state(run: Run, servers: Servers) -> None:
     """The shared state is lost, so the session has to be initialized again."""
     run.recovery.initialized = False
-    run.recovery.initializer = run.recovery.transfer = run.recovery.copying = run.recovery.finalizing = None
+    transfers.end(run)
+    run.recovery.initializer = run.recovery.copying = run.recovery.finalizing = None
     leases.release_all(run)
     run.data.used = None
     servers.end_generation()
@@ -119,10 +118,7 @@ def on_done(run: Run, worker: str, request: Next) -> None:
         recovery.finalizing = None
     if recovery.copying and recovery.copying[0] == worker:
         recovery.has_copy, recovery.copying = recovery.copying[1] == command_id, None
-    if recovery.transfer and recovery.transfer.donor == worker and not recovery.transfer.is_sent:
-        recovery.transfer.is_sent = True
-        if recovery.transfer.command_id != command_id:
-            recovery.transfer = None
+    transfers.on_other_request(run, worker, request)
     if request.needs_model and worker in run.workers.admitted:
         run.set_behind(worker, "model")
     elif member.command and member.command == command_id and worker in run.workers.behind:
@@ -134,33 +130,17 @@ def on_done(run: Run, worker: str, request: Next) -> None:
 
 def transfer_state(run: Run, servers: Servers, receivers: list[str]) -> bool:
     """Gives the next command that brings the queues of `receivers` up to date, and says whether it did."""
+    if run.recovery.transfer:
+        return False
     donor = run.donor
     if donor is None:
         return _promote(run, servers, receivers)
     lives_on_workers = not run.spec.mode.servers or run.spec.mode.is_local
     model = lives_on_workers and any(run.workers.behind.get(worker) != "script" for worker in receivers)
-    transfer = run.recovery.transfer
-    if transfer and not transfer.is_sent:
+    if donor not in run.workers.waiting:
         return False
-    if transfer is None or (model and not transfer.model):
-        if donor not in run.workers.waiting:
-            return False
-        run.recovery.transfer = StateTransfer(run.number(), donor, run.workers.waiting[donor].point, model)
-        run.answer(donor, SendState(run.recovery.transfer.command_id, model))
-        return True
-    for worker in run.workers.wait_queues.everyone(receivers):
-        run.admit(worker)
-        # One that only wants a look, from an earlier point, will need the script's state again.
-        is_early = run.workers.waiting[worker].wants == "look" and run.workers.members[worker].point < transfer.point
-        _send_load_state(run, worker, transfer.command_id, makes_current=not is_early)
-    run.recovery.transfer = None
+    transfers.begin(run, donor, run.workers.wait_queues.everyone(receivers), model)
     return True
-
-
-def _send_load_state(run: Run, worker: str, transfer: int | None, makes_current: bool) -> None:
-    member = run.workers.members[worker]
-    member.command, member.load_makes_current = run.number(), makes_current
-    run.answer(worker, LoadState(member.command, transfer, is_early=not makes_current))
 
 
 def _promote(run: Run, servers: Servers, receivers: list[str]) -> bool:
@@ -181,7 +161,7 @@ def _promote(run: Run, servers: Servers, receivers: list[str]) -> bool:
     if candidates[0] not in workers.waiting:
         return False
     run.admit(candidates[0])
-    _send_load_state(run, candidates[0], None, makes_current=True)
+    transfers.order_load(run, candidates[0], LoadState(run.number(), None))
     return True
 
 

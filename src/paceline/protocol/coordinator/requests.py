@@ -13,6 +13,7 @@ from paceline.protocol.coordinator import (
     rounds,
     speculation,
     statistics,
+    transfers,
     work,
 )
 from paceline.protocol.coordinator.run import Run
@@ -33,6 +34,7 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
     if run.failure:
         run.answer(name, run.failure)
         return
+    transfers.on_other_request(run, name, body)
     if isinstance(body, m.Next | m.Ready | m.Work):
         rounds.on_other_request(run, servers, name)
     match body:
@@ -59,6 +61,8 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             boundaries.on_next(run, name, body)
         case m.Initialized():
             recovery.on_initialized(run, name, body)
+        case m.StateOffered():
+            transfers.on_offered(run, name, body)
         case m.Work():
             work.on_work(run, name, body)
         case m.TakeSnapshot():

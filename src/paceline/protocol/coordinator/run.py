@@ -117,7 +117,9 @@ class Run(Struct):
     def unanswered(self) -> tuple[Collection[str], ...]:
         """The workers that wait for an answer, by their kind of request. A round has those that have voted."""
         workers = self.workers
-        return workers.waiting, workers.ready, self.work.working, workers.reducing_stats, workers.collective_requests
+        senders = self.recovery.transfer.senders if self.recovery.transfer else {}
+        working = self.work.working
+        return workers.waiting, workers.ready, working, workers.reducing_stats, workers.collective_requests, senders
 
     def is_current(self, worker: str) -> bool:
         """Whether `worker` is admitted and has the session's state."""

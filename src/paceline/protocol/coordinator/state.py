@@ -216,9 +216,22 @@ class StateTransfer(Struct):
     command_id: int
     donor: str
     point: m.ProgramPoint
-    model: bool
-    is_sent: bool = False
-    """The donor has left it in the blob store."""
+    helpers: list[str]
+    """Other current workers, which serve the tensors that they have alike."""
+    asked: dict[str, None] = {}
+    """Those whose StateOffered is still to come."""
+    senders: dict[str, str] = {}
+    """Those that wait for its answer, with their addresses."""
+    free: list[str] = []
+    """The donor and the relays, once for each further receiver that they can take."""
+    queue: dict[str, m.ProgramPoint] = {}
+    """Receivers that wait for their turn, and where."""
+    loading: dict[str, str] = {}
+    """The other receivers, each with the donor or the relay that it reads from."""
+
+    def awaits(self, worker: str) -> bool:
+        """Whether `worker` may offer this state."""
+        return worker in self.asked or worker in self.loading
 
 
 class RecoveryState(Struct):

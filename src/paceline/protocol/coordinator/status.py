@@ -92,7 +92,8 @@ def awaited(machine: Machine, in_group: Container[str] = ()) -> str:
     if run.commit.round and run.spec.mode.servers and not run.commit.round.is_shown:
         return "the servers (measuring a gradient)"
     idle = (run.work.working, run.workers.collective_requests, in_group, run.plan.doubting if run.plan else ())
-    busy = (name for name in run.workers.running if not any(name in table for table in idle))
+    senders = run.recovery.transfer.senders if run.recovery.transfer else {}
+    busy = (name for name in run.workers.running if not any(name in table for table in (*idle, senders)))
     names = run.commit.round.awaited if run.commit.round else busy
     return _few([_alive(machine, run, name) for name in names])
 

@@ -40,7 +40,7 @@ WorkerRequest = (
     | boundary.Next | boundary.Resume | boundary.Epochs | boundary.Stop
     | boundary.AllReduceStats | boundary.CollectiveRequest | step.Ready | step.Vote | step.StepChoice
     | recovery.Initialized | recovery.Finish | recovery.TakeSnapshot | recovery.PrepareSnapshot | recovery.HookState
-    | work.Work | work.Predict
+    | recovery.StateOffered | work.Work | work.Predict
 )  # fmt: skip
 RequestBody = membership.Hello | membership.Bye | server_log.FetchLog | WorkerRequest
 Answer = (

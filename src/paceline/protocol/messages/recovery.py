@@ -24,20 +24,37 @@ class Initialized(Message):
 
 
 class SendState(Message):
-    """Command: leave your script's state, and with `model` the weights too, for workers that are behind."""
+    """Command: serve your script's state, and with `model` the weights too, and send StateOffered."""
 
     command_id: int
     model: bool
+    is_donor: bool = True
+    """Otherwise it is a helper, which serves only its copy of the model."""
+    has_helpers: bool = False
+
+
+class StateOffered(Message):
+    """The worker serves the state, and leaves it unchanged until the answer comes."""
+
+    transfer: int
+    address: str
+    """Empty if the state is small, and in the blob store."""
 
 
 class LoadState(Message):
-    """Command: load the state that was sent, or go on from the shared model alone if there is none."""
+    """Command: load the state that is offered, or go on from the shared model alone if there is none."""
 
     command_id: int
     transfer: int | None
     """The id of the SendState."""
     is_early: bool = False
     """The sender's script is further on, and this worker's has yet to replay the code in between."""
+    sources: list[str] = []  # noqa: RUF012
+    """The address of the donor or of a relay, and then those of the helpers."""
+    has_model: bool = False
+    """This worker lacks only the script's state, so the job may yet go on from its weights."""
+    relays: bool = False
+    """Others wait for the state, so serve it and send StateOffered before loading it."""
 
 
 class CopyServerState(Message):

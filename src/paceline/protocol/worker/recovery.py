@@ -3,6 +3,9 @@
 Starting, resuming, joining, joining again, going back to a checkpoint and closing all come down to these.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 from paceline.errors import JobError, RestartRequired
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Progress
@@ -24,10 +27,12 @@ class Recovery:
         self._sat_out: int | None = None
         """The last step that it followed without a gradient, after which it had the model at least."""
         self._has_final = False
+        self._is_torn = False
+        """A transfer into its own weights has begun, and none has ended since."""
 
     def carry_out(self, command: m.Answer, report: m.Next) -> Operation[None]:
         """Writes into `report`, the next request, what the coordinator must hear of it."""
-        membership, storage, peers = self._membership, self._ports.storage, self._ports.peers
+        membership, storage = self._membership, self._ports.storage
         match command:
             case m.Reduce():
                 yield from self._commits.sit_out(command)
@@ -42,14 +47,10 @@ class Recovery:
                 self._saving.keep(KeptCopy(progress.step, shared))
                 report.done = command.command_id
             case m.SendState():
-                membership.mark_synced()
-                self._ports.script.undo_replayed_edits()
-                script = self._ports.script.capture(membership.point, with_resume_point=False)
-                yield from do(peers.send_state, command.command_id, script, command.model, membership.point.after)
-                report.done = command.command_id
+                yield from self._send_state(command)
             case m.LoadState():
-                yield from self._load_state(command, report)
                 membership.count_load()
+                yield from self._load_state(command, report)
 
     def finalize(self) -> Operation[m.Answer]:
         """On the chief, once all workers are closing: saves the final state where the others can get it."""
@@ -79,7 +80,7 @@ class Recovery:
         if kept and kept.step == step:
             yield from do(ports.model.initialize, kept.shared)
             return None
-        if step is not None and self._membership.has_state_of(step) and not self._spec.mode.servers:
+        if step is not None and self._membership.has_state_of(step) and not (self._spec.mode.servers or self._is_torn):
             return None
         if self._spec.directory:
             yield from do(ports.storage.wait_for_writer)
@@ -95,6 +96,7 @@ class Recovery:
         if self._spec.mode.anchored:
             self._saving.keep(KeptCopy(progress.step, ports.storage.own_state() if shared is None else shared))
         yield from do(ports.model.initialize, shared)
+        self._is_torn = False
         ports.script.hold_weights()
         return progress
 
@@ -103,7 +105,7 @@ class Recovery:
         synced_step = self._membership.synced_step
         # Out of lockstep a pull may bring later weights than the view's, and a new coordinator cannot say if it did.
         may_be_trained = step is None and synced_step is not None and not self._spec.mode.is_lockstep
-        if synced_step or may_be_trained or (step and self._membership.loads):
+        if synced_step or may_be_trained or self._is_torn or (step and self._membership.loads):
             lost = "A server" if self._spec.mode.servers else "Every worker that had the model"
             raise JobError(
                 f"{lost} was lost after step {step or synced_step}, and there is no checkpoint to go back "
@@ -114,13 +116,39 @@ class Recovery:
         yield from do(self._ports.storage.start_afresh)
         return None, Progress(updates=[0] * self._spec.optimizers, torch_seed=self._spec.torch_seed)
 
+    def _send_state(self, command: m.SendState) -> Operation[None]:
+        membership, ports, script = self._membership, self._ports, None
+        membership.mark_synced()
+        if command.is_donor:
+            ports.script.undo_replayed_edits()
+            script = ports.script.capture(membership.point, for_peer=True)
+        yield from self._serve(command.command_id, partial(ports.peers.offer, command, script, membership.point.after))
+
+    def _serve(self, transfer: int, offer: Callable[[], str]) -> Operation[None]:
+        """Peers read this worker's memory until the coordinator answers."""
+        try:
+            address = yield from do(offer)
+            yield from self._membership.request(m.StateOffered(transfer, address), interruptible=True)
+        finally:
+            self._ports.peers.withdraw()
+
+    def _may_overwrite(self, command: m.LoadState) -> bool:
+        """Whether the job could do nothing with this worker's weights, should the senders die half-way."""
+        is_of_use = self._membership.view.step in (0, self._membership.synced_step, self._sat_out)
+        return not (is_of_use or command.has_model or self._spec.mode.servers or self._spec.mode.is_sharded)
+
     def _load_state(self, command: m.LoadState, report: m.Next) -> Operation[None]:
         self._saving.keep(None)
         if command.transfer is not None:
-            needs_model = yield from do(self._ports.peers.load_state, command.transfer, command.is_early)
-            if needs_model is None:
+            peers, in_place = self._ports.peers, self._may_overwrite(command)
+            if in_place:
+                self._is_torn, self._sat_out = True, None
+            if (fetched := (yield from do(peers.fetch, command, in_place))) is None:
                 return
-            report.needs_model = needs_model
+            if command.relays:
+                yield from self._serve(command.transfer, partial(peers.relay, command.transfer, fetched))
+            report.needs_model = yield from do(peers.load, fetched, command.is_early)
+            self._is_torn = False
         elif self._spec.stateful and self._membership.synced_step is not None:
             self._warn_of_missed_steps()
         elif self._spec.stateful:
