@@ -16,6 +16,7 @@ from benchmarks import (
     frameworks,
     gpu,
     hybrid,
+    join,
     keras_fit,
     memory,
     overhead,
@@ -39,6 +40,7 @@ SUITES = {
     "straggler": straggler,
     "overlap": overlap,
     "pause": pause,
+    "join": join,
     "overhead": overhead,
     "memory": memory,
     "faults": faults,
@@ -79,7 +81,8 @@ def _parse() -> tuple[list[str], Run]:
     parser.add_argument(
         "--rounds",
         type=int,
-        help="default: 3; 6 for frameworks; 4 for gpu; 2 for predict, keras; 1 for memory, faults, link, language",
+        help="default: 3; 6 for frameworks; 4 for gpu; 2 for predict, keras, join; "
+        "1 for memory, faults, link, language",
     )
     parser.add_argument(
         "--seconds",

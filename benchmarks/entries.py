@@ -108,6 +108,11 @@ def saving(workload: str, folder: Path, *, strategy: str) -> Launch:
     return Launch([[*paceline_run(servers=servers), *program]], servers=servers)
 
 
+def joining(workload: str, folder: Path, *, workers: int) -> Launch:
+    run = [*paceline_run(workers), "--max-restarts", "1000"]
+    return Launch([[*run, *script("join_paceline", workload, folder)]], workers=workers)
+
+
 _TCP = ("--transport", "tcp")
 _ASYNC_TCP = partial(paceline, strategy="async", options=_TCP)
 

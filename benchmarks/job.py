@@ -51,7 +51,7 @@ class Job:
     def kill(self) -> None:
         """End the processes, and keep the folder."""
         # Again until none is left: a launcher may start a worker just before it is killed.
-        while members := self._members():
+        while members := self.members():
             for member in members:
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
@@ -59,7 +59,7 @@ class Job:
         for process in self._processes:
             process.wait(PATIENCE)
 
-    def _members(self) -> list[psutil.Process]:
+    def members(self) -> list[psutil.Process]:
         # By the mark and not by parentage, since some processes detach.
         members = []
         for process in psutil.process_iter():

@@ -8,8 +8,8 @@ from paceline.protocol.journal import JournalDelta
 from paceline.protocol.plan import Plan
 
 BlobKind = Literal["state", "final", "store", "output", "rows", "pieces"]
-"""A script's small state or an edited gradient, a session's final one, a process group's rendezvous, predictions, `gather`'s rows,
-or what a worker has written of a checkpoint."""
+"""A script's small state or an edited gradient, a session's final state, a process group's rendezvous, predictions,
+`gather`'s rows, or what a worker has written of a checkpoint."""
 
 
 class ShardMap(Struct, frozen=True, array_like=True):

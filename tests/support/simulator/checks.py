@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from simulator import scenario as s
+from simulator.peers import TORN
 from simulator.process import require
 from simulator.script import ROWS
 
@@ -65,6 +66,7 @@ def check_kept_state(world, name):
     if run and not (run.spec.mode.servers or world.logs_lost or run.recovery.history > 1):
         tasks = world.named.get(name), world.named.get(run.donor)
         weights = [task.session.model.weights for task in tasks if task and task.session]
+        weights = [each for each in weights if each is not TORN]
         require(all(step.count(step[0]) == len(step) for step in zip(*weights, strict=False)), "a redone step is kept")
 
 
