@@ -67,7 +67,7 @@ class CenterState(ModelState):
 
     def snapshot_for_checkpoint(self, step: int, is_final: bool) -> Callable[[], SharedState]:
         center = self.inner.state.snapshot_for_checkpoint(step, is_final)()
-        state = self._with_own_optimizers(center, with_optimizers=True)
+        state = self._with_own_optimizers(center, with_optimizers=True, copy=True)
         return lambda: state
 
     def export(self, with_optimizers: bool, copy: bool = True) -> SharedState:
