@@ -8,7 +8,7 @@ from accelerate.state import AcceleratorState, PartialState
 from torch import nn
 
 from paceline.cluster import Cluster
-from paceline.collective.default_group import end_foreign_group
+from paceline.collective.backends import end_foreign_group
 from paceline.errors import UsageError
 from paceline.step.devices import choose_device
 

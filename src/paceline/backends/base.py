@@ -61,7 +61,7 @@ class ModelState:
 
     @property
     def is_final(self) -> bool:
-        """The chief's `finalize` has put the final state into this replica."""
+        """`make_whole` or `load` has put the whole final state into this replica."""
         return False
 
     def editable(self) -> AbstractContextManager[bool]:
@@ -86,6 +86,10 @@ class ModelState:
     def load_final(self, state: SharedState, is_saved: bool) -> None:
         """As `load`, with the state that the session ends with. If it `is_saved`, a checkpoint has it."""
         self.load(state)
+
+    def make_whole(self) -> bool:
+        """The session has closed. False if this worker has only pieces, and needs `load_final`."""
+        return True
 
     def with_edits(self, state: SharedState) -> SharedState:
         """An earlier snapshot of this step, with what the script has done to the buffers since."""
@@ -215,6 +219,10 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Drops its connections, at the session's end or before the worker joins again."""
+
+    def end(self) -> None:
+        """At the session's end."""
+        self.close()
 
     def _with_traffic(self, ready: Ready, **fields: Any) -> Ready:
         return structs.replace(ready, sent=self.traffic.sent, unpacked=self.traffic.uncompressed, **fields)

@@ -1,7 +1,7 @@
 """The backend of a model that is cut across workers, each of which updates its own pieces."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from msgspec import structs
@@ -13,9 +13,12 @@ from paceline.collective.combining import encode_message, merged_in_order
 from paceline.errors import UsageError
 from paceline.hybrid.limits import FixedModel
 from paceline.hybrid.modules import Overrides, is_called
+from paceline.hybrid.regrouping import Regrouping
 from paceline.hybrid.replica_group import ReplicaGroup
 from paceline.hybrid.runner import Runner
 from paceline.hybrid.sharded_state import ShardedState
+from paceline.hybrid.whole_state import WholeState
+from paceline.protocol.exceptions import GroupBroken, Unavailable
 from paceline.protocol.peers import Arrival, PeerMessage
 from paceline.protocol.step import Decision, Group, Ready, Reduce, RunCollective, Vote
 from paceline.tensors import merging, rules, tree
@@ -27,9 +30,11 @@ from paceline.tensors.replica import SharedState
 class CutModelState(ModelState):
     """The state of a cut model, for the session. No worker has all of it, so reading it is a collective operation."""
 
-    def __init__(self, context: Context, sharded: ShardedState) -> None:
+    def __init__(self, context: Context, group: ReplicaGroup, sharded: ShardedState, whole: WholeState) -> None:
         super().__init__(context)
+        self._group = group
         self._sharded = sharded
+        self._whole = whole
 
     @property
     def is_final(self) -> bool:
@@ -41,24 +46,32 @@ class CutModelState(ModelState):
     def initialize(self, state: SharedState | None) -> None:
         self._sharded.initialize(state or self.replica.export(with_optimizers=True, copy=False))
 
+    def pull(self) -> None:
+        self._group.end_update()
+
     def load(self, state: SharedState) -> None:
-        self._sharded.load_whole(state)
+        self._whole.load(state)
+
+    def make_whole(self) -> bool:
+        return self._whole.make_whole()
 
     def expect_snapshot(self) -> None:
         """Prepares no memory, since a snapshot is gathered into files."""
 
     def snapshot(self, with_optimizers: bool) -> Callable[[], SharedState]:
-        state = self._sharded.gather(with_optimizers)
+        state = self._whole.gather(with_optimizers, "job")
         return lambda: state
 
     def weights(self) -> SharedState:
-        return self._sharded.gather(with_optimizers=False)
+        with suppress(Unavailable):  # The session has closed without this worker, whose model is now whole.
+            return self._whole.gather(False, "script")
+        return super().weights()
 
     def digest(self) -> str | None:
-        return None if self.is_final else self._sharded.digest()
+        return None if self.is_final else self._whole.digest()
 
     def finalize(self, state: SharedState) -> None:
-        self._sharded.reassemble(state)
+        self._whole.reassemble()
 
     def locations(self) -> dict[str, list[str]]:
         inventory = self.replica.inventory
@@ -66,18 +79,22 @@ class CutModelState(ModelState):
         names = [entry.name for entry in inventory.entries[: len(inventory.parameters)]]
         if shards is None:
             return {name: ["worker 0, until the first batch"] for name in names}
-        return {name: ownership.locations() for name, ownership in zip(names, shards.ownerships, strict=True)}
+        return {name: each.locations(self._ranks) for name, each in zip(names, shards.ownerships, strict=True)}
 
     def drawing(self) -> str:
         assert self.context.plan is not None
-        return self.context.plan.layout.draw(self._sharded.shards.cuts if self._sharded.shards else None)
+        return self.context.plan.layout.draw(self._sharded.shards.cuts if self._sharded.shards else None, self._ranks)
+
+    @property
+    def _ranks(self) -> Sequence[int]:
+        return self._group.world.members or range(self.context.cluster.num_workers)
 
 
 class ShardedBackend(Backend):
     """The backend of `Hybrid`. It holds the replica group, the sharded state and the runner.
 
-    Each piece is summed over the workers that have it. No worker could supply another's pieces, so none steps before
-    a vote has shown that all have theirs. In a steady job they vote among themselves.
+    Each piece is summed over the workers that have it. None steps before a vote has shown that all have their
+    sums, and all keepers those for their copies. In a steady job they vote among themselves.
     """
 
     runner: Runner
@@ -92,16 +109,18 @@ class ShardedBackend(Backend):
         self._group = ReplicaGroup(
             context.job, context.collectives, context.cluster, context.settings, context.device, context.session
         )
-        self._sharded = ShardedState(self._group, plan.layout, replica, plan.meta_init, context.device)
-        super().__init__(context, CutModelState(context, self._sharded))
+        self._sharded = ShardedState(self._group, plan.layout, replica, plan.meta_init)
+        whole = WholeState(self._group, self._sharded, plan.layout, replica)
+        super().__init__(context, CutModelState(context, self._group, self._sharded, whole))
         self.runner = Runner(self._group, self._sharded, plan.layout, replica, context.forward_and_loss)
+        parts = self._sharded, whole, self.runner, Regrouping(self._group, self._sharded, self.runner, replica)
+        self._handlers = {name: handler for part in parts for name, handler in part.handlers.items()}
         self._overrides = Overrides()
         if is_called(model := plan.layout.model):
             self._overrides.wrap(model, self.runner.call)
         self._hooks = [model.register_state_dict_post_hook(lambda *given: self._whole_state_dict(*given))]
         self._hooks += [each.register_state_dict_pre_hook(self._refuse_pieces) for each in replica.optimizers]
         self.fixed_model = FixedModel(model)
-        self._updates = 0
         self._writes: merging.Writes = {}
         self._reduced: tuple[Reduce, dict[int, Tensor], dict[int, list[rules.BufferTerm]]] | None = None
         """The order, the summed gradients and the changed buffers, until the decision."""
@@ -110,22 +129,31 @@ class ShardedBackend(Backend):
         """Of the latest order."""
 
     def stage(self, ready: Ready) -> Ready:
+        group = self._group
         if self.runner.take_have_all_finished() and self.context.job.view.sums_early and self._ranks:
-            self.abort()
-            met = self.combine(Arrival(ready.optimizers, ready.weight, self._ranks.rank))
+            self._drop_sum()
+            met = None if group.is_void else self.combine(Arrival(ready.optimizers, ready.weight, self._ranks.rank))
             if isinstance(met, Arrival) and met.weight:
                 order = Reduce(0, self._ranks, ready.weight / met.weight, ready.optimizers, b"", met.weight)
-                ready = structs.replace(ready, squares=self.reduce(order).squares, summed_in=self._ranks.number)
-        return structs.replace(ready, sent=self._group.sent, unpacked=self._group.sent)
+                if (squares := self.reduce(order).squares) is not None:
+                    ready = structs.replace(ready, squares=squares, summed_in=self._ranks.number)
+        is_void = group.is_void or bool(group.broken_number)
+        return structs.replace(
+            ready, sent=group.sent, unpacked=group.sent, is_void=is_void, broken_group=group.broken_number
+        )
 
-    def combine(self, own: PeerMessage) -> PeerMessage:
-        with fault_points.around(own), self._group.operation(is_early=True):
+    def combine(self, own: PeerMessage) -> PeerMessage | None:
+        with fault_points.around(own), suppress(GroupBroken), self._group.operation(is_early=True):
             return merged_in_order(self._group.world.groups.gather(encode_message(own)))
+        return None
 
     def reduce(self, order: Reduce) -> Vote:
-        self._ranks = order.group
-        if self._reduced is None:  # An early sum has used the gradients up, and is the same sum.
-            self._sum(order)
+        self._ranks, sent = order.group, self._group.sent
+        try:
+            if self._reduced is None:  # An early sum has used the gradients up, and is the same sum.
+                self._sum(order)
+        except GroupBroken as broken:
+            return Vote(order.round, None, sent, sent, str(broken))
         return Vote(order.round, self._squares, self._group.sent, self._group.sent)
 
     def _sum(self, order: Reduce) -> None:
@@ -133,13 +161,14 @@ class ShardedBackend(Backend):
         assert shards is not None
         with self._group.operation():
             self.fixed_model.check_buffers()
-            if self._updates.bit_count() == 1:  # Long before a checkpoint needs it.
+            if self.context.job.view.step.bit_count() == 1:  # Long before a checkpoint needs it.
                 self._sharded.check_optimizers()
-            self._updates += 1
-            self._writes = merging.joined(self._group.world.all_gather(_plain(shards.writes.take())))
+            self._writes = merging.joined(list(self._group.world.all_gather(_plain(shards.writes.take())).values()))
             with shards.guards.disabled():
                 gradients, self._squares = shards.sum_gradients(order.optimizers, self.runner.unit / order.weight)
-            self._reduced = order, gradients, self._changed_buffers(order.share)
+                shards.copies.exchange(gradients)
+            buffers = self._changed_buffers(order.share)
+        self._reduced = order, gradients, buffers
         self.runner.note_reduced(order.weight)
 
     def apply(self, decision: Decision) -> Decision:
@@ -151,6 +180,7 @@ class ShardedBackend(Backend):
                 if decision.rates is not None:
                     replica.set_groups(decode_rates(decision.rates), add_missing=not order.share)
                 shards.apply_writes(self._writes)
+                shards.copies.apply(order.optimizers, decision.scale)
                 replica.apply(order.optimizers, gradients, decision.scale)
                 replica.clear_gradients()
                 if buffers:
@@ -160,20 +190,26 @@ class ShardedBackend(Backend):
         return decision
 
     def abort(self) -> None:
+        self._drop_sum()
+        self._group.end_update()
+
+    def run_collective(self, order: RunCollective) -> None:
+        self._group.run(order, self._handlers, None)
+
+    def close(self) -> None:
+        self._group.disconnect()
+
+    def end(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._sharded.close()
+        self._overrides.undo()
+        self._group.close()
+
+    def _drop_sum(self) -> None:
         if self._reduced:
             self._reduced = None
             self.replica.buffers.restore()
-
-    def run_collective(self, order: RunCollective) -> None:
-        self._group.run(order, {**self._sharded.handlers, **self.runner.handlers}, None)
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        finished = self.state.is_final
-        self._sharded.close()
-        self._overrides.undo()
-        self._group.close(finished)
 
     def _changed_buffers(self, share: float) -> dict[int, list[rules.BufferTerm]]:
         """All workers' changed buffers, each weighted by the share of the examples that its pipeline had."""
@@ -184,11 +220,12 @@ class ShardedBackend(Backend):
         self.runner.pipeline_buffers.finish()
         own = buffers.changed()
         passed = [index for index in {*own, *edits} if not tree.same(own.get(index), edits.get(index))]
-        shares, changes, written = zip(*self._group.world.all_gather((share, own, passed)), strict=True)
+        heard = self._group.world.all_gather((share, own, passed))
+        shares, changes, written = ({rank: row[column] for rank, row in heard.items()} for column in range(3))
         stages: dict[int, list[tuple[int, float]]] = {}
-        for rank, cell in enumerate(grid.cells):
-            if weight := sum(shares[other] for other in grid.line("stage", rank)):
-                stages.setdefault(cell.stage, []).append((rank, weight))
+        for line in grid.lines(heard, "stage"):
+            for stage, rank in enumerate(line if (weight := sum(shares[other] for other in line)) else ()):
+                stages.setdefault(stage, []).append((rank, weight))
         terms: dict[int, list[rules.BufferTerm]] = {}
         for index in dict.fromkeys(index for some in stages.values() for rank, _ in some for index in changes[rank]):
             # The script's edit is on every stage, and must not dilute what one stage's passes have made of it.

@@ -1,4 +1,4 @@
-"""Builds and checks the Gloo and NCCL backends of all process groups, private or registered with torch."""
+"""Builds and checks the Gloo and NCCL backends of all process groups."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -61,15 +61,10 @@ def start_gloo_swap(backend: Any, ours: torch.Tensor, theirs: torch.Tensor, time
     return backend.alltoall_base(theirs, ours, rows, rows, options)
 
 
-def register_gloo(host: str, is_lazy: bool) -> str:
-    """Gives a backend name under which torch builds its groups with `gloo`, and so on the address `host`."""
-
-    def build(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-        return gloo(store, rank, size, host, timeout.total_seconds(), is_lazy)
-
-    name = "paceline_gloo" + "_lazy" * is_lazy
-    dist.Backend.register_backend(name, build, devices=["cpu", "cuda"])
-    return name
+def end_foreign_group() -> None:
+    """Ends the default group that a framework has made for itself, from its launcher's variables."""
+    if dist.is_initialized():
+        dist.destroy_process_group()  # noqa: TID251
 
 
 def name_for_nccl(device: torch.device) -> str:

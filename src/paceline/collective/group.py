@@ -140,7 +140,7 @@ class Collective:
             work, on_nccl = self._work[0]
             deadline = time.monotonic() + 3 * self.timeout  # Before NCCL's own, which is for a host that is stuck.
             try:
-                while not (_spin if on_nccl else _block)(work, next(waits)):
+                while not (_spin if on_nccl else has_finished)(work, next(waits)):
                     if not is_wanted():
                         raise CollectiveFailed("The membership changed.")
                     if on_nccl and time.monotonic() > deadline:
@@ -173,7 +173,7 @@ class Collective:
     def close(self) -> None:
         """Returns at once, and aborts or deletes the backends in the background."""
         self._dropped.set()
-        _in_background("paceline-drop-group", self._drop)
+        in_background("paceline-drop-group", self._drop)
 
     def _drop(self) -> None:
         if on_nccl := self._groups.pop("nccl", None):
@@ -198,7 +198,7 @@ class Collective:
         backend = "nccl" if on_nccl else "gloo"
         if backend not in self._groups:
             self._groups[backend] = future = Future[Any]()
-            _in_background("paceline-build-group", lambda: self._build(on_nccl, future), may_hang=on_nccl)
+            in_background("paceline-build-group", lambda: self._build(on_nccl, future), may_hang=on_nccl)
         future = self._groups[backend]
         deadline = time.monotonic() + _CONNECT_SECONDS + 6 * self.timeout
         while not future.done() and not wait([future], _POLL).done:
@@ -233,7 +233,8 @@ def pauses(group: Group | None = None) -> Iterator[float]:
     return (max(min(_POLL * 1.25**number, 0.4), least) for number in chain(range(16), repeat(16)))
 
 
-def _block(work: Any, seconds: float) -> bool:
+def has_finished(work: Any, seconds: float) -> bool:
+    """Waits so long for a collective of Gloo's."""
     try:
         return bool(work.wait(timedelta(seconds=seconds)))
     except RuntimeError:
@@ -255,7 +256,7 @@ def _abort(built: Future[Any]) -> None:
         built.result().abort()
 
 
-def _in_background(name: str, target: Callable[[], None], may_hang: bool = False) -> None:
+def in_background(name: str, target: Callable[[], None], may_hang: bool = False) -> None:
     """Runs `target` on a thread for which the interpreter waits at its exit, unless it `may_hang`."""
     _threads[:] = [thread for thread in _threads if thread.is_alive()]
     if not threading.main_thread().is_alive():  # No thread can start while the interpreter exits.

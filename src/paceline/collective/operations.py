@@ -1,4 +1,4 @@
-"""Operations that are the same on a private group and on torch's default group."""
+"""Operations that are the same under `allreduce` and under `Hybrid`."""
 
 from collections.abc import Callable
 

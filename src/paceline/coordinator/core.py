@@ -112,8 +112,16 @@ class CoordinatorCore:
             group = None if self._group_waits.is_deadlocked(len(run.workers.admitted), patience) else group
         round_ = run.commit.round
         shard_map, is_elsewhere = self.machine.servers.shard_map, speculation.has_absent_worker(run)
-        senders = transfers.sources_of(run, question.task)
-        return m.WaitStatus(True, round_.number if round_ else None, shard_map, group, is_elsewhere, senders=senders)
+        return m.WaitStatus(
+            True,
+            round_.number if round_ else None,
+            shard_map,
+            group,
+            is_elsewhere,
+            senders=transfers.sources_of(run, question.task),
+            connected=run.topology.number,
+            losses=run.topology.losses,
+        )
 
     def receipt_for(self, heartbeat: m.Heartbeat) -> m.Receipt:
         """Once the machine has had it."""

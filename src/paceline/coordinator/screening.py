@@ -97,6 +97,7 @@ def _ranges(body: m.RequestBody, machine: Machine) -> Iterator[_Range]:
             yield "the number of optimizers", body.spec.optimizers, 0, MAX_RUN
             yield "the number of gradients in an update", 1 if mode.quorum is None else mode.quorum, 1, MAX_COUNT
             yield "the number of workers that share a model", mode.ranks, 0, MAX_TASKS
+            yield "the size of a replica group", mode.group_size, min(mode.ranks, 1), mode.ranks
             yield "the number of local steps", 1 if mode.period is None else mode.period, 1, MAX_RUN
             yield "the number of slices", body.spec.slices, 0, MAX_SLICES
             yield from _ranges_of_journal(body.journal_copy.progress if body.journal_copy else None)

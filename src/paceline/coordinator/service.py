@@ -19,7 +19,7 @@ from paceline.coordinator.screening import refusal_of, refusal_of_report
 from paceline.coordinator.traces import submit_trace
 from paceline.errors import CheckpointError, UsageError
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import collectives
+from paceline.protocol.coordinator import replica_groups
 from paceline.protocol.coordinator.status import Fault, Status
 from paceline.protocol.coordinator.tasks import MAX_TASKS
 from paceline.settings import Settings, read_secret
@@ -224,7 +224,9 @@ class Service(CoordinatorCore):
         run = self.machine.run
         if any(task.hello.role == "worker" for task in self.machine.tasks.values()):
             self._worker_seen_at = now
-        is_starting = run and (run.workers.expected or not run.recovery.initialized)
+        is_starting = run and (
+            run.workers.expected or not run.recovery.initialized or replica_groups.missing_workers(run)
+        )
         if not (run and is_starting and run.workers.members and run.recovery.initializer is None):
             self._expecting_since = now
         elif now - self._expecting_since > self._settings.patience:
@@ -285,11 +287,13 @@ class Service(CoordinatorCore):
         if run.spec.mode.servers and servers.missing:
             text = f"ps {servers.missing[0]} has not come within {waited}. Start it, or raise PACELINE_PATIENCE."
             self.feed(m.SessionFailed("ClusterError", text))
-        elif absent := collectives.missing_workers(run):
+        elif (absent := replica_groups.missing_workers(run)) and not (
+            run.recovery.history or run.complete_groups(run.workers.members)
+        ):
             text = f"Worker {absent[0]} has not come within {waited}, and this layout needs every worker."
             self.feed(m.SessionFailed("ClusterError", f"{text} Start it, or raise PACELINE_PATIENCE."))
-        elif run.workers.expected:
-            for index in run.workers.expected:
+        elif absent or run.workers.expected:
+            for index in absent or run.workers.expected:
                 _log.warning(
                     "Going on without worker %d, which has not come within %s. It may join later.", index, waited
                 )

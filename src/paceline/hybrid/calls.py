@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.hybrid.draws import Draws
-from paceline.protocol.step import RunCollective
+from paceline.protocol.step import CollectiveRequest, RunCollective
 
 Forward = Callable[[Any], Any]
 
@@ -47,9 +47,10 @@ class ForwardAndLoss:
 
 @dataclass
 class Collectives:
-    """The two requests that the worker protocol makes for a cut model."""
+    """The requests that the worker protocol makes for a cut model."""
 
-    request: Callable[[str, bytes, bool, bool], RunCollective]
-    """See `WorkerProtocol.request_collective`."""
+    run: Callable[[CollectiveRequest, Callable[[RunCollective], Any]], Any]
+    announce_pieces: Callable[[], None]
+    """For these two, see `CollectiveOperations`."""
     fail: Callable[[PacelineError], PacelineError | None]
     """See `Membership.fail`."""

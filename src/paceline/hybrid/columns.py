@@ -77,7 +77,9 @@ class Columns(logits.SplitTensor):
     def handle(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = function.__name__
         local = self.local
-        if name in _POINTWISE and self._are_aligned(*args, *kwargs.values()):
+        # A mask for the whole group's rows would depend on which slices run together.
+        draws = name == "dropout" and kwargs.get("training", True) and kwargs.get("p", 1) > 0
+        if name in _POINTWISE and not draws and self._are_aligned(*args, *kwargs.values()):
             blocks = [arg.local.block if isinstance(arg, Columns) else arg for arg in args]
             return Columns.of(replace(local, block=function(*blocks, **kwargs)))
         if self.gathered is None and args and args[0] is self:

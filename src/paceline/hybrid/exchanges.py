@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.collective.default_group import DefaultGroup, Ranks
+from paceline.collective.subgroups import Ranks, Subgroups
 from paceline.hybrid.rendezvous import Rendezvous
 
 
@@ -27,7 +27,7 @@ def starts(sizes: Sequence[int]) -> list[int]:
 class Peers:
     """The workers that share a split layer, as one of them sees it. The layer exchanges rows through it."""
 
-    groups: DefaultGroup
+    groups: Subgroups
     ranks: Ranks
     rendezvous: Rendezvous
     layer: str = ""

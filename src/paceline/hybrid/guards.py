@@ -40,6 +40,8 @@ class ParameterSite:
     gather: Callable[[Tensor], Tensor]
     write_in_pass: Callable[[Callable[[Tensor], Any], bool], bool]
     """Takes a change of the whole, and whether tensors go into it. False if it is to be made to the piece."""
+    write_copies: Callable[[Callable[[Tensor, tuple[slice, ...]], Any]], None]
+    """Makes a change of a piece and its box to the copies that this worker keeps for others."""
 
 
 class Guards:
@@ -137,13 +139,19 @@ def _whole(leaf: Any) -> Any:
 def _write(function: Callable[..., Any], target: Guarded, args: Any, kwargs: Any) -> None:
     site = _site(target)
 
-    def cut(leaf: Any) -> Any:
-        return leaf.expand(site.shape)[site.box].to(target.device) if isinstance(leaf, Tensor) else leaf
+    def change(values: Tensor, box: tuple[slice, ...]) -> None:
+        def cut(leaf: Any) -> Any:
+            return leaf.expand(site.shape)[box].to(values.device) if isinstance(leaf, Tensor) else leaf
+
+        function(values, *map_leaves(cut, args), **map_leaves(cut, kwargs))
 
     has_tensors = any(isinstance(leaf, Tensor) for leaf in leaves((args, kwargs)))
     with torch.no_grad():
-        if site.box is not None and not site.write_in_pass(lambda whole: function(whole, *args, **kwargs), has_tensors):
-            function(piece(target), *map_leaves(cut, args), **map_leaves(cut, kwargs))
+        if site.box is not None:
+            if site.write_in_pass(lambda whole: function(whole, *args, **kwargs), has_tensors):
+                return
+            change(piece(target), site.box)
+        site.write_copies(change)
 
 
 def _refuse(site: ParameterSite, consequence: str) -> NoReturn:

@@ -1,7 +1,7 @@
 """Decides, from the names in a `Hybrid`, which worker holds which piece of each parameter."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +12,7 @@ from paceline.hybrid import modules, split
 from paceline.hybrid.compiled import is_compiled
 from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.exchanges import starts, widths
-from paceline.hybrid.grid import Cell, Grid
+from paceline.hybrid.grid import Grid
 from paceline.hybrid.modules import Named
 from paceline.tensors.optimizers import check_runs_in_parts, is_elementwise
 
@@ -40,6 +40,10 @@ class HybridOptions(Protocol):
         """The modules that are sharded across replicas; True for every block."""
 
     @property
+    def shard_size(self) -> int | None:
+        """The workers that share one copy of the weights."""
+
+    @property
     def recompute(self) -> bool | Patterns:
         """The modules with activation checkpointing; True for every block."""
 
@@ -60,7 +64,7 @@ class Ownership:
     """Which workers hold which piece of one parameter.
 
     It is on `stages`. Within a split group it is cut along `axis`, or only the part `owner` has it. If it is
-    `sharded`, its rows are also cut across the replicas.
+    `sharded`, its rows are also cut across the shards. Every replica group has all pieces.
     """
 
     grid: Grid
@@ -70,8 +74,9 @@ class Ownership:
     owner: int | None = None
     sharded: bool = False
 
-    def box(self, cell: Cell, sharded: bool = True) -> Box | None:
+    def box(self, rank: int, sharded: bool = True) -> Box | None:
         """The slices of the parameter that a worker holds, or None. With `sharded=False`, those before sharding."""
+        cell = self.grid.cell(rank)
         if cell.stage not in self.stages or self.owner not in (None, cell.part):
             return None
         box = [slice(0, size) for size in self.shape]
@@ -81,23 +86,28 @@ class Ownership:
             box[self.axis] = slice(first, first + sizes[cell.part])
         if self.sharded and sharded:  # As torch.chunk cuts.
             rows = range(box[0].start, box[0].stop)
-            each = -(-len(rows) // self.grid.replicas)
-            box[0] = slice(*(min(rows.start + each * (cell.replica + end), rows.stop) for end in (0, 1)))
+            each = -(-len(rows) // self.grid.shards)
+            box[0] = slice(*(min(rows.start + each * (cell.shard + end), rows.stop) for end in (0, 1)))
         return tuple(box)
 
-    def holders(self) -> list[tuple[int, ...]]:
-        """The sets of ranks that hold one and the same piece."""
+    def holders(self, ranks: Iterable[int]) -> list[tuple[int, ...]]:
+        """The sets of these ranks that hold one and the same piece."""
         found: dict[tuple[int, int], list[int]] = {}
-        for rank, cell in enumerate(self.grid.cells):
-            if self.box(cell) is not None:
-                found.setdefault((cell.part * (self.axis is not None), cell.replica * self.sharded), []).append(rank)
-        return [tuple(ranks) for ranks in found.values()]
+        for rank in ranks:
+            if self.box(rank) is not None:
+                cell = self.grid.cell(rank)
+                found.setdefault((cell.part * (self.axis is not None), cell.shard * self.sharded), []).append(rank)
+        return [tuple(some) for some in found.values()]
 
-    def locations(self) -> list[str]:
-        """Its holders and their pieces, in words."""
-        boxes = {rank: box for rank, cell in enumerate(self.grid.cells) if (box := self.box(cell)) is not None}
+    def boxes(self, ranks: Iterable[int], once: bool = True) -> dict[int, Box]:
+        """The pieces that these ranks hold; with `once`, only one rank for each."""
+        return {rank: self.box(rank) or () for some in self.holders(ranks) for rank in (some[:1] if once else some)}
+
+    def locations(self, ranks: Sequence[int]) -> list[str]:
+        """Its holders among these and their pieces, in words."""
+        boxes = {rank: box for rank in ranks if (box := self.box(rank)) is not None}
         if self.axis is None and not self.sharded:
-            return ["every worker"] if len(boxes) == len(self.grid.cells) > 1 else [f"worker {rank}" for rank in boxes]
+            return ["every worker"] if len(boxes) == len(ranks) > 1 else [f"worker {rank}" for rank in boxes]
         return [
             f"worker {rank} (rows {box[0].start}:{box[0].stop}"
             + (f", columns {box[1].start}:{box[1].stop})" if self.axis else ")")
@@ -126,7 +136,11 @@ class Layout:
         chosen = modules.matching(model, options.split, "split")
         self.stages = options.stages if isinstance(options.stages, int) else _starts(model, options.stages)
         count = self.stages if isinstance(self.stages, int) else len(self.stages) + 1
-        self.grid = Grid.of(workers, count, bool(chosen), options.split_size) if workers > 1 else Grid(1, 1, 1)
+        self.grid = Grid(1, 1, 1)
+        if workers > 1:
+            self.grid = Grid.of(
+                workers, count, bool(chosen), options.split_size, bool(options.shard), options.shard_size
+            )
         self.splits = split.plan(model, chosen, self.grid.parts) if self.grid.parts > 1 else split.Splits()
         self._split_names = list(chosen)
         named = {
@@ -138,7 +152,7 @@ class Layout:
         self.blocks = modules.blocks(model, whole, self._opened(whole))
         weighted = {name: module for name, module in self.blocks.items() if modules.has_weights(module)}
         self.recomputed = named.get("recompute", weighted if options.recompute else {})
-        self.sharded = named.get("shard", weighted if options.shard else {}) if self.grid.replicas > 1 else {}
+        self.sharded = named.get("shard", weighted if options.shard else {}) if self.grid.shards > 1 else {}
         self.offloaded = self._outside(self.sharded, weighted) if options.offload else {}
         """What is kept on the CPU without being sharded."""
         self.in_shards = self._only_in(self.sharded)
@@ -152,8 +166,9 @@ class Layout:
                 f"The model cannot be cut into {self.grid.stages} stages, as its only blocks with weights are: "
                 f"{', '.join(weighted) or 'none'}. Use fewer, name modules inside a block as `stages`, or use `shard`."
             )
-        if options.shard and self.grid.replicas == 1 < workers:
-            text = f"Nothing is sharded, as stages and splits take all {workers} workers. Use twice as many."
+        if options.shard and self.grid.shards == 1 < self.grid.size:
+            text = f"Nothing is sharded, as stages and splits take all {self.grid.size} workers"
+            text += " of shard_size. Double it." if options.shard_size else ". Use twice as many."
             warnings.warn(text, PacelineWarning, stacklevel=5)
         self._check_optimizers(optimizers)
         for optimizer in optimizers if workers > 1 and options.cuts(workers) else ():
@@ -165,14 +180,19 @@ class Layout:
         axis, owner = self.splits.axes.get(parameter), self.splits.owners.get(parameter)
         return Ownership(self.grid, shape, stages, axis, owner, parameter in self.in_shards)
 
-    def draw(self, cuts: Cuts | None) -> str:
-        """A table of the workers by stage and replica, for `session.placement()`."""
+    def draw(self, cuts: Cuts | None, ranks: Sequence[int]) -> str:
+        """A table of these workers by stage and replica group, for `session.placement()`."""
         grid = self.grid
-        rows = [["", *(f"replica {replica}" for replica in range(self.grid.replicas)), ""]]
+        replicas = list(dict.fromkeys(map(grid.group_of, ranks)))
+        rows = [["", *(f"replica {group[0] // grid.size}" for group in replicas), ""]]
         for stage in range(grid.stages):
             groups = (
-                " | ".join(f"worker {grid.rank(Cell(stage, replica, part))}" for part in range(grid.parts))
-                for replica in range(grid.replicas)
+                "] [".join(
+                    " | ".join(f"worker {rank}" for rank in line)
+                    for line in grid.lines(group, "part")
+                    if grid.cell(line[0]).stage == stage
+                )
+                for group in replicas
             )
             span = "cut at the first batch" * (grid.stages > 1)
             if cuts:
@@ -183,7 +203,7 @@ class Layout:
         lines = ["  ".join(map(str.ljust, row, sizes)).rstrip() for row in rows]
         notes = {
             "split inside each [ ]": self._split_names * (grid.parts > 1),
-            "sharded along each row": list(self.sharded),
+            "sharded along each row of a replica": list(self.sharded),
             "recomputed": list(self.recomputed),
             "kept on the CPU": list(self.sharded | self.offloaded) * self.offload,
         }

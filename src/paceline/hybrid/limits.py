@@ -47,7 +47,7 @@ def beside_parameters(state: SharedState) -> list[dict[Any, Any]]:
 def check_optimizers_agree(world: World, optimizers: Sequence[optim.Optimizer], pieces: SharedState) -> None:
     """All workers call it. One copy of that state is saved, so it must not depend on a worker's pieces."""
     own = [xxhash.xxh3_64_hexdigest(tree.dumps(_in_order(states))) for states in beside_parameters(pieces)]
-    for optimizer, *digests in zip(optimizers, *world.all_gather(own), strict=True):
+    for optimizer, *digests in zip(optimizers, *world.all_gather(own).values(), strict=True):
         if len(set(digests)) > 1:
             raise UsageError(
                 f"{type(optimizer).__name__} keeps state outside `optimizer.state` that differs between the pieces of "

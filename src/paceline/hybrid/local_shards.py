@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from paceline.collective.subgroups import Ranks
 from paceline.hybrid import transfer
+from paceline.hybrid.copies import Copies
 from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.exchanges import Peers, widths
-from paceline.hybrid.grid import Axis
 from paceline.hybrid.guards import Guards, ParameterSite
-from paceline.hybrid.layout import Layout, Ownership
+from paceline.hybrid.layout import Box, Layout, Ownership
 from paceline.hybrid.meta_init import assign, blank
 from paceline.hybrid.modules import Overrides
 from paceline.hybrid.pass_writes import PassWrites
@@ -27,7 +27,7 @@ from paceline.hybrid.side_effects import SideEffects
 from paceline.hybrid.stage import Stage
 from paceline.hybrid.world import World
 from paceline.tensors import merging, rules
-from paceline.tensors.replica import Replica
+from paceline.tensors.replica import Replica, SharedState
 
 _SPARSE, _DENSE = 1, 2
 _JOINED_BELOW = 1 << 20
@@ -41,49 +41,37 @@ class LocalShards:
     _sharding: Sharding
     """Both exist from `install` on."""
 
-    def __init__(self, world: World, layout: Layout, replica: Replica, cuts: Cuts | None) -> None:
+    def __init__(
+        self, world: World, layout: Layout, replica: Replica, ownerships: list[Ownership], cuts: Cuts | None
+    ) -> None:
         self._world = world
         self._layout = layout
         self._replica = replica
         self.cuts = cuts
-        self._cell = layout.grid.cells[world.rank]
         inventory = replica.inventory
-        self.ownerships = [
-            layout.ownership(parameter, entry.shape, cuts)
-            for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False)
-        ]
-        holders = {ownership: ownership.holders() for ownership in self.ownerships}
-        self._holder_sets = [holders[ownership] for ownership in self.ownerships]
-        self._holders = {
-            index: ranks for index, sets in enumerate(self._holder_sets) for ranks in sets if world.rank in ranks
+        self.ownerships = ownerships
+        self._holders: dict[int, Ranks] = {
+            index: () for index, ownership in enumerate(ownerships) if ownership.box(world.rank) is not None
         }
-        """For each parameter that this worker has a piece of, the ranks that have the same piece."""
+        """For each parameter that this worker has a piece of: from `connect` on, the ranks that have the same piece."""
         self.stage: Stage | None = None
-        rows = {index: self._rows(self.ownerships[index]) for index in self._holders if self.ownerships[index].sharded}
-        self._weights = ShardedWeights(world, layout.grid.line("replica", world.rank), inventory.parameters, rows)
+        rows = {i: self._rows(ownerships[i], world.rank) for i in self._holders if ownerships[i].sharded}
+        self._weights = ShardedWeights(world, layout.grid.line(world.rank, "shard"), inventory.parameters, rows)
         is_gathered = layout.in_shards | layout.in_offloaded
         self._gathered = {inventory.parameters[i]: i for i in self._holders if inventory.parameters[i] in is_gathered}
         self.writes = self._pass_writes()
+        self.copies = Copies(world, replica, ownerships, layout.grid.size)
         self._overrides = Overrides()
         self.guards = Guards({})
         self._had_fast_path = torch.backends.mha.get_fastpath_enabled()
 
-    def boxes(self, once: bool) -> list[transfer.Boxes]:
-        """For each parameter, the slices that each rank holds; with `once`, only one rank for each piece."""
-        cells = self._layout.grid.cells
-        return [
-            {rank: ownership.box(cells[rank]) or () for ranks in sets for rank in (ranks[:1] if once else ranks)}
-            for ownership, sets in zip(self.ownerships, self._holder_sets, strict=True)
-        ]
-
     def install(self, pieces: dict[str, Tensor], together: Together) -> None:
-        """Puts the pieces into the model, makes the subgroups, and splits, shards and stages the modules.
+        """Puts the pieces into the model, and splits, shards and stages the modules.
 
         It takes the pieces out of the dict, so that none exists twice.
         """
         world, layout, inventory = self._world, self._layout, self._replica.inventory
         grid = layout.grid
-        world.groups.make_subgroups([ranks for sets in self._holder_sets for ranks in sets if len(ranks) > 1], "sums")
         for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False):
             stays = layout.offload and (parameter in layout.in_shards or parameter in layout.in_offloaded)
             value = (
@@ -92,7 +80,7 @@ class LocalShards:
             assign(parameter, value if stays else value.to(world.device))
         torch.backends.mha.set_fastpath_enabled(False)  # It takes the weights of layers without calling them.
         self.rendezvous = self._rendezvous(together)
-        peers = Peers(world.groups, grid.line("part", world.rank), self.rendezvous)
+        peers = Peers(world.groups, grid.line(world.rank, "part"), self.rendezvous)
         layout.splits.apply(layout.model, peers, self._overrides)
         self._sharding = Sharding(self._weights, self.rendezvous, self.writes, world.device)
         self._sharding.wrap((layout.sharded | layout.offloaded).values(), self._gathered, self._overrides)
@@ -100,12 +88,34 @@ class LocalShards:
             self._overrides.wrap(block, self.writes.around)
         recompute(layout.recomputed, self._overrides)
         if self.cuts:
-            for purpose in ("", "backward"):
-                world.groups.make_subgroups(grid.lines("stage"), purpose, connects_now=True)
-            ranks = grid.line("stage", world.rank)
+            ranks = grid.line(world.rank, "stage")
             effects = SideEffects(layout.model, world.device, self.cuts, self._overrides)
             self.stage = Stage(world, ranks, self.cuts, layout.blocks, self.rendezvous, effects, self._overrides)
         self.guards = Guards(self._sites(peers))
+
+    def connect(self, keepers: list[list[int]]) -> None:
+        """All ranks call it: after `install`, and each time that they have new process groups."""
+        world = self._world
+        holders = {ownership: ownership.holders(world.members) for ownership in set(self.ownerships)}
+        for index in self._holders:
+            self._holders[index] = next(ranks for ranks in holders[self.ownerships[index]] if world.rank in ranks)
+        if self.stage:
+            self.stage.connect()
+        with self.guards.disabled():
+            self.copies.arrange(keepers)
+
+    def replace(self, pieces: dict[str, Tensor]) -> None:
+        """Takes newer values of the pieces out of the dict. The guards have to be off."""
+        inventory = self._replica.inventory
+        self.copies.clear()
+        for index in self._holders:
+            inventory.parameters[index].data.copy_(pieces.pop(inventory.entries[index].name))
+
+    def item(self, pieces: SharedState, rank: int, index: int) -> transfer.Item:
+        """That worker's piece of a parameter: from a copy, or if this worker has the same, from its own `pieces`."""
+        if self.ownerships[index].box(rank) != self.ownerships[index].box(self._world.rank):
+            return self.copies.item(rank % self._layout.grid.size, index)
+        return transfer.item_of(pieces, self._replica.inventory.entries[index].name)
 
     def remove(self) -> None:
         """Undoes `install`'s changes to the modules. The parameters stay pieces."""
@@ -114,11 +124,17 @@ class LocalShards:
         self._overrides.undo()
         torch.backends.mha.set_fastpath_enabled(self._had_fast_path)
         self._weights.sums.clear()
+        self.copies.close()
         self.stage = None
 
     def clear_gradients(self) -> None:
         """Clears the sums of the update in the making."""
         self._weights.sums.clear()
+
+    def forget_passes(self) -> None:
+        """Of an update in which a worker was lost."""
+        self.clear_gradients()
+        self.writes.take()
 
     @contextmanager
     def summing(self, is_only_for_peers: bool = False) -> Iterator[None]:
@@ -137,23 +153,25 @@ class LocalShards:
         for index in direct:
             parameters[index].grad = sums.pop(index, None) if index in wanted else None
         self._sharding.wanted = wanted
-        yield
-        self._sharding.wanted = None
-        for index, own in zip(direct, scripts, strict=True):
-            gradient, parameters[index].grad = parameters[index].grad, own
-            if gradient is not None and index in wanted:
-                sums[index] = sums[index].add_(gradient) if index in sums else gradient
+        try:
+            yield
+        finally:
+            self._sharding.wanted = None
+            for index, own in zip(direct, scripts, strict=True):
+                gradient, parameters[index].grad = parameters[index].grad, own
+                if gradient is not None and index in wanted:
+                    sums[index] = sums[index].add_(gradient) if index in sums else gradient
 
     def apply_writes(self, writes: merging.Writes) -> None:
-        """Merges into this worker's pieces what all slices have written. The guards have to be off."""
+        """Merges into this worker's pieces and copies what all slices have written. The guards have to be off."""
         inventory = self._replica.inventory
         merging.warn_unless_exact(writes)
         for name, some in writes.items():
             index = inventory.names[name]
-            if index in self._holders and (own := inventory.parameters[index].data).numel():
-                held = self._weights.rows[index].held[self._world.rank] if index in self._weights.rows else None
-                rows, row_size = held and (held.start, held.stop), own.shape[1:].numel()
-                merging.merge_into(own, [merging.of_rows(write, rows, row_size) for write in some])
+            merge = partial(self._merge, self.ownerships[index], some)
+            if index in self._holders:
+                merge(inventory.parameters[index].data, (), self._world.rank)
+            self.copies.write(index, merge)
 
     def sum_gradients(self, optimizers: tuple[int, ...], factor: float) -> tuple[dict[int, Tensor], float]:
         """The gradients of this worker's pieces, times `factor`, and its part of the whole's squared norm."""
@@ -164,7 +182,7 @@ class LocalShards:
         own = self._replica.gradients(optimizers)
         flags = torch.zeros(len(parameters), dtype=torch.uint8)
         flags[list(own)] = torch.tensor([_SPARSE if g.is_sparse else _DENSE for g in own.values()], dtype=torch.uint8)
-        dist.all_reduce(flags, dist.ReduceOp.MAX)
+        self._world.groups.maximum(flags)
         self._replica.clear_gradients()
         gradients = {
             index: _as_kind(own.get(index), parameters[index], kind)
@@ -177,6 +195,17 @@ class LocalShards:
         gradients = {index: g.coalesce() if g.is_sparse else g for index, g in gradients.items()}
         firsts = (gradient for index, gradient in gradients.items() if self._holders[index][0] == self._world.rank)
         return gradients, rules.squared_norm(firsts)
+
+    def _merge(self, ownership: Ownership, writes: list[merging.Write], piece: Tensor, _: Box, rank: int) -> None:
+        if piece.numel():
+            held = self._rows(ownership, rank).held[rank] if ownership.sharded else None
+            rows, row_size = held and (held.start, held.stop), piece.shape[1:].numel()
+            merging.merge_into(piece, [merging.of_rows(write, rows, row_size) for write in writes])
+
+    def _write_copies(self, index: int, change: Callable[[Tensor, Box], Any]) -> None:
+        """What a pass does to another stage's parameter comes with the update."""
+        if index in self._holders or not self.writes.is_in_pass:
+            self.copies.write(index, lambda piece, box, _: change(piece, box))
 
     def _pass_writes(self) -> PassWrites:
         inventory = self._replica.inventory
@@ -197,19 +226,14 @@ class LocalShards:
     def _rendezvous(self, together: Together) -> Rendezvous:
         """Of the workers whose collectives may have to wait for each other."""
         groups, grid = self._world.groups, self._layout.grid
-        is_used: dict[Axis, bool] = {"part": grid.parts > 1, "replica": bool(self._layout.sharded)}
-        axes = [axis for axis in is_used if is_used[axis]]
-        for some in [*([axis] for axis in axes), axes]:
-            groups.make_subgroups([line for line in grid.lines(*some) if len(line) > 1])
-        ranks = next(line for line in grid.lines(*axes) if groups.rank in line)
-        return Rendezvous(groups, ranks, grid.lines("part"), len(self.ownerships), self._weights.serve, together)
+        ranks = grid.line(groups.rank, "part", "shard") if self._layout.sharded else grid.line(groups.rank, "part")
+        return Rendezvous(groups, ranks, grid.lines(ranks, "part"), len(self.ownerships), self._weights.serve, together)
 
-    def _rows(self, ownership: Ownership) -> RowSplit:
-        grid = self._layout.grid
-        before = ownership.box(self._cell, sharded=False) or ()
-        boxes = {rank: ownership.box(grid.cells[rank]) or () for rank in grid.line("replica", self._world.rank)}
+    def _rows(self, ownership: Ownership, rank: int) -> RowSplit:
+        before = ownership.box(rank, sharded=False) or ()
+        boxes = {other: ownership.box(other) or () for other in self._layout.grid.line(rank, "shard")}
         held = {
-            rank: slice(box[0].start - before[0].start, box[0].stop - before[0].start) for rank, box in boxes.items()
+            other: slice(box[0].start - before[0].start, box[0].stop - before[0].start) for other, box in boxes.items()
         }
         return RowSplit(tuple(part.stop - part.start for part in before), held)
 
@@ -218,11 +242,16 @@ class LocalShards:
         inventory = self._replica.inventory
         sites = dict[Tensor, ParameterSite]()
         for index, (parameter, ownership) in enumerate(zip(inventory.parameters, self.ownerships, strict=True)):
-            box, name = ownership.box(self._cell), inventory.entries[index].name
+            box, name = ownership.box(self._world.rank), inventory.entries[index].name
             if box is None or ownership.sharded or ownership.axis is not None or parameter.device != self._world.device:
                 gather = partial(self._whole, index, replace(peers, layer=name))
                 sites[parameter] = ParameterSite(
-                    name, ownership.shape, box, gather, partial(self._write_in_pass, index)
+                    name,
+                    ownership.shape,
+                    box,
+                    gather,
+                    partial(self._write_in_pass, index),
+                    partial(self._write_copies, index),
                 )
         return sites
 
@@ -242,7 +271,7 @@ class LocalShards:
             if len(ranks := self._holders[index]) == 1:
                 continue
             if gradient.is_sparse:  # Only Gloo sums those.
-                start(on_cpu := gradient.cpu(), ranks).wait()
+                start(on_cpu := gradient.cpu(), ranks)()
                 gradients[index] = on_cpu.to(gradient.device)
             elif gradient.nbytes < _JOINED_BELOW:
                 small.setdefault((ranks, gradient.dtype, gradient.device), []).append(gradient)
@@ -250,8 +279,8 @@ class LocalShards:
                 works.append(start(gradient, ranks))
         joined = [(torch.cat([gradient.view(-1) for gradient in some]), some) for some in small.values()]
         works += [start(flat, ranks) for (ranks, *_), (flat, _) in zip(small, joined, strict=True)]
-        for work in works:
-            work.wait()
+        for wait in works:
+            wait()
         for flat, some in joined:
             for gradient, part in zip(some, flat.split([gradient.numel() for gradient in some]), strict=True):
                 gradient.view(-1).copy_(part)

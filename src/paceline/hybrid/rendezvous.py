@@ -13,7 +13,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from paceline.collective.default_group import DefaultGroup, Ranks
+from paceline.collective.subgroups import Ranks, Subgroups
 from paceline.errors import UsageError
 
 Together = Callable[[str, str, Callable[[], Any]], Any]
@@ -61,7 +61,7 @@ class Rendezvous:
     """The workers of one stage that share split or sharded layers, as one of them sees it. `LocalShards` owns it."""
 
     def __init__(
-        self, groups: DefaultGroup, ranks: Ranks, split_groups: Sequence[Ranks], parameters: int, serve: Serve,
+        self, groups: Subgroups, ranks: Ranks, split_groups: Sequence[Ranks], parameters: int, serve: Serve,
         together: Together,
     ) -> None:  # fmt: skip
         self._groups = groups

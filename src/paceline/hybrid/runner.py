@@ -8,7 +8,7 @@ serves its pieces of the sharded weights.
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ from paceline.hybrid.replica_group import Callers, Handlers, ReplicaGroup
 from paceline.hybrid.sharded_state import ShardedState
 from paceline.hybrid.side_effects import Leftovers
 from paceline.hybrid.stage import schedule
+from paceline.protocol.exceptions import Unavailable
 from paceline.protocol.step import RunCollective
 from paceline.tensors.modes import evaluating, keeping_buffers
 from paceline.tensors.replica import Replica
@@ -68,6 +69,8 @@ class Runner(Uncopyable):
         self._kept: deque[Tensor] = deque(maxlen=256)
         """Outputs of the script's own passes in which some worker had no examples. All backpropagate zeros there."""
         self.pipeline_buffers = PipelineBuffers(replica.buffers)
+        self.sample: tuple[Any, ...] | None = None
+        """The two examples by which a pipeline was cut."""
         self.handlers: Handlers = {
             "train": self._on_train,
             "infer": self._on_infer,
@@ -104,21 +107,41 @@ class Runner(Uncopyable):
         self._has_open_gradient = False
         self._last_weight = weight
 
+    def forget_passes(self) -> None:
+        """Of an update in which a worker was lost."""
+        if self._has_open_gradient:
+            self._replica.buffers.restore()
+        self._has_open_gradient = self._have_all_finished = False
+        self._kept.clear()
+        self.pipeline_buffers.clear()
+        if self._state.shards:
+            self._state.shards.forget_passes()
+
+    def learn_containers(self, sample: tuple[Any, ...]) -> None:
+        """On a worker that joins a pipeline: it can rebuild only those classes of outputs that it has seen itself."""
+        self.sample, micro = sample, self._received(sample)
+        trains, forward = bool(self._replica.optimizers), self._forward_and_loss.forward
+        with nullcontext() if trains else suppress(Exception):  # An `fn` may have called the model in another way.
+            self._state.trace(lambda: self._with_loss(micro) if trains else forward(micro.inputs))
+
     def end_slice(self) -> None:
         """Without stages: this worker's next pass will be of another slice."""
         if self._state.shards:
             self._state.shards.writes.end_slice(self._group.world.rank)
 
     def train(self, micros: list[MicroBatch], spec: CallSpec) -> list[tuple[float, float, Any]]:
-        """Runs the forward and backward passes, and gives each micro-batch's loss, weight and outputs."""
-        return list(self._group.call("train", self.handlers, spec, self._with_draws(*micros), trains=True))
+        """Runs the forward and backward passes, and gives each micro-batch's loss, weight and outputs.
+
+        This, `backward` and `infer` raise Unavailable if the loss of a worker has made them pointless.
+        """
+        micros = self._with_draws(*micros)
+        return list(self._group.call("train", self.handlers, spec, micros, trains=True, purpose="update"))
 
     def infer(self, way: str, inputs: Any, targets: Any, size: int, gathers: bool) -> Any:
         """The outputs of the function registered as `way`. Very wide logits stay split unless `gathers` is set."""
         known = targets if isinstance(targets, Tensor) else None
-        return self._group.call(
-            f"infer {way}", self.handlers, CallSpec(gathers=gathers), self._with_draws(MicroBatch(inputs, known, size))
-        )
+        micros = self._with_draws(MicroBatch(inputs, known, size))
+        return self._group.call(f"infer {way}", self.handlers, CallSpec(gathers=gathers), micros, purpose="job")
 
     def call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Stands in for the model's `forward`, so that a script can call the model as usual."""
@@ -139,13 +162,14 @@ class Runner(Uncopyable):
                 "`loss` in place of update(loss); or call the model under torch.no_grad()."
             )
         micros = self._with_draws(MicroBatch((args, kwargs), None, batch.count((args, kwargs))))
-        return self._group.call(
-            f"call {learns:d} {self._layout.model.training:d}", self.handlers, CallSpec(), micros, trains=learns
-        )
+        name = f"call {learns:d} {self._layout.model.training:d}"
+        with suppress(Unavailable):  # The session has closed without this worker, whose model is now whole.
+            return self._group.call(name, self.handlers, CallSpec(), micros, trains=learns)
+        return forward(*args, **kwargs)
 
     def backward(self, loss: Tensor, weight: float, spec: CallSpec) -> None:
         """Backpropagates a loss that the script has computed itself."""
-        self._group.call("backward", self.handlers, spec, (loss, weight), trains=True)
+        self._group.call("backward", self.handlers, spec, (loss, weight), trains=True, purpose="update")
 
     def _on_train(self, order: RunCollective, callers: Callers, own: list[MicroBatch] | None) -> Any:
         specs = _specs(callers)
@@ -216,7 +240,7 @@ class Runner(Uncopyable):
     def _on_call(self, order: RunCollective, callers: Callers, own: list[MicroBatch] | None) -> Any:
         learns, training = (word == "1" for word in order.job.split()[1:])
         model = self._layout.model
-        is_everyone = len(callers) == self._group.world.size
+        is_everyone = len(callers) == len(self._group.world.members)
 
         def forward(arguments: tuple[Any, Any]) -> Any:
             # A caller is inside the model's hooks already.
@@ -271,7 +295,8 @@ class Runner(Uncopyable):
         All pipelines get a list of one length. None in it is a turn in which only others have a micro-batch.
         """
         world, grid = self._group.world, self._layout.grid
-        counts = [sum(specs[rank].batches for rank in line if rank in specs) for line in grid.lines("stage")]
+        lines = grid.lines(world.members, "stage")
+        counts = [sum(specs[rank].batches for rank in line if rank in specs) for line in lines]
         pads = self._is_split and min(counts) < max(counts)
         is_uncut = self._state.needs_sample(trains)
         if (pads or is_uncut or grid.stages > 1) and not wire.is_data(own):
@@ -280,10 +305,11 @@ class Runner(Uncopyable):
             )
         if pads or is_uncut:
             first = own and first_rows(own[0].inputs, own[0].targets, own[0].size, 2)
-            sample = self._received(world.broadcast(first, min(specs), range(world.size)))
+            sample = self._received(world.broadcast(first, min(specs), world.members))
         if is_uncut:
+            self.sample = (sample.inputs, sample.targets, sample.size)
             self._state.distribute_stages(lambda: run(sample), trains)
-        line = grid.line("stage", world.rank)
+        line = grid.line(world.rank, "stage")
         batches: list[tuple[int | None, MicroBatch] | None] = [
             (rank, self._received(micro))
             for rank in line
@@ -320,7 +346,8 @@ class Runner(Uncopyable):
             weight = self._last_weight or sum(spec.examples for spec in specs.values()) or 1
             self.unit = 2.0 ** round(math.log2(weight)) / specs[min(specs)].loss_scale
         self._has_open_gradient = True
-        self._have_all_finished = len(specs) == self._group.world.size and all(s.is_last for s in specs.values())
+        is_everyone = len(specs) == len(self._group.world.members)
+        self._have_all_finished = is_everyone and all(spec.is_last for spec in specs.values())
 
     @contextmanager
     def _going_backward(self, owner: int | None, weight: float) -> Iterator[None]:

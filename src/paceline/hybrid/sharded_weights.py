@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.collective.default_group import Ranks
+from paceline.collective.subgroups import Ranks
 from paceline.hybrid.guards import piece
 from paceline.hybrid.rendezvous import Kind, Need
 from paceline.hybrid.world import World

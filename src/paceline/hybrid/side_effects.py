@@ -104,9 +104,13 @@ class Leftovers:
     def apart(self, owner: int | None, first_draws: Draws, is_training: bool) -> Iterator[None]:
         """Around a forward pass, and in training its loss. There, counters and caches go on from pass to pass."""
         before = Attributes(roots_of(self._model))
-        with draws.drawing_from(first_draws or draws.derived((), 0, self._device), self._device):
-            yield
-            last_draws = draws.current(self._device)
+        try:
+            with draws.drawing_from(first_draws or draws.derived((), 0, self._device), self._device):
+                yield
+                last_draws = draws.current(self._device)
+        except BaseException:
+            before.undo(before.about_tensors(before.changes()))
+            raise
         changes = [change for change in before.about_tensors(before.changes()) if change.has_graph or not is_training]
         kept = [_copy(change._replace(kind=SET)) if change.kind == WRITE else change for change in changes]
         if is_training:

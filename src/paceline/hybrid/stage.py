@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.collective.subgroups import Channel
 from paceline.data import batch
 from paceline.data.nesting import map_leaves
 from paceline.errors import UsageError
@@ -74,13 +75,19 @@ class Stage(Uncopyable):
         self._side_effects = side_effects
         self._own = cuts.calls_of(self.number)
         # On NCCL a send holds up a later receive in the same group.
-        self._forward_group = world.groups.subgroup(ranks)
-        self._backward_group = world.groups.subgroup(ranks, "backward")
+        self._forward_group = Channel(ranks, "forward")
+        self._backward_group = Channel(ranks, "backward")
         self._pass: StagePass | None = None
         self._is_training = self._is_inside = False
         self._returning: Sending = []
         for name, module in blocks.items():
             overrides.wrap(module, partial(self._call, name, module, has_weights(module)))
+
+    def connect(self) -> None:
+        """All stages of the pipeline call it, each time that they have new process groups."""
+        self._returning = []
+        self._world.groups.open(self._forward_group)
+        self._world.groups.open(self._backward_group)
 
     def forward(self, run: Callable[[], Any]) -> tuple[StagePass, Any]:
         """Runs this stage's part of `run`. Gives the pass for `backward`, and on the last stage the model's outputs."""

@@ -1,6 +1,6 @@
-"""Moves weights and optimizer state between one worker, which sees whole tensors, and the holders of their pieces.
+"""Moves weights and optimizer state between workers that see whole tensors, and the holders of their pieces.
 
-They go one tensor at a time, and whole tensors are kept in files, so no worker needs the memory for a model.
+They go one tensor at a time, and whole tensors can be kept in files, so no worker needs the memory for a model.
 """
 
 import errno
@@ -27,9 +27,13 @@ _SPOOLED_FROM = 1 << 20
 
 
 def item_of(state: SharedState, name: str) -> Item:
-    """One tensor with its optimizer state. Sparse state, such as an embedding's momentum, becomes dense, to be cut."""
-    states = tuple(states.get(name) for states in state.optimizers)
-    return state.weights[name], map_leaves(lambda leaf: leaf.to_dense() if isinstance(leaf, Tensor) else leaf, states)
+    """One tensor with its optimizer state."""
+    return dense((state.weights[name], tuple(states.get(name) for states in state.optimizers)))
+
+
+def dense(item: Item) -> Item:
+    """Sparse state, such as an embedding's momentum, becomes dense, to be cut."""
+    return item[0], map_leaves(lambda leaf: leaf.to_dense() if isinstance(leaf, Tensor) else leaf, item[1])
 
 
 def scatter(
@@ -43,25 +47,31 @@ def scatter(
             for rank, box in wanted.items():
                 piece = _cut(item, entry, box)
                 if rank == source:
-                    _put(own, entry.name, _on_cpu(piece, copy=True))
+                    put(own, entry.name, _on_cpu(piece, copy=True))
                 else:
                     world.send(piece, rank)
         elif world.rank in wanted:
-            _put(own, entry.name, _on_cpu(world.receive(source)))
+            put(own, entry.name, _on_cpu(world.receive(source)))
     return own
 
 
 def gather(
-    world: World, target: int, entries: Sequence[Entry], boxes: Sequence[Boxes], piece: Callable[[str], Item]
-) -> SharedState:
-    """Joins the pieces on `target`; the others get an empty state. `boxes` has one holder for each piece."""
+    world: World, targets: dict[int, bool], entries: Sequence[Entry], boxes: Callable[[int, int], Boxes],
+    piece: Callable[[str], Item],
+) -> SharedState:  # fmt: skip
+    """Joins the pieces on each target, in files where `targets` says so. The others get an empty state.
+
+    `boxes` gives, for an entry's index and a target, one holder of each piece.
+    """
     state = SharedState({}, [])
-    for entry, holders in zip(entries, boxes, strict=True):
-        if world.rank == target:
-            pieces = {rank: piece(entry.name) if rank == target else world.receive(rank) for rank in holders}
-            _put(state, entry.name, _joined(entry, holders, pieces))
-        elif world.rank in holders:
-            world.send(piece(entry.name), target)
+    for index, entry in enumerate(entries):
+        for target, in_files in targets.items():
+            holders = boxes(index, target)
+            if world.rank == target:
+                pieces = {rank: piece(entry.name) if rank == target else world.receive(rank) for rank in holders}
+                put(state, entry.name, _joined(entry, holders, pieces, in_files))
+            elif world.rank in holders:
+                world.send(piece(entry.name), target)
     return state
 
 
@@ -70,14 +80,17 @@ def _cut(item: Item, entry: Entry, box: Box) -> Item:
     return weight.detach().to(entry.torch_dtype), states
 
 
-def _joined(entry: Entry, boxes: Boxes, pieces: dict[int, Item]) -> Item:
+def _joined(entry: Entry, boxes: Boxes, pieces: dict[int, Item], in_files: bool) -> Item:
     first = next(iter(pieces))
     weight, states = pieces[first]
 
     def join(value: Any, of: Callable[[Item], Tensor]) -> Any:
         if not _has_shape(value, weight.shape):
             return _on_cpu(value, copy=True)
-        return joined_in_file(entry.shape, value.dtype, [(boxes[rank], of(item)) for rank, item in pieces.items()])
+        parts = [(boxes[rank], of(item)) for rank, item in pieces.items()]
+        if in_files:
+            return joined_in_file(entry.shape, value.dtype, parts)
+        return _filled(torch.empty(entry.shape, dtype=value.dtype), parts)
 
     return join(weight, lambda item: item[0]), tuple(
         state and {key: join(value, lambda item: item[1][number][key]) for key, value in state.items()}  # type: ignore[index]  # noqa: B023
@@ -88,19 +101,19 @@ def _joined(entry: Entry, boxes: Boxes, pieces: dict[int, Item]) -> Item:
 def joined_in_file(shape: tuple[int, ...], dtype: torch.dtype, pieces: list[tuple[Box, Tensor]]) -> Tensor:
     """A mapping of a deleted file, whose pages the system can take back."""
     count = torch.Size(shape).numel()
-
-    def filled(whole: Tensor) -> Tensor:
-        for box, piece in pieces:
-            whole[box] = piece.detach()
-        return whole
-
     if count * dtype.itemsize < _SPOOLED_FROM:
-        return filled(torch.empty(shape, dtype=dtype))
-    remedy = "Free some space there, or set TMPDIR to a disk with room for one checkpoint."
+        return _filled(torch.empty(shape, dtype=dtype), pieces)
+    remedy = "Free some space there, or set TMPDIR to a disk with room for the model."
     with attempt(f"gather the model in {tempfile.gettempdir()}", remedy), tempfile.NamedTemporaryFile() as file:
         _reserve(file, count * dtype.itemsize)
-        filled(torch.from_file(file.name, True, count, dtype=dtype).view(shape))
+        _filled(torch.from_file(file.name, True, count, dtype=dtype).view(shape), pieces)
         return torch.from_file(file.name, True, count, dtype=dtype).view(shape)
+
+
+def _filled(whole: Tensor, pieces: list[tuple[Box, Tensor]]) -> Tensor:
+    for box, piece in pieces:
+        whole[box] = piece.detach()
+    return whole
 
 
 def _reserve(file: IO[bytes], size: int) -> None:
@@ -129,7 +142,8 @@ def _on_cpu(value: Any, copy: bool = False) -> Any:
     return map_leaves(lambda leaf: moved(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-def _put(state: SharedState, name: str, item: Item) -> None:
+def put(state: SharedState, name: str, item: Item) -> None:
+    """The reverse of `item_of`."""
     state.weights[name], states = item
     state.optimizers += [{} for _ in range(len(state.optimizers), len(states))]
     for by_name, own in zip(state.optimizers, states, strict=False):

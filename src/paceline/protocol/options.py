@@ -45,6 +45,7 @@ _OPTIONS: dict[str, dict[str, _Option]] = {
         "split": (tuple[()], f"the {_MODULES}"),
         "split_size": (_COUNT | None, "a number of workers from 1, or None"),
         "shard": (bool, f"True for every block, or the {_MODULES}"),
+        "shard_size": (_COUNT | None, "a number of workers from 1, or None"),
         "recompute": (bool, f"True for every block, or the {_MODULES}"),
         "offload": (bool, "True or False"),
         "schedule": (Literal["1f1b", "gpipe"], '"1f1b" or "gpipe"'),

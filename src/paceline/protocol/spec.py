@@ -29,11 +29,15 @@ class Mode(Struct, frozen=True):
     period: int | None = None
     """Local steps between exchanges. A lease then covers that many batches."""
     ranks: int = 0
-    """If the model is cut across the workers, their number."""
+    """If the model is cut across the workers, how many the job lists."""
     max_slice: float = 1.0
     """How many times the equal slice of a batch a fast worker may get."""
     always_resizes: bool = False
     """The user has set `max_slice`, so slices change size even where that changes the result."""
+    group_size: int = 0
+    """With `ranks`: the workers that hold one copy of the model between them."""
+    copies: int = 1
+    """How many workers keep each piece of a cut model, while it has no replica."""
 
     @property
     def is_lockstep(self) -> bool:
@@ -47,7 +51,7 @@ class Mode(Struct, frozen=True):
 
     @property
     def is_sharded(self) -> bool:
-        """No worker has the whole model. So none can join, and the loss of one ends the session."""
+        """No worker has the whole model, so they take part in steps only as whole replica groups."""
         return self.ranks > 0
 
     @property

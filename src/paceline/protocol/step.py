@@ -132,6 +132,8 @@ class Ready(Message):
     """An early sum has replaced some of this worker's own gradient. So it can count only beside others like it."""
     torn_at: int = 0
     """The number of a small sum that failed in the group on this worker, and may have ended well on others."""
+    is_void: bool = False
+    """Under Hybrid: a worker was lost during its passes or their sum."""
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -222,8 +224,48 @@ class Decision(Message):
     """For a worker that sat out: the round whose gradient it must fetch, since scripts have edited the sum."""
 
 
+CONNECT = "connect"
+"""The operation in which the workers of a cut model make their process groups. Only the coordinator asks for it."""
+SAVE = "save"
+"""The one in which they begin to write their pieces. It needs no process group."""
+
+
+Purpose = Literal["update", "job", "script"]
+"""Whom a collective operation is for. One for an update is refused after a loss, and one for the job's shared work if
+the caller's replica group is incomplete. One for the script's own code waits until it can run."""
+
+
+class CollectiveRequest(Message):
+    """Asks all workers of a cut model to run an operation together. The answer is RunCollective, or Resend for no."""
+
+    job: str
+    about: bytes
+    """What the others need to know of this worker's part."""
+    trains: bool = False
+    alone: bool = False
+    """The operation serves one caller at a time."""
+    purpose: Purpose = "script"
+
+
+class Arrangement(Struct, frozen=True, array_like=True):
+    """The workers of a cut model, by index. A position is an index within its replica group."""
+
+    ranks: list[int]
+    """Those that take part in steps."""
+    receivers: list[int]
+    """Those of them that need their pieces."""
+    sources: list[list[int]]
+    """For each position, the workers that have its pieces, or else a copy of them."""
+    keepers: list[list[int]]
+    """For each position, the workers that are to keep a copy. Empty if there are to be none."""
+    was_broken: bool
+    """What has been computed for the next update is void."""
+    losses: int
+    """As in WaitStatus."""
+
+
 class RunCollective(Message):
-    """Under Hybrid: run an operation now, together with all workers. It may answer any request that waits."""
+    """Under Hybrid: run an operation now, together with all ranks. It may answer any request that waits."""
 
     job: str
     runs: list[tuple[int, int, bytes]]
@@ -232,9 +274,13 @@ class RunCollective(Message):
     """This worker asked for it. Otherwise its request is to be made again afterwards."""
     gradient_waits: bool
     """Some worker has offered its gradient already."""
-    group: str
-    """Names these incarnations of the workers."""
-    own_gpus: bool
+    number: int
+    """Of the process groups to use, or to make."""
+    first: str = ""
+    own_gpus: bool = False
+    """These two are for CONNECT, and as in Group."""
+    arrangement: Arrangement | None = None
+    """For CONNECT and SAVE."""
 
     @property
     def callers(self) -> dict[int, bytes]:

@@ -60,6 +60,8 @@ class View(Struct, frozen=True, array_like=True):
     """With `slices`, as in the journal."""
     plan: Plan | None = None
     """While one is in force."""
+    is_outside: bool = False
+    """Under Hybrid: this worker waits for its replica group to be complete."""
 
 
 class WaitStatus(Struct, tag=True, array_like=True):
@@ -77,6 +79,10 @@ class WaitStatus(Struct, tag=True, array_like=True):
     """False if the coordinator has not answered in time."""
     senders: list[str] = []
     """The addresses that still serve the state which this worker is loading."""
+    connected: int = 0
+    """Under Hybrid: the number of the process groups that still work."""
+    losses: int = 0
+    """Under Hybrid: how many workers have been lost with pieces."""
 
 
 class JobAccess(Protocol):

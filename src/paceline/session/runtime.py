@@ -250,7 +250,8 @@ class Runtime:
             lambda path: self.run_directory().on_coordinator(path),
             prepared.plan,
             Collectives(
-                request=lambda *call: run(self.protocol.request_collective(*call)),
+                run=lambda request, work: run(self.protocol.operations.run(request, work)),
+                announce_pieces=lambda: run(self.protocol.operations.announce_pieces()),
                 fail=lambda error: run(self.protocol.membership.fail(error)),
             ),
             ForwardAndLoss(
@@ -303,7 +304,7 @@ class Runtime:
         prepared, undo = self.setup, self._undo
         model, replica, cluster = prepared.model, prepared.replica, prepared.cluster
         undo.callback(self._heartbeats.close)
-        undo.callback(self.backend.close)
+        undo.callback(self.backend.end)
         undo.callback(self._store.close)
         if self._pieces:
             undo.callback(self._pieces.close)

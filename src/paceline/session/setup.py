@@ -75,6 +75,7 @@ class Setup:
             "state": repr(sorted(options.objects)),
             "slices": repr(options.slices),
             "the strategy": str(self.strategy),
+            "the workers of one replica group": str(mode.group_size),
             "the optimizers": str([type(optimizer).__name__ for optimizer in replica.optimizers]),
             "the directory": "one" if writes_to else "none",  # Hosts may reach it by different paths.
         }
@@ -136,6 +137,8 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setu
         anchored=mode.servers and settings.copies == 1 and trains and directory is not None,
         max_slice=1.0 if mode.is_sharded else settings.max_slice or _USUAL_MAX_SLICE,
         always_resizes=settings.max_slice is not None,
+        group_size=plan.layout.grid.size if plan and is_cut else 0,
+        copies=settings.copies if is_cut else 1,
     )
     replica.inventory.follows = "nothing" if is_cut else "buffers" if mode.servers or mode.is_local else "everything"
     initial_state = InitialState(model, options.warm_start, options.checkpoint, maps=is_cut)

@@ -10,6 +10,7 @@ from paceline.data import batch
 from paceline.errors import UsageError
 from paceline.hybrid.calls import CallSpec, MicroBatch
 from paceline.hybrid.logits import LogitsAreSplit
+from paceline.protocol.exceptions import Unavailable
 from paceline.step.executor import Executor
 from paceline.step.gradient import Gradient
 
@@ -32,7 +33,11 @@ class ShardedExecutor(Executor):
 
     def train(self, gradient: Gradient, inputs: Any, targets: Any, size: int) -> Any:
         micros = [MicroBatch(*micro) for micro in self._micro_batches_of(inputs, targets, size)]
-        results = self._runner.train(micros, self._call(gradient, len(micros)))
+        try:
+            results = self._runner.train(micros, self._call(gradient, len(micros)))
+        except Unavailable:
+            gradient.is_last_call = True  # It is offered at once, and turned away.
+            return None
         inventory = self.replica.inventory
         for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False):
             if parameter.grad is not None:  # The model or the loss has made it.
@@ -48,7 +53,10 @@ class ShardedExecutor(Executor):
         return batch.join([outputs for _, _, outputs in results])
 
     def backward(self, gradient: Gradient, loss: Tensor, weight: float, terms: int = 1, is_last: bool = True) -> None:
-        self._runner.backward(loss, weight, self._call(gradient, 1))
+        try:
+            self._runner.backward(loss, weight, self._call(gradient, 1))
+        except Unavailable:
+            gradient.is_last_call = True
         _count(gradient, loss.item(), weight)
 
     def check_bare(self, name: str) -> None:

@@ -30,6 +30,7 @@ class Hybrid(Strategy):
         recompute: Modules whose activations are computed again for the backward pass; True for all.
         offload: Keeps weights and optimizer state on the CPU.
         schedule: "1f1b" or "gpipe".
+        shard_size: The workers that share one copy of the weights; the rest replicate. It implies `shard`.
     """
 
     name = "hybrid"
@@ -40,11 +41,14 @@ class Hybrid(Strategy):
     recompute: Any = ()
     offload: bool = False
     schedule: str = "1f1b"
+    shard_size: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.split_size not in (None, 1) and not self.split:
             raise UsageError('split_size is given, but nothing to split. Name the modules, as in split=("head",).')
+        if self.shard_size and not self.shard:
+            object.__setattr__(self, "shard", True)
 
     def __str__(self) -> str:
         values = {field.name: value for field in fields(self) if (value := getattr(self, field.name)) != field.default}
@@ -53,7 +57,8 @@ class Hybrid(Strategy):
 
     def cuts(self, workers: int) -> bool:
         """Otherwise this is all-reduce, with all its ways to recover."""
-        is_cut = self.stages not in (1, ()) or self.shard or (self.split and self.split_size != 1)
+        is_cut = self.stages not in (1, ()) or (self.split and self.split_size != 1)
+        is_cut = is_cut or (self.shard and self.shard_size != 1)
         return self.offload or bool(is_cut and workers > 1)
 
     def plan(self, model: nn.Module, optimizers: Sequence[optim.Optimizer], workers: int, seed: int) -> HybridPlan:

@@ -116,8 +116,9 @@ def _mismatch(run: Run, worker: str, spec: m.DataSpec, number: int) -> m.Refused
 def advance(run: Run, servers: Servers) -> bool:
     """Answers some waiting worker if it can, and says whether it did."""
     workers = run.workers
+    is_connected = run.topology.is_connected or not run.spec.mode.is_sharded
     if not run.recovery.initialized:
-        return recovery.initialize(run, servers)
+        return is_connected and recovery.initialize(run, servers)
     if not workers.waiting:
         return False
     heads = {head: workers.waiting[head] for head in workers.wait_queues.heads()}
@@ -132,6 +133,9 @@ def advance(run: Run, servers: Servers) -> bool:
     if _give_known_answers(run, list(heads)):
         return True
 
+    if not is_connected:
+        return False
+    heads = {head: request for head, request in heads.items() if head not in run.topology.outside}
     points = {head: request.point for head, request in heads.items() if request.wants != "epoch"}
     of_admitted = [point for head, point in points.items() if head in workers.admitted]
     if run.lockstep:

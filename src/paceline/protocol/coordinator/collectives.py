@@ -1,21 +1,33 @@
-"""Brings all workers of a sharded model together for work that any of them asks for.
+"""Brings the workers of a cut model together for work that any of them asks for.
 
 No worker can run or read such a model alone. So once all are waiting, for whatever reason, each is
 told to take part. Those who had asked for something else then ask again.
 """
 
+from paceline.protocol import messages as m
+from paceline.protocol.coordinator import replica_groups
 from paceline.protocol.coordinator.run import Run
-from paceline.protocol.messages import RunCollective
 
 
 def advance(run: Run) -> bool:
-    """Starts one requested operation if every worker waits, and says whether it did."""
-    members = run.workers.members
-    requests = run.workers.collective_requests
-    waiting = len(requests) + len(run.workers.waiting) + len(run.workers.ready) + len(run.work.working)
-    if not requests or run.commit.round or waiting < len(members):
+    """Starts one requested operation if every rank waits, or refuses one. Says whether it did."""
+    topology, members, requests = run.topology, run.workers.members, run.workers.collective_requests
+    if not requests:
         return False
-    by_rank = sorted(requests.items(), key=lambda item: members[item[0]].index)
+    if refused := [worker for worker in _in_doubt(run) if _is_refused(run, worker)]:
+        for worker in refused:
+            run.answer(worker, m.Resend())
+        return True
+    if run.commit.round or topology.connecting:
+        return False
+    if not topology.number:
+        return _save_from_survivors(run)
+    idle = sum(map(len, run.unanswered)) - sum(map(run.is_idle, topology.outside))
+    if idle < len(topology.ranks):
+        return False
+    by_rank = [(worker, requests[worker]) for worker in topology.ranks if worker in requests]
+    if not by_rank:
+        return False
     # Training comes last, so that a checkpoint or a score is of the step at which it was asked for.
     first, chosen = min(by_rank, key=lambda item: item[1].trains)
     callers = {first: chosen} if chosen.alone else {w: request for w, request in by_rank if request.job == chosen.job}
@@ -24,37 +36,38 @@ def advance(run: Run) -> bool:
         rank = members[worker].index
         goes_on = bool(about) and about[-1][1:] == (rank, request.about)
         about.append((about.pop()[0] if goes_on else rank, rank + 1, request.about))
-    gpus = {member.gpu for member in members.values()} - {""}
-    own_gpus = len(gpus) == len(members)
     adds = bool(run.workers.ready)
-    for worker in members:
-        run.answer(worker, RunCollective(chosen.job, about, worker in callers, adds, next(iter(members)), own_gpus))
+    arrangement = replica_groups.arrangement(run) if chosen.job == m.SAVE else None
+    for worker in topology.ranks:
+        order = m.RunCollective(chosen.job, about, worker in callers, adds, topology.number, arrangement=arrangement)
+        run.answer(worker, order)
     return True
 
 
-def missing_workers(run: Run) -> list[int]:
-    """The workers without which a sharded model cannot start."""
-    if len(run.workers.members) >= run.spec.mode.ranks:
-        return []
-    return sorted(set(range(run.spec.mode.ranks)) - {member.index for member in run.workers.members.values()})
+def _in_doubt(run: Run) -> list[str]:
+    """The callers whose operations cannot be run as things stand."""
+    topology, requests = run.topology, run.workers.collective_requests
+    if not topology.number:
+        return list(requests)
+    return [worker for worker in topology.outside if worker in requests]
 
 
-def on_loss(run: Run, index: int) -> None:
-    """Fails the session if the worker that left had a part of the model, which no other worker has."""
-    if run.spec.mode.is_sharded and (run.recovery.history or run.recovery.initializer):
-        origin = "the last checkpoint" if run.spec.directory else "the beginning, as the Session has no directory"
-        run.fail(
-            "RestartRequired",
-            f"Worker {index} left at step {run.progress.step} with its part of the model. Start every worker "
-            f"again, as `paceline run` does; they will go on from {origin}.",
-        )
+def _is_refused(run: Run, worker: str) -> bool:
+    purpose = run.workers.collective_requests[worker].purpose
+    return purpose == "update" or (purpose == "job" and worker not in run.workers.admitted)
 
 
-def on_absent(run: Run, absent: list[int]) -> None:
-    """Fails the session if a sharded model needs a worker that will not come."""
-    if gone := [index for index in missing_workers(run) if index in absent]:
-        run.fail(
-            "JobError",
-            f"Worker {gone[0]} has ended, and this layout needs all {run.spec.mode.ranks} workers. Start the job "
-            "again; it resumes on any layout.",
-        )
+def _save_from_survivors(run: Run) -> bool:
+    """Each writes its own files, which takes no process group."""
+    savers = [worker for worker, request in run.workers.collective_requests.items() if request.job == m.SAVE]
+    if not savers or (run.plan and not run.plan.is_settled):
+        return False
+    saver = savers[0]
+    everyone = dict.fromkeys([saver, *(worker for some in replica_groups.sources(run) for worker in some)])
+    if not all(map(run.is_idle, everyone)):
+        return False
+    index, arrangement = run.workers.members[saver].index, replica_groups.arrangement(run)
+    about = [(index, index + 1, run.workers.collective_requests[saver].about)]
+    for worker in everyone:
+        run.answer(worker, m.RunCollective(m.SAVE, about, worker == saver, False, 0, arrangement=arrangement))
+    return True

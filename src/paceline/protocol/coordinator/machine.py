@@ -14,6 +14,7 @@ from paceline.protocol.coordinator import (
     leases,
     plans,
     recovery,
+    replica_groups,
     requests,
     rounds,
     work,
@@ -24,6 +25,10 @@ from paceline.protocol.coordinator.state import EpochLoop, Member, Workers
 from paceline.protocol.coordinator.tasks import Departure, TaskRecord, objection
 
 _REMEMBERED = 200
+_LEFT_BEHIND = (
+    "The job has lost touch with this worker, and with its part of the model. Start every worker again, "
+    "as `paceline run` does; the job resumes."
+)
 
 
 class Machine(Struct):
@@ -88,9 +93,12 @@ class Machine(Struct):
                 self.expected = {}
                 if run:
                     run.workers.expected = {}
+                    replica_groups.on_absent(run, replica_groups.missing_workers(run))
             case m.Absent(index=int(index)):
                 self.absent = [*self.absent[-_REMEMBERED:], index]
                 self._stop_expecting(index)
+                if run:
+                    replica_groups.on_absent(run, [index])
             case m.Published() if self.servers:
                 self._release_draining(saved_step=event.step)
             case m.SessionFailed() if run:
@@ -190,7 +198,7 @@ class Machine(Struct):
         run = self.runs.get(request.session)
         if run is None and request.session < max(self.runs, default=0):
             return False
-        if run is not None and not run.must_restart:
+        if (run is not None and not run.must_restart) or (request.spec.mode.is_sharded and request.journal_copy):
             return False
         if request.journal_copy and self.run and not self.run.recovery.history:
             text = "The other workers are in a later Session, and the coordinator has lost its record of this one."
@@ -207,7 +215,10 @@ class Machine(Struct):
             text = "The coordinator has lost its record of this session. Start the whole job again."
             self._reply(name, m.Refused("JobError", text))
             return
-        if run is None or run.must_restart:
+        if request.spec.mode.is_sharded and request.journal_copy and not (run and run.recovery.history):
+            self._reply(name, m.Refused("RestartRequired", _LEFT_BEHIND))
+            return
+        if run is None or (run.must_restart and not (run.spec.mode.is_sharded and request.journal_copy)):
             if self.run:
                 self.run.fail("JobError", "The other workers gave this session up. See their errors.")
             if (last := self.latest) and last.failure:  # Some may not have heard of that yet.
@@ -215,10 +226,7 @@ class Machine(Struct):
             run = self.runs[request.session] = self._new_run(request.spec, run)
             self.expected = {}
         run.workers.expected.pop(index, None)
-        if run.spec.mode.is_sharded and index >= run.spec.mode.ranks:
-            text = f"Worker {index} cannot join, as the model is cut across {run.spec.mode.ranks} workers."
-            self._reply(name, m.Refused("ClusterError", f"{text} Start the job again with more; it resumes."))
-        elif refusal := run.failure or recovery.refusal_of_spec(run, index, request.spec):
+        if refusal := run.failure or recovery.refusal_of_spec(run, index, request.spec):
             if not run.recovery.history:
                 run.fail(refusal.error, refusal.text)
             if run.failure:
@@ -234,11 +242,13 @@ class Machine(Struct):
             run.workers.members[name] = Member(
                 index,
                 request.gpu,
+                task.hello.host,
                 keeps_journal=request.keeps_journal,
                 journal_copy=journal_copy,
                 may_share=request.may_share,
                 opened=run.number(),
             )
+            replica_groups.on_open(run, name)
             if journal_copy and journal_copy.stop_at is not None:
                 run.stop_at = journal_copy.stop_at
             if run.directory is None or (index == 0 and not run.recovery.history):
@@ -253,6 +263,7 @@ class Machine(Struct):
         run = Run(spec, Workers({} if failed else self.expected))
         run.progress.updates = [0] * spec.optimizers
         run.data.slices = failed.data.slices if failed else max(self.first.workers, 1)
+        replica_groups.on_absent(run, self.absent)
         if failed:
             run.epoch_loops = {number: EpochLoop(0, loop.exit) for number, loop in failed.epoch_loops.items()}
         return run
@@ -266,7 +277,7 @@ class Machine(Struct):
         if run is None:
             return
         assert self.servers is not None
-        collectives.on_loss(run, task.hello.index)
+        is_broken = replica_groups.on_loss(run, name)
         if run.failure or not run.recovery.history:
             self.expected[task.hello.index] = None
         underway = (run.commit.round is not None, leases.SHARED in run.data.leases)
@@ -282,7 +293,7 @@ class Machine(Struct):
         workers.reducing_stats.pop(name, None)
         workers.collective_requests.pop(name, None)
         # The others' gradients are affected only through those two, so many deaths at once cost one screening.
-        if run.live and underway != (run.commit.round is not None, leases.SHARED in run.data.leases):
+        if run.live and (is_broken or underway != (run.commit.round is not None, leases.SHARED in run.data.leases)):
             commits.screen_all(run, self.servers)
 
     def _remove_task(self, name: str, why: str) -> None:
@@ -328,12 +339,11 @@ class Machine(Struct):
                 for name, (request, report) in self.opening.pop(session).items():
                     self._open(name, request, report)
         if run := self.latest:
-            if run.workers.members and self.absent:
-                collectives.on_absent(run, self.absent)
             while self._advance_plan(run) or (run.live and (
                 recovery.copy_missing_shards(run, servers)
                 or epoch_loops.advance(run)
                 or commits.advance(run, servers)
+                or replica_groups.advance(run)
                 or boundaries.advance(run, servers)
                 or work.advance(run)
                 or collectives.advance(run)

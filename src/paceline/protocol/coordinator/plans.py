@@ -155,6 +155,8 @@ def advance(run: Run) -> list[tuple[str, m.RequestBody]]:
             continue
         if has_missed and not state.standing.shown:
             run.set_behind(worker, "model")
+            if run.spec.mode.is_sharded:
+                run.fail("RestartRequired", f"{run.name(worker)} has missed an update of its pieces. Start all again.")
         requests.append((worker, body))
     return requests
 

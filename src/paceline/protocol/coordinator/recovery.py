@@ -4,7 +4,7 @@ All take the same two steps. If nobody has the state, one worker initializes it.
 has it, the donor, sends it, and those who are behind load it.
 """
 
-from paceline.protocol.coordinator import collectives, journal_copies, leases, transfers
+from paceline.protocol.coordinator import journal_copies, leases, transfers
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.journal import Progress
@@ -36,7 +36,7 @@ def initialize(run: Run, servers: Servers) -> bool:
     recovery = run.recovery
     if recovery.initializer or workers.expected or not workers.waiting or (run.spec.mode.servers and servers.missing):
         return False
-    if not recovery.history and (len(workers.waiting) < len(workers.members) or collectives.missing_workers(run)):
+    if not recovery.history and len(workers.waiting) < len(workers.members):
         return False
     if not recovery.history or not workers.admitted:
         if not recovery.history:

@@ -10,6 +10,7 @@ from paceline.protocol.coordinator import (
     leases,
     plans,
     recovery,
+    replica_groups,
     rounds,
     speculation,
     statistics,
@@ -21,6 +22,7 @@ from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.journal import JournalDelta
 
 _BESIDE_WORK = (m.Work, m.TakeSnapshot, m.Stop, m.HookState, m.Epochs, m.CollectiveRequest)
+_ABOUT_GROUPS = (m.Connected, m.OperationFailed, m.HoldsPieces)
 
 
 def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> None:
@@ -28,7 +30,9 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
     # A new request replaces one that its sender has stopped waiting for.
     if run.stop_waiting(name) and name in run.workers.admitted:
         run.workers.running[name] = None
-    if (run.work.jobs or run.work.predictions or run.work.working) and not isinstance(body, _BESIDE_WORK):
+    if (run.work.jobs or run.work.predictions or run.work.working) and not isinstance(
+        body, _BESIDE_WORK + _ABOUT_GROUPS
+    ):
         is_nested = isinstance(body, m.Next) and body.wants == "look" and work.is_merging(run, name)
         run.stop_working(name) if is_nested else work.release(run, name)
     if run.failure:
@@ -43,6 +47,8 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
         case m.Ready():
             move(run, name, body.point)
             commits.on_ready(run, servers, name, body)
+            if run.spec.mode.is_sharded and body.broken_group:
+                _on_failure(run, servers, body.broken_group, "A sum has failed.")
         case m.AllReduceStats():
             statistics.on_request(run, name, body)
         case m.CollectiveRequest() if run.closed:
@@ -52,7 +58,21 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             run.answer(name, run.failure or m.Ok())
         case m.CollectiveRequest():
             run.workers.collective_requests[name] = body
+        case m.Connected():
+            replica_groups.on_connected(run, name, body.number)
+            run.answer(name, m.Ok())
+        case m.HoldsPieces():
+            replica_groups.on_holds_pieces(run, name)
+            run.answer(name, m.Ok())
+        case m.OperationFailed():
+            _on_failure(run, servers, body.number, body.cause)
+            run.answer(name, run.failure or m.Ok())
         case m.Vote():
+            if body.squares is None and run.commit.round and run.commit.round.number == body.round:
+                _on_failure(run, servers, run.topology.number, body.cause)
+            if run.failure:
+                run.answer(name, run.failure)
+                return
             commits.on_vote(run, servers, name, body)
         case m.StepChoice():
             rounds.on_choice(run, name, body)
@@ -90,7 +110,7 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             run.answer(name, m.Ok())
         case m.Finish():
             run.closed = m.Closed(body.where, run.workers.members[name].index)
-            for worker in [name, *run.workers.waiting]:
+            for worker in [name, *run.workers.waiting, *run.workers.collective_requests]:
                 request = run.workers.waiting.get(worker)
                 if request is None:
                     run.answer(worker, run.closed)
@@ -101,6 +121,11 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             run.answer(name, m.Ok())
         case _:
             run.answer(name, m.Refused("UsageError", f"A worker cannot send {type(body).__name__}."))
+
+
+def _on_failure(run: Run, servers: Servers, number: int, cause: str) -> None:
+    if replica_groups.on_failure(run, number, cause) and run.live:
+        commits.screen_all(run, servers)
 
 
 def move(run: Run, name: str, point: m.ProgramPoint) -> None:
@@ -152,6 +177,7 @@ class ViewBuilder:
             slices=progress.slices or run.spec.slices,
             torch_seed=progress.torch_seed,
             plan=plans.plan_for(run, name, with_files=delta is not None),
+            is_outside=name in run.topology.outside,
         )
 
     def _needs_boundary(self, point: m.ProgramPoint) -> bool:

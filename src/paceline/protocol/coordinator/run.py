@@ -1,6 +1,6 @@
 """The coordinator's state for one session, and the changes that keep its parts consistent."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import chain
 
 from msgspec import Struct, field
@@ -15,6 +15,7 @@ from paceline.protocol.coordinator.state import (
     Workers,
     WorkState,
 )
+from paceline.protocol.coordinator.topology import Topology
 from paceline.protocol.journal import Progress
 from paceline.protocol.ledger import Ledger
 from paceline.protocol.messages import END, Answer, Closed, Next, ProgramPoint, Refused, SessionSpec
@@ -30,6 +31,7 @@ class Run(Struct):
     data: DataState = field(default_factory=DataState)
     recovery: RecoveryState = field(default_factory=RecoveryState)
     work: WorkState = field(default_factory=WorkState)
+    topology: Topology = field(default_factory=Topology)
     epoch_loops: dict[int, EpochLoop] = {}
     plan: PlanState | None = None
 
@@ -91,6 +93,12 @@ class Run(Struct):
         return not self.stopped or (self.stop_at == 0 and self.spec.mode.is_local)
 
     @property
+    def has_pieces(self) -> bool:
+        """A cut model's pieces may be passed on. Until a resumed script trains, they may have its replay's edits."""
+        is_replayed = 0 < self.recovery.initialized_at == self.progress.step
+        return self.recovery.history > 0 and not is_replayed and bool(self.topology.holders)
+
+    @property
     def ledger(self) -> Ledger:
         """Of the latest `batches` call."""
         return self.progress.calls[-1].ledger
@@ -125,12 +133,33 @@ class Run(Struct):
         """Whether `worker` is admitted and has the session's state."""
         return worker in self.workers.admitted and worker not in self.workers.behind
 
+    def is_idle(self, worker: str) -> bool:
+        """Whether `worker` waits for an answer, so that it can be told to take part in a collective operation."""
+        return any(worker in table for table in self.unanswered)
+
+    def complete_groups(self, workers: Iterable[str]) -> list[list[str]]:
+        """The replica groups of a cut model that these members make up."""
+        groups: dict[int, list[str]] = {}
+        for worker in workers:
+            groups.setdefault(self.workers.members[worker].index // self.spec.mode.group_size, []).append(worker)
+        return [group for group in groups.values() if len(group) == self.spec.mode.group_size]
+
+    def arrivals(self) -> list[str]:
+        """The workers of the replica groups that could come in now."""
+        topology = self.topology
+        if len(topology.outside) < self.spec.mode.group_size or not self.has_pieces:
+            return []
+        return [worker for group in self.complete_groups(filter(self.is_idle, topology.outside)) for worker in group]
+
     def needs_boundary(self, point: ProgramPoint) -> bool:
         """Whether someone has to join or catch up before the step after `point`."""
+        if self.spec.mode.is_sharded and (not self.topology.is_connected or self.arrivals()):
+            return True
         if self.recovery.initialized and not (self.workers.behind or self.workers.waiting):
             return False
         workers = self.workers
         joining = (head for head in workers.wait_queues.heads() if head not in workers.admitted)
+        joining = (head for head in joining if head not in self.topology.outside)
         return (
             not self.recovery.initialized
             or any(workers.members[worker].point <= point for worker in workers.behind)
@@ -183,7 +212,7 @@ class Run(Struct):
 
     def admit(self, worker: str) -> None:
         """Lets a member take part in steps. It lacks the model until it has loaded the state."""
-        if worker not in self.workers.admitted:
+        if worker not in self.workers.admitted and worker not in self.topology.outside:
             self.workers.admitted[worker] = None
             self.data.slices = max(self.data.slices, len(self.workers.admitted))
             self.set_behind(worker, "model")

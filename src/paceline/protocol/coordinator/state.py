@@ -20,6 +20,7 @@ class Member(Struct):
 
     index: int
     gpu: str = ""
+    host: str = ""
     point: m.ProgramPoint = m.START
     step: int = 0
     """The global step that it was last told."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from paceline.protocol.coordinator import collectives
+from paceline.protocol.coordinator import replica_groups
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.tasks import TaskRecord
@@ -83,8 +83,10 @@ def awaited(machine: Machine, in_group: Container[str] = ()) -> str:
     run = machine.run
     if run is None or machine.servers is None:
         return ""
-    if absent := run.workers.expected or collectives.missing_workers(run):
-        return _few([f"worker {index} (not started)" for index in absent])
+    if absent := run.workers.expected or replica_groups.missing_workers(run):
+        return _few(
+            [f"worker {index} ({'not running' if run.recovery.history else 'not started'})" for index in absent]
+        )
     if run.spec.mode.servers and not run.recovery.initialized and machine.servers.missing:
         return _few([f"ps {index} (not running)" for index in machine.servers.missing])
     if not (any(run.unanswered) or run.commit.round or in_group or (run.plan and run.plan.doubting)):

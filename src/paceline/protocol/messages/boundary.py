@@ -143,12 +143,24 @@ class ReducedStats(Message):
     """A slice is missing, so the step will not count."""
 
 
-class CollectiveRequest(Message):
-    """Asks all workers of a cut model to run an operation together. The answer is RunCollective."""
+class Connected(Message):
+    """The CONNECT operation of this number has ended well on this worker."""
 
-    job: str
-    about: bytes
-    """What the others need to know of this worker's part."""
-    trains: bool = False
-    alone: bool = False
-    """The operation serves one caller at a time."""
+    number: int
+
+
+class OperationFailed(Message):
+    """This worker has given up the process groups of this number."""
+
+    number: int
+    cause: str
+
+
+class HoldsPieces(Message):
+    """The chief has distributed the model for good, and this worker has its pieces."""
+
+
+class SaveAndEnd(Message):
+    """Command: a cut model cannot go on, so save it and send Fail."""
+
+    cause: str

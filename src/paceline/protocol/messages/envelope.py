@@ -38,14 +38,15 @@ class Refused(Message):
 WorkerRequest = (
     membership.Open | membership.Withdraw | membership.Fail | membership.Leave
     | boundary.Next | boundary.Resume | boundary.Epochs | boundary.Stop
-    | boundary.AllReduceStats | boundary.CollectiveRequest | step.Ready | step.Vote | step.StepChoice
+    | boundary.AllReduceStats | step.CollectiveRequest | step.Ready | step.Vote | step.StepChoice
+    | boundary.Connected | boundary.OperationFailed | boundary.HoldsPieces
     | recovery.Initialized | recovery.Finish | recovery.TakeSnapshot | recovery.PrepareSnapshot | recovery.HookState
     | recovery.StateOffered | work.Work | work.Predict
 )  # fmt: skip
 RequestBody = membership.Hello | membership.Bye | server_log.FetchLog | WorkerRequest
 Answer = (
     Ok | Resend | Refused | membership.Evicted | membership.IndexTaken | membership.Opened | membership.Exit
-    | boundary.End | boundary.ResumeAt | boundary.LoopState | boundary.ReducedStats
+    | boundary.End | boundary.ResumeAt | boundary.LoopState | boundary.ReducedStats | boundary.SaveAndEnd
     | step.Assignment | step.Reduce | step.Summed | step.Decision | step.RunCollective | peers.Ballot | peers.Choice
     | recovery.Initialize | recovery.SendState | recovery.LoadState | recovery.CopyServerState | recovery.Finalize
     | recovery.Closed | recovery.SnapshotTaken | recovery.HookState

@@ -8,7 +8,7 @@ from paceline.protocol.journal import Progress
 from paceline.protocol.spec import SessionSpec
 from paceline.protocol.step import Message
 
-VERSION = 5
+VERSION = 6
 
 Role = Literal["worker", "ps"]
 

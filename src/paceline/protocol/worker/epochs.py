@@ -50,7 +50,8 @@ class EpochLoops:
             self._script.begin_first(self._number)
         if self._is_late:
             membership.follows = m.LoopPosition(self._number, epoch)
-            if membership.spec.mode.is_sharded:  # All were restarted, and their opening code may need each other.
+            # All ranks of a cut model may have been restarted, and their opening code may need each other.
+            if membership.spec.mode.is_sharded and not membership.view.is_outside:
                 left = (yield from self._report(Loop())).loop_exit
                 left = left if left and epoch > left.position.epoch else None
             else:

@@ -6,17 +6,12 @@ from functools import partial
 
 from msgspec import structs
 
-from paceline.errors import PacelineError, RestartRequired, public_name
+from paceline.errors import PacelineError, public_name
 from paceline.protocol import messages as m
-from paceline.protocol.exceptions import EvictedError
+from paceline.protocol.exceptions import EvictedError, GroupBroken
 from paceline.protocol.journal import Progress
 from paceline.protocol.worker.planner import Planner
 from paceline.protocol.worker.ports import Operation, Ports, do
-
-LEFT_BEHIND = (
-    "The job has lost touch with this worker, and with its part of the model. Start every worker again, "
-    "as `paceline run` does; the job resumes."
-)
 
 
 class WorkerState(Enum):
@@ -96,7 +91,13 @@ class Membership:
                     self._journal = view.delta.applied_to(self._journal)
             if not isinstance(reply.body, m.RunCollective) or reply.body.is_own:
                 return reply.answer()
-            yield from do(self._ports.backend.run_collective, reply.body)
+            try:
+                yield from do(self._ports.backend.run_collective, reply.body)
+            except GroupBroken as broken:
+                yield from self.request(m.OperationFailed(reply.body.number, str(broken)))
+            else:
+                if reply.body.job == m.CONNECT:
+                    yield from self.request(m.Connected(reply.body.number))
 
     def call(self, body: m.RequestBody) -> Operation[m.Answer]:
         """For a request that means the same from a new incarnation: it joins again if it has to."""
@@ -111,8 +112,6 @@ class Membership:
 
         In that copy, the batch of a further update that was `lost` is still to be finished.
         """
-        if self.spec.mode.is_sharded:
-            raise RestartRequired(LEFT_BEHIND)
         yield from do(self._ports.backend.close)
         view, journal = self.view, self._journal
         if self.planner and self.leave_plan() and journal:

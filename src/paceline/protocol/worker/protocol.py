@@ -6,14 +6,15 @@ send state to a peer, or receive it.
 
 from typing import Any, TypeVar
 
-from paceline.errors import ClusterError, PacelineError, RestartRequired, UsageError
+from paceline.errors import ClusterError, PacelineError
 from paceline.protocol import messages as m
 from paceline.protocol.exceptions import EvictedError, Terminating, Unavailable
 from paceline.protocol.worker.commits import Commits
 from paceline.protocol.worker.epochs import EpochLoops
 from paceline.protocol.worker.hook_state import HookHandover
 from paceline.protocol.worker.loops import Loops
-from paceline.protocol.worker.membership import LEFT_BEHIND, Membership, WorkerState
+from paceline.protocol.worker.membership import Membership, WorkerState
+from paceline.protocol.worker.operations import CollectiveOperations
 from paceline.protocol.worker.ports import Operation, Ports, do
 from paceline.protocol.worker.prediction import PredictionShare, PredictorPort
 from paceline.protocol.worker.recovery import Recovery
@@ -38,6 +39,7 @@ class WorkerProtocol:
         self.loops = Loops(self.membership, self.commits, self.saving, ports, self.next)
         self.epochs = EpochLoops(self.membership, self.loops, ports.script, self.next)
         self._recovery = Recovery(self.membership, self.commits, self.saving, ports)
+        self.operations = CollectiveOperations(self.membership, self.saving, self._recovery.load_final)
 
     @property
     def view(self) -> m.View:
@@ -72,6 +74,8 @@ class WorkerProtocol:
                         yield from do(self._ports.model.pull)
                     membership.mark_synced()
                     return answer
+                if isinstance(answer, m.SaveAndEnd):
+                    yield from self.operations.save_and_end(answer)
                 if isinstance(answer, m.Finalize):
                     answer = yield from self._failing_all(self._recovery.finalize())
                 if isinstance(answer, m.Closed):
@@ -120,16 +124,6 @@ class WorkerProtocol:
             raise Unavailable
 
         return (yield from self.share_work(SharedTask("save", write, prepare))).value.decode()
-
-    def request_collective(self, job: str, about: bytes, trains: bool, alone: bool) -> Operation[m.RunCollective]:
-        """Under Hybrid: waits until every worker can take part in this operation."""
-        try:
-            order = yield from self.membership.request(m.CollectiveRequest(job, about, trains, alone))
-        except EvictedError:
-            raise RestartRequired(LEFT_BEHIND) from None
-        if not isinstance(order, m.RunCollective):
-            raise UsageError("The other workers have closed this Session, so the model cannot run. Open a new one.")
-        return order
 
     def close(self) -> Operation[None]:
         """Waits until all workers are closing, and ends with the session's final state."""

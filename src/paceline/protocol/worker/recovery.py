@@ -66,11 +66,12 @@ class Recovery:
         self._has_final = not ports.has_remote_tables
         return closed
 
-    def load_final(self, closed: m.Closed, is_closing: bool) -> Operation[None]:
+    def load_final(self, closed: m.Closed, is_closing: bool = False) -> Operation[None]:
         """Ends with the chief's state, unless this worker has that already."""
         mode = self._spec.mode
         is_synced = mode.slices_batches and self._membership.view.current
-        if not (self._has_final or (is_synced and not mode.servers)):
+        is_whole = yield from do(self._ports.model.make_whole)
+        if not (is_whole and (self._has_final or (is_synced and not mode.servers))):
             yield from do(self._ports.storage.load_final, closed.where, not is_synced, is_closing)
             self._has_final = True
 

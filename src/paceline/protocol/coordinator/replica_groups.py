@@ -1,0 +1,289 @@
+"""Keeps a cut model going when its workers change.
+
+A loss breaks the process groups of all. The replica groups that are still complete connect again and go on. A group
+that has become complete comes in between two steps, with pieces from its twins or from copies. The session restarts
+only if some piece is nowhere.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from paceline.protocol import messages as m
+from paceline.protocol.coordinator import work
+from paceline.protocol.coordinator.run import Run
+
+MAX_FAILURES = 8
+
+
+def on_open(run: Run, worker: str) -> None:
+    """A new member has no pieces, even if its process has had some."""
+    if run.spec.mode.is_sharded:
+        run.topology.outside[worker] = None
+        run.topology.absent.pop(run.workers.members[worker].index, None)
+
+
+def on_loss(run: Run, worker: str) -> bool:
+    """Says whether the process groups are broken by it."""
+    if not run.spec.mode.is_sharded:
+        return False
+    topology, index = run.topology, run.workers.members[worker].index
+    is_needed = worker in topology.ranks or worker in topology.connecting
+    had_pieces = worker in topology.holders
+    for table in (topology.ranks, topology.outside, topology.holders, topology.early, topology.copies):
+        table.pop(worker, None)
+    topology.ending = None if topology.ending == worker else topology.ending
+    if is_needed or had_pieces:
+        topology.losses, topology.failures = topology.losses + 1, 0
+        if is_needed:
+            _break(run)
+        _restart_unless_whole(run, f"Worker {index} left at step {run.progress.step} with its part of the model.")
+    return is_needed
+
+
+def on_failure(run: Run, number: int, cause: str) -> bool:
+    """An operation in the process groups of this number has failed on some worker. Says whether that is news."""
+    topology = run.topology
+    if not number or number != topology.number:
+        return False
+    _break(run)
+    topology.failures = topology.failures + 1 if topology.failed_at == run.progress.step else 1
+    topology.failed_at = run.progress.step
+    if topology.failures >= MAX_FAILURES:
+        run.fail(
+            "ClusterError",
+            f"Step {run.progress.step + 1} has failed {MAX_FAILURES} times in a row, though every worker is alive. "
+            f"{cause}\nWorkers must reach each other on any port, and NCCL needs room in /dev/shm.",
+        )
+    _restart_unless_whole(run, cause)
+    return True
+
+
+def on_holds_pieces(run: Run, worker: str) -> None:
+    """The chief has distributed the model, and this worker has its pieces and its copies."""
+    if worker in run.topology.ranks:
+        _note_holder(run, worker)
+
+
+def on_connected(run: Run, worker: str, number: int) -> None:
+    """Once all have, the ranks are the workers that take part in steps."""
+    topology, workers = run.topology, run.workers
+    if number != topology.number or worker not in topology.connecting:
+        return
+    del topology.connecting[worker]
+    if topology.connecting:
+        return
+    topology.was_broken = False
+    if not topology.holders:
+        return
+    topology.holders, topology.copies = {}, {}
+    for name in topology.ranks:
+        if name not in topology.early:
+            _note_holder(run, name)
+        if name not in workers.admitted:
+            run.admit(name)
+            run.set_behind(name, "script")
+            if not (name in workers.waiting or name in workers.reducing_stats):
+                workers.running[name] = None
+            _requeue(run, name)
+    for name in topology.outside:
+        if name in workers.admitted:
+            _dismiss(run, name)
+
+
+def missing_workers(run: Run) -> list[int]:
+    """Those that the session waits for: at its start all listed ones, and later those of the fullest replica group."""
+    mode, topology = run.spec.mode, run.topology
+    if not mode.is_sharded or topology.number:
+        return []
+    present = {member.index for member in run.workers.members.values()}
+    if not run.recovery.history:
+        return sorted(set(range(mode.ranks)) - present - topology.absent.keys())
+    return min(filter(lambda some: topology.absent.keys().isdisjoint(some), _gaps(run)), key=len, default=[])
+
+
+def on_absent(run: Run, indices: Iterable[int]) -> None:
+    """These will not come, or not in time."""
+    present = {member.index for member in run.workers.members.values()}
+    run.topology.absent |= {index: None for index in indices if index not in present}
+
+
+def advance(run: Run) -> bool:
+    """Tells the workers to connect anew if it is time, and says whether it did."""
+    topology = run.topology
+    if not run.spec.mode.is_sharded or topology.connecting or run.commit.round:
+        return False
+    if run.recovery.history and not run.recovery.initialized:
+        _restart(run, "No worker is left that has the script's latest state.")
+        return True
+    if topology.number:
+        return _grow(run)
+    if (run.plan and not run.plan.is_settled) or not run.workers.members:
+        return False
+    if all(not topology.absent.keys().isdisjoint(gap) for gap in _gaps(run)):
+        return _end(run)
+    complete = run.complete_groups(run.workers.members)
+    if not run.recovery.history:
+        everyone = [worker for group in complete for worker in group]
+        return not (missing_workers(run) or run.workers.expected) and _connect(run, everyone)
+    if intact := [worker for group in complete if all(name in topology.holders for name in group) for worker in group]:
+        return _connect(run, intact)
+    return _connect(run, [worker for group in complete if all(map(run.is_idle, group)) for worker in group])
+
+
+def sources(run: Run) -> list[list[str]]:
+    """For each position: the workers that have its pieces, or failing those a copy of them."""
+    size, topology = run.spec.mode.group_size, run.topology
+    found: list[list[str]] = [[] for _ in range(size)]
+    for worker in topology.holders:
+        found[run.workers.members[worker].index % size].append(worker)
+    lacking = {position for position, some in enumerate(found) if not some}
+    for worker, positions in topology.copies.items() if lacking else ():
+        for position in lacking.intersection(positions):
+            found[position].append(worker)
+    return found
+
+
+def arrangement(run: Run, receivers: Iterable[str] = ()) -> m.Arrangement:
+    """The topology as workers are told it."""
+
+    def indices(workers: Iterable[str]) -> list[int]:
+        return sorted(run.workers.members[worker].index for worker in workers)
+
+    topology = run.topology
+    return m.Arrangement(
+        indices(topology.ranks), indices(receivers), [indices(some) for some in sources(run)], topology.keepers,
+        topology.was_broken, topology.losses,
+    )  # fmt: skip
+
+
+def _break(run: Run) -> None:
+    topology = run.topology
+    topology.number, topology.connecting, topology.was_broken = 0, {}, True
+    run.commit.group = None
+
+
+def _restart_unless_whole(run: Run, cause: str) -> None:
+    is_begun = run.recovery.history or run.recovery.initializer
+    if is_begun and not (run.has_pieces and all(sources(run))):
+        _restart(run, cause)
+
+
+def _restart(run: Run, cause: str) -> None:
+    origin = "the last checkpoint" if run.spec.directory else "the beginning, as the Session has no directory"
+    run.fail(
+        "RestartRequired", f"{cause} Start every worker again, as `paceline run` does; they will go on from {origin}."
+    )
+
+
+def _gaps(run: Run) -> list[list[int]]:
+    """The missing indices of each replica group that was listed or has a member."""
+    mode, present = run.spec.mode, {member.index for member in run.workers.members.values()}
+    size = mode.group_size
+    groups = sorted({*range(mode.ranks // size), *(index // size for index in present)})
+    return [[index for index in range(group * size, (group + 1) * size) if index not in present] for group in groups]
+
+
+def _grow(run: Run) -> bool:
+    """Between two steps: takes in the groups that have become complete, and mends the pieces of early ranks."""
+    topology, waiting = run.topology, run.workers.waiting
+    if not (topology.outside or topology.early) or len(waiting) < len(topology.ranks):
+        return False
+    arrivals = run.arrivals()
+    if not (arrivals or any(_has_caught_up(run, worker) for worker in topology.early)) or not all(sources(run)):
+        return False
+    return all(worker in waiting for worker in topology.ranks) and _connect(run, [*topology.ranks, *arrivals])
+
+
+def _has_caught_up(run: Run, worker: str) -> bool:
+    """Its script has no code left to replay before it gets the donor's state."""
+    request, donor = run.workers.waiting.get(worker), run.donor
+    if request is None or request.wants == "epoch":
+        return False
+    return request.wants != "look" or donor is None or request.point >= run.workers.members[donor].point
+
+
+def _connect(run: Run, workers: list[str]) -> bool:
+    """Makes these the ranks, once they and those that have to send them pieces are all waiting."""
+    topology, members = run.topology, run.workers.members
+    size, found = run.spec.mode.group_size, sources(run)
+    receivers = [worker for worker in workers if worker not in topology.holders] if topology.holders else []
+    positions = dict.fromkeys(members[worker].index % size for worker in receivers)
+    everyone = dict.fromkeys([*workers, *(sender for position in positions for sender in found[position])])
+    if not workers or not all(map(run.is_idle, everyone)):
+        return False
+    topology.number, topology.connecting = run.number(), everyone
+    topology.ranks = dict.fromkeys(sorted(workers, key=lambda worker: members[worker].index))
+    topology.outside = {worker: None for worker in members if worker not in topology.ranks}
+    topology.early = {worker: None for worker in receivers if not _has_caught_up(run, worker)}
+    topology.keepers = _keepers(run) if len(workers) == size else []
+    gpus = {members[worker].gpu for worker in workers} - {""}
+    order = m.RunCollective(
+        m.CONNECT, [], False, False, topology.number, next(iter(topology.ranks)), len(gpus) == len(workers),
+        arrangement(run, receivers),
+    )  # fmt: skip
+    run.commit.group = None
+    for worker in everyone:
+        run.answer(worker, order)
+    return True
+
+
+def _keepers(run: Run) -> list[list[int]]:
+    """For a lone replica group. A copy goes to a host that has none yet, and there to the worker that has fewest."""
+    members = [run.workers.members[worker] for worker in run.topology.ranks]
+    load = Counter[int]()
+    keepers = []
+    for position, owner in enumerate(members if run.spec.mode.copies > 1 else ()):
+        others, hosts, chosen = members[position + 1 :] + members[:position], {owner.host}, []
+        for _ in range(min(run.spec.mode.copies - 1, len(others))):
+            keeper = min(others, key=lambda other: (other.host in hosts, load[other.index]))
+            others.remove(keeper)
+            hosts.add(keeper.host)
+            load[keeper.index] += 1
+            chosen.append(keeper.index)
+        keepers.append(chosen)
+    return keepers
+
+
+def _note_holder(run: Run, worker: str) -> None:
+    topology, index = run.topology, run.workers.members[worker].index
+    topology.holders[worker] = None
+    if positions := [position for position, keepers in enumerate(topology.keepers) if index in keepers]:
+        topology.copies[worker] = positions
+
+
+def _dismiss(run: Run, worker: str) -> None:
+    """Its replica group is incomplete, so the others go on without it."""
+    workers = run.workers
+    for table in (workers.admitted, workers.behind, workers.running):
+        table.pop(worker, None)
+    if request := workers.waiting.get(worker):
+        run.start_waiting(worker, request)
+    if stats := workers.reducing_stats.get(worker):
+        run.answer(worker, m.ReducedStats(stats.values, [worker] * (stats.op == "list"), is_void=True))
+    if worker not in run.work.working:
+        work.release(run, worker)
+    _requeue(run, worker)
+
+
+def _requeue(run: Run, worker: str) -> None:
+    """Its queue for shared work depends on whether it is admitted."""
+    if request := run.work.working.get(worker):
+        work.on_work(run, worker, request)
+
+
+def _end(run: Run) -> bool:
+    """No replica group can be completed. One worker has the survivors save, and then ends the session."""
+    topology, workers = run.topology, run.workers
+    gone = next(index for gap in _gaps(run) for index in gap if index in topology.absent)
+    size = run.spec.mode.group_size
+    text = f"Worker {gone} has ended or has not come within PACELINE_PATIENCE, and this layout needs all {size} workers"
+    text += " of a replica group." if run.spec.mode.ranks > size else "."
+    if run.donor is None or not run.spec.directory:
+        run.fail("JobError", f"{text} Start the job again; it resumes on any layout.")
+        return True
+    can_save = (name for name in (*workers.waiting, *workers.collective_requests) if run.is_current(name))
+    if topology.ending or (saver := next(can_save, None)) is None:
+        return False
+    topology.ending = saver
+    run.answer(saver, m.SaveAndEnd(text))
+    return True
