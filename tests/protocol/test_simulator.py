@@ -4,13 +4,14 @@ import pytest
 from msgspec import structs
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import commits, epoch_loops, further_updates, leases, plans, rounds
+from paceline.protocol.coordinator import commits, epoch_loops, further_updates, leases, plans, replica_groups, rounds
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.worker.commits import Commits
 from paceline.protocol.worker.epochs import EpochLoops
 from paceline.protocol.worker.membership import Membership
 from paceline.protocol.worker.planner import Planner
 from paceline.protocol.worker.saving import Saving
+from simulator import scenario
 from simulator.process import Violation
 from simulator.soak import soak
 from simulator.world import World
@@ -25,6 +26,25 @@ def test_every_example_is_used_once_and_nothing_hangs(first):
     assert {"CollectiveRequest", "RunCollective"} & {point for _, _, point in outcome.faults}
     assert "in Ballot" in {point for _, _, point in outcome.faults} and outcome.planned_steps > 300
     assert outcome.lost_models < 25  # Those schedules end early, and check little.
+
+
+def test_a_cut_model_with_replicas_or_copies_restarts_only_if_a_piece_is_lost():
+    outcome = soak(range(200), draw=scenario.draw_cut)
+    assert not outcome.failures, "Trace one with: PYTHONPATH=tests/support python -m simulator --cut --seed SEED"
+    points = {point for _, _, point in outcome.faults}
+    assert {"in RunCollective", "in Reduce", "in Ballot", "Save", "in Connect"} <= points and outcome.restored > 100
+
+
+def test_the_simulator_notices_pieces_that_come_from_a_worker_that_has_missed_steps(monkeypatch):
+    real = replica_groups.on_connected
+
+    def keeping_old_holders(run, worker, number):
+        holders = run.topology.holders
+        real(run, worker, number)
+        run.topology.holders = holders | run.topology.holders
+
+    monkeypatch.setattr(replica_groups, "on_connected", keeping_old_holders)
+    assert soak(range(200), until_failure=True, draw=scenario.draw_cut).failures
 
 
 def run_in_many_orders(seed):

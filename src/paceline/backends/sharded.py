@@ -16,6 +16,7 @@ from paceline.hybrid.modules import Overrides, is_called
 from paceline.hybrid.regrouping import Regrouping
 from paceline.hybrid.replica_group import ReplicaGroup
 from paceline.hybrid.runner import Runner
+from paceline.hybrid.saving import PieceSaving
 from paceline.hybrid.sharded_state import ShardedState
 from paceline.hybrid.whole_state import WholeState
 from paceline.protocol.exceptions import GroupBroken, Unavailable
@@ -30,11 +31,19 @@ from paceline.tensors.replica import SharedState
 class CutModelState(ModelState):
     """The state of a cut model, for the session. No worker has all of it, so reading it is a collective operation."""
 
-    def __init__(self, context: Context, group: ReplicaGroup, sharded: ShardedState, whole: WholeState) -> None:
+    def __init__(
+        self,
+        context: Context,
+        group: ReplicaGroup,
+        sharded: ShardedState,
+        whole: WholeState,
+        saving: PieceSaving | None,
+    ) -> None:
         super().__init__(context)
         self._group = group
         self._sharded = sharded
         self._whole = whole
+        self._saving = saving
 
     @property
     def is_final(self) -> bool:
@@ -56,7 +65,13 @@ class CutModelState(ModelState):
         return self._whole.make_whole()
 
     def expect_snapshot(self) -> None:
-        """Prepares no memory, since a snapshot is gathered into files."""
+        if self._saving:
+            self._saving.expect()
+
+    def snapshot_for_checkpoint(self, step: int, is_final: bool) -> Callable[[], SharedState]:
+        if self._saving and self._sharded.is_permanent:
+            return self._saving.begin(step)
+        return self.snapshot(with_optimizers=True)  # A pipeline has no pieces until it has trained.
 
     def snapshot(self, with_optimizers: bool) -> Callable[[], SharedState]:
         state = self._whole.gather(with_optimizers, "job")
@@ -111,10 +126,12 @@ class ShardedBackend(Backend):
         )
         self._sharded = ShardedState(self._group, plan.layout, replica, plan.meta_init)
         whole = WholeState(self._group, self._sharded, plan.layout, replica)
-        super().__init__(context, CutModelState(context, self._group, self._sharded, whole))
+        writer = context.pieces
+        saving = PieceSaving(self._group, self._sharded, replica, context.job, writer) if writer else None
+        super().__init__(context, CutModelState(context, self._group, self._sharded, whole, saving))
         self.runner = Runner(self._group, self._sharded, plan.layout, replica, context.forward_and_loss)
-        parts = self._sharded, whole, self.runner, Regrouping(self._group, self._sharded, self.runner, replica)
-        self._handlers = {name: handler for part in parts for name, handler in part.handlers.items()}
+        parts = self._sharded, whole, self.runner, Regrouping(self._group, self._sharded, self.runner, replica), saving
+        self._handlers = {name: handler for part in parts if part for name, handler in part.handlers.items()}
         self._overrides = Overrides()
         if is_called(model := plan.layout.model):
             self._overrides.wrap(model, self.runner.call)

@@ -112,7 +112,13 @@ def make_plan(options: LaunchOptions, import_paths: Mapping[str, Sequence[str]],
                 f"The strategy {settings.strategy!r} needs a server, and the job has none. "
                 f"Set {name('servers')} to 1 or more, or use allreduce."
             )
-    if settings.copies > max(1, plan.servers):
+    if settings.copies > plan.workers and not plan.servers:
+        raise UsageError(
+            f"{settings.copies} copies need as many servers, or under Hybrid as many workers. "
+            f"Raise {name('servers')} or {name('workers')}, or lower {name('copies')}."
+        )
+    may_be_cut = not plan.servers and parse_strategy(settings.strategy or "hybrid")[0] == "hybrid"
+    if settings.copies > max(1, plan.servers) and not may_be_cut:
         raise UsageError(
             f"{settings.copies} copies of each shard need {settings.copies} servers, and the job has "
             f"{plan.servers}. Raise {name('servers')} or lower {name('copies')}."

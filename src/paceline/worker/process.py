@@ -136,9 +136,8 @@ class WorkerProcess:
 
     def _hello(self) -> Hello:
         cluster = self.cluster
-        copies = self.settings.copies if cluster.num_servers else 1
         return Hello(
-            "worker", cluster.index, cluster.num_workers, cluster.num_servers, copies,
+            "worker", cluster.index, cluster.num_workers, cluster.num_servers, self.settings.copies,
             socket.gethostname(), os.getpid(), local_to=process_space(),
             job=cluster.job, evaluator=cluster.has_evaluator,
         )  # fmt: skip

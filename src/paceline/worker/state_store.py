@@ -140,7 +140,7 @@ class StateStore:
                 self._model.load_final(state.shared, is_saved=bool(self._writer))
         if not where:
             raise Unavailable
-        if writers_of((state.shared.weights, state.shared.optimizers)):
+        if not mode.is_sharded and writers_of((state.shared.weights, state.shared.optimizers)):
             state = state_in(read(where, self._initial.maps))
         self._model.finalize(state.shared)
         return self._directory().on_coordinator(where) if self._writer else where

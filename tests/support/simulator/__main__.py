@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections import Counter, defaultdict
 
+from simulator import scenario
 from simulator.soak import soak
 from simulator.world import World
 
@@ -13,11 +14,13 @@ def main():
     parser.add_argument("--schedules", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seed", type=int, help="trace this schedule alone")
+    parser.add_argument("--cut", action="store_true", help="only cut models with replicas or copies")
     options = parser.parse_args()
+    draw = scenario.draw_cut if options.cut else scenario.draw
     if options.seed is not None:
-        World(options.seed, trace=print).run()
+        World(options.seed, trace=print, draw=draw).run()
         return 0
-    outcome = soak(range(options.first, options.first + options.schedules))
+    outcome = soak(range(options.first, options.first + options.schedules), draw=draw)
     kinds, points = Counter(), defaultdict(Counter)
     for (kind, role, at), number in outcome.faults.items():
         kinds[kind] += number

@@ -9,7 +9,6 @@ from itertools import cycle
 
 from msgspec import structs
 
-from paceline.errors import RestartRequired
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator import speculation
 from paceline.protocol.exceptions import Unavailable
@@ -168,6 +167,9 @@ class Replicated:
     def pull(self):
         pass
 
+    def make_whole(self):
+        return True
+
     def expect_snapshot(self):
         pass
 
@@ -183,70 +185,6 @@ class Replicated:
 
     def finalize(self):
         yield
-
-
-class Sharded(Replicated):
-    """As under Hybrid: every pass and every copy of the model needs all workers at once."""
-
-    def __init__(self, worker, session, request_collective):
-        super().__init__(worker, session)
-        self._request, self._passes, self.is_final = request_collective, 0, False
-        self._have_all_finished = False
-
-    def stage(self, ready):
-        finished, self._have_all_finished = self._have_all_finished, False
-        if finished and self.worker.view.sums_early and self._last:
-            ready = yield from self._sum_early(ready)
-        return ready
-
-    def _meet(self, at, own):
-        """Its waits cannot be cancelled."""
-        worker, group, self._operations = self.worker, self._last.group, self._operations + 1
-        met = self.world.collectives.setdefault(
-            (self.session, group.first, group.number, "early", self._operations), {}
-        )
-        yield from worker.pause(at)
-        met[group.rank] = own
-        yield lambda: len(met) == group.size or not self.world.live_run(worker.name)
-        if len(met) < group.size:
-            raise RestartRequired("Another worker was lost.")
-        return [met[rank] for rank in sorted(met)]
-
-    def forward(self, job="train"):
-        if not self.is_final:
-            yield from self._together(job, trains=job == "train")
-
-    def initialize(self, weights):
-        super().initialize(weights)
-        yield from self._together("distribute")
-
-    def snapshot(self, with_optimizers):
-        yield from self._together("gather", alone=True)
-        return super().snapshot(with_optimizers)
-
-    def finalize(self):
-        yield from self._together("reassemble", alone=True)
-
-    def run_collective(self, order):
-        worker, self._passes = self.worker, self._passes + 1
-        parts = self.world.collectives.setdefault((self.session, order.group, self._passes), {})
-        yield from worker.pause("RunCollective")
-        parts[worker.index] = (order.job, self.weights)
-        size = self.world.scenario.workers
-        yield lambda: len(parts) == size or not self.world.live_run(worker.name)
-        if len(parts) < size:
-            raise RestartRequired("Another worker was lost.")
-        require(all(job == order.job for job, _ in parts.values()), "collective operations pair up wrongly")
-        if order.job == "distribute":
-            self.weights = parts[min(order.callers)][1]
-        require(
-            order.job == "distribute" or all(w == self.weights for _, w in parts.values()), "pieces are of other steps"
-        )
-        self.is_final = order.job == "reassemble"
-        self._have_all_finished = order.job == "train" and len(order.callers) == size
-
-    def _together(self, job, trains=False, alone=False):
-        yield from self.run_collective((yield from self._request(job, b"", trains, alone)))
 
 
 class OnServers(Replicated):

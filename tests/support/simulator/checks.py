@@ -27,6 +27,10 @@ class Record:
     """A worker failed for want of a checkpoint."""
     planned_steps: int = 0
     """Those that some worker has decided by itself, counted for each."""
+    restored: int = 0
+    """How often a worker of a cut model has got its pieces from its peers."""
+    is_covered: bool = False
+    """Just one fault has struck, at a time when every piece was on two workers."""
 
 
 def check_tables(machine):

@@ -28,7 +28,7 @@ class Faults:
             self._world.after(self._rng.choice([0, 0, 6]), lambda: self._strike(fault, task))
 
     def breaks_collective(self, worker):
-        if not self._failing_collectives or worker.session.spec.mode.is_sharded:
+        if not self._failing_collectives:
             return False
         self._failing_collectives -= 1
         self._count("collective", worker)
@@ -55,6 +55,10 @@ class Faults:
         self._world.after(_AMBUSH if fault.point else 0, give_up)
 
     def _count(self, kind, task):
+        run = self._world.machine.run
+        is_whole = run and run.has_pieces and len(run.topology.holders) == run.spec.mode.ranks
+        has_spare = is_whole and (run.spec.mode.ranks > run.spec.mode.group_size or run.topology.copies)
+        self._world.record.is_covered = bool(has_spare) and not self.struck
         self.struck[kind, "chief" if task.view.chief else task.role, task.at] += 1
         self._world.note(f"FAULT {kind}: {task.name} at {task.at}")
 

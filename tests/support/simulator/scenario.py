@@ -12,6 +12,10 @@ RARE_POINTS = (
     "Reduce", "Vote", "AllReduceStats", "CollectiveRequest", "RunCollective", "Work", "Predict", "Merge", "Open",
     "Install", "Read", "Publish", "CopyShard", "MeasureNorm", "Next close", "Next step",
 )  # fmt: skip
+CUT_POINTS = (
+    None, None, "in RunCollective", "after RunCollective", "in Reduce", "Vote", "in Ballot", "Summed", "Save",
+    "Publish", "Connect", "in Connect", "in Copies", "Connected", "LoadState", "Finish",
+)  # fmt: skip
 PLAN_POINTS = (
     "Arrival",
     "in Reduce",
@@ -119,6 +123,8 @@ class Scenario:
     """The chance that a message is dropped, and that it is repeated."""
     heartbeats: float = 1.0
     """The chance that a report is sent before the next replaces it."""
+    calls_model: bool = False
+    """Under Hybrid, the scripts call the model themselves before each step."""
 
 
 def draw(rng: Random) -> Scenario:
@@ -141,6 +147,21 @@ def draw(rng: Random) -> Scenario:
     extras = Random(repr(faults) + repr(sessions[0].statements))
     scenario = Scenario(workers, servers, copies, tuple(_varied(extras, program) for program in sessions), faults, loss)
     return scenario if servers else _steadier(extras, scenario)
+
+
+def draw_cut(rng: Random) -> Scenario:
+    """A cut model with replicas or copies, and faults that aim at its operations."""
+    workers, size = rng.choice([(4, 2), (4, 2), (4, 4), (2, 2), (3, 3), (3, 1)])
+    mode = m.Mode(False, ranks=workers, group_size=size, copies=2 if size == workers else rng.choice([1, 2]))
+    program = _varied(rng, _program(rng, 0, workers, 0, 1, may_be_local=False))
+    program = replace(program, spec=structs.replace(program.spec, mode=mode), steps_itself=rng.random() < 0.3)
+    kinds = ["kill"] * 4 + ["freeze"] * 3 + ["kill chief", "kill for good", "terminate", "collective", "coordinator"]
+    faults = tuple(
+        Fault(rng.choice(kinds), rng.randrange(150 * workers), None) for _ in range(rng.choice([1, 1, 2, 3]))
+    )
+    scenario = _steadier(rng, Scenario(workers, 0, 1, (program,), faults, rng.choice([0, 0.05])))
+    faults = tuple(replace(fault, point=rng.choice(CUT_POINTS)) for fault in faults)
+    return replace(scenario, faults=faults, calls_model=rng.random() < 0.3)
 
 
 def _steadier(rng: Random, scenario: Scenario) -> Scenario:
@@ -180,16 +201,20 @@ def _varied(rng: Random, program: Program) -> Program:
     return replace(program, spec=spec, statements=(*earlier, last), steps_itself=steps_itself)
 
 
-def _program(rng: Random, number: int, workers: int, servers: int, copies: int) -> Program:
+def _program(rng: Random, number: int, workers: int, servers: int, copies: int, may_be_local: bool = True) -> Program:
     directory = f"run-{number}" if rng.random() < 0.8 else None
     kinds = [(None, None)]
     if servers:
         kinds += [(None, None), (1, None), (1, rng.randint(0, 2)), (max(workers - 1, 1), 0)]
     on_servers = bool(servers) and rng.random() < 0.95
     quorum, staleness = rng.choice(kinds) if on_servers else (None, None)
-    period = rng.choice([None, None, None, 1, 3]) if staleness is None else None
+    period = rng.choice([None, None, None, 1, 3]) if staleness is None and may_be_local else None
     ranks = workers if not (on_servers or period) and rng.random() < 0.35 else 0
     mode = m.Mode(on_servers, quorum, staleness, on_servers and copies == 1 and directory is not None, period, ranks)
+    if ranks:
+        apart = Random(repr(rng.getstate()))
+        size = apart.choice([size for size in range(1, ranks + 1) if ranks % size == 0])
+        mode = structs.replace(mode, group_size=size, copies=apart.choice([1, 2, 2, 3]))
     gan = rng.random() < 0.2 and not period
     spec = m.SessionSpec(
         mode, {}, "", 1 + gan, rng.choice([None, 1.0]), directory=directory, stateful=rng.random() < 0.3

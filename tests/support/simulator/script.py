@@ -7,10 +7,11 @@ from paceline.protocol.worker.ports import Ports
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.protocol.worker.work import SharedTask
 from simulator import scenario as s
-from simulator.backends import Gradient, OnServers, Replicated, Sharded
+from simulator.backends import Gradient, OnServers, Replicated
 from simulator.peers import Peers
 from simulator.ports import Predictor, Script, Storage, drive
 from simulator.process import Caught, require
+from simulator.sharded import Sharded
 
 ROWS = 3
 """In a ready batch."""
@@ -21,7 +22,9 @@ class Session:
         self.worker, self.program, self.spec = worker, program, program.spec
         self.record, self.script, mode = worker.world.record.sessions[number], Script(), program.spec.mode
         if mode.is_sharded:
-            self.model = Sharded(worker, number, lambda *call: drive(self.protocol.request_collective(*call)))
+            self.model = Sharded(
+                worker, number, lambda name, *call: drive(getattr(self.protocol.operations, name)(*call))
+            )
         else:
             self.model = (OnServers if mode.servers else Replicated)(worker, number)
         self.model.must_edit = program.steps_itself and not mode.is_sharded

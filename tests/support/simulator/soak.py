@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from simulator import scenario
 from simulator.world import World
 
 
@@ -13,12 +14,13 @@ class Outcome:
     lost_models: int = 0
     """Schedules that ended in the named error for a model without a copy or a checkpoint."""
     planned_steps: int = 0
+    restored: int = 0
 
 
-def soak(seeds, until_failure=False):
+def soak(seeds, until_failure=False, draw=scenario.draw):
     outcome = Outcome()
     for seed in seeds:
-        world = World(seed)
+        world = World(seed, draw=draw)
         try:
             world.run()
         except Exception as error:
@@ -28,4 +30,5 @@ def soak(seeds, until_failure=False):
         outcome.faults += world.faults.struck
         outcome.lost_models += world.record.lost_model
         outcome.planned_steps += world.record.planned_steps
+        outcome.restored += world.record.restored
     return outcome

@@ -33,7 +33,7 @@ class Worker(Process):
         if isinstance(error, RestartRequired | Interrupted):
             self.world.faults.restart(self)
             return
-        self.world.record.lost_model |= bool(error) and "cannot join" not in str(error)
+        self.world.record.lost_model |= bool(error)
         self.world.ended_for_good(self.index, within=20)
 
     def exchange(self, body, interruptible=False, report=None):
@@ -97,8 +97,11 @@ class Worker(Process):
                 if self.has_sigterm:
                     raise Interrupted
         except PacelineError as error:
-            texts = (*_MODEL_LOST, "cannot join", *(_LOG_LOST if self.world.logs_lost else ()))
+            texts = (*_MODEL_LOST, *(_LOG_LOST if self.world.logs_lost else ()))
             require(isinstance(error, RestartRequired) or any(text in str(error) for text in texts), repr(error))
+            is_piece_lost = "part of the model" in str(error) and len(self.world.scenario.sessions) == 1
+            is_covered = self.world.record.is_covered and self.world.faults.struck.total() == 1
+            require(not (is_piece_lost and is_covered), "all restart, though no piece was lost")
             return error
         except Interrupted as error:
             return error

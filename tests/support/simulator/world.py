@@ -22,10 +22,10 @@ _encode = msgspec.msgpack.encode
 
 
 class World:
-    def __init__(self, seed, trace=None, order=0):
+    def __init__(self, seed, trace=None, order=0, draw=scenario.draw):
         """With another `order`, the seed's scenario has another schedule."""
         self.rng, self._trace = Random(seed), trace
-        self.scenario = scenario.draw(self.rng)
+        self.scenario = draw(self.rng)
         self.rng = Random(f"{seed} {order}") if order else self.rng
         self.machine, self.network = Machine(), Network(self)
         self.record = checks.Record([checks.SessionRecord() for _ in self.scenario.sessions])

@@ -10,15 +10,9 @@ from paceline.protocol.coordinator.run import Run
 
 
 def advance(run: Run) -> bool:
-    """Starts one requested operation if every rank waits, or refuses one. Says whether it did."""
+    """Starts one requested operation if every rank waits, and says whether it did."""
     topology, members, requests = run.topology, run.workers.members, run.workers.collective_requests
-    if not requests:
-        return False
-    if refused := [worker for worker in _in_doubt(run) if _is_refused(run, worker)]:
-        for worker in refused:
-            run.answer(worker, m.Resend())
-        return True
-    if run.commit.round or topology.connecting:
+    if not requests or run.commit.round or topology.connecting:
         return False
     if not topology.number:
         return _save_from_survivors(run)
@@ -44,17 +38,19 @@ def advance(run: Run) -> bool:
     return True
 
 
-def _in_doubt(run: Run) -> list[str]:
-    """The callers whose operations cannot be run as things stand."""
+def refuse_pointless(run: Run) -> bool:
+    """Turns away the requests that a loss has made pointless, and says whether there were any."""
     topology, requests = run.topology, run.workers.collective_requests
-    if not topology.number:
-        return list(requests)
-    return [worker for worker in topology.outside if worker in requests]
-
-
-def _is_refused(run: Run, worker: str) -> bool:
-    purpose = run.workers.collective_requests[worker].purpose
-    return purpose == "update" or (purpose == "job" and worker not in run.workers.admitted)
+    callers = (worker for worker in topology.outside if worker in requests) if topology.number else requests
+    refused = [
+        worker
+        for worker in callers
+        if requests[worker].purpose == "update"
+        or (requests[worker].purpose == "job" and worker not in run.workers.admitted)
+    ]
+    for worker in refused:
+        run.answer(worker, m.Resend())
+    return bool(refused)
 
 
 def _save_from_survivors(run: Run) -> bool:

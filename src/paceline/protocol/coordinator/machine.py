@@ -343,6 +343,7 @@ class Machine(Struct):
                 recovery.copy_missing_shards(run, servers)
                 or epoch_loops.advance(run)
                 or commits.advance(run, servers)
+                or collectives.refuse_pointless(run)
                 or replica_groups.advance(run)
                 or boundaries.advance(run, servers)
                 or work.advance(run)

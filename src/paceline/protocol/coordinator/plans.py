@@ -143,7 +143,9 @@ def advance(run: Run) -> list[tuple[str, m.RequestBody]]:
         state.is_revoked = state.is_revoked or not _is_wanted(run, state)
         has_heard_all = len(state.doubting) == len(state.ranks) and bool(state.ranks or run.workers.waiting)
         is_known = state.fewest_votes < state.standing.votes
-        if not (has_heard_all or is_known or not run.live):
+        # Under Hybrid, a request from before the loss waits for the regrouping. Its answer will tell that worker.
+        is_held = state.is_revoked and run.topology.was_broken and any(map(run.is_idle, state.ranks))
+        if not (has_heard_all or is_known or is_held or not run.live):
             return []
         settle(run)
     doubting, state.doubting = state.doubting, {}

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import work
+from paceline.protocol.coordinator import rounds, work
 from paceline.protocol.coordinator.run import Run
 
 MAX_FAILURES = 8
@@ -103,8 +103,7 @@ def missing_workers(run: Run) -> list[int]:
 
 def on_absent(run: Run, indices: Iterable[int]) -> None:
     """These will not come, or not in time."""
-    present = {member.index for member in run.workers.members.values()}
-    run.topology.absent |= {index: None for index in indices if index not in present}
+    run.topology.absent |= dict.fromkeys(indices)
 
 
 def advance(run: Run) -> bool:
@@ -254,6 +253,7 @@ def _note_holder(run: Run, worker: str) -> None:
 def _dismiss(run: Run, worker: str) -> None:
     """Its replica group is incomplete, so the others go on without it."""
     workers = run.workers
+    rounds.release(run, worker)
     for table in (workers.admitted, workers.behind, workers.running):
         table.pop(worker, None)
     if request := workers.waiting.get(worker):

@@ -53,7 +53,7 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             statistics.on_request(run, name, body)
         case m.CollectiveRequest() if run.closed:
             run.answer(name, run.closed)
-        case m.CollectiveRequest() if run.commit.round and run.commit.round.is_shown:
+        case m.CollectiveRequest() if (round_ := run.commit.round) and round_.is_shown and name in round_.awaited:
             run.fail("UsageError", "A cut model cannot be run or read between `backward` and optimizer.step().")
             run.answer(name, run.failure or m.Ok())
         case m.CollectiveRequest():

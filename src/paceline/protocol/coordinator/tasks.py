@@ -47,7 +47,7 @@ def objection(hello: m.Hello, first: m.Hello) -> str | None:
             f"{who} expects {hello.servers} servers and {hello.copies} copies, but this job has "
             f"{first.servers} and {first.copies}. Describe the same cluster to every task."
         )
-    if hello.copies > max(hello.servers, 1):
+    if hello.copies > hello.servers > 0:
         return f"{hello.copies} copies need as many servers, and there are {hello.servers}. Add servers."
     if hello.index < 0 or (hello.role == "ps" and hello.index >= hello.servers):
         return f"There is no {who} in this job. Use an index that the cluster lists."

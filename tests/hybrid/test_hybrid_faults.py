@@ -1,0 +1,190 @@
+"""A cut model goes on after a death, with the same weights: from replicas, or from copies of its pieces."""
+
+import json
+import os
+import time
+from collections import Counter
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import paceline
+from cutting import surviving
+from launching.commands import PACELINE, Command
+
+pytestmark = pytest.mark.timeout(400)
+slow = pytest.mark.slow
+REPLICAS = {
+    "stages": "stages=2",
+    "split": "split=blocks,split_size=2",
+    "shards": "shard_size=2",
+}
+WITHOUT_REPLICAS = {
+    "stages": "stages=blocks.0+blocks.1+head",
+    "split": "split=blocks",
+    "shards": "shard=true",
+    "stages and shards": "stages=2,shard=true",
+    "split and shards": "split=blocks,split_size=2,shard=true,recompute=true",
+    "stages and split": "stages=2,split=blocks",
+}
+POINTS = ["forward", "backward", "optimizer", "write pieces"]
+
+
+class Job:
+    def __init__(self, folder):
+        self.folder, self._commands = folder, []
+
+    def start(self, layout, faults, *flags, workers=4, model="tower", loop="step", last_step=None, env=None):
+        self.faults, self.model = faults, model
+        job = {"faults": faults, "model": model, "loop": loop, "last_step": last_step}
+        (self.folder / "job.json").write_text(json.dumps(job))
+        imports = ["--imports", "transformers.models.llama.modeling_llama"] * (model == "llama")
+        flags = ["--strategy", f"hybrid:{layout}", "--lease", surviving.LEASE, "--max-restarts", 50, *imports, *flags]
+        return self.launch("--workers", workers, *flags, env=env)
+
+    def launch(self, *flags, env=None):
+        self._commands.append(Command([*PACELINE, "run", *flags, surviving.__file__, self.folder], env=env))
+        return self._commands[-1]
+
+    def run(self, *arguments, **options):
+        (self.folder / "go").touch()
+        command = self.start(*arguments, **options)
+        assert command.finish() == 0
+        assert len(list(self.folder.glob("fault-*"))) == len(self.faults)
+        self.output = command.output
+        return self
+
+    def assert_one_process(self, workers=range(4)):
+        results = [torch.load(self.folder / f"result-{index}") for index in workers]
+        (steps,) = {result.pop("step") for result in results}
+        for result in results:
+            assert_close(result, surviving.plain(self.model, steps), rtol=0, atol=1e-6)
+
+    def assert_survived(self):
+        """Only those that were killed have had another process, and none has read a checkpoint."""
+        self.assert_one_process()
+        kills = Counter(worker for worker, _, name in self.faults if name != "SIGSTOP")
+        assert [len(self.lines(f"pids-{index}")) for index in range(4)] == [1 + kills[index] for index in range(4)]
+        assert "Resuming" not in self.output and "Going back" not in self.output and "Warning" not in self.output
+
+    def lines(self, name):
+        path = self.folder / name
+        return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+    def slices_carried(self, index):
+        return [int(count) for count, _ in groupby(count for _, count in self.lines(f"carried-{index}"))]
+
+    def close(self):
+        for command in self._commands:
+            command.close()
+
+
+@pytest.fixture
+def job(tmp_path):
+    job = Job(tmp_path)
+    yield job
+    job.close()
+
+
+def every_rank(name, shift):
+    """Each point once, each on another rank. The first victim is also struck while it comes back."""
+    faults = [[(number + shift) % 4, point, name] for number, point in enumerate(POINTS)]
+    return [[shift % 4, "forward", "SIGKILL"], [shift % 4, "pieces", name], *faults]
+
+
+def layouts(table, quick):
+    """With four shifts, the layouts between them strike every rank at every point."""
+    return [
+        pytest.param(layout, shift, id=f"{name}-{shift}", marks=() if (name, shift) == quick else slow)
+        for number, (name, layout) in enumerate(table.items())
+        for shift in (number % 4, (number + 2) % 4)[: 1 + (len(table) < 4)]
+    ]
+
+
+@pytest.mark.parametrize(("layout", "shift"), layouts(REPLICAS, quick=("stages", 0)))
+def test_with_replicas_a_kill_at_any_point_costs_only_the_step(job, layout, shift):
+    job.run(layout, every_rank("SIGKILL", shift)).assert_survived()
+    assert all(2 in job.slices_carried(index) for index in range(4)), "each has carried another group's slices"
+
+
+@pytest.mark.parametrize(("layout", "shift"), layouts(WITHOUT_REPLICAS, quick=("split and shards", 0)))
+def test_with_copies_a_kill_at_any_point_costs_only_the_step(job, layout, shift):
+    job.run(layout, every_rank("SIGKILL", shift), "--copies", 2).assert_survived()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("layout", "shift"),
+    [
+        (REPLICAS["stages"], 1),
+        (REPLICAS["split"], 2),
+        (REPLICAS["shards"], 3),
+        (WITHOUT_REPLICAS["stages and shards"], 0),
+    ],
+)
+def test_a_worker_that_is_frozen_at_any_point_comes_back_in_its_own_process(job, layout, shift):
+    faults = [*every_rank("SIGSTOP", shift), [shift, "backward", "hang"]]
+    job.run(layout, faults, "--copies", 2 if "shard=true" in layout else 1).assert_survived()
+
+
+@slow
+@pytest.mark.parametrize("loop", ["update", "backward"])
+@pytest.mark.parametrize(("layout", "copies"), [(REPLICAS["split"], 1), (WITHOUT_REPLICAS["shards"], 2)])
+def test_a_script_that_calls_the_model_itself_never_sees_the_death(job, loop, layout, copies):
+    points = ["forward", "backward", "evaluation", "after Vote" if loop == "backward" else "after Arrival"]
+    faults = [[worker, point, "SIGKILL"] for worker, point in enumerate(points)]
+    job.run(layout, faults, "--copies", copies, loop=loop).assert_survived()
+
+
+@slow
+def test_with_both_the_last_replica_has_copies_and_survives_the_death_of_a_sender(job):
+    faults = [[0, "forward", "SIGKILL"], [2, "pieces", "SIGKILL"], [1, "before Ballot", "SIGKILL"]]
+    job.run(REPLICAS["shards"], faults, "--copies", 2).assert_survived()
+
+
+@pytest.mark.parametrize("layout", ["shard_size=2", pytest.param("stages=2", marks=slow)])
+def test_a_llama_with_dropout_goes_from_4_workers_to_2_and_back(job, layout):
+    job.run(layout, [[1, "backward", "SIGKILL"]], model="llama").assert_survived()
+    assert job.slices_carried(2) == job.slices_carried(3) == [1, 2, 1]
+
+
+@slow
+def test_join_adds_a_whole_group_and_an_odd_worker_waits(job):
+    first = job.start(REPLICAS["shards"], [], workers=2)
+    while len(job.lines("carried-0")) < 3:
+        assert first.popen.poll() is None
+        time.sleep(0.1)
+    second = job.launch("--join", job.folder / "run", "--workers", 3)
+    (job.folder / "go").touch()
+    assert (first.finish(), second.finish()) == (0, 0)
+    job.assert_one_process(range(5))
+    assert [job.slices_carried(index) for index in range(5)] == [[2, 1], [2, 1], [1], [1], []]
+
+
+@pytest.mark.parametrize("cause", [pytest.param("given up", marks=slow), "late"])
+def test_without_a_replacement_the_survivors_save_and_name_the_worker(job, cause):
+    faults = [[0, "backward", "SIGKILL" if cause == "given up" else "hang"]]
+    flags = ["--max-restarts", 0, "--min-workers", 1] if cause == "given up" else []
+    environ = os.environ | {"PACELINE_PATIENCE": "4"}
+    command = job.start("shard=true", faults, "--copies", 2, *flags, workers=2, env=environ)
+    step = int(command.hear(r"JobError: Worker 0 has ended or has not come.* have saved step (\d+) as")[1])
+    assert step == int(job.lines("carried-1")[-1][0]) == int((job.folder / "fault-0").read_text())
+    expected = surviving.plain("tower", step)["weights"]
+    assert_close(paceline.load_weights(job.folder / "run"), expected, rtol=0, atol=1e-6)
+
+
+@slow
+def test_a_piece_that_is_nowhere_restarts_all_from_the_checkpoint(job):
+    job.run(REPLICAS["stages"], [[0, "forward", "SIGKILL"], [2, "pieces", "SIGKILL"]]).assert_one_process()
+    assert "Resuming at step" in job.output
+
+
+def test_each_worker_writes_its_own_pieces_and_uses_no_temporary_file(job):
+    job.run(REPLICAS["shards"], [], last_step=4)
+    newest = max(path.parent for path in Path(job.folder, "run", "checkpoints").glob("*/manifest.json"))
+    assert all(list(newest.glob(f"*worker-{index}-*")) for index in range(4))
+    step = json.loads((newest / "manifest.json").read_text())["step"]
+    assert_close(paceline.load_weights(newest), surviving.plain("tower", step)["weights"], rtol=0, atol=1e-6)
