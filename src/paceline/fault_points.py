@@ -2,7 +2,8 @@
 
 They are "before X" and "after X" around each request X of a session and each vote or small sum X in a group, the
 same around SavePieces, and "write" between a checkpoint's files and its publication.
-Within a transfer of state they are "send piece", on the sender's thread, and "load piece".
+Within a transfer of state they are "send piece", on the thread that sends, and "load piece". A worker of a cut
+model reaches "write pieces" once it has begun to write its own.
 """
 
 from collections.abc import Callable, Iterator

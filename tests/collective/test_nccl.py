@@ -50,8 +50,8 @@ def test_sums_give_the_weights_of_plain_pytorch(cases, name):
 @pytest.mark.xdist_group("cases")
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_cut_model_gives_the_weights_of_plain_pytorch(cases, plan):
-    for result, backend in cases.results(plan):
-        assert ("nccl" in backend) == torch.cuda.is_available()
+    for result, has_used_nccl in cases.results(plan):
+        assert has_used_nccl == torch.cuda.is_available()
         close(result["weights"], training.plain(PLANS[plan][0])["weights"])
 
 
@@ -101,6 +101,6 @@ def test_a_cut_model_neither_waits_for_a_broken_operation_nor_uses_its_result(tm
         assert command.finish() == 0
     finally:
         command.close()
-    assert "Resuming at step" in command.output
+    assert ("Resuming at step" in command.output) == ("abort" not in fault), "an aborted sum only repeats the step"
     for index in range(2):
         close(torch.load(tmp_path / f"result-{index}")["weights"], training.plain("tower", "adam", 4)["weights"])

@@ -41,7 +41,7 @@ class Job:
         self.faults, self.model = faults, model
         job = {"faults": faults, "model": model, "loop": loop, "last_step": last_step}
         (self.folder / "job.json").write_text(json.dumps(job))
-        imports = ["--imports", "transformers.models.llama.modeling_llama"] * (model == "llama")
+        imports = ["--import", "transformers.models.llama.modeling_llama"] * (model == "llama")
         flags = ["--strategy", f"hybrid:{layout}", "--lease", surviving.LEASE, "--max-restarts", 50, *imports, *flags]
         return self.launch("--workers", workers, *flags, env=env)
 
@@ -92,7 +92,7 @@ def job(tmp_path):
 def every_rank(name, shift):
     """Each point once, each on another rank. The first victim is also struck while it comes back."""
     faults = [[(number + shift) % 4, point, name] for number, point in enumerate(POINTS)]
-    return [[shift % 4, "forward", "SIGKILL"], [shift % 4, "pieces", name], *faults]
+    return [[shift % 4, "forward", "SIGKILL"], [shift % 4, "load piece", name], *faults]
 
 
 def layouts(table, quick):
@@ -141,7 +141,7 @@ def test_a_script_that_calls_the_model_itself_never_sees_the_death(job, loop, la
 
 @slow
 def test_with_both_the_last_replica_has_copies_and_survives_the_death_of_a_sender(job):
-    faults = [[0, "forward", "SIGKILL"], [2, "pieces", "SIGKILL"], [1, "before Ballot", "SIGKILL"]]
+    faults = [[0, "forward", "SIGKILL"], [2, "send piece", "SIGKILL"], [1, "before Ballot", "SIGKILL"]]
     job.run(REPLICAS["shards"], faults, "--copies", 2).assert_survived()
 
 
@@ -178,7 +178,7 @@ def test_without_a_replacement_the_survivors_save_and_name_the_worker(job, cause
 
 @slow
 def test_a_piece_that_is_nowhere_restarts_all_from_the_checkpoint(job):
-    job.run(REPLICAS["stages"], [[0, "forward", "SIGKILL"], [2, "pieces", "SIGKILL"]]).assert_one_process()
+    job.run(REPLICAS["stages"], [[0, "forward", "SIGKILL"], [2, "send piece", "SIGKILL"]]).assert_one_process()
     assert "Resuming at step" in job.output
 
 

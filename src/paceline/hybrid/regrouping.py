@@ -55,7 +55,7 @@ class Regrouping:
             for receiver in own:
                 senders = _senders(arrangement, receiver)
                 if ownership.box(receiver) is not None and senders[index % len(senders)] == side.rank:
-                    fault_points.reach("pieces")
+                    fault_points.reach("send piece")
                     side.send(shards.item(pieces, receiver, index), receiver)
 
     def _receive(self, side: World, arrangement: Arrangement) -> None:
@@ -74,7 +74,7 @@ class Regrouping:
         pieces = SharedState(common["buffers"], common["optimizers"])
         for index, ownership in enumerate(state.ownerships(cuts)):
             if ownership.box(side.rank) is not None:
-                fault_points.reach("pieces")
+                fault_points.reach("load piece")
                 transfer.put(pieces, inventory.entries[index].name, side.receive(senders[index % len(senders)]))
         state.adopt(pieces, cuts)
         for name, value in common["edits"].items():

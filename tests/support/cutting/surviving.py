@@ -110,7 +110,7 @@ class Faults:
     def reach(self, point):
         if (number := self._next()) is None or self._faults[number][:2] != [self._index, point]:
             return
-        if point == "pieces" or self._is_calm(number):
+        if point.endswith(" piece") or self._is_calm(number):
             (self._folder / f"fault-{number}").write_text(str(self.step))
             name = self._faults[number][2]
             if name == "SIGSTOP":

@@ -18,8 +18,6 @@ folder, index = Path(sys.argv[1]), paceline.Cluster.detect().index
 model, optimizer, loss, loader = prepared("tower", "adam")
 if os.environ.get("TEST_NCCL"):
     nccl.prepare(index, cut=True)
-    if not torch.cuda.is_available():
-        nccl.wait_at_destruction()
 
 
 def strike(*_):

@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 import time
+from datetime import timedelta
 from enum import Enum
 from types import SimpleNamespace
 
@@ -11,15 +12,17 @@ import torch
 import torch.distributed as dist
 
 from paceline.collective import backends
+from paceline.collective.connections import Subgroup
+from paceline.collective.subgroups import Subgroups
 
 Error = Enum("Error", "SUCCESS COMM_ERROR")
 _real = SimpleNamespace(nccl=backends.nccl, name=backends.name_for_nccl)
 built = []
-"""The sizes of the NCCL groups that this process has made for all-reduce."""
+"""The sizes of the NCCL groups that this process has made."""
 
 
 def prepare(index, *, cut=False, before_building=lambda: None):
-    """With `cut`, for Hybrid, which makes its groups through torch: on the CPU they stay Gloo's."""
+    """With `cut`, for Hybrid, whose groups stay Gloo's on the CPU."""
     # NCCL takes ranks with different host ids for different machines, and so lets them share a GPU.
     os.environ["NCCL_HOSTID"] = f"worker-{index}"
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -90,29 +93,15 @@ def _has_failed(work):
         return True
 
 
-def wait_at_destruction():
-    """NCCL's `destroy_process_group` waits for pending operations, and one with a dead peer never ends."""
-    receive = dist.recv
-
-    def watched(*arguments):
-        try:
-            return receive(*arguments)
-        except RuntimeError:
-            dist.destroy_process_group = threading.Event().wait
-            raise
-
-    dist.recv = watched
-
-
 def abort_next_sum():
     """NCCL's `wait` returns from an operation that was aborted, whose tensor then holds partial sums."""
-    all_reduce = dist.all_reduce
+    start_sum = Subgroups.start_sum
 
-    def aborted(tensor, *arguments, async_op=False, **options):
-        if not async_op:
-            return all_reduce(tensor, *arguments, **options)
-        dist.all_reduce, dist.ProcessGroupGloo.get_error = all_reduce, lambda _: Error.COMM_ERROR
-        dist.ProcessGroupNCCL = dist.ProcessGroupGloo
-        return all_reduce(tensor.clone(), *arguments, async_op=True, **options)
+    def aborted(groups, tensor, *arguments, **options):
+        Subgroups.start_sum = start_sum
+        failed = LikeNccl(None, 0, 1, SimpleNamespace(_timeout=timedelta()))
+        failed._error = Error.COMM_ERROR
+        groups.connections._subgroups["aborted"] = Subgroup(failed, is_nccl=True)
+        return start_sum(groups, tensor.clone(), *arguments, **options)
 
-    dist.all_reduce = aborted
+    Subgroups.start_sum = aborted

@@ -163,10 +163,5 @@ def on_nccl(name, worker):
 
 def cut_on_nccl(name, strategy, worker):
     nccl.prepare(worker.index, cut=True)
-    backends = []
-
-    class Look(paceline.Hook):
-        def after_step(self, session, step):
-            backends.append(torch.distributed.get_backend_config())
-
-    return in_session(worker, name, strategy, hooks=[Look()]), backends[0]
+    before = len(nccl.built)
+    return in_session(worker, name, strategy), len(nccl.built) > before
