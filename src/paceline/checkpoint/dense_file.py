@@ -8,6 +8,7 @@ import json
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,7 @@ from paceline.storage.manifest import File
 from paceline.tensors import codec, tree
 from paceline.tensors.tables.rows import Rows, initial_rows
 
+_CACHED_BYTES = 32 << 20
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -54,10 +56,11 @@ def store_file(draft: Draft, folder: Folder, name: str) -> File:
 
 def store_bytes(chunks: Iterable[bytes | memoryview], folder: Folder, name: str) -> File:
     """Writes a file into a checkpoint's folder. On a disk it is synced."""
-    with folder.fs.open(folder.path(name), "wb") as file:
-        written = _measured(chunks, file)
+    path = folder.path(name)
+    with open(path, "wb") if folder.is_local else folder.fs.open(path, "wb") as file:
+        written = _measured(_uncached(chunks, file) if folder.is_local else chunks, file)
     if folder.is_local:
-        sync(folder.path(name))
+        sync(path)
     return written
 
 
@@ -76,6 +79,20 @@ def write_file(weights: Mapping[str, Tensor | Rows], path: Path) -> None:
                 _write_table(value, file)
             else:
                 file.writelines(codec.chunks(tree.packed(value)))
+
+
+def _uncached(chunks: Iterable[bytes | memoryview], file: BinaryIO) -> Iterator[bytes | memoryview]:
+    """Passes the chunks on, and has the system reuse its cache of `file`, since taking new pages slows training."""
+    cached = 0
+    for chunk in chunks:
+        yield chunk
+        cached += len(chunk)
+        if cached >= _CACHED_BYTES and hasattr(os, "posix_fadvise"):  # macOS lacks it
+            cached = 0
+            file.flush()
+            sync(file.name)
+            with suppress(OSError):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _measured(chunks: Iterable[bytes | memoryview], file: BinaryIO | None) -> File:

@@ -1,9 +1,12 @@
 """Writes a server's rows and dense pieces into a checkpoint's folder, on threads, while the server goes on training."""
 
 import os
+import sys
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from paceline.checkpoint.frozen import FrozenWriter
 from paceline.checkpoint.piece_files import write_part
@@ -18,6 +21,9 @@ from paceline.server.pieces import part_name
 from paceline.storage.folder import Folder, attempt
 from paceline.tensors.tables.rows import RowBlock
 
+_NICENESS = 10
+"""Beside a busy thread, this still gets a tenth of a core."""
+
 
 class Saver:
     """The SaveRows and SavePieces requests that a server is working on."""
@@ -25,7 +31,7 @@ class Saver:
     def __init__(self, client: CoordinatorClient, coordinator: str) -> None:
         self._client = client
         self._coordinator = coordinator
-        self._threads = ThreadPoolExecutor(2, "paceline-save")
+        self._threads = ThreadPoolExecutor(2, "paceline-save", _yield_to_training)
         self._saving: dict[tuple[str, int], tuple[bytes, s.ShardRequest, Future[s.Answer]]] = {}
         self._frozen_writers: dict[int, FrozenWriter] = defaultdict(FrozenWriter)
         self._closing = False
@@ -67,3 +73,11 @@ class Saver:
         if directory is None or inside.startswith(("/", "..")) or ":" in inside or "/" in prefix:
             raise CheckpointError(f"{path} is not in this job's directory, where its servers may write.")
         return directory.url, Folder.at(f"{directory.url}/{inside}")
+
+
+def _yield_to_training() -> None:
+    """Lowers this thread's priority, so that it writes while the server waits for gradients."""
+    if sys.platform == "linux":  # Elsewhere only a whole process has one.
+        with suppress(OSError):
+            thread = threading.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + _NICENESS)
