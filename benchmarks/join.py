@@ -44,7 +44,7 @@ def measure(run: Run) -> None:
             columns = list(zip(*_rounds(senders, run.rounds or 2), strict=True))
             times.append([name, *(spread(column, ".2f") for column in columns[:6])])
             sizes.append([name, *(spread(column, ".2f") for column in columns[6:])])
-    header = ["Entry", "Stall, s", "Plain TCP, s", "Ratio", "Plain TCP into used memory, s", "Next step, s"]
+    header = ["Entry", "Stall, s", "Plain TCP, s", "Ratio", "Plain TCP into new memory, s", "Next step, s"]
     print_table(f"A join of {_BYTES / 2**30:.2f} GiB", [*header, "A later step, s"], times)
     header = ["Entry", "Peak memory before", "During", "Disk before", "During"]
     print_table("The coordinator at that join, in MiB", header, sizes)
@@ -58,7 +58,7 @@ def _rounds(senders: int, count: int) -> list[list[float]]:
     rows = []
     for stall, *rest in joins:
         into_new, into_used = _plain_transfers()
-        rows.append([stall, into_new, stall / into_new, into_used, *rest])
+        rows.append([stall, into_used, stall / into_used, into_new, *rest])
     return rows
 
 
