@@ -179,6 +179,17 @@ def wrapped(directory, is_first):
     return {"steps": [first_step, session.global_step], "weights": net.state_dict()}
 
 
+def in_pieces(directory, is_first):
+    """`pieces/` is the checkpoint of step 3 from its first start, on one worker and two servers."""
+    net = small_net(is_first)
+    options = {"directory": directory, "hooks": [Checkpoint(every_steps=3, keep=None)]}
+    with paceline.Session(net, optim.Adam(net.parameters(), 0.05), F.mse_loss, **options) as session:
+        first_step = session.global_step
+        for x, y in session.batches(DATA, 8, shuffle=False):
+            session.step(x, y)
+    return {"steps": [first_step, session.global_step], "weights": net.state_dict()}
+
+
 # Each folder's script, and the tasks of its first and second start. Without tasks it runs in this process.
 # Keras gets a process of its own, since a process can choose only one backend.
 SCRIPTS = {

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -41,6 +42,17 @@ def test_a_released_folder_resumes_to_the_result_of_its_release(folder):
     result, expected = scripts.start(folder.name, folder, is_first=False), recorded(folder)
     assert result["steps"].tolist() == expected["steps"].tolist(), "the first and last steps differ"
     assert_close(result, expected, rtol=0, atol=TOLERANCES.get(folder.name, 1e-9))
+
+
+def test_a_recorded_checkpoint_in_pieces_resumes_to_the_weights_of_plain_pytorch(tmp_path):
+    net = scripts.small_net(is_first=True)
+    optimizer = torch.optim.Adam(net.parameters(), 0.05)
+    for x, y in zip(*(column.split(8) for column in scripts.DATA), strict=True):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(net(x), y).backward()
+        optimizer.step()
+    result = scripts.in_pieces(shutil.copytree(HERE / "pieces", tmp_path / "run"), is_first=False)
+    assert_close(result, {"steps": [3, 5], "weights": net.state_dict()}, rtol=0, atol=1e-9)
 
 
 def test_report_and_status_read_a_released_folder(folder, tmp_path):
