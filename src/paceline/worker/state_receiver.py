@@ -15,7 +15,7 @@ from paceline.errors import ClusterError
 from paceline.protocol.view import WaitStatus
 from paceline.tensors import pieces
 from paceline.transport.channel import TICK, Channel
-from paceline.worker.state_sender import MAX_BYTES, MAX_SPANS, Read, Sent, Span
+from paceline.worker.state_sender import MAX_BYTES, MAX_SPANS, ReadState, Span, StateBytes
 
 _IN_FLIGHT = 3
 """Requests to one sender. Each has a connection of its own, which repeats it if it breaks."""
@@ -27,8 +27,8 @@ Holders = dict[str, int]
 
 
 @dataclass
-class _Request:
-    """A Read that has not been answered. Its spans have the receiver's numbers."""
+class _OpenRead:
+    """A ReadState that has not been answered. Its spans have the receiver's numbers."""
 
     number: int
     spans: list[Span]
@@ -44,7 +44,7 @@ class StateReceiver:
         self._status = status
         self._idle: dict[str, list[Channel]] = {address: [] for address in sources}
         """Has the senders that are not lost."""
-        self._busy: dict[Channel, _Request] = {}
+        self._busy: dict[Channel, _OpenRead] = {}
         self._returned: list[Span] = []
         """What lost senders had been asked for."""
         self._numbers = count(1)
@@ -93,8 +93,8 @@ class StateReceiver:
 
     def _ask(self, address: str, ours: list[Span], theirs: list[Span]) -> None:
         channel = self._idle[address].pop() if self._idle[address] else Channel(address, self._lease)
-        request = self._busy[channel] = _Request(next(self._numbers), ours)
-        channel.send(msgspec.msgpack.encode(Read(self._transfer, request.number, theirs)))
+        request = self._busy[channel] = _OpenRead(next(self._numbers), ours)
+        channel.send(msgspec.msgpack.encode(ReadState(self._transfer, request.number, theirs)))
 
     def _answers(self) -> list[tuple[str, list[Span], list[zmq.Frame]]]:
         """Those that come within a tick."""
@@ -107,9 +107,9 @@ class StateReceiver:
                 continue
             message, frames = channel.receive() or b"", channel.receive_rest()
             try:
-                sent = msgspec.msgpack.decode(message, type=Sent)
+                sent = msgspec.msgpack.decode(message, type=StateBytes)
             except msgspec.DecodeError:
-                sent = Sent(0, "Its answer cannot be read")
+                sent = StateBytes(0, "Its answer cannot be read")
             if sent.error:
                 self._give_up(channel.address, f"{sent.error}.")
             elif sent.number == request.number:  # Otherwise it is a second answer to a request that was repeated.

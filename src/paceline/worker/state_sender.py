@@ -21,7 +21,7 @@ Span = tuple[int, int, int]
 """A tensor's number, and the start and the end of some of its bytes."""
 
 
-class Read(Struct, array_like=True):
+class ReadState(Struct, array_like=True):
     """Asks a sender for some bytes, or with no `spans` for its header."""
 
     transfer: str
@@ -29,8 +29,8 @@ class Read(Struct, array_like=True):
     spans: list[Span]
 
 
-class Sent(Struct, array_like=True):
-    """The answer to the Read of that number. A frame follows for each span, unless there is an `error`."""
+class StateBytes(Struct, array_like=True):
+    """The answer to the ReadState of that number. A frame follows for each span, unless there is an `error`."""
 
     number: int
     error: str = ""
@@ -71,14 +71,14 @@ class StateSender:
             peer, message, _ = self._listener.receive()
             number = 0
             try:
-                request = msgspec.msgpack.decode(message, type=Read)
+                request = msgspec.msgpack.decode(message, type=ReadState)
                 number = request.number
-                answer, frames = Sent(number), self._frames(request)
+                answer, frames = StateBytes(number), self._frames(request)
             except Exception as error:  # Whatever it is, the receiver must hear of it and not wait.
-                answer, frames = Sent(number, f"{type(error).__name__}: {str(error)[:200]}"), []
+                answer, frames = StateBytes(number, f"{type(error).__name__}: {str(error)[:200]}"), []
             self._listener.send(peer, msgspec.msgpack.encode(answer), frames)
 
-    def _frames(self, request: Read) -> Sequence[Buffer]:
+    def _frames(self, request: ReadState) -> Sequence[Buffer]:
         if request.transfer != self._transfer:
             raise ValueError("this worker sends another state")
         if not request.spans:

@@ -27,7 +27,7 @@ _SMALL_BYTES = 1 << 16
 """A script's state up to this size goes through the coordinator, and needs no connection between workers."""
 
 
-class _Described(Struct, array_like=True):
+class _SentTensor(Struct, array_like=True):
     """One tensor of a state."""
 
     dtype: str
@@ -39,13 +39,13 @@ class _Described(Struct, array_like=True):
     is_on_device: bool
 
 
-class _Header(Struct, array_like=True):
+class _StateHeader(Struct, array_like=True):
     """A state without its tensors' bytes. The script's part comes first, and shares no tensor with the model's."""
 
     script: bytes
     model: bytes
     script_tensors: int
-    tensors: list[_Described]
+    tensors: list[_SentTensor]
 
 
 @dataclass
@@ -84,12 +84,12 @@ class PeerState:
         weights = model["shared"][0] if "shared" in model else {}
         names = {tree.identity(value): name for name, value in weights.items() if tree.is_flat(value)}
 
-        def describe(tensor: Tensor, name: str) -> _Described:
+        def describe(tensor: Tensor, name: str) -> _SentTensor:
             digest = pieces.digest(tensor) if command.has_helpers else b""
-            return _Described(dtype_name(tensor.dtype), tuple(tensor.shape), digest, name, not tensor.is_cpu)
+            return _SentTensor(dtype_name(tensor.dtype), tuple(tensor.shape), digest, name, not tensor.is_cpu)
 
         described = [describe(t, "") for t in first] + [describe(t, names.get(tree.identity(t), "")) for t in second]
-        header = msgspec.msgpack.encode(_Header(of_script, of_model, len(first), described))
+        header = msgspec.msgpack.encode(_StateHeader(of_script, of_model, len(first), described))
         return self._serve(command.command_id, header, (*first, *second))
 
     def fetch(self, command: LoadState, in_place: bool) -> _Fetched | None:
@@ -104,7 +104,7 @@ class PeerState:
             encoded = receiver.headers()
             if (main := command.sources[0]) not in encoded:
                 return None
-            headers = {address: msgspec.msgpack.decode(data, type=_Header) for address, data in encoded.items()}
+            headers = {address: msgspec.msgpack.decode(data, type=_StateHeader) for address, data in encoded.items()}
             header = headers.pop(main)
             tensors = self._targets(header, in_place)
             if not receiver.fill(tensors, _holders(main, header, headers)):
@@ -148,7 +148,7 @@ class PeerState:
         part["shared"] = (shared.weights, shared.optimizers, shared.strategy, shared.parameters or inventory.digest)
         return part | {"unsaved buffers": inventory.unsaved()}
 
-    def _targets(self, header: _Header, in_place: bool) -> list[Tensor]:
+    def _targets(self, header: _StateHeader, in_place: bool) -> list[Tensor]:
         """Where each tensor's bytes go. In place, that is a parameter, or memory that an optimizer will keep."""
         own: dict[str, Tensor] = {}
         if in_place := in_place and any(described.weight for described in header.tensors):
@@ -186,7 +186,7 @@ def _can_take(parameter: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> 
     )
 
 
-def _holders(main: str, header: _Header, others: dict[str, _Header]) -> list[Holders]:
+def _holders(main: str, header: _StateHeader, others: dict[str, _StateHeader]) -> list[Holders]:
     holders = [{main: index} for index in range(len(header.tensors))]
     for address, other in others.items():
         theirs = {described.digest: index for index, described in enumerate(other.tensors) if described.digest}
