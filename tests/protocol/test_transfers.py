@@ -4,8 +4,6 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
-import pytest
-
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator import recovery
 from paceline.protocol.coordinator.machine import Machine
@@ -17,31 +15,25 @@ from simulator.soak import soak
 POINTS = ("StateOffered", "send piece", "load piece", "Relay")
 
 
-@pytest.fixture
-def faults_in_transfers(monkeypatch):
+def faults_in_transfers(rng):
     """Four workers. One dies and joins again, and further faults wait for a point within a transfer."""
-    real = scenario.draw
-
-    def draw(rng):
-        while (drawn := real(rng)).workers < 4 or drawn.sessions[0].spec.mode.is_sharded:
-            pass
-        own = Random(rng.random())
-        first = [scenario.Fault("kill", own.randrange(900), None)] if own.random() < 0.7 else []
-        kinds = ("kill", "kill", "freeze", "terminate", "interrupt", "coordinator")
-        further = [scenario.Fault(own.choice(kinds), 0, own.choice(POINTS)) for _ in range(3)]
-        return replace(drawn, sessions=drawn.sessions[:1], faults=(*first, *further))
-
-    monkeypatch.setattr(scenario, "draw", draw)
+    while (drawn := scenario.draw(rng)).workers < 4 or drawn.sessions[0].spec.mode.is_sharded:
+        pass
+    own = Random(rng.random())
+    first = [scenario.Fault("kill", own.randrange(900), None)] if own.random() < 0.7 else []
+    kinds = ("kill", "kill", "freeze", "terminate", "interrupt", "coordinator")
+    further = [scenario.Fault(own.choice(kinds), 0, own.choice(POINTS)) for _ in range(3)]
+    return replace(drawn, sessions=drawn.sessions[:1], faults=(*first, *further))
 
 
-def test_a_sender_or_a_receiver_may_die_or_freeze_at_any_point_of_a_transfer(faults_in_transfers):
-    outcome = soak(range(100))
+def test_a_sender_or_a_receiver_may_die_or_freeze_at_any_point_of_a_transfer():
+    outcome = soak(range(100), draw=faults_in_transfers)
     assert not outcome.failures
     struck = {(kind, point) for kind, _, point in outcome.faults}
     assert {(kind, point) for kind in ("kill", "freeze") for point in POINTS} <= struck
 
 
-def test_a_half_loaded_worker_that_counts_as_current_is_caught(faults_in_transfers, monkeypatch):
+def test_a_half_loaded_worker_that_counts_as_current_is_caught(monkeypatch):
     real = recovery.on_done
 
     def on_done(run, worker, request):
@@ -49,7 +41,7 @@ def test_a_half_loaded_worker_that_counts_as_current_is_caught(faults_in_transfe
         real(run, worker, request)
 
     monkeypatch.setattr(recovery, "on_done", on_done)
-    (failure,) = soak(range(100), until_failure=True).failures.values()
+    (failure,) = soak(range(100), until_failure=True, draw=faults_in_transfers).failures.values()
     assert isinstance(failure, Violation)
 
 
