@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from cutting import extras, paths
+from cutting import extras, overlap, paths
 from cutting.in_turn import assert_same, in_session, plain, prepared
 from faults.plan import At
 from maths.jobs import Job, Layout
@@ -42,6 +42,7 @@ FOUR = {
     "drawn layers": (paths.Drawn, Hybrid(shard=True, recompute=True), {}),
     "drawn layers without a forward": (paths.Wandering, SHARD, {"by_update": True, "slices": 6}),
     "drawn layers before a split head": (paths.Drawn, Hybrid(shard=True, split="head", split_size=2), {}),
+    "a clamp of a prefetched weight": (overlap.Clamping, Hybrid(shard=True, split="head", split_size=2), {}),
     "routing in stages": (paths.Routed, Hybrid(stages=2, shard=BRANCHES), {"evaluates": True, "micro_batches": 2}),
     "routing in gpipe": (paths.Routed, Hybrid(stages=2, shard=BRANCHES, schedule="gpipe"), {"slices": 5}),
     **{f"{build.__name__} in four stages": (build, Hybrid(stages=4, schedule="gpipe"), THOROUGH) for build in EXTRAS},
@@ -51,7 +52,12 @@ FOUR = {
 }
 CASES = {2: TWO, 4: FOUR}
 OTHERS = {
-    2: {"whole weights": paths.most_whole_weights, "unlike splits": paths.unlike_splits, "own terms": extras.own_terms},
+    2: {
+        "whole weights": paths.most_whole_weights,
+        "unlike splits": paths.unlike_splits,
+        "own terms": extras.own_terms,
+        "under way": overlap.under_way,
+    },
     4: {"unlike splits": partial(paths.unlike_splits, split_size=2, shard=True)},
 }
 MARKS = {2: [], 4: [pytest.mark.slow]}
@@ -110,6 +116,21 @@ def test_four_slices_with_dropout_and_a_kill_end_with_the_undisturbed_weights(tm
 
 def test_only_one_blocks_weights_are_whole_at_a_time(job):
     assert job(2).results("whole weights") == [[1] * 12] * 2
+
+
+def test_while_a_block_computes_the_next_weights_and_the_last_gradients_are_under_way(job):
+    for _, second_step in job(2).results("under way"):
+        assert second_step == [
+            ("forward", 0, {("weights", 1)}),
+            ("forward", 1, {("weights", 2)}),
+            ("forward", 2, {("weights", 3)}),
+            ("forward", 3, set()),
+            ("backward", 3, {("weights", 2)}),
+            ("backward", 2, {("weights", 1), ("gradients", 3)}),
+            ("backward", 1, {("weights", 0), ("gradients", 2)}),
+            ("backward", 0, {("gradients", 1)}),
+            ("end", None, set()),
+        ]
 
 
 @pytest.mark.parametrize("workers", [pytest.param(workers, marks=MARKS[workers]) for workers in CASES])

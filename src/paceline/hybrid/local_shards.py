@@ -133,6 +133,7 @@ class LocalShards:
 
     def forget_passes(self) -> None:
         """Of an update in which a worker was lost."""
+        self.rendezvous.reset()
         self.clear_gradients()
         self.writes.take()
 
@@ -227,7 +228,7 @@ class LocalShards:
         """Of the workers whose collectives may have to wait for each other."""
         groups, grid = self._world.groups, self._layout.grid
         ranks = grid.line(groups.rank, "part", "shard") if self._layout.sharded else grid.line(groups.rank, "part")
-        return Rendezvous(groups, ranks, grid.lines(ranks, "part"), len(self.ownerships), self._weights.serve, together)
+        return Rendezvous(groups, ranks, grid.lines(ranks, "part"), len(self.ownerships), self._weights, together)
 
     def _rows(self, ownership: Ownership, rank: int) -> RowSplit:
         before = ownership.box(rank, sharded=False) or ()

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.hybrid.modules import Uncopyable
 from paceline.tensors.inventory import Inventory
 from paceline.tensors.merging import OVERRULED, Write, Writes, difference, merge_into
+from paceline.tensors.tree import bytes_of
 from paceline.tensors.writes import WriteTracker, report_data_access
 
 
@@ -75,9 +77,14 @@ class PassWrites(Uncopyable):
         if index in own:
             merge_into(whole, [own[index]])
 
-    def compare(self, index: int, before: Tensor, now: Tensor) -> None:
-        """During a pass: takes a gathered parameter as the pieces have it, and as the pass has left it."""
-        if write := difference(before, now.detach(), 1.0):
+    def compare(self, index: int, before: Sequence[Tensor], now: Tensor) -> None:
+        """During a pass: takes the runs of rows that a parameter was gathered from, and the whole as the pass left it.
+
+        A write through `.data` shows in no version, so the values are compared.
+        """
+        now = now.detach()
+        is_same = all(map(_have_same_bits, before, now.split([len(rows) for rows in before])))
+        if write := None if is_same else difference(torch.cat(list(before)), now, 1.0):
             self._note(index, write)
         elif self._current:
             self._current.pop(index, None)
@@ -111,3 +118,11 @@ class PassWrites(Uncopyable):
         weight = self._weights.pop(owner, 0.0) or OVERRULED
         for index, write in self._open.pop(owner, {}).items():
             self._ended.setdefault(self._inventory.entries[index].name, []).append(write._replace(weight=weight))
+
+
+def _have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """`torch.equal` takes as long for an element of any size, so it gets the widest that fit."""
+    pair = [bytes_of(first.contiguous()), bytes_of(second.contiguous())]
+    if all(len(data) % 8 == data.storage_offset() % 8 == 0 for data in pair):
+        return torch.equal(*(data.view(torch.int64) for data in pair))
+    return torch.equal(first, second)

@@ -2,6 +2,9 @@
 
 Each says what it needs next, and all hear all. The pieces of a sharded weight can be served at any moment, so every
 such need is met in its round. A split layer computes on all workers of its group, so they have to ask for the same.
+
+With a fetch a worker also asks for the weights that it expects to need next, which travel while it computes. A wrong
+guess adds no round, so gradients are summed in the same order whatever the guesses are.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +18,9 @@ from torch import Tensor
 
 from paceline.collective.subgroups import Ranks, Subgroups
 from paceline.errors import UsageError
+from paceline.hybrid.attributes import version_of
+from paceline.hybrid.guesses import Guesses, Indices
+from paceline.hybrid.sharded_weights import Parts, ShardedWeights, Transfer
 
 Together = Callable[[str, str, Callable[[], Any]], Any]
 """Runs a function while every worker is in one operation. It gets the operation's name, and a layer's."""
@@ -40,45 +46,50 @@ class Need(NamedTuple):
 
     kind: int
     subject: int = 0
+    ahead: int = 0
+    """A bit for each parameter that the worker expects to fetch next."""
 
     @classmethod
-    def of(cls, kind: Kind, indices: Iterable[int]) -> "Need":
+    def of(cls, kind: Kind, indices: Iterable[int], ahead: Iterable[int] = ()) -> "Need":
         """A need that concerns these parameters."""
-        return cls(kind, sum(1 << index for index in indices))
+        return cls(kind, sum(1 << index for index in indices), sum(1 << index for index in ahead))
 
     def indices(self, kind: Kind) -> list[int]:
         """Its parameters in rising order, or none if it is of another kind."""
-        if self.kind != kind:
-            return []
-        return [index for index, bit in enumerate(reversed(f"{self.subject:b}")) if bit == "1"]
+        return _set_bits(self.subject) if self.kind == kind else []
 
 
-Serve = Callable[[dict[int, Need], dict[int, Tensor]], dict[int, Tensor]]
-"""See `ShardedWeights.serve`."""
+class _Prefetched(NamedTuple):
+    """Weights that were asked for on a guess, and the versions that this worker's pieces of them had."""
+
+    transfer: Transfer
+    versions: dict[int, int]
 
 
 class Rendezvous:
     """The workers of one stage that share split or sharded layers, as one of them sees it. `LocalShards` owns it."""
 
     def __init__(
-        self, groups: Subgroups, ranks: Ranks, split_groups: Sequence[Ranks], parameters: int, serve: Serve,
-        together: Together,
+        self, groups: Subgroups, ranks: Ranks, split_groups: Sequence[Ranks], parameters: int,
+        weights: ShardedWeights, together: Together,
     ) -> None:  # fmt: skip
         self._groups = groups
         self._ranks = ranks
         self._split_groups = [group for group in split_groups if group[0] in ranks]
         self._own_group = next(group for group in split_groups if groups.rank in group)
         self._subject_bytes = max(8, parameters // 8 + 1)
-        self._serve = serve
+        self._weights = weights
         self._together = together
+        self._guesses = Guesses()
+        self._prefetched: _Prefetched | None = None
 
-    def fetch(self, indices: Iterable[int]) -> dict[int, Tensor]:
-        """These sharded parameters, whole."""
-        wholes: dict[int, Tensor] = self._together("weights", "", partial(self._meet, Need.of(Kind.FETCH, indices)))
-        return wholes
+    def fetch(self, indices: Iterable[int], is_backward: bool) -> Parts:
+        """All rows of these sharded parameters."""
+        parts: Parts = self._together("weights", "", partial(self._fetch, tuple(sorted(indices)), is_backward))
+        return parts
 
     def add(self, gradients: dict[int, Tensor]) -> None:
-        """Adds the rows of these whole gradients to the sums of the workers that hold them."""
+        """Adds the rows of these whole gradients to the sums of the workers that hold them, by the pass's end."""
         self._together("weights", "", partial(self._meet, Need.of(Kind.ADD, gradients), gradients))
 
     def exchange(self, layer: str, detail: str, run: Callable[[], Tensor]) -> Tensor:
@@ -98,19 +109,60 @@ class Rendezvous:
     def finish(self) -> None:
         """Serves the peers until each has finished. Every pass ends with it, also on a worker without examples."""
         self._meet(Need(Kind.FINISH))
+        self._weights.wait_for_all()
+        self.reset()
 
-    def _meet(self, need: Need, gradients: dict[int, Tensor] | None = None, layer: str = "") -> dict[int, Tensor]:
+    def reset(self) -> None:
+        """Forgets all that is under way, without waiting. After a pass that has failed, the sums are incomplete."""
+        self._weights.forget_transfers()
+        self._guesses.end_pass()
+        self._prefetched = None
+
+    def _fetch(self, indices: Indices, is_backward: bool) -> Parts:
+        earlier, self._prefetched = self._prefetched, None
+        # A pass may change the pieces of a split weight, as by `clamp_`.
+        guessed = (
+            {index for index, _ in self._versions(indices).items() & earlier.versions.items()} if earlier else set()
+        )
+        earlier = earlier if guessed else None
+        missing = [index for index in indices if index not in guessed]
+        following = self._guesses.after(indices, is_backward)
+        now, ahead = self._meet(Need.of(Kind.FETCH, missing, following))
+        if ahead and following:
+            self._prefetched = _Prefetched(ahead, self._versions(following))
+        parts = self._weights.wait(earlier.transfer) if earlier else {}
+        parts = parts | (self._weights.wait(now) if now and missing else {})
+        return {index: parts[index] for index in indices}
+
+    def _versions(self, indices: Indices) -> dict[int, int]:
+        return {index: version_of(self._weights.piece(index)) for index in indices}
+
+    def _meet(
+        self, need: Need, gradients: dict[int, Tensor] | None = None, layer: str = ""
+    ) -> tuple[Transfer | None, Transfer | None]:
+        """Takes part in rounds until the need is met. Gives the last round's transfers: for now, and for later."""
         while True:
-            heard = self._announce(bytes([need.kind]) + need.subject.to_bytes(self._subject_bytes, "little"))
-            needs = {rank: Need(data[0], int.from_bytes(data[1:], "little")) for rank, data in heard.items()}
+            needs = self._announce_need(need)
             self._refuse_unlike_exchanges(needs, layer)
-            wholes = self._serve(needs, gradients or {})
+            fetched = {rank: other.indices(Kind.FETCH) for rank, other in needs.items()}
+            added = {rank: other.indices(Kind.ADD) for rank, other in needs.items()}
+            now = self._weights.start(fetched, added, gradients or {})
+            guessed = {rank: _set_bits(other.ahead) for rank, other in needs.items()}
+            ahead = self._weights.start(guessed, dict.fromkeys(needs, ()), {})
             if need.kind == Kind.EXCHANGE:
                 is_met = all(needs[rank] == need for rank in self._own_group)
             else:
                 is_met = need.kind < Kind.EXCHANGE or all(other.kind >= need.kind for other in needs.values())
             if is_met:
-                return wholes
+                return now, ahead
+
+    def _announce_need(self, need: Need) -> dict[int, Need]:
+        size = self._subject_bytes
+        heard = self._announce(bytes([need.kind]) + need.subject.to_bytes(size) + need.ahead.to_bytes(size))
+        return {
+            rank: Need(data[0], int.from_bytes(data[1:-size]), int.from_bytes(data[-size:]))
+            for rank, data in heard.items()
+        }
 
     def _announce(self, data: bytes) -> dict[int, bytes]:
         """Every worker's bytes, which have one length."""
@@ -136,3 +188,7 @@ class Rendezvous:
                     "its part of a split layer for all, so all have to call the same ones in the same order, and use "
                     "their outputs alike. Make the same choice on all, or use `shard` for these layers."
                 )
+
+
+def _set_bits(bits: int) -> list[int]:
+    return [index for index, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]

@@ -1,6 +1,7 @@
 """Moves the rows of sharded weights, and of their gradients, between the replicas that hold them."""
 
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,9 +9,16 @@ from torch import Tensor
 
 from paceline.collective.subgroups import Ranks
 from paceline.hybrid.guards import piece
-from paceline.hybrid.rendezvous import Kind, Need
 from paceline.hybrid.world import World
 from paceline.tensors.tree import bytes_of
+
+ByRank = Mapping[int, Sequence[int]]
+"""Some parameters for each worker."""
+Parts = dict[int, list[Tensor]]
+"""For some parameters, the runs of rows that make up the whole. They are only to be read: one is the live piece."""
+_Like = tuple[torch.Size, torch.dtype]
+_AT_ONCE = 2
+"""Transfers under way. In a backward pass they are the last block's gradients and the next block's weights."""
 
 
 class RowSplit(NamedTuple):
@@ -18,6 +26,19 @@ class RowSplit(NamedTuple):
 
     shape: tuple[int, ...]
     held: dict[int, slice]
+
+
+class Transfer:
+    """One all-to-all of `ShardedWeights`. Once it has finished, it has the `parts` that this worker asked for."""
+
+    def __init__(self, receive: Callable[[], Parts]) -> None:
+        self._receive: Callable[[], Parts] | None = receive
+        self.parts: Parts = {}
+
+    def finish(self) -> None:
+        """Waits for it, and lets go of what was sent."""
+        if self._receive:
+            self.parts, self._receive = self._receive(), None
 
 
 class ShardedWeights:
@@ -30,6 +51,7 @@ class ShardedWeights:
         self.rows = rows
         self.sums: dict[int, Tensor] = {}
         """They are not in `grad`, as they also grow while the script is between two steps."""
+        self._under_way = deque[Transfer]()
 
     def piece(self, index: int) -> Tensor:
         """This worker's rows of a parameter."""
@@ -47,56 +69,81 @@ class ShardedWeights:
         for index in indices:
             self._parameters[index].grad = torch.full_like(self.piece(index), torch.nan)
 
-    @torch.no_grad()
-    def serve(self, needs: dict[int, Need], gradients: dict[int, Tensor]) -> dict[int, Tensor]:
-        """Meets the needs of all replicas in one all-to-all. Gives the whole weights that this one has asked for."""
-        if not self.rows or all(needs[rank].kind > Kind.ADD for rank in self._ranks):
-            return {}
+    def start(self, fetched: ByRank, added: ByRank, gradients: dict[int, Tensor]) -> Transfer | None:
+        """Starts one all-to-all for the parameters that each replica fetches, and those whose gradients it adds.
+
+        `gradients` are this worker's. None if no replica needs anything.
+        """
+        if not self.rows or not any(fetched[rank] or added[rank] for rank in self._ranks):
+            return None
+        self.wait_for_all(but=_AT_ONCE - 1)
         own = self._world.rank
-        fetched = {rank: needs[rank].indices(Kind.FETCH) for rank in self._ranks}
-        added = {rank: needs[rank].indices(Kind.ADD) for rank in self._ranks}
         outgoing = {
             rank: [self.piece(index) for index in fetched[rank]]
             + [gradients[index][self.rows[index].held[rank]] for index in added[own]]
             for rank in self._ranks
         }
-        wholes = {
-            index: self.piece(index).new_empty(self.rows[index].shape, device=self._world.device)
-            for index in fetched[own]
-        }
-        like = {
-            rank: [whole[self.rows[index].held[rank]] for index, whole in wholes.items()]
-            + [self.piece(index) for index in added[rank]]
+        expected = {
+            rank: [self._like(index, rank) for index in fetched[own]]
+            + [self._like(index, own) for index in added[rank]]
             for rank in self._ranks
         }
-        incoming = iter(self._all_to_all(outgoing, like))
-        for rank in self._ranks:
-            for index, whole in wholes.items():
-                whole[self.rows[index].held[rank]] = next(incoming)
-            for index in added[rank]:
-                self.accumulate(index, next(incoming))
-        return wholes
+        receive = self._start_all_to_all(outgoing, expected)
 
-    def _all_to_all(self, outgoing: dict[int, list[Tensor]], like: dict[int, list[Tensor]]) -> list[Tensor]:
-        """Sends each rank its tensors. Gives those that came, by rank, with the shapes and dtypes in `like`."""
+        def finish() -> Parts:
+            incoming = iter(receive())
+            parts: Parts = {index: [] for index in fetched[own]}
+            for rank in self._ranks:
+                for some in parts.values():
+                    some.append(next(incoming))
+                for index in added[rank]:
+                    self.accumulate(index, next(incoming))
+            return parts
+
+        self._under_way.append(Transfer(finish))
+        return self._under_way[-1]
+
+    def wait(self, last: Transfer) -> Parts:
+        """Finishes the transfers up to this one, in order, so that a sum does not depend on timing."""
+        while last in self._under_way:
+            self._under_way.popleft().finish()
+        return last.parts
+
+    def wait_for_all(self, but: int = 0) -> None:
+        """Finishes all transfers, or all but the latest few."""
+        while len(self._under_way) > but:
+            self._under_way.popleft().finish()
+
+    def forget_transfers(self) -> None:
+        """Without waiting. What they bring is never added to the sums."""
+        self._under_way.clear()
+
+    def _like(self, index: int, rank: int) -> _Like:
+        shape, held = self.rows[index]
+        return torch.Size([held[rank].stop - held[rank].start, *shape[1:]]), self.piece(index).dtype
+
+    def _start_all_to_all(
+        self, outgoing: dict[int, list[Tensor]], expected: dict[int, list[_Like]]
+    ) -> Callable[[], list[Tensor]]:
+        """Sends each rank its tensors. The result waits, and gives those that came, by rank."""
         groups = self._world.groups
-        send, receive = (
-            [0 if rank == groups.rank else sum(tensor.nbytes for tensor in tensors) for rank, tensors in some.items()]
-            for some in (outgoing, like)
-        )
+        kept = outgoing[groups.rank]
+        outgoing, expected = outgoing | {groups.rank: []}, expected | {groups.rank: []}
+        send = [sum(tensor.nbytes for tensor in tensors) for tensors in outgoing.values()]
+        receive = [sum(shape.numel() * dtype.itemsize for shape, dtype in some) for some in expected.values()]
         parts = [torch.empty(0, dtype=torch.uint8, device=groups.device)]
-        for rank, tensors in outgoing.items():
-            parts += [bytes_of(tensor.contiguous()).to(groups.device) for tensor in tensors if rank != groups.rank]
-        data = groups.all_to_all(torch.cat(parts), send, receive, self._ranks)
-        incoming = []
-        start = 0
-        for rank, tensors in like.items():
-            if rank == groups.rank:
-                incoming += outgoing[rank]
-                continue
-            for tensor in tensors:
-                raw = data[start : start + tensor.nbytes]
-                is_aligned = start % tensor.dtype.itemsize == 0
-                incoming.append((raw if is_aligned else raw.clone()).view(tensor.dtype).view(tensor.shape))
-                start += tensor.nbytes
-        return incoming
+        parts += [bytes_of(tensor.contiguous()).to(groups.device) for some in outgoing.values() for tensor in some]
+        wait = groups.start_all_to_all(torch.cat(parts), send, receive, self._ranks, "weights")
+
+        def received() -> list[Tensor]:
+            data, start = wait(), 0
+            incoming = []
+            for rank, some in expected.items():
+                incoming += kept if rank == groups.rank else []
+                for shape, dtype in some:
+                    raw = data[start : start + shape.numel() * dtype.itemsize]
+                    incoming.append((raw.clone() if start % dtype.itemsize else raw).view(dtype).view(shape))
+                    start += len(raw)
+            return incoming
+
+        return received

@@ -18,7 +18,7 @@ from paceline.hybrid.compiled import outside_graphs, untraced
 from paceline.hybrid.modules import Overrides, Uncopyable, is_called
 from paceline.hybrid.pass_writes import PassWrites
 from paceline.hybrid.rendezvous import Rendezvous
-from paceline.hybrid.sharded_weights import ShardedWeights
+from paceline.hybrid.sharded_weights import Parts, ShardedWeights
 
 
 class Sharding(Uncopyable):
@@ -55,14 +55,14 @@ class Sharding(Uncopyable):
 
     def write(self, index: int, change: Callable[[Tensor], Any]) -> None:
         """For a pass that writes a parameter outside its module's call."""
-        before = self._copies([index])[index]
+        before = _whole(self._parts([index])[index])
         self._writes.put(index, now := before.clone())
         change(now)
-        self._writes.compare(index, before, now)
+        self._writes.compare(index, [before], now)
 
     def fetch(self, indices: Collection[int]) -> dict[int, Tensor]:
         """Copies of these parameters, whole and on the device, as the present slice sees them."""
-        return self._with_writes(self._copies(indices))
+        return self._joined(self._parts(indices))
 
     def add(self, gradients: dict[int, Tensor]) -> None:
         """Takes the gradients of whole weights to the pieces."""
@@ -75,12 +75,13 @@ class Sharding(Uncopyable):
         for index in gradients.keys() - sharded.keys():
             self._weights.accumulate(index, gradients[index])
 
-    def _copies(self, indices: Collection[int]) -> dict[int, Tensor]:
+    def _parts(self, indices: Collection[int]) -> Parts:
         sharded = [index for index in indices if index in self._weights.rows]
-        wholes = self._rendezvous.fetch(sharded) if sharded else {}
-        return {i: wholes[i] if i in wholes else self._weights.piece(i).to(self._device, copy=True) for i in indices}
+        parts = self._rendezvous.fetch(sharded, is_backward=self.wanted is not None) if sharded else {}
+        return {i: [part.to(self._device) for part in parts.get(i) or [self._weights.piece(i)]] for i in indices}
 
-    def _with_writes(self, wholes: dict[int, Tensor]) -> dict[int, Tensor]:
+    def _joined(self, parts: Parts) -> dict[int, Tensor]:
+        wholes = {index: _whole(some) for index, some in parts.items()}
         for index, whole in wholes.items():
             self._writes.put(index, whole)
         return wholes
@@ -91,8 +92,8 @@ class Sharding(Uncopyable):
         if not sites:
             return forward(*args, **kwargs)
         learns = {site.index: site.parameter.requires_grad for site in sites}
-        before = self._copies(learns)
-        gathering = _Gathering(self, self._with_writes({index: whole.clone() for index, whole in before.items()}))
+        before = self._parts(learns)
+        gathering = _Gathering(self, self._joined(before))
         wholes = gathering.attached(list(learns.values()))
         for site in sites:
             site.swap(site.parameter, wholes[site.index])
@@ -106,6 +107,13 @@ class Sharding(Uncopyable):
         for index, whole in wholes.items():
             self._writes.compare(index, before[index], whole)
         return outputs
+
+
+def _whole(parts: list[Tensor]) -> Tensor:
+    """A new tensor. With `out`, autocast leaves it alone."""
+    if len(parts) == 1:
+        return parts[0].clone()
+    return torch.cat(parts, out=parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:]))
 
 
 class _WeightUse(NamedTuple):
