@@ -10,10 +10,10 @@ from torch import Tensor
 from paceline.collective.connections import Connections, Ranks, Subgroup
 from paceline.collective.operations import cost_of_sum, gather_bytes
 
-__all__ = ["Channel", "Ranks", "Subgroups"]
+__all__ = ["Ranks", "SendGroup", "Subgroups"]
 
 
-class Channel(NamedTuple):
+class SendGroup(NamedTuple):
     """A subgroup for sends and receives. The same ranks get a separate one for each purpose."""
 
     ranks: Ranks
@@ -43,14 +43,14 @@ class Subgroups:
         self.connections = connections
         self.members = members
         self.device = device
-        self.open(Channel(members), connects_now=False)
+        self.open(SendGroup(members), connects_now=False)
 
-    def open(self, channel: Channel, connects_now: bool = True) -> None:
+    def open(self, channel: SendGroup, connects_now: bool = True) -> None:
         """All its ranks call it. If it `connects_now`, no send on it waits for its receiver."""
         for on_nccl in dict.fromkeys([False, self.device_of(channel).type != "cpu"]):
             self.connections.subgroup(channel.ranks, channel.purpose, on_nccl, connects_now)
 
-    def device_of(self, channel: Channel) -> torch.device:
+    def device_of(self, channel: SendGroup) -> torch.device:
         """Where its tensors have to be."""
         return torch.device("cpu") if channel.on_cpu else self.device
 
@@ -91,7 +91,7 @@ class Subgroups:
         """Every member's bytes, in rank order."""
         return gather_bytes(data, self._all_gather)
 
-    def start_send(self, tensors: Sequence[Tensor], to: int, channel: Channel) -> Callable[[], None]:
+    def start_send(self, tensors: Sequence[Tensor], to: int, channel: SendGroup) -> Callable[[], None]:
         """Sends them in turn, and gives what waits until they have left."""
         connections, peer = self.connections, channel.ranks.index(to)
         pairs = [(self._subgroup(channel.ranks, channel.purpose, tensor), tensor) for tensor in tensors]
@@ -105,7 +105,7 @@ class Subgroups:
 
         return finish
 
-    def receive(self, source: int, channel: Channel, read: Callable[[Callable[[Tensor], None]], Any]) -> Any:
+    def receive(self, source: int, channel: SendGroup, read: Callable[[Callable[[Tensor], None]], Any]) -> Any:
         """Runs `read`, which gets a function that fills a tensor with the next one from `source`."""
         peer, is_on_gpu = channel.ranks.index(source), self.device_of(channel).type != "cpu"
         on_cpu, on_gpu = (self.connections.subgroup(*channel[:2], on_nccl) for on_nccl in (False, is_on_gpu))

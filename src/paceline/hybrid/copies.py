@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from paceline.collective.subgroups import Channel
+from paceline.collective.subgroups import SendGroup
 from paceline.errors import PacelineWarning
 from paceline.hybrid import transfer
 from paceline.hybrid.layout import Box, Ownership
@@ -225,8 +225,8 @@ def _update(kept: Copy, twins: list[optim.Optimizer], gradients: dict[int, Tenso
         kept.parameters[index].grad = None
 
 
-def _channel(owner: int, keeper: int) -> Channel:
-    return Channel(tuple(sorted((owner, keeper))), f"copy of {owner}", on_cpu=True)
+def _channel(owner: int, keeper: int) -> SendGroup:
+    return SendGroup(tuple(sorted((owner, keeper))), f"copy of {owner}", on_cpu=True)
 
 
 def _samples(items: list[transfer.Item]) -> tuple[list[int], Tensor]:

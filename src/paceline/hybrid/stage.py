@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.collective.subgroups import Channel
+from paceline.collective.subgroups import SendGroup
 from paceline.data import batch
 from paceline.data.nesting import map_leaves
 from paceline.errors import UsageError
@@ -75,8 +75,8 @@ class Stage(Uncopyable):
         self._side_effects = side_effects
         self._own = cuts.calls_of(self.number)
         # On NCCL a send holds up a later receive in the same group.
-        self._forward_group = Channel(ranks, "forward")
-        self._backward_group = Channel(ranks, "backward")
+        self._forward_group = SendGroup(ranks, "forward")
+        self._backward_group = SendGroup(ranks, "backward")
         self._pass: StagePass | None = None
         self._is_training = self._is_inside = False
         self._returning: Sending = []

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.collective.subgroups import Channel, Ranks, Subgroups
+from paceline.collective.subgroups import Ranks, SendGroup, Subgroups
 from paceline.hybrid.wire import ValueCodec
 from paceline.tensors import tree
 
@@ -33,9 +33,9 @@ class World:
         """They make up whole replica groups."""
         return self.groups.members
 
-    def start_send(self, value: Any, to: int, channel: Channel | None = None) -> Sending:
+    def start_send(self, value: Any, to: int, channel: SendGroup | None = None) -> Sending:
         """Sends the header's length, the header and then each tensor, without waiting. See `finish`."""
-        channel = channel or Channel(self.members)
+        channel = channel or SendGroup(self.members)
         header, tensors = self.codec.describe(value)
         device = self.groups.device_of(channel)
         parts = [torch.tensor([len(header)]), torch.frombuffer(bytearray(header), dtype=torch.uint8)]
@@ -47,9 +47,9 @@ class World:
         """Waits until the value has been sent."""
         finish(self.start_send(value, to))
 
-    def receive(self, source: int, channel: Channel | None = None) -> Any:
+    def receive(self, source: int, channel: SendGroup | None = None) -> Any:
         """The next value from `source`, with its tensors on the channel's device."""
-        channel = channel or Channel(self.members)
+        channel = channel or SendGroup(self.members)
         device = self.groups.device_of(channel)
 
         def read(fill: Callable[[Tensor], None]) -> Any:
