@@ -1,7 +1,7 @@
 """The errors that Paceline raises and the warning that it gives. Each names a cause and a remedy."""
 
 RESTART_STATUS = 75
-"""The exit status of a worker that cannot raise RestartRequired, as it is stuck in a collective."""
+"""The exit status by which a script asks the launcher for a restart, as RestartRequired does."""
 
 
 class PacelineError(Exception):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from collections import Counter
 from itertools import groupby
@@ -15,7 +16,7 @@ import paceline
 from cutting import surviving
 from launching.commands import PACELINE, Command
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(240)
 slow = pytest.mark.slow
 REPLICAS = {
     "stages": "stages=2",
@@ -40,6 +41,7 @@ class Job:
     def start(self, layout, faults, *flags, workers=4, model="tower", loop="step", last_step=None, env=None):
         self.faults, self.model = faults, model
         job = {"faults": faults, "model": model, "loop": loop, "last_step": last_step}
+        job["usual"] = surviving.SLICES // (workers if faults else 4)
         (self.folder / "job.json").write_text(json.dumps(job))
         imports = ["--import", "transformers.models.llama.modeling_llama"] * (model == "llama")
         flags = ["--strategy", f"hybrid:{layout}", "--lease", surviving.LEASE, "--max-restarts", 50, *imports, *flags]
@@ -134,7 +136,7 @@ def test_a_worker_that_is_frozen_at_any_point_comes_back_in_its_own_process(job,
 @pytest.mark.parametrize("loop", ["update", "backward"])
 @pytest.mark.parametrize(("layout", "copies"), [(REPLICAS["split"], 1), (WITHOUT_REPLICAS["shards"], 2)])
 def test_a_script_that_calls_the_model_itself_never_sees_the_death(job, loop, layout, copies):
-    points = ["forward", "backward", "evaluation", "after Vote" if loop == "backward" else "after Arrival"]
+    points = ["forward", "backward", "evaluation", "before StepChoice" if loop == "backward" else "after Arrival"]
     faults = [[worker, point, "SIGKILL"] for worker, point in enumerate(points)]
     job.run(layout, faults, "--copies", copies, loop=loop).assert_survived()
 
@@ -172,6 +174,17 @@ def test_without_a_replacement_the_survivors_save_and_name_the_worker(job, cause
     command = job.start("shard=true", faults, "--copies", 2, *flags, workers=2, env=environ)
     step = int(command.hear(r"JobError: Worker 0 has ended or has not come.* have saved step (\d+) as")[1])
     assert step == int(job.lines("carried-1")[-1][0]) == int((job.folder / "fault-0").read_text())
+    expected = surviving.plain("tower", step)["weights"]
+    assert_close(paceline.load_weights(job.folder / "run"), expected, rtol=0, atol=1e-6)
+
+
+@slow
+@pytest.mark.parametrize("loop", ["step", "update"])
+def test_sigterm_saves_while_the_job_waits_for_a_replacement(job, loop):
+    command = job.start("shard=true", [[0, "optimizer", "hang"]], "--copies", 2, workers=2, loop=loop)
+    command.hear("has waited .* for worker 0 .not running")
+    os.kill(int(job.lines("pids-1")[0][0]), signal.SIGTERM)
+    step = int(command.hear(r"Leaving at step (\d+) after SIGTERM; saved")[1])
     expected = surviving.plain("tower", step)["weights"]
     assert_close(paceline.load_weights(job.folder / "run"), expected, rtol=0, atol=1e-6)
 

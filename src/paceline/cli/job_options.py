@@ -14,7 +14,9 @@ StrategyText = Annotated[str | None, Option(metavar="NAME[:KEY=VALUE,...]", help
 Transport = Annotated[
     str | None, Option(metavar="auto|tcp", help="tcp turns shared memory and NCCL off. Default: auto.")
 ]
-Copies = Annotated[int | None, Option(metavar="N", help="How many servers hold each shard. Default: 1.")]
+Copies = Annotated[
+    int | None, Option(metavar="N", help="How many servers hold each shard, or Hybrid workers each piece. Default: 1.")
+]
 Lease = Annotated[str | None, Option(metavar="SECONDS", help="How long a task may be unreachable. Default: 10.")]
 Slices = Annotated[
     str | None, Option(metavar="N", help="How many slices a batch is cut into. Default: one for each worker.")

@@ -237,7 +237,7 @@ def _samples(items: list[transfer.Item]) -> tuple[list[int], Tensor]:
         tensors = [weight, *(value for value in values if isinstance(value, Tensor))]
         counts.append(len(tensors))
         for tensor in tensors:
-            flat = tensor.reshape(-1) if tensor.layout == torch.strided and tensor.numel() else weight.new_zeros(1)
+            flat = tensor.to_dense().reshape(-1) if tensor.numel() else weight.new_zeros(1)
             picked = flat[torch.arange(_SAMPLED, device=flat.device) * len(flat) // _SAMPLED]
             rows.append((picked.abs() if picked.is_complex() else picked).double().unsqueeze(0))
     return counts, torch.cat([row.cpu() for row in rows]).nan_to_num()

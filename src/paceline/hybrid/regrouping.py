@@ -32,6 +32,7 @@ class Regrouping:
         if arrangement.was_broken or rank in arrangement.receivers:
             group.void_update()
             self._runner.forget_passes()
+        self._runner.forget_last_weight()
         if rank in arrangement.ranks:
             group.connect(order, tuple(arrangement.ranks))
         senders = {sender for receiver in arrangement.receivers for sender in _senders(arrangement, receiver)}

@@ -107,6 +107,10 @@ class Runner(Uncopyable):
         self._has_open_gradient = False
         self._last_weight = weight
 
+    def forget_last_weight(self) -> None:
+        """When the ranks change. A new one has not seen it, and all need the same `unit`."""
+        self._last_weight = 0.0
+
     def forget_passes(self) -> None:
         """Of an update in which a worker was lost."""
         if self._has_open_gradient:

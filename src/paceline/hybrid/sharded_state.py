@@ -194,12 +194,12 @@ class ShardedState:
 
     def _on_layer(self, order: RunCollective, callers: Callers, work: Callable[[], Any] | None) -> Any:
         assert self.shards is not None
-        if order.job == "layer" and not self._are_whole_groups(callers):
-            if any(self._world.all_gather(self._group.is_void).values()):
-                raise RestartRequired(
-                    "A worker was lost while the script was calling a split layer by itself, and its replacement "
-                    "cannot join that call. Start every worker again, as `paceline run` does; the job resumes."
-                )
+        if order.job == "layer" and self._group.is_void:  # Its peers may be one exchange ahead of it, or behind.
+            raise RestartRequired(
+                "A worker was lost while the script was calling split layers by itself, which cannot be repeated. "
+                "Start every worker again, as `paceline run` does; the job resumes."
+            )
+        if order.job == "layer" and len(callers) < len(self._world.members):
             raise UsageError(
                 f"Only worker {min(callers)}{' and some others' * (len(callers) > 1)} called a cut layer or read a cut "
                 f"weight, {callers[min(callers)]}, which is split and so needs every worker. Do that on all, and give "
@@ -209,9 +209,6 @@ class ShardedState:
         result = work() if work else None
         self.shards.rendezvous.finish()
         return result
-
-    def _are_whole_groups(self, callers: Callers) -> bool:
-        return all(peer in callers for rank in callers for peer in self._layout.grid.line(rank, "part"))
 
     def _on_distribute(self, order: RunCollective, callers: Callers, own: None) -> None:
         self.release()

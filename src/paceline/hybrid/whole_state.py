@@ -8,7 +8,9 @@ import psutil
 import torch
 from torch import Tensor
 
+from paceline.checkpoint.lazy_tensor import LazyTensor
 from paceline.data import batch
+from paceline.data.nesting import map_leaves
 from paceline.errors import PacelineWarning
 from paceline.hybrid import transfer
 from paceline.hybrid.layout import Layout
@@ -19,6 +21,8 @@ from paceline.protocol.step import Purpose, RunCollective
 from paceline.tensors.replica import Replica, SharedState
 
 _CGROUP = Path("/sys/fs/cgroup")
+_USABLE = 0.8
+"""Of the memory that is free."""
 _CPU = torch.device("cpu")
 
 
@@ -73,7 +77,12 @@ class WholeState:
                 stacklevel=2,
             )
             return
-        device = self._device_for(whole)
+        tensors = {id(tensor): tensor for tensor in batch.tensors((whole.weights, tuple(whole.optimizers)))}
+        size = sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors.values())
+        if any(isinstance(tensor, LazyTensor) for tensor in tensors.values()) and size > _USABLE * _free_memory(1):
+            weights, optimizers = map_leaves(_mapped, (whole.weights, tuple(whole.optimizers)))
+            whole = SharedState(weights, list(optimizers))
+        device = self._device_for(size)
         for parameter, entry in zip(inventory.parameters, inventory.entries, strict=False):
             assign(parameter, whole.weights[entry.name].to(device))
         state.load_buffers(whole)
@@ -100,12 +109,12 @@ class WholeState:
             self._state.shards.copies.wait()
         hosts, sizes = zip(*world.all_gather((host, self._state.size_of_whole())).values(), strict=True)
         size = sum(sizes[: self._layout.grid.size])
-        has_space = world.all_gather(size * hosts.count(host) <= 0.8 * _free_memory(hosts.count(host)))
+        has_space = world.all_gather(size * hosts.count(host) <= _USABLE * _free_memory(hosts.count(host)))
         # The chief has it in any case, so that the weights are not lost even without a directory.
         targets = {rank: not fits for rank, fits in has_space.items() if fits or rank == chief}
         final = self._joined(targets, True, chief)
-        world.all_gather(None)
         self._final = final if world.rank in targets else SharedState({}, [])
+        world.all_gather(None)  # The chief ends the session next, and every wait with it.
 
     def _joined(self, targets: dict[int, bool], with_optimizers: bool, chief: int) -> SharedState:
         """`targets` says of each whether it keeps large tensors in files. Buffers are those of `chief`."""
@@ -127,14 +136,16 @@ class WholeState:
             state.add_common(whole, held)
         return whole
 
-    def _device_for(self, whole: SharedState) -> torch.device:
+    def _device_for(self, size: int) -> torch.device:
         device = self._group.device
         if device.type != "cuda" or self._layout.offload:
             return _CPU
         torch.cuda.empty_cache()
-        tensors = {id(tensor): tensor for tensor in batch.tensors((whole.weights, tuple(whole.optimizers)))}
-        size = sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors.values())
-        return device if size < 0.8 * torch.cuda.mem_get_info(device)[0] else _CPU
+        return device if size < _USABLE * torch.cuda.mem_get_info(device)[0] else _CPU
+
+
+def _mapped(leaf: object) -> object:
+    return leaf.mapped() if isinstance(leaf, LazyTensor) else leaf
 
 
 def _free_memory(workers_here: int) -> int:

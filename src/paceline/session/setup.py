@@ -20,6 +20,7 @@ from paceline.storage.folder import Folder, Location
 from paceline.strategies import AllReduce, Async, Hybrid, Strategy, SyncReplicas
 from paceline.strategies.local_updates import LocalUpdates
 from paceline.tensors.inventory import Inventory
+from paceline.tensors.optimizers import check_runs_in_parts
 from paceline.tensors.replica import Replica
 from paceline.worker.initial_state import InitialState
 from paceline.worker.process import WorkerProcess
@@ -116,6 +117,9 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setu
             raise UsageError("Hybrid cuts PyTorch modules, and cannot take a Keras model. Use another strategy.")
         plan = chosen.plan(model, optimizers, cluster.num_workers, options.seed)
     is_cut = bool(plan and plan.cuts)
+    if is_cut and (settings.copies > 1 or cluster.index >= cluster.num_workers):
+        for optimizer in optimizers:
+            check_runs_in_parts(optimizer, has_replicas=True)
     inventory = Inventory(model)
     inventory.name_tables(options.seed)
     strategy = _strategy_in_force(chosen, cluster, trains, list(inventory.table_names))

@@ -41,6 +41,10 @@ _EARLIER_CALLS_DROPPED = (
     "The script went on after an error in a pass. The slices or parts of that batch that this worker had accumulated "
     "before it are lost too, and reach no update. To leave out only one, skip it before its backward pass."
 )
+_HAND_FED_PARTS_LOST = (
+    "A fault has undone an update that was accumulated from batches fed by hand. Its earlier batches cannot be run "
+    "again, and reach no update. To lose none, read the data through `batches`."
+)
 _TWICE_WHILE_ACCUMULATING = (
     "With `accumulate`, a second update on a batch covers only its last part. Add the losses, and call `update` once."
 )
@@ -222,6 +226,8 @@ class Transaction:
         (gradient, loss, decision), self._reduced = self._reduced, None
         decision = self.exchange.commit(decision)
         self.local_step += 1
+        if self.part is None and decision.reason == "retry" and gradient.calls > 1:
+            self.exchange.warn_once(_HAND_FED_PARTS_LOST)
         if self.part and decision.reason in ("retry", "stale"):
             batch = self.part.batch
             batch.is_unfinished = batch.is_shared and batch.updates > 1

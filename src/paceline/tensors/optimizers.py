@@ -156,7 +156,7 @@ def check_runs_in_parts(optimizer: optim.Optimizer, has_replicas: bool) -> None:
     except Exception:  # Workers need not build it from its groups, as a trial does.
         return
     if has_replicas and not tree.same(usual, reseeded):
-        raise UsageError(f"{name} draws random numbers, so the replicas of a cut model would part. {remedy}")
+        raise UsageError(f"{name} draws random numbers, so the replicas or copies of a cut model would part. {remedy}")
     if not tree.same(usual, beside_another):
         raise UsageError(f"{name} moves a parameter by the gradients of others, which are on other workers. {remedy}")
 

@@ -65,7 +65,7 @@ class Shutdown:
         self._leave_by = time.monotonic() + _GRACE_SECONDS
         if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
             signal.signal(signal.SIGCHLD, lambda *_: None)  # It would raise, anywhere, as a DataLoader's process ends.
-        if not (self._is_alone or self._mode.is_sharded):
+        if not self._is_alone:
             # Workers that are not in lockstep withdraw at once, so that all of them leave at one step.
             timer = threading.Timer(_GRACE_SECONDS if self._mode.is_lockstep else 0, self._withdraw)
             timer.daemon = True

@@ -147,25 +147,30 @@ def main(folder):
     model, optimizer, scheduler, loss, data = prepared(job["model"])
     faults, carried = Faults(folder, job["faults"]), 0
     watch(model, optimizer, faults)
+
+    def weighted(outputs, targets):
+        """As if by tokens, so that the workers cannot take the number of examples for the weight."""
+        return loss(outputs, targets), 7.0 * len(targets)
+
     options = {"directory": folder / "run", "hooks": [Checkpoint(every_steps=3)], "slices": SLICES, "clip_norm": CLIP}
-    with paceline.Session(model, optimizer, loss, scheduler=scheduler, **options) as session:
+    with paceline.Session(model, optimizer, weighted, scheduler=scheduler, **options) as session:
         for _ in session.epochs(10**6):
             for inputs, targets in session.batches(data, BATCH, shuffle=False):
                 carried += 1
                 if job["loop"] == "step":
                     session.step(inputs, targets)
                 elif job["loop"] == "update":
-                    session.update(loss(model(inputs), targets))
+                    session.update(*weighted(model(inputs), targets))
                 else:
-                    session.backward(loss(model(inputs), targets))
+                    session.backward(*weighted(model(inputs), targets))
                     optimizer.step()
                 if session.last_step.reason != "accumulating":
                     if session.last_step.applied:
                         clamp(model)
                         with (folder / f"carried-{index}").open("a") as log:
                             print(session.global_step, carried, file=log)
-                    faults.note_step(session.global_step, session.last_step.applied and carried == 1)
-                    time.sleep(0.05 * (carried > 1))  # Leaves the cores to the replacement.
+                    faults.note_step(session.global_step, session.last_step.applied and carried == job["usual"])
+                    time.sleep(0.05 * (carried > job["usual"]))  # Leaves the cores to the replacement.
                     carried = 0
                 if (faults.are_over and (folder / "go").exists()) or session.global_step == job["last_step"]:
                     session.request_stop()

@@ -84,7 +84,7 @@ class Worker(Process):
 
         def end_grace():
             self.is_overdue = True
-            if self.session is session and not session.spec.mode.is_sharded:
+            if self.session is session:
                 self.world.handle(m.Withdraw(self.name))
 
         self.world.after(60, end_grace)

@@ -88,7 +88,10 @@ class Machine(Struct):
                     rounds.on_other_request(run, self.servers, event.task)
                     requests.move(run, event.task, m.ProgramPoint(event.point.call, True))
             case m.Withdraw() if run and self.servers and event.task in run.workers.members:
-                commits.on_withdraw(run, self.servers, event.task)
+                if run.spec.mode.is_sharded:  # The others need it for their step, so that is not cut short.
+                    run.topology.overdue[event.task] = None
+                else:
+                    commits.on_withdraw(run, self.servers, event.task)
             case m.Absent(index=None):
                 self.expected = {}
                 if run:
@@ -345,6 +348,7 @@ class Machine(Struct):
                 or commits.advance(run, servers)
                 or collectives.refuse_pointless(run)
                 or replica_groups.advance(run)
+                or replica_groups.release_overdue(run)
                 or boundaries.advance(run, servers)
                 or work.advance(run)
                 or collectives.advance(run)

@@ -29,7 +29,14 @@ def on_loss(run: Run, worker: str) -> bool:
     topology, index = run.topology, run.workers.members[worker].index
     is_needed = worker in topology.ranks or worker in topology.connecting
     had_pieces = worker in topology.holders
-    for table in (topology.ranks, topology.outside, topology.holders, topology.early, topology.copies):
+    for table in (
+        topology.ranks,
+        topology.outside,
+        topology.holders,
+        topology.early,
+        topology.copies,
+        topology.overdue,
+    ):
         table.pop(worker, None)
     topology.ending = None if topology.ending == worker else topology.ending
     if is_needed or had_pieces:
@@ -106,6 +113,19 @@ def on_absent(run: Run, indices: Iterable[int]) -> None:
     run.topology.absent |= dict.fromkeys(indices)
 
 
+def release_overdue(run: Run) -> bool:
+    """Ends their waits for a replica group, so that they can save and leave. Says whether it ended any."""
+    topology, workers = run.topology, run.workers
+    for worker in topology.overdue:
+        request = workers.collective_requests.get(worker)
+        waits = worker in workers.waiting or (request is not None and request.purpose == "script")
+        if waits and (worker in topology.outside or not topology.number):
+            del topology.overdue[worker]
+            run.answer(worker, m.Resend())
+            return True
+    return False
+
+
 def advance(run: Run) -> bool:
     """Tells the workers to connect anew if it is time, and says whether it did."""
     topology = run.topology
@@ -117,6 +137,10 @@ def advance(run: Run) -> bool:
     if topology.number:
         return _grow(run)
     if (run.plan and not run.plan.is_settled) or not run.workers.members:
+        return False
+    present, mode = len(run.workers.members), run.spec.mode
+    least = mode.group_size if run.recovery.history else max(present, mode.ranks)
+    if not topology.absent and sum(map(len, run.unanswered)) < least:  # Spares most events a look at every worker.
         return False
     if all(not topology.absent.keys().isdisjoint(gap) for gap in _gaps(run)):
         return _end(run)

@@ -30,6 +30,8 @@ class Topology(Struct):
     """How often the process groups have failed at this step, with no worker lost."""
     absent: dict[int, None] = {}
     """Indices that will not come."""
+    overdue: dict[str, None] = {}
+    """Members that have had SIGTERM for a while, so that they must not wait for a replacement."""
     ending: str | None = None
     """The worker that was told to save, since no replica group can be completed."""
 

@@ -9,6 +9,7 @@ from paceline.protocol.exceptions import EvictedError, GroupBroken, Unavailable
 from paceline.protocol.worker.membership import Membership
 from paceline.protocol.worker.ports import Operation, do
 from paceline.protocol.worker.saving import Saving
+from paceline.protocol.worker.work import SharedWork
 
 _T = TypeVar("_T")
 
@@ -17,10 +18,15 @@ class CollectiveOperations:
     """`on_closed` takes the session's final state. Other workers' operations are served by `Membership.request`."""
 
     def __init__(
-        self, membership: Membership, saving: Saving, on_closed: Callable[[m.Closed], Operation[None]]
+        self,
+        membership: Membership,
+        saving: Saving,
+        work: SharedWork,
+        on_closed: Callable[[m.Closed], Operation[None]],
     ) -> None:
         self._membership = membership
         self._saving = saving
+        self._work = work
         self._on_closed = on_closed
 
     def run(self, request: m.CollectiveRequest, work: Callable[[m.RunCollective], _T]) -> Operation[_T]:
@@ -33,6 +39,8 @@ class CollectiveOperations:
                     yield from self.save_and_end(answer)
                 if isinstance(answer, m.Closed):
                     yield from self._on_closed(answer)
+                if isinstance(answer, m.Resend) and request.purpose == "script":  # Only SIGTERM ends such a wait.
+                    yield from self._work.leave()
                 if not isinstance(answer, m.RunCollective):
                     raise Unavailable
                 try:

@@ -39,7 +39,7 @@ class WorkerProtocol:
         self.loops = Loops(self.membership, self.commits, self.saving, ports, self.next)
         self.epochs = EpochLoops(self.membership, self.loops, ports.script, self.next)
         self._recovery = Recovery(self.membership, self.commits, self.saving, ports)
-        self.operations = CollectiveOperations(self.membership, self.saving, self._recovery.load_final)
+        self.operations = CollectiveOperations(self.membership, self.saving, self.work, self._recovery.load_final)
 
     @property
     def view(self) -> m.View:
