@@ -23,6 +23,7 @@ from benchmarks import (
     overlap,
     pause,
     predict,
+    recovery,
     sandbox,
     scale,
     speed,
@@ -52,6 +53,7 @@ SUITES = {
     "frameworks": frameworks,
     "tables": tables,
     "hybrid": hybrid,
+    "recovery": recovery,
     "scale": scale,
     "start": start,
     "gpu": gpu,
@@ -81,7 +83,7 @@ def _parse() -> tuple[list[str], Run]:
     parser.add_argument(
         "--rounds",
         type=int,
-        help="default: 3; 6 for frameworks; 4 for gpu; 2 for predict, keras, join; "
+        help="default: 3; 6 for frameworks; 4 for gpu; 2 for predict, keras, join, recovery; "
         "1 for memory, faults, link, language",
     )
     parser.add_argument(
@@ -93,6 +95,9 @@ def _parse() -> tuple[list[str], Run]:
     parser.add_argument(
         "--results", type=Path, metavar="FOLDER", help="link, language: keep results here, and show earlier ones"
     )
+    parser.add_argument(
+        "--width", type=int, choices=(64, 128, 256, 512, 1024), help="recovery: the Transformer's; default: 1024"
+    )
     args = parser.parse_args()
     for option in ("rounds", "seconds"):
         if (value := getattr(args, option)) is not None and not 0 < value < math.inf:
@@ -103,7 +108,7 @@ def _parse() -> tuple[list[str], Run]:
         if args.suite != "keras" or args.only:
             parser.error("--backends chooses the entries of the keras suite. Name that suite, and leave out --only.")
         args.only = keras_fit.names_for(args.backends)
-    run = Run(args.workloads, args.only, args.rounds, args.seconds, args.plot, args.results)
+    run = Run(args.workloads, args.only, args.rounds, args.seconds, args.plot, args.results, args.width)
     if args.suite is None:
         if on_gpu := [name for name in args.only or [] if name in gpu.NAMES]:
             parser.error(f"{on_gpu[0]} is an entry of the gpu suite, which runs alone. Name that suite.")

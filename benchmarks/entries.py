@@ -18,7 +18,6 @@ Entry = Callable[[str, Path], Launch]
 
 PACELINE = [sys.executable, "-m", "paceline"]
 FRAMEWORKS = ("trainer", "accelerate", "lightning")
-_TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={WORKERS}"]
 _SCRIPTS = Path(__file__).parent / "scripts"
 
 
@@ -28,6 +27,10 @@ def script(name: str, *arguments: object) -> list[str]:
 
 def paceline_run(workers: int = WORKERS, servers: int = 0) -> list[str]:
     return [*PACELINE, "run", "--workers", str(workers), "--servers", str(servers)]
+
+
+def torchrun(workers: int = WORKERS) -> list[str]:
+    return [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={workers}"]
 
 
 def free_addresses(count: int) -> list[str]:
@@ -50,7 +53,7 @@ def framework(workload: str, folder: Path, *, name: str, start: list[str]) -> La
 
 def ddp(workload: str, folder: Path, *, save_every: int = 0) -> Launch:
     restarts = f"--max-restarts={100 if save_every else 0}"
-    return Launch([[*_TORCHRUN, restarts, *script("train_ddp", workload, folder, save_every)]])
+    return Launch([[*torchrun(), restarts, *script("train_ddp", workload, folder, save_every)]])
 
 
 def tensorflow(workload: str, folder: Path, *, mode: str) -> Launch:
@@ -135,5 +138,5 @@ ENTRIES: dict[str, Entry] = {
     "sync-ready": partial(paceline, strategy="sync", directory=True),
     "sync-bare": partial(paceline, strategy="sync", options=("--max-restarts", "0", "--lease", "3600")),
     **{name: partial(framework, name=name, start=[*paceline_run(), "--adopt"]) for name in FRAMEWORKS},
-    **{f"{name}-ddp": partial(framework, name=name, start=_TORCHRUN) for name in FRAMEWORKS},
+    **{f"{name}-ddp": partial(framework, name=name, start=torchrun()) for name in FRAMEWORKS},
 }

@@ -48,6 +48,10 @@ def peak_of(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
+def reset_peak(pid: int) -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # See proc(5).
+
+
 def _paceline(layout: str, folder: Path) -> Launch:
     return Launch([[*paceline_run(), "--max-restarts", "0", *script("hybrid_paceline", layout, WIDTH, folder)]])
 
@@ -68,7 +72,7 @@ class _Steps(Job):
         self._ready()
         self.turn_seconds()  # The first step made Adam's state, and this one is the first to need room beside it.
         for index in range(WORKERS):
-            Path(f"/proc/{self.pid(index)}/clear_refs").write_text("5")  # Resets the high-water mark; see proc(5).
+            reset_peak(self.pid(index))
         peaks = (map(float, path.read_text().split()) for path in self.folder.glob("*.peaks"))
         return _Figures(*map(max, *peaks))
 

@@ -101,9 +101,12 @@ class Job:
         """Hold each worker after its present step. To the job, that is a slow loop body."""
         fcntl.flock(self._gate, fcntl.LOCK_EX)
 
+    def resume(self) -> None:
+        fcntl.flock(self._gate, fcntl.LOCK_UN)
+
     @contextmanager
     def turn(self) -> Iterator[None]:
-        fcntl.flock(self._gate, fcntl.LOCK_UN)
+        self.resume()
         self.warm_up()
         yield
         self.pause()

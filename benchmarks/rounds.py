@@ -21,6 +21,7 @@ class Run:
     seconds: float | None
     plot: Path | None = None
     results: Path | None = None
+    width: int | None = None
     failures: list[str] = field(default_factory=list)
 
     def chosen(self, names: Sequence[str]) -> list[str]:

@@ -1,7 +1,8 @@
-"""The Transformer, the optimizer, the batches and the turns that every entry of the hybrid suite uses."""
+"""The Transformer, the optimizer, the batches and the turns that the hybrid and recovery suites use."""
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from pathlib import Path
@@ -55,6 +56,19 @@ def global_batches() -> Iterator[tuple[Tensor, Tensor]]:
     for step in count():
         text = torch.randint(WORDS, (BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(step))
         yield text[:, :-1].contiguous(), text[:, 1:].contiguous()
+
+
+def note_passes(model: nn.Module, folder: Path, index: int) -> None:
+    """Notes when each forward pass begins. Call it once the model is cut, so that it precedes the first all-gather."""
+    notes = (folder / f"{index}.passes").open("a", buffering=1)
+    model.register_forward_pre_hook(lambda *_: print(time.monotonic(), file=notes), prepend=True)
+
+
+def note_checkpoint(path: Path, folder: Path) -> None:
+    """Notes that it is complete now, and its GiB."""
+    size = sum(file.stat().st_size for file in path.iterdir()) / 2**30
+    with (folder / "checkpoints").open("a") as notes:
+        print(time.monotonic(), size, file=notes)
 
 
 class Turns:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
@@ -23,7 +23,7 @@ Step = Callable[[Tensor, Tensor], float]
 
 def replicated(model: Transformer, rank: int) -> Step:
     replica = DistributedDataParallel(_initialized(model), gradient_as_bucket_view=True)
-    return _stepper(replica, adam(model.parameters()), lambda batch: batch.chunk(WORKERS)[rank])
+    return stepper(replica, adam(model.parameters()), lambda batch: batch.chunk(WORKERS)[rank])
 
 
 def stages(model: Transformer, rank: int) -> Step:
@@ -59,14 +59,18 @@ def split(model: Transformer, rank: int) -> Step:
     groups = [{"params": [p for p in parameters if isinstance(p, DTensor) == is_cut]} for is_cut in (True, False)]
     for whole in groups[1]["params"]:
         dist.broadcast(whole.detach(), 0)
-    return _stepper(model, adam(groups), lambda batch: batch)
+    return stepper(model, adam(groups), lambda batch: batch)
 
 
 def shard(model: Transformer, rank: int) -> Step:
-    mesh = init_device_mesh("cpu", (WORKERS,))
+    optimizer = shard_over(model, init_device_mesh("cpu", (WORKERS,)))
+    return stepper(model, optimizer, lambda batch: batch.chunk(WORKERS)[rank])
+
+
+def shard_over(model: Transformer, mesh: DeviceMesh) -> torch.optim.Optimizer:
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
-    return _stepper(model, adam(_initialized(model).parameters()), lambda batch: batch.chunk(WORKERS)[rank])
+    return adam(_initialized(model).parameters())
 
 
 def _initialized(model: nn.Module) -> nn.Module:
@@ -76,7 +80,7 @@ def _initialized(model: nn.Module) -> nn.Module:
     return model
 
 
-def _stepper(model: nn.Module, optimizer: torch.optim.Optimizer, own: Callable[[Tensor], Tensor]) -> Step:
+def stepper(model: nn.Module, optimizer: torch.optim.Optimizer, own: Callable[[Tensor], Tensor]) -> Step:
     def step(tokens: Tensor, targets: Tensor) -> float:
         optimizer.zero_grad()
         loss = next_word_loss(model(own(tokens)), own(targets))

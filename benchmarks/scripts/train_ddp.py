@@ -13,13 +13,17 @@ from benchmarks.timeline import Recorder
 from benchmarks.workloads import WORKERS, WORKLOADS, Workload
 
 
-def train(workload: Workload, folder: Path, save_every: int) -> None:
-    rank = int(os.environ["RANK"])
-    recorder = Recorder(folder, rank)
+def connect(rank: int) -> None:
     # torchrun's store outlives a restart, and still holds the addresses of the dead workers.
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     attempt = dist.PrefixStore(f"attempt-{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
-    dist.init_process_group("gloo", store=attempt, rank=rank, world_size=WORKERS)
+    dist.init_process_group("gloo", store=attempt, rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
+
+
+def train(workload: Workload, folder: Path, save_every: int) -> None:
+    rank = int(os.environ["RANK"])
+    recorder = Recorder(folder, rank)
+    connect(rank)
 
     model, optimizer = build(workload)
     checkpoint, step = folder / "checkpoint.pt", 0
