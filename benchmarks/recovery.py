@@ -200,7 +200,9 @@ def _time_saves(job: _Watched, rounds: int) -> None:
         step = (number + 1) * _SAVE_EVERY - 1
         pause, asked = job.pause_after(step), job.ends()[step]
         figures = {"GiB": size, "Later pauses, s a GiB" if number else "First pause, s a GiB": pause / size}
-        job.report(_PAUSE, figures | {"Next step, s": job.step_after(asked) - asked, "Written after, s": written - asked})
+        job.report(
+            _PAUSE, figures | {"Next step, s": job.step_after(asked) - asked, "Written after, s": written - asked}
+        )
     job.report(_PAUSE, {"Step before the first, s": job.ends()[1] - job.ends()[0]})
 
 

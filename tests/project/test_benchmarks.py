@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import gpu
+from benchmarks import gpu, recovery
 from benchmarks.entries import paceline_run
 from benchmarks.job import Job
 from benchmarks.launch import Launch
@@ -87,3 +87,18 @@ def test_the_gpu_suite_gives_a_figure_for_every_entry_on_the_cpu():
     rates = {row[1].strip(" `"): float(row[2].replace(",", "")) for row in rows}
     assert list(rates) == gpu.NAMES
     assert all(rate > 0 for rate in rates.values())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_the_recovery_suite_gives_figures_for_every_entry_and_paceline_loses_no_finished_step():
+    if subprocess.run(["sh", "-c", "unshare --map-root-user --net --pid --fork --mount-proc ip link"]).returncode:
+        pytest.skip("The suite needs namespaces and `ip`.")
+    command = [sys.executable, "-m", "benchmarks", "recovery", "--rounds", "1", "--width", "64"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, timeout=380)
+    assert all(f"| `{name}` " in printed for name in recovery.NAMES)
+    deaths = printed.split("### A death")[1].split("###")[0]
+    rows = [line.split("|") for line in deaths.splitlines() if line.startswith("| `")]
+    lost = {row[1].strip(" `"): int(row[-2]) for row in rows}
+    assert list(lost) == ["replicas", "replicas-fsdp", "copies", "saves-fsdp"]
+    assert lost["replicas"] == lost["copies"] == 0
