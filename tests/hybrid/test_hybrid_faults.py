@@ -6,7 +6,6 @@ import signal
 import time
 from collections import Counter
 from itertools import groupby
-from pathlib import Path
 
 import pytest
 import torch
@@ -38,9 +37,9 @@ class Job:
     def __init__(self, folder):
         self.folder, self._commands = folder, []
 
-    def start(self, layout, faults, *flags, workers=4, model="tower", loop="step", last_step=None, env=None):
+    def start(self, layout, faults, *flags, workers=4, model="tower", loop="step", env=None):
         self.faults, self.model = faults, model
-        job = {"faults": faults, "model": model, "loop": loop, "last_step": last_step}
+        job = {"faults": faults, "model": model, "loop": loop}
         job["usual"] = surviving.SLICES // (workers if faults else 4)
         (self.folder / "job.json").write_text(json.dumps(job))
         imports = ["--import", "transformers.models.llama.modeling_llama"] * (model == "llama")
@@ -106,10 +105,18 @@ def layouts(table, quick):
     ]
 
 
+def assert_each_has_written_pieces(job):
+    newest = max(path.parent for path in (job.folder / "run" / "checkpoints").glob("*/manifest.json"))
+    assert all(list(newest.glob(f"*worker-{index}-*")) for index in range(4))
+    step = json.loads((newest / "manifest.json").read_text())["step"]
+    assert_close(paceline.load_weights(newest), surviving.plain("tower", step)["weights"], rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize(("layout", "shift"), layouts(REPLICAS, quick=("stages", 0)))
 def test_with_replicas_a_kill_at_any_point_costs_only_the_step(job, layout, shift):
     job.run(layout, every_rank("SIGKILL", shift)).assert_survived()
     assert all(2 in job.slices_carried(index) for index in range(4)), "each has carried another group's slices"
+    assert_each_has_written_pieces(job)
 
 
 @pytest.mark.parametrize(("layout", "shift"), layouts(WITHOUT_REPLICAS, quick=("split and shards", 0)))
@@ -147,7 +154,8 @@ def test_with_both_the_last_replica_has_copies_and_survives_the_death_of_a_sende
     job.run(REPLICAS["shards"], faults, "--copies", 2).assert_survived()
 
 
-@pytest.mark.parametrize("layout", ["shard_size=2", pytest.param("stages=2", marks=slow)])
+@slow
+@pytest.mark.parametrize("layout", ["shard_size=2", "stages=2"])
 def test_a_llama_with_dropout_goes_from_4_workers_to_2_and_back(job, layout):
     job.run(layout, [[1, "backward", "SIGKILL"]], model="llama").assert_survived()
     assert job.slices_carried(2) == job.slices_carried(3) == [1, 2, 1]
@@ -193,11 +201,3 @@ def test_sigterm_saves_while_the_job_waits_for_a_replacement(job, loop):
 def test_a_piece_that_is_nowhere_restarts_all_from_the_checkpoint(job):
     job.run(REPLICAS["stages"], [[0, "forward", "SIGKILL"], [2, "send piece", "SIGKILL"]]).assert_one_process()
     assert "Resuming at step" in job.output
-
-
-def test_each_worker_writes_its_own_pieces_and_uses_no_temporary_file(job):
-    job.run(REPLICAS["shards"], [], last_step=4)
-    newest = max(path.parent for path in Path(job.folder, "run", "checkpoints").glob("*/manifest.json"))
-    assert all(list(newest.glob(f"*worker-{index}-*")) for index in range(4))
-    step = json.loads((newest / "manifest.json").read_text())["step"]
-    assert_close(paceline.load_weights(newest), surviving.plain("tower", step)["weights"], rtol=0, atol=1e-6)

@@ -172,7 +172,7 @@ def main(folder):
                     faults.note_step(session.global_step, session.last_step.applied and carried == job["usual"])
                     time.sleep(0.05 * (carried > job["usual"]))  # Leaves the cores to the replacement.
                     carried = 0
-                if (faults.are_over and (folder / "go").exists()) or session.global_step == job["last_step"]:
+                if faults.are_over and (folder / "go").exists():
                     session.request_stop()
             session.evaluate(data, batch_size=BATCH)
     torch.save(state_of(model, optimizer) | {"step": session.global_step}, folder / f"result-{index}")
