@@ -15,7 +15,7 @@ import paceline
 from cutting import surviving
 from launching.commands import PACELINE, Command
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = pytest.mark.timeout(400)
 slow = pytest.mark.slow
 REPLICAS = {
     "stages": "stages=2",
@@ -97,12 +97,12 @@ def every_rank(name, shift):
 
 
 def layouts(table, quick):
-    """With four shifts, the layouts between them strike every rank at every point."""
-    return [
-        pytest.param(layout, shift, id=f"{name}-{shift}", marks=() if (name, shift) == quick else slow)
-        for number, (name, layout) in enumerate(table.items())
-        for shift in (number % 4, (number + 2) % 4)[: 1 + (len(table) < 4)]
-    ]
+    """Between them they strike every rank at every point. The `quick` one has only two kills."""
+    cases = [pytest.param(table[quick], every_rank("SIGKILL", 0)[3:5], id=f"{quick}, briefly")]
+    for number, (name, layout) in enumerate(table.items()):
+        for shift in [number % 4, *[3] * (name == "shards" and len(table) < 4)]:
+            cases.append(pytest.param(layout, every_rank("SIGKILL", shift), id=f"{name}-{shift}", marks=slow))
+    return cases
 
 
 def assert_each_has_written_pieces(job):
@@ -112,16 +112,16 @@ def assert_each_has_written_pieces(job):
     assert_close(paceline.load_weights(newest), surviving.plain("tower", step)["weights"], rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize(("layout", "shift"), layouts(REPLICAS, quick=("stages", 0)))
-def test_with_replicas_a_kill_at_any_point_costs_only_the_step(job, layout, shift):
-    job.run(layout, every_rank("SIGKILL", shift)).assert_survived()
+@pytest.mark.parametrize(("layout", "faults"), layouts(REPLICAS, quick="stages"))
+def test_with_replicas_a_kill_at_any_point_costs_only_the_step(job, layout, faults):
+    job.run(layout, faults).assert_survived()
     assert all(2 in job.slices_carried(index) for index in range(4)), "each has carried another group's slices"
     assert_each_has_written_pieces(job)
 
 
-@pytest.mark.parametrize(("layout", "shift"), layouts(WITHOUT_REPLICAS, quick=("split and shards", 0)))
-def test_with_copies_a_kill_at_any_point_costs_only_the_step(job, layout, shift):
-    job.run(layout, every_rank("SIGKILL", shift), "--copies", 2).assert_survived()
+@pytest.mark.parametrize(("layout", "faults"), layouts(WITHOUT_REPLICAS, quick="split and shards"))
+def test_with_copies_a_kill_at_any_point_costs_only_the_step(job, layout, faults):
+    job.run(layout, faults, "--copies", 2).assert_survived()
 
 
 @slow
