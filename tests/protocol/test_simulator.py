@@ -55,6 +55,10 @@ def run_in_many_orders(seed):
         yield world
 
 
+def test_a_closed_sessions_final_weights_are_not_taken_for_the_first_ones_after_a_lost_log():
+    assert any(world.logs_lost and world.record.lost_model for world in run_in_many_orders(485))
+
+
 @pytest.mark.parametrize("seed", [1601, 2692])
 def test_a_worker_that_wakes_in_an_epochs_loop_of_a_closed_session_finds_the_calls_after_it(monkeypatch, seed):
     passed = []

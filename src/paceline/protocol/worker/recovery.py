@@ -103,6 +103,10 @@ class Recovery:
 
     def _start_afresh(self, step: int | None) -> Operation[tuple[Shared | None, Progress]]:
         """Only a worker whose model is still the script's own can."""
+        if self._has_final:
+            raise JobError(
+                "This Session had closed, and the coordinator has lost its record of that. Start the whole job again."
+            )
         synced_step = self._membership.synced_step
         # Out of lockstep a pull may bring later weights than the view's, and a new coordinator cannot say if it did.
         may_be_trained = step is None and synced_step is not None and not self._spec.mode.is_lockstep
