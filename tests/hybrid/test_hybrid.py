@@ -199,6 +199,9 @@ def test_what_cannot_work_is_refused_by_name_on_every_worker(job, case, text):
 
 
 def test_options_are_read_as_people_type_them():
+    assert Hybrid(shard_size=" 2") == Hybrid(shard=True, shard_size=2)
+    with pytest.raises(paceline.UsageError, match="`shard` is False"):
+        Hybrid(shard_size=2, shard=False)
     typed = paceline.strategies.choose(" Hybrid: Stages=2, split = *.attn, *.Mlp, Shard, schedule=GPipe,", "", 0)
     assert typed == Hybrid(stages="2", split=["*.attn", " *.Mlp"], shard=True, schedule="gpipe")
     assert str(typed) == "hybrid:stages=2,split=*.attn+*.Mlp,shard=True,schedule=gpipe"

@@ -168,6 +168,7 @@ def test_join_adds_a_whole_group_and_an_odd_worker_waits(job):
         assert first.popen.poll() is None
         time.sleep(0.1)
     second = job.launch("--join", job.folder / "run", "--workers", 3)
+    second.hear(r"has waited .* worker 5 \(not running, so its group idles\)")
     (job.folder / "go").touch()
     assert (first.finish(), second.finish()) == (0, 0)
     job.assert_one_process(range(5))

@@ -47,6 +47,8 @@ class Hybrid(Strategy):
         super().__post_init__()
         if self.split_size not in (None, 1) and not self.split:
             raise UsageError('split_size is given, but nothing to split. Name the modules, as in split=("head",).')
+        if self.shard_size and self.shard is False:
+            raise UsageError("shard_size is given, but `shard` is False. Leave one of them out.")
         if self.shard_size and not self.shard:
             object.__setattr__(self, "shard", True)
 

@@ -108,6 +108,13 @@ def missing_workers(run: Run) -> list[int]:
     return min(filter(lambda some: topology.absent.keys().isdisjoint(some), _gaps(run)), key=len, default=[])
 
 
+def awaited_from_outside(run: Run) -> list[int]:
+    """The missing indices of the replica groups whose other workers wait, while the rest of the job goes on."""
+    if not run.topology.outside:
+        return []
+    return [index for gap in _gaps(run) if len(gap) < run.spec.mode.group_size for index in gap]
+
+
 def on_absent(run: Run, indices: Iterable[int]) -> None:
     """These will not come, or not in time."""
     run.topology.absent |= dict.fromkeys(indices)

@@ -89,15 +89,19 @@ def awaited(machine: Machine, in_group: Container[str] = ()) -> str:
         )
     if run.spec.mode.servers and not run.recovery.initialized and machine.servers.missing:
         return _few([f"ps {index} (not running)" for index in machine.servers.missing])
-    if not (any(run.unanswered) or run.commit.round or in_group or (run.plan and run.plan.doubting)):
-        return ""
+    partners = [
+        f"worker {index} (not running, so its group idles)" for index in replica_groups.awaited_from_outside(run)
+    ]
+    is_any_waiting = any(name not in run.topology.outside for table in run.unanswered for name in table)
+    if not (is_any_waiting or run.commit.round or in_group or (run.plan and run.plan.doubting)):
+        return _few(partners)
     if run.commit.round and run.spec.mode.servers and not run.commit.round.is_shown:
         return "the servers (measuring a gradient)"
     idle = (run.work.working, run.workers.collective_requests, in_group, run.plan.doubting if run.plan else ())
     senders = run.recovery.transfer.senders if run.recovery.transfer else {}
     busy = (name for name in run.workers.running if not any(name in table for table in (*idle, senders)))
     names = run.commit.round.awaited if run.commit.round else busy
-    return _few([_alive(machine, run, name) for name in names])
+    return _few([_alive(machine, run, name) for name in names] + partners)
 
 
 def _alive(machine: Machine, run: Run, name: str) -> str:
