@@ -143,7 +143,12 @@ def test_a_worker_that_is_frozen_at_any_point_comes_back_in_its_own_process(job,
 @pytest.mark.parametrize("loop", ["update", "backward"])
 @pytest.mark.parametrize(("layout", "copies"), [(REPLICAS["split"], 1), (WITHOUT_REPLICAS["shards"], 2)])
 def test_a_script_that_calls_the_model_itself_never_sees_the_death(job, loop, layout, copies):
-    points = ["forward", "backward", "evaluation", "before StepChoice" if loop == "backward" else "after Arrival"]
+    points = [
+        "forward",
+        "optimizer",
+        "backward" if loop == "update" else "evaluation",
+        "before StepChoice" if loop == "backward" else "after Arrival",
+    ]
     faults = [[worker, point, "SIGKILL"] for worker, point in enumerate(points)]
     job.run(layout, faults, "--copies", copies, loop=loop).assert_survived()
 

@@ -38,7 +38,7 @@ class PieceSaving:
     def expect(self) -> None:
         """Has all workers get the memory ready for a checkpoint that will come within seconds."""
         with suppress(Unavailable):
-            self._group.call("expect", self.handlers, purpose="job")
+            self._group.call("expect", self.handlers, purpose="update")  # So that it never waits for a replacement.
 
     def begin(self, step: int) -> Callable[[], SharedState]:
         """On the worker that saves. Any thread may call the result, which waits until all pieces are written."""

@@ -166,6 +166,10 @@ def main(folder):
                     optimizer.step()
                 if session.last_step.reason != "accumulating":
                     if session.last_step.applied:
+                        if job["loop"] != "step":  # After a death, the survivors wait here, before their edit.
+                            with torch.no_grad():
+                                model.eval()(inputs)
+                            model.train()
                         clamp(model)
                         with (folder / f"carried-{index}").open("a") as log:
                             print(session.global_step, carried, file=log)

@@ -244,7 +244,9 @@ def _connect(run: Run, workers: list[str]) -> bool:
     topology.number, topology.connecting = run.number(), everyone
     topology.ranks = dict.fromkeys(sorted(workers, key=lambda worker: members[worker].index))
     topology.outside = {worker: None for worker in members if worker not in topology.ranks}
-    topology.early = {worker: None for worker in receivers if not _has_caught_up(run, worker)}
+    topology.was_broken |= bool(topology.early)  # Passes may have run on pieces that lacked an edit.
+    is_boundary = all(worker in run.workers.waiting for worker in everyone if worker in topology.holders)
+    topology.early = {worker: None for worker in receivers if not (is_boundary and _has_caught_up(run, worker))}
     topology.keepers = _keepers(run) if len(workers) == size else []
     gpus = {members[worker].gpu for worker in workers} - {""}
     order = m.RunCollective(

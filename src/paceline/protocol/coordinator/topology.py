@@ -17,7 +17,7 @@ class Topology(Struct):
     holders: dict[str, None] = {}
     """The members that have their position's pieces as of the latest step."""
     early: dict[str, None] = {}
-    """Ranks that got pieces while their scripts were replaying, and may edit them. So they will get them again."""
+    """Ranks that got pieces while some script had code to run that may edit them. So they will get them again."""
     keepers: list[list[int]] = []
     """For each position, the indices that were last told to keep a copy of its pieces."""
     copies: dict[str, list[int]] = {}
