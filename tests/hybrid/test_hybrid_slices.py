@@ -111,7 +111,8 @@ def test_four_slices_with_dropout_and_a_kill_end_with_the_undisturbed_weights(tm
     options = {"script": "classify", "form": "step", "largest": 6, "pause": 0, "epochs": 2, "save_every": 3}
     job = SlicedJob(tmp_path).run(flags, [At(8, "SIGKILL", worker=1)], timeout=400, **options)
     job.assert_ends_with(oracle.plain("images", 4, epochs=2), workers)
-    assert "Resuming at step" in job.output or strategy == "recompute=true"
+    has_replicas = "shard" not in strategy
+    assert ("Resuming at step" in job.output) != has_replicas
 
 
 def test_only_one_blocks_weights_are_whole_at_a_time(job):

@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import os
 
 import lightning
 import torch
@@ -19,7 +20,7 @@ class Writer(lightning.LightningModule):
 
     def on_train_start(self):
         reach, self.reach = self.reach, None
-        if not torch.distributed.is_initialized():  # A sharded model refuses to be copied.
+        if "hybrid" not in os.environ.get("PACELINE_STRATEGY", ""):  # A sharded model refuses to be copied.
             copy.deepcopy(self)  # As for an average of the weights.
         self.reach = reach
 

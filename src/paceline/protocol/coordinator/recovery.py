@@ -152,7 +152,8 @@ def _promote(run: Run, servers: Servers, receivers: list[str]) -> bool:
     if any(member.command for member in workers.members.values()):
         return False
     candidates = [worker for worker in workers.admitted if workers.members[worker].sat_out]
-    if not candidates and not (run.spec.stateful and run.spec.directory):
+    # A worker that has only been sent its pieces lacks the optimizers' rates too.
+    if not candidates and not (run.spec.mode.is_sharded or (run.spec.stateful and run.spec.directory)):
         with_model = (worker for worker in workers.admitted if workers.behind[worker] == "script")
         candidates = receivers if run.spec.mode.servers else list(with_model)
     if not candidates:

@@ -92,9 +92,7 @@ def on_connected(run: Run, worker: str, number: int) -> None:
             if not (name in workers.waiting or name in workers.reducing_stats):
                 workers.running[name] = None
             _requeue(run, name)
-    for name in topology.outside:
-        if name in workers.admitted:
-            _dismiss(run, name)
+    _dismiss_outsiders(run)
 
 
 def missing_workers(run: Run) -> list[int]:
@@ -142,7 +140,7 @@ def advance(run: Run) -> bool:
         _restart(run, "No worker is left that has the script's latest state.")
         return True
     if topology.number:
-        return _grow(run)
+        return _dismiss_outsiders(run) or _grow(run)
     if (run.plan and not run.plan.is_settled) or not run.workers.members:
         return False
     present, mode = len(run.workers.members), run.spec.mode
@@ -281,6 +279,19 @@ def _note_holder(run: Run, worker: str) -> None:
     topology.holders[worker] = None
     if positions := [position for position, keepers in enumerate(topology.keepers) if index in keepers]:
         topology.copies[worker] = positions
+
+
+def _dismiss_outsiders(run: Run) -> bool:
+    """If no rank has the script's state, the donor stays until it has sent that. Says whether any has gone."""
+    workers = run.workers
+    leaving = [worker for worker in run.topology.outside if worker in workers.admitted]
+    if leaving and not any(map(run.is_current, run.topology.ranks)):
+        can_send = (worker for worker in leaving if worker not in workers.collective_requests)
+        donor = next(filter(run.is_current, can_send), None)
+        leaving = [worker for worker in leaving if worker != donor]
+    for worker in leaving:
+        _dismiss(run, worker)
+    return bool(leaving)
 
 
 def _dismiss(run: Run, worker: str) -> None:
