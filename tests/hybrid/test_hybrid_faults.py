@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import time
 from collections import Counter
 from itertools import groupby
@@ -173,7 +174,9 @@ def test_join_adds_a_whole_group_and_an_odd_worker_waits(job):
         assert first.popen.poll() is None
         time.sleep(0.1)
     second = job.launch("--join", job.folder / "run", "--workers", 3)
-    second.hear(r"has waited .* worker 5 \(not running, so its group idles\)")
+    status = [*PACELINE, "status", job.folder / "run"]
+    while b"worker 5 (not running, so its group idles)" not in b" ".join(subprocess.check_output(status).split()):
+        assert second.popen.poll() is None
     (job.folder / "go").touch()
     assert (first.finish(), second.finish()) == (0, 0)
     job.assert_one_process(range(5))
