@@ -31,13 +31,13 @@ IDS, TARGETS = torch.arange(8), torch.linspace(0, 1, 8)[:, None]
 BASE = torch.arange(1 << 18).float()
 
 
-def build(seed=0):
+def build(seed=0, rows=1 << 15):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Embedding(1 << 15, 8).requires_grad_(False), nn.Linear(8, 1))
+    return nn.Sequential(nn.Embedding(rows, 8).requires_grad_(False), nn.Linear(8, 1))
 
 
-def train(directory, epochs, strategy="allreduce"):
-    model = build()
+def train(directory, epochs, strategy="allreduce", **size):
+    model = build(**size)
     options = {"directory": directory, "strategy": strategy, "hooks": [Checkpoint(every_steps=1, keep=2), KeepBest()]}
     with paceline.Session(model, torch.optim.SGD(model[1].parameters(), 0.05), F.mse_loss, **options) as session:
         for batch in session.batches((IDS, TARGETS), 8, epochs=epochs):
@@ -45,8 +45,8 @@ def train(directory, epochs, strategy="allreduce"):
         session.evaluate([(IDS, TARGETS)])
 
 
-def plain(steps):
-    model = build()
+def plain(steps, **size):
+    model = build(**size)
     optimizer = torch.optim.SGD(model[1].parameters(), 0.05)
     for _ in range(steps):
         optimizer.zero_grad()
@@ -166,8 +166,8 @@ def test_s3_gets_them_once_and_copies_them_by_itself(tmp_path):
 def test_shards_write_them_once(tmp_path):
     def case(worker):
         for epochs in (2, 4):
-            train(worker.folder, epochs, paceline.Hybrid(shard=True))
+            train(worker.folder, epochs, paceline.Hybrid(shard=True), rows=1 << 16)
 
     Job(Layout(2), {"run": case}, tmp_path).results("run")
-    assert copies(tmp_path / "run") == (3, 1)
-    assert_close(paceline.load_weights(tmp_path / "run"), plain(4))
+    assert copies(tmp_path / "run") == (5, 3), "each worker's in two checkpoints, and the whole in the best"
+    assert_close(paceline.load_weights(tmp_path / "run"), plain(4, rows=1 << 16))
