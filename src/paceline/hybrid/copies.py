@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from paceline.checkpoint.pieces import Box
 from paceline.collective.subgroups import SendGroup
 from paceline.errors import PacelineWarning
 from paceline.hybrid import transfer
-from paceline.hybrid.layout import Box, Ownership
+from paceline.hybrid.layout import Ownership
 from paceline.hybrid.world import World, finish
 from paceline.tensors.own_state import data_attributes
 from paceline.tensors.replica import Replica

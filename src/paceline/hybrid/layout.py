@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor, nn, optim
 
+from paceline.checkpoint.pieces import Box
 from paceline.errors import PacelineWarning, UsageError
 from paceline.hybrid import modules, split
 from paceline.hybrid.compiled import is_compiled
@@ -16,7 +17,6 @@ from paceline.hybrid.grid import Grid
 from paceline.hybrid.modules import Named
 from paceline.tensors.optimizers import check_runs_in_parts, is_elementwise
 
-Box = tuple[slice, ...]
 Patterns = tuple[object, ...]
 
 

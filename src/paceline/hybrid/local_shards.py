@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.checkpoint.pieces import Box
 from paceline.collective.subgroups import Ranks
 from paceline.hybrid import transfer
 from paceline.hybrid.copies import Copies
 from paceline.hybrid.cuts import Cuts
 from paceline.hybrid.exchanges import Peers, widths
 from paceline.hybrid.guards import Guards, ParameterSite
-from paceline.hybrid.layout import Box, Layout, Ownership
+from paceline.hybrid.layout import Layout, Ownership
 from paceline.hybrid.meta_init import assign, blank
 from paceline.hybrid.modules import Overrides
 from paceline.hybrid.pass_writes import PassWrites

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from paceline import fault_points
 from paceline.checkpoint.piece_writer import PieceWriter
-from paceline.checkpoint.pieces import Piece
+from paceline.checkpoint.pieces import Box, Piece
 from paceline.data.nesting import leaves
 from paceline.hybrid import limits, transfer
-from paceline.hybrid.layout import Box
 from paceline.hybrid.local_shards import LocalShards
 from paceline.hybrid.replica_group import Callers, Handlers, ReplicaGroup
 from paceline.hybrid.sharded_state import ShardedState

@@ -12,8 +12,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from paceline.checkpoint.pieces import Box
 from paceline.data.nesting import map_leaves
-from paceline.hybrid.layout import Box
 from paceline.hybrid.world import World
 from paceline.storage.folder import attempt
 from paceline.tensors.entry import Entry

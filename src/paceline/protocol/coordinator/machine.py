@@ -201,7 +201,7 @@ class Machine(Struct):
         run = self.runs.get(request.session)
         if run is None and request.session < max(self.runs, default=0):
             return False
-        if (run is not None and not run.must_restart) or (request.spec.mode.is_sharded and request.journal_copy):
+        if (run is not None and not run.must_restart) or request.rejoins_cut_model:
             return False
         if request.journal_copy and self.run and not self.run.recovery.history:
             text = "The other workers are in a later Session, and the coordinator has lost its record of this one."
@@ -218,10 +218,10 @@ class Machine(Struct):
             text = "The coordinator has lost its record of this session. Start the whole job again."
             self._reply(name, m.Refused("JobError", text))
             return
-        if request.spec.mode.is_sharded and request.journal_copy and not (run and run.recovery.history):
+        if request.rejoins_cut_model and not (run and run.recovery.history):
             self._reply(name, m.Refused("RestartRequired", _LEFT_BEHIND))
             return
-        if run is None or (run.must_restart and not (run.spec.mode.is_sharded and request.journal_copy)):
+        if run is None or (run.must_restart and not request.rejoins_cut_model):
             if self.run:
                 self.run.fail("JobError", "The other workers gave this session up. See their errors.")
             if (last := self.latest) and last.failure:  # Some may not have heard of that yet.

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import rounds, work
+from paceline.protocol.coordinator import rounds, statistics, work
 from paceline.protocol.coordinator.run import Run
 
 MAX_FAILURES = 8
@@ -302,8 +302,7 @@ def _dismiss(run: Run, worker: str) -> None:
         table.pop(worker, None)
     if request := workers.waiting.get(worker):
         run.start_waiting(worker, request)
-    if stats := workers.reducing_stats.get(worker):
-        run.answer(worker, m.ReducedStats(stats.values, [worker] * (stats.op == "list"), is_void=True))
+    statistics.release(run, worker)
     if worker not in run.work.working:
         work.release(run, worker)
     _requeue(run, worker)

@@ -70,6 +70,11 @@ class Open(Message):
     journal_copy: JournalCopy | None = None
     may_share: bool = False
 
+    @property
+    def rejoins_cut_model(self) -> bool:
+        """Its process has had pieces of the model, so it can go on in this session but never begin it again."""
+        return self.spec.mode.is_sharded and self.journal_copy is not None
+
 
 class Opened(Message):
     """The worker is a member."""
