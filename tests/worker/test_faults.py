@@ -124,9 +124,17 @@ def test_a_dead_server_takes_the_job_back_to_the_checkpoint_as_one(job, strategy
 
 
 def test_the_code_between_two_calls_runs_again_if_the_job_goes_back_to_before_it(job):
-    plan = [At(12, "SIGKILL", "ps 0,ps 1")]  # The checkpoint is of the first epoch's last step, before its score.
+    # The checkpoint is of the first epoch's last step, before its score. The servers write it in the background.
+    plan = [At(12, "await", "checkpoint 10"), At(12, "SIGKILL", "ps 0,ps 1")]
     job.run(["--workers", "1", "--servers", "2", "--copies", "2"], plan, every_steps=10).assert_unharmed(workers=(0,))
     assert job.about(0)["first_step"] == 10
+
+
+@slow
+def test_a_job_that_loses_a_shard_before_its_first_checkpoint_starts_again(job):
+    flags = ["--workers", "1", "--servers", "2", "--copies", "2"]
+    job.run(flags, [At(3, "SIGKILL", "ps 0,ps 1")], every_steps=1000).assert_unharmed(workers=(0,))
+    assert "no checkpoint is complete yet" in job.output
 
 
 @pytest.mark.parametrize(

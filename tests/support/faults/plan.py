@@ -1,6 +1,7 @@
 """Faults that a job brings on itself, by step number and point in the protocol. Each happens once."""
 
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -94,8 +95,11 @@ class Injector:
         return self.tasks()[target].pid
 
     def holds(self, condition):
-        """Conditions are "worker 1 joining", "ps 0 serving", "worker 0 lost" and "copies 2"."""
+        """Conditions are "worker 1 joining", "ps 0 serving", "worker 0 lost", "copies 2" and "checkpoint 10"."""
         name, _, state = condition.rpartition(" ")
+        if name == "checkpoint":
+            manifests = self.folder.glob("run/checkpoints/*/manifest.json")
+            return any(json.loads(path.read_text())["step"] == int(state) for path in manifests)
         if name == "copies":
             return all(len(holders) == int(state) for holders in self.link.wait_status().shard_map.holders)
         return (task := self.tasks().get(name)) and task.state in state.split("|")

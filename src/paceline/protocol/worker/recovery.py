@@ -111,6 +111,11 @@ class Recovery:
         # Out of lockstep a pull may bring later weights than the view's, and a new coordinator cannot say if it did.
         may_be_trained = step is None and synced_step is not None and not self._spec.mode.is_lockstep
         if synced_step or may_be_trained or self._is_torn or (step and self._membership.loads):
+            if self._spec.directory:
+                raise RestartRequired(
+                    f"The job has to go back from step {step or synced_step}, and no checkpoint is complete yet. Start "
+                    "the script again; it will train from the beginning."
+                )
             lost = "A server" if self._spec.mode.servers else "Every worker that had the model"
             raise JobError(
                 f"{lost} was lost after step {step or synced_step}, and there is no checkpoint to go back "
