@@ -128,6 +128,9 @@ class LocalClient(CoordinatorClient):
         if isinstance(body, e.Scored | e.Placed):
             self._core.note(body)
             return e.Stored()
+        if isinstance(body, m.Alert):
+            self._core.note_alert(body)
+            return e.Stored()
         return e.Described(self._core.status())
 
 

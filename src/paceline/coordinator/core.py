@@ -76,6 +76,8 @@ class CoordinatorCore:
                 self._recorder.observe(self.machine, event, replies)
         if isinstance(event, m.Lost) and (departure := self.machine.departed.get(event.task)):
             self.note_fault(departure.task.hello.role, departure.task.hello.index, event.why)
+        for alert in self.machine.alerts:
+            self.note_alert(alert)
         run = self.machine.run
         if run is None and self.machine.latest and self.machine.latest.closed:
             self._closed_at = time.time()
@@ -91,6 +93,11 @@ class CoordinatorCore:
         if self._recorder:
             with self._recording():
                 self._recorder.note_fault(self.faults[-1])
+
+    def note_alert(self, alert: m.Alert) -> None:
+        """Logs what a guard has found, and adds it to the status."""
+        _log.warning("%s", alert.text)
+        self.faults.append(Fault(time.time(), alert.step, "worker", alert.worker, alert.text, alert.kind))
 
     def note(self, rpc: Scored | Placed) -> None:
         """Adds to the history, unless the sender is evicted or in another session."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from paceline.protocol.alerts import Alert
 from paceline.protocol.coordinator.status import Status
 from paceline.protocol.messages import Absent, LeftLoop, Message, Refused, Request, Trace, Withdraw
 from paceline.protocol.plan import Heartbeat, Receipt
@@ -173,7 +174,7 @@ class Stored(Message):
 
 RpcBody = (
     Put | Get | AskWaitStatus | Describe | Publish | Absent | Reserve | GiveUp | Locate
-    | FileRequest | Clock | Trace | Scored | Placed | Withdraw | Heartbeat
+    | FileRequest | Clock | Trace | Scored | Placed | Withdraw | Heartbeat | Alert
 )  # fmt: skip
 RpcResult = Chunk | WaitStatus | Described | Stored | Refused | Reservation | Located | FileListing | Time | Receipt
 

@@ -98,6 +98,13 @@ class Service(CoordinatorCore):
 
     def note_fault(self, role: str, index: int, what: str) -> None:
         super().note_fault(role, index, what)
+        self._store_faults()
+
+    def note_alert(self, alert: m.Alert) -> None:
+        super().note_alert(alert)
+        self._store_faults()
+
+    def _store_faults(self) -> None:
         draft = self._faults_file.with_suffix(".draft")
         with suppress(OSError):  # The event log says so if the folder is full.
             draft.write_bytes(msgspec.json.Encoder().encode_lines(self.faults))
@@ -188,6 +195,8 @@ class Service(CoordinatorCore):
                 return self._reserve(self.machine.first, body.count)
             case e.Scored() | e.Placed():
                 self.note(body)
+            case m.Alert():
+                self.note_alert(body)
             case e.Clock():
                 return e.Time(time.perf_counter())
             case m.Trace():

@@ -1,8 +1,9 @@
-"""What hooks send to the coordinator beside the protocol: figures for the run's history, and profiles."""
+"""What hooks send to the coordinator beside the protocol: figures for the history, alerts and profiles."""
 
 from paceline.coordinator import traces
 from paceline.coordinator.client import CoordinatorClient
 from paceline.coordinator.rpcs import Placed, Scored
+from paceline.protocol.alerts import NOBODY, Alert, AlertKind
 from paceline.protocol.messages import Trace
 from paceline.tracing import Span
 
@@ -21,6 +22,10 @@ class Telemetry:
     def send_placement(self, parameters: dict[str, list[str]], count: int, layout: str) -> None:
         """Where the first of `count` parameters live."""
         self._client.rpc(Placed(self._client.name, parameters, count, layout))
+
+    def send_alert(self, kind: AlertKind, text: str, worker: int = NOBODY) -> None:
+        """For the job's log, its status and its report."""
+        self._client.rpc(Alert(kind, worker, self._client.view.step, text))
 
     def set_tracing(self, on: bool) -> None:
         """Starts or ends the recording on the coordinator and the servers."""

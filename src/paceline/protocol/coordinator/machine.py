@@ -49,6 +49,8 @@ class Machine(Struct):
     """By session, the workers that want it while others are still in an earlier one."""
     absent: list[int] = []
     replies: list[tuple[str, m.Reply]] = []
+    alerts: list[m.Alert] = []
+    """Those of the latest event."""
 
     @property
     def latest(self) -> Run | None:
@@ -65,6 +67,8 @@ class Machine(Struct):
         """Applies one event, and gives the replies that are due, each with the name of its task."""
         touched = self._apply(event)
         self._settle(touched)
+        if run := self.latest:
+            self.alerts, run.alerts = run.alerts, []
         replies, self.replies = self.replies, []
         return replies
 

@@ -5,6 +5,7 @@ from itertools import chain
 
 from msgspec import Struct, field
 
+from paceline.protocol.alerts import NOBODY, Alert, AlertKind
 from paceline.protocol.coordinator.state import (
     CommitState,
     DataState,
@@ -44,7 +45,8 @@ class Run(Struct):
     closed: Closed | None = None
     failure: Refused | None = None
     answers: list[tuple[str, Answer]] = []
-    """Emptied by the machine after every event."""
+    alerts: list[Alert] = []
+    """The machine empties these two after every event."""
 
     @property
     def lockstep(self) -> bool:
@@ -226,6 +228,15 @@ class Run(Struct):
         self.commit.round = None
         for worker in dict.fromkeys(chain(*self.unanswered, voted)):
             self.answer(worker, self.failure)
+
+    def alert(self, kind: AlertKind, worker: str | None, text: str) -> None:
+        """Tells the user what a guard has found, about `worker` if one is to blame."""
+        index = NOBODY if worker is None else self.workers.members[worker].index
+        self.alerts.append(Alert(kind, index, self.progress.step, text))
+
+    def name_and_host(self, worker: str) -> str:
+        """Such as "worker 2 on node-b"."""
+        return f"{self.name(worker)} on {self.workers.members[worker].host}"
 
     def name(self, worker: str) -> str:
         """As messages call it, such as "worker 2"."""

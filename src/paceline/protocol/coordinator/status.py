@@ -38,6 +38,8 @@ class Fault(Struct):
     role: str
     index: int
     what: str
+    kind: str = "fault"
+    """Or the kind of an alert, whose `index` is -1 if it blames no worker."""
 
 
 class Status(Struct):

@@ -8,7 +8,7 @@ from paceline.protocol.journal import Progress
 from paceline.protocol.spec import SessionSpec
 from paceline.protocol.step import Message
 
-VERSION = 6
+VERSION = 7
 
 Role = Literal["worker", "ps"]
 
