@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.data.examples import Examples
 from paceline.data.slicing import Carried, filled_parts
 from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
@@ -27,6 +28,8 @@ class Slice:
     """Loading draws random numbers, so an example comes out differently in another slice."""
     is_cut: bool = False
     """It was cut from a collated batch, on trust that the first axis is the examples'."""
+    among: range | None = None
+    """The records of its file that a shuffle buffer has picked it from."""
 
 
 class Exhausted(Exception):
@@ -100,6 +103,10 @@ class Source(ABC):
         """
 
     @abstractmethod
+    def examples(self, span: Span, numbers: Sequence[int], parts: int, carried: Carried | None = None) -> Examples:
+        """Names what `load` gives for the slices with these `numbers`. It reads no data."""
+
+    @abstractmethod
     def close(self) -> None:
         """Joins threads and ends loader processes. It may be called twice."""
 
@@ -114,6 +121,13 @@ class FileSource(Source):
     @abstractmethod
     def read(self, file: Span, offset: int, size: int) -> tuple[Slice | None, bool]:
         """Up to `size` examples from `offset` on, or None if there are none; and whether they are the file's last."""
+
+    @abstractmethod
+    def records(self, file: Span, rows: range | None, count: int | None = None) -> Examples:
+        """Names these records of a file, or `count` among them. It reads no data."""
+
+    def examples(self, span: Span, numbers: Sequence[int], parts: int, carried: Carried | None = None) -> Examples:
+        return self.records(span, None)
 
     def load(
         self, span: Span, part: int, parts: int, upcoming: Sequence[Span] = (), carried: Carried | None = None

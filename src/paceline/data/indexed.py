@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paceline.data.base import Slice, Source
 from paceline.data.batch import digest, from_tensorflow, to_tensors
+from paceline.data.examples import Examples
 from paceline.data.files import without_folder
 from paceline.data.loading import Keys, SliceLoader
 from paceline.data.nesting import is_column, leaves, map_leaves, rows
@@ -48,6 +49,10 @@ class _Indexed(Source):
             hashed = self._hash(torch.cat([self._order.indices(0, at, at + 1) for at in spread.tolist()]))
             self._fingerprint = f"{self.length}:{hashed}" if hashed else str(self.length)
         return self._fingerprint
+
+    def examples(self, span: Span, numbers: Sequence[int], parts: int, carried: Carried | None = None) -> Examples:
+        slices = filter(None, (self._select(span, part, parts, carried) for part in numbers))
+        return Examples(span.epoch, tuple(index for indices, _ in slices for index in indices.tolist()))
 
     @abstractmethod
     def _hash(self, indices: Tensor) -> str | None:

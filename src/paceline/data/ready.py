@@ -10,6 +10,7 @@ import torch
 
 from paceline.data.base import Exhausted, Slice, Source
 from paceline.data.batch import copied, cut, digest, from_tensorflow, sampled_digest, to_tensors, unpack
+from paceline.data.examples import Examples
 from paceline.data.files import without_folder
 from paceline.data.layout import Cutter, size_of
 from paceline.data.nesting import map_leaves
@@ -133,6 +134,15 @@ class ReadySource(Source):
         # The loop may edit its slice in place, and the batch may be assigned again.
         own = copied(cut(batch, start, stop, size) if is_cut else batch)
         return Slice(to_tensors(own, self._float_dtype), stop - start, filled_parts(size, parts), is_cut=is_cut)
+
+    def examples(self, span: Span, numbers: Sequence[int], parts: int, carried: Carried | None = None) -> Examples:
+        kept, rows = self._batches.get((span.epoch, span.start)), None
+        if not numbers or (kept and kept.obstacle and numbers[0] > 0):
+            rows = range(0)
+        elif kept and not kept.obstacle:
+            first, last = (rows_of(kept.size, part, parts, carried) for part in (numbers[0], numbers[-1]))
+            rows = range(first[0], last[1]) if last[1] - first[0] < kept.size else None
+        return Examples(span.epoch, batch=span.start, rows=rows)
 
     def samples(self, with_skipped: bool) -> list[BatchSample]:
         samples = []

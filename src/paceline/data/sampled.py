@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor
 
 from paceline.data.base import Exhausted, Slice, Source
+from paceline.data.examples import Examples
 from paceline.data.grouped import Grouped
 from paceline.data.loading import Keys, SliceLoader
 from paceline.data.samplers import SeededSampler
@@ -114,6 +115,9 @@ class SampledSource(Source):
         filled, self._loaded = self.filled_parts(span, parts), span.epoch
         select = partial(self._select, parts=parts, carried=carried)
         return self._slices.load(select, span, part, filled, upcoming, carried)
+
+    def examples(self, span: Span, numbers: Sequence[int], parts: int, carried: Carried | None = None) -> Examples:
+        return Examples(span.epoch, tuple(key for part in numbers for key in self._select(span, part, parts, carried)))
 
     def close(self) -> None:
         self._slices.close()

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 
 from paceline.data import batch
 from paceline.data.base import FileSource, Slice
+from paceline.data.examples import Examples
 from paceline.data.files import hash_of_bytes, without_folder
 from paceline.data.layout import is_packed
 from paceline.data.nesting import leaves, map_leaves, rows
@@ -130,13 +131,22 @@ class ShardSource(FileSource):
             self._note_empty(self._reader.file)
         count = rows_to_take(held - offset, size, self._training)
         is_cut = self._shards.batched and not self._shards.collate
-        loaded = Slice(self._batch(offset - self._start, count), count, 1, is_cut=is_cut) if count else None
+        among = self._among(offset + count) if self._shuffled and self._shards.shuffle_buffer else None
+        loaded = Slice(self._batch(offset - self._start, count), count, 1, False, is_cut, among) if count else None
         return loaded, held <= offset + count
+
+    def records(self, file: Span, rows: range | None, count: int | None = None) -> Examples:
+        return Examples(file.epoch, file=str(self._file_at(file)), rows=rows, count=count)
 
     def close(self) -> None:
         if self._reader:
             self._reader.close()
         self._reader, self._blocks, self._start = None, deque(), 0
+
+    def _among(self, stop: int) -> range:
+        """The records of the blocks that the examples up to `stop` are in. Each block is shuffled within itself."""
+        ends = accumulate((count for _, count in self._blocks), initial=self._start)
+        return range(self._start, next((end for end in ends if end >= stop), stop))
 
     def _beginning(self, file: Any) -> Any:
         def first() -> Generator[_Block, None, None]:

@@ -10,6 +10,7 @@ import torch
 
 from paceline.data.base import FileSource, Slice
 from paceline.data.batch import copied, digest, sampled_digest, to_tensors
+from paceline.data.examples import Examples
 from paceline.data.files import without_folder
 from paceline.data.nesting import map_leaves
 from paceline.data.pipelines import StreamShards
@@ -103,6 +104,9 @@ class StreamShardSource(FileSource):
         with PrivateRandom(derive_seed("collate", self._seed, file.epoch, file.start, offset)).active():
             batch = to_tensors(self._collate(examples), self._float_dtype)
         return Slice(batch, count, 1), held <= offset + count
+
+    def records(self, file: Span, rows: range | None, count: int | None = None) -> Examples:
+        return Examples(file.epoch, file=f"the stream's shard {self._number(file)}", rows=rows, count=count)
 
     def close(self) -> None:
         reading, self._reading = self._reading, None

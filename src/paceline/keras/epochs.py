@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from paceline.data.base import Exhausted, FileSource, Slice, Source
+from paceline.data.examples import Examples
 from paceline.data.slicing import Carried
 from paceline.errors import DataError
 from paceline.protocol.journal import Marks
@@ -53,6 +54,9 @@ class Epoch(Source):
         except Exhausted as end:
             raise Exhausted(end.count - self._offset) from None
         return loaded and Slice((self._pass.prepared(loaded.batch),), loaded.size, loaded.parts, loaded.is_random)
+
+    def examples(self, span: Span, numbers: Sequence[int], parts: int, carried: Carried | None = None) -> Examples:
+        return self._source.examples(self._moved(span), numbers, parts, carried)
 
     def close(self) -> None:
         """The reader outlasts its epochs."""
@@ -105,6 +109,9 @@ class FileEpoch(FileSource):
     def read(self, file: Span, offset: int, size: int) -> tuple[Slice | None, bool]:
         loaded, ended = self._source.read(Span(self._number, file.start, file.stop), offset, size)
         return loaded and replace(loaded, batch=(self._pass.prepared(loaded.batch),), is_cut=False), ended
+
+    def records(self, file: Span, rows: range | None, count: int | None = None) -> Examples:
+        return self._source.records(Span(self._number, file.start, file.stop), rows, count)
 
     def close(self) -> None:
         """The reader outlasts its epochs."""

@@ -1,11 +1,13 @@
 """The records that a transaction keeps: of the gradient that it accumulates, and of the batch that is for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from paceline.collective.early_sum import Term
+from paceline.data.examples import Examples
 from paceline.protocol.ledger import Span
 from paceline.protocol.step import Assignment, Reason
 from paceline.tensors.buffers import BufferMean
@@ -98,6 +100,8 @@ class AssignedBatch:
     is_last: bool
     used_before: int
     used_after: int | None
+    naming: Callable[[bool], Examples]
+    """Behind `examples`."""
     is_shared: bool = False
     """Other workers have the rest of it."""
     slices: int = 1
@@ -112,6 +116,10 @@ class AssignedBatch:
     """The script has asked for a further update, which could not be made."""
     is_redone: bool = False
     """An error in one pass has cost the gradients of those before it, so the loop yields them all again."""
+
+    def examples(self, whole: bool = False) -> Examples:
+        """Those of the slices that this worker carries, or of the `whole` batch. They are worked out only now."""
+        return self.naming(whole)
 
 
 @dataclass

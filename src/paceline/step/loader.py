@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from paceline.data import batch
 from paceline.data.base import FileSource, Slice
+from paceline.data.examples import Examples
 from paceline.data.layout import Cutter
 from paceline.data.slicing import Carried, bounds, carried_numbers, filled_parts
 from paceline.data.sources import Exhausted, Source
@@ -70,6 +72,7 @@ class Loader:
         """As in DataSpec."""
         self._span: Span | None = None
         self._source: Source | None = None
+        self._batch: AssignedBatch | None = None
         self._skipped: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._has_skipped = False
         self._has_skipped_update = False
@@ -89,6 +92,10 @@ class Loader:
             return None
         length = source.length_of(span.epoch)
         return Position(span.epoch, min(span.stop, length or span.stop), length)
+
+    def examples(self, whole: bool = False) -> Examples | None:
+        """As `AssignedBatch.examples`, for the batch in progress. None outside a loop, and before its first batch."""
+        return self._batch.examples(whole) if self._batch else None
 
     def batches(self, source: Source, epochs: int | None, resume: bool, version: str | None) -> _Loop:
         """This worker's part of each batch. It ends an earlier loop that is still open."""
@@ -157,7 +164,7 @@ class Loader:
             )
 
     def _end_call(self) -> None:
-        self._source = self._span = None
+        self._source = self._span = self._batch = None
         self._transaction.seeding.between_calls(self._protocol.membership.point.call)
 
     def _assigned(self, source: Source, assignment: Assignment) -> Any:
@@ -203,9 +210,10 @@ class Loader:
                 joining.announce(len(numbers))
             turns = numbers[:1] if is_joined else numbers
             carried = Carried(numbers, is_joined, assignment.portion, self._protocol.view.torch_seed)
-            assigned = AssignedBatch(
-                assignment, span, is_last, used, None if is_last else number, self._protocol.mode.slices_batches,
-                len(turns), is_joined,
+            naming = partial(_examples_of_slices, source, span, turns, assignment.parts, carried)
+            assigned = self._batch = AssignedBatch(
+                assignment, span, is_last, used, None if is_last else number, naming,
+                self._protocol.mode.slices_batches, len(turns), is_joined,
             )  # fmt: skip
             for part in turns:
                 transaction.begin_slice(assignment.parts, span.epoch, span.start, part)
@@ -239,8 +247,10 @@ class Loader:
         phases.enter("data")
         with self._in_script():
             loaded, ended = source.read(span, assignment.offset + used, assignment.size)
-        after = None if ended else used + (loaded.size if loaded else 0)
-        assigned = AssignedBatch(assignment, span, ended or number == steps, used, after)
+        size, among = (loaded.size, loaded.among) if loaded else (0, None)
+        after = None if ended else used + size
+        naming = partial(_records_of_file, source, span, assignment.offset + used, size, among)
+        assigned = self._batch = AssignedBatch(assignment, span, ended or number == steps, used, after, naming)
         self._idleness.note_batch(has_work=True, is_first=False)
         if loaded:
             self._report_reading(source, assigned)
@@ -310,3 +320,15 @@ class Loader:
                 PacelineWarning,
                 stacklevel=7,
             )
+
+
+def _examples_of_slices(
+    source: Source, span: Span, turns: range, parts: int, carried: Carried, whole: bool
+) -> Examples:
+    return source.examples(span, [0], 1) if whole else source.examples(span, turns, parts, carried)
+
+
+def _records_of_file(source: FileSource, file: Span, start: int, size: int, among: range | None, _: bool) -> Examples:
+    """A batch from a file is whole on one worker."""
+    rows = among or range(start, start + size)
+    return source.records(file, rows, size if len(rows) > size else None)
