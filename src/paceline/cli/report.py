@@ -32,5 +32,5 @@ def report(
             folder = Folder.at(parent or "/")
         folder.create()
         folder.replace(name, page)
-    for line in (*facts.notices, verdict.sentence, f"wrote {(folder / name).url}"):
+    for line in (*facts.notices, verdict.sentence, *verdict.alerts, f"wrote {(folder / name).url}"):
         print(visible(line))

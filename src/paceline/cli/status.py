@@ -1,10 +1,11 @@
 """`paceline status`: what a job is doing, or how it ended."""
 
+import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 if TYPE_CHECKING:
     from paceline.protocol.coordinator.status import Status
@@ -14,8 +15,12 @@ def status(
     directory: Annotated[str, Argument(metavar="DIRECTORY", help="The directory of the job's Session.")],
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each reading.")] = False,
     watch: Annotated[bool, Option("--watch", help="Read again every second, until the job ends.")] = False,
+    prometheus: Annotated[bool, Option("--prometheus", help="Print the figures in Prometheus's text format.")] = False,
 ) -> None:
-    """Show a job's tasks, speed, waits and past faults."""
+    """Show a job's tasks, speed, waits, past faults and alerts."""
+    if prometheus:
+        _print_for_prometheus(directory, as_json or watch)
+        return
     import msgspec
     from rich.console import Console
     from rich.live import Live
@@ -34,6 +39,16 @@ def status(
     else:
         for reading in readings:
             console.print(render(reading))
+
+
+def _print_for_prometheus(directory: str, has_other_flags: bool) -> None:
+    from paceline.cli.status_prometheus import exposition
+    from paceline.coordinator.record import read_status
+    from paceline.storage.folder import Folder
+
+    if has_other_flags:
+        raise BadParameter("--prometheus prints one reading in a format of its own. Leave out --json and --watch.")
+    sys.stdout.buffer.write(exposition(read_status(directory), Folder.at(directory).url))
 
 
 def _readings(directory: str, watch: bool) -> Iterator["Status"]:

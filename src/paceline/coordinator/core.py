@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
+from paceline.coordinator.fault_log import FaultLog
 from paceline.coordinator.files import mark_of
 from paceline.coordinator.group_waits import GroupWaits
 from paceline.coordinator.history import DamagedHistory, History, read_history
@@ -52,7 +53,9 @@ class CoordinatorCore:
         self.archive: Archive | None = None
         self._directory: str | None = None
         self._published = (0, 0)
-        self.faults: deque[Fault] = deque(maxlen=100)
+        self.faults = FaultLog()
+        self._wait: tuple[int, float] | None = None
+        """The step at which the samples have found workers waiting, and since when."""
         self._samples: deque[tuple[float, int, dict[int, int]]] = deque(maxlen=_SPEED_WINDOW)
         self._recorder: Recorder | None = None
         self._history: bytes | None = None
@@ -89,15 +92,17 @@ class CoordinatorCore:
     def note_fault(self, role: str, index: int, what: str) -> None:
         """Adds a fault to the status and the history."""
         step = self.machine.latest.progress.step if self.machine.latest else 0
-        self.faults.append(Fault(time.time(), step, role, index, what))
-        if self._recorder:
-            with self._recording():
-                self._recorder.note_fault(self.faults[-1])
+        self._add_fault(Fault(time.time(), step, role, index, what))
 
     def note_alert(self, alert: m.Alert) -> None:
-        """Logs what a guard has found, and adds it to the status."""
-        _log.warning("%s", alert.text)
-        self.faults.append(Fault(time.time(), alert.step, "worker", alert.worker, alert.text, alert.kind))
+        """Logs what a guard has found, and adds it to the status and the history."""
+        self._add_fault(Fault(time.time(), alert.step, "worker", alert.worker, alert.text, alert.kind))
+
+    def _add_fault(self, fault: Fault) -> None:
+        self.faults.add(fault)
+        if self._recorder:
+            with self._recording():
+                self._recorder.note_fault(fault)
 
     def note(self, rpc: Scored | Placed) -> None:
         """Adds to the history, unless the sender is evicted or in another session."""
@@ -153,7 +158,10 @@ class CoordinatorCore:
         """The machine's description of the job, with speeds and faults added."""
         run = self.machine.run
         status = describe(self.machine, self._group_waits.waiting(len(run.workers.admitted) if run else 0))
-        status.faults = list(self.faults)
+        status.faults, status.totals = self.faults.listed, self.faults.totals
+        status.time = time.time()
+        if status.waiting and self._wait and self._wait[0] == status.global_step:
+            status.waiting_seconds = time.monotonic() - self._wait[1]
         if self._samples and status.state == "training":
             then, step, steps = self._samples[0]
             elapsed = max(time.monotonic() - then, 1e-3)
@@ -168,6 +176,8 @@ class CoordinatorCore:
             with self._recording():
                 self._history = self._recorder.encode()
         status = self.status()
+        if not status.waiting_seconds:
+            self._wait = (status.global_step, time.monotonic()) if status.waiting else None
         if status.state != "training":
             return status
         self._samples.append((time.monotonic(), status.global_step, {task.pid: task.steps for task in status.tasks}))
@@ -216,7 +226,8 @@ class CoordinatorCore:
         self.archive = archive
         with self._recording():
             if history := _history_in(archive):
-                self._recorder = Recorder(history, self.machine, [f for f in self.faults if f.time > self._closed_at])
+                faults = [fault for fault in self.faults.listed if fault.time > self._closed_at]
+                self._recorder = Recorder(history, self.machine, faults)
         return []
 
     @contextmanager

@@ -10,6 +10,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from paceline.coordinator.fault_log import MAX_ALERTS, least_missed
 from paceline.errors import CheckpointError
 from paceline.storage.archive import HISTORY, Archive
 
@@ -72,7 +73,7 @@ class Event(Struct, omit_defaults=True):
     """Something that happened to the run, for the report's timeline."""
 
     kind: str
-    """One of start, resume, join, leave, fault, rollback, recovery, failure and finish."""
+    """One of start, resume, join, leave, fault, rollback, recovery, failure and finish; or an alert's kind."""
     at: Seconds
     time: Date
     step: Count
@@ -82,6 +83,16 @@ class Event(Struct, omit_defaults=True):
     """Those that a rollback abandoned."""
     seconds: Seconds = 0.0
     """What they had taken, or how long a recovery took."""
+
+
+class AlertTotal(Struct):
+    """How many alerts of one kind have named one worker, or with an empty `who`, none."""
+
+    kind: str
+    who: str
+    count: Count = 0
+    number: Count = 0
+    """Of the latest, as its job counts them. A restarted coordinator tells by it how many were not written."""
 
 
 class Series(Struct):
@@ -127,6 +138,8 @@ class History(Struct):
     events: list[Event] = []
     omitted_events: Count = 0
     homes: Locations = msgspec.field(default_factory=Locations)
+    alerts: list[Event] = []
+    alert_totals: list[AlertTotal] = []
 
     @property
     def step(self) -> int:
@@ -148,6 +161,12 @@ class History(Struct):
             routine = (at for at, old in enumerate(self.events[:-20]) if old.kind not in ("fault", "rollback"))
             del self.events[next(routine, 0)]
             self.omitted_events += 1
+
+    def add_alert(self, alert: Event) -> None:
+        """They have their own bound, so that a flood of them drops no event."""
+        self.alerts.append(alert)
+        if len(self.alerts) > MAX_ALERTS:
+            del self.alerts[least_missed([(kept.kind, kept.who) for kept in self.alerts])]
 
     def add_point(self, evaluation: str | None, name: str, step: int, value: float) -> None:
         """A second point for a step replaces the first."""

@@ -1,13 +1,14 @@
 """Finds out how the run in a directory is doing."""
 
 import time
+from collections import Counter
 
 import msgspec
 
 from paceline.coordinator import remote
 from paceline.coordinator.core import RunRecord
 from paceline.errors import CheckpointError, ClusterError
-from paceline.protocol.coordinator.status import Status
+from paceline.protocol.coordinator.status import FaultTotal, Status
 from paceline.storage.archive import RECORD, Archive
 from paceline.storage.folder import Location
 
@@ -44,6 +45,10 @@ def read_status(directory: Location) -> Status:
             f"{archive.directory}/{RECORD} is damaged: {error}. The next run writes it anew."
         ) from None
     status = record.status
+    status.time = record.time
+    if not status.totals:  # An earlier release kept none.
+        counts = Counter((fault.kind, fault.role, fault.index) for fault in status.faults)
+        status.totals = [FaultTotal(*key, count) for key, count in counts.items()]
     if status.state not in ("finished", "failed"):
         fresh = time.time() - record.time < _FRESH_SECONDS
         is_refused = False
@@ -55,6 +60,7 @@ def read_status(directory: Location) -> Status:
         if not fresh or (record.address and not is_refused):
             status.state, status.waiting = "stopped", ""
     if status.state not in ("starting", "training"):
+        status.waiting_seconds = 0.0
         for task in status.tasks:
             if task.state not in ("finished", "left", "lost"):
                 task.state = "finished" if status.state == "finished" else "stopped"

@@ -13,6 +13,7 @@ from paceline.coordinator.history import (
     MAX_PARAMETERS,
     MAX_SERIES,
     MAX_TEXT,
+    AlertTotal,
     Event,
     History,
     Interval,
@@ -60,6 +61,7 @@ class Recorder:
         """The run's `history` that is being recorded; 0 until it has a state."""
         self._senders: dict[str, _Sender] = {}
         self._workers = {worker.index: worker for worker in history.workers}
+        self._alert_totals = {(total.kind, total.who): total for total in history.alert_totals}
         self._stride = 1
         self._planned = ("", 0)
         """The latest plan, and how many of its steps are recorded."""
@@ -73,7 +75,7 @@ class Recorder:
             self._undisturbed_since = math.inf
         for fault in faults:
             if fault.time > history.time:
-                self.note_fault(fault)
+                self.note_fault(fault, follows_a_gap=history.state == "open" and bool(history.time))
         history.state = "open"
         history.generation = history.generation if self._run.recovery.history else 0
 
@@ -104,12 +106,21 @@ class Recorder:
         if run.progress.step > self._open.stop:
             self._on_commit(now, run.progress.step, run.progress.examples)
 
-    def note_fault(self, fault: Fault) -> None:
-        """Records a fault. Training counts as held up until it next makes progress."""
-        who = "the coordinator" if fault.role == "coordinator" else f"{fault.role} {fault.index}"
+    def note_fault(self, fault: Fault, follows_a_gap: bool = False) -> None:
+        """Records a fault or an alert. After a fault, training counts as held up until it next makes progress.
+
+        If it `follows_a_gap`, earlier alerts may be neither in the history nor listed any more.
+        """
+        who = "the coordinator" if fault.role == "coordinator" else fault.who
         at = max(self._now() - max(time.time() - fault.time, 0), self._history.at)
-        self._history.add_event(Event("fault", at, fault.time, fault.step, who, fault.what[:MAX_TEXT]))
-        self._undisturbed_since = math.inf
+        if fault.is_alert:
+            total = self._alert_totals.setdefault((fault.kind, who), AlertTotal(fault.kind, who))
+            total.count += max(fault.number - total.number, 1) if follows_a_gap else 1
+            total.number = fault.number
+            self._history.add_alert(Event(fault.kind, at, fault.time, fault.step, who, fault.what))
+        else:
+            self._history.add_event(Event("fault", at, fault.time, fault.step, who, fault.what[:MAX_TEXT]))
+            self._undisturbed_since = math.inf
 
     def take(self, machine: Machine, rpc: e.Scored | e.Placed) -> None:
         """Records the scores, or the parameters' locations, that a worker has sent."""
@@ -137,6 +148,7 @@ class Recorder:
         history = self._history
         history.time, history.at = time.time(), self._now()
         history.workers = list(self._workers.values())
+        history.alert_totals = list(self._alert_totals.values())
         unfinished = [self._with_loss()] if self._open.steps else []
         return msgspec.json.encode(msgspec.structs.replace(history, intervals=history.intervals + unfinished))
 

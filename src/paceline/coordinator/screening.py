@@ -1,7 +1,7 @@
 """Turns away well-formed requests whose numbers would cost the state machine its memory or its time."""
 
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -48,7 +48,13 @@ def refusal_of_report(report: m.PlanReport | None) -> m.Refused | None:
     return _out_of_range(_ranges_of_report(report)) if report else None
 
 
-def _out_of_range(ranges: Iterator[_Range]) -> m.Refused | None:
+def refusal_of_alert(alert: m.Alert) -> m.Refused | None:
+    """As `refusal_of`. A long text is cut instead, since it may quote the script's own."""
+    worker = ("the worker of an alert", alert.worker, m.NOBODY, MAX_TASKS - 1)
+    return _out_of_range([worker, ("the step of an alert", alert.step, 0, MAX_COUNT)])
+
+
+def _out_of_range(ranges: Iterable[_Range]) -> m.Refused | None:
     for what, value, least, most in ranges:
         if not least <= value <= most:
             text = f"The coordinator refused a request: {what} is {value}. Use {least} to {most}."

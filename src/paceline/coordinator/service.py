@@ -15,12 +15,12 @@ from paceline.coordinator.blobs import BlobStore
 from paceline.coordinator.core import CoordinatorCore
 from paceline.coordinator.event_log import EventLog
 from paceline.coordinator.files import WITHOUT_SECRET, serve_file
-from paceline.coordinator.screening import refusal_of, refusal_of_report
+from paceline.coordinator.screening import refusal_of, refusal_of_alert, refusal_of_report
 from paceline.coordinator.traces import submit_trace
 from paceline.errors import CheckpointError, UsageError
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator import replica_groups
-from paceline.protocol.coordinator.status import Fault, Status
+from paceline.protocol.coordinator.status import Status
 from paceline.protocol.coordinator.tasks import MAX_TASKS
 from paceline.settings import Settings, read_secret
 from paceline.storage.archive import Archive
@@ -57,9 +57,7 @@ class Service(CoordinatorCore):
         self._outline: object = None
         """What the record last said, apart from counts. When that changes it is written at once."""
         self._expecting_since = self._worker_seen_at = 0.0
-        self._faults_file = scratch / "faults"
-        with suppress(FileNotFoundError):
-            self.faults += msgspec.json.Decoder(Fault).decode_lines(self._faults_file.read_bytes())
+        self.faults.keep_in(scratch / "faults")
         if self.machine.tasks:
             self.note_fault("coordinator", 0, "it was restarted")
             self.feed(m.Absent(-1))  # An event without effect, after which the core takes the lock again.
@@ -95,20 +93,6 @@ class Service(CoordinatorCore):
         self._archive_thread.shutdown()
         self._file_threads.shutdown()
         self._events.close()
-
-    def note_fault(self, role: str, index: int, what: str) -> None:
-        super().note_fault(role, index, what)
-        self._store_faults()
-
-    def note_alert(self, alert: m.Alert) -> None:
-        super().note_alert(alert)
-        self._store_faults()
-
-    def _store_faults(self) -> None:
-        draft = self._faults_file.with_suffix(".draft")
-        with suppress(OSError):  # The event log says so if the folder is full.
-            draft.write_bytes(msgspec.json.Encoder().encode_lines(self.faults))
-            draft.replace(self._faults_file)
 
     def status(self) -> Status:
         return msgspec.structs.replace(super().status(), reserved=self._joiners)
@@ -196,6 +180,8 @@ class Service(CoordinatorCore):
             case e.Scored() | e.Placed():
                 self.note(body)
             case m.Alert():
+                if refusal := refusal_of_alert(body):
+                    return refusal
                 self.note_alert(body)
             case e.Clock():
                 return e.Time(time.perf_counter())
@@ -248,7 +234,7 @@ class Service(CoordinatorCore):
                 writing, self._writing = self._writing, None
                 if error := writing.exception():
                     self.feed(m.SessionFailed("CheckpointError", str(error)))
-            outline = (status.state, [task.pid for task in status.tasks], len(status.faults), self._published)
+            outline = (status.state, [task.pid for task in status.tasks], self.faults.news, self._published)
             is_due = outline != self._outline or now - self._recorded >= self.record_every
             if self.archive and is_due and not self._writing:
                 self._outline, self._recorded = outline, now

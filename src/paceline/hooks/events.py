@@ -35,11 +35,12 @@ class EventWriter:
         self._pending += _record(step=step, session_log={"status": "START"})
         self._next_step = step
 
-    def add(self, step: int, values: Mapping[str, float]) -> None:
+    def add(self, step: int, values: Mapping[str, float], texts: Mapping[str, str] | None = None) -> None:
         """Buffers one step's values. If that step was written before, they replace it and all after it."""
         if self._next_step is None or step < self._next_step:
             self.drop_from(step)
-        points = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
+        points: list[dict[str, Any]] = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
+        points += [_text_point(tag, text) for tag, text in (texts or {}).items()]
         self._pending += _record(step=step, summary={"value": points})
         self._next_step = step + 1
 
@@ -76,6 +77,13 @@ class EventWriter:
 
     def _files(self) -> list[str]:
         return sorted(name for name in self._folder.entries() if _FILE.match(name))
+
+
+def _text_point(tag: str, text: str) -> dict[str, Any]:
+    """TensorBoard reads it as Markdown, in which indented lines stay as they are."""
+    verbatim = "".join(f"    {line}\n" for line in text.splitlines())
+    tensor = {"dtype": "DT_STRING", "string_val": [verbatim.encode(errors="replace")]}
+    return {"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
 
 
 def _record(**fields: Any) -> bytes:

@@ -1,6 +1,8 @@
-"""Writes training and evaluation curves for TensorBoard."""
+"""Writes training and evaluation curves, and the job's alerts, for TensorBoard."""
 
+import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,11 +19,17 @@ from paceline.timer import Timer
 
 SUMMARIES = "summaries"
 _UPLOAD_SECONDS = 10.0
+_ALERT_SECONDS = 10.0
+"""Between two looks at the job's alerts. It doubles while each look finds new ones, up to the next."""
+_FLOOD_SECONDS = 600.0
+_ALERT_TEXTS = 10
+"""Of one kind, at one look."""
 
 
 class Summaries(Hook):
     """Writes the mean loss, the metrics, the rates, the speed and `values` every 100 steps, and every evaluation.
 
+    The guards' alerts are written as they come, by count and text.
     `tensorboard --logdir` the session's directory shows them. No step appears twice, whatever failed.
     """
 
@@ -46,6 +54,10 @@ class Summaries(Hook):
         self._resumed_at = session.global_step
         self._timer.start(session.global_step)
         self._window.start(session)
+        self._alerts: tuple[int, Counter[str]] = (-1, Counter())
+        """The step at which alerts were last written, and how many of each kind there had been."""
+        self._alerts_pause = _ALERT_SECONDS
+        self._alerts_due = time.monotonic() + _ALERT_SECONDS
 
     def before_step(self, session: HookSession) -> None:
         if session.history != self._history:
@@ -58,6 +70,11 @@ class Summaries(Hook):
             self._report(session)
             if self._folder.is_local or self._uploads.is_due(0):
                 self._flush()
+        if time.monotonic() >= self._alerts_due:
+            self._report_alerts(session)
+
+    def after_save(self, session: HookSession, path: str) -> None:
+        self._report_alerts(session)  # A job that a guard stops saves, and comes to no `end`.
 
     def after_evaluate(self, session: HookSession, name: str, scores: dict[str, Any]) -> None:
         run = "eval" if name == "eval" else f"eval_{folder_name(name)}"
@@ -73,6 +90,8 @@ class Summaries(Hook):
     def end(self, session: HookSession) -> None:
         if self._window.count:
             self._report(session)
+        if session.optimizers:
+            self._report_alerts(session)
         self._flush()
 
     def _report(self, session: HookSession) -> None:
@@ -87,6 +106,25 @@ class Summaries(Hook):
             if value is not None and not scalars({name: value}):
                 raise UsageError(f"Summaries cannot plot values[{name!r}], which is {value!r}. Return a number.")
         self._log(session, "train").add(session.global_step, scalars(points | own))
+
+    def _report_alerts(self, session: HookSession) -> None:
+        counts, alerts = session.telemetry.alerts()
+        step, written = self._alerts
+        self._alerts_pause = min(2 * self._alerts_pause, _FLOOD_SECONDS) if counts != written else _ALERT_SECONDS
+        self._alerts_due = time.monotonic() + self._alerts_pause
+        if counts == written:
+            return
+        if step >= session.global_step:  # This point replaces that one.
+            written = Counter()
+        new: dict[str, list[str]] = {}
+        for kind, count in (counts - written).items():
+            latest = [alert for alert in alerts if alert.kind == kind][-min(count, _ALERT_TEXTS) :]
+            new[kind] = [f"Step {alert.step:,}: {alert.what}" for alert in latest]
+        texts = {f"alerts/{kind}/text": "\n".join(lines) for kind, lines in new.items()}
+        points = {f"alerts/{kind}": count for kind, count in counts.items()}
+        self._log(session, "alerts").add(session.global_step, points, texts)
+        self._alerts = (session.global_step, counts)
+        self._flush()
 
     def _log(self, session: HookSession, run: str) -> EventWriter:
         if run not in self._logs:

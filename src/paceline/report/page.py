@@ -81,6 +81,7 @@ def _verdict(verdict: Verdict) -> Element:
         tag("p.sentence", verdict.sentence),
         tag("p", verdict.advice) if verdict.advice else None,
         *(tag("p.note", sentence) for sentence in verdict.also),
+        *(tag("p.notice", sentence) for sentence in verdict.alerts),
     )
 
 
@@ -99,8 +100,11 @@ def _figures(facts: Facts) -> Element:
         )
     if strategy := history.strategy or (status.strategy if status else ""):
         figures["strategy"] = "alone" if len(roles) == 1 and history.listed <= 1 else strategy.partition(":")[0]
-    faults = sum(event.kind == "fault" for event in history.events) or (len(status.faults) if status else 0)
+    listed = sum(not fault.is_alert for fault in status.faults) if status else 0
+    faults = sum(event.kind == "fault" for event in history.events) or listed
     figures["faults"] = f"{faults:,}{'+' if faults and history.omitted_events else ''}"
+    if alerts := sum(total.count for total in history.alert_totals):
+        figures["alerts"] = f"{alerts:,}"
     return tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items()))
 
 

@@ -1,6 +1,8 @@
-"""The section that shows a run against the clock, with its faults and recoveries."""
+"""The section that shows a run against the clock, with its faults, alerts and recoveries."""
 
 from xml.etree.ElementTree import Element
+
+from msgspec import structs
 
 from paceline.coordinator.history import Event, History
 from paceline.report.chart import Axis, Line, axis_of_counts, axis_of_time, chart
@@ -8,8 +10,15 @@ from paceline.report.facts import Facts
 from paceline.report.formatting import counted, date, duration
 from paceline.report.markup import folded, legend, section, table, tag
 
-_COLOURS = {"fault": "bad", "failure": "bad", "rollback": "second", "recovery": "good", "join": "good"}
-_LEGEND = {"bad": "fault", "second": "back to a checkpoint", "good": "recovery or join"}
+_COLOURS = {
+    "fault": "bad",
+    "failure": "bad",
+    "rollback": "second",
+    "recovery": "good",
+    "join": "good",
+    "alert": "fourth",
+}
+_LEGEND = {"bad": "fault", "second": "back to a checkpoint", "good": "recovery or join", "fourth": "alert"}
 _UNFOLDED = 15
 
 
@@ -19,7 +28,10 @@ def timeline(facts: Facts) -> Element:
     title = "Faults and recoveries"
     if not history.events:
         faults = facts.status.faults if facts.status else []
-        rows = [(date(f.time), f"{f.step:,}", _fault(f"{f.role} {f.index}", f.what)) for f in faults]
+        rows = [
+            (date(f.time), f"{f.step:,}", _alert(f.kind, f.what) if f.is_alert else _fault(f.who, f.what))
+            for f in faults
+        ]
         listed = table(("When", "Step", "What happened"), rows, [1]) if rows else tag("p", "No fault is on record.")
         return section(title, "", listed)
     count = sum(event.kind == "fault" for event in history.events)
@@ -30,12 +42,18 @@ def timeline(facts: Facts) -> Element:
         note += f" Taken but not recorded: {counted(max(unrecorded, 0), 'step')}."
     if history.omitted_events:
         note += f" No longer listed: {counted(history.omitted_events, 'older event')}."
-    events = table(("After", "Step", "What happened"), map(_row, history.events), [0, 1])
-    is_short = len(history.events) <= _UNFOLDED
-    return section(title, note, _drawing(history), folded(counted(len(history.events), "event"), events, is_short))
+    if alerts := sum(total.count for total in history.alert_totals):
+        share = f", of which {len(history.alerts)} are listed" * (alerts > len(history.alerts))
+        note += f" {counted(alerts, 'alert')}{share}."
+    events = history.events + [structs.replace(a, kind="alert", text=_alert(a.kind, a.text)) for a in history.alerts]
+    if history.alerts:
+        events.sort(key=lambda event: event.at)
+    listed = table(("After", "Step", "What happened"), map(_row, events), [0, 1])
+    is_short = len(events) <= _UNFOLDED
+    return section(title, note, _drawing(history, events), folded(counted(len(events), "event"), listed, is_short))
 
 
-def _drawing(history: History) -> Element | None:
+def _drawing(history: History, events: list[Event]) -> Element | None:
     if not history.intervals:
         return None
     x = axis_of_time(max(history.at, history.intervals[-1].ended))
@@ -49,7 +67,7 @@ def _drawing(history: History) -> Element | None:
             since = event.at
             lines.append(Line("", "muted.dashed", [(began, event.step), (ended, event.step + event.steps)]))
     y = axis_of_counts(max(step for line in lines for _, step in line.points))
-    marked = [event for event in history.events if event.kind in _COLOURS]
+    marked = [event for event in events if event.kind in _COLOURS]
     figure = chart("steps taken", "", lines, x, y, "running time", *(_mark(event, x) for event in marked))
     used = {_COLOURS[event.kind] for event in marked}
     entries = [(colour, name) for colour, name in _LEGEND.items() if colour in used]
@@ -96,8 +114,13 @@ def _description(event: Event) -> str:
         "rollback": f"The job went back to step {event.step:,}, and abandoned {counted(event.steps, 'step')}.",
         "recovery": f"Training went on, after a pause of {duration(event.seconds)}.",
         "failure": f"The job failed: {event.text}",
+        "alert": event.text,
         "finish": "The session finished.",
     }.get(event.kind, f"{event.kind} {event.who} {event.text}")
+
+
+def _alert(kind: str, text: str) -> str:
+    return f"Alert ({kind}): {text}"
 
 
 def _fault(who: str, what: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median_low
 
 from paceline.coordinator.history import History, Worker
+from paceline.report.alerts import findings
 from paceline.report.formatting import duration, percent
 
 PHASES = ("data", "compute", "exchange", "waiting", "other")
@@ -61,6 +62,8 @@ class Verdict:
     also: list[str] = field(default_factory=list)
     slow: int | None = None
     """The worker that it names."""
+    alerts: list[str] = field(default_factory=list)
+    """What the guards have found, which is no limit to the speed."""
 
 
 def find_bottleneck(history: History) -> Verdict:
@@ -80,6 +83,7 @@ def find_bottleneck(history: History) -> Verdict:
         verdict.advice = _WHEN_CUT[verdict.cause]
     if history.lockstep and compared:
         verdict.also += _absence(compared)
+    verdict.alerts = findings(history)
     lost = history.abandoned + sum(interval.stalled for interval in history.intervals)
     total = history.abandoned + sum(interval.seconds for interval in history.intervals)
     if not (lost and total):
@@ -94,7 +98,7 @@ def find_bottleneck(history: History) -> Verdict:
         advice += " With two copies of each shard, a lost server costs no steps." * bool(history.servers)
     otherwise = [f"Apart from that, {verdict.sentence[0].lower()}{verdict.sentence[1:]}"] * (verdict.cause != "unknown")
     sentence = f"Faults limit this run: they and the restarts cost {cost}."
-    return Verdict("faults", sentence, advice, otherwise + verdict.also, verdict.slow)
+    return Verdict("faults", sentence, advice, otherwise + verdict.also, verdict.slow, verdict.alerts)
 
 
 def _absence(workers: list[Worker]) -> list[str]:

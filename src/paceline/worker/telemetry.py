@@ -1,9 +1,12 @@
 """What hooks send to the coordinator beside the protocol: figures for the history, alerts and profiles."""
 
+from collections import Counter
+
 from paceline.coordinator import traces
 from paceline.coordinator.client import CoordinatorClient
 from paceline.coordinator.rpcs import Placed, Scored
 from paceline.protocol.alerts import NOBODY, Alert, AlertKind
+from paceline.protocol.coordinator.status import Fault
 from paceline.protocol.messages import Trace
 from paceline.tracing import Span
 
@@ -26,6 +29,15 @@ class Telemetry:
     def send_alert(self, kind: AlertKind, text: str, worker: int = NOBODY) -> None:
         """For the job's log, its status and its report."""
         self._client.rpc(Alert(kind, worker, self._client.view.step, text))
+
+    def alerts(self) -> tuple[Counter[str], list[Fault]]:
+        """How many of each kind the job has had, and those that its status lists."""
+        status = self._client.status()
+        counts: Counter[str] = Counter()
+        for total in status.totals:
+            counts[total.kind] += total.count
+        del counts["fault"]
+        return counts, [fault for fault in status.faults if fault.is_alert]
 
     def set_tracing(self, on: bool) -> None:
         """Starts or ends the recording on the coordinator and the servers."""

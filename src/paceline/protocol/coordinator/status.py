@@ -5,12 +5,15 @@ from typing import Literal
 
 from msgspec import Struct
 
+from paceline.protocol.alerts import NOBODY
 from paceline.protocol.coordinator import replica_groups
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.tasks import TaskRecord
 
 _NAMED = 4
+
+JobState = Literal["starting", "training", "finished", "failed", "stopped"]
 
 
 class TaskStatus(Struct):
@@ -40,12 +43,33 @@ class Fault(Struct):
     what: str
     kind: str = "fault"
     """Or the kind of an alert, whose `index` is -1 if it blames no worker."""
+    number: int = 1
+    """Among those of its kind and task, from 1."""
+
+    @property
+    def is_alert(self) -> bool:
+        """A guard has found it, and it need not have held training up."""
+        return self.kind != "fault"
+
+    @property
+    def who(self) -> str:
+        """Such as "worker 2"; empty if nobody is blamed."""
+        return "" if self.index == NOBODY else f"{self.role} {self.index}"
+
+
+class FaultTotal(Struct):
+    """How many faults, or alerts of one kind, a task has had since the job began."""
+
+    kind: str
+    role: str
+    index: int
+    count: int
 
 
 class Status(Struct):
     """A job at one moment, as `paceline status` shows it and `run.json` stores it."""
 
-    state: Literal["starting", "training", "finished", "failed", "stopped"]
+    state: JobState
     strategy: str = ""
     global_step: int = 0
     steps_per_second: float = 0.0
@@ -55,6 +79,12 @@ class Status(Struct):
     faults: list[Fault] = []
     reserved: int = 0
     """How many indices were given out to workers that join."""
+    totals: list[FaultTotal] = []
+    """Also of those that `faults` no longer lists."""
+    waiting_seconds: float = 0.0
+    """For how long workers have been `waiting` at this step."""
+    time: float = 0.0
+    """When all this was so."""
 
 
 def describe(machine: Machine, in_group: Container[str] = ()) -> Status:
