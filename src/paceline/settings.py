@@ -17,6 +17,7 @@ _EXPECTED = {
     "encryption": "on or off",
     "max_slice": "a number from 1, which keeps the slices equal, to 16",
     "slices": "a whole number, from 1 to 65536",
+    "may_differ": "1 or 0",
 }
 MAX_SLICES = 65536
 _SHORTEST_SECRET = 16
@@ -67,6 +68,8 @@ class Settings(msgspec.Struct, frozen=True):
     """How many times the equal slice of a batch a fast worker may get, even if that changes the result."""
     slices: Annotated[int, msgspec.Meta(ge=1, le=MAX_SLICES)] | None = None
     """How many a batch is cut into, where the script does not say."""
+    may_differ: bool = False
+    """A worker with another script or other modules raises an alert, and is not refused."""
 
     @classmethod
     def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":

@@ -106,6 +106,7 @@ def _ranges(body: m.RequestBody, machine: Machine) -> Iterator[_Range]:
             yield "the size of a replica group", mode.group_size, min(mode.ranks, 1), mode.ranks
             yield "the number of local steps", 1 if mode.period is None else mode.period, 1, MAX_RUN
             yield "the number of slices", body.spec.slices, 0, MAX_SLICES
+            yield "the number of a script's files", len(body.spec.program.code.files), 0, MAX_RUN
             yield from _ranges_of_journal(body.journal_copy.progress if body.journal_copy else None)
         case m.StateOffered():
             yield "the length of an address", len(body.address), 0, MAX_TEXT

@@ -10,6 +10,7 @@ from torch import Tensor
 import keras
 from paceline.data import batch
 from paceline.keras.mirror import Mirror, same
+from paceline.session.structure import named_modules
 
 _TABLES = {
     keras.layers.Discretization: ("bin_boundaries",),
@@ -22,6 +23,17 @@ _TABLES = {
 def layers_of(model: Any) -> list[Any]:
     """The model and all layers in it, each once, in an order that depends only on how it was built."""
     return list(model._flatten_layers())  # noqa: SLF001
+
+
+def named_layers(layer: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """By position, as in layers.1, since `dense_8` depends on what else the process has built."""
+    yield name, layer
+    prefix = f"{name}." * bool(name)
+    if isinstance(layer, keras.layers.TorchModuleWrapper):
+        yield from named_modules(layer.module, f"{prefix}module")
+    children = layer._flatten_layers(include_self=False, recursive=False)  # noqa: SLF001
+    for number, child in enumerate(child for child in children if not isinstance(child, keras.layers.InputLayer)):
+        yield from named_layers(child, f"{prefix}layers.{number}")
 
 
 class DerivedConstants:

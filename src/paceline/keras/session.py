@@ -25,7 +25,7 @@ from paceline.keras import backends, checks, guards
 from paceline.keras.compiled import REOPEN_REMEDY, CompiledOptimizer
 from paceline.keras.evaluator import EvaluatorFeed
 from paceline.keras.executor import KerasExecutor, KerasMeter
-from paceline.keras.layer_state import DerivedConstants
+from paceline.keras.layer_state import DerivedConstants, named_layers
 from paceline.keras.memory import FitMemory
 from paceline.keras.mirror import Mirror, same
 from paceline.keras.noise import KerasGenerators
@@ -99,7 +99,7 @@ class KerasSession:
         self._runtime = Runtime(
             self.mirror.module,
             SessionOptions(self._wrapped, strategy=strategy, device=self.mirror.tensors[0].device, **options),
-            Framework(executor, KerasMeter, self._around_hooks, self._generators),
+            Framework(executor, KerasMeter, self._around_hooks, self._generators, lambda _: named_layers(model)),
             owner=self,
         )
         self._protocol = self._runtime.protocol

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+from paceline.protocol.program import Program
+
 
 class ProgramPoint(Struct, frozen=True, order=True, array_like=True):
     """Where a script is: inside its `call`-th `batches` call, or after it. Points compare in the order of the run."""
@@ -78,6 +80,7 @@ class SessionSpec(Struct, frozen=True):
     """If the user has fixed their number."""
     torch_seed: int | None = None
     """This worker's, for a new run whose script gave no `seed`."""
+    program: Program = Program()
 
 
 class DataSpec(Struct, frozen=True):

@@ -72,7 +72,7 @@ class Runtime:
         self.framework = framework
         self._owner = owner
         is_pytorch = framework.executor is Executor
-        self.setup = prepared = setup.prepare(model, options, is_pytorch)
+        self.setup = prepared = setup.prepare(model, options, is_pytorch, framework.modules(model))
         writes = bool(prepared.directory and prepared.replica.optimizers)
         hooks, retention = with_checkpoint(options.listed_hooks(), writes)
         self._recorder = step_recorder(way, prepared, is_pytorch, self.gather_state) if way else None

@@ -1,7 +1,9 @@
 """Settles a session's cluster, strategy, directory and device from its arguments, before it joins any job."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from msgspec import structs
@@ -14,7 +16,10 @@ from paceline.collective import backends
 from paceline.errors import UsageError
 from paceline.hybrid.plan import HybridPlan
 from paceline.protocol import messages as m
+from paceline.protocol.program import Program
+from paceline.session import structure
 from paceline.session.options import SessionOptions, check_model, listed
+from paceline.session.script_code import running_code
 from paceline.step import devices
 from paceline.storage.folder import Folder, Location
 from paceline.strategies import AllReduce, Async, Hybrid, Strategy, SyncReplicas
@@ -48,6 +53,7 @@ class Setup:
     half: torch.dtype | None
     replica: Replica
     initial_state: InitialState
+    program: Program
 
     @property
     def has_remote_tables(self) -> bool:
@@ -83,7 +89,7 @@ class Setup:
         spec = m.SessionSpec(
             mode, agreed, str(self.strategy), len(replica.optimizers), None if mode.is_local else options.clip_norm,
             self.half == torch.float16 and not mode.is_local, writes_to, stateful,
-            options.slices or self.process.settings.slices or 0, None if options.has_seed else torch_seed,
+            options.slices or self.process.settings.slices or 0, None if options.has_seed else torch_seed, self.program,
         )  # fmt: skip
         may_choose = self.process.settings.transport == "auto"
         gpu = backends.name_for_nccl(self.device) if may_choose else ""
@@ -100,7 +106,7 @@ class Setup:
         return "+".join(names) or str(self.device)
 
 
-def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setup:
+def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool, modules: Iterable[tuple[str, Any]]) -> Setup:
     """Checks the arguments against each other and the cluster. A server never returns from this."""
     optimizers = listed(options.optimizer)
     trains = bool(optimizers)
@@ -111,6 +117,9 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setu
     InitialState.check(options.warm_start, options.checkpoint, trains)
     options.check_numbers()
     settings = process.settings
+    program = Program()
+    if cluster.coordinator:  # Before Hybrid changes the model, in another way on each worker.
+        program = Program(running_code(), *structure.describe(modules, trains), settings.may_differ)
     chosen, plan = strategies.choose(options.strategy, settings.strategy, cluster.num_servers), None
     if isinstance(chosen, Hybrid):
         if not is_pytorch:
@@ -148,7 +157,7 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool) -> Setu
     initial_state = InitialState(model, options.warm_start, options.checkpoint, maps=is_cut)
     return Setup(
         model, optimizers, options, cluster, process, chosen, strategy, mode, plan, directory, device, half, replica,
-        initial_state,
+        initial_state, program,
     )  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from paceline.protocol.coordinator import (
     epoch_loops,
     leases,
     plans,
+    programs,
     recovery,
     replica_groups,
     requests,
@@ -23,6 +24,7 @@ from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import EpochLoop, Member, Workers
 from paceline.protocol.coordinator.tasks import Departure, TaskRecord, objection
+from paceline.protocol.program import ScriptCode
 
 _REMEMBERED = 200
 _LEFT_BEHIND = (
@@ -51,6 +53,8 @@ class Machine(Struct):
     replies: list[tuple[str, m.Reply]] = []
     alerts: list[m.Alert] = []
     """Those of the latest event."""
+    scripts: list[ScriptCode] = []
+    """Each different one that a worker has been let in with."""
 
     @property
     def latest(self) -> Run | None:
@@ -225,6 +229,7 @@ class Machine(Struct):
         if request.rejoins_cut_model and not (run and run.recovery.history):
             self._reply(name, m.Refused("RestartRequired", _LEFT_BEHIND))
             return
+        earlier = run
         if run is None or (run.must_restart and not request.rejoins_cut_model):
             if self.run:
                 self.run.fail("JobError", "The other workers gave this session up. See their errors.")
@@ -233,7 +238,8 @@ class Machine(Struct):
             run = self.runs[request.session] = self._new_run(request.spec, run)
             self.expected = {}
         run.workers.expected.pop(index, None)
-        if refusal := run.failure or recovery.refusal_of_spec(run, index, request.spec):
+        refusal = run.failure or recovery.refusal_of_spec(run, index, request.spec)
+        if refusal := refusal or self._compare_program(task.hello, request, earlier or run, earlier is not run):
             if not run.recovery.history:
                 run.fail(refusal.error, refusal.text)
             if run.failure:
@@ -263,6 +269,21 @@ class Machine(Struct):
             is_replaying = run.live and run.donor is not None and run.data.spec is not None
             run.answer(name, m.Opened(is_replaying, plans.on_open(run, report)))
         self._flush(run)
+
+    def _compare_program(self, hello: m.Hello, request: m.Open, run: Run, is_over: bool) -> m.Refused | None:
+        """Raises an alert for a script or a model unlike those of `run`, and gives the refusal if one is due."""
+        who, program, latest = f"worker {hello.index} on {hello.host}", request.spec.program, self.latest
+        assert latest is not None
+        others = "the workers before the restart" * is_over
+        is_back = request.journal_copy is not None  # The same process has been let in before.
+        model = None if is_back else programs.compare_models(who, program, run.spec.program, others)
+        live = None if is_back else self.run
+        script = None if model and model.refuses else programs.compare_scripts(who, program, self.scripts, live)
+        for finding in filter(None, (model, script)):
+            latest.alerts.append(m.Alert("script", hello.index, latest.progress.step, finding.text))
+            if finding.refuses:
+                return m.Refused("MismatchError", finding.text)
+        return None
 
     def _new_run(self, spec: m.SessionSpec, failed: Run | None) -> Run:
         """A session, perhaps in place of one that has `failed`, whose scripts' decisions stand."""
