@@ -67,7 +67,7 @@ def _own_folder(name: str) -> Path | None:
         return None
     with suppress(OSError):  # The working folder may be gone.
         folder = Path(os.path.realpath(name))
-        if not any(map(folder.is_relative_to, (_PACELINE, os.path.realpath(sysconfig.get_path("stdlib"))))):
+        if not any(map(folder.is_relative_to, (_PACELINE, Path(sysconfig.get_path("stdlib")).resolve()))):
             return folder
     return None
 
