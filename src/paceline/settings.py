@@ -18,7 +18,9 @@ _EXPECTED = {
     "max_slice": "a number from 1, which keeps the slices equal, to 16",
     "slices": "a whole number, from 1 to 65536",
     "may_differ": "1 or 0",
+    "stall_limit": "a number of seconds, from 1 to 1000000",
 }
+WITHOUT_STALL_LIMIT = "A live worker is waited for. To evict it, set --stall-limit or PACELINE_STALL_LIMIT."
 MAX_SLICES = 65536
 _SHORTEST_SECRET = 16
 _HOW_TO_MAKE_ONE = (
@@ -70,6 +72,8 @@ class Settings(msgspec.Struct, frozen=True):
     """How many a batch is cut into, where the script does not say."""
     may_differ: bool = False
     """A worker with another script or other modules raises an alert, and is not refused."""
+    stall_limit: Annotated[float, msgspec.Meta(ge=1, le=1e6)] | None = None
+    """Seconds for which a live worker may hold a step up, before it is evicted and its process ended."""
 
     @classmethod
     def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":

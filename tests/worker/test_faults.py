@@ -106,7 +106,8 @@ def test_a_frozen_worker_is_left_behind_and_joins_as_new_but_a_busy_one_is_waite
     job.run([*LAYOUTS[strategy], "--lease", "2"], plan).assert_unharmed(exact=strategy != "async")
     assert "retry" in job.about(1)["reasons"]
     assert job.about(1)["first_step"] == 0, "it kept its process"
-    assert [(fault["index"], fault["what"]) for fault in job.status["faults"]] == [(1, "its lease ran out")]
+    faults = [(fault["index"], fault["what"]) for fault in job.status["faults"] if fault["kind"] != "stuck"]
+    assert faults == [(1, "its lease ran out")]
     assert "has waited 6 s for worker 1" in job.output
 
 

@@ -28,6 +28,7 @@ def check(
     transport: shared.Transport = None,
     copies: shared.Copies = None,
     lease: shared.Lease = None,
+    stall_limit: shared.StallLimit = None,
     imports: shared.Imports = None,
     max_restarts: _OfRun = None,
     min_workers: _OfRun = None,
@@ -54,6 +55,7 @@ def check(
     given = {
         "workers": workers, "servers": servers, "strategy": strategy, "slices": slices, "max_slice": max_slice,
         "transport": transport, "copies": copies, "lease": lease, "imports": imports or None,
+        "stall_limit": stall_limit,
     }  # fmt: skip
     options = LaunchOptions.of(as_flags=True, steps=steps, **given)
     plan = make_plan(options, {}, workers)

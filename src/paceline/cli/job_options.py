@@ -18,6 +18,10 @@ Copies = Annotated[
     int | None, Option(metavar="N", help="How many servers hold each shard, or Hybrid workers each piece. Default: 1.")
 ]
 Lease = Annotated[str | None, Option(metavar="SECONDS", help="How long a task may be unreachable. Default: 10.")]
+StallLimit = Annotated[
+    str | None,
+    Option(metavar="SECONDS", help="Evict and restart a worker that holds a step up so long. Default: never."),
+]
 Slices = Annotated[
     str | None, Option(metavar="N", help="How many slices a batch is cut into. Default: one for each worker.")
 ]

@@ -44,6 +44,7 @@ def run(
     transport: shared.Transport = None,
     copies: shared.Copies = None,
     lease: shared.Lease = None,
+    stall_limit: shared.StallLimit = None,
     slices: shared.Slices = None,
     max_slice: shared.MaxSlice = None,
     chaos: Annotated[
@@ -85,7 +86,7 @@ def run(
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos,
         imports=imports or None, listen=listen, join=join, on=on, cpus_per_worker=cpus_per_worker,
         gpus_per_worker=gpus_per_worker, cpus_per_server=cpus_per_server, autoscale=autoscale or None,
-        send=send or None, slices=slices, max_slice=max_slice, min_workers=min_workers,
+        send=send or None, slices=slices, max_slice=max_slice, min_workers=min_workers, stall_limit=stall_limit,
     )  # fmt: skip
     import_paths = {"ps": [str(Path(script).resolve().parent), os.getcwd()]}
     gpus = visible_gpus() if workers is None and on.strip().lower() == "local" else 0

@@ -39,6 +39,8 @@ def render(status: Status) -> Group:
             for t in status.tasks
         )
         parts += ["", _table(("task", "host", "pid", "state", "steps", "examples", "steps/s"), tasks)]
+    for task in (task for task in status.tasks if task.stacks):
+        parts += ["", _text(f"where {task.role} {task.index} got stuck:", "yellow"), _text(task.stacks)]
     return Group(*parts, *_faults(status), *_alerts(status))
 
 

@@ -16,7 +16,7 @@ from paceline.errors import ClusterError, PacelineError
 from paceline.protocol import messages as m
 from paceline.protocol.coordinator.status import Status
 from paceline.protocol.exceptions import EvictedError
-from paceline.settings import Settings
+from paceline.settings import WITHOUT_STALL_LIMIT, Settings
 from paceline.tracing import phases
 from paceline.transport.channel import TICK, Channel
 from paceline.transport.sockets import joined, split
@@ -146,6 +146,8 @@ class RemoteClient(CoordinatorClient):
         self._notice *= seconds >= self._notice
         if seconds > (notice := self._notice + min(self._notice, 600) or 3 * self._settings.lease):
             whom = f"the coordinator at {self._address}" if self.channel.down_for else self.status().waiting
+            if ", alive, " in whom and self._settings.stall_limit is None:
+                whom += f". {WITHOUT_STALL_LIMIT}"
             _log.warning("step %d has waited %.0f s for %s", self.view.step + 1, notice, whom or "the coordinator")
             self._notice = notice
 
@@ -172,6 +174,11 @@ def report_absent(address: str, index: int) -> None:
 def report_failure(address: str, text: str) -> None:
     """Has the run's record say why the launcher gave up."""
     _ask_once(address, e.GiveUp(text), timeout=3)
+
+
+def pass_strike(address: str, strike: e.Strike) -> bool:
+    """Has the coordinator pass a fault of `--chaos` on to a worker. False if it does not answer in time."""
+    return _ask_once(address, strike, timeout=3) is not None
 
 
 def reserve(address: str, count: int, timeout: float) -> e.Reservation:

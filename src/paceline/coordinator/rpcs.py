@@ -14,6 +14,8 @@ from paceline.storage.manifest import Manifest
 from paceline.storage.retention import Retention
 
 FileAction = Literal["look", "list", "read", "write", "finish", "link", "delete"]
+Activity = Literal["script", "peers", "others"]
+"""A worker runs its own code, waits in a process group, or waits for anything else, such as a server or a store."""
 CHUNK = 4 << 20
 
 
@@ -110,6 +112,39 @@ class Placed(Message):
     layout: str
 
 
+class AskWhereabouts(Message):
+    """From the coordinator, to a worker that makes no progress. The worker then sends its Whereabouts."""
+
+    task: str
+    with_stacks: bool
+
+
+class Whereabouts(Message):
+    """What a worker's script is doing."""
+
+    task: str
+    activity: Activity
+    stacks: str = ""
+
+
+class EndProcess(Message):
+    """From the coordinator, to a worker that has reached the stall limit."""
+
+
+class Strike(Message):
+    """A fault of `--chaos`, which the coordinator passes on from a launcher to one of its workers."""
+
+    index: int
+    kind: str
+    seed: int
+    key: str
+    """The worker obeys only the launcher that started it."""
+
+
+ControlOrder = AskWhereabouts | EndProcess | Strike
+"""What goes to a worker on its control connection."""
+
+
 class Reservation(Message):
     """The indices for workers that join, and the settings that they must share with the job."""
 
@@ -121,6 +156,7 @@ class Reservation(Message):
     job: str
     lease: float
     evaluator: bool
+    stall_limit: float | None = None
 
 
 class Located(Message):
@@ -174,7 +210,7 @@ class Stored(Message):
 
 RpcBody = (
     Put | Get | AskWaitStatus | Describe | Publish | Absent | Reserve | GiveUp | Locate
-    | FileRequest | Clock | Trace | Scored | Placed | Withdraw | Heartbeat | Alert
+    | FileRequest | Clock | Trace | Scored | Placed | Withdraw | Heartbeat | Alert | Whereabouts | Strike
 )  # fmt: skip
 RpcResult = Chunk | WaitStatus | Described | Stored | Refused | Reservation | Located | FileListing | Time | Receipt
 

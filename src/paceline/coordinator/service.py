@@ -16,6 +16,7 @@ from paceline.coordinator.core import CoordinatorCore
 from paceline.coordinator.event_log import EventLog
 from paceline.coordinator.files import WITHOUT_SECRET, serve_file
 from paceline.coordinator.screening import refusal_of, refusal_of_alert, refusal_of_report
+from paceline.coordinator.stalls import StallWatch
 from paceline.coordinator.traces import submit_trace
 from paceline.errors import CheckpointError, UsageError
 from paceline.protocol import messages as m
@@ -25,6 +26,7 @@ from paceline.protocol.coordinator.tasks import MAX_TASKS
 from paceline.settings import Settings, read_secret
 from paceline.storage.archive import Archive
 from paceline.tracing import phases
+from paceline.transport import control
 from paceline.transport.listener import Listener
 from paceline.transport.liveness import Liveness, process_space
 from paceline.transport.sockets import MAX_REQUEST, joined, split
@@ -44,6 +46,7 @@ class Service(CoordinatorCore):
         self._settings = settings
         self._blobs = BlobStore(scratch)
         self._liveness = Liveness(settings.lease, lambda name: listener.send(name.encode(), b""), self._local_pid)
+        self._stalls = StallWatch(settings, listener.send, self.note_alert)
         self._space = process_space()
         self._decoder: msgspec.msgpack.Decoder[e.Incoming] = msgspec.msgpack.Decoder(e.Incoming)
         self._encode = msgspec.msgpack.Encoder().encode
@@ -95,13 +98,18 @@ class Service(CoordinatorCore):
         self._events.close()
 
     def status(self) -> Status:
-        return msgspec.structs.replace(super().status(), reserved=self._joiners)
+        status = msgspec.structs.replace(super().status(), reserved=self._joiners)
+        self._stalls.add_to(status, self.machine)
+        return status
 
     def flush(self) -> None:
         self._archive_thread.submit(lambda: None).result()
 
     def on_message(self, peer: bytes, header: bytes, frames: list[zmq.Frame]) -> None:
         """Decodes, screens and handles one message, and sends whatever answers are due."""
+        if peer.startswith(control.PREFIX):
+            self._stalls.on_dump(peer, joined(b"", frames))
+            return
         try:
             if len(header) + sum(map(len, frames)) > MAX_REQUEST:
                 raise msgspec.DecodeError(f"it is longer than {MAX_REQUEST} bytes")
@@ -183,6 +191,10 @@ class Service(CoordinatorCore):
                 if refusal := refusal_of_alert(body):
                     return refusal
                 self.note_alert(body)
+            case e.Whereabouts():
+                self._stalls.on_whereabouts(body, self._liveness.now)
+            case e.Strike() if name := self.machine.names.get(("worker", body.index)):
+                self._stalls.order(self.machine.tasks[name].hello, body)
             case e.Clock():
                 return e.Time(time.perf_counter())
             case m.Trace():
@@ -216,6 +228,8 @@ class Service(CoordinatorCore):
         ):
             self.feed(m.Lost(name, why))
         now = self._liveness.now
+        if evicted := self._stalls.tick(now, self.machine):
+            self.feed(evicted)
         run = self.machine.run
         if any(task.hello.role == "worker" for task in self.machine.tasks.values()):
             self._worker_seen_at = now
@@ -264,7 +278,9 @@ class Service(CoordinatorCore):
         indices = list(range(start, self._reserved))
         self._joiners += count
         counts = (first.workers, first.servers, first.copies)
-        return e.Reservation(indices, *counts, settings.strategy, self._job, settings.lease, first.evaluator)
+        return e.Reservation(
+            indices, *counts, settings.strategy, self._job, settings.lease, first.evaluator, settings.stall_limit
+        )
 
     def _give_up(self, text: str) -> None:
         run = self.machine.latest

@@ -81,6 +81,11 @@ def piece(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if isinstance(tensor, Guarded) else tensor
 
 
+def is_elsewhere(tensor: Tensor) -> bool:
+    """Whether this worker has nothing of a parameter, so that its piece is a placeholder."""
+    return isinstance(tensor, Guarded) and _site(tensor).box is None
+
+
 @never_trace
 class Guarded(nn.Parameter):
     """A piece of a parameter that acts as the whole. What cannot be done that way raises UsageError."""

@@ -1,4 +1,4 @@
-"""Reads `--chaos`, and decides when to kill or freeze which task. The supervisor sends the signals."""
+"""Reads `--chaos`, and decides which fault strikes which task, and when. The supervisor carries that out."""
 
 import math
 import random
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from paceline.errors import UsageError
 
-_KINDS = ("kill", "freeze")
+_FROM_WITHIN = ("hang", "flip")
+_KINDS = ("kill", "freeze", *_FROM_WITHIN)
 _ROLES = {"worker": "worker", "ps": "ps", "server": "ps", "coordinator": "coordinator"}
 _LEAST = {"seed": 0, "count": 1, "step": 0, "steps": 1}
 
@@ -27,6 +28,11 @@ class ChaosSpec:
     count: int | None = None
     seed: int = 0
 
+    @property
+    def strikes_from_within(self) -> bool:
+        """Some of its faults are such that a worker has to bring them on itself."""
+        return any(kind in _FROM_WITHIN for kind in self.kinds)
+
 
 def parse_chaos(text: str) -> ChaosSpec:
     """Reads a list such as `kill,freeze,every=15,roles=worker+ps`."""
@@ -38,7 +44,7 @@ def parse_chaos(text: str) -> ChaosSpec:
             kinds.add(item)
         elif not equals or key not in ("every", "roles", *_LEAST):
             raise UsageError(
-                f"The chaos spec has {item!r}, which is no fault or option. Use kill, freeze, "
+                f"The chaos spec has {item!r}, which is no fault or option. Use kill, freeze, hang, flip, "
                 "every=SECONDS, steps=N, step=N, count=N, seed=N or roles=worker+ps+coordinator."
             )
         elif key in options:
@@ -46,16 +52,19 @@ def parse_chaos(text: str) -> ChaosSpec:
         else:
             options[key] = value
     if not kinds and not options:
-        raise UsageError("The chaos spec is empty. Name a fault: kill or freeze.")
+        raise UsageError("The chaos spec is empty. Name a fault: kill, freeze, hang or flip.")
     if "every" in options and "steps" in options:
         raise UsageError("The chaos spec spaces faults both by every= and by steps=. Keep one.")
     numbers = {key: _whole(key, value) for key, value in options.items() if key in _LEAST}
-    return ChaosSpec(
+    spec = ChaosSpec(
         kinds=tuple(sorted(kinds)) or ChaosSpec.kinds,
         roles=_roles(options.get("roles", "worker")),
         every=_seconds(options["every"]) if "every" in options else ChaosSpec.every,
         **numbers,
     )
+    if spec.strikes_from_within and "worker" not in spec.roles:
+        raise UsageError("The chaos spec has hang or flip, which strike only workers. Add worker to its roles.")
+    return spec
 
 
 def _whole(key: str, value: str) -> int:
@@ -93,7 +102,7 @@ class Chaos:
         self._done: Counter[str] = Counter()
 
     def next_fault(
-        self, now: float, global_step: int, joined: Sequence[tuple[str, int]]
+        self, now: float, global_step: int, joined: Sequence[tuple[str, int]], may_hang: bool = True
     ) -> tuple[str, tuple[str, int]] | None:
         """The kind of fault that is due and its victim, by role and index. Ask only during training."""
         spec = self._spec
@@ -101,13 +110,19 @@ class Chaos:
             self._due_time = now + spec.every
         due = now >= self._due_time if self._due_step is None else global_step >= self._due_step
         victims = sorted(task for task in joined if task[0] in spec.roles)
-        if not due or not victims or self._done.total() == spec.count:
+        workers = [task for task in victims if task[0] == "worker"]
+        kinds = [kind for kind in spec.kinds if (workers or kind not in _FROM_WITHIN) and (may_hang or kind != "hang")]
+        if not (due and victims and kinds) or self._done.total() == spec.count:
             return None
         self._due_time = now + spec.every
         self._due_step = (global_step // spec.steps + 1) * spec.steps if spec.steps else None
-        kind = self._random.choice(spec.kinds)
+        kind = self._random.choice(kinds)
         self._done[kind] += 1
-        return kind, self._random.choice(victims)
+        return kind, self._random.choice(workers if kind in _FROM_WITHIN else victims)
+
+    def next_seed(self) -> int:
+        """For the choices that a victim makes itself."""
+        return self._random.getrandbits(63)
 
     def summary(self) -> str:
         """A line for the end of the job that counts the faults."""

@@ -14,7 +14,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRE
 _NOT_INHERITED = {
     # These describe the launcher's own place in an outer job, which libraries would take for the task's.
     *("TF_CONFIG", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT"),
-    *("TORCHELASTIC_RUN_ID", "PACELINE_EVALUATOR", "PACELINE_TERMINAL"),
+    *("TORCHELASTIC_RUN_ID", "PACELINE_EVALUATOR", "PACELINE_TERMINAL", "PACELINE_CHAOS_KEY"),
     "FORCE_COLOR",  # Python would colour its tracebacks, which the launcher reads
 }
 

@@ -34,6 +34,7 @@ def launch(
     transport: str | None = None,
     copies: int | None = None,
     lease: float | None = None,
+    stall_limit: float | None = None,
     slices: int | None = None,
     max_slice: float | None = None,
     chaos: str | None = None,
@@ -72,7 +73,7 @@ def launch(
     options = LaunchOptions.of(
         as_flags=False, workers=workers, servers=servers, evaluator=evaluator, strategy=strategy,
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos, imports=imports,
-        slices=slices, max_slice=max_slice, min_workers=min_workers,
+        slices=slices, max_slice=max_slice, min_workers=min_workers, stall_limit=stall_limit,
         listen=listen, on=on, cpus_per_worker=cpus_per_worker, gpus_per_worker=gpus_per_worker,
         cpus_per_server=cpus_per_server, autoscale=autoscale or None, send=send,
     )  # fmt: skip

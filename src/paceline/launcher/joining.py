@@ -10,7 +10,7 @@ from paceline.coordinator import remote
 from paceline.coordinator.core import RunRecord
 from paceline.errors import ClusterError, UsageError
 from paceline.launcher.options import LaunchOptions
-from paceline.launcher.plan import JobPlan
+from paceline.launcher.plan import JobPlan, check_hangs
 from paceline.protocol.options import parse_strategy
 from paceline.settings import require_secret
 from paceline.storage.archive import RECORD, Archive
@@ -31,7 +31,9 @@ def join(options: LaunchOptions, plan: JobPlan) -> tuple[JobPlan, str]:
     address = _locate(str(options.values["join"]).strip())
     require_secret(address)
     job = remote.reserve(address, plan.workers, min(_ANSWER_SECONDS, plan.settings.patience))
-    settings = msgspec.structs.replace(plan.settings, strategy=job.strategy, copies=job.copies, lease=job.lease)
+    settings = msgspec.structs.replace(
+        plan.settings, strategy=job.strategy, copies=job.copies, lease=job.lease, stall_limit=job.stall_limit
+    )
     joined = replace(
         plan,
         workers=job.workers,
@@ -48,6 +50,7 @@ def join(options: LaunchOptions, plan: JobPlan) -> tuple[JobPlan, str]:
                 f"{options.name(key)} belongs to the job, and the one at {address} has {key}={_shown(joined, key)}. "
                 "Leave it out to join."
             )
+    check_hangs(joined, options)
     return joined, address
 
 
@@ -58,6 +61,7 @@ def _job_options(plan: JobPlan) -> dict[str, object]:
         "evaluator": plan.evaluator,
         "copies": plan.settings.copies,
         "lease": plan.settings.lease,
+        "stall_limit": plan.settings.stall_limit,
         "strategy": parse_strategy(strategy),
     }
 

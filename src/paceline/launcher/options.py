@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from paceline.errors import UsageError
 from paceline.settings import Settings
 
-_SETTINGS = ("strategy", "transport", "copies", "lease", "slices", "max_slice", "imports")
+_SETTINGS = ("strategy", "transport", "copies", "lease", "stall_limit", "slices", "max_slice", "imports")
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ class JobPlan:
     job: str = field(default_factory=lambda: secrets.token_hex(6))
     joining: Sequence[int] = ()
     """If the job is another launcher's: the workers that this one adds to it."""
+    chaos_key: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
+    """By which this launcher's workers know its orders to hang or flip a bit."""
 
     @property
     def tasks(self) -> list[tuple[str, int]]:
@@ -70,6 +72,8 @@ class JobPlan:
             "PACELINE_WORKERS": str(self.workers),
             "PACELINE_SERVERS": str(self.servers),
         }
+        if role == "worker" and self.chaos and self.chaos.strikes_from_within:
+            variables["PACELINE_CHAOS_KEY"] = self.chaos_key
         if self.evaluator:
             variables["PACELINE_EVALUATOR"] = "1"
         if role == "worker" and columns:
@@ -127,7 +131,24 @@ def make_plan(options: LaunchOptions, import_paths: Mapping[str, Sequence[str]],
         raise UsageError(
             f"The chaos spec aims at servers, and the job has none. Set {name('servers')}, or take ps out of its roles."
         )
+    check_hangs(plan, options)
     return plan
+
+
+def check_hangs(plan: JobPlan, options: LaunchOptions) -> None:
+    """Refuses a `--chaos hang` that nothing would end."""
+    if plan.chaos is None or "hang" not in plan.chaos.kinds:
+        return
+    if plan.settings.stall_limit is None:
+        where = " where the job is started" if plan.joining else ""
+        raise UsageError(
+            "The chaos spec has hang, and without a stall limit the job would wait for that worker for ever. "
+            f"Set {options.name('stall_limit')}{where}."
+        )
+    if plan.workers < 2 and not plan.joining:
+        raise UsageError(
+            f"The chaos spec has hang, and a job's only worker is never evicted. Raise {options.name('workers')}."
+        )
 
 
 def _ray_plan(options: LaunchOptions) -> RayPlan | None:

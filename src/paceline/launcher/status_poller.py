@@ -2,10 +2,12 @@
 
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from typing import Self
 
-from paceline.coordinator.remote import report_absent, status
+from paceline.coordinator.remote import pass_strike, report_absent, status
+from paceline.coordinator.rpcs import Strike
 from paceline.errors import ClusterError
 from paceline.protocol.coordinator.status import Status
 
@@ -27,6 +29,7 @@ class StatusPoller:
         self._lock = threading.Lock()  # guards _unreported
         self._unreported: set[int] = set()
         self._absent: set[int] = set()
+        self._strikes: deque[Strike] = deque(maxlen=64)
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._poll, name="paceline-status-poller", daemon=True)
@@ -45,6 +48,11 @@ class StatusPoller:
         self._absent.add(index)
         with self._lock:
             self._unreported.add(index)
+        self._wake.set()
+
+    def strike(self, strike: Strike) -> None:
+        """Has the thread send a fault of `--chaos` to a worker, through the coordinator."""
+        self._strikes.append(strike)
         self._wake.set()
 
     def coordinator_restarted(self) -> None:
@@ -74,5 +82,7 @@ class StatusPoller:
                 for index in sorted(unreported):
                     if not self._closing:
                         report_absent(self._address, index)
+                while self._strikes and not self._closing and pass_strike(self._address, self._strikes[0]):
+                    self._strikes.popleft()
             if not self._closing:
                 self._wake.wait(self._interval)

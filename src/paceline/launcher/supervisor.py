@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.coordinator.remote import report_failure
+from paceline.coordinator.rpcs import Strike
 from paceline.errors import RESTART_STATUS
 from paceline.launcher.chaos import Chaos
 from paceline.launcher.failures import INCIDENT_SECONDS, Failure, Incident
@@ -282,7 +283,11 @@ class Supervisor:
             if task.process is not None and task.thaw_at is None and not task.killed_by_chaos
             if task.role == "coordinator" or (*key, task.process.pid) in pids
         }
-        if (fault := self._chaos.next_fault(now, status.global_step, list(joined))) is None:
+        # A worker is evicted only while another waits for it.
+        ended = {(task.index, task.process.pid) for task in self._workers if task.process and task.killed_by_chaos}
+        able = [task for task in status.tasks if task.role == "worker" and task.state not in _NOT_JOINED]
+        may_hang = sum((task.index, task.pid) not in ended for task in able) > 1
+        if (fault := self._chaos.next_fault(now, status.global_step, list(joined), may_hang)) is None:
             return
         kind, key = fault
         task = self._tasks[key]
@@ -290,6 +295,11 @@ class Supervisor:
             task.killed_by_chaos = True
             joined[key].kill()
             self._say(f"chaos: killed {task.name} at step {status.global_step}")
+        elif kind in ("hang", "flip"):
+            task.killed_by_chaos = kind == "hang"
+            self._poller.strike(Strike(task.index, kind, self._chaos.next_seed(), self._plan.chaos_key))
+            done = f"hung {task.name}" if kind == "hang" else f"flipped a bit on {task.name}"
+            self._say(f"chaos: {done} at step {status.global_step}")
         else:
             seconds = 1.5 * self._plan.settings.lease + 1
             task.thaw_at = now + seconds

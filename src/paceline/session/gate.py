@@ -26,9 +26,14 @@ class Gate:
         """Of the latest call since the session opened."""
 
     @property
+    def thread(self) -> threading.Thread:
+        """The script's: the one that has used the session last."""
+        return self.caller or self._opener
+
+    @property
     def is_free(self) -> bool:
         """Whether a call from here would neither be refused nor get in the way of the script's next one."""
-        return not self._is_busy and (self.caller or self._opener) is threading.current_thread()
+        return not self._is_busy and self.thread is threading.current_thread()
 
     @property
     def is_inside(self) -> bool:

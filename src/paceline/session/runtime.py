@@ -195,6 +195,8 @@ class Runtime:
         if not self.transaction.is_open:
             self._hook_runner.fire("between_steps")
             self.checkpointer.between_steps()
+            if (faults := self.setup.process.faults).due:
+                faults.inject(self.setup.model, self.protocol.view.step)
 
     def gather_state(self) -> TrainingState:
         """All that a checkpoint would hold now."""
@@ -304,6 +306,8 @@ class Runtime:
         prepared, undo = self.setup, self._undo
         model, replica, cluster = prepared.model, prepared.replica, prepared.cluster
         undo.callback(self._heartbeats.close)
+        if responder := prepared.process.responder:
+            undo.enter_context(responder.watching(lambda: self.gate.thread, self._waits_on_gpu))
         undo.callback(self.backend.end)
         undo.callback(self._store.close)
         if self._pieces:
@@ -330,6 +334,11 @@ class Runtime:
             handles += devices.before_first_training_pass(model, self.step_driver.before_first_pass)
         for handle in handles:
             undo.callback(handle.remove)
+
+    def _waits_on_gpu(self) -> bool:
+        """A cut model's GPU waits for its peers by itself, and the script then blocks wherever it reads a result."""
+        device = self.setup.device
+        return self.setup.mode.is_sharded and device.type == "cuda" and not torch.cuda.default_stream(device).query()
 
     def _observe_passes(self) -> None:
         """Once the session is open, since a checkpoint may bring a count of slices."""

@@ -25,6 +25,8 @@ from paceline.protocol.messages import Hello
 from paceline.settings import Settings
 from paceline.timer import Timer
 from paceline.transport.liveness import process_space
+from paceline.worker.chaos import OwnFaults
+from paceline.worker.responder import Responder
 
 _log = logging.getLogger("paceline")
 
@@ -50,6 +52,8 @@ class WorkerProcess:
         self.finished = True
         self._sessions = self._turns = 0
         self.client: CoordinatorClient | None = None
+        self.responder: Responder | None = None
+        self.faults = OwnFaults()
         self.pid = os.getpid()
         self._old_error = getattr(sys, "last_value", None)
         _show_log()
@@ -152,6 +156,7 @@ class WorkerProcess:
             looks = Timer(None, 3 * self.settings.lease)
             client.enter(lambda: self._exit_if_late(directory) if client.channel.down_for and looks.is_due(0) else None)
             self.client = client
+            self.responder = Responder(self.cluster.coordinator, client.hello, self.settings, self.faults)
         return self.client
 
     def _exit_if_late(self, directory: str | None) -> None:
@@ -163,6 +168,9 @@ class WorkerProcess:
     def leave(self) -> None:
         """Leaves the job. A chief that started the coordinator waits for it to end."""
         atexit.unregister(self._at_exit)
+        if self.responder and os.getpid() == self.pid:
+            self.responder.close()
+        self.responder = None
         if self.client:
             self.client.close(self.finished)
             if self.finished and self.cluster.is_chief and not self.cluster.supervised:

@@ -31,6 +31,8 @@ class TaskStatus(Struct):
     bytes_sent: int = 0
     bytes_uncompressed: int = 0
     connected: bool = False
+    stacks: str = ""
+    """Of a worker that is stuck, or of its last process that was evicted for that."""
 
 
 class Fault(Struct):
@@ -134,6 +136,11 @@ def awaited(machine: Machine, in_group: Container[str] = ()) -> str:
     busy = (name for name in run.workers.running if not any(name in table for table in (*idle, senders)))
     names = run.commit.round.awaited if run.commit.round else busy
     return _few([_alive(machine, run, name) for name in names] + partners)
+
+
+def still_running(machine: Machine, run: Run, workers: list[str]) -> str:
+    """These members, as `awaited` names them."""
+    return _few([_alive(machine, run, name) for name in workers])
 
 
 def _alive(machine: Machine, run: Run, name: str) -> str:
