@@ -62,9 +62,11 @@ class CoordinatorClient(ABC):
         assert isinstance(described, e.Described)
         return described.status
 
-    def leave(self, error: str, report: m.PlanReport | None = None) -> None:
-        """Gives up the open session."""
-        self.exchange(m.Leave(error), report=report).answer()
+    def leave(
+        self, error: str, report: m.PlanReport | None = None, failure: m.SliceFailure | None = None
+    ) -> m.Answer | None:
+        """Gives up the open session. None if the coordinator does not answer."""
+        return self.exchange(m.Leave(error, failure), report=report).body
 
     def tell(self, note: m.LeftLoop) -> None:  # noqa: B027
         """Sends a hint without waiting. It may be lost."""

@@ -66,8 +66,9 @@ class CoordinatorCore:
 
     def handle(self, event: m.Event) -> list[tuple[str, m.Reply]]:
         """Gives `event` to the machine, logs and records it, and gives the replies to send."""
-        if isinstance(event, m.Request) and isinstance(event.body, m.Leave) and event.body.error:  # noqa: SIM102
-            if run := self.machine.run_of(event.sender):
+        if isinstance(event, m.Request) and isinstance(event.body, m.Leave) and event.body.error:
+            run = self.machine.run_of(event.sender)
+            if run and all(each.worker != event.sender for each in run.poison.failures):  # It may leave in two steps.
                 self.note_fault("worker", run.workers.members[event.sender].index, f"it raised {event.body.error}")
         if isinstance(event, m.Request):
             self._group_waits.forget(event.sender)

@@ -96,8 +96,10 @@ class RemoteClient(CoordinatorClient):
         while self.channel.socket.poll(0):
             self.take()
 
-    def leave(self, error: str, report: m.PlanReport | None = None) -> None:
-        self._say_briefly(m.Leave(error), report)
+    def leave(
+        self, error: str, report: m.PlanReport | None = None, failure: m.SliceFailure | None = None
+    ) -> m.Answer | None:
+        return self._say_briefly(m.Leave(error, failure), report)
 
     def heartbeat(self, heartbeat: m.Heartbeat, is_late: Callable[[], bool]) -> m.Receipt | None:
         receipt = self._rpc_client.run_unless(heartbeat, is_late)
@@ -121,7 +123,7 @@ class RemoteClient(CoordinatorClient):
         self.channel.close()
         self._rpc_client.close()
 
-    def _say_briefly(self, body: m.RequestBody, report: m.PlanReport | None = None) -> None:
+    def _say_briefly(self, body: m.RequestBody, report: m.PlanReport | None = None) -> m.Answer | None:
         """A task on its way out does not wait for a coordinator that is gone. Its lease will run out instead."""
         deadline = time.monotonic() + 2
 
@@ -130,7 +132,8 @@ class RemoteClient(CoordinatorClient):
                 raise lost(self._address, 2)
 
         with suppress(PacelineError, EvictedError):
-            self.exchange(body, check_deadline, report)
+            return self.exchange(body, check_deadline, report).body
+        return None
 
     def _exchange(self, body: m.RequestBody, idle: Callable[[], None] | None, report: m.PlanReport | None) -> m.Reply:
         self.send(body, report)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain, islice, product
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from paceline.data.base import Slice
 from paceline.data.batch import digest, from_tensorflow, to_tensors
+from paceline.data.culprits import mark, mark_by_trying
 from paceline.data.files import without_folder
 from paceline.data.nesting import leaves, map_leaves
 from paceline.data.prefetch import LoadRequest, PersistentLoaders, Prefetcher, ProcessPrefetcher, ThreadPrefetcher
@@ -87,12 +89,39 @@ class SliceLoader:
 
 
 def _collate(dataset: Any, indices: list[int], *, collate_fn: Callable[[Any], Any], float_dtype: torch.dtype) -> Any:
-    read_many = getattr(dataset, "__getitems__", None)
-    examples = read_many(indices) if read_many else [dataset[index] for index in indices]
+    examples = _read(dataset, indices)
     # Once collated, NumPy's float64 could no longer be told from a tensor's.
     if collate_fn is default_collate and any(map(_is_numpy, leaves(examples[0]))):
         examples = [to_tensors(example, float_dtype) for example in examples]
-    return to_tensors(collate_fn(examples), float_dtype)
+    try:
+        return to_tensors(collate_fn(examples), float_dtype)
+    except Exception as error:
+        if isinstance(examples, list):
+            mark_by_trying(error, indices, lambda place: collate_fn(examples[place : place + 1]))
+        raise
+
+
+def _read(dataset: Any, indices: list[int]) -> Any:
+    read_many = getattr(dataset, "__getitems__", None)
+    examples: list[Any] = []
+    try:
+        if read_many:
+            return read_many(indices)
+        for index in indices:
+            examples.append(dataset[index])
+    except Exception as error:
+        if read_many:
+            mark_by_trying(error, indices, lambda place: read_many([indices[place]]))
+        else:
+            mark(error, "example", indices[len(examples)], bool(examples) or _loads(dataset, indices[1:2]))
+        raise
+    return examples
+
+
+def _loads(dataset: Any, indices: list[int]) -> bool:
+    with suppress(Exception):
+        return bool([dataset[index] for index in indices])
+    return False
 
 
 def _is_numpy(leaf: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from paceline.data.base import Exhausted, Slice, Source
 from paceline.data.batch import copied, cut, digest, from_tensorflow, sampled_digest, to_tensors, unpack
+from paceline.data.culprits import mark
 from paceline.data.examples import Examples
 from paceline.data.files import without_folder
 from paceline.data.layout import Cutter, size_of
@@ -191,7 +192,11 @@ class ReadySource(Source):
 
     def _advance(self, reading: Reading, cutter: Cutter, position: int) -> None:
         while (at := reading.position) <= position:
-            batch = reading.next()
+            try:
+                batch = reading.next()
+            except Exception as error:
+                mark(error, "batch", at, is_singled_out=at > 0)
+                raise
             if batch is END:
                 if at == 0:
                     raise DataError(

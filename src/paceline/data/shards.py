@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 
 from paceline.data import batch
 from paceline.data.base import FileSource, Slice
+from paceline.data.culprits import mark
 from paceline.data.examples import Examples
 from paceline.data.files import hash_of_bytes, without_folder
 from paceline.data.layout import is_packed
@@ -212,7 +213,7 @@ class ShardSource(FileSource):
                 raise DataError(
                     f"`read` returned a {type(given).__name__}. It must yield examples, or with batched=True batches."
                 )
-            items = iter(given)
+            items = iter(given) if shards.batched else _counted(given)
             if shards.batched:
                 yield from self._gathered(items, buffer)
             while not shards.batched and (examples := list(islice(items, buffer or _EXAMPLES_IN_A_BLOCK))):
@@ -247,6 +248,17 @@ class ShardSource(FileSource):
                 parts, count = [], 0
         if count:
             yield self._joined(parts, count), count
+
+
+def _counted(records: Iterable[Any]) -> Iterator[Any]:
+    count = 0
+    try:
+        for record in records:
+            yield record
+            count += 1
+    except Exception as error:
+        mark(error, "record", count, is_singled_out=count > 0)
+        raise
 
 
 def _reordered(data: Any, order: Any) -> Any:

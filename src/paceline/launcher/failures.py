@@ -5,6 +5,8 @@ import signal
 from collections import deque
 from dataclasses import dataclass, field
 
+from paceline.protocol.failures import POISON
+
 _RANK = re.compile(r"^\[rank\d+\]: ?")  # torch.distributed puts this before each line of a traceback
 _HEADS = ("  + Exception Group Traceback (most recent call last):", "Traceback (most recent call last):")
 _SYNTAX_HEAD = re.compile(r'  File ".*", line \d+$')  # a script that does not compile has no other heading
@@ -26,6 +28,8 @@ class Traceback:
     errors: deque[str] = field(default_factory=lambda: deque(maxlen=20))
     """The chain's class names, the one that ended the process last."""
     headline: str = ""
+    is_poison: bool = False
+    """A note on it says that the job has ended for a poison example."""
 
     @property
     def text(self) -> str:
@@ -40,6 +44,8 @@ class Traceback:
     @property
     def is_bad_input(self) -> bool:
         """Whether a restart would only meet the same error."""
+        if self.is_poison:
+            return True
         if self.paceline_error:
             return self.paceline_error != "RestartRequired"
         return self.errors[-1] in ("SyntaxError", "IndentationError", "TabError")
@@ -59,7 +65,10 @@ class TracebackReader:
     def feed(self, line: str, now: float) -> None:
         """Takes the next line of stderr, which arrived at `now`."""
         line = _RANK.sub("", line.rstrip("\r\n"))[:2000]
-        if line.startswith(_SURVIVED):
+        if line.startswith(POISON) and self.last is not None:  # However long the error's own message was.
+            self.last.is_poison = True
+            self.last.lines.append(line)
+        elif line.startswith(_SURVIVED):
             self._open, self._is_survived = Traceback(now), True
             self._in_frames, self._is_chained, self._message_lines = False, True, 0
         elif self._starts_frames(line):
@@ -112,13 +121,15 @@ class Failure:
 
     @property
     def distance(self) -> int:
-        """How unlikely this is to be the root cause, from 0 to 3.
+        """How unlikely this is to be the root cause, from -1 to 3.
 
-        0 is an error of the task's own, and 1 a death without a traceback. 2 is an error chained to a secondary one,
-        which only reports another task's failure. 3 is secondary errors alone.
+        -1 is a poison example's error, 0 any other of the task's own, and 1 a death without a traceback. 2 is an error
+        chained to a secondary one, which only reports another task's failure. 3 is secondary errors alone.
         """
         if self.traceback is None:
             return 1
+        if self.traceback.is_poison:
+            return -1
         secondary = [name in _SECONDARY_ERRORS for name in self.traceback.errors]
         return 3 if all(secondary) else 2 if any(secondary) else 0
 

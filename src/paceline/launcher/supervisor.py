@@ -174,7 +174,9 @@ class Supervisor:
                 self._stopping = True
                 self._deadline = now
             return
-        if traceback is not None and traceback.is_bad_input:
+        # The second worker to fail on a poison example may have done so before the first has exited.
+        others = (other.process.recent_traceback(now) for other in self._workers if other.process)
+        if traceback is not None and (traceback.is_bad_input or any(each and each.is_poison for each in others)):
             self._give_up(task, f"{failure}, which a restart would not cure", now + _REPORT_SECONDS)
             return
         by_signal = traceback is None and (failure.returncode < 0 or failure.returncode == TERMINATED)

@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from paceline.protocol.journal import JournalDelta
+from paceline.protocol.ledger import Span
 from paceline.protocol.plan import Plan
 
 BlobKind = Literal["state", "final", "store", "output", "rows", "pieces"]
@@ -60,6 +61,8 @@ class View(Struct, frozen=True, array_like=True):
     """With `slices`, as in the journal."""
     plan: Plan | None = None
     """While one is in force."""
+    failed: list[tuple[Span, int]] = []
+    """The batches of this worker's call on which some worker has raised, each with its offset in a file."""
     is_outside: bool = False
     """Under Hybrid: this worker waits for its replica group to be complete."""
 

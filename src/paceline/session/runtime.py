@@ -30,6 +30,7 @@ from paceline.session.checked import checked_options, step_recorder
 from paceline.session.framework import Framework
 from paceline.session.gate import Gate
 from paceline.session.hook_runner import HookRunner
+from paceline.session.leaving import leave_session
 from paceline.session.options import SessionOptions, listed
 from paceline.step import batch_norm, devices, losses
 from paceline.step.epochs import EpochNumbers
@@ -383,9 +384,10 @@ class Runtime:
         self.is_open = False
         self.setup.process.close_session(finished=False)
         with self._undo, suppress(PacelineError):
-            self.loader.leave()
+            self.loader.leave(by_error=error is not None)
             self._store.wait_for_writer()
             if everywhere:
                 text = str(error or f"Worker {self.setup.cluster.index} gave the session up.")
                 run(self.protocol.membership.fail(error if isinstance(error, PacelineError) else JobError(text)))
-            self.client.leave(type(error).__name__ if error else "", self.protocol.membership.leave_plan())
+            is_alone = self.setup.cluster.coordinator is None
+            leave_session(self.client, self.protocol.membership, self.loader.failures, error, is_alone)

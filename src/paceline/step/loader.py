@@ -2,12 +2,12 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from torch import Tensor
@@ -23,6 +23,7 @@ from paceline.protocol.ledger import Span
 from paceline.protocol.spec import DataSpec
 from paceline.protocol.step import Assignment, BatchSample
 from paceline.protocol.worker.protocol import WorkerProtocol
+from paceline.step.failures import Failures, Turn
 from paceline.step.gradient import AssignedBatch, BatchPart
 from paceline.step.idleness import Idleness
 from paceline.step.recognition import Recognition
@@ -32,6 +33,7 @@ from paceline.worker.driver import run
 
 _log = logging.getLogger("paceline")
 _UNWATCHED = nullcontext()
+_T = TypeVar("_T")
 _Loop = Generator[Any, None, None]
 _Batches = Generator[Any, None, AssignedBatch]
 _UPDATE_LEFT_OUT = (
@@ -83,6 +85,11 @@ class Loader:
         cluster = transaction.executor.backend.context.cluster
         self._idleness = Idleness(protocol, cluster, transaction.exchange.warn_once)
         self._has_peers = cluster.coordinator is not None
+        plan = transaction.executor.backend.context.plan
+        mixes_slices = plan is not None and plan.layout.grid.stages * plan.layout.grid.parts > 1
+        self.failures = Failures(protocol, mixes_slices)
+        self._turn: Turn | None = None
+        """Of the slice that the script has."""
 
     @property
     def position(self) -> Position | None:
@@ -105,9 +112,10 @@ class Loader:
             return
         self._transaction.flush()
         self._between_steps()
+        self.failures.begin_call()
         try:
             source = self.recognition.settled(source, resume)
-            known = self.recognition.recognize(source, resume, version)
+            known = self._loading(None, self.recognition.recognize, source, resume, version)
             self.recognition.announce(known)
         except BaseException:
             source.close()
@@ -121,7 +129,7 @@ class Loader:
             self._transaction.exchange.warn_once(NO_FIXED_SLICES.format("Shards" if by_files else "this strategy"))
         try:
             self._idleness.begin_call(source, epochs)
-            fingerprint = source.fingerprint(0) if self._has_peers else ""
+            fingerprint = self._loading(None, source.fingerprint, 0) if self._has_peers else ""
             data = DataSpec(
                 known.signature, fingerprint, source.length, source.batch_size, epochs, source.lookahead, by_files,
                 known.marks, None if known.calls_before == last_call else last_call, self.ends_together, source.advice,
@@ -147,9 +155,12 @@ class Loader:
                 self.leave()
             source.close()
 
-    def leave(self) -> None:
+    def leave(self, by_error: bool = False) -> None:
         """Ends the open call, which the script has broken out of. It may run as a generator's finalizer."""
         if self._source is not None:
+            # After its update, a framework that holds the loop may be doing anything, such as validation.
+            if by_error and self._turn and self._batch and not self._batch.updates:
+                self.failures.on_unfinished(self._turn, has_left=False)
             self._transaction.drop_batch()
             self._source.close()
             self._loops.break_out(self._transaction.has_unsent_steps)
@@ -164,12 +175,13 @@ class Loader:
             )
 
     def _end_call(self) -> None:
-        self._source = self._span = self._batch = None
+        self._source = self._span = self._batch = self._turn = None
         self._transaction.seeding.between_calls(self._protocol.membership.point.call)
 
     def _assigned(self, source: Source, assignment: Assignment) -> Any:
         """Yields this worker's slices of each batch of the assignment. Gives what the coordinator must hear."""
         self._announce(assignment)
+        self.failures.begin_assignment(assignment)
         read = self._from_file if isinstance(source, FileSource) else self._from_spans
         used: int | None = 0
         if assignment.bookmark:
@@ -181,6 +193,7 @@ class Loader:
                 assigned = yield from read(source, assignment, number, used or 0)  # type: ignore[arg-type]
                 if self._source is not source:
                     return {}
+                self.failures.end_batch()
                 used = assigned.used_after
                 if assigned.is_last:
                     break
@@ -218,12 +231,13 @@ class Loader:
             for part in turns:
                 transaction.begin_slice(assignment.parts, span.epoch, span.start, part)
                 phases.enter("data")
+                turn = self._turn_of(source, span, part, assignment.parts, carried)
                 with self._in_script():  # The script's own generator may call the session.
-                    loaded = source.load(span, part, assignment.parts, upcoming, carried)
+                    loaded = self._loading(turn, source.load, span, part, assignment.parts, upcoming, carried)
                 if loaded:
                     has_work = True
                     self._report_reading(source, assigned)
-                    yield from self._parts(source, assigned, loaded, is_last=part == turns[-1])
+                    yield from self._parts(source, assigned, loaded, turn, is_last=part == turns[-1])
                 if assigned.returned or self._source is not source:
                     break
             comes_again = assigned.is_redone or (assigned.returned and len(turns) > 1 and not assigned.updates)
@@ -237,7 +251,7 @@ class Loader:
         if not assignment.in_turns:
             return range(assignment.part, assignment.part + assignment.carries)
         with self._in_script():
-            filled = source.filled_parts(span, parts)
+            filled = self._loading(self._turn_of(source, span, 0, 1, None), source.filled_parts, span, parts)
         return carried_numbers(assignment.part, assignment.carries, parts, filled)
 
     def _from_file(self, source: FileSource, assignment: Assignment, number: int, used: int) -> _Batches:
@@ -245,18 +259,33 @@ class Loader:
         span, steps = assignment.span, self._protocol.mode.period or 1
         self._transaction.begin_slice(1, span.epoch, span.start, assignment.offset + used)
         phases.enter("data")
+        offset = assignment.offset + used
+        turn = Turn(span, offset, self._protocol.membership.step, lambda _: source.records(span, None))
         with self._in_script():
-            loaded, ended = source.read(span, assignment.offset + used, assignment.size)
+            loaded, ended = self._loading(turn, source.read, span, offset, assignment.size)
         size, among = (loaded.size, loaded.among) if loaded else (0, None)
         after = None if ended else used + size
-        naming = partial(_records_of_file, source, span, assignment.offset + used, size, among)
+        naming = turn.examples = partial(_records_of_file, source, span, offset, size, among)
         assigned = self._batch = AssignedBatch(assignment, span, ended or number == steps, used, after, naming)
         self._idleness.note_batch(has_work=True, is_first=False)
         if loaded:
             self._report_reading(source, assigned)
-            yield from self._parts(source, assigned, loaded, is_last=True)
+            yield from self._parts(source, assigned, loaded, turn, is_last=True)
         comes_again = assigned.is_redone and self._source is source
         return (yield from self._from_file(source, assignment, number, used)) if comes_again else assigned
+
+    def _turn_of(self, source: Source, span: Span, part: int, parts: int, carried: Carried | None) -> Turn:
+        naming = partial(_examples_of_slices, source, span, (part,), parts, carried)
+        return Turn(span, 0, self._protocol.membership.step, naming)
+
+    def _loading(self, turn: Turn | None, load: Callable[..., _T], *arguments: Any) -> _T:
+        try:
+            return load(*arguments)
+        except Exhausted:
+            raise
+        except Exception as error:
+            self.failures.on_loading_error(error, turn)
+            raise
 
     def _report_reading(self, source: Source, assigned: AssignedBatch) -> None:
         """With the next gradient goes what the workers must agree on, and from one of them the bookmark."""
@@ -265,7 +294,9 @@ class Loader:
             samples.append(BatchSample(assigned.span.epoch, assigned.span.start, 0, bookmark))
         self._transaction.exchange.samples = tuple(samples)
 
-    def _parts(self, source: Source, assigned: AssignedBatch, loaded: Slice, is_last: bool) -> Iterator[Any]:
+    def _parts(
+        self, source: Source, assigned: AssignedBatch, loaded: Slice, turn: Turn, is_last: bool
+    ) -> Iterator[Any]:
         """A slice: whole, or in parts if gradients accumulate. After the worker's last, the update is made."""
         transaction = self._transaction
         self._span = assigned.span
@@ -287,10 +318,17 @@ class Loader:
                 for tensor in batch.tensors(some):
                     self._skipped.pop(id(tensor), None)
             transaction.executor.replica.expect(some)
-            with time_axis.after_cutting(some) if time_axis.is_due and (loaded.is_cut or parts > 1) else _UNWATCHED:
-                yield some
+            self._turn = turn
+            try:
+                with time_axis.after_cutting(some) if time_axis.is_due and (loaded.is_cut or parts > 1) else _UNWATCHED:
+                    yield some
+            except GeneratorExit:
+                if self._turn is turn:
+                    self.failures.on_unfinished(turn, has_left=True)
+                raise
             if self._source is not source:
                 return
+            self._turn = None
             if not (part.calls or assigned.returned):
                 self._note_skipped(some)
             if assigned.returned:
@@ -323,7 +361,7 @@ class Loader:
 
 
 def _examples_of_slices(
-    source: Source, span: Span, turns: range, parts: int, carried: Carried, whole: bool
+    source: Source, span: Span, turns: Sequence[int], parts: int, carried: Carried | None, whole: bool
 ) -> Examples:
     return source.examples(span, [0], 1) if whole else source.examples(span, turns, parts, carried)
 

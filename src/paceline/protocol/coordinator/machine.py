@@ -13,6 +13,7 @@ from paceline.protocol.coordinator import (
     epoch_loops,
     leases,
     plans,
+    poison,
     programs,
     recovery,
     replica_groups,
@@ -156,8 +157,10 @@ class Machine(Struct):
                 self._remove_member(name)
                 self.opening.setdefault(body.session, {})[name] = (body, report)
             case m.Leave():
-                self._remove_member(name)
-                self._reply(name, m.Ok())
+                answer = poison.on_failure(run, name, body.failure) if run and body.failure else m.Ok()
+                if not isinstance(answer, m.Resend):
+                    self._remove_member(name)
+                self._reply(name, answer)
             case _ if run is not None:
                 if plans.on_request(run, name, body, report):
                     self._in_session(run, name, body)
@@ -293,6 +296,7 @@ class Machine(Struct):
         run.data.slices = failed.data.slices if failed else max(self.first.workers, 1)
         replica_groups.on_absent(run, self.absent)
         if failed:
+            run.poison = failed.poison
             run.epoch_loops = {number: EpochLoop(0, loop.exit) for number, loop in failed.epoch_loops.items()}
         return run
 

@@ -9,6 +9,7 @@ from paceline.protocol.coordinator import (
     journal_copies,
     leases,
     plans,
+    poison,
     recovery,
     replica_groups,
     rounds,
@@ -177,6 +178,7 @@ class ViewBuilder:
             slices=progress.slices or run.spec.slices,
             torch_seed=progress.torch_seed,
             plan=plans.plan_for(run, name, with_files=delta is not None),
+            failed=poison.failed_batches(run, member.point.call) if run.poison.failures else [],
             is_outside=name in run.topology.outside,
         )
 

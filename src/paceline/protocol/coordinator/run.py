@@ -12,6 +12,7 @@ from paceline.protocol.coordinator.state import (
     EpochLoop,
     Lag,
     PlanState,
+    PoisonState,
     RecoveryState,
     Workers,
     WorkState,
@@ -33,6 +34,7 @@ class Run(Struct):
     recovery: RecoveryState = field(default_factory=RecoveryState)
     work: WorkState = field(default_factory=WorkState)
     topology: Topology = field(default_factory=Topology)
+    poison: PoisonState = field(default_factory=PoisonState)
     epoch_loops: dict[int, EpochLoop] = {}
     plan: PlanState | None = None
 

@@ -250,6 +250,23 @@ class RecoveryState(Struct):
     finalizing: str | None = None
 
 
+class FailedSlice(Struct):
+    """A slice on which a worker has raised."""
+
+    worker: str
+    index: int
+    where: str
+    """The worker and its host, in words."""
+    failure: m.SliceFailure
+
+
+class PoisonState(Struct):
+    """The latest slices that have failed, and the error that has ended the session for one."""
+
+    failures: list[FailedSlice] = []
+    verdict: m.Refused | None = None
+
+
 class SharedJob(Struct):
     """An evaluation or a save in progress."""
 

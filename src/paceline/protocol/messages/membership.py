@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from paceline.protocol.failures import SliceFailure
 from paceline.protocol.journal import Progress
 from paceline.protocol.spec import SessionSpec
 from paceline.protocol.step import Message
@@ -99,10 +100,11 @@ class Fail(Message):
 
 
 class Leave(Message):
-    """Gives up the session without closing it."""
+    """Gives up the session without closing it. See `poison.on_failure` for the answers to one with a `failure`."""
 
     error: str = ""
     """The class of the exception that made it."""
+    failure: SliceFailure | None = None
 
 
 class Bye(Message):
