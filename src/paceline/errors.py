@@ -36,6 +36,10 @@ class JobError(PacelineError):
     """The job cannot go on, because of what happened in another task."""
 
 
+class FaultyWorkerError(PacelineError):
+    """This worker has given wrong results too often, so the job goes on without it."""
+
+
 class RestartRequired(PacelineError):
     """The job went back to a point that this script has passed. A new process can replay to it."""
 

@@ -40,12 +40,15 @@ class Timer:
         left = self._steps - step % self._steps if self._steps else math.inf
         return left == 1 or left * elapsed <= seconds * (step - self._started_at)
 
-    def is_due(self, step: int) -> bool:
-        """Whether it is due at `step`. If so, its next interval starts."""
+    def would_be_due(self, step: int, now: float) -> bool:
+        """At that step, and that time of the monotonic clock."""
         # An asynchronous worker sees only some steps, and a rollback takes the step back.
         passed = self._steps is not None and step // self._steps > self._step // self._steps
-        self._step = step
-        if passed or (self._seconds is not None and time.monotonic() - self._time >= self._seconds):
+        return passed or (self._seconds is not None and now - self._time >= self._seconds)
+
+    def is_due(self, step: int, now: float | None = None) -> bool:
+        """Whether it is due at `step`. If so, its next interval starts."""
+        is_due, self._step = self.would_be_due(step, now or time.monotonic()), step
+        if is_due:
             self.start(step)
-            return True
-        return False
+        return is_due

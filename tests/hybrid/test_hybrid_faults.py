@@ -202,8 +202,11 @@ def test_sigterm_saves_while_the_job_waits_for_a_replacement(job, loop):
     command.hear("has waited .* for worker 0 .not running")
     os.kill(int(job.lines("pids-1")[0][0]), signal.SIGTERM)
     step = int(command.hear(r"Leaving at step (\d+) after SIGTERM; saved")[1])
-    expected = surviving.plain("tower", step)["weights"]
-    assert_close(paceline.load_weights(job.folder / "run"), expected, rtol=0, atol=1e-6)
+    model = surviving.prepared("tower")[0]
+    model.load_state_dict(paceline.load_weights(job.folder / "run"))
+    if loop == "update":  # That script waits in a call of the model, between its update and its edit.
+        surviving.clamp(model)
+    assert_close(dict(model.state_dict()), surviving.plain("tower", step)["weights"], rtol=0, atol=1e-6)
 
 
 @slow

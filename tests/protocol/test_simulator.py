@@ -1,10 +1,22 @@
 """Both halves of the protocol keep their promises under seeded faults, and the simulator notices when one does not."""
 
+from dataclasses import replace
+
 import pytest
 from msgspec import structs
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import commits, epoch_loops, further_updates, leases, plans, replica_groups, rounds
+from paceline.protocol.coordinator import (
+    commits,
+    divergence,
+    epoch_loops,
+    further_updates,
+    leases,
+    plans,
+    replica_groups,
+    rounds,
+    suspects,
+)
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.worker.commits import Commits
 from paceline.protocol.worker.epochs import EpochLoops
@@ -45,6 +57,25 @@ def test_the_simulator_notices_pieces_that_come_from_a_worker_that_has_missed_st
 
     monkeypatch.setattr(replica_groups, "on_connected", keeping_old_holders)
     assert soak(range(200), until_failure=True, draw=scenario.draw_cut).failures
+
+
+def test_wrong_gradients_and_flipped_weights_among_other_faults():
+    outcome = soak(range(100), draw=scenario.draw_silent)
+    assert not outcome.failures, "Trace one with: PYTHONPATH=tests/support python -m simulator --silent --seed SEED"
+    assert {"wrong", "flip"} <= {kind for kind, _, _ in outcome.faults}
+
+
+@pytest.mark.parametrize(("guard", "kind"), [(suspects, "wrong"), (divergence, "flip")])
+def test_the_simulator_notices_a_guard_that_finds_nothing(monkeypatch, guard, kind):
+    def draw(rng):
+        return replace(scenario.draw(rng), faults=(scenario.Fault(kind, 0, None),))
+
+    monkeypatch.setattr(guard, "find", lambda *_: {})
+    assert soak(range(200), until_failure=True, draw=draw).failures
+
+
+def test_a_cut_model_does_not_wait_for_ever_for_a_joined_workers_partner():
+    World(898, draw=scenario.draw_silent).run()
 
 
 def run_in_many_orders(seed):

@@ -1,7 +1,7 @@
 """What a session asks of a backend. Only the worker protocol talks to the coordinator, and it calls these."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -78,6 +78,13 @@ class ModelState:
 
     def pull(self) -> None:
         """Brings the replica up to date with the shared model."""
+
+    def replicated(self) -> Mapping[str, Sequence[int]]:
+        """The parameters that other workers should have alike, by a name for each set of such workers."""
+        return {"": range(len(self.replica.inventory.parameters))}
+
+    def distrust(self) -> None:
+        """The replica's weights are wrong, so the next `pull` must not build on them."""
 
     def load(self, state: SharedState) -> None:
         """Puts a peer's or a checkpoint's state into the replica."""

@@ -1,6 +1,7 @@
 """The backend of a model that is cut across workers, each of which updates its own pieces."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -54,6 +55,10 @@ class CutModelState(ModelState):
 
     def initialize(self, state: SharedState | None) -> None:
         self._sharded.initialize(state or self.replica.export(with_optimizers=True, copy=False))
+
+    def replicated(self) -> Mapping[str, Sequence[int]]:
+        shards = self._sharded.shards
+        return shards.replicated if shards and not self.is_final else {}
 
     def pull(self) -> None:
         self._group.end_update()
@@ -142,11 +147,17 @@ class ShardedBackend(Backend):
         self._reduced: tuple[Reduce, dict[int, Tensor], dict[int, list[rules.BufferTerm]]] | None = None
         """The order, the summed gradients and the changed buffers, until the decision."""
         self._squares = 0.0
+        self._own_norm = (0, 0.0)
+        """The number of a gradient, and the norm of what this worker has computed of it."""
         self._ranks: Group | None = None
         """Of the latest order."""
 
     def stage(self, ready: Ready) -> Ready:
-        group = self._group
+        group, shards = self._group, self._sharded.shards
+        if self._own_norm[0] != ready.gradient and shards and ready.weight:
+            self._own_norm = ready.gradient, math.sqrt(shards.own_squares()) * self.runner.unit / ready.weight
+        if self._own_norm[0] == ready.gradient:
+            ready = structs.replace(ready, own_norm=self._own_norm[1])
         if self.runner.take_have_all_finished() and self.context.job.view.sums_early and self._ranks:
             self._drop_sum()
             met = None if group.is_void else self.combine(Arrival(ready.optimizers, ready.weight, self._ranks.rank))

@@ -1,6 +1,7 @@
 """Takes a worker's gradient to the sum of all: early while the job is steady, and otherwise when it is ordered."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -50,6 +51,7 @@ class Summation:
         # Of the update that is being decided:
         self._term: Term | None = None
         self._gradients: Tensors = {}
+        self._own_squares: Callable[[], float] = float
         self._flags = bytearray()
         self._buffers: list[Tensor] = []
         self._other_buffers: Readout | None = None
@@ -72,8 +74,10 @@ class Summation:
         self._gradients = replica.gradients(term.optimizers) if term.weight else {}
         if self._is_alone:
             self.total = self._own_total()
+            self._own_squares = self.total.squares
             return
         is_steady = self._is_steady(term)
+        self._own_squares = rules.ask_squared_norm(list(self._gradients.values()), replica.readings, may_overflow=True)
         self._flags = bytearray(len(replica.inventory.entries) + len(replica.inventory.tables))
         for index, gradient in self._gradients.items():
             self._flags[index] = GATHERED if gradient.is_sparse else DENSE
@@ -96,6 +100,7 @@ class Summation:
             self.total.writes = {} if self._reducer else writes
         if self._replaced and not self.total:
             raise Unavailable
+        ready.own_norm = math.sqrt(self._own_squares() + (self._early.removed_squares() if self._early else 0.0))
         if self.total:
             ready.squares, ready.alone, ready.summed_in = self.total.squares(), self._is_alone, self._summed_in
         if not self._is_alone:
@@ -152,7 +157,7 @@ class Summation:
         elif self._early:
             self._early.end_step()
         self._term = self.total = None
-        self._gradients, self._buffers, self._replaced = {}, [], set()
+        self._gradients, self._buffers, self._replaced, self._own_squares = {}, [], set(), float
 
     def close(self) -> None:
         """Leaves the group for good."""
@@ -232,8 +237,7 @@ class Summation:
                 self.total.writes = reducer.gather_writes(self._replica.writes.pending, is_wanted)
         self._group, self._orders[order.optimizers] = order.group, order
         if self._reducer and order.group.may_sum_early:
-            inventory = self._replica.inventory
-            self._early = EarlySum(self._reducer, inventory, self._orders, self._may_overlap, self._is_wanted)
+            self._early = EarlySum(self._reducer, self._replica, self._orders, self._may_overlap, self._is_wanted)
 
     def _own_total(self) -> Total:
         squares = rules.ask_squared_norm(list(self._gradients.values()), self._replica.readings)

@@ -14,7 +14,8 @@ from paceline.collective.group import CollectiveFailed
 from paceline.collective.reducer import Reducer
 from paceline.protocol.peers import Arrival, Mismatch, PeerMessage
 from paceline.protocol.step import Reduce
-from paceline.tensors.inventory import Inventory
+from paceline.tensors import rules
+from paceline.tensors.replica import Replica
 
 
 class Term(NamedTuple):
@@ -36,12 +37,13 @@ class EarlySum:
     """
 
     def __init__(
-        self, reducer: Reducer, inventory: Inventory, orders: Mapping[tuple[int, ...], Reduce], may_overlap: bool,
+        self, reducer: Reducer, replica: Replica, orders: Mapping[tuple[int, ...], Reduce], may_overlap: bool,
         is_wanted: Callable[[], bool],
     ) -> None:  # fmt: skip
         reducer.collective.wait_for_slow_ranks(True)
         self._reducer = reducer
-        self._inventory = inventory
+        self._inventory = replica.inventory
+        self._readings = replica.readings
         self._orders = orders
         self._is_wanted = is_wanted
         self._hooks: dict[int, RemovableHandle] = {}
@@ -58,6 +60,8 @@ class EarlySum:
         """Those that are in the sum already."""
         self.removed: set[int] = set()
         """Those of them that have left their parameters."""
+        self._removed_squares: list[tuple[Callable[[], float], float]] = []
+        """Of each of those, with the scale that makes it a mean."""
         self.has_late_parts = False
         """One of them has grown since, as a shared weight's does under reentrant checkpointing."""
         self._failure: CollectiveFailed | None = None
@@ -104,6 +108,10 @@ class EarlySum:
         self._met = total if isinstance(total, Mismatch) else self._met
         return total
 
+    def removed_squares(self) -> float:
+        """The squared norm of this worker's own gradients that are `removed`. It may wait for the device."""
+        return sum(squares() * scale**2 for squares, scale in self._removed_squares)
+
     def end_sum(self) -> None:
         """It is complete on this worker."""
         self._term = self._met = None
@@ -112,6 +120,7 @@ class EarlySum:
         """Unless one `is_under_way`."""
         self._term = self._met = None
         self._made, self.taken, self.removed, self.has_late_parts = [], set(), set(), False
+        self._removed_squares = []
 
     def close(self) -> None:
         """Removes the gradient hooks."""
@@ -145,15 +154,17 @@ class EarlySum:
             if (self._met or self._reducer.combiner.is_done) and isinstance(order := self._await_others(), Reduce):
                 made, self._made = self._made, []
                 for each in dict.fromkeys(made):
-                    self._add(dense, each, order.share * self._term.scale, self._term.may_be_replaced)
+                    self._add(dense, each, order.share, self._term)
         except CollectiveFailed as failure:
             self._failure = failure
 
-    def _add(self, dense: BucketSum, index: int, share: float, may_be_replaced: bool) -> None:
+    def _add(self, dense: BucketSum, index: int, share: float, term: Term) -> None:
         parameter = self._inventory.parameters[index]
         if (gradient := parameter.grad) is not None and not gradient.is_sparse:
             self.taken.add(index)
-            if may_be_replaced and index in dense.replaceable:
+            if term.may_be_replaced and index in dense.replaceable:
                 parameter.grad = None
                 self.removed.add(index)
-            dense.add(index, gradient, share, self._is_wanted)
+                squares = rules.ask_squared_norm([gradient], self._readings, may_overflow=True)
+                self._removed_squares.append((squares, term.scale))
+            dense.add(index, gradient, share * term.scale, self._is_wanted)

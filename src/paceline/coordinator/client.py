@@ -42,6 +42,10 @@ class CoordinatorClient(ABC):
         """For a step that the workers have decided among themselves."""
         self.view = view
 
+    def alert(self, alert: m.Alert) -> None:
+        """For the job's log, its status and its report."""
+        self.rpc(alert)
+
     def put(self, kind: m.BlobKind, key: str, data: bytes) -> None:
         """Leaves bytes in the blob store, for other tasks."""
         e.put(self.rpc, kind, key, data)

@@ -33,6 +33,7 @@ from paceline.transport.sockets import MAX_REQUEST, joined, split
 
 _log = logging.getLogger("paceline")
 _TICK = 0.025
+_LEAVING_SECONDS = 2.0
 
 
 class Service(CoordinatorCore):
@@ -60,6 +61,8 @@ class Service(CoordinatorCore):
         self._outline: object = None
         """What the record last said, apart from counts. When that changes it is written at once."""
         self._expecting_since = self._worker_seen_at = 0.0
+        self._comparing = (0, 0.0)
+        """The number of the latest comparison of replicas, and since when it has waited."""
         self.faults.keep_in(scratch / "faults")
         if self.machine.tasks:
             self.note_fault("coordinator", 0, "it was restarted")
@@ -233,6 +236,7 @@ class Service(CoordinatorCore):
         run = self.machine.run
         if any(task.hello.role == "worker" for task in self.machine.tasks.values()):
             self._worker_seen_at = now
+        self._hurry_comparison(now)
         is_starting = run and (
             run.workers.expected or not run.recovery.initialized or replica_groups.missing_workers(run)
         )
@@ -290,6 +294,19 @@ class Service(CoordinatorCore):
                 with suppress(CheckpointError):  # Another job may have the directory by now.
                     self.use_directory(run.directory)
                     self.use_directory(None)
+
+    def _hurry_comparison(self, now: float) -> None:
+        """A checkpoint waits for the other workers' weights for three leases, or briefly if its worker has to leave."""
+        run = self.machine.run
+        comparison = run.guards.comparison if run else None
+        if run is None or comparison is None or comparison.is_at_gradients:
+            return
+        if comparison.number != self._comparing[0]:
+            self._comparing = (comparison.number, now)
+        is_leaving = any(run.workers.members[worker].is_leaving for worker in run.guards.asking)
+        if now - self._comparing[1] > (_LEAVING_SECONDS if is_leaving else 3 * self._settings.lease):
+            self._comparing = (comparison.number, now)
+            self.feed(m.ComparisonOverdue(comparison.number))
 
     def _on_overdue(self) -> None:
         run, servers = self.machine.run, self.machine.servers

@@ -7,6 +7,7 @@ from paceline.hooks.evaluate import Evaluate
 from paceline.hooks.keep_best import KeepBest
 from paceline.hooks.log import Log
 from paceline.hooks.profile import Profile
+from paceline.hooks.skip_spikes import SkipSpikes
 from paceline.hooks.stop_at_step import StopAtStep
 from paceline.hooks.stop_on_nan import StopOnNan
 from paceline.hooks.summaries import Summaries
@@ -19,6 +20,7 @@ __all__ = [
     "KeepBest",
     "Log",
     "Profile",
+    "SkipSpikes",
     "StopAtStep",
     "StopOnNan",
     "Summaries",

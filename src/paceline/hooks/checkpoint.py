@@ -1,5 +1,7 @@
 """The hook that decides when to save. A session with a directory always has one."""
 
+import time
+
 from paceline.errors import UsageError
 from paceline.hooks.base import Hook, HookSession
 from paceline.step.result import Step
@@ -27,12 +29,18 @@ class Checkpoint(Hook):
         self._timer = Timer(every_steps, 600.0 if every_steps is None and every_seconds is None else every_seconds)
         self.retention = Retention(keep, keep_every_hours)
         self._has_announced = False
+        self._step_began = 0.0
 
     def begin(self, session: HookSession) -> None:
         self._timer.start(session.global_step)
 
+    def before_step(self, session: HookSession) -> None:
+        self._step_began = time.monotonic()  # By this time it is known beforehand whether a checkpoint follows.
+        if self._timer.would_be_due(session.global_step + 1, self._step_began):
+            session.expect_save(after_this_step=True)
+
     def after_step(self, session: HookSession, step: Step) -> None:
-        if step.applied and self._timer.is_due(step.global_step):
+        if step.applied and self._timer.is_due(step.global_step, self._step_began):
             session.request_save()
             self._has_announced = False
         elif step.applied and not self._has_announced and self._timer.is_near(step.global_step, _NOTICE_SECONDS):

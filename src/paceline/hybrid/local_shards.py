@@ -55,6 +55,8 @@ class LocalShards:
             index: () for index, ownership in enumerate(ownerships) if ownership.box(world.rank) is not None
         }
         """For each parameter that this worker has a piece of: from `connect` on, the ranks that have the same piece."""
+        self.replicated: dict[str, list[int]] = {}
+        """Those that other ranks have too, by those ranks."""
         self.stage: Stage | None = None
         rows = {i: self._rows(ownerships[i], world.rank) for i in self._holders if ownerships[i].sharded}
         self._weights = ShardedWeights(world, layout.grid.line(world.rank, "shard"), inventory.parameters, rows)
@@ -100,6 +102,10 @@ class LocalShards:
         holders = {ownership: ownership.holders(world.members) for ownership in set(self.ownerships)}
         for index in self._holders:
             self._holders[index] = next(ranks for ranks in holders[self.ownerships[index]] if world.rank in ranks)
+        self.replicated = {}
+        for index, ranks in self._holders.items():
+            if len(ranks) > 1:
+                self.replicated.setdefault(f"{ranks[0]} {ranks[1]} {len(ranks)}", []).append(index)
         if self.stage:
             self.stage.connect()
         with self.guards.disabled():
@@ -130,7 +136,7 @@ class LocalShards:
 
     def clear_gradients(self) -> None:
         """Clears the sums of the update in the making."""
-        self._weights.sums.clear()
+        self._weights.clear()
 
     def forget_passes(self) -> None:
         """Of an update in which a worker was lost."""
@@ -174,6 +180,10 @@ class LocalShards:
             if index in self._holders:
                 merge(inventory.parameters[index].data, (), self._world.rank)
             self.copies.write(index, merge)
+
+    def own_squares(self) -> float:
+        """The squared norm of what this worker's passes have added to the update."""
+        return self._weights.own_squares()
 
     def sum_gradients(self, optimizers: tuple[int, ...], factor: float) -> tuple[dict[int, Tensor], float]:
         """The gradients of this worker's pieces, times `factor`, and its part of the whole's squared norm."""

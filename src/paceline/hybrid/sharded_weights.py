@@ -10,6 +10,8 @@ from torch import Tensor
 from paceline.collective.subgroups import Ranks
 from paceline.hybrid.guards import piece
 from paceline.hybrid.world import World
+from paceline.tensors import rules
+from paceline.tensors.readings import Readings
 from paceline.tensors.tree import bytes_of
 
 ByRank = Mapping[int, Sequence[int]]
@@ -52,6 +54,8 @@ class ShardedWeights:
         self.sums: dict[int, Tensor] = {}
         """They are not in `grad`, as they also grow while the script is between two steps."""
         self._under_way = deque[Transfer]()
+        self._readings = Readings()
+        self._sent_squares: list[Callable[[], float]] = []
 
     def piece(self, index: int) -> Tensor:
         """This worker's rows of a parameter."""
@@ -63,6 +67,16 @@ class ShardedWeights:
             self.sums[index] += gradient.to(self.sums[index].device)
         else:
             self.sums[index] = gradient.to(self.piece(index).device, copy=True)
+
+    def clear(self) -> None:
+        """Forgets the gradients of the update in the making."""
+        self.sums.clear()
+        self._readings, self._sent_squares = Readings(), []
+
+    def own_squares(self) -> float:
+        """Of the gradients that this worker has computed, which the sums of sharded rows have mixed with others'."""
+        kept = (each.coalesce() if each.is_sparse else each for i, each in self.sums.items() if i not in self.rows)
+        return rules.squared_norm(kept) + sum(squares() for squares in self._sent_squares)
 
     def mark_bare(self, indices: Iterable[int]) -> None:
         """For the gradients of the script's own `backward()`. Unless it clears them, its next update is refused."""
@@ -78,6 +92,8 @@ class ShardedWeights:
             return None
         self.wait_for_all(but=_AT_ONCE - 1)
         own = self._world.rank
+        if sent := [gradients[index] for index in added[own]]:
+            self._sent_squares.append(rules.ask_squared_norm(sent, self._readings, may_overflow=True))
         outgoing = {
             rank: [self.piece(index) for index in fetched[rank]]
             + [gradients[index][self.rows[index].held[rank]] for index in added[own]]

@@ -174,6 +174,9 @@ class Supervisor:
                 self._stopping = True
                 self._deadline = now
             return
+        if traceback is not None and traceback.paceline_error == "FaultyWorkerError":
+            self._give_up(task, f"{task.name} was evicted for its wrong results", now, least=1)
+            return
         # The second worker to fail on a poison example may have done so before the first has exited.
         others = (other.process.recent_traceback(now) for other in self._workers if other.process)
         if traceback is not None and (traceback.is_bad_input or any(each and each.is_poison for each in others)):
@@ -198,9 +201,9 @@ class Supervisor:
             self._say(f"{failure}; restarting it" + (f" in {delay:g} s" if delay else ""))
             self._restart(task, now + delay)
 
-    def _give_up(self, task: SupervisedTask, why: str, deadline: float) -> None:
+    def _give_up(self, task: SupervisedTask, why: str, deadline: float, least: int | None = None) -> None:
         """Goes on without a task if it may. If not, the others are told at `deadline` to save and leave."""
-        least = self._plan.min_workers
+        least = self._plan.min_workers or least
         own = sum(worker.finished or not worker.is_over for worker in self._workers)
         left = own + len(self._joined.present(self._poller.last))
         if task.role == "worker" and least is not None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from paceline.protocol.step import Message
+from msgspec import Struct
 
 AlertKind = Literal["replica", "wrong", "data", "unchecked", "evicted", "spike", "stuck", "stalled", "poison", "script"]
 """In order: replicas differed; a worker's gradient was wrong; a suspect gradient came from its data; one could not be
@@ -13,7 +13,7 @@ NOBODY = -1
 """As the worker of an alert that blames none."""
 
 
-class Alert(Message):
+class Alert(Struct, tag=True, array_like=True):
     """The state machine raises some, and workers send others as an RPC."""
 
     kind: AlertKind

@@ -19,6 +19,11 @@ def judge(squares: float | None, clip_norm: float | None) -> tuple[float | None,
     return norm, clipping_scale(norm, clip_norm) if is_finite else 1.0, is_finite
 
 
+def exceeds(limits: tuple[float, float] | None, loss: float, norm: float | None) -> bool:
+    """Whether a finite update is to be skipped for its loss or its norm."""
+    return limits is not None and (loss > limits[0] or (norm or 0.0) > limits[1])
+
+
 def has_repeats(draws: list[int]) -> bool:
     """Whether two workers drew from the same state of a generator."""
     return len(set(draws)) < len(draws)

@@ -48,6 +48,7 @@ class Ballot(Message):
     tally: list[float] = field(default_factory=list)
     scores: list[bytes] = field(default_factory=list)
     draws: list[int] = field(default_factory=list)
+    weight_sample: dict[int, int] = field(default_factory=dict)
 
 
 class Choice(Message):
@@ -83,6 +84,12 @@ def is_same_norm(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=1e-5) or (math.isnan(a) and math.isnan(b))
 
 
+def merged_samples(samples: Sequence[dict[int, int]]) -> dict[int, int] | None:
+    """Of workers' weights. None if two differ."""
+    union = {key: value for sample in samples for key, value in sample.items()}
+    return union if all(sample.items() <= union.items() for sample in samples) else None
+
+
 def merged(a: PeerMessage, b: PeerMessage) -> PeerMessage:
     """`a` stands for lower ranks than `b`."""
     if type(a) is Ballot and type(b) is Ballot:
@@ -98,11 +105,12 @@ def merged(a: PeerMessage, b: PeerMessage) -> PeerMessage:
 
 
 def _merged_ballots(a: Ballot, b: Ballot) -> Ballot:
-    if not (a.agrees and b.agrees and a.terms == b.terms):
+    sample = merged_samples([a.weight_sample, b.weight_sample])
+    if not (a.agrees and b.agrees and a.terms == b.terms) or sample is None:
         return Ballot(agrees=False)
     weight = a.weight + b.weight
     loss = sum(each.loss * (each.weight / weight) for each in (a, b) if each.weight)
     draws = (a.draws + b.draws)[:_COMPARED_DRAWS]
     tally, scores = tallied(a.tally, b.tally), a.scores + b.scores
     examples, squares = a.examples + b.examples, a.squares + b.squares
-    return Ballot(True, a.terms, weight, float(loss), examples, squares, tally, scores, draws)
+    return Ballot(True, a.terms, weight, float(loss), examples, squares, tally, scores, draws, sample)

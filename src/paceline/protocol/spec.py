@@ -40,6 +40,8 @@ class Mode(Struct, frozen=True):
     """With `ranks`: the workers that hold one copy of the model between them."""
     copies: int = 1
     """How many workers keep each piece of a cut model, while it has no replica."""
+    shares_passes: bool = False
+    """It has stages or split layers, so each slice's passes run on several workers."""
 
     @property
     def is_lockstep(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from paceline.protocol.alerts import Alert
 from paceline.protocol.ledger import Span
 from paceline.protocol.spec import ProgramPoint
 
@@ -74,6 +75,23 @@ class BatchSample(Struct, frozen=True, array_like=True):
     bookmark: bytes = b""
 
 
+class GradientCheck(Struct, frozen=True, array_like=True):
+    """What a worker knows that bears on whether its gradient is suspect."""
+
+    usual: tuple[float, float] | None
+    """The range outside which a norm is far from its recent ones; None if it has none."""
+    may_overflow: bool = False
+    """A loss scale is in use, and could fall further."""
+    slices: tuple[int, ...] = ()
+    """Tells its slices of the batch from all others. Empty if computing them again might give another result."""
+    has_weight: bool = True
+    """Otherwise there is nothing to judge."""
+
+
+Limits = tuple[float, float]
+"""The greatest loss, and the greatest norm, of an update that is to be applied."""
+
+
 class Ready(Message):
     """A gradient is complete and, with servers, staged. It is a mean; `weight` says over how much."""
 
@@ -134,6 +152,14 @@ class Ready(Message):
     """The number of a small sum that failed in the group on this worker, and may have ended well on others."""
     is_void: bool = False
     """Under Hybrid: a worker was lost during its passes or their sum."""
+    own_norm: float | None = None
+    """Of this worker's gradient, before any sum."""
+    check: GradientCheck | None = None
+    weight_sample: dict[int, int] = {}
+    """Hashes of a part of the weights behind it. Workers that have the same key must have the same hash."""
+    limits: Limits | None = None
+    saves_next: bool = False
+    """A checkpoint will follow the update, so all workers should wait between the two steps to compare weights."""
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -222,6 +248,8 @@ class Decision(Message):
     tally: list[float] = []
     edited: int = 0
     """For a worker that sat out: the round whose gradient it must fetch, since scripts have edited the sum."""
+    finding: Alert | None = None
+    """About this worker's gradient. It adds the names of its examples, and raises the alert."""
 
 
 CONNECT = "connect"

@@ -4,6 +4,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from paceline.protocol.alerts import Alert
 from paceline.protocol.journal import JournalDelta
 from paceline.protocol.ledger import Span
 from paceline.protocol.plan import Plan
@@ -101,6 +102,9 @@ class JobAccess(Protocol):
 
     def wait_status(self, in_group: bool = False) -> WaitStatus:
         """Asks the coordinator. Any thread may. With `in_group`, the script's thread waits for an early sum or vote."""
+
+    def alert(self, alert: Alert) -> None:
+        """Tells the user what a guard has found."""
 
     def put(self, kind: BlobKind, key: str, data: bytes) -> None:
         """Leaves bytes for other tasks."""

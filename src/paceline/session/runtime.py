@@ -33,6 +33,7 @@ from paceline.session.hook_runner import HookRunner
 from paceline.session.leaving import leave_session
 from paceline.session.options import SessionOptions, listed
 from paceline.step import batch_norm, devices, losses
+from paceline.step.checks import StepChecks
 from paceline.step.epochs import EpochNumbers
 from paceline.step.executor import Executor
 from paceline.step.loader import Loader
@@ -110,6 +111,7 @@ class Runtime:
         self._writer = CheckpointWriter(self.client, self.run_directory, retention) if writes else None
         self._shutdown = Shutdown(self.client, prepared.mode, is_alone=prepared.cluster.coordinator is None)
         self._heartbeats = Heartbeats(self.client, is_alone=prepared.cluster.coordinator is None)
+        self.checks = StepChecks(self.model_state, mode, lambda: self.protocol.membership.loads)
         self.protocol = self._worker_protocol()
 
         self.gate = Gate(self._send_stops)
@@ -279,7 +281,7 @@ class Runtime:
         ports = Ports(
             Host(self.client, self._heartbeats, self._shutdown, self._exit),
             self.backend, self.model_state, self.script, self._store,
-            PeerState(opening, self.model_state, self.script),
+            PeerState(opening, self.model_state, self.script), self.checks,
             is_alone=prepared.cluster.coordinator is None,
             has_remote_tables=prepared.has_remote_tables,
             chief_hooks_keep_state=self._hooks.chief_keeps_state,
@@ -289,7 +291,7 @@ class Runtime:
     def _transaction(self, executor: Executor) -> Transaction:
         options, device, has_peers = self.options, self.setup.device, self.setup.cluster.num_workers > 1
         seeding = Seeding(options.seed, self.protocol.membership, device, self.framework.generators, has_peers)
-        common = (self.protocol, executor, options.accumulate, seeding, self._hook_runner.fire)
+        common = (self.protocol, executor, options.accumulate, seeding, self.checks, self._hook_runner.fire)
         if not self.setup.mode.is_local:
             return Transaction(*common)
         scales_loss = self.setup.half == torch.float16

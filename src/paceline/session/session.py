@@ -1,5 +1,6 @@
 """The object that a training script talks to."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from types import TracebackType
@@ -10,6 +11,7 @@ from torch import Tensor, nn, optim
 
 from paceline.checkpoint.warm_start import WarmStart
 from paceline.cluster import Cluster
+from paceline.data.examples import Examples
 from paceline.data.sources import Source, open_source
 from paceline.errors import UsageError
 from paceline.hooks.base import Hook
@@ -133,6 +135,11 @@ class Session:
     def store(self) -> str | None:
         """A URL by which this worker reaches the directory, even if that is on another host's disk."""
         return self._runtime.run_directory().url if self.directory else None
+
+    @property
+    def batch_examples(self) -> Examples | None:
+        """Which examples the whole batch in progress has; None outside `batches`."""
+        return self._runtime.loader.examples(whole=True)
 
     @property
     def is_save_due(self) -> bool:
@@ -305,9 +312,16 @@ class Session:
         """Has a checkpoint written in the background, at the next point between batches."""
         self._protocol.saving.request()
 
-    def expect_save(self) -> None:
-        """Gets memory ready for a checkpoint that will be requested within seconds, which shortens its pause."""
-        run(self._protocol.saving.expect_snapshot())
+    def expect_save(self, *, after_this_step: bool = False) -> None:
+        """Gets ready for a checkpoint that will be requested within seconds, which shortens its pause."""
+        if after_this_step:
+            self._protocol.saving.is_expected = True
+        else:
+            run(self._protocol.saving.expect_snapshot())
+
+    def limit_updates(self, loss: float = math.inf, grad_norm: float = math.inf) -> None:
+        """From now on an update is skipped if its loss or its norm is above these. Call it alike on every worker."""
+        self._runtime.checks.limits = (float(loss), float(grad_norm))
 
     def placement(self) -> Placement:
         """Each worker's device, examples and bytes sent, and each parameter's home, as observed."""

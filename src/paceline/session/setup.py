@@ -152,6 +152,7 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool, modules
         always_resizes=settings.max_slice is not None,
         group_size=plan.layout.grid.size if plan and is_cut else 0,
         copies=settings.copies if is_cut else 1,
+        shares_passes=bool(plan and plan.layout.grid.stages * plan.layout.grid.parts > 1),
     )
     replica.inventory.follows = "nothing" if is_cut else "buffers" if mode.servers or mode.is_local else "everything"
     initial_state = InitialState(model, options.warm_start, options.checkpoint, maps=is_cut)

@@ -9,6 +9,7 @@ from paceline.protocol.spec import ProgramPoint
 from paceline.protocol.step import BatchSample, Decision, FurtherUpdate, Ready, StepChoice, Summed
 from paceline.protocol.worker.ports import Operation
 from paceline.protocol.worker.protocol import WorkerProtocol
+from paceline.step.checks import StepChecks
 from paceline.step.executor import Executor
 from paceline.step.gradient import Gradient
 from paceline.step.offers import Offer
@@ -23,9 +24,10 @@ _T = TypeVar("_T")
 class Exchange:
     """The part of a transaction that involves other workers."""
 
-    def __init__(self, protocol: WorkerProtocol, executor: Executor) -> None:
+    def __init__(self, protocol: WorkerProtocol, executor: Executor, checks: StepChecks) -> None:
         self._protocol = protocol
         self._executor = executor
+        self._checks = checks
         self._replica = executor.replica
         self._scores: dict[object, deque[bytes]] = {None: deque(maxlen=_SCORED_SLICES)}
         self._gradients = 0
@@ -70,6 +72,8 @@ class Exchange:
             samples=self.samples, awaits_script=awaits_script, gathered_from=gradient.gathered_from,
         )  # fmt: skip
         self.samples = ()
+        self._checks.add_to(ready, gradient)
+        ready.saves_next = self._protocol.saving.take_expectation()
         phases.enter("exchange")
         return self._run(self._protocol.commits.reduce(ready))
 
@@ -85,6 +89,7 @@ class Exchange:
     def commit(self, decision: Decision) -> Decision:
         """Applies the update, or if it does not count, takes back what its passes did to the model."""
         decision = self._run(self._protocol.commits.commit(decision))
+        self._checks.on_decision(decision, self._protocol.commits.own_norm)
         phases.enter("compute")
         if decision.reason:
             self._replica.undo_passes()

@@ -50,6 +50,9 @@ class Gradient:
     draws: int = 0
     gathered_from: int = 0
     """These four are as in Ready."""
+    batch: "AssignedBatch | None" = None
+    is_repeatable: bool = False
+    """Its slices draw the same random numbers on any worker."""
     is_scripts: bool = False
     """It comes from `backward`, so the script steps on it."""
     may_come_again: bool = False

@@ -7,7 +7,7 @@ from typing import Any
 from paceline.backends.local.stepping import LocalSteppingBackend
 from paceline.errors import DataError
 from paceline.protocol.journal import Progress, tallied
-from paceline.protocol.outcome import MAX_SKIPPED_IN_A_ROW
+from paceline.protocol.outcome import MAX_SKIPPED_IN_A_ROW, clipping_scale, exceeds
 from paceline.protocol.spec import START, ProgramPoint
 from paceline.protocol.step import Assignment, Reason
 from paceline.step.gradient import Gradient
@@ -76,9 +76,15 @@ class LocalTransaction(Transaction):
         """Steps locally, and exchanges if that ends a period."""
         assert self._finished is not None
         (gradient, loss), self._finished = self._finished, None
-        norm = self._backend.step_locally(gradient.optimizers, self._clip_norm) if math.isfinite(loss) else math.nan
-        reason: Reason | None = None if math.isfinite(norm) else "nonfinite"
-        self._count(gradient, loss, applied=reason is None)
+        limits = self.checks.limits
+        norm = self._backend.measure(gradient.optimizers) if math.isfinite(loss) else math.nan
+        reason: Reason | None = (
+            "nonfinite" if not math.isfinite(norm) else "skipped" if exceeds(limits, loss, norm) else None
+        )
+        self.checks.on_local_step(gradient, loss, norm, reason)
+        if reason is None:
+            self._backend.step_locally(gradient.optimizers, clipping_scale(norm, self._clip_norm))
+        self._count(gradient, loss, reason)
         part, unsent = self.part, self._unsent
         if part:
             self._used = part.batch.used_after
@@ -128,13 +134,13 @@ class LocalTransaction(Transaction):
     def _begin_hand_fed(self, can_redo: bool) -> bool:
         return not self._membership.view.stop if self._unsent else super()._begin_hand_fed(can_redo)
 
-    def _count(self, gradient: Gradient, loss: float, applied: bool) -> None:
+    def _count(self, gradient: Gradient, loss: float, reason: Reason | None) -> None:
         self.local_step += 1
         self._on_this_batch += len(gradient.optimizers) if self.part else 0
-        self._skipped = 0 if applied else self._skipped + 1
+        self._skipped = self._skipped + 1 if reason == "nonfinite" else 0
         if gradient.weight:
-            self._own.rescale(applied)
-        if not applied:
+            self._own.rescale(reason != "nonfinite")
+        if reason:
             self._replica.undo_passes()
             if self._skipped >= MAX_SKIPPED_IN_A_ROW:
                 raise DataError(

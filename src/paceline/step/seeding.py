@@ -27,10 +27,15 @@ class Seeding:
         self._generators = generators
         self._has_peers = has_peers
         self._own_seed = torch.initial_seed()
-        self._is_hand_fed = False
+        self._is_hand_fed = self._has_drawn_unseeded = False
         self._inferences = (-1, 0)
         """The step of the latest, and how many came before it at that step."""
         self._watched: tuple[list[Tensor], tuple[Any, ...]] | None = None
+
+    @property
+    def is_repeatable(self) -> bool:
+        """A slice that is run again draws the same numbers, and leaves the later ones as they would have been."""
+        return self._is_on and not self._has_drawn_unseeded
 
     def begin_slice(self, parts: int, *position: int, watch: bool = False) -> None:
         """A lone process that was given no `slices` keeps the script's own stream, as plain training would."""
@@ -48,6 +53,7 @@ class Seeding:
         (torch_states, others), self._watched = self._watched, None
         used = [before for before, now in zip(others, python_and_numpy_state(), strict=True) if before != now]
         if used:
+            self._has_drawn_unseeded |= not self._membership.view.slices
             return True, xxhash.xxh32_intdigest(repr(used).encode()) or 1
         return self._generators.have_drawn() or not all(map(torch.equal, torch_states, self._torch_states())), 0
 

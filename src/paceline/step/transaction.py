@@ -9,6 +9,7 @@ from paceline.errors import UsageError
 from paceline.protocol.step import Assignment, Decision, FurtherUpdate, Reason, Summed
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.step.bare_gradients import BareGradients
+from paceline.step.checks import StepChecks
 from paceline.step.exchange import Exchange
 from paceline.step.executor import Executor
 from paceline.step.gradient import BatchPart, Gradient, Meeting
@@ -58,12 +59,19 @@ class Transaction:
     """
 
     def __init__(
-        self, protocol: WorkerProtocol, executor: Executor, accumulate: int, seeding: Seeding, fire: Callable[..., None]
+        self,
+        protocol: WorkerProtocol,
+        executor: Executor,
+        accumulate: int,
+        seeding: Seeding,
+        checks: StepChecks,
+        fire: Callable[..., None],
     ) -> None:
         self._protocol = protocol
         self._membership = protocol.membership
         self.executor = executor
-        self.exchange = Exchange(protocol, executor)
+        self.exchange = Exchange(protocol, executor, checks)
+        self.checks = checks
         self.accumulate = accumulate
         self.seeding = seeding
         self._effects = PassEffects(executor, self.exchange, seeding)
@@ -137,6 +145,8 @@ class Transaction:
             self.executor.clear()
             gradient = self.gradient = Gradient(optimizers or self._all_optimizers, self._loss_scale)
             gradient.may_come_again = part is not None and part.batch.is_shared and not part.batch.updates
+            if part is None:
+                self.checks.begin_step()
             if part is None and can_redo:
                 self._effects.begin_step()
         else:
@@ -272,6 +282,7 @@ class Transaction:
         self._has_offered = False
         run(self._protocol.loops.begin_batch())
         self._replica.follow()
+        self.checks.begin_step()
         self._effects.begin_step()
         self._unstepped.lift()
         if self._bare.clear():
@@ -416,4 +427,6 @@ class Transaction:
         gradient.gathered_from = -1 if self.meeting.is_incomplete else self.meeting.workers
         gradient.is_joined = part is not None and part.batch.is_joined
         self.gradient = None
-        return gradient, self._effects.finish(gradient, part)
+        loss = self._effects.finish(gradient, part)
+        gradient.batch, gradient.is_repeatable = part.batch if part else None, self.seeding.is_repeatable
+        return gradient, loss

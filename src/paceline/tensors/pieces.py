@@ -18,7 +18,7 @@ def ranges(size: int) -> list[tuple[int, int]]:
 def read(tensor: Tensor, start: int, end: int) -> memoryview:
     """These bytes, in row-major order. They are the tensor's own memory if it is contiguous and on the CPU."""
     width = tensor.element_size()
-    return tree.bytes_of(tree.packed(_elements(tensor, start // width, end // width))).numpy().data
+    return tree.bytes_of(tree.packed(elements(tensor, start // width, end // width))).numpy().data
 
 
 def write(tensor: Tensor, start: int, data: memoryview) -> None:
@@ -39,7 +39,7 @@ def digest(tensor: Tensor) -> bytes:
     return hasher.digest()
 
 
-def _elements(tensor: Tensor, start: int, end: int) -> Tensor:
+def elements(tensor: Tensor, start: int, end: int) -> Tensor:
     """At most the rows that these elements lie in are copied."""
     if tensor.is_contiguous() or tensor.ndim == 1:
         return tensor.view(-1)[start:end]
@@ -47,5 +47,5 @@ def _elements(tensor: Tensor, start: int, end: int) -> Tensor:
     first, last = start // row, (end - 1) // row
     start, end = start - first * row, end - first * row
     if first == last:
-        return _elements(tensor[first], start, end)
+        return elements(tensor[first], start, end)
     return tensor[first : last + 1].reshape(-1)[start:end]

@@ -65,8 +65,11 @@ def squared_norm(tensors: Iterable[Tensor]) -> float:
     return ask_squared_norm(list(tensors), Readings())()
 
 
-def ask_squared_norm(tensors: list[Tensor], readings: Readings) -> Callable[[], float]:
-    """As `squared_norm`, but it only starts the work. Call the result before the tensors change."""
+def ask_squared_norm(tensors: list[Tensor], readings: Readings, may_overflow: bool = False) -> Callable[[], float]:
+    """As `squared_norm`, but it only starts the work. Call the result before the tensors change.
+
+    If it `may_overflow`, the tensors are not needed again, and a norm above 1e19 may come out as infinite.
+    """
     values = [tensor.values() if tensor.is_sparse else tensor for tensor in tensors]
     parts, elsewhere = [], []
     for tensor in values:
@@ -78,9 +81,11 @@ def ask_squared_norm(tensors: list[Tensor], readings: Readings) -> Callable[[], 
             elsewhere.append(tensor)
     reading, norms = readings.add(parts), readings.add(_norms(elsewhere) if elsewhere else ())
 
+    values = [] if may_overflow else values
+
     def squares() -> float:
         total = sum(reading.get(), 0.0) + sum(norm * norm for norm in norms.get())
-        if math.isinf(total):  # The squares may have overflowed where the elements did not.
+        if math.isinf(total) and values:  # The squares may have overflowed where the elements did not.
             total = sum(float(tensor.abs().double().square().sum()) for tensor in values)
         return total
 

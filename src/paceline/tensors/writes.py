@@ -55,6 +55,11 @@ class WriteTracker:
         self._late_in_common: dict[str, Tensor] = {}
         self.renumber()
 
+    @property
+    def unshared(self) -> set[str]:
+        """The tensors that may have writes which other workers have yet to get."""
+        return self.pending.keys() | self._held.keys()
+
     def renumber(self) -> None:
         """For the inventory's present parameters."""
         inventory, span, self._span = self._inventory, self._span, "closed"

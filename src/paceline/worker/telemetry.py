@@ -28,7 +28,7 @@ class Telemetry:
 
     def send_alert(self, kind: AlertKind, text: str, worker: int = NOBODY) -> None:
         """For the job's log, its status and its report."""
-        self._client.rpc(Alert(kind, worker, self._client.view.step, text))
+        self._client.alert(Alert(kind, worker, self._client.view.step, text))
 
     def alerts(self) -> tuple[Counter[str], list[Fault]]:
         """How many of each kind the job has had, and those that its status lists."""

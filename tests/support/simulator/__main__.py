@@ -15,8 +15,9 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seed", type=int, help="trace this schedule alone")
     parser.add_argument("--cut", action="store_true", help="only cut models with replicas or copies")
+    parser.add_argument("--silent", action="store_true", help="with wrong gradients and flipped weights")
     options = parser.parse_args()
-    draw = scenario.draw_cut if options.cut else scenario.draw
+    draw = scenario.draw_cut if options.cut else scenario.draw_silent if options.silent else scenario.draw
     if options.seed is not None:
         World(options.seed, trace=print, draw=draw).run()
         return 0

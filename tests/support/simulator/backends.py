@@ -26,6 +26,14 @@ class Gradient:
     """In place of `examples`, for a second update on them."""
     may_be_replaced: bool = False
     met: list = field(default_factory=list)
+    is_wrong: bool = False
+
+
+class Flipped(tuple):
+    """Weights with a flipped bit, which further updates keep. Only their hashes tell them from the right ones."""
+
+    def __add__(self, updates):
+        return Flipped((*self, *updates))
 
 
 def _unmixed(offers):
@@ -166,6 +174,13 @@ class Replicated:
 
     def pull(self):
         pass
+
+    def distrust(self):
+        require(self.world.faults.has_struck("flip"), "weights were called void, though no bit has flipped")
+
+    def hash_weights(self, order):
+        yield from self.worker.pause("HashWeights")
+        return m.WeightHashes(order.comparison, {"": {"weights": [hash((self.weights, type(self.weights))), 0]}})
 
     def make_whole(self):
         return True

@@ -83,7 +83,8 @@ def check_copies(servers):
 
 
 def check_end(world):
-    victims = [role for kind, role, _ in world.faults.struck.elements() if kind not in ("restart", "collective")]
+    harmless = ("restart", "collective", "wrong")
+    victims = [role for kind, role, _ in world.faults.struck.elements() if kind not in harmless]
     if not victims or (victims == ["ps"] and world.scenario.copies > 1):
         require(not (world.record.went_back or world.record.lost_model), "steps were lost without cause")
     for program, record in zip(world.scenario.sessions, world.record.sessions, strict=True):
@@ -94,9 +95,17 @@ def check_end(world):
             weights = finals[0][2]
             require(all(final[2] == weights for final in finals), "workers end with different weights")
             chiefs = {index for index, is_chief, _ in finals if is_chief}
+            if (
+                world.faults.struck.total() == 1
+                and world.faults.has_struck("flip")
+                and not program.spec.mode.is_sharded
+            ):
+                require(len({type(final[2]) for final in finals}) == 1, "a flipped bit is left in one replica")
             excused = world.faults.gone_for_good or world.record.lost_model or world.logs_lost
             require(len(chiefs) == 1 or (excused and not chiefs), f"the chiefs after close are {chiefs}")
             _check_updates(program, weights)
+            if sum(count for struck, count in world.faults.struck.items() if struck[0] == "wrong") == 1:
+                require(not any(g.is_wrong for update in weights for g in update), "a wrong gradient was applied")
             is_decided = not victims or (record.deciders and not world.logs_lost)  # A new log is a new launch.
             _check_examples(program, record, weights, is_decided)
             if not world.logs_lost:

@@ -16,9 +16,10 @@ class Faults:
         self._due = list(world.scenario.faults)
         self._armed = None
         self._failing_collectives = 0
+        self._silent = Counter()
         self.struck = Counter()
         """By the fault, the victim's role and the point that it was at."""
-        self.gone_for_good = set()
+        self.gone_for_good, self.spoilt = set(), set()
         self._arm_next()
 
     def notice(self, task):
@@ -33,6 +34,18 @@ class Faults:
         self._failing_collectives -= 1
         self._count("collective", worker)
         return True
+
+    def strikes_silently(self, kind, worker):
+        """Whether the gradient that `worker` is computing is to be "wrong", or a weight is to "flip"."""
+        if not self._silent[kind] or self._rng.random() < 0.5:
+            return False
+        self._silent[kind] -= 1
+        self.spoilt.add(worker.index)
+        self._count(kind, worker)
+        return True
+
+    def has_struck(self, kind):
+        return any(struck[0] == kind for struck in self.struck)
 
     def restart(self, task):
         self._world.after(self._delay(), lambda: self._world.start(type(task), task.index))
@@ -68,6 +81,8 @@ class Faults:
         tasks = [t for t in world.tasks if (t.role == "ps") == kind.endswith("ps") and not t.frozen]
         if kind == "collective":
             self._failing_collectives = 1
+        elif kind in ("wrong", "flip"):
+            self._silent[kind] += 1
         elif kind == "coordinator":
             self.struck["restart", "coordinator", world.last_event] += 1
             world.restart_coordinator()

@@ -164,6 +164,16 @@ def draw_cut(rng: Random) -> Scenario:
     return replace(scenario, faults=faults, calls_model=rng.random() < 0.3)
 
 
+def draw_silent(rng: Random) -> Scenario:
+    """Any other scenario, with wrong gradients and flipped weights among its faults, or in their place."""
+    scenario = rng.choice([draw, draw, draw_cut])(rng)
+    kinds = rng.choice([["flip"], ["wrong"], ["wrong", "wrong"], ["flip", "wrong"]])
+    faults = [Fault(kind, rng.randrange(200 * scenario.workers), None) for kind in kinds]
+    faults += scenario.faults * (rng.random() < 0.6)
+    rng.shuffle(faults)
+    return replace(scenario, faults=tuple(faults))
+
+
 def _steadier(rng: Random, scenario: Scenario) -> Scenario:
     """Most jobs without servers get calls that are long enough for a plan, and faults that aim at its votes."""
     if rng.random() < 0.25:

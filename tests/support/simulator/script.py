@@ -7,7 +7,7 @@ from paceline.protocol.worker.ports import Ports
 from paceline.protocol.worker.protocol import WorkerProtocol
 from paceline.protocol.worker.work import SharedTask
 from simulator import scenario as s
-from simulator.backends import Gradient, OnServers, Replicated
+from simulator.backends import Flipped, Gradient, OnServers, Replicated
 from simulator.peers import Peers
 from simulator.ports import Predictor, Script, Storage, drive
 from simulator.process import Caught, require
@@ -31,11 +31,19 @@ class Session:
         storage = Storage(worker, number, self.spec, self.model, self.script)
         peers = Peers(worker, number, self.spec, self.model, self.script)
         ports = Ports(
-            worker, self.model, self.model, self.script, storage, peers, chief_hooks_keep_state=self.spec.stateful
+            worker,
+            self.model,
+            self.model,
+            self.script,
+            storage,
+            peers,
+            self.model,
+            chief_hooks_keep_state=self.spec.stateful,
         )
         self.protocol = WorkerProtocol(m.Open(number, self.spec, keeps_journal=True), ports)
         self.loops, self.membership = self.protocol.loops, self.protocol.membership
         self._gradients = 0
+        self._slices = ()
         self._met = []
         """For each small sum of this step, how many workers' numbers were in it."""
 
@@ -124,6 +132,7 @@ class Session:
         if call.skip_batch in batch or (call.skip_slice is not None and call.skip_slice * rows in own):
             self.record.skipped.update(examples)
             return {"passed": assignment.number}
+        self._slices = (parts, part, assignment.carries) * (not assignment.done)
         is_shared, reason, report = self.spec.mode.slices_batches, None, {}
         if assignment.done == self.spec.optimizers:
             return {"passed": assignment.number}
@@ -186,11 +195,18 @@ class Session:
 
     def _update(self, assignment, examples, optimizers, finite=True, used=None, further=None, is_shared=False):
         protocol, worker = self.protocol, self.worker
+        faults, is_compared = worker.world.faults, self.spec.mode.slices_batches
+        if is_compared and self.model.weights and faults.strikes_silently("flip", worker):
+            self.model.weights = Flipped(self.model.weights)
         yield from self.model.forward()
         self._gradients += 1
+        slices = self._slices if assignment and is_shared else ()
+        is_wrong = bool(slices) and finite and faults.strikes_silently("wrong", worker)
         examples, again = ((), examples) if optimizers == (1,) else (examples, ())
         may_be_replaced = bool(assignment) and is_shared and not self.spec.mode.is_sharded
-        self.model.gradient = Gradient(examples, optimizers, self.model.weights, again, may_be_replaced, self._met)
+        self.model.gradient = Gradient(
+            examples, optimizers, self.model.weights, again, may_be_replaced, self._met, is_wrong
+        )
         self._met = []
         worker.offer, was_active = (self.record.skipped, examples), protocol.is_active
         loss = 1.0 if finite else float("nan")
@@ -198,6 +214,10 @@ class Session:
             self._gradients, self.membership.point, assignment, optimizers, 0, len(examples) or 1.0, loss, len(examples)
         )
         ready.weight = float(ready.weight)
+        ready.own_norm, ready.check = 65536.0 if is_wrong else 1.0, m.GradientCheck((0.1, 10.0), slices=slices)
+        if is_compared and (step := protocol.view.step) % 3 == 0:
+            ready.weight_sample = {step: int(isinstance(self.model.weights, Flipped))}
+        ready.saves_next = protocol.saving.take_expectation()
         ready.used, ready.further, ready.awaits_script = used, further, self.program.steps_itself
         try:
             decision = yield from drive(protocol.commits.reduce(ready))
@@ -229,6 +249,7 @@ class Session:
             if self.membership.step % every == 0:
                 self.protocol.saving.request()
             else:
+                self.protocol.saving.is_expected = every > 2 and (self.membership.step + 1) % every == 0
                 yield from drive(self.protocol.saving.expect_snapshot())
 
     def _between_steps(self):

@@ -7,6 +7,7 @@ from random import Random
 import msgspec
 
 from paceline.protocol import messages as m
+from paceline.protocol.coordinator import replica_groups
 from paceline.protocol.coordinator.machine import Machine
 from paceline.protocol.coordinator.status import describe
 from simulator import checks, scenario
@@ -43,6 +44,9 @@ class World:
             for index in range(number):
                 self.after(30, lambda kind=kind, index=index: self.start(kind, index))
         self._run_until_still()
+        if (run := self.machine.run) and any(i >= self.workers for i in replica_groups.missing_workers(run)):
+            self.handle(m.Absent(None))  # As after PACELINE_PATIENCE, for the partner of a worker that has joined.
+            self._run_until_still()
         waiting = [f"{task.name} at {task.at}" for task in self.tasks if task.role == "worker"]
         require(not waiting, f"hang: {', '.join(waiting)}")
         self.handle(m.JobOver())
@@ -112,6 +116,10 @@ class World:
                 skipped, examples = self.offers.get((name, reply.number), (set(), ()))
                 skipped.update(examples)  # Here, as the worker may not live to hear it.
             self.network.send(reply, name)
+        for alert in self.machine.alerts:
+            self.note(f"    ALERT {alert.text}")
+            if alert.kind == "wrong" and alert.worker >= 0:
+                require(alert.worker in self.faults.spoilt, "a worker was blamed that had given no wrong gradient")
         self.record.went_back |= run is not None and run.progress.step < step
         if len(self._events) == _SNAPSHOT_EVERY:
             self._snapshot, self._events = _encode(self.machine), []

@@ -10,7 +10,6 @@ from paceline.backends.base import Backend, Context
 from paceline.backends.local.rule import CenterRule, Period
 from paceline.backends.local.state import CenterState
 from paceline.errors import PacelineWarning
-from paceline.protocol.outcome import clipping_scale
 from paceline.tensors import rules
 
 
@@ -29,14 +28,14 @@ class LocalSteppingBackend(Backend):
         self._warned = False
 
     @torch.no_grad()
-    def step_locally(self, numbers: tuple[int, ...], clip_norm: float | None) -> float:
-        """Applies the replica's gradients to it alone, unless their norm, which it gives, is not finite."""
+    def measure(self, numbers: tuple[int, ...]) -> float:
+        """The norm of the replica's gradients for these optimizers."""
         self.replica.rates()
+        return math.sqrt(rules.squared_norm(self.replica.gradients(numbers).values()))
+
+    def step_locally(self, numbers: tuple[int, ...], scale: float) -> None:
+        """After `measure`: applies those gradients, times `scale`, to this replica alone."""
         gradients, steps = self.replica.gradients(numbers), self.state.steps
-        norm = math.sqrt(rules.squared_norm(gradients.values()))
-        if not math.isfinite(norm):
-            return norm
-        scale = clipping_scale(norm, clip_norm)
         for index, gradient in gradients.items():
             gradient = gradient if scale == 1 else gradient.mul_(scale)
             period = steps.periods.setdefault(index, Period(self.context.cluster.num_workers))
@@ -48,7 +47,6 @@ class LocalSteppingBackend(Backend):
         self.replica.apply(numbers, gradients, 1.0)
         self.replica.buffers.remember()
         self._after_local_step(set(gradients))
-        return norm
 
     def _after_local_step(self, stepped: set[int]) -> None:
         """These parameters had a gradient."""

@@ -44,7 +44,8 @@ class ServerBackend(Backend):
                 gradients = self.replica.gradients(ready.optimizers) if ready.weight else {}
                 squares, buffers = rules.squared_norm(gradients.values()), self.replica.buffers.changed()
                 self._tensors = gradients | buffers if ready.weight and math.isfinite(squares) else {}
-                self._offered = structs.replace(ready, squares=squares, basis=self.state.basis(ready.optimizers))
+                basis = self.state.basis(ready.optimizers)
+                self._offered = structs.replace(ready, squares=squares, basis=basis, own_norm=math.sqrt(squares))
                 self.state.forget_overwritten(client, buffers)
             assert self._offered is not None
             generation = client.shard_map.generation

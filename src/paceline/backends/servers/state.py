@@ -66,6 +66,10 @@ class ServerState(ModelState):
             self.forget_overwritten(client, self.replica.buffers.changed())
             self.pull_with(client, range(len(self._basis)), set())
 
+    def distrust(self) -> None:
+        if self.client:
+            self.client.forget(range(len(self.replica.inventory.parameters)))
+
     def load(self, state: SharedState) -> None:
         super().load(state)
         self._edits.forget()

@@ -11,6 +11,7 @@ from paceline.protocol import messages as m
 from paceline.protocol.coordinator import (
     balance,
     calls,
+    comparisons,
     epoch_loops,
     further_updates,
     leases,
@@ -18,12 +19,13 @@ from paceline.protocol.coordinator import (
     rounds,
     speculation,
     statistics,
+    suspects,
 )
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.coordinator.state import Round
 from paceline.protocol.journal import tallied
-from paceline.protocol.outcome import MAX_SKIPPED_IN_A_ROW, has_repeats, judge
+from paceline.protocol.outcome import MAX_SKIPPED_IN_A_ROW, exceeds, has_repeats, judge
 
 MAX_FAILED_ROUNDS = 8
 _MAX_SCORES = 4096
@@ -103,7 +105,10 @@ def advance(run: Run, servers: Servers) -> bool:
     if len(run.workers.ready) < waiting:
         return True
     parts = _lockstep_parts(run, servers) if run.lockstep else _quorum_parts(run)
-    if parts:
+    doubtful = suspects.find(run, parts)
+    if comparisons.begin_at_gradients(run, parts, doubtful):
+        return True
+    if parts and not suspects.must_repeat(run, parts, doubtful):
         _open_round(run, servers, parts)
         if (opened := run.commit.round) and not opened.awaited:
             _decide(run, servers, opened)
@@ -126,6 +131,7 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
     elif (
         not (run.recovery.initialized and run.is_current(worker))
         or run.workers.members[worker].is_leaving
+        or worker in run.guards.must_pull
         or (mode.is_sharded and (ready.is_void or not run.topology.is_connected))
         or (mode.servers and ready.generation != servers.generation)
         or (ready.assignment and (lease is None or lease.number != ready.assignment))
@@ -145,6 +151,7 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
 
 def _turn_away(run: Run, servers: Servers, worker: str, reason: m.Reason) -> None:
     ready = run.workers.ready[worker]
+    run.guards.must_pull.pop(worker, None)
     if run.spec.mode.servers:
         servers.append(m.Drop(worker, ready.gradient))
     if ready.further:
@@ -218,7 +225,7 @@ def _open_round(run: Run, servers: Servers, parts: dict[str, m.Ready]) -> None:
             _start_collective(run, round_, present)
     elif len(counted) == 1:
         round_.squares[""] = counted[0].squares
-    elif run.spec.clip_norm is not None:
+    elif run.spec.clip_norm is not None or counted[0].limits:
         # The norm of a sum cannot be had from the norms of its terms.
         round_.awaited = {str(shard): None for shard in range(len(servers.holders))}
         servers.append(m.MeasureNorm(round_.number, _log_parts(parts)))
@@ -267,12 +274,13 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     weight = sum(ready.weight for ready in parts.values())
     loss = sum(ready.loss * (ready.weight / weight) for ready in parts.values() if ready.weight) if weight else math.nan
     norm, scale, finite = judge(math.fsum(round_.squares.values()) if round_.squares else None, spec.clip_norm)
-    if finite and first.awaits_script and not round_.is_shown:
+    is_spike = finite and not round_.is_shown and exceeds(first.limits, loss, norm)
+    if finite and first.awaits_script and not (round_.is_shown or is_spike):
         rounds.show(run, round_, m.Summed(round_.number, norm, scale))
         return
     run.commit.round = None
     run.commit.failed_rounds = 0
-    reason: m.Reason | None = None if finite else "nonfinite"
+    reason: m.Reason | None = "skipped" if is_spike else None if finite else "nonfinite"
     if round_.choice:
         reason, scale = None if round_.choice[1].steps else "skipped", scale * round_.choice[1].scale
     if round_.was_early or round_.was_ordered:
@@ -290,10 +298,13 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
     elif spec.mode.servers:
         for worker, ready in parts.items():
             servers.append(m.Drop(worker, ready.gradient))
+    suspects.note_outcome(run, parts, finite)
     run.commit.skipped_in_a_row = 0 if finite else run.commit.skipped_in_a_row + 1
 
     further_updates.on_decided(run, parts)
-    assignments = _assign_next(run, round_)
+    saves_next = run.lockstep and any(ready.saves_next for ready in parts.values())
+    run.commit.speculation.is_on &= bool(first.assignment or first.further) or not saves_next
+    assignments = _assign_next(run, round_, saves_next)
     rounds.release_lost(run, round_)
     if not round_.lost:
         plans.grant(run, parts, assignments)
@@ -306,6 +317,7 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
         decision = m.Decision(reason, loss, norm, scale, assignments.get(worker))
         decision.same_batches = same_batches
         decision.same_draws = worker == leader and has_repeats(draws)
+        decision.finding = run.guards.findings.pop(worker, None)
         decision.weight = weight
         decision.tally = tally
         decision.edited = round_.number if round_.passes_on and worker not in parts else 0
@@ -315,10 +327,12 @@ def _decide(run: Run, servers: Servers, round_: Round) -> None:
             decision.scores, run.commit.scores = run.commit.scores, []
         run.answer(worker, decision)
     if run.commit.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+        culprit = run.guards.only_nonfinite
+        advice = f"Only those of {culprit} were, so check its host and its data." if culprit else ""
         run.fail(
             "DataError",
             f"{MAX_SKIPPED_IN_A_ROW} updates in a row after step {run.progress.step} were skipped, as their loss or "
-            "gradient was not finite or had no weight. Lower the learning rate, or check the data.",
+            f"gradient was not finite or had no weight. {advice or 'Lower the learning rate, or check the data.'}",
         )
 
 
@@ -340,13 +354,13 @@ def _count_update(run: Run, round_: Round, tally: list[float]) -> None:
                     run.set_behind(worker, "script", sat_out)
 
 
-def _assign_next(run: Run, round_: Round) -> dict[str, m.Assignment]:
+def _assign_next(run: Run, round_: Round, saves_next: bool) -> dict[str, m.Assignment]:
     """Uses up the round's leases. The next ones are sent with the decision, which saves a round trip."""
     parts = round_.parts
     leased = [worker for worker, ready in parts.items() if ready.assignment and leases.lease_of(run, worker)]
     if not leased:
         return {}
-    go_on = not (run.stopped or round_.lost) and not run.needs_boundary(parts[leased[0]].point)
+    go_on = not (run.stopped or round_.lost or saves_next) and not run.needs_boundary(parts[leased[0]].point)
     if is_shared := run.shares_batches:
         go_on &= not run.data.leases[leases.SHARED].passed
     elif go_on:

@@ -100,13 +100,25 @@ def _assign_slices(run: Run, workers: list[str]) -> dict[str, Assignment]:
     lease = Lease(run.number(), [span], dict.fromkeys(workers), done=done, is_resized=any(portions))
     run.data.leases[SHARED] = lease
     upcoming = run.ledger.peek(run.data.spec.batch_size, run.data.spec.lookahead)
+    carriers = _rotated(run, workers, span)
     return {
         worker: Assignment(
             lease.number, span, first, slices, upcoming, portion=portion, carries=count,
             in_turns=slices > len(workers), done=done,
         )
-        for worker, first, count, portion in zip(workers, accumulate([0, *counts]), counts, portions, strict=False)
+        for worker, first, count, portion in zip(carriers, accumulate([0, *counts]), counts, portions, strict=False)
     }  # fmt: skip
+
+
+def _rotated(run: Run, workers: list[str], span: Span) -> list[str]:
+    """For a batch that is being checked, a later worker in each one's place. Under Hybrid that is one of its twins."""
+    recheck, size, members = run.guards.recheck, run.spec.mode.group_size or 1, run.workers.members
+    if recheck is None or not recheck.rotation or recheck.span != span:
+        return workers
+    ordered = sorted(workers, key=lambda worker: members[worker].index)
+    shift = recheck.rotation * size % len(ordered)
+    later = dict(zip(ordered, ordered[shift:] + ordered[:shift], strict=True))
+    return [later[worker] for worker in workers]
 
 
 def _assign_span(run: Run, worker: str) -> Assignment | None:

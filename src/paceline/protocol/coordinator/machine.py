@@ -10,6 +10,7 @@ from paceline.protocol.coordinator import (
     boundaries,
     collectives,
     commits,
+    comparisons,
     epoch_loops,
     leases,
     plans,
@@ -111,6 +112,8 @@ class Machine(Struct):
                 self._stop_expecting(index)
                 if run:
                     replica_groups.on_absent(run, [index])
+            case m.ComparisonOverdue() if run:
+                comparisons.on_overdue(run, event.comparison)
             case m.Published() if self.servers:
                 self._release_draining(saved_step=event.step)
             case m.SessionFailed() if run:
@@ -298,6 +301,7 @@ class Machine(Struct):
         if failed:
             run.poison = failed.poison
             run.epoch_loops = {number: EpochLoop(0, loop.exit) for number, loop in failed.epoch_loops.items()}
+            run.guards.went_back_for = failed.guards.went_back_for
         return run
 
     def _remove_member(self, name: str) -> None:
@@ -318,6 +322,8 @@ class Machine(Struct):
         if run.live:
             recovery.on_done(run, name, m.Next(m.END, "close"))
         work.release(run, name)
+        comparisons.drop(run, name)
+        run.guards.forget(name)
         run.stop_waiting(name)
         workers = run.workers
         for table in (workers.members, workers.admitted, workers.behind, workers.running, workers.ready):
@@ -373,6 +379,8 @@ class Machine(Struct):
         if run := self.latest:
             while self._advance_plan(run) or (run.live and (
                 recovery.copy_missing_shards(run, servers)
+                or self._evict(run)
+                or comparisons.advance(run, servers)
                 or epoch_loops.advance(run)
                 or commits.advance(run, servers)
                 or collectives.refuse_pointless(run)
@@ -396,6 +404,14 @@ class Machine(Struct):
         for name, body in parked:
             self._in_session(run, name, body)
         return bool(parked)
+
+    def _evict(self, run: Run) -> bool:
+        """Removes the workers that have been wrong too often. The answers that they were about to get are dropped."""
+        evicted = run.guards.evicted.copy()
+        for name, why in evicted.items():
+            self._remove_member(name)
+            self._reply(name, m.Refused("FaultyWorkerError", why))
+        return bool(evicted)
 
     def _release_draining(self, saved_step: int) -> None:
         """A server that was told to stop goes once its shards are safe, or cannot be made so."""

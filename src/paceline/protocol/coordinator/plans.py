@@ -177,7 +177,9 @@ def settle(run: Run) -> None:
 
 
 def _leaves_plan(body: m.RequestBody) -> bool:
-    return isinstance(body, m.Ready | m.StepChoice | m.Withdraw) or (isinstance(body, m.Next) and body.wants != "look")
+    return isinstance(body, m.Ready | m.StepChoice | m.Withdraw | m.Compare) or (
+        isinstance(body, m.Next) and body.wants != "look"
+    )
 
 
 def _is_wanted(run: Run, state: PlanState) -> bool:

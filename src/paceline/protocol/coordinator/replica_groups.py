@@ -65,6 +65,23 @@ def on_failure(run: Run, number: int, cause: str) -> bool:
     return True
 
 
+def can_replace(run: Run, workers: list[str]) -> bool:
+    """Whether others have the pieces of these workers, or copies of them."""
+    holders, copies = run.topology.holders, run.topology.copies
+    size, members = run.spec.mode.group_size, run.workers.members
+    held = {members[worker].index % size for worker in holders if worker not in workers}
+    held.update(position for worker, positions in copies.items() if worker not in workers for position in positions)
+    return run.has_pieces and len(held) == size
+
+
+def replace_pieces(run: Run, workers: list[str]) -> None:
+    """Theirs are wrong, so they get them as a replacement would."""
+    for worker in workers:
+        run.topology.holders.pop(worker, None)
+        run.topology.copies.pop(worker, None)
+    _break(run)
+
+
 def on_holds_pieces(run: Run, worker: str) -> None:
     """The chief has distributed the model, and this worker has its pieces and its copies."""
     if worker in run.topology.ranks:
@@ -96,13 +113,14 @@ def on_connected(run: Run, worker: str, number: int) -> None:
 
 
 def missing_workers(run: Run) -> list[int]:
-    """Those that the session waits for: at its start all listed ones, and later those of the fullest replica group."""
+    """Those that the session waits for: at its start all listed ones, and then those of the fullest replica group."""
     mode, topology = run.spec.mode, run.topology
     if not mode.is_sharded or topology.number:
         return []
     present = {member.index for member in run.workers.members.values()}
-    if not run.recovery.history:
-        return sorted(set(range(mode.ranks)) - present - topology.absent.keys())
+    listed = sorted(set(range(mode.ranks)) - present - topology.absent.keys())
+    if not run.recovery.history and (listed or run.complete_groups(run.workers.members)):
+        return listed
     return min(filter(lambda some: topology.absent.keys().isdisjoint(some), _gaps(run)), key=len, default=[])
 
 
@@ -137,7 +155,7 @@ def advance(run: Run) -> bool:
     if not run.spec.mode.is_sharded or topology.connecting or run.commit.round:
         return False
     if run.recovery.history and not run.recovery.initialized:
-        _restart(run, "No worker is left that has the script's latest state.")
+        restart(run, "No worker is left that has the script's latest state.")
         return True
     if topology.number:
         return _dismiss_outsiders(run) or _grow(run)
@@ -193,10 +211,11 @@ def _break(run: Run) -> None:
 def _restart_unless_whole(run: Run, cause: str) -> None:
     is_begun = run.recovery.history or run.recovery.initializer
     if is_begun and not (run.has_pieces and all(sources(run))):
-        _restart(run, cause)
+        restart(run, cause)
 
 
-def _restart(run: Run, cause: str) -> None:
+def restart(run: Run, cause: str) -> None:
+    """Ends the session, so that all workers begin it again."""
     origin = "the last checkpoint" if run.spec.directory else "the beginning, as the Session has no directory"
     run.fail(
         "RestartRequired", f"{cause} Start every worker again, as `paceline run` does; they will go on from {origin}."

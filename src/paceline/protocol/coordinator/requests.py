@@ -5,6 +5,7 @@ from paceline.protocol.coordinator import (
     boundaries,
     calls,
     commits,
+    comparisons,
     epoch_loops,
     journal_copies,
     leases,
@@ -22,7 +23,7 @@ from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 from paceline.protocol.journal import JournalDelta
 
-_BESIDE_WORK = (m.Work, m.TakeSnapshot, m.Stop, m.HookState, m.Epochs, m.CollectiveRequest)
+_BESIDE_WORK = (m.Work, m.TakeSnapshot, m.Stop, m.HookState, m.Epochs, m.CollectiveRequest, m.Compare, m.WeightHashes)
 _ABOUT_GROUPS = (m.Connected, m.OperationFailed, m.HoldsPieces)
 
 
@@ -40,6 +41,8 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
         run.answer(name, run.failure)
         return
     transfers.on_other_request(run, name, body)
+    if not isinstance(body, m.WeightHashes):
+        comparisons.drop(run, name)
     if isinstance(body, m.Next | m.Ready | m.Work):
         rounds.on_other_request(run, servers, name)
     match body:
@@ -50,6 +53,12 @@ def on_request(run: Run, servers: Servers, name: str, body: m.RequestBody) -> No
             commits.on_ready(run, servers, name, body)
             if run.spec.mode.is_sharded and body.broken_group:
                 _on_failure(run, servers, body.broken_group, "A sum has failed.")
+        case m.Compare() | m.WeightHashes() if run.closed:
+            run.answer(name, m.Compared())
+        case m.Compare():
+            comparisons.on_compare(run, name, body)
+        case m.WeightHashes():
+            comparisons.on_hashes(run, name, body)
         case m.AllReduceStats():
             statistics.on_request(run, name, body)
         case m.CollectiveRequest() if run.closed:

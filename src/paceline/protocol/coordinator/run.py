@@ -1,11 +1,12 @@
 """The coordinator's state for one session, and the changes that keep its parts consistent."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 
 from msgspec import Struct, field
 
 from paceline.protocol.alerts import NOBODY, Alert, AlertKind
+from paceline.protocol.coordinator.guard_state import GuardState
 from paceline.protocol.coordinator.state import (
     CommitState,
     DataState,
@@ -22,6 +23,8 @@ from paceline.protocol.journal import Progress
 from paceline.protocol.ledger import Ledger
 from paceline.protocol.messages import END, Answer, Closed, Next, ProgramPoint, Refused, SessionSpec
 
+_NAMED = 4
+
 
 class Run(Struct):
     """One session. The other modules of this package are functions on it, one module for each topic."""
@@ -35,6 +38,7 @@ class Run(Struct):
     work: WorkState = field(default_factory=WorkState)
     topology: Topology = field(default_factory=Topology)
     poison: PoisonState = field(default_factory=PoisonState)
+    guards: GuardState = field(default_factory=GuardState)
     epoch_loops: dict[int, EpochLoop] = {}
     plan: PlanState | None = None
 
@@ -130,8 +134,8 @@ class Run(Struct):
         """The workers that wait for an answer, by their kind of request. A round has those that have voted."""
         workers = self.workers
         senders = self.recovery.transfer.senders if self.recovery.transfer else {}
-        working = self.work.working
-        return workers.waiting, workers.ready, working, workers.reducing_stats, workers.collective_requests, senders
+        in_step = workers.ready, workers.reducing_stats, workers.collective_requests
+        return workers.waiting, *in_step, self.work.working, senders, self.guards.asking
 
     def is_current(self, worker: str) -> bool:
         """Whether `worker` is admitted and has the session's state."""
@@ -210,6 +214,7 @@ class Run(Struct):
         self.workers.ready.pop(worker, None)
         self.workers.reducing_stats.pop(worker, None)
         self.workers.collective_requests.pop(worker, None)
+        self.guards.asking.pop(worker, None)
         if worker in self.workers.admitted:
             self.workers.running[worker] = None
         self.answers.append((worker, answer))
@@ -228,7 +233,8 @@ class Run(Struct):
         self.failure = Refused(error, text)
         voted = self.commit.round.voted if self.commit.round else {}
         self.commit.round = None
-        for worker in dict.fromkeys(chain(*self.unanswered, voted)):
+        comparison, self.guards.comparison = self.guards.comparison, None
+        for worker in dict.fromkeys(chain(*self.unanswered, voted, comparison.hashes if comparison else ())):
             self.answer(worker, self.failure)
 
     def alert(self, kind: AlertKind, worker: str | None, text: str) -> None:
@@ -239,6 +245,11 @@ class Run(Struct):
     def name_and_host(self, worker: str) -> str:
         """Such as "worker 2 on node-b"."""
         return f"{self.name(worker)} on {self.workers.members[worker].host}"
+
+    def names_and_hosts(self, workers: Sequence[str], conjunction: str = "and") -> str:
+        """Of the first few."""
+        more = [f"{len(workers) - _NAMED} more"] * (len(workers) > _NAMED)
+        return f" {conjunction} ".join([*map(self.name_and_host, workers[:_NAMED]), *more])
 
     def name(self, worker: str) -> str:
         """As messages call it, such as "worker 2"."""

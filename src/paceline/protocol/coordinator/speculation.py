@@ -34,7 +34,7 @@ def has_absent_worker(run: Run) -> bool:
     """One that waits here may be waiting for those in the sum, as shared work does for the chief."""
     workers = run.workers
     absent = chain(workers.waiting, run.work.working, workers.reducing_stats, workers.collective_requests)
-    return any(worker in workers.admitted for worker in absent)
+    return any(worker in workers.admitted for worker in chain(absent, run.guards.asking))
 
 
 def on_ready(run: Run, ready: Ready) -> None:

@@ -45,5 +45,7 @@ def advance(run: Run) -> bool:
 
 
 def _is_whole(run: Run, assignment: int) -> bool:
+    if run.plan and run.plan.lost and not run.plan.is_settled:  # The lease of a lost worker stands until then.
+        return False
     lease, used = run.data.leases.get(leases.SHARED), run.data.used
     return bool((lease and lease.number == assignment) or (used and used.assignment == assignment and used.is_whole))

@@ -133,7 +133,8 @@ def awaited(machine: Machine, in_group: Container[str] = ()) -> str:
         return "the servers (measuring a gradient)"
     idle = (run.work.working, run.workers.collective_requests, in_group, run.plan.doubting if run.plan else ())
     senders = run.recovery.transfer.senders if run.recovery.transfer else {}
-    busy = (name for name in run.workers.running if not any(name in table for table in (*idle, senders)))
+    comparing = (run.guards.asking, run.guards.comparison.hashes if run.guards.comparison else ())
+    busy = (name for name in run.workers.running if not any(name in table for table in (*idle, senders, *comparing)))
     names = run.commit.round.awaited if run.commit.round else busy
     return _few([_alive(machine, run, name) for name in names] + partners)
 

@@ -6,6 +6,7 @@ A task is known by its incarnation: a random name that it never uses again after
 # ruff: noqa: F403
 
 from paceline.protocol.alerts import *
+from paceline.protocol.comparison import *
 from paceline.protocol.failures import *
 from paceline.protocol.messages.boundary import *
 from paceline.protocol.messages.envelope import *

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from paceline import errors
-from paceline.protocol import peers, plan, step
+from paceline.protocol import comparison, peers, plan, step
 from paceline.protocol.exceptions import EvictedError
 from paceline.protocol.messages import boundary, membership, recovery, server_log, work
 from paceline.protocol.step import Message
@@ -41,7 +41,7 @@ WorkerRequest = (
     | boundary.AllReduceStats | step.CollectiveRequest | step.Ready | step.Vote | step.StepChoice
     | boundary.Connected | boundary.OperationFailed | boundary.HoldsPieces
     | recovery.Initialized | recovery.Finish | recovery.TakeSnapshot | recovery.PrepareSnapshot | recovery.HookState
-    | recovery.StateOffered | work.Work | work.Predict
+    | recovery.StateOffered | work.Work | work.Predict | comparison.Compare | comparison.WeightHashes
 )  # fmt: skip
 RequestBody = membership.Hello | membership.Bye | server_log.FetchLog | WorkerRequest
 Answer = (
@@ -51,6 +51,7 @@ Answer = (
     | recovery.Initialize | recovery.SendState | recovery.LoadState | recovery.CopyServerState | recovery.Finalize
     | recovery.Closed | recovery.SnapshotTaken | recovery.HookState
     | work.WorkItem | work.Merge | work.Result | work.ReceiveOutputs | work.NextOutput | server_log.Records
+    | comparison.HashWeights | comparison.Compared
 )  # fmt: skip
 
 
@@ -81,6 +82,6 @@ class Reply(Struct, array_like=True):
 
 Event = (
     Request | membership.Lost | membership.Absent | membership.SessionFailed | membership.JobOver | membership.Withdraw
-    | boundary.LeftLoop | recovery.Published | server_log.Trace | plan.Heartbeat
+    | boundary.LeftLoop | recovery.Published | server_log.Trace | plan.Heartbeat | comparison.ComparisonOverdue
 )  # fmt: skip
 """Everything that can change the coordinator's state."""

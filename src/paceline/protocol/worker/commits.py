@@ -27,6 +27,8 @@ class Commits:
         """How many small sums the group has made since its last ordered all-reduce."""
         self._torn_at = 0
         """As in Ready."""
+        self.own_norm: float | None = None
+        """Of the latest gradient, as the backend has measured it."""
 
     def reduce(self, ready: m.Ready) -> Operation[m.Decision | m.Summed]:
         """Offers the gradient until it is decided, or the script's choice is wanted. No weight changes."""
@@ -34,6 +36,7 @@ class Commits:
         ready.torn_at, self._torn_at = self._torn_at, 0
         try:
             staged = yield from do(self._backend.stage, ready)
+            self.own_norm = staged.own_norm
             has_sum = staged.summed_in or staged.alone
             if has_sum and (agreed := (yield from self._vote(self._membership.ballot(staged)))):
                 return self._conclude(agreed)

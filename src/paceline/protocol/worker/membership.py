@@ -60,7 +60,7 @@ class Membership:
         self._confirmed: m.PlanReport | None = None
         """The plan's last report, once the coordinator has answered it."""
         self._is_void = False
-        """Its state is from a step that the job has redone."""
+        """Its state is from a step that the job has redone, or its weights are not the other workers'."""
 
     @property
     def name(self) -> str:
@@ -89,6 +89,11 @@ class Membership:
                 self.state = _state_after(self.state, reply.body, view)
                 if view.delta:
                     self._journal = view.delta.applied_to(self._journal)
+            if isinstance(reply.body, m.HashWeights):
+                compared = yield from self._send_hashes(reply.body)
+                if isinstance(body, m.Compare | m.WeightHashes):
+                    return compared
+                continue
             if not isinstance(reply.body, m.RunCollective) or reply.body.is_own:
                 return reply.answer()
             try:
@@ -196,6 +201,13 @@ class Membership:
     def show_step(self, step: int | None = None) -> None:
         """Sets the step that the script sees; by default the view's."""
         self.step = self.view.step if step is None else step
+
+    def _send_hashes(self, order: m.HashWeights) -> Operation[m.Answer]:
+        answer = yield from self.request((yield from do(self._ports.checks.hash_weights, order)))
+        if isinstance(answer, m.Compared) and answer.is_void:
+            self._is_void = True
+            self._ports.model.distrust()
+        return answer
 
     def _note_answered(self, planner: Planner, view: m.View) -> None:
         planner.note_recorded(view.step)

@@ -9,7 +9,8 @@ from msgspec import structs
 
 from paceline.protocol import messages as m
 from paceline.protocol.journal import Progress
-from paceline.protocol.outcome import MAX_SKIPPED_IN_A_ROW, has_repeats, judge
+from paceline.protocol.outcome import MAX_SKIPPED_IN_A_ROW, exceeds, has_repeats, judge
+from paceline.protocol.outliers import is_unusual
 
 _BUSY_SAMPLES = 15
 _RECORDS = 512
@@ -62,15 +63,18 @@ class Planner:
             or ready.size_matters > plan.size_matters
             or ready.gathered_from not in (0, plan.group.size)
             or (ready.awaits_script and self._spec.mode.is_sharded)  # Its group's waits cannot be cancelled.
+            or ready.saves_next
+            or is_unusual(ready)
             or standing.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW - 1
         ):
             return m.Ballot(agrees=False)
         self._ready = ready
         read = [sample for sample in ready.samples if not sample.bookmark] if plan.batch_size else ()
-        terms = self._terms(ready.rates, ready.awaits_script, ready.further, read)
+        terms = self._terms(ready.rates, ready.awaits_script, ready.further, read, ready.limits)
         scores, draws = [ready.scores] if ready.scores else [], [ready.draws] if ready.draws else []
         loss = ready.loss if ready.weight else 0.0
-        return m.Ballot(True, terms, ready.weight, loss, ready.examples, ready.squares, ready.tally, scores, draws)
+        figures = ready.weight, loss, ready.examples, ready.squares, ready.tally
+        return m.Ballot(True, terms, *figures, scores, draws, ready.weight_sample)
 
     def choice(self, choice: m.StepChoice) -> m.Choice:
         """As `ballot`, once the script has had the sum."""
@@ -89,12 +93,13 @@ class Planner:
         assert ballot is not None and ready is not None
         is_sound = ballot.weight and math.isfinite(ballot.loss)
         norm, scale, is_finite = judge(ballot.squares if is_sound else math.nan, spec.clip_norm)
-        if is_finite and ready.awaits_script and agreed is ballot:
+        is_spike = is_finite and agreed is ballot and exceeds(ready.limits, ballot.loss, norm)
+        if is_finite and ready.awaits_script and agreed is ballot and not is_spike:
             shown = (ready.optimizers, ready.further is not None)
             standing = structs.replace(report.standing, votes=report.standing.votes + 1, shown=shown)
             self.report = structs.replace(report, standing=standing, last=ballot, shown=ballot, doubt="")
             return m.Summed(self.plan.number, norm, scale)
-        reason: m.Reason | None = None if is_finite else "nonfinite"
+        reason: m.Reason | None = "skipped" if is_spike else None if is_finite else "nonfinite"
         if isinstance(agreed, m.Choice):
             reason, scale = None if agreed.steps else "skipped", scale * agreed.scale
         standing = self._advanced(ready, ballot, reason is None, is_finite)

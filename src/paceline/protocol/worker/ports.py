@@ -91,6 +91,7 @@ class ModelPort(Protocol):
 
     def initialize(self, state: Shared | None) -> None: ...
     def pull(self) -> None: ...
+    def distrust(self) -> None: ...
     def make_whole(self) -> bool: ...
     def expect_snapshot(self) -> None: ...
     def snapshot(self, with_optimizers: bool) -> Callable[[], Shared]: ...
@@ -148,6 +149,12 @@ class PeersPort(Protocol):
     def load(self, fetched: Any, is_early: bool) -> bool: ...
 
 
+class ChecksPort(Protocol):
+    """The worker's side of the comparison of replicas."""
+
+    def hash_weights(self, order: m.HashWeights) -> m.WeightHashes: ...
+
+
 @dataclass(frozen=True)
 class Ports:
     """One worker's world for one session."""
@@ -158,6 +165,7 @@ class Ports:
     script: ScriptPort
     storage: StoragePort
     peers: PeersPort
+    checks: ChecksPort
     is_alone: bool = False
     """The coordinator is an object in this process."""
     has_remote_tables: bool = False

@@ -52,11 +52,24 @@ class Saving:
         self._ports = ports
         self._journal = _EncodedJournal("")
         self.is_requested = False
+        self.is_expected = False
+        """A checkpoint will be requested after the next update, if that is applied."""
         self.kept: KeptCopy | None = None
+
+    @property
+    def compares_weights(self) -> bool:
+        """A checkpoint is of this worker's replica, which other workers should have too."""
+        mode = self._membership.spec.mode
+        return mode.slices_batches and not (mode.servers or self._ports.is_alone)
 
     def request(self) -> None:
         """Asks for a checkpoint at the next point between steps. Any thread or signal handler may."""
         self.is_requested = True
+
+    def take_expectation(self) -> bool:
+        """For one gradient: whether the other workers should wait after its update, to compare weights."""
+        is_expected, self.is_expected = self.is_expected, False
+        return (is_expected or self.is_requested) and self.compares_weights and bool(self._membership.spec.directory)
 
     def keep(self, copy: KeptCopy | None) -> None:
         """Replaces or drops the kept copy."""
@@ -75,11 +88,17 @@ class Saving:
         read, progress = yield from self._take_snapshot(with_optimizers)
         return (yield from do(read)), progress
 
-    def gather(self, purpose: Purpose = "copy") -> Operation[Callable[[], TrainingState]]:
+    def gather(
+        self, purpose: Purpose = "copy", is_between_steps: bool = False
+    ) -> Operation[Callable[[], TrainingState]]:
         """Fixes the whole state as of now. Any thread may fetch it, which may raise Unavailable too."""
         script = self._ports.script
         yield from self._handover.take_over()
         script.undo_replayed_edits()
+        if purpose != "copy" and self.compares_weights:
+            compared = yield from self._membership.call(m.Compare(is_between_steps))
+            if isinstance(compared, m.Compared) and compared.is_void:
+                raise Unavailable
         read, progress = yield from self._take_snapshot(with_optimizers=True, purpose=purpose)
         if not self._membership.view.current:
             raise Unavailable
@@ -110,7 +129,7 @@ class Saving:
         yield from do(storage.wait_for_writer)  # First, so that there are never two copies.
         with suppress(Unavailable):
             # The job may have to go back to an anchor at once, so that must not depend on the servers any longer.
-            fetch = yield from self.gather("copy" if anchor else "checkpoint")
+            fetch = yield from self.gather("copy" if anchor else "checkpoint", is_between_steps=True)
             state = (yield from do(fetch)) if anchor else None
             yield from do(storage.write_in_background, lambda: state or fetch(), anchor)
             return True

@@ -1,0 +1,90 @@
+"""A worker's side of the guards on a step: it says what bears on its gradient and weights, and names the examples."""
+
+import math
+from collections.abc import Callable
+
+from paceline.backends.base import ModelState
+from paceline.protocol.alerts import Alert
+from paceline.protocol.comparison import HashWeights, WeightHashes
+from paceline.protocol.outliers import RecentNorms, describe_norm, is_outside
+from paceline.protocol.spec import Mode
+from paceline.protocol.step import Decision, GradientCheck, Limits, Ready
+from paceline.step.gradient import AssignedBatch, Gradient
+from paceline.step.weight_hasher import WeightHasher
+from paceline.tensors.rules import NEGLIGIBLE
+
+
+class StepChecks:
+    """The transaction calls it around each update. `loads` counts how often the worker's state has been replaced."""
+
+    def __init__(self, model: ModelState, mode: Mode, loads: Callable[[], int]) -> None:
+        self._context = model.context
+        self._is_local = mode.is_local
+        self._loads = loads
+        self._compares = mode.slices_batches and model.context.cluster.coordinator is not None
+        self._hasher = WeightHasher(model.replica, model.replicated)
+        self._norms = RecentNorms()
+        self._judged: Gradient | None = None
+        """Of the update that is being decided."""
+        self.limits: Limits | None = None
+
+    def begin_step(self) -> None:
+        """Before a batch's first pass."""
+        if self._compares:
+            self._hasher.begin_step(self._context.job.view.step)
+
+    def add_to(self, ready: Ready, gradient: Gradient) -> None:
+        """Before the gradient is offered."""
+        self._judged = gradient if gradient.weight > NEGLIGIBLE and not self._is_local else None
+        if self._judged:
+            slices = _slices_of(gradient.batch) if gradient.batch and gradient.is_repeatable else ()
+            ready.check = GradientCheck(self._norms.usual_range(ready.optimizers), gradient.loss_scale > 1, slices)
+        elif gradient.batch and gradient.is_repeatable:
+            ready.check = GradientCheck(None, slices=_slices_of(gradient.batch), has_weight=False)
+        if not self._is_local:
+            ready.weight_sample, ready.limits = self._hasher.take_sample(), self.limits
+
+    def on_decision(self, decision: Decision, own_norm: float | None) -> None:
+        """Once it has been carried out."""
+        gradient, self._judged = self._judged, None
+        if gradient and decision.finding:
+            self._raise(decision.finding, gradient.batch)
+        if decision.reason is None:
+            if gradient and own_norm is not None:
+                self._norms.add(gradient.optimizers, own_norm)
+            self._hasher.end_step(self._moment)
+
+    def on_local_step(self, gradient: Gradient, loss: float, norm: float, reason: str | None) -> None:
+        """No other worker has a part in it, so it can only be reported."""
+        is_overflow = gradient.loss_scale > 1 and math.isfinite(loss) and not math.isfinite(norm)
+        usual, index = self._norms.usual_range(gradient.optimizers), self._context.cluster.index
+        if gradient.weight and not is_overflow and (reason == "nonfinite" or is_outside(norm, usual)):
+            text = (
+                f"In a local step, worker {index} gave a gradient {describe_norm(norm)}. Such a step cannot be "
+                "computed again, so the worker or its data may be the cause."
+            )
+            self._raise(Alert("unchecked", index, self._context.job.view.step, text), gradient.batch)
+        if reason is None:
+            self._norms.add(gradient.optimizers, norm)
+
+    def hash_weights(self, order: HashWeights) -> WeightHashes:
+        """For the worker protocol."""
+        has_changed = order.is_detailed and self._hasher.has_changed(self._moment)
+        return WeightHashes(order.comparison, self._hasher.whole(order.is_detailed), has_changed)
+
+    @property
+    def _moment(self) -> tuple[int, int]:
+        return self._context.job.view.step, self._loads()
+
+    def _raise(self, alert: Alert, batch: AssignedBatch | None) -> None:
+        if batch:
+            alert.text += f" It is of {batch.examples()}."
+        self._context.job.alert(alert)
+
+
+def _slices_of(batch: AssignedBatch) -> tuple[int, ...]:
+    given = batch.assignment
+    if not batch.is_shared or given.done:
+        return ()
+    portion = (given.portion.before, given.portion.own, given.portion.total) if given.portion else ()
+    return given.parts, given.part, given.carries, int(batch.is_joined), *portion
