@@ -111,6 +111,11 @@ def saving(workload: str, folder: Path, *, strategy: str) -> Launch:
     return Launch([[*paceline_run(servers=servers), *program]], servers=servers)
 
 
+def guarding(workload: str, folder: Path, *, flags: list[str], servers: int, seconds: float) -> Launch:
+    command = [*paceline_run(servers=servers), *flags, *script("guards_paceline", workload, folder, seconds)]
+    return Launch([command], servers=servers)
+
+
 def joining(workload: str, folder: Path, *, workers: int) -> Launch:
     run = [*paceline_run(workers), "--max-restarts", "1000"]
     return Launch([[*run, *script("join_paceline", workload, folder)]], workers=workers)

@@ -15,6 +15,7 @@ _EXPECTED = {
     "copies": "a whole number, 1 or more",
     "patience": "a number of seconds above 0",
     "encryption": "on or off",
+    "guards": "on or off",
     "max_slice": "a number from 1, which keeps the slices equal, to 16",
     "slices": "a whole number, from 1 to 65536",
     "may_differ": "1 or 0",
@@ -74,6 +75,9 @@ class Settings(msgspec.Struct, frozen=True):
     """A worker with another script or other modules raises an alert, and is not refused."""
     stall_limit: Annotated[float, msgspec.Meta(ge=1, le=1e6)] | None = None
     """Seconds for which a live worker may hold a step up, before it is evicted and its process ended."""
+
+    guards: Literal["on", "off"] = "on"
+    """With "off", no gradient is suspect, and this worker has no replicas compared."""
 
     @classmethod
     def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":

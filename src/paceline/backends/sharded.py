@@ -154,7 +154,7 @@ class ShardedBackend(Backend):
 
     def stage(self, ready: Ready) -> Ready:
         group, shards = self._group, self._sharded.shards
-        if self._own_norm[0] != ready.gradient and shards and ready.weight:
+        if self._own_norm[0] != ready.gradient and shards and ready.weight and ready.check:
             self._own_norm = ready.gradient, math.sqrt(shards.own_squares()) * self.runner.unit / ready.weight
         if self._own_norm[0] == ready.gradient:
             ready = structs.replace(ready, own_norm=self._own_norm[1])

@@ -77,7 +77,9 @@ class Summation:
             self._own_squares = self.total.squares
             return
         is_steady = self._is_steady(term)
-        self._own_squares = rules.ask_squared_norm(list(self._gradients.values()), replica.readings, may_overflow=True)
+        if term.is_measured:
+            own = list(self._gradients.values())
+            self._own_squares = rules.ask_squared_norm(own, replica.readings, may_overflow=True)
         self._flags = bytearray(len(replica.inventory.entries) + len(replica.inventory.tables))
         for index, gradient in self._gradients.items():
             self._flags[index] = GATHERED if gradient.is_sparse else DENSE

@@ -27,6 +27,8 @@ class Term(NamedTuple):
     """Its batch would come again, so it need not outlive a sum that fails."""
     scale: float = 1.0
     """What makes the parameters' `grad` a mean over `weight`."""
+    is_measured: bool = False
+    """Its own norm is wanted, beside the sum's."""
 
 
 class EarlySum:
@@ -165,6 +167,7 @@ class EarlySum:
             if term.may_be_replaced and index in dense.replaceable:
                 parameter.grad = None
                 self.removed.add(index)
-                squares = rules.ask_squared_norm([gradient], self._readings, may_overflow=True)
-                self._removed_squares.append((squares, term.scale))
+                if term.is_measured:
+                    squares = rules.ask_squared_norm([gradient], self._readings, may_overflow=True)
+                    self._removed_squares.append((squares, term.scale))
             dense.add(index, gradient, share * term.scale, self._is_wanted)

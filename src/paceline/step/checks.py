@@ -21,6 +21,7 @@ class StepChecks:
         self._context = model.context
         self._is_local = mode.is_local
         self._loads = loads
+        self.is_on = model.context.settings.guards == "on"
         self._compares = mode.slices_batches and model.context.cluster.coordinator is not None
         self._hasher = WeightHasher(model.replica, model.replicated)
         self._norms = RecentNorms()
@@ -30,11 +31,14 @@ class StepChecks:
 
     def begin_step(self) -> None:
         """Before a batch's first pass."""
-        if self._compares:
+        if self._compares and self.is_on:
             self._hasher.begin_step(self._context.job.view.step)
 
     def add_to(self, ready: Ready, gradient: Gradient) -> None:
         """Before the gradient is offered."""
+        ready.limits = None if self._is_local else self.limits
+        if not self.is_on:
+            return
         self._judged = gradient if gradient.weight > NEGLIGIBLE and not self._is_local else None
         if self._judged:
             slices = _slices_of(gradient.batch) if gradient.batch and gradient.is_repeatable else ()
@@ -42,14 +46,14 @@ class StepChecks:
         elif gradient.batch and gradient.is_repeatable:
             ready.check = GradientCheck(None, slices=_slices_of(gradient.batch), has_weight=False)
         if not self._is_local:
-            ready.weight_sample, ready.limits = self._hasher.take_sample(), self.limits
+            ready.weight_sample = self._hasher.take_sample()
 
     def on_decision(self, decision: Decision, own_norm: float | None) -> None:
         """Once it has been carried out."""
         gradient, self._judged = self._judged, None
         if gradient and decision.finding:
             self._raise(decision.finding, gradient.batch)
-        if decision.reason is None:
+        if decision.reason is None and self.is_on:
             if gradient and own_norm is not None:
                 self._norms.add(gradient.optimizers, own_norm)
             self._hasher.end_step(self._moment)
@@ -58,7 +62,7 @@ class StepChecks:
         """No other worker has a part in it, so it can only be reported."""
         is_overflow = gradient.loss_scale > 1 and math.isfinite(loss) and not math.isfinite(norm)
         usual, index = self._norms.usual_range(gradient.optimizers), self._context.cluster.index
-        if gradient.weight and not is_overflow and (reason == "nonfinite" or is_outside(norm, usual)):
+        if self.is_on and gradient.weight and not is_overflow and (reason == "nonfinite" or is_outside(norm, usual)):
             text = (
                 f"In a local step, worker {index} gave a gradient {describe_norm(norm)}. Such a step cannot be "
                 "computed again, so the worker or its data may be the cause."
@@ -70,7 +74,7 @@ class StepChecks:
     def hash_weights(self, order: HashWeights) -> WeightHashes:
         """For the worker protocol."""
         has_changed = order.is_detailed and self._hasher.has_changed(self._moment)
-        return WeightHashes(order.comparison, self._hasher.whole(order.is_detailed), has_changed)
+        return WeightHashes(order.comparison, self._hasher.whole(order.is_detailed) if self.is_on else {}, has_changed)
 
     @property
     def _moment(self) -> tuple[int, int]:

@@ -51,6 +51,8 @@ class Gradient:
     gathered_from: int = 0
     """These four are as in Ready."""
     batch: "AssignedBatch | None" = None
+    is_measured: bool = False
+    """As in Term."""
     is_repeatable: bool = False
     """Its slices draw the same random numbers on any worker."""
     is_scripts: bool = False
@@ -72,7 +74,7 @@ class Gradient:
 
     def term(self, scale: float = 1.0) -> Term:
         """For the backend."""
-        return Term(self.optimizers, self.weight, self.may_come_again, scale)
+        return Term(self.optimizers, self.weight, self.may_come_again, scale, self.is_measured)
 
     def ask_losses(self, readings: Readings) -> Readout:
         """For `mean_loss`."""

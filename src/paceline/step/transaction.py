@@ -145,6 +145,7 @@ class Transaction:
             self.executor.clear()
             gradient = self.gradient = Gradient(optimizers or self._all_optimizers, self._loss_scale)
             gradient.may_come_again = part is not None and part.batch.is_shared and not part.batch.updates
+            gradient.is_measured = self.checks.is_on
             if part is None:
                 self.checks.begin_step()
             if part is None and can_redo:

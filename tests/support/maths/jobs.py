@@ -1,5 +1,6 @@
 """Runs many cases as successive Sessions of one job, since starting a job takes seconds."""
 
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -10,6 +11,10 @@ import pytest
 import torch
 
 import paceline
+from paceline.worker.process import WorkerProcess
+
+ACCUSING = ("wrong", "replica", "evicted", "script", "poison")
+"""No case has a fault, so such an alert would be false."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +73,18 @@ class Job:
         texts = [text for outcome in outcomes for text in outcome["warnings"]]
         assert [text for text in texts if warning is None or warning not in text] == []
         assert bool(texts) == bool(warning)
+        assert [text for outcome in outcomes for text in outcome["accusations"]] == []
         return [outcome["result"] for outcome in outcomes]
+
+
+def _is_in_a_job(cluster):
+    return cluster.coordinator and WorkerProcess.current and WorkerProcess.current.client
 
 
 def _run_all(cases, folder):
     cluster = paceline.Cluster.detect()
     for name, case in cases.items():
+        began = time.time()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", paceline.PacelineWarning)
             try:
@@ -81,4 +92,6 @@ def _run_all(cases, folder):
             except Exception:
                 outcome = {"error": f"On worker {cluster.index}: {traceback.format_exc()}"}
         outcome["warnings"] = [str(w.message) for w in caught if w.category is paceline.PacelineWarning]
+        faults = WorkerProcess.of(cluster).client.status().faults if _is_in_a_job(cluster) else []
+        outcome["accusations"] = [fault.what for fault in faults if fault.kind in ACCUSING and fault.time > began]
         torch.save(outcome, folder / name / f"worker-{cluster.index}.pt")

@@ -49,6 +49,8 @@ def _unmixed(offers):
 class Replicated:
     """Is both the backend and the model state. As in a real group, a rank's operations meet the others' by order."""
 
+    is_on = True
+
     def __init__(self, worker, session):
         self.worker, self.world, self.session = worker, worker.world, session
         self.weights, self.gradient = (), None

@@ -152,6 +152,8 @@ class PeersPort(Protocol):
 class ChecksPort(Protocol):
     """The worker's side of the comparison of replicas."""
 
+    is_on: bool
+
     def hash_weights(self, order: m.HashWeights) -> m.WeightHashes: ...
 
 

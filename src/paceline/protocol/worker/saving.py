@@ -60,7 +60,7 @@ class Saving:
     def compares_weights(self) -> bool:
         """A checkpoint is of this worker's replica, which other workers should have too."""
         mode = self._membership.spec.mode
-        return mode.slices_batches and not (mode.servers or self._ports.is_alone)
+        return self._ports.checks.is_on and mode.slices_batches and not (mode.servers or self._ports.is_alone)
 
     def request(self) -> None:
         """Asks for a checkpoint at the next point between steps. Any thread or signal handler may."""
