@@ -22,13 +22,12 @@ def job(request, tmp_path_factory):
     cases = {
         "healthy": {"epochs": 3},
         "once": {"epochs": 4, "faults": [["scale", culprit, steps[0]], ["nan", culprit, steps[1]]], "width": width},
-        "own loop": {"epochs": 4, "faults": [["scale", culprit, 0], ["nan", culprit, steps[2]]], "own loop": True},
+        "own loop": {"epochs": 4, "faults": [["scale", culprit, 0], ["nan", culprit, steps[2]]]},
         "spike": {"epochs": 2, "odd": 1e5},
         "nan data": {"epochs": 2, "odd": "nan"},
         "always": {"epochs": 4, "faults": [["always nan", culprit, steps[0]]]},
     }
-    if request.param == "sync":
-        del cases["own loop"]["own loop"]
+    cases["own loop"]["own loop"] = request.param != "stages"  # A pipeline runs the forward pass itself.
     job = GuardedJob(tmp_path_factory.mktemp("job")).train(flags, cases)
     job.culprit, job.shares_passes = culprit, request.param in ("stages", "split")
     return job
@@ -69,3 +68,12 @@ def test_a_worker_that_keeps_giving_nan_is_evicted_and_no_example_is_lost(job):
     assert job.culprit in [alert.worker for alert in job.alerts("always") if alert.kind == "evicted"]
     assert f"worker {job.culprit} was evicted" in job.output
     assert "restarting it" not in job.output
+
+
+@slow
+def test_a_death_in_the_middle_of_a_check_changes_nothing(tmp_path):
+    case = {"epochs": 3, "faults": [["scale", 2, 4], ["kill", 0, 4]], "every": 3}
+    job = GuardedJob(tmp_path).train(LAYOUTS["three"], {"killed": case})
+    job.assert_clean("killed")
+    assert "worker 0 was killed" in job.output
+    assert all(alert.worker == 2 for alert in job.alerts("killed"))

@@ -78,10 +78,10 @@ def test_a_cut_model_does_not_wait_for_ever_for_a_joined_workers_partner():
     World(898, draw=scenario.draw_silent).run()
 
 
-def run_in_many_orders(seed):
+def run_in_many_orders(seed, draw=scenario.draw):
     """The seed's scenario, on schedules enough that a rare one is among them whatever the messages are."""
     for order in range(300):
-        world = World(seed, order=order)
+        world = World(seed, order=order, draw=draw)
         world.run()
         yield world
 
@@ -108,11 +108,16 @@ def test_sigterm_does_not_make_a_worker_of_a_cut_model_miss_an_operation_that_th
 
 
 def test_a_worker_that_wakes_is_told_if_the_others_have_redone_its_step(monkeypatch):
+    def draw(rng):
+        """Without its checkpoint at every step, which would leave no step to a plan."""
+        drawn = scenario.draw(rng)
+        return replace(drawn, sessions=tuple(replace(program, save_every=None) for program in drawn.sessions))
+
     real, passed = plans.on_open, []
     with monkeypatch.context() as patch, pytest.raises(Violation, match="redone"):
         patch.setattr(plans, "on_open", lambda run, report: real(run, report) and False)
-        passed.extend(run_in_many_orders(5641))
-    World(5641, order=len(passed)).run()
+        passed.extend(run_in_many_orders(5641, draw))
+    World(5641, order=len(passed), draw=draw).run()
 
 
 def test_a_seed_gives_the_same_schedule_again():

@@ -99,7 +99,7 @@ def test_the_chief_may_die_while_it_closes_the_session(job, strategy):
 def test_a_frozen_worker_is_left_behind_and_joins_as_new_but_a_busy_one_is_waited_for(job, strategy):
     plan = [
         At(2, "hold the GIL", "7", worker=1),
-        At(12, "SIGSTOP", worker=1, point="after Ready" if strategy == "allreduce" else "before Ready"),
+        At(13, "SIGSTOP", worker=1, point="after Ready" if strategy == "allreduce" else "before Ready"),
         At(22, "SIGCONT", "worker 1", worker=0),
         back(23, "worker 1"),
     ]

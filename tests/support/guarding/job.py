@@ -13,7 +13,6 @@ LAYOUTS = {
     "two": ["--workers", "2"],
     "three": ["--workers", "3"],
     "sync": ["--workers", "2", "--servers", "1"],
-    "sync on three": ["--workers", "3", "--servers", "1"],
     "shards": ["--workers", "4", "--strategy", "hybrid:shard_size=2"],
     "stages": ["--workers", "4", "--strategy", "hybrid:stages=2"],
     "split": ["--workers", "4", "--strategy", "hybrid:split=blocks.*.up,split_size=2"],

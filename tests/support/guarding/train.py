@@ -1,10 +1,12 @@
 """Trains a model with dropout and BatchNorm once for each case in FOLDER/job.json, through that case's silent faults.
 
 A fault is [kind, worker, step]. "scale" and "nan" spoil the worker's gradient once, "always nan" whenever the
-step is even, and "flip" changes one bit of a weight after that step.
+step is even, and "flip" changes one bit of a weight after that step. "kill" strikes at the next retry.
 """
 
 import json
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -108,7 +110,7 @@ def train(folder, case):
     model, optimizer, data = prepared(case)
     faults, reasons = Faults(folder, case.get("faults", [])), []
     options = {"hooks": [Checkpoint(every, keep=None)], "directory": folder} if (every := case.get("every")) else {}
-    with paceline.Session(model, optimizer, faults.loss, slices=SLICES, **options) as session:
+    with paceline.Session(model, optimizer, faults.loss, slices=SLICES, clip_norm=None, **options) as session:
         for inputs, targets in session.batches(data, BATCH, epochs=case["epochs"], shuffle=False):
             faults.step = session.global_step
             if case.get("own loop"):
@@ -117,6 +119,8 @@ def train(folder, case):
             else:
                 session.step(inputs, targets)
             reasons.append(session.last_step.reason)
+            if session.last_step.reason == "retry" and faults.strikes(["kill"]):
+                os.kill(os.getpid(), signal.SIGKILL)
             if session.last_step.applied:
                 faults.step = session.global_step
                 faults.flip(model)

@@ -88,7 +88,7 @@ class Recipe:
         model, data, steps = seeded(self.model, worker.index), self.data(), {}
         optimizers = self.optimizers(model)
         arguments = self.source(data) if self.source else (data, 10)
-        scheduler = self.scheduler(optimizers)
+        scheduler, is_checked = self.scheduler(optimizers), False
         with paceline.Session(model, optimizers, self.loss, scheduler=scheduler, **self.options) as session:
             for inputs, targets in session.batches(*arguments, epochs=2, shuffle=self.shuffle and None):
                 self.before_step(model, optimizers, session.global_step)
@@ -100,7 +100,9 @@ class Recipe:
                 if step.applied:
                     steps[step.global_step] = [step.loss, step.grad_norm]
                 else:
-                    assert step.reason in ("accumulating", "nonfinite"), step
+                    assert step.reason in ("accumulating", "nonfinite", "retry"), step
+                assert not (is_checked and step.applied), "only a batch that is not finite may come again"
+                is_checked = step.reason == "retry" or (is_checked and step.reason == "accumulating")
         return state_of(model, *optimizers) | {"global_step": session.global_step, "some": steps}
 
     def plain(self, workers):

@@ -249,7 +249,8 @@ class Run(Struct):
     def names_and_hosts(self, workers: Sequence[str], conjunction: str = "and") -> str:
         """Of the first few."""
         more = [f"{len(workers) - _NAMED} more"] * (len(workers) > _NAMED)
-        return f" {conjunction} ".join([*map(self.name_and_host, workers[:_NAMED]), *more])
+        first = sorted(workers, key=lambda worker: self.workers.members[worker].index)[:_NAMED]
+        return f" {conjunction} ".join([*map(self.name_and_host, first), *more])
 
     def name(self, worker: str) -> str:
         """As messages call it, such as "worker 2"."""

@@ -169,8 +169,8 @@ def _strike(run: Run, workers: tuple[str, ...], bad: Computation, good: Computat
         is_waiting = worker in run.workers.ready and worker not in guards.evicted
         if guards.strikes[worker] >= MAX_STRIKES and may_evict and is_waiting:
             guards.evicted[worker] = (
-                f"The job goes on without {run.name_and_host(worker)}, since {who} has given {MAX_STRIKES} wrong "
-                f"gradients, the last at step {step}. Check that host's device, memory and software."
+                f"The job goes on without {run.name_and_host(worker)}, since {who if workers[1:] else 'it'} has "
+                f"given {MAX_STRIKES} wrong gradients, the last at step {step}. Check that host's hardware."
             )
             run.alert("evicted", worker, guards.evicted[worker])
 
