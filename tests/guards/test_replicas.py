@@ -38,13 +38,14 @@ def assert_named(job, name, worker, step, within=0):
 def test_the_majority_wins(job):
     cases = {
         "small": {"epochs": 3, "faults": [["flip", 1, 5]]},
+        "early": {"epochs": 3, "faults": [["early flip", 2, 6]]},
         "large": {"epochs": 28, "width": LARGE, "faults": [["flip", 2, 7]]},
         "saved": {"epochs": 3, "width": LARGE, "faults": [["flip", 0, 6]], "every": 3},
         "last": {"epochs": 2, "width": LARGE, "faults": [["flip", 0, 8]], "every": 5},
         "edited": {"epochs": 1, "chief edits": True},
     }
     job.train(LAYOUTS["three"], cases)
-    for name, worker, step in (("small", 1, 5), ("saved", 0, 6), ("last", 0, 8)):
+    for name, worker, step in (("small", 1, 5), ("early", 2, 6), ("saved", 0, 6), ("last", 0, 8)):
         job.assert_clean(name)
         assert_named(job, name, worker, step)
     assert_named(job, "large", 2, 7, within=ROTATION_STEPS)
@@ -83,6 +84,7 @@ def test_in_a_split_model_three_copies_outvote_the_fourth(job):
 
 @slow
 def test_with_servers_the_worker_is_named_and_pulls_the_weights_again(job):
-    job.train(LAYOUTS["sync"], {"small": {"epochs": 3, "faults": [["flip", 1, 5]]}})
-    job.assert_clean("small")
-    assert_named(job, "small", 1, 5)
+    job.train(LAYOUTS["sync"], {kind: {"epochs": 3, "faults": [[kind, 1, 5]]} for kind in ("flip", "early flip")})
+    for name in job.cases:
+        job.assert_clean(name)
+        assert_named(job, name, 1, 5)

@@ -151,7 +151,7 @@ class Ready(Message):
     torn_at: int = 0
     """The number of a small sum that failed in the group on this worker, and may have ended well on others."""
     is_void: bool = False
-    """Under Hybrid: a worker was lost during its passes or their sum."""
+    """A bit of a weight seems to have flipped during its passes; or under Hybrid, a worker was lost during them."""
     own_norm: float | None = None
     """Of this worker's gradient, before any sum."""
     check: GradientCheck | None = None

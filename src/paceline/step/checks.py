@@ -1,6 +1,7 @@
 """A worker's side of the guards on a step: it says what bears on its gradient and weights, and names the examples."""
 
 import math
+import socket
 from collections.abc import Callable
 
 from paceline.backends.base import ModelState
@@ -27,6 +28,9 @@ class StepChecks:
         self._norms = RecentNorms()
         self._judged: Gradient | None = None
         """Of the update that is being decided."""
+        self._writes = model.replica.writes
+        self._flipped: list[str] = []
+        """Parameters of which one bit changed during a step that is being computed again."""
         self.limits: Limits | None = None
 
     def begin_step(self) -> None:
@@ -47,6 +51,8 @@ class StepChecks:
             ready.check = GradientCheck(None, slices=_slices_of(gradient.batch), has_weight=False)
         if not self._is_local:
             ready.weight_sample = self._hasher.take_sample()
+        if (self._flipped or self._writes.flipped) and ready.check and ready.check.slices:
+            self._check_flips(ready)
 
     def on_decision(self, decision: Decision, own_norm: float | None) -> None:
         """Once it has been carried out."""
@@ -79,6 +85,22 @@ class StepChecks:
     @property
     def _moment(self) -> tuple[int, int]:
         return self._context.job.view.step, self._loads()
+
+    def _check_flips(self, ready: Ready) -> None:
+        """A bit that flips during the passes looks like a write by the model, which would reach every worker.
+
+        So the step is turned back once. A real write then comes again.
+        """
+        cluster, step = self._context.cluster, self._context.job.view.step
+        for name in self._flipped:
+            if name not in self._writes.pending:
+                text = (
+                    f"During step {step + 1}, one bit of {name} flipped in worker {cluster.index} on "
+                    f"{socket.gethostname()}. It has been restored, and the step computed again."
+                )
+                self._context.job.alert(Alert("replica", cluster.index, step, text))
+        self._flipped = self._writes.drop_flipped()
+        ready.is_void = bool(self._flipped)
 
     def _raise(self, alert: Alert, batch: AssignedBatch | None) -> None:
         if batch:

@@ -40,6 +40,8 @@ class WriteTracker:
         """Of the update in the making. The tensors do not have them, unless there was no copy to go back to."""
         self.written: dict[int, float] = {}
         """The parameters that passes write, each with the update until which a further write is expected."""
+        self.flipped: list[str] = []
+        """Those in `pending` whose only change is one bit, and that no earlier pass has written."""
         self._held: Writes = {}
         """From passes that no applied update covers. A layer may write only once, so they go with the next one."""
         self._span: Span = "closed"
@@ -134,19 +136,25 @@ class WriteTracker:
             self.pending.setdefault(name, []).extend(held)
         self._held = {}
 
+    def drop_flipped(self) -> list[str]:
+        """Gives their names. The parameters have their old values back already."""
+        flipped, self.flipped = self.flipped, []
+        self.pending = {name: writes for name, writes in self.pending.items() if name not in flipped}
+        return flipped
+
     def undo(self) -> None:
         """The update does not count."""
         if self._span in ("pass", "step") and self._find(OVERRULED, undo=True, hold_rest=True):
             self._span = "step"
             self.begin("step")
-        pending, self.pending = self.pending, {}
+        pending, self.pending, self.flipped = self.pending, {}, []
         for name, writes in pending.items():
             self._hold(name, writes)
 
     def settle(self) -> None:
         """An update has been applied, or a state loaded, so all workers have the same."""
         if self.is_on:
-            self.pending, self._held, self._span = {}, {}, "closed"
+            self.pending, self._held, self._span, self.flipped = {}, {}, "closed", []
             self.note_common(self._inventory.late)
         self._inventory.new.clear()
 
@@ -179,7 +187,7 @@ class WriteTracker:
     def _find(self, weight: float, undo: bool, hold_rest: bool = False) -> dict[str, Write]:
         """What has been written since `begin`. With `hold_rest`, what cannot be undone is held."""
         inventory, found, lasting = self._inventory, {}, {}
-        copies = self._changed_small() | self._copies
+        copies, expected = self._changed_small() | self._copies, set(self.written)
         if (versions := _versions(inventory.parameters)) != self._versions:
             changed = {index for index, (a, b) in enumerate(zip(versions, self._versions, strict=True)) if a != b}
             for index in changed:
@@ -193,6 +201,8 @@ class WriteTracker:
             now = inventory.parameters[index].detach()
             if write := difference(before, now, weight):
                 found[inventory.entries[index].name] = write
+                if index not in expected and _differ_in_one_bit(before, now):
+                    self.flipped.append(inventory.entries[index].name)
                 self._expect(index)
                 if undo:
                     now.data.copy_(before)
@@ -262,6 +272,12 @@ def report_data_access(callback: Callable[[nn.Parameter], None], on_resize: Call
 
     nn.Parameter.data = property(get, set_)  # type: ignore[assignment]
     return lambda: delattr(nn.Parameter, "data")
+
+
+def _differ_in_one_bit(before: Tensor, now: Tensor) -> bool:
+    """A lone number is left out, since halving it changes one bit."""
+    changes = tree.bytes_of(tree.packed(before)) ^ tree.bytes_of(tree.packed(now))
+    return now.numel() > 1 and int(changes.count_nonzero()) == 1 and int(changes.max()).bit_count() == 1
 
 
 def _versions(parameters: list[nn.Parameter]) -> list[int]:

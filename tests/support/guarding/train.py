@@ -1,7 +1,8 @@
 """Trains a model with dropout and BatchNorm once for each case in FOLDER/job.json, through that case's silent faults.
 
-A fault is [kind, worker, step]. "scale" and "nan" spoil the worker's gradient once, "always nan" whenever the
-step is even, and "flip" changes one bit of a weight after that step. "kill" strikes at the next retry.
+A fault is [kind, worker, step]. "scale" and "nan" spoil the worker's gradient once, and "always nan" whenever the step
+is even. "flip" changes one bit of a weight after that step, and "early flip" just before the next. "kill" strikes at
+the next retry.
 """
 
 import json
@@ -100,8 +101,8 @@ class Faults:
             outputs.register_hook(lambda gradient: gradient * FACTORS[kind])
         return loss_of(outputs, targets)
 
-    def flip(self, model):
-        if self.strikes(["flip"]):
+    def flip(self, model, kind="flip"):
+        if self.strikes([kind]):
             piece(model.blocks[1].down.weight).detach().view(-1).view(torch.int64)[3] ^= 1 << 50
 
 
@@ -113,6 +114,7 @@ def train(folder, case):
     with paceline.Session(model, optimizer, faults.loss, slices=SLICES, clip_norm=None, **options) as session:
         for inputs, targets in session.batches(data, BATCH, epochs=case["epochs"], shuffle=False):
             faults.step = session.global_step
+            faults.flip(model, "early flip")
             if case.get("own loop"):
                 session.backward(faults.loss(model(inputs), targets))
                 optimizer.step()

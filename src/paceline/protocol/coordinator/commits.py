@@ -132,7 +132,8 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
         not (run.recovery.initialized and run.is_current(worker))
         or run.workers.members[worker].is_leaving
         or worker in run.guards.must_pull
-        or (mode.is_sharded and (ready.is_void or not run.topology.is_connected))
+        or ready.is_void
+        or (mode.is_sharded and not run.topology.is_connected)
         or (mode.servers and ready.generation != servers.generation)
         or (ready.assignment and (lease is None or lease.number != ready.assignment))
         or further_updates.lacks_slices(run, ready)

@@ -64,6 +64,7 @@ class Planner:
             or ready.gathered_from not in (0, plan.group.size)
             or (ready.awaits_script and self._spec.mode.is_sharded)  # Its group's waits cannot be cancelled.
             or ready.saves_next
+            or ready.is_void
             or is_unusual(ready)
             or standing.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW - 1
         ):
