@@ -84,7 +84,10 @@ def test_in_a_split_model_three_copies_outvote_the_fourth(job):
 
 @slow
 def test_with_servers_the_worker_is_named_and_pulls_the_weights_again(job):
-    job.train(LAYOUTS["sync"], {kind: {"epochs": 3, "faults": [[kind, 1, 5]]} for kind in ("flip", "early flip")})
-    for name in job.cases:
+    cases = {kind: {"epochs": 3, "faults": [[kind, 0, 5]], "reads weights": True} for kind in ("flip", "early flip")}
+    job.train(LAYOUTS["sync"], cases)
+    for name in cases:
         job.assert_clean(name)
-        assert_named(job, name, 1, 5)
+        assert_named(job, name, 0, 5)
+    totals = {torch.load(path)[1] for path in job.folder.glob("*/result-*")}
+    assert max(totals) - min(totals) < 1e-9, "the state that a script computed from flipped weights is replaced too"

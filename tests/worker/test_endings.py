@@ -111,7 +111,7 @@ def test_the_others_save_when_a_worker_fails_for_good(job, strategy):
     flags = [*LAYOUTS[strategy], "--max-restarts", "0"]
     plan = [At(7, "raise", worker=1)]
     job.run(flags, plan, epochs=100, every_steps=1000, pause=0.1, status=1)
-    assert job.output.endswith("ZeroDivisionError: planned\n")
+    assert job.output.splitlines()[-2] == "ZeroDivisionError: planned"
     assert job.status["state"] == "failed"
     assert saved_steps(job.folder / "run") == [job.status["global_step"]]
     assert job.status["global_step"] >= 7

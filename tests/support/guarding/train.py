@@ -109,8 +109,9 @@ class Faults:
 def train(folder, case):
     folder.mkdir(exist_ok=True)
     model, optimizer, data = prepared(case)
-    faults, reasons = Faults(folder, case.get("faults", [])), []
+    faults = Faults(folder, case.get("faults", []))
     options = {"hooks": [Checkpoint(every, keep=None)], "directory": folder} if (every := case.get("every")) else {}
+    options["state"] = {"seen": (seen := paceline.State(total=0.0))}
     with paceline.Session(model, optimizer, faults.loss, slices=SLICES, clip_norm=None, **options) as session:
         for inputs, targets in session.batches(data, BATCH, epochs=case["epochs"], shuffle=False):
             faults.step = session.global_step
@@ -120,15 +121,15 @@ def train(folder, case):
                 optimizer.step()
             else:
                 session.step(inputs, targets)
-            reasons.append(session.last_step.reason)
             if session.last_step.reason == "retry" and faults.strikes(["kill"]):
                 os.kill(os.getpid(), signal.SIGKILL)
             if session.last_step.applied:
                 faults.step = session.global_step
                 faults.flip(model)
+                seen.total += piece(model.blocks[1].down.weight).sum().item() if case.get("reads weights") else 0.0
         if case.get("chief edits") and session.is_chief:
             model.head.weight.data.mul_(2)
-    torch.save((dict(model.state_dict()), reasons), folder / f"result-{session.cluster.index}")
+    torch.save((dict(model.state_dict()), seen.total), folder / f"result-{session.cluster.index}")
     if session.is_chief:
         status = session._runtime.client.status()
         alerts = [[fault.kind, fault.index, fault.step, fault.what] for fault in status.faults]

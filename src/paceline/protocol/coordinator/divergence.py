@@ -78,9 +78,10 @@ def resolve(run: Run, servers: Servers, comparison: Comparison, differences: Dif
         void = odd if is_decided else everyone
         run.alert("replica", culprit, f"{finding} The servers' weights replace them.{advice}")
         guards.must_pull |= dict.fromkeys(void)
+        _replace_state(run, odd)
         return void
     if may_go_back and (lacks_source or not is_decided):
-        run.alert("replica", culprit, f"{finding} The job goes back to its last checkpoint, on which they agreed.")
+        run.alert("replica", culprit, f"{finding} The job goes back to its last checkpoint, or to its start.")
         guards.went_back_for[names[0]] = None
         replica_groups.restart(run, finding) if run.spec.mode.is_sharded else recovery.forget_state(run, servers)
         return list(comparison.hashes)
@@ -89,11 +90,16 @@ def resolve(run: Run, servers: Servers, comparison: Comparison, differences: Dif
         return []
     remedy = "They get the others' state." if is_decided else "The chief's side is kept, and the others get its state."
     run.alert("replica", culprit, f"{finding} {remedy}{advice}")
-    if run.spec.mode.is_sharded:
-        replica_groups.replace_pieces(run, odd)
-    for worker in () if run.spec.mode.is_sharded else odd:
-        run.set_behind(worker, "model")
+    _replace_state(run, odd)
     return odd
+
+
+def _replace_state(run: Run, workers: list[str]) -> None:
+    """Their scripts' state goes too, since it may have been computed from the wrong weights, as an EMA is."""
+    for worker in workers:
+        run.set_behind(worker, "script" if run.spec.mode.is_sharded or run.spec.mode.servers else "model")
+    if run.spec.mode.is_sharded:
+        replica_groups.replace_pieces(run, workers)
 
 
 def _is_isolated(differences: Differences) -> bool:
