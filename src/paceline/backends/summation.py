@@ -79,7 +79,7 @@ class Summation:
         is_steady = self._is_steady(term)
         if term.is_measured:
             own = list(self._gradients.values())
-            self._own_squares = rules.ask_squared_norm(own, replica.readings, may_overflow=True)
+            self._own_squares = rules.ask_squared_norm(own, replica.readings, is_rough=True)
         self._flags = bytearray(len(replica.inventory.entries) + len(replica.inventory.tables))
         for index, gradient in self._gradients.items():
             self._flags[index] = GATHERED if gradient.is_sparse else DENSE

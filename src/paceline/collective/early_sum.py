@@ -168,6 +168,6 @@ class EarlySum:
                 parameter.grad = None
                 self.removed.add(index)
                 if term.is_measured:
-                    squares = rules.ask_squared_norm([gradient], self._readings, may_overflow=True)
+                    squares = rules.ask_squared_norm([gradient], self._readings, is_rough=True)
                     self._removed_squares.append((squares, term.scale))
             dense.add(index, gradient, share * term.scale, self._is_wanted)

@@ -93,7 +93,7 @@ class ShardedWeights:
         self.wait_for_all(but=_AT_ONCE - 1)
         own = self._world.rank
         if sent := [gradients[index] for index in added[own]]:
-            self._sent_squares.append(rules.ask_squared_norm(sent, self._readings, may_overflow=True))
+            self._sent_squares.append(rules.ask_squared_norm(sent, self._readings, is_rough=True))
         outgoing = {
             rank: [self.piece(index) for index in fetched[rank]]
             + [gradients[index][self.rows[index].held[rank]] for index in added[own]]

@@ -1,4 +1,4 @@
-"""Hashes a worker's weights for the comparison of replicas: a rotating sample with each step, or all of them."""
+"""Hashes a worker's weights for the comparison of replicas: a rotating sample every few steps, or all of them."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +15,9 @@ from paceline.tensors.replica import Replica
 
 SMALL_BYTES = 1 << 18
 """A model of no more than this is hashed whole at every step."""
+_STRIDE = 4
+"""A larger one has a sample taken once in so many steps, since starting a sample costs more than a few more bytes."""
+_PARTS = ROTATION_STEPS // _STRIDE
 
 Replicated = Mapping[str, Sequence[int]]
 """The parameters that other workers have too, by a name for each set of such workers."""
@@ -33,18 +36,20 @@ class WeightHasher:
         """For each set, the bytes up to and including each of its parameters."""
         self._model = ""
         self._is_small = False
-        self._steps = (-1, -1)
-        """The latest sample covers the parts of the steps after the first of these, up to the second."""
+        self._sampled_step = -1
+        self._strides = (-1, -1)
+        """That step's sample covers the parts of the strides after the first of these, up to the second."""
         self._sample: _Sample = dict
         self._left: tuple[tuple[int, int], _Sample] | None = None
         """A small model as the latest update left it, with the step and the count of loads."""
 
     def begin_step(self, step: int) -> None:
         """Takes the sample, before any pass can write into a parameter."""
-        latest = self._steps[1]
-        if step != latest:  # A batch may get several updates, and so its sample several parts.
-            self._steps = (max(latest, step - ROTATION_STEPS) if 0 <= latest < step else step - 1, step)
-        self._sample = self._ask(*self._steps)
+        latest, stride = self._strides[1], step // _STRIDE
+        if stride != latest:  # A batch may get many updates, and so its sample several parts.
+            self._sampled_step = step
+            self._strides = (max(latest, stride - _PARTS) if 0 <= latest < stride else stride - 1, stride)
+        self._sample = self._ask(*self._strides) if self._is_small or step == self._sampled_step else dict
 
     def take_sample(self) -> dict[int, int]:
         """For one gradient. Workers that have the same key must have the same hash."""
@@ -111,8 +116,8 @@ class WeightHasher:
     def _ranges(self, ends: list[int], after: int, up_to: int) -> Iterator[tuple[int, int, int]]:
         """Places in `ends`, each with a range of its bytes."""
         total = ends[-1] if ends else 0
-        parts = [step % ROTATION_STEPS for step in range(after + 1, up_to + 1)]
-        spans = [(total * part // ROTATION_STEPS, total * (part + 1) // ROTATION_STEPS) for part in parts]
+        parts = [stride % _PARTS for stride in range(after + 1, up_to + 1)]
+        spans = [(total * part // _PARTS, total * (part + 1) // _PARTS) for part in parts]
         for start, stop in [(0, total)] if self._is_small else spans:
             at = bisect_right(ends, start)
             while start < stop:

@@ -20,6 +20,7 @@ NEGLIGIBLE = 2.0**-40
 """The weight of a gradient that only other workers' losses gave rise to. It is a sum divided by this."""
 _LONGEST_DOT = 1 << 17
 """In a longer sum of float32 squares, the small ones get lost."""
+_LONGEST_ROUGH_DOT = 1 << 22
 _HALF = (torch.float16, torch.bfloat16)
 _FULL = (torch.float32, torch.float64)
 
@@ -65,23 +66,24 @@ def squared_norm(tensors: Iterable[Tensor]) -> float:
     return ask_squared_norm(list(tensors), Readings())()
 
 
-def ask_squared_norm(tensors: list[Tensor], readings: Readings, may_overflow: bool = False) -> Callable[[], float]:
+def ask_squared_norm(tensors: list[Tensor], readings: Readings, is_rough: bool = False) -> Callable[[], float]:
     """As `squared_norm`, but it only starts the work. Call the result before the tensors change.
 
-    If it `may_overflow`, the tensors are not needed again, and a norm above 1e19 may come out as infinite.
+    If it `is_rough`, the tensors are not needed again. The norm may then be 0.1% off, and infinite above 1e19.
     """
     values = [tensor.values() if tensor.is_sparse else tensor for tensor in tensors]
     parts, elsewhere = [], []
+    longest = _LONGEST_ROUGH_DOT if is_rough else _LONGEST_DOT
     for tensor in values:
         if tensor.is_cpu and tensor.dtype in _FULL and tensor.is_contiguous():
             flat = tensor if tensor.ndim == 1 else tensor.ravel()
-            for part in flat.split(_LONGEST_DOT) if flat.numel() > _LONGEST_DOT else [flat]:
+            for part in flat.split(longest) if flat.numel() > longest else [flat]:
                 parts.append(part.dot(part))  # On a CPU this is quicker than any norm.
         else:
             elsewhere.append(tensor)
     reading, norms = readings.add(parts), readings.add(_norms(elsewhere) if elsewhere else ())
 
-    values = [] if may_overflow else values
+    values = [] if is_rough else values
 
     def squares() -> float:
         total = sum(reading.get(), 0.0) + sum(norm * norm for norm in norms.get())
