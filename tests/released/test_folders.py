@@ -67,4 +67,5 @@ def test_report_and_status_read_a_released_folder(folder, tmp_path):
 
 def test_a_released_history_is_written_back_with_all_that_it_had():
     stored = (HERE / "folders" / "diloco" / "history.json").read_bytes()
-    assert json.loads(msgspec.json.encode(msgspec.json.decode(stored, type=History))) == json.loads(stored)
+    written = json.loads(msgspec.json.encode(msgspec.json.decode(stored, type=History)))
+    assert written == json.loads(stored) | {"alerts": [], "alert_totals": []}

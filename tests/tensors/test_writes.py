@@ -1,5 +1,6 @@
 """What a pass writes into a parameter reaches every worker, under every strategy. The zoo has the exact cases."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -60,10 +61,10 @@ def train(layer, inputs, **options):
 
 def test_a_write_that_is_made_once_outlasts_a_skipped_update():
     layer, inputs, targets = ActNorm(at=1), torch.randn(16, 6), torch.zeros(16, 1)
-    calls = iter(range(4))
+    calls = itertools.count()
     layer.count = lambda: 1 + next(calls) // 2  # As a flag in a plain attribute, which no undoing resets.
     targets[0] = torch.nan
-    assert train(layer, (inputs, targets))[1::2] == ["nonfinite", None]
+    assert train(layer, (inputs, targets))[1::2] == ["retry", "nonfinite", None]
     assert_close(layer.shift.detach(), -inputs[:8].mean(0))
 
 

@@ -21,7 +21,8 @@ REJOIN = [At(3, "SIGKILL", worker=2), gone(4, "worker 2"), back(5, "worker 2")]
 
 
 @pytest.fixture
-def job(tmp_path):
+def job(tmp_path, monkeypatch):
+    monkeypatch.setenv("PACELINE_GUARDS", "off")  # They would repair the replicas before the transfer meets them.
     job = Job(tmp_path)
     job.script = large.__file__
     return job
