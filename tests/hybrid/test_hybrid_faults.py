@@ -154,6 +154,30 @@ def test_a_script_that_calls_the_model_itself_never_sees_the_death(job, loop, la
     job.run(layout, faults, "--copies", copies, loop=loop).assert_survived()
 
 
+def give_a_step_up_on_one_worker():
+    model, optimizer, scheduler, loss, data = surviving.prepared("tower")
+    options = {"strategy": "hybrid:split=blocks,split_size=2", "slices": surviving.SLICES, "clip_norm": surviving.CLIP}
+    with paceline.Session(model, optimizer, scheduler=scheduler, **options) as session:
+        backend, reasons = session._runtime.transaction.executor.backend, []
+        for inputs, targets in session.batches(data, surviving.BATCH, shuffle=False):
+            if is_struck := session.global_step == 1 and "retry" not in reasons:
+                backend.runner.forget_passes()  # As all do when they connect again.
+            outputs = model(inputs)
+            if is_struck and session.cluster.index == 0:
+                backend._group.void_update()
+            reasons.append(session.update(loss(outputs, targets)).reason)
+            if session.last_step.applied:
+                surviving.clamp(model)
+    return dict(model.state_dict()), session.global_step, reasons.count("retry")
+
+
+@slow
+def test_a_step_that_one_worker_gives_up_after_a_split_forward_pass_is_made_again():
+    for weights, steps, retries in paceline.launch(give_a_step_up_on_one_worker, workers=2, max_restarts=0):
+        assert retries == 1
+        assert_close(weights, surviving.plain("tower", steps)["weights"])
+
+
 @slow
 def test_with_both_the_last_replica_has_copies_and_survives_the_death_of_a_sender(job):
     faults = [[0, "forward", "SIGKILL"], [2, "send piece", "SIGKILL"], [1, "before Ballot", "SIGKILL"]]

@@ -68,6 +68,8 @@ class Runner(Uncopyable):
         self._have_all_finished = False
         self._kept: deque[Tensor] = deque(maxlen=256)
         """Outputs of the script's own passes in which some worker had no examples. All backpropagate zeros there."""
+        self._follows_a_loss = False
+        """A worker has been lost since the latest update."""
         self.pipeline_buffers = PipelineBuffers(replica.buffers)
         self.sample: tuple[Any, ...] | None = None
         """The two examples by which a pipeline was cut."""
@@ -104,7 +106,7 @@ class Runner(Uncopyable):
 
     def note_reduced(self, weight: float) -> None:
         """Records that the gradient, of this total weight, has been summed."""
-        self._has_open_gradient = False
+        self._has_open_gradient = self._follows_a_loss = False
         self._last_weight = weight
 
     def forget_last_weight(self) -> None:
@@ -116,6 +118,7 @@ class Runner(Uncopyable):
         if self._has_open_gradient:
             self._replica.buffers.restore()
         self._has_open_gradient = self._have_all_finished = False
+        self._follows_a_loss = True
         self._kept.clear()
         self.pipeline_buffers.clear()
         if self._state.shards:
@@ -262,11 +265,28 @@ class Runner(Uncopyable):
 
     def _on_backward(self, order: RunCollective, callers: Callers, own: tuple[Tensor, float] | None) -> None:
         self._begin_gradient(order, _specs(callers))
+        if self._is_split and len(callers) < len(self._group.world.members) and self._has_one_left(own is not None):
+            return
         loss, weight = own or (None, 0.0)
         with self._going_backward(self._group.world.rank, weight):
             self._backward(loss, weight, list(self._kept))
         self._kept.clear()
         self._shards.rendezvous.finish()
+
+    def _has_one_left(self, is_caller: bool) -> bool:
+        """After a loss, a worker may give a step up between a forward pass that all made and the backward pass.
+
+        Its peers cannot go on without it, so their update is void too. A second time, the script is at fault.
+        """
+        has_left = self._follows_a_loss and not (is_caller or self._kept)
+        if not any(self._group.world.all_gather(has_left).values()):
+            return False
+        self._follows_a_loss = self._have_all_finished = False
+        self._kept.clear()
+        if is_caller:
+            self._group.begin_update()
+            self._group.void_update()
+        return True
 
     def _run_each(
         self, callers: Callers, own: list[MicroBatch] | None, forward: Forward, finish: Callable[[Any, MicroBatch], Any]
