@@ -29,7 +29,7 @@ if sys.platform == "win32":
 
 if TYPE_CHECKING:
     from paceline import accelerate as accelerate
-    from paceline import hooks, keras
+    from paceline import hooks, keras, optim
     from paceline import lightning as lightning
     from paceline import transformers as transformers
     from paceline.checkpoint.read import load_weights
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from paceline.data.shards import Shards
     from paceline.embedding import Embedding, EmbeddingBag
     from paceline.estimator import Estimator
+    from paceline.hashing import hash_ids
     from paceline.hooks.base import Hook
     from paceline.inference.parts import read_predictions
     from paceline.launcher.function import launch
@@ -85,10 +86,12 @@ __all__ = [
     "SyncReplicas",
     "UsageError",
     "WarmStart",
+    "hash_ids",
     "hooks",
     "keras",
     "launch",
     "load_weights",
+    "optim",
     "read_predictions",
 ]
 
@@ -111,6 +114,7 @@ _MODULE_OF = {
     "Step": "step.result",
     "SyncReplicas": "strategies",
     "WarmStart": "checkpoint.warm_start",
+    "hash_ids": "hashing",
     "launch": "launcher.function",
     "load_weights": "checkpoint.read",
     "read_predictions": "inference.parts",
@@ -118,7 +122,7 @@ _MODULE_OF = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("hooks", "keras", "transformers", "accelerate", "lightning"):
+    if name in ("hooks", "optim", "keras", "transformers", "accelerate", "lightning"):
         return import_module(f"paceline.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """Embedding layers whose rows live on the servers, and take memory only once they are touched."""
 
 import math
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,32 +16,43 @@ from paceline.timer import positive
 class _Layer(Table):
     """What `Embedding` and `EmbeddingBag` share: their arguments, checked, and the table that those describe."""
 
-    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, init_std: float) -> None:
-        rows, width = _whole(num_embeddings), _whole(embedding_dim)
-        positive("num_embeddings", rows or 0)
-        positive("embedding_dim", width or 0)
-        if rows * width >= 2**61:
-            raise UsageError(f"A table of {rows} x {width} has more than 2**61 elements. Use fewer rows.")
-        if padding_idx is not None and not (isinstance(_whole(padding_idx), int) and -rows <= padding_idx < rows):
-            raise UsageError(f"padding_idx is {padding_idx!r}. Use one of the table's {rows} ids, or None.")
+    def __init__(
+        self, num_embeddings: int | None, embedding_dim: int, padding_idx: int | None, init_std: float,
+        admit_after: int, ttl_steps: int | None, max_rows: int | None,
+    ) -> None:  # fmt: skip
+        rows, width, padding_idx = _whole(num_embeddings), _whole(embedding_dim), _whole(padding_idx)
+        limits = {"admit_after": _whole(admit_after) or 0, "ttl_steps": _whole(ttl_steps), "max_rows": _whole(max_rows)}
+        for name, value in {"num_embeddings": rows, "embedding_dim": width or 0, **limits}.items():
+            positive(name, value)
+        if rows and rows * width >= 2**61:
+            raise UsageError(f"A table of {rows} x {width} has more than 2**61 elements. For any id, use None.")
+        if rows and list(limits.values()) != [1, None, None]:
+            raise UsageError("admit_after, ttl_steps and max_rows are for open ids. Make num_embeddings None.")
+        if padding_idx is not None:
+            if not (isinstance(padding_idx, int) and -(rows or 2**63) <= padding_idx < (rows or 2**64)):
+                raise UsageError(
+                    f"padding_idx is {padding_idx!r}. Use one of the table's {rows or 2**64} ids, or None."
+                )
+            padding_idx = padding_idx % rows if rows else (padding_idx + 2**63) % 2**64 - 2**63
         if not (isinstance(init_std, int | float) and 0 <= init_std < math.inf):
             raise UsageError(f"init_std is {init_std!r}. Use a number from 0.")
         self.num_embeddings = rows
         self.embedding_dim = width
-        self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
-        super().__init__(Spec(rows, width, float(init_std), self.padding_idx))
+        self.padding_idx = padding_idx
+        super().__init__(Spec(rows or 0, width, float(init_std), padding_idx, **limits))
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
 
 
 class Embedding(_Layer):
-    """As `nn.Embedding(sparse=True)`, for a table of any size. See docs/embeddings.md."""
+    """As `nn.Embedding(sparse=True)`, for a table of any size. With None it takes any id. See docs/embeddings.md."""
 
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, *, padding_idx: int | None = None, init_std: float = 1.0
-    ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, init_std)
+        self, num_embeddings: int | None, embedding_dim: int, *, padding_idx: int | None = None, init_std: float = 1.0,
+        admit_after: int = 1, ttl_steps: int | None = None, max_rows: int | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(num_embeddings, embedding_dim, padding_idx, init_std, admit_after, ttl_steps, max_rows)
 
     def forward(self, input: Tensor) -> Tensor:
         """The row of each id in `input`."""
@@ -53,15 +65,18 @@ class EmbeddingBag(_Layer):
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         *,
         mode: str = "mean",
         padding_idx: int | None = None,
         init_std: float = 1.0,
         include_last_offset: bool = False,
+        admit_after: int = 1,
+        ttl_steps: int | None = None,
+        max_rows: int | None = None,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, init_std)
+        super().__init__(num_embeddings, embedding_dim, padding_idx, init_std, admit_after, ttl_steps, max_rows)
         self.mode = str(mode).strip().lower()
         self.include_last_offset = include_last_offset
         if self.mode not in ("sum", "mean"):
@@ -69,7 +84,7 @@ class EmbeddingBag(_Layer):
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         """The sum or the mean of each bag's rows."""
-        rows, positions, padding = self.look_up(input)
+        rows, positions, padding = self.look_up(input, offsets)
         pooled: Tensor = bags(
             positions,
             rows,
@@ -82,6 +97,6 @@ class EmbeddingBag(_Layer):
         return pooled
 
 
-def _whole(value: int) -> int:
+def _whole(value: Any) -> Any:
     """A NumPy or PyTorch integer as a Python one, since a table's size is often `ids.max() + 1`."""
     return value.item() if hasattr(value, "item") else value

@@ -69,9 +69,9 @@ def size_of(value: Tensor | Rows) -> int:
     return value.shape.numel() * value.dtype.itemsize
 
 
-def write_file(weights: Mapping[str, Tensor | Rows], path: Path) -> None:
+def write_file(weights: Mapping[str, Tensor | Rows], path: Path, metadata: Mapping[str, str] | None = None) -> None:
     """Writes dense tensors and tables as one safetensors file."""
-    header, names = _header(weights, {})
+    header, names = _header(weights, metadata or {})
     with path.open("wb") as file:
         file.write(header)
         for name in names:

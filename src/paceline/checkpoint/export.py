@@ -3,9 +3,11 @@
 import shutil
 import tempfile
 import warnings
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -17,14 +19,15 @@ from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.storage.folder import Folder, Location, attempt, sync
 from paceline.storage.manifest import FILES, MANIFEST, is_optional_file
 from paceline.tensors import tree
-from paceline.tensors.tables.rows import Rows
+from paceline.tensors.tables.rows import RowBlock, Rows, Spec
 
 
-def export(checkpoint_url: Location, path: Location, *, tables: bool = True) -> str:
+def export(checkpoint_url: Location, path: Location, *, tables: bool = True, sparse: bool = False) -> str:
     """Writes the file whole or not at all, and returns its absolute path or URL.
 
     `model.load_state_dict(safetensors.torch.load_file(path))` loads it. A strict load wants every name, so
-    a tied tensor is stored under each of its names. A table becomes the weight of an `nn.Embedding`.
+    a tied tensor is stored under each of its names. A table becomes the weight of an `nn.Embedding`; or with
+    `sparse`, its touched ids and their rows.
     """
     target = Folder.at(path)
     parent, _, name = target.root.rpartition("/")
@@ -45,24 +48,53 @@ def export(checkpoint_url: Location, path: Location, *, tables: bool = True) -> 
                 PacelineWarning,
                 stacklevel=2,
             )
-        kept |= {key: value for key, value in weights.items() if tables and isinstance(value, Rows)}
+        metadata: dict[str, str] = {}
+        for key, value in weights.items():
+            if tables and isinstance(value, Rows):
+                kept |= _sparse(key, value) if sparse else {key: _whole(key, value)}
+                metadata |= {key: msgspec.json.encode(value.spec).decode()} if sparse else {}
         with attempt(f"write {target.url}"):
-            _write(kept, target, parent or "/")
+            _write(kept, metadata, target, parent or "/")
     return target.url
+
+
+class _InOrder(Rows):
+    """The touched rows alone, numbered by their places among the sorted `ids`."""
+
+    def __init__(self, rows: Rows, ids: Tensor) -> None:
+        super().__init__(Spec(len(ids), rows.spec.width), touched=len(ids))
+        self._rows = rows
+        self._ids = ids
+
+    def pieces(self) -> Iterator[RowBlock]:
+        for piece in self._rows.pieces():
+            yield RowBlock(torch.searchsorted(self._ids, piece.ids), piece.values, {})
+
+
+def _sparse(name: str, rows: Rows) -> dict[str, Tensor | Rows]:
+    """Only the ids are all in memory at once."""
+    ids = torch.cat([torch.empty(0, dtype=torch.int64), *(piece.ids for piece in rows.pieces())]).sort().values
+    return {f"{name}.ids": ids, f"{name}.rows": _InOrder(rows, ids)}
+
+
+def _whole(name: str, rows: Rows) -> Rows:
+    if rows.spec.is_open:
+        raise UsageError(f"The table {name} has open ids, which no matrix can hold. Use --sparse, or --no-tables.")
+    return rows
 
 
 def _is_flat(value: object) -> bool:
     return tree.is_flat(torch.empty(0, dtype=value.dtype, device="cpu") if isinstance(value, LazyTensor) else value)
 
 
-def _write(weights: dict[str, Tensor | Rows], target: Folder, parent: str) -> None:
+def _write(weights: dict[str, Tensor | Rows], metadata: dict[str, str], target: Folder, parent: str) -> None:
     if target.is_local:
         Path(parent).mkdir(parents=True, exist_ok=True)
     # Beside the target, since only a rename within one file system is atomic.
     with tempfile.TemporaryDirectory(prefix=".export-", dir=parent if target.is_local else None) as scratch:
         draft = Path(scratch, "draft")
         _check_room(weights, draft.parent.parent, target.url)
-        write_file(weights, draft)
+        write_file(weights, draft, metadata)
         if target.is_local:
             sync(draft)
             draft.replace(target.root)
@@ -80,5 +112,6 @@ def _check_room(weights: dict[str, Tensor | Rows], folder: Path, url: str) -> No
         raise CheckpointError(
             f"Cannot write {url}: it takes {needed / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB free. "
             f"The table {name} alone takes {sizes[name] / 1e9:,.1f} GB, since the file has every row, touched or not. "
-            "Export to a larger disk, or leave the tables out with --no-tables or tables=False."
+            "Use --sparse for the touched rows alone, export to a larger disk, or leave "
+            "the tables out with --no-tables or tables=False."
         )

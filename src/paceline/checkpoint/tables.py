@@ -15,14 +15,14 @@ from paceline.checkpoint.checksum import check, verified
 from paceline.storage.folder import Folder
 from paceline.storage.manifest import File
 from paceline.tensors.naming import own_name
-from paceline.tensors.tables.rows import RowBlock, Rows, Spec
+from paceline.tensors.tables.rows import RowBlock, Rows, RowsWithCounts, Spec
 from paceline.tensors.tables.table import Table
 
 _TAG = "paceline.table"
 Files = dict[str, File]
 
 
-class Storable(Rows):
+class Storable(RowsWithCounts):
     """Rows that `store_tables` need not read in order to save them: those on servers, or already in files."""
 
     @abstractmethod
@@ -38,7 +38,7 @@ class FileRows(Storable):
         self.folder = folder
         self.files = files
 
-    def pieces(self) -> Iterator[RowBlock]:
+    def blocks(self) -> Iterator[RowBlock]:
         for name, file in self.files.items():
             with verified(self.folder, name, file) as path:
                 tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
@@ -91,7 +91,7 @@ def store_tables(weights: Mapping[str, Any], folder: Folder) -> dict[str, FileRo
             files = (
                 now.save_to(folder, prefix)
                 if isinstance(now, Storable)
-                else write_pieces(now.pieces(), folder, f"{prefix}-0")
+                else write_pieces(now.blocks(), folder, f"{prefix}-0")
             )
             stored[id(rows)] = FileRows(now.spec, now.steps, now.touched, folder, files)
     return {name: stored[id(rows)] for name, rows in weights.items() if id(rows) in stored}

@@ -12,10 +12,11 @@ def export(
         str, Option(metavar="latest|best|STEP", help="Which one. best:NAME is the best of the evaluation NAME.")
     ] = "latest",
     tables: Annotated[bool, Option(help="Whether to write the embedding tables, with every row of each.")] = True,
+    sparse: Annotated[bool, Option("--sparse", help="Write only each table's touched rows, with their ids.")] = False,
 ) -> None:
     """Write a checkpoint's weights as one safetensors file, which loads without Paceline."""
     from paceline.checkpoint.export import export as write
     from paceline.checkpoint.select import locate
 
     source = locate(directory, checkpoint)
-    print(f"wrote {write(source, path, tables=tables)} from {source}")
+    print(f"wrote {write(source, path, tables=tables, sparse=sparse)} from {source}")

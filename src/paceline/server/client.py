@@ -160,14 +160,14 @@ class ShardClient:
         for key, connection in sent:
             self._wait(key, connection)
         for number, rows in enumerate(tables):
-            for piece in rows.pieces():
+            for piece in rows.blocks():
                 self._add_rows(number, piece)
 
     def look_up(self, wanted: list[tuple[int, Tensor]], training: bool, index: int) -> list[Tensor]:
         """For each table's number and distinct ids, their rows as of log `index` or later."""
         tables = self._replica.inventory.tables
         found = [torch.empty(len(ids), tables[number].spec.width, dtype=torch.float32) for number, ids in wanted]
-        picks = [self._by_shard(ids) for _, ids in wanted]
+        picks = [self._by_shard(number, ids) for number, ids in wanted]
         pending = list(range(len(self._shards)))
         while pending:
             asked = [self._connect(shard, self.shard_map.holders[shard][0], self.shard_map) for shard in pending]
@@ -210,15 +210,15 @@ class ShardClient:
                 break
         return None
 
-    def _by_shard(self, ids: Tensor) -> list[Tensor | slice]:
+    def _by_shard(self, table: int, ids: Tensor) -> list[Tensor | slice]:
         if len(self._shards) == 1:
             return [slice(None)]
-        shards = shard_of(ids, len(self._shards))
+        shards = shard_of(ids, len(self._shards), self._replica.inventory.tables[table].spec)
         return [(shards == shard).nonzero()[:, 0] for shard in range(len(self._shards))]
 
     def _add_rows(self, table: int, piece: RowBlock) -> None:
         sent = []
-        for shard, pick in enumerate(self._by_shard(piece.ids)):
+        for shard, pick in enumerate(self._by_shard(table, piece.ids)):
             state = {name: values[pick] for name, values in piece.state.items()}
             packed, frames = codec.pack((piece.ids[pick], piece.values[pick], state))
             for server in self.shard_map.holders[shard]:
@@ -280,7 +280,7 @@ class ShardClient:
         return tree.dumps({key: list(map(tuple, some)) for key, some in own.items()}) if own else b""
 
     def _pieces_of(self, shard: int, tensors: dict[int, Tensor]) -> Iterator[tuple[int, Tensor, bool]]:
-        """With its position, and whether it is a buffer. Every shard hears of a table's step, rows or none."""
+        """With its position, and whether it must arrive exactly. Every shard hears of a table's step, rows or none."""
         pieces = self._shards[shard]
         first = len(self._replica.inventory.entries)
         for position, piece in enumerate(pieces):
@@ -288,9 +288,12 @@ class ShardClient:
                 yield position, piece.of(tensor), piece.entry.kind != "parameter"
         for number in range(len(self._table_entries)):
             if (tensor := tensors.get(first + number)) is not None:
-                pick = self._by_shard(tensor.indices()[0])[shard]
-                rows = rules.sparse(tensor.indices()[:, pick], tensor.values()[pick], tensor.shape)
-                yield len(pieces) + number, rows, False
+                pick = self._by_shard(number, tensor.indices()[0])[shard]
+                ids = tensor.indices()[:, pick]
+                yield len(pieces) + number, rules.sparse(ids, tensor.values()[pick], tensor.shape), False
+                if (examples := self._replica.inventory.tables[number].examples()) is not None:
+                    position = len(pieces) + len(self._table_entries) + number
+                    yield position, rules.sparse(ids, examples.values()[pick], examples.shape), True
 
     def _unpack(self, shard: int, pulled: s.Pulled, connection: ShardConnection, staging: Staging) -> None:
         for position in pulled.positions:

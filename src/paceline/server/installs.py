@@ -4,20 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from paceline.server import messages as s
 from paceline.tensors import codec, optimizers, placement, tree
 from paceline.tensors.entry import Entry
 from paceline.tensors.own_state import OWN
 from paceline.tensors.replica import Replica, SharedState
-from paceline.tensors.tables.rows import DenseRows, Rows
+from paceline.tensors.tables.rows import Rows
 
 
 def rows_of_tables(replica: Replica, state: SharedState) -> list[Rows]:
     """Each table's rows in `state`, or else the replica's own."""
-    given = [(table, state.weights.get(table.name, table.rows)) for table in replica.inventory.tables]
-    return [DenseRows(table.spec, rows) if isinstance(rows, Tensor) else rows for table, rows in given]
+    return [table.as_own(state.weights.get(table.name, table.rows)) for table in replica.inventory.tables]
 
 
 def installs(

@@ -24,7 +24,8 @@ class ShardLayout(Struct, array_like=True):
     recipes: list[OptimizerSpec]
     by_row: bool
     tables: list[Entry]
-    """Each shard has some rows of every table. Their positions follow those of the pieces."""
+    """Each shard has some rows of every table. Their positions follow those of the pieces, and then come those of
+    their counts of examples."""
 
 
 class Install(Message):

@@ -31,7 +31,7 @@ class ServerRows(Storable):
         self._sources = sources
         self._on_coordinator = on_coordinator
 
-    def pieces(self) -> Iterator[RowBlock]:
+    def blocks(self) -> Iterator[RowBlock]:
         for connect, is_there in self._sources:
             with closing(connect()) as connection:
                 yield from read_pieces(connection, self._which, is_there)

@@ -14,10 +14,11 @@ from paceline.protocol.messages import Commit, CommitPart
 from paceline.server.messages import OWN_STATE, Install, Pull, ShardLayout, StageGradient
 from paceline.server.shard_copy import ShardCopy
 from paceline.tensors import codec, compression, merging, optimizers, rules, tree
+from paceline.tensors.entry import Entry
 from paceline.tensors.groups import decode_rates
 from paceline.tensors.own_state import OwnState
 from paceline.tensors.spare import Spare
-from paceline.tensors.tables.store import RowStore
+from paceline.tensors.tables.open_store import store_for
 
 
 @dataclass
@@ -37,8 +38,9 @@ class Shard:
     def __init__(self, install: Install, frames: Iterable[Any], index: int) -> None:
         self.layout: ShardLayout = install.layout
         self.entries = [piece.entry for piece in self.layout.pieces]
-        self.tables = [RowStore(spec, steps) for spec, steps, _ in install.tables]
-        self._all_entries = self.entries + self.layout.tables
+        self.tables = [store_for(spec, steps) for spec, steps, _ in install.tables]
+        examples = [Entry(table.name, "examples", "float32", (0, 1)) for table in self.layout.tables]
+        self._all_entries = self.entries + self.layout.tables + examples
         self._table_rules: dict[int, tuple[type[optim.Optimizer], dict[str, Any]]] = {}
         self.values: list[Tensor]
         self.late: dict[str, Tensor]
@@ -82,8 +84,9 @@ class Shard:
 
     def checked_ids(self, table: int, ids: Tensor) -> Tensor:
         """Raises unless the table has all `ids`. They come from another process, which must not spoil it."""
+        is_any_valid = self.tables[table].spec.is_open or not len(ids)
         if ids.dtype != torch.int64 or (
-            len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < len(self.tables[table])
+            not is_any_valid and not 0 <= int(ids.min()) <= int(ids.max()) < len(self.tables[table])
         ):
             raise DataError(f"A server was given an id that the table {self.layout.tables[table].name} does not have.")
         return ids
@@ -106,9 +109,13 @@ class Shard:
         self._set_rates(record.rates)
         for number, table in enumerate(self.tables):
             if (rows := gradients.pop(len(self.entries) + number, None)) is not None:
-                table.update(
-                    rows if record.scale == 1 else (rows * record.scale).coalesce(), *self._table_rules[number]
+                rows = (
+                    rows
+                    if record.scale == 1
+                    else rules.sparse(rows.indices(), rows.values() * record.scale, rows.shape)
                 )
+                examples = gradients.pop(len(self.entries) + len(self.tables) + number, None)
+                table.update(rows, *self._table_rules[number], None if examples is None else examples.values()[:, 0])
         if any(each.stage.writes for each in staged):
             self._write(merging.joined(map(_writes_in, staged)), index)
         for position, gradient in gradients.items():
@@ -187,7 +194,9 @@ class Shard:
                 terms.setdefault(position, []).append((tensor, share))
         combined = {}
         for position, some in terms.items():
-            if not self._is_trained(position):
+            if self._all_entries[position].kind == "examples":
+                combined[position] = rules.combine_gradients([(examples, 1.0) for examples, _ in some])
+            elif not self._is_trained(position):
                 combined[position] = self.values[position].clone()
                 changes = [(tensors.get(position), share) for tensors, share in workers]
                 rules.merge_buffer(combined[position], changes, self.entries[position].kind == "counter")
@@ -215,7 +224,8 @@ class Shard:
         received = {position: dense[position] for position in staged.stage.dense}
         for position, length in staged.stage.packed:
             entry = self._all_entries[position]
-            received[position] = compression.unpack(codec.take_bytes(frames, length), entry.torch_dtype, entry.shape)
+            data, has_open_ids = codec.take_bytes(frames, length), position >= len(self.entries) and not entry.shape[0]
+            received[position] = compression.unpack(data, entry.torch_dtype, entry.shape, has_open_ids)
         return received
 
     def _state_of(self, number: int) -> dict[int, dict[str, Any]]:

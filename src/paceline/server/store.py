@@ -178,10 +178,10 @@ class ShardStore:
     def _snapshot(self, reader: str, number: int, with_optimizers: bool) -> None:
         requester = self._requester(reader, number)
         shard = self.shards[number]
+        if with_optimizers:  # First, since it drops the rows that have expired, which `export` would count.
+            requester.table_snapshots = (self.index, [table.frozen().blocks() for table in shard.tables])
         requester.snapshot = shard.export(with_optimizers)
         requester.snapshot_index = self.index
-        if with_optimizers:
-            requester.table_snapshots = (self.index, [table.frozen().pieces() for table in shard.tables])
 
     def _unsaved(self, request: s.ShardRequest, index: int) -> Unsaved | None:
         reader = self._requesters.get((_owner(request.task), request.shard))

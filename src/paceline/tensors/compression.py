@@ -14,6 +14,8 @@ from paceline.errors import UsageError
 from paceline.tensors import quantization, rules, tree
 from paceline.tensors.residuals import Residuals
 
+_MOST_OPEN_VALUES = 1 << 30
+"""In one worker's gradient for one server."""
 _MALFORMED = (ValueError, TypeError, RuntimeError, LookupError, AttributeError, OverflowError, zstandard.ZstdError)
 """What decoding a malformed message may raise."""
 
@@ -98,7 +100,7 @@ def pack(tensor: Tensor, method: str) -> bytes:
     return tree.dumps((method, where, _encode(method, values.flatten())))
 
 
-def unpack(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+def unpack(data: bytes, dtype: torch.dtype, shape: Sequence[int], has_open_ids: bool = False) -> Tensor:
     """Undoes `pack`. The receiver gives the dtype and shape, so a message cannot choose how much is allocated."""
     message = tree.loads(data)
     try:
@@ -108,11 +110,12 @@ def unpack(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         if where is None:
             return _decode(method, parts, dtype, math.prod(shape)).view(tuple(shape))
         dimensions, count, packed = where
-        if not (0 < dimensions <= len(shape) and 0 <= count <= math.prod(shape[:dimensions])):
+        most = _MOST_OPEN_VALUES // math.prod(shape[1:]) if has_open_ids else math.prod(shape[:dimensions])
+        if not (0 < dimensions <= (1 if has_open_ids else len(shape)) and 0 <= count <= most):
             raise ValueError(f"{count} elements do not fit the shape {list(shape)}")
         indices = _decode("zstd" if method else "", packed, torch.int64, dimensions * count).view(dimensions, count)
         values = _decode(method, parts, dtype, count * math.prod(shape[dimensions:]))
-        return rules.sparse(indices, values.view(count, *shape[dimensions:]), shape, checked=True)
+        return rules.sparse(indices, values.view(count, *shape[dimensions:]), shape, checked=not has_open_ids)
     except _MALFORMED as error:
         raise UsageError(f"A compressed tensor is not what its receiver expects: {error}.") from None
 

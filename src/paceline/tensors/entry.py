@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from paceline.errors import UsageError
 
-Kind = Literal["parameter", "buffer", "counter", "table"]
+Kind = Literal["parameter", "buffer", "counter", "table", "examples"]
 
 
 class Entry(Struct, frozen=True, array_like=True):

@@ -106,7 +106,9 @@ class ParameterGroups:
         for optimizer, scopes in zip(self._optimizers, self._table_scopes, strict=True):
             for group, scope in zip(optimizer.param_groups, scopes, strict=True):
                 if number in scope:
-                    self._inventory.tables[number].store.update(gradient.coalesce(), type(optimizer), options_of(group))
+                    table = self._inventory.tables[number]
+                    examples = None if (counts := table.examples()) is None else counts.values()[:, 0]
+                    table.store.update(gradient.coalesce(), type(optimizer), options_of(group), examples)
 
     def _with_tables(self, options: Groups) -> Groups:
         """Checks that each table's optimizer suits it, and lists a group's tables in it by number."""

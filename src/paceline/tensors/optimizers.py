@@ -16,6 +16,7 @@ from paceline.errors import PacelineWarning, UsageError
 from paceline.tensors import tree
 from paceline.tensors.modes import own_generator
 from paceline.tensors.own_state import OwnState, data_attributes, inner_optimizers, options_of
+from paceline.tensors.tables.updates import RULES
 
 _ELEMENTWISE = {
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop,
@@ -39,7 +40,7 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
 def moves_only_given_rows(kind: type[optim.Optimizer], options: dict[str, Any]) -> bool:
     """Whether the rows that a sparse gradient lacks stay as they are."""
     plain = not options.get("momentum") and not options.get("weight_decay")
-    return plain and kind in (optim.SGD, optim.Adagrad, optim.SparseAdam)
+    return plain and kind in RULES
 
 
 def recipe_of(optimizer: optim.Optimizer) -> OptimizerSpec:

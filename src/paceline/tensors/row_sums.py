@@ -16,11 +16,11 @@ from torch.autograd.function import once_differentiable
 Integers = NDArray[np.int64]
 
 
-def sort(ids: Integers) -> tuple[Integers, Integers]:
-    """Non-negative ids, sorted, and where each came from. Packing both into one key to sort beats `argsort`."""
+def sort(ids: Integers, is_stable: bool = True) -> tuple[Integers, Integers]:
+    """The ids, sorted, and where each came from. Packing both into one key to sort beats `argsort`."""
     bits = len(ids).bit_length()
-    if int(ids.max(initial=0)).bit_length() + bits > 63:
-        order = ids.argsort(kind="stable")
+    if int(ids.view(np.uint64).max(initial=0)).bit_length() + bits > 63:
+        order = ids.argsort(kind="stable" if is_stable else None)
         return ids[order], order
     keys = ids << bits | np.arange(len(ids))
     keys.sort()

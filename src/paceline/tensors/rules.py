@@ -115,7 +115,11 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def sparse(indices: Tensor, values: Tensor, shape: Sequence[int], checked: bool = False) -> Tensor:
-    """A coalesced sparse tensor. Indices from another process have to be `checked`."""
+    """A coalesced sparse tensor. Indices from another process have to be `checked`.
+
+    The gradient of a table with open ids has no rows by its shape, since no shape could hold 2**64. Only its
+    `indices` and `values` may be used.
+    """
     return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=checked, is_coalesced=True)
 
 

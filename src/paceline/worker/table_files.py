@@ -12,8 +12,8 @@ from paceline.protocol.exceptions import Unavailable
 from paceline.storage.folder import Folder, attempt
 from paceline.storage.manifest import CHECKPOINTS, new_name
 from paceline.tensors.replica import SharedState
+from paceline.tensors.tables.open_store import store_for
 from paceline.tensors.tables.rows import SMALL, RowBlock, Rows, RowsLost, Spec
-from paceline.tensors.tables.store import RowStore
 
 
 class TableFiles:
@@ -52,7 +52,7 @@ def as_data(weights: dict[str, Any], warn: bool) -> tuple[dict[str, Any], dict[s
             continue
         if 4 * rows.touched * rows.spec.width <= SMALL:
             if id(rows) not in read:
-                read[id(rows)] = (msgspec.to_builtins(rows.spec), rows.steps, list(map(tuple, rows.pieces())))
+                read[id(rows)] = (msgspec.to_builtins(rows.spec), rows.steps, list(map(tuple, rows.blocks())))
             tables[name] = read[id(rows)]
         elif warn:
             warnings.warn(
@@ -68,7 +68,7 @@ def from_data(tables: dict[str, Any]) -> dict[str, Any]:
     """The tables that `as_data` gave, as rows in memory."""
     stores = {}
     for name, (spec, steps, pieces) in tables.items():
-        stores[name] = RowStore(msgspec.convert(spec, Spec), steps)
+        stores[name] = store_for(msgspec.convert(spec, Spec), steps)
         for piece in pieces:
             stores[name].write(RowBlock(*piece))
     return stores

@@ -16,6 +16,7 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
 import paceline
+import paceline.cli
 from frameworks import common
 from manual.entries import cannot_run, runs
 from manual.pages import find
@@ -166,7 +167,7 @@ def two_days(python):
     assert names["session"].examples == 2 * len(INPUTS)
 
 
-@runs("embeddings.md", "paceline.EmbeddingBag(")
+@runs("embeddings.md", "EmbeddingBag(2_000_000_000")
 def a_huge_table(python):
     ids = torch.tensor([[7, 1_999_999_999], [7, 8]])
     python(data=(ids, torch.ones(2, 1)))
@@ -175,9 +176,25 @@ def a_huge_table(python):
 
 @runs("embeddings.md", "rows.pieces()")
 def reading_rows(python, capsys):
-    a_huge_table(Python(find("embeddings.md", "paceline.EmbeddingBag(")))
+    a_huge_table(Python(find("embeddings.md", "EmbeddingBag(2_000_000_000")))
     assert sorted(python()["piece"].ids.tolist()) == [7, 8, 1_999_999_999]
     assert "1999999999" in capsys.readouterr().out
+
+
+@runs("embeddings.md", "hash_ids(")
+def open_ids(python):
+    assert python()["users"](python["ids"]).shape == (2, 32) and not python["users"](python["ids"]).any()
+
+
+@runs("embeddings.md", "def look_up")
+def serving_without_paceline(python):
+    net, ids = nn.Sequential(paceline.Embedding(None, 4)), paceline.hash_ids(["a", "b", "c"])
+    with paceline.Session(net, torch.optim.SGD(net.parameters(), 0.1), directory="runs/net") as session:
+        for _ in range(2):
+            session.update(net(ids[:2]).sum())
+    paceline.cli.app(["export", "runs/net", "net.safetensors", "--sparse"], standalone_mode=False)
+    with torch.no_grad():
+        assert (python(bare=True)["look_up"](ids.numpy()) == net(ids).numpy()).all() and net(ids[:2]).all()
 
 
 class SurfaceError(MeanMetric):

@@ -55,9 +55,14 @@ class Job:
         if not layout.launched:
             _run_all(cases, folder)
             return
-        options = {"workers": layout.launched, "servers": layout.servers, "transport": layout.transport} | more
+        options = {
+            "workers": layout.launched,
+            "servers": layout.servers,
+            "transport": layout.transport,
+            "max_restarts": 0,
+        } | more
         try:
-            paceline.launch(_run_all, cases, folder, max_restarts=0, max_slice=layout.max_slice, **options)
+            paceline.launch(_run_all, cases, folder, max_slice=layout.max_slice, **options)
         except paceline.PacelineError as error:
             self.failure = str(error)
 

@@ -17,6 +17,8 @@ OPTIMIZERS = {
     "sgd": lambda parameters: optim.SGD(parameters, 0.3),
     "adagrad": lambda parameters: optim.Adagrad(parameters, 0.1, lr_decay=0.01, initial_accumulator_value=0.1),
     "sparse_adam": lambda parameters: optim.SparseAdam(list(parameters), 0.05),
+    "ftrl": lambda parameters: paceline.optim.Ftrl(parameters, 0.2, l1=0.01, l2=0.1),
+    "rowwise_adagrad": lambda parameters: paceline.optim.RowwiseAdagrad(parameters, 0.1, eps=1e-4),
 }
 
 

@@ -13,8 +13,8 @@ from paceline.data import batch
 from paceline.errors import DataError
 from paceline.protocol.exceptions import Unavailable
 from paceline.tensors.replica import SharedState
-from paceline.tensors.tables.rows import RowBlock, Rows
-from paceline.tensors.tables.table import Found, Table
+from paceline.tensors.tables.rows import RowBlock, Rows, RowsWithCounts
+from paceline.tensors.tables.table import ID_TYPES, Found, Table
 
 
 class _Use(NamedTuple):
@@ -49,7 +49,7 @@ class Lookups:
 
     def expect(self, data: Any) -> None:
         """This batch is about to go through the model."""
-        self._tensors = [tensor for tensor in batch.tensors(data) if tensor.dtype in (torch.int64, torch.int32)]
+        self._tensors = [tensor for tensor in batch.tensors(data) if tensor.dtype in ID_TYPES]
         self._guesses = list(self._uses) or self._guesses
         self._uses, self._fetched = {}, {}
 
@@ -115,7 +115,7 @@ class Lookups:
         return tensor.as_strided((len(tensor), *use.shape), use.stride, tensor.storage_offset() + use.offset)
 
 
-class _LiveRows(Rows):
+class _LiveRows(RowsWithCounts):
     """A table's rows as the servers have them now."""
 
     def __init__(self, lookups: Lookups, table: Table) -> None:
@@ -133,5 +133,5 @@ class _LiveRows(Rows):
     def frozen(self) -> Rows:
         return self._lookups.frozen(self._table)
 
-    def pieces(self) -> Iterator[RowBlock]:
-        return self.frozen().pieces()
+    def blocks(self) -> Iterator[RowBlock]:
+        return self.frozen().blocks()

@@ -23,7 +23,9 @@ def for_table(old: Tensor | Rows, table: Table, rows: Tensor | None, what: str) 
             )
         old = DenseRows(Spec(*old.shape), old.to_dense())
     is_dense = isinstance(old, DenseRows)
-    _check_shape(old, table.weight, rows, what, may_resize=not is_dense)
+    if (old.spec.is_open or table.spec.is_open) and (rows is not None or not table.spec.is_open):
+        raise _open_ids(what)
+    _check_shape(old, table.weight, rows, what, may_resize=table.spec.is_open or not is_dense)
     if isinstance(old, FileRows):
         old.verify()  # Now, while the model is as it was.
     if rows is not None:
@@ -34,6 +36,8 @@ def for_table(old: Tensor | Rows, table: Table, rows: Tensor | None, what: str) 
 
 def for_tensor(old: Rows, fresh: Tensor, rows: Tensor | None, what: str) -> Tensor:
     """A table's rows as the value of an ordinary tensor. It reads only those taken, so the table may be huge."""
+    if old.spec.is_open:
+        raise _open_ids(what)
     _check_shape(old, fresh, rows, what, may_resize=False)
     if rows is None:
         return fitted(old[:], fresh, None, what, is_transposed=False)
@@ -52,6 +56,13 @@ def are_equal(first: Tensor | Rows, other: Tensor | Rows) -> bool:
     )
 
 
+def _open_ids(what: str) -> MismatchError:
+    return MismatchError(
+        f"Cannot warm start {what}: open ids have no row numbers. They go only into a table whose num_embeddings is "
+        "None, and without `rows`. Otherwise leave it out with `exclude`."
+    )
+
+
 def _check_shape(old: Rows, fresh: Tensor, rows: Tensor | None, what: str, may_resize: bool) -> None:
     is_as_wide = old.shape[1:] == fresh.shape[1:]
     if not is_as_wide or (rows is None and not may_resize and old.shape != fresh.shape):
@@ -66,12 +77,12 @@ class _Resized(Rows):
     """Each id keeps its row, and ids that the new table lacks are dropped. `touched` is an upper bound."""
 
     def __init__(self, old: Rows, spec: Spec) -> None:
-        super().__init__(spec, touched=min(old.touched, spec.rows))
+        super().__init__(spec, touched=min(old.touched, spec.rows or old.touched))
         self._old = old
 
     def pieces(self) -> Iterator[RowBlock]:
         for piece in self._old.pieces():
-            if (kept := piece.ids < len(self)).any():
+            if (kept := (piece.ids < len(self)) | self.spec.is_open).any():
                 yield RowBlock(piece.ids[kept], piece.values[kept], {})
 
 

@@ -4,47 +4,59 @@ import numpy as np
 
 from paceline.tensors.row_sums import Integers
 
-_EMPTY = -1
+_EMPTY, _REMOVED = -1, -2
+"""In place of a slot. Any number may be an id, so none can mark a cell."""
 
 
 class Index:
-    """Where a `RowStore` keeps each id's row. Slots count up from 0 and never move.
-
-    It uses open addressing with linear probing, and is at most a third full.
-    """
+    """It uses open addressing with linear probing. At most a third of its cells have an id, or a half have had one."""
 
     def __init__(self) -> None:
         self.count = 0
+        self._removed = 0
         self._cells = np.full((1024, 2), _EMPTY, dtype=np.int64)  # An id beside its slot: one cache line.
 
     def find(self, ids: Integers) -> Integers:
         """The slots, and -1 for ids that have none."""
+        return self._search(ids, removes=False)
+
+    def add(self, ids: Integers, slots: Integers) -> None:
+        """The ids must be new, and both ids and slots distinct."""
+        self.count += len(ids)
+        if 3 * self.count > len(self._cells) or 2 * (self.count + self._removed) > len(self._cells):
+            old = self._cells[self._cells[:, 1] >= 0]
+            size = max(1 << (3 * self.count).bit_length(), len(self._cells))
+            self._cells, self._removed = np.full((size, 2), _EMPTY, dtype=np.int64), 0
+            self._place(old[:, 0], old[:, 1])
+        self._place(ids, slots)
+
+    def remove(self, ids: Integers) -> None:
+        """They must be there, and distinct."""
+        self._search(ids, removes=True)
+        self.count, self._removed = self.count - len(ids), self._removed + len(ids)
+
+    def _search(self, ids: Integers, removes: bool) -> Integers:
         slots, pending, at = np.full(len(ids), _EMPTY), np.arange(len(ids)), self._first_cell(ids)
         while len(pending):
             cells = self._cells.take(at, axis=0)
-            slots[pending] = cells[:, 1]
-            goes_on = np.flatnonzero((cells[:, 0] != ids) & (cells[:, 0] != _EMPTY))
+            slots[pending] = found = cells[:, 1]
+            is_other = (cells[:, 0] != ids) & (found != _EMPTY)
+            if self._removed:
+                is_other |= found == _REMOVED
+            if removes:
+                self._cells[at[~is_other], 1] = _REMOVED
+            goes_on = np.flatnonzero(is_other)
             pending, ids, at = pending[goes_on], ids[goes_on], (at[goes_on] + 1) & (len(self._cells) - 1)
-        return slots
-
-    def add(self, ids: Integers) -> Integers:
-        """Gives the next slots to `ids`, which must be new and distinct."""
-        slots = np.arange(self.count, self.count + len(ids))
-        self.count += len(ids)
-        if 3 * self.count > len(self._cells):
-            old = self._cells[self._cells[:, 0] != _EMPTY]
-            self._cells = np.full((1 << (3 * self.count).bit_length(), 2), _EMPTY, dtype=np.int64)
-            self._place(old[:, 0], old[:, 1])
-        self._place(ids, slots)
         return slots
 
     def _place(self, ids: Integers, slots: Integers) -> None:
         at = self._first_cell(ids)
         while len(ids):
-            free = self._cells[at, 0] == _EMPTY
-            self._cells[at[free], 0] = ids[free]  # Of those that want one cell, any one gets it.
-            won = self._cells[at, 0] == ids
-            self._cells[at[won], 1] = slots[won]
+            before = self._cells[at, 1]
+            self._cells[at[before < 0], 1] = slots[before < 0]  # Of those that want one cell, any one gets it.
+            won = self._cells[at, 1] == slots
+            self._cells[at[won], 0] = ids[won]
+            self._removed -= int(np.count_nonzero(before[won] == _REMOVED))
             ids, slots, at = ids[~won], slots[~won], (at[~won] + 1) & (len(self._cells) - 1)
 
     def _first_cell(self, ids: Integers) -> Integers:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,17 +17,38 @@ SMALL = 256 << 20
 """Up to so many bytes, a table is given whole where a tensor is expected."""
 PIECE_BYTES = 16 << 20
 """A table is sent, saved and copied in pieces of about so many bytes of values."""
+LAST_STEP, COUNT = "last_step", "count"
+"""Beside the optimizer's state, for open ids: the table's step that last used an id, and its examples so far."""
+_MOST_PARTITIONS, _ROWS_A_PARTITION = 256, 1024
 
 
 class Spec(Struct, frozen=True):
     """A table's shape, and what decides its initial values. Part of the checkpoint format, as is `initial_rows`."""
 
     rows: int
+    """0 for open ids: any int64."""
     width: int
     std: float = 1.0
     padding: int | None = None
     key: int = 0
     """With the row's number, it decides the row's initial value."""
+    admit_after: int = 1
+    ttl_steps: int | None = None
+    max_rows: int | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """An id that has no row then reads as zeros, and not as its initial value."""
+        return not self.rows
+
+    @property
+    def partitions(self) -> int:
+        """Into which open ids hash. Each has its share of `max_rows`, and is on one server."""
+        return min(max(self.max_rows // _ROWS_A_PARTITION, 1), _MOST_PARTITIONS) if self.max_rows else _MOST_PARTITIONS
+
+    def with_limits_of(self, other: "Spec") -> "Spec":
+        """Saved rows keep their initial values, and follow the present script's rules."""
+        return structs.replace(self, admit_after=other.admit_after, ttl_steps=other.ttl_steps, max_rows=other.max_rows)
 
     @property
     def piece_rows(self) -> int:
@@ -42,6 +63,11 @@ class RowBlock(NamedTuple):
     values: Tensor
     state: dict[str, Tensor]
     """The optimizer's state, with a row for each id."""
+
+    @property
+    def is_of_counts(self) -> bool:
+        """Its ids are open ones that have yet to get a row."""
+        return COUNT in self.state
 
 
 class RowsLost(CheckpointError):
@@ -71,13 +97,18 @@ class Rows(ABC):
     def pieces(self) -> Iterator[RowBlock]:
         """Each touched row once, in no order."""
 
+    def blocks(self) -> Iterator[RowBlock]:
+        """All that training needs to go on: the pieces, and for open ids any counts."""
+        return self.pieces()
+
     def frozen(self) -> "Rows":
         """A snapshot of these rows, which can be read once, whatever training does to them meanwhile."""
         return self
 
     def read(self, ids: Tensor) -> Tensor:
-        """The rows of `ids`, which must be distinct and sorted. An untouched row has its initial value."""
-        values = initial_rows(self.spec, ids)
+        """The rows of `ids`, which must be distinct and sorted. Others than the touched are initial, or zeros."""
+        is_open = self.spec.is_open
+        values = torch.zeros(len(ids), self.spec.width, dtype=self.dtype) if is_open else initial_rows(self.spec, ids)
         for piece in self.pieces() if len(ids) else ():
             at = torch.searchsorted(ids, piece.ids).clamp_(max=len(ids) - 1)
             found = ids[at] == piece.ids
@@ -86,20 +117,43 @@ class Rows(ABC):
 
     def whole_if_small(self) -> "Tensor | Rows":
         """The table as one tensor if it has at most `SMALL` bytes, or else these rows themselves."""
-        return self[:] if 4 * self.shape.numel() <= SMALL else self
+        return self[:] if 4 * self.shape.numel() <= SMALL and not self.spec.is_open else self
 
     def __getitem__(self, which: Any) -> Tensor:
+        if self.spec.is_open:
+            ids = None if isinstance(which, slice) else torch.as_tensor(which).cpu()
+            if ids is None or (ids.is_floating_point() and ids.numel()):
+                raise IndexError("A table with open ids takes whole numbers, and no slice. For all rows, use pieces().")
+            distinct, inverse = ids.long().unique(return_inverse=True)
+            return self.read(distinct)[inverse]
         ids = torch.arange(*which.indices(len(self))) if isinstance(which, slice) else torch.as_tensor(which).cpu()
         if ids.is_floating_point() or (ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < len(self)):
             raise IndexError(f"A table of {len(self)} rows takes a slice, or ids from 0 to {len(self) - 1}.")
         distinct, inverse = ids.long().unique(return_inverse=True)
         return self.read(distinct)[inverse]
 
+    def __iter__(self) -> Iterator[Tensor]:
+        """Open ids have no end at which Python's own way would stop."""
+        return (self[row] for row in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
     def __len__(self) -> int:
         return self.spec.rows
 
     def __repr__(self) -> str:
-        return f"Rows({self.spec.rows} x {self.spec.width})"
+        return f"Rows({self.spec.rows or None} x {self.spec.width})"
+
+
+class RowsWithCounts(Rows):
+    """Rows that are kept as blocks, among which there may be counts."""
+
+    @abstractmethod
+    def blocks(self) -> Iterator[RowBlock]: ...
+
+    def pieces(self) -> Iterator[RowBlock]:
+        return (block for block in self.blocks() if not block.is_of_counts)
 
 
 class DenseRows(Rows):
@@ -129,11 +183,16 @@ def initial_rows(spec: Spec, ids: Tensor) -> Tensor:
     return values
 
 
-def shard_of(ids: Tensor, shards: int) -> Tensor:
-    """Each id's shard, by a hash, so that neither hot low ids nor ids with a stride all land on one server."""
-    return torch.from_numpy(
-        ((mixed(ids.numpy().astype(np.uint64)) >> np.uint64(33)) % np.uint64(shards)).astype(np.int64)
-    )
+def shard_of(ids: Tensor, shards: int, spec: Spec | None = None) -> Tensor:
+    """Each id's shard. A shard has whole partitions of open ids."""
+    if spec and spec.is_open:
+        return torch.from_numpy(partition_of(ids.numpy(), spec.partitions) % shards)
+    return torch.from_numpy(partition_of(ids.numpy(), shards))
+
+
+def partition_of(ids: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """By a hash, so that neither hot low ids nor ids with a stride all land in one."""
+    return ((mixed(ids.astype(np.uint64)) >> np.uint64(33)) % np.uint64(count)).astype(np.int64)
 
 
 def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:

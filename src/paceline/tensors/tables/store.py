@@ -9,38 +9,28 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from paceline.tensors.row_sums import gather
-from paceline.tensors.tables.index import Index
-from paceline.tensors.tables.rows import RowBlock, Rows, Spec, initial_rows
+from paceline.tensors.row_sums import Integers, gather
+from paceline.tensors.tables.rows import RowBlock, Rows, RowsWithCounts, Spec, initial_rows
+from paceline.tensors.tables.slots import Slots
 from paceline.tensors.tables.updates import RULES, GroupOptions
 
 _lock = threading.Lock()
 """Guards a store's arrays and snapshots, between the thread that changes it and one that reads a snapshot."""
 
 
-class RowStore(Rows):
+class RowStore(RowsWithCounts):
     """A table's touched rows and their optimizer state, in arrays that grow. A server's shard or a `Table` holds it."""
 
-    def __init__(self, spec: Spec, steps: int = 0) -> None:
+    def __init__(self, spec: Spec, steps: int = 0, slots: Slots | None = None) -> None:
         super().__init__(spec, steps)
-        self._index = Index()
-        self._ids = torch.empty(0, dtype=torch.int64)
+        self._slots = slots or Slots()
         self._values = torch.empty(0, spec.width, dtype=self.dtype)
         self._state: dict[str, Tensor] = {}
         self._snapshots: WeakSet[_RowSnapshot] = WeakSet()
 
-    @classmethod
-    def of(cls, rows: Rows) -> "RowStore":
-        """A store with a copy of `rows`."""
-        rows = rows.frozen()
-        store = cls(rows.spec, rows.steps)
-        for piece in rows.pieces():
-            store.write(piece)
-        return store
-
     def read(self, ids: Tensor, keep: bool = False) -> Tensor:
         """The rows of distinct `ids`. With `keep`, new ones are stored, since their update is about to follow."""
-        slots = self._slots(ids) if keep else torch.from_numpy(self._index.find(ids.numpy()))
+        slots = self._slots_for(ids) if keep else torch.from_numpy(self._slots.index.find(ids.numpy()))
         if keep or bool((found := slots >= 0).all()):
             return gather(self._values, slots)
         values = torch.empty(len(ids), self.spec.width, dtype=self.dtype)
@@ -49,112 +39,137 @@ class RowStore(Rows):
 
     def write(self, piece: RowBlock) -> None:
         """Sets the piece's rows and their optimizer state, and adds those that are new."""
-        slots = self._slots(piece.ids, fill=False)
-        with _lock:
-            self._copy_for_snapshots(slots)
-            self._values[slots] = piece.values
-            for name, values in piece.state.items():
-                self._column(name)[slots] = values
+        self._write(self._slots_for(piece.ids, fill=False), piece.values, piece.state)
 
-    def update(self, gradient: Tensor, kind: type[optim.Optimizer], options: GroupOptions) -> None:
-        """Takes one step of the optimizer `kind` on the rows of a coalesced sparse gradient."""
-        rule, names = RULES[kind]
-        slots = self._slots(gradient.indices()[0])
-        values = -gradient.values() if options.get("maximize") else gradient.values()
-        self.steps += 1
-        with _lock:
-            self._copy_for_snapshots(slots)
-            state = {name: gather(self._column(name), slots) for name in names}
-            moved = gather(self._values, slots)
-            rule(moved, values, state, options, self.steps)
-            _put_rows(self._values, slots, moved)
-            for name, some in state.items():
-                _put_rows(self._state[name], slots, some)
+    def update(
+        self, gradient: Tensor, kind: type[optim.Optimizer], options: GroupOptions, examples: Tensor | None = None
+    ) -> None:
+        """Takes one step of the optimizer `kind` on the rows of a coalesced sparse gradient.
+
+        `examples` says in how many each of its ids was, for a table that counts them.
+        """
+        self._step(self._slots_for(gradient.indices()[0]), gradient.values(), kind, options)
 
     def frozen(self) -> Rows:
-        snapshot = _RowSnapshot(self)
-        with _lock:
-            self._snapshots.add(snapshot)
-        return snapshot
+        return self._snapshot(iter(()))
 
-    def pieces(self) -> Iterator[RowBlock]:
-        return self.frozen().pieces()
+    def blocks(self) -> Iterator[RowBlock]:
+        return self.frozen().blocks()
 
     def piece(self, slots: Tensor) -> RowBlock:
         """A copy of the rows in `slots`, with their ids and optimizer state."""
         state = {name: column.index_select(0, slots) for name, column in self._state.items()}
-        return RowBlock(self._ids[slots], self._values.index_select(0, slots), state)
+        return RowBlock(torch.from_numpy(self._slots.ids[slots.numpy()]), self._values.index_select(0, slots), state)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_snapshots": WeakSet()}
+
+    def _snapshot(self, counts: Iterator[RowBlock]) -> Rows:
+        snapshot = _RowSnapshot(self, torch.from_numpy(self._slots.is_free()), counts)
+        with _lock:
+            self._snapshots.add(snapshot)
+        return snapshot
+
+    def _write(self, slots: Tensor, values: Tensor, state: dict[str, Tensor]) -> None:
+        with _lock:
+            self._copy_for_snapshots(slots)
+            self._values[slots] = values
+            for name, some in state.items():
+                self._column(name, some.shape[1])[slots] = some
+
+    def _step(self, slots: Tensor, gradient: Tensor, kind: type[optim.Optimizer], options: GroupOptions) -> None:
+        rule, full, one_a_row = RULES[kind]
+        widths = dict.fromkeys(full, self.spec.width) | dict.fromkeys(one_a_row, 1)
+        self.steps += 1
+        with _lock:
+            self._copy_for_snapshots(slots)
+            state = {name: gather(self._column(name, width), slots) for name, width in widths.items()}
+            moved = gather(self._values, slots)
+            rule(moved, -gradient if options.get("maximize") else gradient, state, options, self.steps)
+            _put_rows(self._values, slots, moved)
+            for name, some in state.items():
+                _put_rows(self._state[name], slots, some)
 
     def _copy_for_snapshots(self, slots: Tensor) -> None:
         for snapshot in self._snapshots:
             snapshot.copy_rows(slots)
 
-    def _column(self, name: str) -> Tensor:
+    def _column(self, name: str, width: int) -> Tensor:
         if name not in self._state:
-            self._state[name] = _aligned(self._values, len(self._values))
-            self._state[name][: self.touched] = 0
+            self._state[name] = _aligned(len(self._values), width)
+            self._state[name][: self._slots.end] = 0
         return self._state[name]
 
-    def _slots(self, ids: Tensor, fill: bool = True) -> Tensor:
-        """The slots of distinct `ids`. A new id gets the next one, and with `fill` its initial row."""
-        slots = self._index.find(ids.numpy())
+    def _slots_for(self, ids: Tensor, fill: bool = True) -> Tensor:
+        """The slots of distinct `ids`. A new id gets one, and with `fill` its initial row."""
+        slots = self._slots.index.find(ids.numpy())
         if (new := slots < 0).any():
-            fresh, first = ids[torch.from_numpy(new)], self.touched
-            slots[new] = self._index.add(fresh.numpy())
-            with _lock:
-                self.touched = self._index.count
-                if self.touched > len(self._ids):
-                    self._ids, self._values = self._grown(self._ids, first), self._grown(self._values, first)
-                    for name in self._state:
-                        self._state[name] = self._grown(self._state[name], first)
-                self._ids[first : self.touched] = fresh
-                if fill:
-                    self._values[first : self.touched] = initial_rows(self.spec, fresh)
-                for column in self._state.values():
-                    column[first : self.touched] = 0
+            slots[new] = self._add(ids[torch.from_numpy(new)], fill)
         return torch.from_numpy(slots)
 
+    def _add(self, ids: Tensor, fill: bool) -> Integers:
+        with _lock:
+            used, slots = self._slots.end, self._slots.add(ids.numpy())
+            self.touched = self._slots.index.count
+            if self._slots.end > len(self._values):
+                self._values = self._grown(self._values, used)
+                for name in self._state:
+                    self._state[name] = self._grown(self._state[name], used)
+            if fill and len(ids):
+                _put_rows(self._values, torch.from_numpy(slots), initial_rows(self.spec, ids).contiguous())
+            for column in self._state.values():
+                column.numpy()[slots] = 0
+        return slots
+
+    def _remove(self, slots: Integers) -> None:
+        with _lock:
+            self._copy_for_snapshots(torch.from_numpy(slots))
+            self._slots.remove(slots)
+            self.touched = self._slots.index.count
+
     def _grown(self, column: Tensor, used: int) -> Tensor:
-        """A copy with room for twice the touched rows. The unused half costs nothing until it is written."""
-        grown = _aligned(column, 2 * self.touched)
+        """A copy with room for twice the slots. The unused half costs nothing until it is written."""
+        grown = _aligned(2 * self._slots.end, column.shape[1])
         grown[:used] = column[:used]
         return grown
 
 
-class _RowSnapshot(Rows):
+class _RowSnapshot(RowsWithCounts):
     """A store at one moment, by copy on write: a row that is still unread is copied just before it changes."""
 
-    def __init__(self, store: RowStore) -> None:
+    def __init__(self, store: RowStore, is_free: Tensor, counts: Iterator[RowBlock]) -> None:
         super().__init__(store.spec, store.steps, store.touched)
         self._store = store
-        self._is_copied = torch.zeros(self.touched, dtype=torch.bool)
+        self._is_copied = is_free
+        self._counts = counts
         self._copies: list[RowBlock] = []
 
     def copy_rows(self, slots: Tensor) -> None:
         """Copies those rows in `slots` that are in the snapshot and not yet copied. Call it with `_lock` held."""
-        slots = slots[slots < self.touched]
+        slots = slots[slots < len(self._is_copied)]
         if len(slots := slots[~self._is_copied[slots]]):
             self._is_copied[slots] = True
             self._copies.append(self._store.piece(slots))
 
-    def pieces(self) -> Iterator[RowBlock]:
-        for start in range(0, self.touched, self.spec.piece_rows):
+    def blocks(self) -> Iterator[RowBlock]:
+        end = len(self._is_copied)
+        for start in range(0, end, self.spec.piece_rows):
             with _lock:
-                self.copy_rows(torch.arange(start, min(start + self.spec.piece_rows, self.touched)))
+                self.copy_rows(torch.arange(start, min(start + self.spec.piece_rows, end)))
                 copies, self._copies = self._copies, []
             if copies:
                 yield _joined(copies)
+        yield from self._counts
 
 
 def _joined(pieces: list[RowBlock]) -> RowBlock:
     if len(pieces) == 1:
         return pieces[0]
     state = {  # The optimizer's first step may have come between two of them.
-        name: torch.cat([p.state[name] if name in p.state else torch.zeros_like(p.values) for p in pieces])
-        for name in pieces[-1].state
+        name: torch.cat(
+            [p.state[name] if name in p.state else last.new_zeros(len(p.ids), last.shape[1]) for p in pieces]
+        )
+        for name, last in pieces[-1].state.items()
     }
     return RowBlock(torch.cat([p.ids for p in pieces]), torch.cat([p.values for p in pieces]), state)
 
@@ -165,9 +180,8 @@ def _put_rows(column: Tensor, slots: Tensor, rows: Tensor) -> None:
     column.numpy().view(item).put(slots.numpy(), rows.numpy().view(item))
 
 
-def _aligned(like: Tensor, count: int) -> Tensor:
-    """`count` uninitialized rows like those of `like`, aligned to a cache line. NumPy asks for huge pages."""
-    size = count * like.shape[1:].numel() * like.element_size()
-    memory = np.empty(size + 128, dtype=np.uint8)
+def _aligned(count: int, width: int) -> Tensor:
+    """Uninitialized rows, aligned to a cache line. NumPy asks for huge pages."""
+    memory = np.empty(4 * count * width + 128, dtype=np.uint8)
     start = -memory.ctypes.data % 128
-    return torch.from_numpy(memory[start : start + size].view(like.numpy().dtype).reshape(count, *like.shape[1:]))
+    return torch.from_numpy(memory[start : start + 4 * count * width].view(np.float32).reshape(count, width))

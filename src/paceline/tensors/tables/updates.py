@@ -1,4 +1,4 @@
-"""The optimizers that move only the rows that a gradient has, as PyTorch's of the same names do.
+"""The optimizers that move only the rows that a gradient has, as those of the same names do.
 
 A rule changes `rows` and their `state`, which starts at zero.
 """
@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, optim
 
 from paceline.errors import UsageError
+from paceline.optim import Ftrl, RowwiseAdagrad
 
 GroupOptions = dict[str, Any]
 Rule = Callable[[Tensor, Tensor, dict[str, Tensor], GroupOptions, int], None]
@@ -38,11 +39,13 @@ def sparse_adam(rows: Tensor, gradient: Tensor, state: dict[str, Tensor], option
     rows.addcdiv_(mean, squares.sqrt().add_(options["eps"]), value=-float(rate))
 
 
-RULES: dict[type[optim.Optimizer], tuple[Rule, tuple[str, ...]]] = {
-    optim.SGD: (sgd, ()),
-    optim.Adagrad: (adagrad, ("sum",)),
-    optim.SparseAdam: (sparse_adam, ("exp_avg", "exp_avg_sq")),
+RULES: dict[type[optim.Optimizer], tuple[Rule, tuple[str, ...], tuple[str, ...]]] = {
+    optim.SGD: (sgd, (), ()),
+    optim.Adagrad: (adagrad, ("sum",), ()),
+    optim.SparseAdam: (sparse_adam, ("exp_avg", "exp_avg_sq"), ()),
+    **{kind: (kind.rule, kind.full_state, kind.row_state) for kind in (Ftrl, RowwiseAdagrad)},
 }
+"""With the names of the state for each element, and of that for each row."""
 
 
 def check(table: str, kind: type[optim.Optimizer], options: GroupOptions) -> None:
@@ -51,6 +54,7 @@ def check(table: str, kind: type[optim.Optimizer], options: GroupOptions) -> Non
     if kind not in RULES or dense:
         what = f"{kind.__name__} with {dense[0]}" if kind in RULES else kind.__name__
         raise UsageError(
-            f"{what} would move every row of the table {table} at every step. Give the table plain SGD, Adagrad or "
-            "SparseAdam, and the rest of the model an optimizer of its own: Session(model, [for_table, for_rest])."
+            f"{what} would move every row of the table {table} at every step. Give the table plain SGD, Adagrad, "
+            "SparseAdam or one of paceline.optim, and the rest of the model an optimizer of its own: "
+            "Session(model, [for_table, for_rest])."
         )

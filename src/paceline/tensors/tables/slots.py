@@ -1,0 +1,118 @@
+"""Gives ids their places in a store's arrays, and for open ids says which have to go."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.tensors.row_sums import Integers
+from paceline.tensors.tables.index import Index
+from paceline.tensors.tables.rows import partition_of
+
+_FREE = -1
+"""As the last step of a slot that has no id."""
+
+
+class Slots:
+    """A slot never moves. Those that were given up are used again first, so arrays grow only with the ids held."""
+
+    def __init__(self) -> None:
+        self.index = Index()
+        self.ids: Integers = np.empty(0, np.int64)
+        self.end = 0
+        """No slot from here on has been used."""
+        self._free: Integers = np.empty(0, np.int64)
+
+    def add(self, ids: Integers) -> Integers:
+        """Gives slots to ids that are new and distinct."""
+        kept = max(len(self._free) - len(ids), 0)
+        self._free, reused = self._free[:kept], self._free[kept:]
+        start, self.end = self.end, self.end + len(ids) - len(reused)
+        slots = np.concatenate([reused, np.arange(start, self.end)])
+        self.ids = with_room(self.ids, self.end)
+        self.ids[slots] = ids
+        self.index.add(ids, slots)
+        return slots
+
+    def remove(self, slots: Integers) -> None:
+        """Their ids are forgotten."""
+        self.index.remove(self.ids[slots])
+        self._free = np.concatenate([self._free, slots])
+
+    def is_free(self) -> NDArray[np.bool_]:
+        """For each slot up to `end`."""
+        mask = np.zeros(self.end, np.bool_)
+        mask[self._free] = True
+        return mask
+
+
+class AgingSlots(Slots):
+    """Each partition keeps its share of `capacity` ids: those used last, and among equals the greatest."""
+
+    def __init__(self, partitions: int, capacity: int | None) -> None:
+        super().__init__()
+        self.last_steps: Integers = np.empty(0, np.int64)
+        self._partitions = np.empty(0, np.int16)
+        self._sizes = np.zeros(partitions, np.int64)
+        each, extra = divmod(capacity or 2**62, partitions)
+        self._shares = each + (np.arange(partitions) < extra)
+        self._queue_length = max(each // 4, 16)
+        self._queues = np.empty((2, partitions, 0), np.int64)
+        """The oldest slots of each partition in order, and their last steps then. One that was used since is passed."""
+        self._heads, self._tails = np.zeros(partitions, np.int64), np.zeros(partitions, np.int64)
+
+    def add(self, ids: Integers) -> Integers:
+        """The caller sets their `last_steps`, to a later step than that of any `overflow` so far."""
+        slots, partitions = super().add(ids), partition_of(ids, len(self._sizes))
+        self.last_steps, self._partitions = with_room(self.last_steps, self.end), with_room(self._partitions, self.end)
+        self._partitions[slots] = partitions
+        self._sizes += np.bincount(partitions, minlength=len(self._sizes))
+        return slots
+
+    def remove(self, slots: Integers) -> None:
+        super().remove(slots)
+        self.last_steps[slots] = _FREE
+        self._sizes -= np.bincount(self._partitions[slots], minlength=len(self._sizes))
+
+    def older_than(self, step: int) -> Integers:
+        """The slots that were last used before it."""
+        last_steps = self.last_steps[: self.end]
+        return np.flatnonzero((last_steps < step) & (last_steps != _FREE))
+
+    def overflow(self) -> Integers:
+        """Some of the slots that have to go. Remove them and ask again, until there are none."""
+        while (excess := np.maximum(self._sizes - self._shares, 0)).any():
+            if (is_empty := (excess > 0) & (self._heads == self._tails)).any():
+                # Others that are nearly empty are filled by the same pass over all slots.
+                self._fill_queues(is_empty | (8 * (self._tails - self._heads) < self._queue_length))
+            counts = np.minimum(excess, self._tails - self._heads)
+            partitions = np.repeat(np.arange(len(counts)), counts)
+            places = np.arange(len(partitions)) + (self._heads - counts.cumsum() + counts)[partitions]
+            self._heads += counts
+            slots, last_steps = self._queues[:, partitions, places]
+            unused: Integers = slots[self.last_steps[slots] == last_steps]
+            if len(unused):
+                return unused
+        return np.empty(0, np.int64)
+
+    def _fill_queues(self, is_wanted: NDArray[np.bool_]) -> None:
+        if not self._queues.size:
+            self._queues = np.empty((2, len(is_wanted), self._queue_length), np.int64)
+        slots = np.flatnonzero(is_wanted[self._partitions[: self.end]] & (self.last_steps[: self.end] != _FREE))
+        slots = slots[self._partitions[slots].argsort(kind="stable")]
+        wanted = np.flatnonzero(is_wanted)
+        for partition, own in zip(wanted, np.split(slots, self._sizes[wanted].cumsum()[:-1]), strict=True):
+            last_steps, length = self.last_steps[own], min(self._queue_length, len(own))
+            own = own[last_steps <= np.partition(last_steps, length - 1)[length - 1]] if length else own
+            own = own[np.lexsort((self.ids[own], self.last_steps[own]))[:length]]
+            self._queues[:, partition, :length] = own, self.last_steps[own]
+            self._heads[partition], self._tails[partition] = 0, length
+
+
+def with_room(array: NDArray[Any], count: int) -> NDArray[Any]:
+    """The array itself, or a copy with room for twice `count`. The unused half costs nothing until it is written."""
+    if count <= len(array):
+        return array
+    grown = np.empty(2 * count, array.dtype)
+    grown[: len(array)] = array
+    return grown

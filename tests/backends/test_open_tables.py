@@ -1,0 +1,130 @@
+"""Tables with open ids admit and evict rows as plain dicts do, on any servers and through faults."""
+
+import json
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from torch import nn
+from torch.testing import assert_close
+
+import paceline
+from maths import open_tables
+from maths.jobs import Job, Layout, Worker
+from paceline.checkpoint.export import export
+from paceline.tensors.rules import sparse
+from paceline.tensors.tables.index import Index
+from paceline.tensors.tables.open_store import store_for
+from paceline.tensors.tables.rows import Spec
+
+slow = pytest.mark.slow
+
+
+def assert_plain(result, name):
+    assert_close(result, open_tables.plain(name), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", open_tables.CASES)
+def test_one_process_has_the_rows_of_plain_dicts_through_a_resume(name, tmp_path):
+    open_tables.train(name, Worker(0, 1, tmp_path), stop=7, slices=3)
+    assert_plain(open_tables.train(name, Worker(0, 1, tmp_path)), name)
+    assert_plain(open_tables.outcome(paceline.load_weights(tmp_path / "run")), name)
+
+
+@slow
+def test_kills_and_a_change_of_servers_leave_the_rows_of_plain_dicts(tmp_path):
+    legs = [(Layout(2, 2), 10, {3: "worker", 7: "ps"}), (Layout(2, 3, "tcp"), 17, {}), (Layout(2, 2), None, {})]
+    for layout, stop, kills in legs:
+        cases = {"partitions": partial(open_tables.train, "partitions", stop=stop, kills=kills, clip_norm=1e9)}
+        job = Job(layout, cases, tmp_path, max_restarts=3)
+        assert job.failure is None
+    assert len(list((tmp_path / "partitions").glob("killed-*"))) == 2
+    for result in job.results("partitions"):
+        assert_plain(result, "partitions")
+
+
+def test_the_index_finds_what_a_dict_finds_through_many_removals():
+    draw, index, known = np.random.default_rng(0), Index(), {}
+    universe = np.array([0, -1, -2, 2**63 - 1, -(2**63), *draw.integers(-(2**63), 2**63, 600)], np.int64)
+    for turn in range(300):
+        chosen = draw.choice(universe, 150, replace=False)
+        is_there = np.isin(chosen, np.array(list(known), np.int64))
+        index.remove(chosen[is_there])
+        index.add(chosen[~is_there], slots := np.arange(np.count_nonzero(~is_there)) + 1000 * turn)
+        known = {key: slot for key, slot in known.items() if key not in set(chosen.tolist())}
+        known |= dict(zip(chosen[~is_there].tolist(), slots.tolist(), strict=True))
+        assert index.find(universe).tolist() == [known.get(key, -1) for key in universe.tolist()]
+
+
+def test_memory_stays_flat_and_a_snapshot_keeps_the_rows_that_are_evicted_meanwhile():
+    store, sizes = store_for(Spec(0, 4, max_rows=4096, admit_after=2)), []
+
+    def update(step):
+        ids = torch.arange(512 * step, 512 * step + 1024)[None]
+        store.update(sparse(ids, torch.ones(1024, 4), (0, 4)), torch.optim.SGD, {"lr": 0.1}, torch.ones(1024))
+        sizes.append(len(store._values) + len(store._slots.index._cells) + len(store._admission._counts))
+
+    for step in range(20):
+        update(step)
+    before, snapshot = torch.cat([piece.ids for piece in store.pieces()]).sort().values, store.frozen()
+    for step in range(20, 100):
+        update(step)
+    assert store.touched == len(before) == 4096 and max(sizes) == sizes[19]
+    assert torch.equal(torch.cat([piece.ids for piece in snapshot.pieces()]).sort().values, before)
+
+
+def test_a_sparse_export_gives_the_models_rows_to_numpy_alone(tmp_path):
+    trained = open_tables.train("small", Worker(0, 1, tmp_path))
+    with pytest.raises(paceline.UsageError, match="--sparse"):
+        export(tmp_path / "run", tmp_path / "model.safetensors")
+    with safe_open(export(tmp_path / "run", tmp_path / "model.safetensors", sparse=True), "np") as file:
+        assert np.array_equal(file.get_tensor("0.weight.ids"), trained["ids"])
+        assert np.array_equal(file.get_tensor("0.weight.rows"), trained["rows"])
+        assert json.loads(file.metadata()["0.weight"])["max_rows"] == 40
+
+
+def test_a_warm_start_keeps_the_rows_and_a_smaller_max_rows_applies_from_the_next_update(tmp_path):
+    trained = open_tables.train("small", Worker(0, 1, tmp_path))
+    shutil.copytree(tmp_path / "run", tmp_path / "again")
+    for options in ({"warm_start": tmp_path / "run"}, {"directory": tmp_path / "again"}):
+        net = nn.Sequential(paceline.EmbeddingBag(None, 3, mode="sum", max_rows=5), nn.Linear(3, 1))
+        optimizers = [
+            paceline.optim.RowwiseAdagrad(net[0].parameters(), 0.3),
+            torch.optim.SGD(net[1].parameters(), 0.05),
+        ]
+        with paceline.Session(net, optimizers, **options) as session:
+            assert_close(net.state_dict()["0.weight"][trained["ids"]], trained["rows"])
+            for (ids,) in session.batches((trained["ids"][:5, None],), 5, resume=True):
+                session.update(net(ids).sum())
+        assert torch.equal(open_tables.outcome(net.state_dict())["ids"], trained["ids"][:5])
+    with pytest.raises(paceline.MismatchError, match="open ids"):
+        paceline.Session(nn.Sequential(paceline.EmbeddingBag(9, 3), nn.Linear(3, 1)), warm_start=tmp_path / "run")
+
+
+def test_a_bag_with_offsets_is_one_example():
+    table = paceline.EmbeddingBag(None, 2, admit_after=2)
+    with paceline.Session(table, torch.optim.SGD(table.parameters(), 0.1)) as session:
+        session.update(table(torch.tensor([7, 7, 7, -8, 9, -8]), torch.tensor([0, 4])).sum())
+    assert torch.cat([piece.ids for piece in table.rows.pieces()]).tolist() == [-8]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ({"num_embeddings": 10, "max_rows": 5}, "for open ids"),
+        ({"num_embeddings": None, "admit_after": 0}, "admit_after"),
+        ({"num_embeddings": None, "ttl_steps": 1.5}, "ttl_steps"),
+        ({"num_embeddings": 0}, "num_embeddings"),
+    ],
+)
+def test_a_bad_limit_is_refused_by_name(arguments, text):
+    with pytest.raises(paceline.UsageError, match=text):
+        paceline.Embedding(embedding_dim=4, **arguments)
+
+
+def test_strings_are_refused_with_the_remedy():
+    with pytest.raises(paceline.DataError, match="hash_ids"):
+        paceline.Embedding(None, 4)(["a", "b"])
