@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from paceline.data.shards import Shards
     from paceline.embedding import Embedding, EmbeddingBag
     from paceline.estimator import Estimator
+    from paceline.follower import Follower
     from paceline.hashing import hash_ids
     from paceline.hooks.base import Hook
     from paceline.inference.parts import read_predictions
@@ -71,6 +72,7 @@ __all__ = [
     "EmbeddingBag",
     "Estimator",
     "FaultyWorkerError",
+    "Follower",
     "Hook",
     "Hybrid",
     "JobError",
@@ -105,6 +107,7 @@ _MODULE_OF = {
     "Embedding": "embedding",
     "EmbeddingBag": "embedding",
     "Estimator": "estimator",
+    "Follower": "follower",
     "Hook": "hooks.base",
     "Hybrid": "strategies",
     "ModelAverage": "strategies",

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import paceline
 from maths import open_tables
 from maths.jobs import Job, Layout, Worker
+from paceline.checkpoint.catalog import catalog
 from paceline.checkpoint.export import export
 from paceline.tensors.rules import sparse
 from paceline.tensors.tables.index import Index
@@ -38,12 +39,19 @@ def test_one_process_has_the_rows_of_plain_dicts_through_a_resume(name, tmp_path
 def test_kills_and_a_change_of_servers_leave_the_rows_of_plain_dicts(tmp_path):
     legs = [(Layout(2, 2), 10, {3: "worker", 7: "ps"}), (Layout(2, 3, "tcp"), 17, {}), (Layout(2, 2), None, {})]
     for layout, stop, kills in legs:
-        cases = {"partitions": partial(open_tables.train, "partitions", stop=stop, kills=kills, clip_norm=1e9)}
+        options = {"stop": stop, "kills": kills, "saving": {"every_steps": 2, "deltas": 3, "keep": None}}
+        cases = {"partitions": partial(open_tables.train, "partitions", clip_norm=1e9, **options)}
         job = Job(layout, cases, tmp_path, max_restarts=3)
         assert job.failure is None
     assert len(list((tmp_path / "partitions").glob("killed-*"))) == 2
     for result in job.results("partitions"):
         assert_plain(result, "partitions")
+    saved = catalog(tmp_path / "partitions" / "run", verify=True).checkpoints
+    assert sum(bool(entry.follows) for entry in saved) >= 4
+    for entry in saved:
+        if entry.step:
+            rows = open_tables.outcome(paceline.load_weights(entry.path))
+            assert_close(rows, open_tables.plain_steps("partitions")[entry.step], rtol=1e-3, atol=1e-4)
 
 
 def test_the_index_finds_what_a_dict_finds_through_many_removals():

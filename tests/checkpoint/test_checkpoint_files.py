@@ -267,8 +267,8 @@ def test_damage_is_named_and_passed_over(tmp_path, name, harm):
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     save(tmp_path, 1)
-    Path(save(tmp_path, 2), "manifest.json").write_text('{"version": 4, "parts": []}')
-    with pytest.raises(CheckpointError, match=r"version 4.*Upgrade"):
+    Path(save(tmp_path, 2), "manifest.json").write_text('{"version": 5, "parts": []}')
+    with pytest.raises(CheckpointError, match=r"version 5.*Upgrade"):
         read_newest(tmp_path)
 
 

@@ -1,13 +1,29 @@
 """Lists everything that a run has saved, damaged checkpoints too, and checks their files."""
 
+from collections.abc import Callable
+from functools import cache
+
 from msgspec import Struct
 
 from paceline.checkpoint.checksum import check
 from paceline.errors import CheckpointError
 from paceline.storage.archive import Archive
 from paceline.storage.folder import Folder, Location, attempt
-from paceline.storage.manifest import BEST, MANIFEST, Damaged, Manifest, frozen_files, piece_files, read_manifest
+from paceline.storage.manifest import (
+    BEST,
+    MANIFEST,
+    Damaged,
+    File,
+    Manifest,
+    frozen_files,
+    piece_files,
+    read_followed,
+    read_manifest,
+    table_files,
+)
 from paceline.storage.retention import best_first
+
+_FlawOf = Callable[[str, str, File], str]
 
 
 class CatalogEntry(Struct):
@@ -21,6 +37,8 @@ class CatalogEntry(Struct):
     """The part of `bytes` that is in frozen files, which checkpoints on one disk share."""
     latest: bool = False
     anchor: bool = False
+    follows: list[str] = []
+    """For a delta: the checkpoints that it needs."""
     evaluation: str | None = None
     """The evaluation of which it is among the best."""
     place: int | None = None
@@ -46,7 +64,7 @@ def catalog(directory: Location, *, verify: bool = False) -> Catalog:
     except Damaged as damage:
         return Catalog(folder.url, verify, [_unreadable(damage)])
     if manifest:
-        entries = _entry(folder, manifest, verify)
+        entries = _entry(folder, manifest, verify, _flaw_of)
     else:
         entries = _entries(Archive(directory), None, verify)
         with attempt(f"list {folder.url}/{BEST}"):
@@ -61,7 +79,8 @@ def catalog(directory: Location, *, verify: bool = False) -> Catalog:
 def _entries(archive: Archive, evaluation: str | None, verify: bool) -> list[CatalogEntry]:
     listing = archive.listing()
     manifests = listing.published if evaluation is None else best_first(listing.published)
-    entries = [entry for m in manifests for entry in _entry(Folder.at(archive.path(m.name)), m, verify)]
+    flaw_of = cache(_flaw_of)  # A file is read once, however many deltas need it.
+    entries = [entry for m in manifests for entry in _entry(Folder.at(archive.path(m.name)), m, verify, flaw_of)]
     for place, entry in enumerate(entries, 1):
         if evaluation is None:
             entry.latest = place == 1
@@ -70,14 +89,15 @@ def _entries(archive: Archive, evaluation: str | None, verify: bool) -> list[Cat
     return entries + [_unreadable(damage, evaluation) for damage in listing.damaged]
 
 
-def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[CatalogEntry]:
+def _entry(folder: Folder, manifest: Manifest, verify: bool, flaw_of: _FlawOf) -> list[CatalogEntry]:
     """One entry, or none if a running job pruned the checkpoint meanwhile."""
-    findings = []
-    for name in manifest.files if verify else ():
-        try:
-            check(folder, name, manifest.files[name])
-        except Damaged as damage:
-            findings.append(damage.finding)
+    findings, needed = [], [(folder, manifest.files)]
+    try:
+        needed += [(where, table_files(earlier.files)) for where, earlier in read_followed(folder, manifest)]
+    except Damaged as damage:
+        findings.append(damage.finding)
+    for where, files in needed if verify else ():
+        findings += [flaw for name, file in files.items() if (flaw := flaw_of(where.url, name, file))]
     if verify and not findings and piece_files(manifest.files, "weights", "frozen", "state"):
         findings = _flaws_of_pieces(folder)
     if findings and read_manifest(folder) is None:
@@ -86,8 +106,16 @@ def _entry(folder: Folder, manifest: Manifest, verify: bool) -> list[CatalogEntr
     entry.anchor, entry.ranked_by, entry.scores = manifest.anchor, manifest.ranked_by, manifest.scores
     frozen = [*frozen_files(manifest.files), *piece_files(manifest.files, "frozen")]
     entry.frozen_bytes = sum(manifest.files[name].size for name in frozen)
-    entry.damage = findings
+    entry.follows, entry.damage = manifest.follows or [], findings
     return [entry]
+
+
+def _flaw_of(url: str, name: str, file: File) -> str:
+    try:
+        check(Folder.at(url), name, file)
+    except Damaged as damage:
+        return damage.finding
+    return ""
 
 
 def _flaws_of_pieces(folder: Folder) -> list[str]:

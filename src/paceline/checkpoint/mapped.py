@@ -15,7 +15,7 @@ from paceline.checkpoint.tables import rows_from_description
 from paceline.checkpoint.weights import FileLayout, restore
 from paceline.errors import CheckpointError
 from paceline.storage.folder import Folder
-from paceline.storage.manifest import WEIGHTS, Manifest, frozen_files, piece_files, read_manifest
+from paceline.storage.manifest import WEIGHTS, Manifest, frozen_files, piece_files, read_followed, read_manifest
 
 Loaded = tuple[dict[str, Tensor], dict[str, str]]
 """A safetensors file's tensors and metadata."""
@@ -42,6 +42,7 @@ def mapped_weights(folder: Folder, stack: ExitStack) -> dict[str, Any]:
 
 def weights_in(folder: Folder, manifest: Manifest, load: Callable[[Path], Loaded], maps: bool) -> dict[str, Any]:
     """The state dict in a checkpoint's files. `load` gets each that has whole tensors, once it has been verified."""
+    followed = read_followed(folder, manifest)
     pieced = read_tensors(folder, piece_files(manifest.files, "weights", "frozen"), maps)
     frozen: dict[str, Tensor] = {}
     for name in frozen_files(manifest.files):
@@ -51,4 +52,4 @@ def weights_in(folder: Folder, manifest: Manifest, load: Callable[[Path], Loaded
         tensors, metadata = load(path)
         weights = restore(FileLayout(pieced | tensors | frozen, metadata, manifest.aliases))
         weights |= resolved({name: value for name, value in weights.items() if is_reference(value)}, pieced, folder)
-        return {name: rows_from_description(value, folder, manifest.files) for name, value in weights.items()}
+        return {name: rows_from_description(value, folder, manifest.files, followed) for name, value in weights.items()}

@@ -39,7 +39,7 @@ def read(path: Location, maps: bool = False) -> Contents:
 
 def read_newest(directory: Location, maps: bool = False) -> tuple[str, Contents] | None:
     """The path and contents of a run's newest sound checkpoint, or None if it has never published one."""
-    return _newest(Archive(directory), partial(_resumable, maps=maps))
+    return newest_loaded(Archive(directory), partial(_resumable, maps=maps))
 
 
 def load_weights(path: Location) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def load_weights(path: Location) -> dict[str, Any]:
     folder = Folder.at(path)
     if manifest := read_manifest(folder):
         return _plain(folder, manifest)
-    if newest := _newest(Archive(path), _plain):
+    if newest := newest_loaded(Archive(path), _plain):
         return newest[1]
     raise CheckpointError(
         f"There is no checkpoint in {folder.url}. Give the directory of a run that has saved, "
@@ -58,7 +58,8 @@ def load_weights(path: Location) -> dict[str, Any]:
     )
 
 
-def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[str, T] | None:
+def newest_loaded(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[str, T] | None:
+    """The path of the newest checkpoint that `load` does not find damaged, and what it made of it."""
     for _ in range(_ATTEMPTS):
         listing = archive.listing()
         damaged = listing.damaged
@@ -90,7 +91,7 @@ def _newest(archive: Archive, load: Callable[[Folder, Manifest], T]) -> tuple[st
 
 
 def _contents(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
-    weights = _weights(folder, manifest, maps)
+    weights = weights_with_files(folder, manifest, maps)
     with verified(folder, STATE_TENSORS, manifest.files[STATE_TENSORS]) as path:
         tensors, _ = _load(path, maps)
     with verified(folder, STATE, manifest.files[STATE]) as path:
@@ -100,7 +101,8 @@ def _contents(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
     return Contents(manifest.step, weights, state)
 
 
-def _weights(folder: Folder, manifest: Manifest, maps: bool = False) -> dict[str, Any]:
+def weights_with_files(folder: Folder, manifest: Manifest, maps: bool = False) -> dict[str, Any]:
+    """A checkpoint's state dict, in which every table is `FileRows`."""
     return weights_in(folder, manifest, partial(_load, maps=maps), maps)
 
 
@@ -114,7 +116,7 @@ def _resumable(folder: Folder, manifest: Manifest, maps: bool) -> Contents:
 
 
 def _plain(folder: Folder, manifest: Manifest) -> dict[str, Any]:
-    weights = _weights(folder, manifest)
+    weights = weights_with_files(folder, manifest)
     return {name: value.whole_if_small() if isinstance(value, FileRows) else value for name, value in weights.items()}
 
 

@@ -3,11 +3,14 @@
 import time
 from contextlib import AbstractContextManager, suppress
 
+from msgspec import UNSET
+
+from paceline.checkpoint.chain import Chain
 from paceline.checkpoint.contents import MAY_HAVE_PIECES, Contents
 from paceline.checkpoint.dense_file import Draft, store_bytes, store_file
 from paceline.checkpoint.frozen import FrozenWriter, split
 from paceline.checkpoint.pieces import PiecedTensor, with_references, writers_of
-from paceline.checkpoint.tables import describe, store_tables
+from paceline.checkpoint.tables import describe, snapshots_of, store_tables
 from paceline.checkpoint.weights import lay_out
 from paceline.storage.folder import Folder, Location, attempt, sync
 from paceline.storage.manifest import (
@@ -30,11 +33,12 @@ def write(
     anchor: bool = False,
     frozen_writer: FrozenWriter | None = None,
     run: Location | None = None,
+    chain: Chain | None = None,
 ) -> Manifest:
     """Writes `contents` to a new folder under `directory`, or leaves nothing and raises.
 
     Tensors go to the disk or the store straight from their memory, so they must not change meanwhile. Frozen weights
-    are shared with the checkpoints of `run`, which by default is `directory`.
+    are shared with the checkpoints of `run`, which by default is `directory`. With a `chain`, it may be a delta.
     """
     pieced = {key: value for key, value in contents.weights.items() if isinstance(value, PiecedTensor)}
     shared = {key: contents.state[key] for key in MAY_HAVE_PIECES if key in contents.state}
@@ -45,8 +49,10 @@ def write(
         structure, tensors = tree.flatten(contents.state | with_references(shared) if writers else contents.state)
         with writing(folder):
             folder.create()
-            tables = store_tables(contents.weights, folder)
-            described = {key: describe(rows) for key, rows in tables.items()} | with_references(pieced)
+            snapshots = snapshots_of(contents.weights)
+            follows, earlier = chain.extend(folder, name, snapshots) if chain else ([], {})
+            tables = store_tables(snapshots, folder, earlier)
+            described = describe(tables) | with_references(pieced)
             weights = lay_out(contents.weights | described)
             changing, frozen = split(weights.tensors, contents.frozen)
             files = {
@@ -66,13 +72,14 @@ def write(
             folder.remove()
         raise
     return Manifest(
-        version=version_for(files),
+        version=version_for(files, bool(follows)),
         name=name,
         step=contents.step,
         time=time.time(),
         anchor=anchor,
         files=files,
         aliases=weights.aliases | {key: value.key for key, value in pieced.items() if key != value.key},
+        follows=follows or UNSET,
     )
 
 

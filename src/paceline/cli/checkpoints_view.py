@@ -14,7 +14,7 @@ def render(catalog: Catalog) -> Group:
     """A table of the checkpoints, and under it any damage that was found."""
     rows = (_row(entry, catalog.directory) for entry in catalog.checkpoints)
     parts: list[RenderableType] = [table(("step", "written", "size", "folder", "note"), rows, ("step", "size"))]
-    if findings := [finding for entry in catalog.checkpoints for finding in entry.damage]:
+    if findings := dict.fromkeys(finding for entry in catalog.checkpoints for finding in entry.damage):
         parts += ["", *(plain(finding, "red") for finding in findings)]
         parts.append("Restore what is damaged from a copy, or delete its folder.")
     elif catalog.verified:
@@ -35,6 +35,7 @@ def _row(entry: CatalogEntry, directory: str) -> list[Text]:
 
 def _note(entry: CatalogEntry) -> str:
     notes = ["DAMAGED"] * bool(entry.damage) + ["latest"] * entry.latest + ["recovery point"] * entry.anchor
+    notes += [f"delta {len(entry.follows)}"] * bool(entry.follows)
     notes += [f"{decimal(entry.frozen_bytes)} frozen"] * bool(entry.frozen_bytes)
     if entry.place is not None:
         scores = " ".join(f"{name}={score:.6g}" for name, score in entry.scores.items())

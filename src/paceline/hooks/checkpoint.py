@@ -14,7 +14,8 @@ _NOTICE_SECONDS = 5.0
 class Checkpoint(Hook):
     """Saves in the background every so many steps or seconds (600 s by default), and at the end.
 
-    The newest `keep` stay, all with None; and one for each `keep_every_hours` besides.
+    The newest `keep` stay, all with None; and one for each `keep_every_hours` besides. Between two whole checkpoints
+    come so many `deltas`, which have only those rows of tables that have changed.
     """
 
     chief_only = True
@@ -25,9 +26,10 @@ class Checkpoint(Hook):
         every_seconds: float | None = None,
         keep: int | None = 5,
         keep_every_hours: float | None = None,
+        deltas: int = 0,
     ) -> None:
         self._timer = Timer(every_steps, 600.0 if every_steps is None and every_seconds is None else every_seconds)
-        self.retention = Retention(keep, keep_every_hours)
+        self.retention = Retention(keep, keep_every_hours, deltas)
         self._has_announced = False
         self._step_began = 0.0
 

@@ -219,8 +219,7 @@ class ShardClient:
     def _add_rows(self, table: int, piece: RowBlock) -> None:
         sent = []
         for shard, pick in enumerate(self._by_shard(table, piece.ids)):
-            state = {name: values[pick] for name, values in piece.state.items()}
-            packed, frames = codec.pack((piece.ids[pick], piece.values[pick], state))
+            packed, frames = codec.pack(tuple(piece.only(pick)))
             for server in self.shard_map.holders[shard]:
                 sent.append(self._connect(shard, server, self.shard_map))
                 sent[-1][1].send(s.AddRows(table, packed), frames)

@@ -1,6 +1,6 @@
 """What is said to a server about one shard. Tensors follow a header as chunks, or lie in shared memory."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from paceline.protocol.messages import Message, Ok, Refused
 from paceline.storage.manifest import File
@@ -8,7 +8,7 @@ from paceline.tensors.codec import Packed
 from paceline.tensors.entry import Entry
 from paceline.tensors.optimizers import OptimizerSpec
 from paceline.tensors.placement import TensorPart
-from paceline.tensors.tables.rows import Spec
+from paceline.tensors.tables.rows import Lineage, Spec
 from paceline.transport.shared_memory import Handle
 
 SKIP = 2**62
@@ -37,6 +37,8 @@ class Install(Message):
     rates: bytes
     tables: list[tuple[Spec, int, int]]
     """With its steps, and how many rows this shard has. Those travel apart."""
+    lineages: list[Lineage] = field(default_factory=list)
+    """Of the tables' snapshots, if the answer to a Read has any."""
 
 
 class Snapshotted(Struct, frozen=True, array_like=True):
@@ -67,6 +69,8 @@ class SaveRows(Message):
     folder: str
     """As the coordinator names it."""
     prefix: str
+    since: int | None = None
+    """For a delta: the table's step in the checkpoint before."""
 
 
 class Saved(Message):

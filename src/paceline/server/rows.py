@@ -36,13 +36,13 @@ class ServerRows(Storable):
             with closing(connect()) as connection:
                 yield from read_pieces(connection, self._which, is_there)
 
-    def save_to(self, folder: Folder, prefix: str) -> Files:
+    def save_to(self, folder: Folder, prefix: str, since: int | None) -> Files:
         """All servers write at once, each its own rows."""
         files: Files = {}
         with ExitStack() as stack:
             connections = [stack.enter_context(closing(connect())) for connect, _ in self._sources]
             for shard, connection in enumerate(connections):
-                connection.send(s.SaveRows(self._which, self._on_coordinator(folder.url), f"{prefix}-{shard}"))
+                connection.send(s.SaveRows(self._which, self._on_coordinator(folder.url), f"{prefix}-{shard}", since))
             for connection, (_, is_there) in zip(connections, self._sources, strict=True):
                 if not isinstance(saved := connection.wait(is_there), s.Saved):
                     raise _lost()

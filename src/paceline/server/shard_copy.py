@@ -1,6 +1,6 @@
 """A shard's dense state at one record of the log: as a message, or as its part of a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from paceline.server.messages import OWN_STATE, Install, ShardLayout
 from paceline.tensors import codec
 from paceline.tensors.own_state import OWN
 from paceline.tensors.replica import SharedState
-from paceline.tensors.tables.rows import Spec
+from paceline.tensors.tables.rows import Lineage, Spec
 
 Shapes = list[tuple[str, tuple[int, ...]]]
 """The present name and the shape of each of the model's tensors, by index."""
@@ -26,11 +26,12 @@ class ShardCopy:
     """As in `Install`, unpacked."""
     rates: bytes
     tables: list[tuple[Spec, int, int]]
+    lineages: list[Lineage] = field(default_factory=list)
 
     def message(self, state: Any = None) -> tuple[Install, list[memoryview]]:
         """With all of its state, or with `state` in its place."""
         packed, frames = codec.pack(self.state if state is None else state)
-        return Install(self.layout, packed, self.rates, self.tables), frames
+        return Install(self.layout, packed, self.rates, self.tables, self.lineages), frames
 
     def apart(self, wholes: Shapes) -> tuple[Any, Part]:
         """The outline and the pieces. Small buffers and late ones are in the outline."""

@@ -12,6 +12,7 @@ from paceline.server.rows import ServerRows, Source
 from paceline.server.shard_copy import Shapes
 from paceline.tensors import codec, own_state, placement
 from paceline.tensors.replica import SharedState
+from paceline.tensors.tables.rows import Lineage
 
 
 def read_snapshot(
@@ -93,5 +94,8 @@ def _tables(
     for number, (spec, steps, _) in enumerate(shards[0].tables):
         which = s.Snapshotted(reader, index, number)
         touched = sum(shard.tables[number][2] for shard in shards)
-        tables[shards[0].layout.tables[number].name] = ServerRows(spec, steps, touched, which, rows, on_coordinator)
+        table = ServerRows(spec, steps, touched, which, rows, on_coordinator)
+        each = [shard.lineages[number] for shard in shards]
+        table.lineage = Lineage(sum((one.stores for one in each), ()), max(one.since for one in each))
+        tables[shards[0].layout.tables[number].name] = table
     return tables

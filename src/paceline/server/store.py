@@ -13,7 +13,7 @@ from paceline.server.shard import Shard, Staged
 from paceline.server.shard_copy import ShardCopy
 from paceline.server.staging import Staging
 from paceline.tensors import codec, compression
-from paceline.tensors.tables.rows import RowBlock
+from paceline.tensors.tables.rows import RowBlock, Rows
 from paceline.transport import shared_memory
 
 _REMEMBERED = 4096
@@ -39,8 +39,8 @@ class Requester:
     snapshot: ShardCopy | None = None
     snapshot_index: int = 0
     unsaved: Unsaved | None = None
-    table_snapshots: tuple[int, list[Iterator[RowBlock]]] = (0, [])
-    """The log index at which they were taken, and what is left to read of each."""
+    table_snapshots: tuple[int, list[tuple[Rows, Iterator[RowBlock]]]] = (0, [])
+    """The log index at which they were taken, and each with what is left to read of it."""
     saving: int = 0
     answered: tuple[int, Outgoing | None] = (0, None)
     """The latest request and its answer, unless that had frames and is harmless to work out again."""
@@ -152,7 +152,7 @@ class ShardStore:
         requester = self._requester(request.task, request.shard)
         pieces: Iterator[RowBlock] | Part | None
         if isinstance(body, s.SaveRows):
-            pieces = self.rows_of(body.which, request.shard)
+            pieces = self.rows_of(body.which, request.shard, body.since)
         else:
             unsaved = self._unsaved(request, body.index)
             pieces = unsaved.pieces if unsaved else None
@@ -169,18 +169,24 @@ class ShardStore:
         if is_saved and isinstance(request.body, s.SavePieces) and self._unsaved(request, request.body.index):
             self._requester(_owner(request.task), request.shard).unsaved = None
 
-    def rows_of(self, which: s.Snapshotted, shard: int) -> Iterator[RowBlock] | None:
-        """What is left to read of a table's snapshot; None if this server does not have it."""
+    def rows_of(self, which: s.Snapshotted, shard: int, since: int | None = None) -> Iterator[RowBlock] | None:
+        """What is left to read of a table's snapshot, or its changes; None if this server does not have it."""
         requester = self._requesters.get((which.reader, shard))
         index, tables = requester.table_snapshots if requester else (None, [])
-        return tables[which.table] if index == which.index else None
+        if index != which.index:
+            return None
+        snapshot, unread = tables[which.table]
+        return unread if since is None else snapshot.changes(since)
 
     def _snapshot(self, reader: str, number: int, with_optimizers: bool) -> None:
         requester = self._requester(reader, number)
         shard = self.shards[number]
-        if with_optimizers:  # First, since it drops the rows that have expired, which `export` would count.
-            requester.table_snapshots = (self.index, [table.frozen().blocks() for table in shard.tables])
+        # First, since it drops the rows that have expired, which `export` would count.
+        tables = [table.frozen() for table in shard.tables] if with_optimizers else []
+        if with_optimizers:
+            requester.table_snapshots = (self.index, [(table, table.blocks()) for table in tables])
         requester.snapshot = shard.export(with_optimizers)
+        requester.snapshot.lineages = [table.lineage for table in tables if table.lineage]
         requester.snapshot_index = self.index
 
     def _unsaved(self, request: s.ShardRequest, index: int) -> Unsaved | None:

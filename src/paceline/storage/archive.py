@@ -118,6 +118,11 @@ class Archive:
             if any(other.name == manifest.name for other in listing.published):
                 return folder.url
             self._check_files(folder, manifest)
+            if gone := set(manifest.follows or ()) - {other.name for other in listing.published}:
+                raise CheckpointError(
+                    f"Cannot publish {folder.url}: it is a delta, and {min(gone)} has been deleted. "
+                    "Save again, which gives a whole checkpoint."
+                )
             ours = [other for other in listing.published if other.name not in listing.renamed]
             # An anchor that displaces a regular checkpoint of its step must last as long as that would have.
             displaces = any(other.step == manifest.step and not other.anchor for other in ours)
@@ -127,7 +132,8 @@ class Archive:
             if folder.is_local:
                 sync(self._checkpoints.root)
                 sync(self._folder.root)
-        for old in expired([manifest, *ours], retention):
+        renamed = [other for other in listing.published if other.name in listing.renamed]
+        for old in expired([manifest, *ours], retention, renamed):
             self._delete(old.name)
         for name in listing.unpublished:
             if name != manifest.name and self._is_abandoned(name):

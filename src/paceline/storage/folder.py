@@ -82,6 +82,10 @@ class Folder:
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.fs, self.path(name), f"{self.url}/{name}")
 
+    def sibling(self, name: str) -> "Folder":
+        """Another folder in the same parent. For a link, that is the parent of what it points to."""
+        return Folder.at((os.path.realpath(self.root) if self.is_local else self.url).rpartition("/")[0] or "/") / name
+
     @property
     def is_local(self) -> bool:
         """Whether it is on a mounted file system, so that `root` works as an ordinary path."""

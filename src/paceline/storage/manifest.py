@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from paceline.errors import CheckpointError
 from paceline.storage.folder import Folder, attempt
 
-VERSION = 3
+VERSION = 4
 """The newest format. A checkpoint has the oldest that can hold it, so that older releases read what they can."""
 MAX_BYTES = 16 * 2**20
 
@@ -29,6 +29,7 @@ _FROZEN_FILE = re.compile(r"frozen-[0-9]{1,9}\.safetensors")
 _PIECE_FILE = re.compile(r"(weights|frozen|state)-[\w.-]{1,64}-[0-9]{1,9}\.safetensors", re.ASCII)
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_Name = Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,127}\Z")]
 
 
 class Damaged(CheckpointError):
@@ -54,7 +55,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     """The contents of `manifest.json`. The worker that saves makes it, and `Archive.publish` writes it."""
 
     version: _Count = 1
-    name: Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,127}\Z")]
+    name: _Name
     """The name of the checkpoint's folder."""
     step: _Count
     sequence: _Count = 0
@@ -72,6 +73,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     """For a best checkpoint: the rule behind `rank`. Ranks compare only under one rule."""
     rank: tuple[float, ...] = ()
     """For a best checkpoint: higher wins, and later elements break ties."""
+    follows: list[_Name] | msgspec.UnsetType = msgspec.UNSET
+    """For a delta: the whole checkpoint and the deltas that came before it, in order. They lie beside it."""
     checksum: str = ""
     """A checksum of the other fields. `encode` sets it."""
 
@@ -124,8 +127,15 @@ def is_optional_file(name: str) -> bool:
     return any(kind.fullmatch(name) for kind in (_TABLE_FILE, _FROZEN_FILE, _PIECE_FILE))
 
 
-def version_for(files: Mapping[str, File]) -> int:
+def table_files(files: Mapping[str, File], prefix: str = "table") -> dict[str, File]:
+    """Those of a checkpoint's files that hold the rows of tables, or of one table."""
+    return {name: file for name, file in files.items() if name.startswith(f"{prefix}-")}
+
+
+def version_for(files: Mapping[str, File], is_delta: bool) -> int:
     """The format of a checkpoint that has these files."""
+    if is_delta:
+        return 4
     if any(map(_PIECE_FILE.fullmatch, files)):
         return 3
     return 2 if frozen_files(files) else 1
@@ -145,7 +155,8 @@ def decode(data: bytes, source: str = MANIFEST) -> Manifest:
     try:
         version = msgspec.json.decode(data, type=_Versioned).version
         manifest = msgspec.json.decode(data, type=Manifest)
-        if manifest.checksum != _checksum(replace(manifest, version=version_for(manifest.files))):
+        written_as = version_for(manifest.files, bool(manifest.follows))
+        if manifest.checksum != _checksum(replace(manifest, version=written_as)):
             raise ValueError("it does not match its own checksum")
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         if version > VERSION:
@@ -153,7 +164,7 @@ def decode(data: bytes, source: str = MANIFEST) -> Manifest:
                 f"{source} has format version {version}, but this Paceline reads up to {VERSION}. Upgrade Paceline."
             ) from None
         raise Damaged(source, str(error)) from None
-    if version != version_for(manifest.files):  # the checksum shows that it was written as that version
+    if version != written_as:  # the checksum shows that it was written as that version
         raise Damaged(source, f"its version has changed to {version}")
     if {name for name in manifest.files if not is_optional_file(name)} != set(FILES):
         raise Damaged(source, f"it must list exactly {', '.join(FILES)} and files of tables, frozen weights and pieces")
@@ -166,6 +177,16 @@ def read_manifest(folder: Folder) -> Manifest | None:
     with attempt(f"read {source}", "Check its permissions, and that its store can be reached."):
         data = folder.read(MANIFEST, MAX_BYTES + 1)
     return None if data is None else decode(data, source)
+
+
+def read_followed(folder: Folder, manifest: Manifest) -> list[tuple[Folder, Manifest]]:
+    """The checkpoints that a delta needs, oldest first. Raises Damaged if one is missing."""
+    followed = []
+    for name in manifest.follows or ():
+        if (earlier := read_manifest(beside := folder.sibling(name))) is None:
+            raise Damaged(folder.url, f"it is a delta, and needs the checkpoint {name} beside it")
+        followed.append((beside, earlier))
+    return followed
 
 
 def _checksum(manifest: Manifest) -> str:

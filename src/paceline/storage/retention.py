@@ -7,6 +7,8 @@ import msgspec
 from paceline.errors import UsageError
 from paceline.storage.manifest import Manifest
 
+MOST_DELTAS = 1000
+
 
 class Retention(msgspec.Struct, frozen=True):
     """Which of a run's checkpoints `Archive.publish` keeps when it prunes."""
@@ -15,6 +17,8 @@ class Retention(msgspec.Struct, frozen=True):
     """How many of the newest checkpoints stay. None keeps all."""
     keep_every_hours: float | None = None
     """Besides those, checkpoints this far apart stay for good, starting with the oldest."""
+    deltas: int = 0
+    """How many deltas a worker writes between two whole checkpoints."""
 
     def __post_init__(self) -> None:
         keep, hours = self.keep, self.keep_every_hours
@@ -22,6 +26,8 @@ class Retention(msgspec.Struct, frozen=True):
             raise UsageError(f"keep is {keep!r}. Use a whole number, 1 or more, or None to keep all.")
         if hours is not None and (type(hours) not in (int, float) or not hours > 0):
             raise UsageError(f"keep_every_hours is {hours!r}. Use a number above 0, or None.")
+        if type(self.deltas) is not int or not 0 <= self.deltas <= MOST_DELTAS:
+            raise UsageError(f"deltas is {self.deltas!r}. Use a whole number from 0 to {MOST_DELTAS}.")
 
 
 def newest_first(manifests: Iterable[Manifest]) -> list[Manifest]:
@@ -37,8 +43,12 @@ def best_first(manifests: Iterable[Manifest]) -> list[Manifest]:
     return list(distinct.values())
 
 
-def expired(manifests: Iterable[Manifest], retention: Retention) -> list[Manifest]:
-    """The checkpoints to delete. The newest is never among them; nor, where they are ranked, the best."""
+def expired(manifests: Iterable[Manifest], retention: Retention, others: Iterable[Manifest] = ()) -> list[Manifest]:
+    """The checkpoints to delete, newest first.
+
+    Never among them are the newest; where they are ranked, the best; and one that is needed by a delta that stays,
+    which may be one of `others`.
+    """
     ordered = newest_first(manifests)
     if all(manifest.rank for manifest in ordered):
         best = best_first(ordered)[: retention.keep]
@@ -56,4 +66,6 @@ def expired(manifests: Iterable[Manifest], retention: Retention) -> list[Manifes
             if manifest.time >= due:
                 kept.add(manifest.name)
                 due = manifest.time + retention.keep_every_hours * 3600
+    staying = [*others, *(manifest for manifest in ordered if manifest.name in kept)]
+    kept.update(name for manifest in staying for name in manifest.follows or ())
     return [manifest for manifest in ordered if manifest.name not in kept]

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from paceline import fault_points
+from paceline.checkpoint.chain import Chain
 from paceline.checkpoint.contents import Contents
 from paceline.checkpoint.frozen import FrozenWriter
 from paceline.checkpoint.write import write
@@ -69,15 +70,18 @@ class CheckpointWriter:
         self._directory = directory
         self._retention = retention
         self._frozen_writer = FrozenWriter()
+        self._chain = Chain(retention.deltas)
         self._thread: threading.Thread | None = None
         self._fetching = threading.Lock()  # The thread holds it until it has the state.
         # Set by the thread, and read only after it is joined.
         self._outcome: str | PacelineError = ""
         self._published: list[str] = []
 
-    def write(self, contents: Contents, anchor: bool = False) -> str:
-        """The checkpoint's path; empty if the job has left this history meanwhile."""
+    def write(self, contents: Contents, anchor: bool = False, is_final: bool = False) -> str:
+        """The checkpoint's path; empty if the job has left this history meanwhile. A final one is never a delta."""
         self.wait()
+        if is_final:
+            self._chain = Chain(self._retention.deltas)
         path = self._write(contents, anchor, self._client.name, self._client.view.history)
         self._published += [path] * bool(path)
         return path
@@ -135,7 +139,9 @@ class CheckpointWriter:
 
     def _write(self, contents: Contents, anchor: bool, task: str, history: int) -> str:
         try:
-            manifest = write(self._directory().url, contents, anchor=anchor, frozen_writer=self._frozen_writer)
+            chain = None if anchor else self._chain
+            url = self._directory().url
+            manifest = write(url, contents, anchor=anchor, frozen_writer=self._frozen_writer, chain=chain)
         except RowsLost:
             return ""
         fault_points.reach("write")

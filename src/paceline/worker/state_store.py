@@ -127,7 +127,7 @@ class StateStore:
         contents, mode = contents_of(state, self._replica.inventory, residuals), self._mode
         try:
             # Under this incarnation's name, so that an old chief that wakes cannot replace it.
-            where = self._writer.write(contents) if self._writer else self._key(self._job.name)
+            where = self._writer.write(contents, is_final=True) if self._writer else self._key(self._job.name)
             if not self._writer and self._model.context.cluster.coordinator:
                 tensors, tables = as_data(contents.weights, warn=bool(self._replica.optimizers))
                 if mode.is_sharded and sum(tensor.nbytes for tensor in batch.tensors(tensors)) > _LARGEST_LEFT:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from paceline.checkpoint.tables import store_tables
+from paceline.checkpoint.tables import snapshots_of, store_tables
 from paceline.errors import PacelineWarning
 from paceline.protocol.exceptions import Unavailable
 from paceline.storage.folder import Folder, attempt
@@ -30,7 +30,7 @@ class TableFiles:
         try:
             with attempt(f"write the tables to {folder.url}"):
                 folder.create()
-                shared.weights |= store_tables(shared.weights, folder)
+                shared.weights |= store_tables(snapshots_of(shared.weights), folder, {})
         except RowsLost:
             _remove(folder)
             raise Unavailable from None

@@ -51,9 +51,15 @@ def keep_newest(entries, step, limits, partitions):
 
 @cache
 def plain(name):
-    """The rows by id, and the head. The table has row-wise Adagrad."""
+    """At the end."""
+    return plain_steps(name)[-1]
+
+
+@cache
+def plain_steps(name):
+    """After each step: the rows by id, and the head. The table has row-wise Adagrad."""
     case, (ids, targets), top = CASES[name], stream(name), head()
-    limits, rows, counts = case["limits"], {}, {}
+    limits, rows, counts, steps = case["limits"], {}, {}, [None]
     spec = Spec(0, WIDTH, key=xxhash.xxh3_64_intdigest(b"0 0.weight") >> 1)
     partitions = max(limits.get("max_rows", 0) // 1024, 1)
     batches = zip(ids.view(torch.int64).split(case["batch"]), targets.split(case["batch"]), strict=True)
@@ -76,8 +82,9 @@ def plain(name):
             else:
                 counts[key] = (seen, step)
         rows, counts = keep_newest(rows, step, limits, partitions), keep_newest(counts, step, limits, partitions)
-    order = sorted(rows)
-    return {"ids": torch.tensor(order), "rows": torch.stack([rows[key][0] for key in order]), "head": top.weight.data}
+        values = torch.stack([rows[key][0] for key in sorted(rows)])
+        steps.append({"ids": torch.tensor(sorted(rows)), "rows": values, "head": top.weight.data.clone()})
+    return steps
 
 
 def outcome(weights):
@@ -92,10 +99,11 @@ def build(name):
     return net, [rule, torch.optim.SGD(net[1].parameters(), 0.05)]
 
 
-def train(name, worker, stop=None, kills=(), **options):
+def train(name, worker, stop=None, kills=(), saving=(), hooks=(), **options):
     """`kills` has the role of a task for some steps. It evaluates on the way, which must touch nothing."""
     (net, optimizers), data = build(name), stream(name)
-    hooks = [paceline.hooks.Checkpoint(every_steps=4), *([paceline.hooks.StopAtStep(stop)] if stop else [])]
+    hooks = [paceline.hooks.Checkpoint(**{"every_steps": 4} | dict(saving)), *hooks]
+    hooks += [paceline.hooks.StopAtStep(stop)] if stop else []
     with paceline.Session(
         net, optimizers, F.mse_loss, directory=worker.folder / "run", hooks=hooks, **options
     ) as session:

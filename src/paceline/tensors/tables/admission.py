@@ -1,7 +1,5 @@
 """Counts the examples in which an open id has been seen, until it has earned a row."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,6 +7,7 @@ from numpy.typing import NDArray
 from paceline.tensors.row_sums import Integers
 from paceline.tensors.tables.rows import COUNT, LAST_STEP, RowBlock, Spec
 from paceline.tensors.tables.slots import AgingSlots, with_room
+from paceline.tensors.tables.store import Counts
 
 MOST_COUNTS = 1 << 22
 """Of a whole table. One with fewer `max_rows` keeps as many counts as rows."""
@@ -31,27 +30,29 @@ class Admission:
         counts = examples.copy()
         counts[known] += self._counts[slots[known]]
         is_admitted = counts >= self._needed
-        self._slots.remove(slots[is_admitted & (slots >= 0)])
+        self._slots.remove(slots[is_admitted & (slots >= 0)], step)
         self._set(ids[~is_admitted], slots[~is_admitted], counts[~is_admitted], step)
         while len(overflow := self._slots.overflow()):
-            self._slots.remove(overflow)
+            self._slots.remove(overflow, step)
         return is_admitted
 
     def write(self, block: RowBlock) -> None:
-        """Takes in one that `blocks` gave."""
+        """Takes in one that `frozen` gave."""
         ids, counts, last_steps = block.ids.numpy(), block.state[COUNT].numpy(), block.state[LAST_STEP].numpy()
         self._set(ids, self._slots.index.find(ids), counts, last_steps)
 
-    def blocks(self, oldest: int) -> Iterator[RowBlock]:
-        """A copy of the counts as they are now."""
-        slots = np.flatnonzero(self._slots.last_steps[: self._slots.end] >= oldest)
+    def frozen(self, step: int, oldest: int) -> Counts:
+        """A copy of the counts as they are now. It drops those from before `oldest`."""
+        self._slots.remove(self._slots.older_than(oldest), step)
+        slots = np.flatnonzero(~self._slots.is_free())
         columns = (self._slots.ids[slots], self._counts[slots], self._slots.last_steps[slots])
         parts = zip(*(torch.from_numpy(column).split(_IN_A_BLOCK) for column in columns), strict=True)
-        return (
+        blocks = (
             RowBlock(ids, torch.empty(len(ids), 0, dtype=torch.float32), {COUNT: counts, LAST_STEP: last_steps})
             for ids, counts, last_steps in parts
             if len(ids)
         )
+        return Counts(blocks, self._slots.removals.entries(), self._slots.removals.since)
 
     def _set(self, ids: Integers, slots: Integers, counts: Integers, last_steps: Integers | int) -> None:
         slots[slots < 0] = self._slots.add(ids[slots < 0])

@@ -37,6 +37,7 @@ class OpenRowStore(RowStore):
 
     def write(self, piece: RowBlock) -> None:
         if piece.is_of_counts:
+            self._renew_lineage()
             self._admission.write(piece)
             return
         state = dict(piece.state)
@@ -57,7 +58,6 @@ class OpenRowStore(RowStore):
         present, absent = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
         values = gather(gradient.values(), torch.from_numpy(present))
         self._step(torch.from_numpy(slots[present]), values, kind, options)
-        self._slots.last_steps[slots[present]] = self.steps
         if examples is not None:
             counts = examples.numpy()[absent].astype(np.int64)
             absent = absent[self._admission.count(ids[absent], counts, self.steps, oldest)]
@@ -71,7 +71,7 @@ class OpenRowStore(RowStore):
     def frozen(self) -> Rows:
         if self.spec.ttl_steps:
             self._remove(self._slots.older_than(self._oldest))
-        return self._snapshot(self._admission.blocks(self._oldest))
+        return self._snapshot(self._admission.frozen(self.steps, self._oldest))
 
     def piece(self, slots: Tensor) -> RowBlock:
         block = super().piece(slots)

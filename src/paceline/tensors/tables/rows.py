@@ -19,6 +19,8 @@ PIECE_BYTES = 16 << 20
 """A table is sent, saved and copied in pieces of about so many bytes of values."""
 LAST_STEP, COUNT = "last_step", "count"
 """Beside the optimizer's state, for open ids: the table's step that last used an id, and its examples so far."""
+REMOVED = "removed"
+"""In place of state, without columns: the block is of a delta, and its ids have gone."""
 _MOST_PARTITIONS, _ROWS_A_PARTITION = 256, 1024
 
 
@@ -69,6 +71,24 @@ class RowBlock(NamedTuple):
         """Its ids are open ones that have yet to get a row."""
         return COUNT in self.state
 
+    @property
+    def is_of_removals(self) -> bool:
+        """Its ids have lost their rows, or their counts."""
+        return REMOVED in self.state
+
+    def only(self, pick: Tensor | slice) -> "RowBlock":
+        """Some of its rows."""
+        return RowBlock(self.ids[pick], self.values[pick], {name: state[pick] for name, state in self.state.items()})
+
+
+class Lineage(Struct, frozen=True, array_like=True):
+    """Where a snapshot comes from. Of two from the same stores, only updates have made the later one differ."""
+
+    stores: tuple[int, ...]
+    """For each shard, a random number that is drawn anew whenever anything but an update changes its rows."""
+    since: int
+    """The earliest step of the table from which on the changes are known."""
+
 
 class RowsLost(CheckpointError):
     """A table's rows cannot be read, since the server that had them is gone."""
@@ -82,6 +102,7 @@ class Rows(ABC):
     """
 
     dtype = torch.float32
+    lineage: Lineage | None = None
 
     def __init__(self, spec: Spec, steps: int = 0, touched: int = 0) -> None:
         self.spec = spec
@@ -100,6 +121,15 @@ class Rows(ABC):
     def blocks(self) -> Iterator[RowBlock]:
         """All that training needs to go on: the pieces, and for open ids any counts."""
         return self.pieces()
+
+    def has_changes_since(self, lineage: Lineage | None, steps: int) -> bool:
+        """Whether this snapshot can be saved as its differences from one with that `lineage` and those `steps`."""
+        own = self.lineage
+        return bool(own and lineage and own.stores == lineage.stores and own.since <= steps <= self.steps)
+
+    def changes(self, since: int) -> Iterator[RowBlock]:
+        """In place of `blocks`, for a snapshot with a `lineage`: removals after that step, and then newer rows."""
+        raise NotImplementedError
 
     def frozen(self) -> "Rows":
         """A snapshot of these rows, which can be read once, whatever training does to them meanwhile."""

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from paceline.tensors.row_sums import Integers
 from paceline.tensors.tables.index import Index
+from paceline.tensors.tables.removals import Removals
 from paceline.tensors.tables.rows import partition_of
 
 _FREE = -1
@@ -19,6 +20,9 @@ class Slots:
     def __init__(self) -> None:
         self.index = Index()
         self.ids: Integers = np.empty(0, np.int64)
+        self.last_steps: Integers = np.empty(0, np.int64)
+        """For each slot, the table's step that last used it. The caller of `add` sets it."""
+        self.removals = Removals()
         self.end = 0
         """No slot from here on has been used."""
         self._free: Integers = np.empty(0, np.int64)
@@ -29,14 +33,16 @@ class Slots:
         self._free, reused = self._free[:kept], self._free[kept:]
         start, self.end = self.end, self.end + len(ids) - len(reused)
         slots = np.concatenate([reused, np.arange(start, self.end)])
-        self.ids = with_room(self.ids, self.end)
+        self.ids, self.last_steps = with_room(self.ids, self.end), with_room(self.last_steps, self.end)
         self.ids[slots] = ids
         self.index.add(ids, slots)
         return slots
 
-    def remove(self, slots: Integers) -> None:
-        """Their ids are forgotten."""
-        self.index.remove(self.ids[slots])
+    def remove(self, slots: Integers, step: int) -> None:
+        """Their ids are forgotten, at that step of the table."""
+        self.removals.add(step, ids := self.ids[slots], self.index.count)
+        self.index.remove(ids)
+        self.last_steps[slots] = _FREE
         self._free = np.concatenate([self._free, slots])
 
     def is_free(self) -> NDArray[np.bool_]:
@@ -51,7 +57,6 @@ class AgingSlots(Slots):
 
     def __init__(self, partitions: int, capacity: int | None) -> None:
         super().__init__()
-        self.last_steps: Integers = np.empty(0, np.int64)
         self._partitions = np.empty(0, np.int16)
         self._sizes = np.zeros(partitions, np.int64)
         each, extra = divmod(capacity or 2**62, partitions)
@@ -64,14 +69,13 @@ class AgingSlots(Slots):
     def add(self, ids: Integers) -> Integers:
         """The caller sets their `last_steps`, to a later step than that of any `overflow` so far."""
         slots, partitions = super().add(ids), partition_of(ids, len(self._sizes))
-        self.last_steps, self._partitions = with_room(self.last_steps, self.end), with_room(self._partitions, self.end)
+        self._partitions = with_room(self._partitions, self.end)
         self._partitions[slots] = partitions
         self._sizes += np.bincount(partitions, minlength=len(self._sizes))
         return slots
 
-    def remove(self, slots: Integers) -> None:
-        super().remove(slots)
-        self.last_steps[slots] = _FREE
+    def remove(self, slots: Integers, step: int) -> None:
+        super().remove(slots, step)
         self._sizes -= np.bincount(self._partitions[slots], minlength=len(self._sizes))
 
     def older_than(self, step: int) -> Integers:

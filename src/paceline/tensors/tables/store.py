@@ -1,8 +1,9 @@
 """Touched rows in memory, with their optimizer state: a server's share of a table, or all of it without servers."""
 
+import secrets
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -10,12 +11,21 @@ import torch
 from torch import Tensor, optim
 
 from paceline.tensors.row_sums import Integers, gather
-from paceline.tensors.tables.rows import RowBlock, Rows, RowsWithCounts, Spec, initial_rows
+from paceline.tensors.tables.removals import Entries, removal_blocks
+from paceline.tensors.tables.rows import LAST_STEP, Lineage, RowBlock, Rows, RowsWithCounts, Spec, initial_rows
 from paceline.tensors.tables.slots import Slots
 from paceline.tensors.tables.updates import RULES, GroupOptions
 
 _lock = threading.Lock()
 """Guards a store's arrays and snapshots, between the thread that changes it and one that reads a snapshot."""
+
+
+class Counts(NamedTuple):
+    """A snapshot's counts of open ids that have no row, with what `Removals` knows of them."""
+
+    blocks: Iterator[RowBlock]
+    removals: Entries
+    since: int
 
 
 class RowStore(RowsWithCounts):
@@ -27,6 +37,7 @@ class RowStore(RowsWithCounts):
         self._values = torch.empty(0, spec.width, dtype=self.dtype)
         self._state: dict[str, Tensor] = {}
         self._snapshots: WeakSet[_RowSnapshot] = WeakSet()
+        self._renew_lineage()
 
     def read(self, ids: Tensor, keep: bool = False) -> Tensor:
         """The rows of distinct `ids`. With `keep`, new ones are stored, since their update is about to follow."""
@@ -41,6 +52,12 @@ class RowStore(RowsWithCounts):
         """Sets the piece's rows and their optimizer state, and adds those that are new."""
         self._write(self._slots_for(piece.ids, fill=False), piece.values, piece.state)
 
+    def remove(self, ids: Tensor) -> None:
+        """Takes away the rows of distinct `ids`, as far as it has them."""
+        slots = self._slots.index.find(ids.numpy())
+        self._renew_lineage()
+        self._remove(slots[slots >= 0])
+
     def update(
         self, gradient: Tensor, kind: type[optim.Optimizer], options: GroupOptions, examples: Tensor | None = None
     ) -> None:
@@ -51,7 +68,7 @@ class RowStore(RowsWithCounts):
         self._step(self._slots_for(gradient.indices()[0]), gradient.values(), kind, options)
 
     def frozen(self) -> Rows:
-        return self._snapshot(iter(()))
+        return self._snapshot(Counts(iter(()), [], 0))
 
     def blocks(self) -> Iterator[RowBlock]:
         return self.frozen().blocks()
@@ -62,15 +79,20 @@ class RowStore(RowsWithCounts):
         return RowBlock(torch.from_numpy(self._slots.ids[slots.numpy()]), self._values.index_select(0, slots), state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_snapshots": WeakSet()}
+        return vars(self) | {"_snapshots": WeakSet(), "_origin": secrets.randbits(63)}
 
-    def _snapshot(self, counts: Iterator[RowBlock]) -> Rows:
-        snapshot = _RowSnapshot(self, torch.from_numpy(self._slots.is_free()), counts)
+    def _renew_lineage(self) -> None:
+        self._origin = secrets.randbits(63)
+
+    def _snapshot(self, counts: Counts) -> Rows:
+        snapshot = _RowSnapshot(self, self._slots, counts, self._snapshots.discard)
+        snapshot.lineage = Lineage((self._origin,), max(self._slots.removals.since, counts.since))
         with _lock:
             self._snapshots.add(snapshot)
         return snapshot
 
     def _write(self, slots: Tensor, values: Tensor, state: dict[str, Tensor]) -> None:
+        self._renew_lineage()
         with _lock:
             self._copy_for_snapshots(slots)
             self._values[slots] = values
@@ -89,6 +111,7 @@ class RowStore(RowsWithCounts):
             _put_rows(self._values, slots, moved)
             for name, some in state.items():
                 _put_rows(self._state[name], slots, some)
+            self._slots.last_steps[slots.numpy()] = self.steps
 
     def _copy_for_snapshots(self, slots: Tensor) -> None:
         for snapshot in self._snapshots:
@@ -110,6 +133,7 @@ class RowStore(RowsWithCounts):
     def _add(self, ids: Tensor, fill: bool) -> Integers:
         with _lock:
             used, slots = self._slots.end, self._slots.add(ids.numpy())
+            self._slots.last_steps[slots] = self.steps + 1  # The update that it is added for may be turned back.
             self.touched = self._slots.index.count
             if self._slots.end > len(self._values):
                 self._values = self._grown(self._values, used)
@@ -124,7 +148,7 @@ class RowStore(RowsWithCounts):
     def _remove(self, slots: Integers) -> None:
         with _lock:
             self._copy_for_snapshots(torch.from_numpy(slots))
-            self._slots.remove(slots)
+            self._slots.remove(slots, self.steps)
             self.touched = self._slots.index.count
 
     def _grown(self, column: Tensor, used: int) -> Tensor:
@@ -137,11 +161,14 @@ class RowStore(RowsWithCounts):
 class _RowSnapshot(RowsWithCounts):
     """A store at one moment, by copy on write: a row that is still unread is copied just before it changes."""
 
-    def __init__(self, store: RowStore, is_free: Tensor, counts: Iterator[RowBlock]) -> None:
+    def __init__(self, store: RowStore, slots: Slots, counts: Counts, end: Callable[["_RowSnapshot"], None]) -> None:
         super().__init__(store.spec, store.steps, store.touched)
         self._store = store
-        self._is_copied = is_free
+        self._slots = slots
+        self._is_copied = torch.from_numpy(slots.is_free())
+        self._removals = slots.removals.entries()
         self._counts = counts
+        self._end = end
         self._copies: list[RowBlock] = []
 
     def copy_rows(self, slots: Tensor) -> None:
@@ -152,14 +179,32 @@ class _RowSnapshot(RowsWithCounts):
             self._copies.append(self._store.piece(slots))
 
     def blocks(self) -> Iterator[RowBlock]:
-        end = len(self._is_copied)
+        yield from self._rows(since=None)
+        yield from self._counts.blocks
+
+    def changes(self, since: int) -> Iterator[RowBlock]:
+        yield from removal_blocks(self._removals, since, are_counts=False)
+        yield from removal_blocks(self._counts.removals, since, are_counts=True)
+        yield from self._rows(since)
+        newer = (block.only(block.state[LAST_STEP] > since) for block in self._counts.blocks)
+        yield from (block for block in newer if len(block.ids))
+
+    def _rows(self, since: int | None) -> Iterator[RowBlock]:
+        """With `since`, a row that has changed only after the snapshot may be among them too."""
+        end, ready = len(self._is_copied), []
         for start in range(0, end, self.spec.piece_rows):
+            stop = min(start + self.spec.piece_rows, end)
             with _lock:
-                self.copy_rows(torch.arange(start, min(start + self.spec.piece_rows, end)))
-                copies, self._copies = self._copies, []
-            if copies:
-                yield _joined(copies)
-        yield from self._counts
+                if since is not None:
+                    self._is_copied[start:stop] |= torch.from_numpy(self._slots.last_steps[start:stop] <= since)
+                self.copy_rows(torch.arange(start, stop))
+                ready += self._copies
+                self._copies = []
+            if ready and (stop == end or 2 * sum(len(block.ids) for block in ready) >= self.spec.piece_rows):
+                block, ready = _joined(ready), []
+                yield block
+        with _lock:
+            self._end(self)
 
 
 def _joined(pieces: list[RowBlock]) -> RowBlock:

@@ -106,6 +106,10 @@ class Table(nn.Module):
         )
         self._rows = self.as_own(rows) if stays_in_source else store_of(self.as_own(rows))
 
+    def keep(self, store: RowStore) -> None:
+        """As `adopt`, for a store of the right shape that becomes the table's own, without a copy."""
+        self._rows = store
+
     def as_own(self, rows: Rows | Tensor) -> Rows:
         """Those rows, under this table's rules for admission and eviction."""
         if isinstance(rows, Tensor):
