@@ -169,7 +169,6 @@ def test_an_oversized_frame_costs_its_sender_the_connection(job):
         ({"job": "yesterday"}, "'yesterday'.*'today'"),
         ({"servers": 2**40}, "at most 65536"),
         ({"index": 2**64 - 1}, "index"),
-        ({"role": "ps", "index": 5}, "no ps 5"),
         ({"pid": -1}, "process id"),
         ({"host": "x" * 10**6}, "length of a name"),
     ],

@@ -2,14 +2,19 @@
 
 import json
 import os
+import re
 import secrets
 import shlex
+import signal
 import sys
 import time
 
 import pytest
+import torch
 
+from launching import more_servers
 from launching.commands import PACELINE, SCRIPTS, Command, checked_results, lives
+from maths import open_tables
 from starting.network import connected_hosts, needs_namespaces
 from starting.tasks import Tasks, free_addresses
 
@@ -47,6 +52,57 @@ def test_the_printed_command_adds_a_worker_that_is_restarted_and_ends_with_the_j
     assert secret["PACELINE_SECRET"] not in job.output + joiner.output + (tmp_path / "run" / "run.json").read_text()
     late = start(*RUN, "--join", "run", COMEBACK, **secret)
     assert late.finish() == 1 and "has finished" in late.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "kills"),
+    [
+        ([], []),
+        pytest.param([], ["3:worker1", "9:ps2", "20:ps0"], marks=pytest.mark.slow),
+        pytest.param(["--copies", "2", "--transport", "tcp"], ["9:ps2"], marks=pytest.mark.slow),
+    ],
+    ids=["calm", "kills", "copies"],
+)
+def test_a_server_joins_and_leaves_with_its_share_of_rows_and_dense_weights(start, tmp_path, flags, kills):
+    job = start(*RUN, "--workers", "2", "--servers", "2", *flags, more_servers.__file__, tmp_path, *kills)
+    job.hear("to add workers")
+    job.hear("step 0 on")
+    joiner = start(*RUN, "--join", "run", "--servers", "1")
+    job.hear("waiting at step 15")
+    joiner.popen.send_signal(signal.SIGTERM)
+    assert (joiner.finish(), job.finish()) == (143, 0)
+    copies = 2 if flags else 1
+    shards = {int(step): int(count) // copies for step, count in re.findall(r"step (\d+) on (\d+)", job.output)}
+    assert (shards[0], shards[14], shards[19]) == (2, 3, 2)
+    assert ("Going back" in job.output) == ("20:ps0" in kills)
+    table, dense = torch.load(tmp_path / "result")
+    torch.testing.assert_close(table, open_tables.plain(more_servers.CASE), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(dense, more_servers.plain_dense(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_under_async_a_server_joins_without_the_loss_of_a_step_and_ends_with_the_job(start, tmp_path):
+    flags = ["--workers", "1", "--servers", "2", "--strategy", "async"]
+    job = start(*RUN, *flags, more_servers.__file__, tmp_path, STAYS="1")
+    job.hear("step 0 on")
+    joiner = start(*RUN, "--join", "run", "--servers", "1")
+    assert (job.finish(), joiner.finish()) == (0, 0)
+    assert "step 23 on 3" in job.output and "Going back" not in job.output
+    table, _ = torch.load(tmp_path / "result")
+    torch.testing.assert_close(table, open_tables.plain(more_servers.CASE), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ([], "no script"),
+        (["--join", "run"], "no script"),
+        (["--join", "run", "--servers", "1", "--workers", "2"], "--workers"),
+    ],
+)
+def test_a_command_without_a_script_is_refused_unless_it_only_adds_servers(start, arguments, text):
+    command = start(*RUN, *arguments)
+    assert command.finish() == 2 and text in command.output
 
 
 @pytest.mark.slow

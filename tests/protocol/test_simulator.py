@@ -14,6 +14,7 @@ from paceline.protocol.coordinator import (
     leases,
     plans,
     replica_groups,
+    resizing,
     rounds,
     suspects,
 )
@@ -72,6 +73,23 @@ def test_the_simulator_notices_a_guard_that_finds_nothing(monkeypatch, guard, ki
 
     monkeypatch.setattr(guard, "find", lambda *_: {})
     assert soak(range(200), until_failure=True, draw=draw).failures
+
+
+def test_servers_join_and_leave_among_other_faults():
+    outcome = soak(range(100), draw=scenario.draw_resized)
+    assert not outcome.failures, "Trace one with: PYTHONPATH=tests/support python -m simulator --resize --seed SEED"
+
+
+def test_the_simulator_notices_a_change_of_servers_that_takes_no_copy(monkeypatch):
+    def advance(run, servers):
+        if is_due := run.recovery.initialized and not run.commit.round and servers.is_outdated:
+            resizing.recovery.forget_state(run, servers)
+            commits.screen_all(run, servers)
+        return is_due
+
+    monkeypatch.setattr(resizing, "advance", advance)
+    failures = soak(range(100), until_failure=True, draw=scenario.draw_resized).failures
+    assert any("steps were lost" in str(error) for error in failures.values())
 
 
 def test_a_cut_model_does_not_wait_for_ever_for_a_joined_workers_partner():

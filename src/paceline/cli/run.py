@@ -1,4 +1,4 @@
-"""`paceline run`: a supervised job, or more workers for one."""
+"""`paceline run`: a supervised job, or more workers or servers for one."""
 
 import os
 import re
@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from paceline.cli import job_options as shared
+from paceline.errors import UsageError
 
 _FRAMEWORKS = {
     "the Trainer of transformers": (r"(import|from) (transformers|trl)\b", r"Trainer\("),
@@ -22,7 +23,7 @@ _FRAMEWORKS = {
 
 
 def run(
-    script: shared.Script,
+    script: Annotated[str | None, Argument(metavar="SCRIPT", help="The Python file that each worker runs.")] = None,
     arguments: shared.Arguments = None,
     workers: Annotated[
         int | None, Option(metavar="N", help="Worker processes. Default: one per visible GPU, else 1.")
@@ -55,7 +56,11 @@ def run(
         str | None, Option(metavar="HOST[:PORT]", help="Where other machines can join. Default: loopback.")
     ] = None,
     join: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Add workers to the job at this HOST:PORT, or in this directory.")
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Add workers, or with no script --servers, to the job at this HOST:PORT or directory.",
+        ),
     ] = None,
     on: Annotated[str, Option(metavar="local|ray", help="ray places the tasks on a running Ray cluster.")] = "local",
     cpus_per_worker: Annotated[str | None, Option(metavar="N", help="On Ray. Default: 1.")] = None,
@@ -68,7 +73,7 @@ def run(
         list[str] | None, Option(metavar="PATH", help="On Ray, a file or folder to copy to the nodes. Repeatable.")
     ] = None,
 ) -> None:
-    """Run a script as a supervised job, on this machine or on Ray, or add workers to one.
+    """Run a script as a supervised job, on this machine or on Ray, or add workers or servers to one.
 
     Options go before the script; everything after it is the script's own.
     """
@@ -80,7 +85,12 @@ def run(
     from paceline.launcher.sites import open_site
     from paceline.launcher.supervisor import Supervisor
 
-    shared.check_script(script)
+    if script is not None:
+        shared.check_script(script)
+    elif join is None or not servers:
+        raise UsageError(
+            "There is no script to run. Give one after the options. To add servers: --join DIR --servers N."
+        )
     options = LaunchOptions.of(
         as_flags=True, workers=workers, servers=servers, evaluator=evaluator or None, strategy=strategy,
         max_restarts=max_restarts, transport=transport, copies=copies, lease=lease, chaos=chaos,
@@ -88,7 +98,7 @@ def run(
         gpus_per_worker=gpus_per_worker, cpus_per_server=cpus_per_server, autoscale=autoscale or None,
         send=send or None, slices=slices, max_slice=max_slice, min_workers=min_workers, stall_limit=stall_limit,
     )  # fmt: skip
-    import_paths = {"ps": [str(Path(script).resolve().parent), os.getcwd()]}
+    import_paths = {"ps": [*([str(Path(script).resolve().parent)] if script else []), os.getcwd()]}
     gpus = visible_gpus() if workers is None and on.strip().lower() == "local" else 0
     plan = make_plan(options, import_paths, default_workers=max(1, gpus))
     console = Console(
@@ -96,13 +106,13 @@ def run(
         partial(_write, sys.stderr.fileno()),
         terminal_columns(sys.stderr),
     )
-    command = [script, *(arguments or ())]
-    if not adopt and (framework := _framework_of(script)):
+    command = [script, *(arguments or ())] if script else []
+    if script and not adopt and (framework := _framework_of(script)):
         console.say(f"{script} uses {framework}. To train it through Paceline, add --adopt; else each worker is alone.")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` starts us with it ignored
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the supervisor takes it, however we were started
     try:
-        with Site(console) if join is not None else open_site(options, plan, console, [script]) as site:
+        with Site(console) if join is not None else open_site(options, plan, console, command[:1]) as site:
             if join is None:
                 words = [site.address, *["--adopt"] * adopt, *command]
                 proviso = ", with the same PACELINE_SECRET" if os.environ.get("PACELINE_SECRET") else ""
@@ -110,8 +120,9 @@ def run(
             else:
                 from paceline.launcher import joining
 
-                plan, site.address = joining.join(options, plan)
-                console.say(f"joining the job at {site.address} as worker {', '.join(map(str, plan.joining))}")
+                plan, site.address = (joining.join if script else joining.add_servers)(options, plan)
+                indices = ", ".join(map(str, plan.joining))
+                console.say(f"joining the job at {site.address} as {'worker' if script else 'ps'} {indices}")
             outcome = Supervisor(
                 plan, site, ["-m", "paceline.adapters.adopt", *command] if adopt else ["--", *command]
             ).run()

@@ -184,10 +184,10 @@ def pass_strike(address: str, strike: e.Strike) -> bool:
     return _ask_once(address, strike, timeout=3) is not None
 
 
-def reserve(address: str, count: int, timeout: float) -> e.Reservation:
-    """Fresh indices for `count` workers that will join the job, and the settings that they must share with it."""
+def reserve(address: str, wanted: e.Reserve, timeout: float) -> e.Reservation:
+    """Fresh indices for tasks that will join the job, and the settings that they must share with it."""
     deadline = time.monotonic() + timeout
-    while outcome := _ask_once(address, e.Reserve(count), deadline - time.monotonic()):
+    while outcome := _ask_once(address, wanted, deadline - time.monotonic()):
         if isinstance(outcome, e.Reservation):
             return outcome
         if isinstance(outcome, m.Refused):

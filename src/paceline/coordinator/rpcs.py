@@ -59,9 +59,10 @@ class Publish(Message):
 
 
 class Reserve(Message):
-    """Asks for indices for workers that are about to join."""
+    """Asks for indices for workers or servers that are about to join."""
 
     count: int
+    role: Literal["worker", "ps"] = "worker"
 
 
 class GiveUp(Message):
@@ -146,7 +147,7 @@ ControlOrder = AskWhereabouts | EndProcess | Strike
 
 
 class Reservation(Message):
-    """The indices for workers that join, and the settings that they must share with the job."""
+    """The indices for tasks that join, and the settings that they must share with the job."""
 
     indices: list[int]
     workers: int
@@ -157,6 +158,7 @@ class Reservation(Message):
     lease: float
     evaluator: bool
     stall_limit: float | None = None
+    imports: str = ""
 
 
 class Located(Message):

@@ -55,7 +55,8 @@ class Service(CoordinatorCore):
         self._archive_thread = ThreadPoolExecutor(1, "paceline-archive")
         self._file_threads = ThreadPoolExecutor(2, "paceline-files")
         self._pending: dict[Future[e.RpcResult], tuple[bytes, e.RpcRequest]] = {}
-        self._reserved = self._joiners = 0
+        self._reserved = {"worker": 0, "ps": 0}
+        self._joiners = 0
         self._writing: Future[None] | None = None
         self._sampled = self._recorded = -self.record_every
         self._outline: object = None
@@ -187,7 +188,7 @@ class Service(CoordinatorCore):
             case e.Locate():
                 return self.locate(body.session)
             case e.Reserve() if self.machine.first:
-                return self._reserve(self.machine.first, body.count)
+                return self._reserve(self.machine.first, body.count, body.role)
             case e.Scored() | e.Placed():
                 self.note(body)
             case m.Alert():
@@ -272,19 +273,20 @@ class Service(CoordinatorCore):
                 self.feed(m.Published(rpc.body.manifest.step))
         self._listener.socket.rcvtimeo = 1 if self._pending else int(_TICK * 1000)
 
-    def _reserve(self, first: m.Hello, count: int) -> e.RpcResult:
+    def _reserve(self, first: m.Hello, count: int, role: str) -> e.RpcResult:
         known = (*self.machine.tasks.values(), *(departure.task for departure in self.machine.departed.values()))
-        start = max(first.workers, self._reserved, *(t.hello.index + 1 for t in known if t.hello.role == "worker"))
+        listed, tasks = (first.servers, "servers") if role == "ps" else (first.workers, "workers")
+        start = max(listed, self._reserved[role], *(t.hello.index + 1 for t in known if t.hello.role == role))
         if not 0 < count <= MAX_TASKS - start:
-            return m.Refused("ClusterError", f"{count} workers cannot join: a job has at most {MAX_TASKS}. Add fewer.")
-        self._reserved = start + count
+            return m.Refused("ClusterError", f"{count} {tasks} cannot join: a job has at most {MAX_TASKS}. Add fewer.")
+        self._reserved[role] = start + count
         settings = self._settings
-        indices = list(range(start, self._reserved))
+        indices = list(range(start, start + count))
         self._joiners += count
-        counts = (first.workers, first.servers, first.copies)
         return e.Reservation(
-            indices, *counts, settings.strategy, self._job, settings.lease, first.evaluator, settings.stall_limit
-        )
+            indices, first.workers, first.servers, first.copies, settings.strategy, self._job, settings.lease,
+            first.evaluator, settings.stall_limit, settings.imports,
+        )  # fmt: skip
 
     def _give_up(self, text: str) -> None:
         run = self.machine.latest

@@ -1,4 +1,4 @@
-"""`--join`: finds a running job, and reserves worker indices in it for this machine."""
+"""`--join`: finds a running job, and reserves indices in it for this machine's workers or servers."""
 
 import os
 from dataclasses import replace
@@ -8,6 +8,7 @@ import msgspec
 from paceline import addresses
 from paceline.coordinator import remote
 from paceline.coordinator.core import RunRecord
+from paceline.coordinator.rpcs import Reserve
 from paceline.errors import ClusterError, UsageError
 from paceline.launcher.options import LaunchOptions
 from paceline.launcher.plan import JobPlan, check_hangs
@@ -17,6 +18,7 @@ from paceline.storage.archive import RECORD, Archive
 
 _ANSWER_SECONDS = 15.0
 _OF_THE_LAUNCHER = ("listen", "imports")
+_OF_SERVERS = ("join", "servers", "max_restarts", "on")
 
 
 def join(options: LaunchOptions, plan: JobPlan) -> tuple[JobPlan, str]:
@@ -28,12 +30,38 @@ def join(options: LaunchOptions, plan: JobPlan) -> tuple[JobPlan, str]:
         raise UsageError("--join adds workers on this machine, so it cannot go with --on ray. Leave one out.")
     if plan.chaos and plan.chaos.roles != ("worker",):
         raise UsageError("--join runs only workers, so --chaos can strike no other role. Take roles= out.")
+    joined, address = _reserve(options, plan, Reserve(plan.workers))
+    mine, theirs = _job_options(plan), _job_options(joined)
+    for key in mine:
+        if key in options.values and mine[key] != theirs[key]:
+            raise UsageError(
+                f"{options.name(key)} belongs to the job, and the one at {address} has {key}={_shown(joined, key)}. "
+                "Leave it out to join."
+            )
+    check_hangs(joined, options)
+    return joined, address
+
+
+def add_servers(options: LaunchOptions, plan: JobPlan) -> tuple[JobPlan, str]:
+    """As `join`, for `plan.servers` more servers."""
+    if other := next((key for key in options.values if key not in _OF_SERVERS), None):
+        raise UsageError(f"{options.name(other)} does not apply to servers that join. Leave it out, or give a script.")
+    if plan.ray:
+        raise UsageError("--join adds servers on this machine, so it cannot go with --on ray. Leave one out.")
+    joined, address = _reserve(options, replace(plan, adds_servers=True), Reserve(plan.servers, "ps"))
+    if not joined.servers:
+        raise UsageError(f"The job at {address} has no servers, so none can be added. Start it again with --servers.")
+    return joined, address
+
+
+def _reserve(options: LaunchOptions, plan: JobPlan, wanted: Reserve) -> tuple[JobPlan, str]:
     address = _locate(str(options.values["join"]).strip())
     require_secret(address)
-    job = remote.reserve(address, plan.workers, min(_ANSWER_SECONDS, plan.settings.patience))
+    job = remote.reserve(address, wanted, min(_ANSWER_SECONDS, plan.settings.patience))
     settings = msgspec.structs.replace(
-        plan.settings, strategy=job.strategy, copies=job.copies, lease=job.lease, stall_limit=job.stall_limit
-    )
+        plan.settings, strategy=job.strategy, copies=job.copies, lease=job.lease, stall_limit=job.stall_limit,
+        imports=job.imports,
+    )  # fmt: skip
     joined = replace(
         plan,
         workers=job.workers,
@@ -43,14 +71,6 @@ def join(options: LaunchOptions, plan: JobPlan) -> tuple[JobPlan, str]:
         job=job.job,
         joining=tuple(job.indices),
     )
-    mine, theirs = _job_options(plan), _job_options(joined)
-    for key in mine:
-        if key in options.values and mine[key] != theirs[key]:
-            raise UsageError(
-                f"{options.name(key)} belongs to the job, and the one at {address} has {key}={_shown(joined, key)}. "
-                "Leave it out to join."
-            )
-    check_hangs(joined, options)
     return joined, address
 
 

@@ -45,7 +45,8 @@ class JobPlan:
     """The job goes on without a worker that has failed for good, while so many are left."""
     job: str = field(default_factory=lambda: secrets.token_hex(6))
     joining: Sequence[int] = ()
-    """If the job is another launcher's: the workers that this one adds to it."""
+    """If the job is another launcher's: the workers, or the servers, that this one adds to it."""
+    adds_servers: bool = False
     chaos_key: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
     """By which this launcher's workers know its orders to hang or flip a bit."""
 
@@ -53,7 +54,7 @@ class JobPlan:
     def tasks(self) -> list[tuple[str, int]]:
         """The roles and indices that this launcher runs."""
         if self.joining:
-            return [("worker", index) for index in self.joining]
+            return [("ps" if self.adds_servers else "worker", index) for index in self.joining]
         counts = {"coordinator": 1, "ps": self.servers, "worker": self.workers, "evaluator": self.evaluator}
         return [(role, index) for role, count in counts.items() for index in range(count)]
 

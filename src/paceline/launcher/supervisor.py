@@ -58,7 +58,8 @@ class Supervisor:
         self._arguments |= dict.fromkeys(("worker", "evaluator"), script)
         self._tasks = {key: SupervisedTask(*key, RestartBudget(plan.max_restarts)) for key in plan.tasks}
         self._workers = [task for task in self._tasks.values() if task.role == "worker"]
-        self._scripts = [task for task in self._tasks.values() if task.runs_script]
+        self._awaited = [task for task in self._tasks.values() if task.runs_script or plan.joining]
+        """The launcher runs until these have ended, and passes SIGTERM on to them. Others only serve them."""
         self._chaos = Chaos(plan.chaos) if plan.chaos else None
         self._poller = StatusPoller(site.address, _TICK if plan.chaos else 0.5)
         self._joined = JoinedWorkers(plan, self._say)
@@ -93,15 +94,18 @@ class Supervisor:
         return self._outcome()
 
     def _is_over(self) -> bool:
+        if self._plan.adds_servers:
+            return all(task.is_over for task in self._awaited)
         if not all(task.is_over for task in self._workers):
             return False
         if self._deadline == math.inf and self._joined.are_awaited(self._poller.last, time.monotonic()):
             return False
         # If no worker finished, the evaluator would wait for a last checkpoint that never comes.
-        return all(task.is_over for task in self._scripts) or not self._has_finished()
+        return all(task.is_over for task in self._awaited) or not self._has_finished()
 
     def _has_finished(self) -> bool:
-        return any(task.finished for task in self._workers) or self._joined.have_finished(self._poller.last)
+        own = self._awaited if self._plan.joining else self._workers
+        return any(task.finished for task in own) or self._joined.have_finished(self._poller.last)
 
     def _tick(self) -> None:
         for task in self._tasks.values():
@@ -149,7 +153,7 @@ class Supervisor:
         if code == 0:
             task.finished = True
             self._incident.discard(task.name)
-        elif task.runs_script and code in (TERMINATED, -signal.SIGTERM, _HUNG_UP):
+        elif task in self._awaited and code in (TERMINATED, -signal.SIGTERM, _HUNG_UP):
             if not self._stopping:
                 name = "SIGHUP" if code == _HUNG_UP else "SIGTERM"
                 self._say(f"{task.name} left after {name} and will not be restarted")
@@ -255,11 +259,14 @@ class Supervisor:
                 self._poller.absent(task.index)
 
     def _stop(self, now: float, why: str) -> None:
-        self._say(f"{why}; the workers have {_SAVE_SECONDS:g} s to save and leave")
+        seconds, who, what = _SAVE_SECONDS, "workers", "save and leave"
+        if self._plan.adds_servers:
+            seconds, who, what = max(seconds, self._plan.settings.patience), "servers", "hand their shares back"
+        self._say(f"{why}; the {who} have {seconds:g} s to {what}")
         self._look_for_the_cause()
         self._stopping = True
-        self._wind_down(now + _SAVE_SECONDS)
-        for task in self._scripts:
+        self._wind_down(now + seconds)
+        for task in self._awaited:
             if task.process is not None and task.process.is_unschedulable():
                 self._drop(task, "had no machine")
             elif task.process is not None:
@@ -340,7 +347,7 @@ class Supervisor:
             elif task.unschedulable_since is None:
                 task.unschedulable_since = now
                 self._say(f"{task.name} waits for a machine with room for it")
-        awaited = [w for w in self._workers if not w.is_over] or [t for t in self._scripts if not t.is_over]
+        awaited = [w for w in self._workers if not w.is_over] or [t for t in self._awaited if not t.is_over]
         patience = self._plan.settings.patience
         if awaited and all(now - (task.unschedulable_since or now) > patience for task in awaited):
             self._failure_reason = (
@@ -358,6 +365,11 @@ class Supervisor:
             self._failure_reason = last.failure.rstrip(".")
             self._stopping = True  # Nobody can save without the coordinator.
             self._wind_down(now)
+        elif last.state == "finished" and self._plan.adds_servers:
+            for task in self._awaited:
+                if task.process is not None:
+                    self._site.end(task.process)
+                task.process, task.start_at, task.finished = None, None, True
         elif last.state == "finished":
             # Those that took part may be running the end of their script.
             took_part = {(task.index, task.pid) for task in last.tasks if task.role == "worker"}
@@ -377,7 +389,7 @@ class Supervisor:
 
     def _summarise(self) -> None:
         has_waited = not any(task.role == "coordinator" and task.is_over for task in self._tasks.values())
-        for task in self._scripts:
+        for task in self._awaited:
             if task.finished and task.last_error:
                 self._say(f"{task.name} finished, but only after a crash and a restart: {task.last_error}")
             elif task.given_up:

@@ -42,6 +42,8 @@ class Mode(Struct, frozen=True):
     """How many workers keep each piece of a cut model, while it has no replica."""
     shares_passes: bool = False
     """It has stages or split layers, so each slice's passes run on several workers."""
+    takes_servers: bool = False
+    """Servers may be added to those that the job lists, and taken away again."""
 
     @property
     def is_lockstep(self) -> bool:

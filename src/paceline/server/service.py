@@ -42,7 +42,7 @@ _MAX_WAITING = 65536
 
 
 def serve(cluster: Cluster, settings: Settings) -> None:
-    """Serves until the job is over. After SIGTERM it waits for a checkpoint, and exits with status 143."""
+    """Serves until the job is over. After SIGTERM it waits until its shards are safe, and exits with status 143."""
     if cluster.role != "ps" or cluster.coordinator is None:
         raise UsageError("This task is not a server of any job. Start it with `paceline serve --coordinator ADDRESS`.")
     for module in filter(None, map(str.strip, settings.imports.split(","))):
@@ -111,6 +111,12 @@ class ServerService:
         self._client.close(finished=False)
         self._listener.close()
 
+    @property
+    def _drain_seconds(self) -> float:
+        """An added server waits until its share has been copied, which takes longer than a checkpoint's pause."""
+        hello = self._client.hello
+        return max(_DRAIN_SECONDS, self._settings.patience * (0 < hello.servers <= hello.index))
+
     def _start_draining(self, *_: object) -> None:
         self.draining_since = time.monotonic()
 
@@ -143,7 +149,7 @@ class ServerService:
                 if self._finish_copies() or (self.draining_since and not told_draining):
                     told_draining = bool(self.draining_since)
                     self._fetch()
-                if self.draining_since and now - self.draining_since > _DRAIN_SECONDS:
+                if self.draining_since and now - self.draining_since > self._drain_seconds:
                     return
 
     def _fetch(self) -> None:

@@ -145,9 +145,11 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool, modules
         if not is_cut:
             replica.load(replica.export(with_optimizers=True, copy=False))  # The optimizers' state follows.
     mode = strategy.mode(cluster.num_workers, cluster.num_servers)
+    is_movable = mode.servers and not mode.is_local and trains and directory is not None
     mode = structs.replace(
         mode,
         anchored=mode.servers and settings.copies == 1 and trains and directory is not None,
+        takes_servers=is_movable and _takes_servers(strategy, optimizers, cluster, settings.imports),
         max_slice=1.0 if mode.is_sharded else settings.max_slice or _USUAL_MAX_SLICE,
         always_resizes=settings.max_slice is not None,
         group_size=plan.layout.grid.size if plan and is_cut else 0,
@@ -160,6 +162,16 @@ def prepare(model: nn.Module, options: SessionOptions, is_pytorch: bool, modules
         model, optimizers, options, cluster, process, chosen, strategy, mode, plan, directory, device, half, replica,
         initial_state, program,
     )  # fmt: skip
+
+
+def _takes_servers(strategy: Strategy, optimizers: list[optim.Optimizer], cluster: Cluster, imports: str) -> bool:
+    """What lossy compression has left out belongs to one cut of the model.
+
+    A new server must find a user's optimizer, which is known to work in shards only if the job has several already.
+    """
+    known = set(map(str.strip, imports.split(","))) if cluster.num_servers > 1 else set()
+    modules = {type(optimizer).__module__ for optimizer in optimizers} - known
+    return strategy.compression in (None, "zstd") and all(name.startswith(("torch.", "paceline.")) for name in modules)
 
 
 def directory_url(directory: Location | None, start: str) -> str | None:

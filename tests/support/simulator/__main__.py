@@ -16,8 +16,10 @@ def main():
     parser.add_argument("--seed", type=int, help="trace this schedule alone")
     parser.add_argument("--cut", action="store_true", help="only cut models with replicas or copies")
     parser.add_argument("--silent", action="store_true", help="with wrong gradients and flipped weights")
+    parser.add_argument("--resize", action="store_true", help="with servers that join and leave")
     options = parser.parse_args()
     draw = scenario.draw_cut if options.cut else scenario.draw_silent if options.silent else scenario.draw
+    draw = scenario.draw_resized if options.resize else draw
     if options.seed is not None:
         World(options.seed, trace=print, draw=draw).run()
         return 0

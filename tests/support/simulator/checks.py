@@ -83,7 +83,7 @@ def check_copies(servers):
 
 
 def check_end(world):
-    harmless = ("restart", "collective", "wrong")
+    harmless = ("restart", "collective", "wrong", "resize")
     victims = [role for kind, role, _ in world.faults.struck.elements() if kind not in harmless]
     if not victims or (victims == ["ps"] and world.scenario.copies > 1):
         require(not (world.record.went_back or world.record.lost_model), "steps were lost without cause")

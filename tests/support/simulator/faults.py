@@ -4,6 +4,7 @@ from collections import Counter
 
 from paceline.protocol import messages as m
 from simulator.process import Caught, Interrupted
+from simulator.server import Server
 from simulator.worker import Worker
 
 _AMBUSH = 400
@@ -83,6 +84,14 @@ class Faults:
             self._failing_collectives = 1
         elif kind in ("wrong", "flip"):
             self._silent[kind] += 1
+        elif kind == "add ps":
+            self.struck["resize", "ps", "start"] += 1
+            world.start(Server, world.servers)
+            world.servers += 1
+        elif kind == "remove ps":
+            for task in [task for task in tasks if task.index >= world.scenario.servers][:1]:
+                self._count("resize", task)
+                task.draining = task.leaves = True
         elif kind == "coordinator":
             self.struck["restart", "coordinator", world.last_event] += 1
             world.restart_coordinator()

@@ -149,6 +149,23 @@ def draw(rng: Random) -> Scenario:
     return scenario if servers else _steadier(extras, scenario)
 
 
+def draw_resized(rng: Random) -> Scenario:
+    """Servers join and leave. In half of the schedules nothing else goes wrong."""
+    while True:
+        scenario = draw(rng)
+        if all(p.spec.mode.servers and p.spec.directory and not p.spec.mode.period for p in scenario.sessions):
+            break
+    sessions = tuple(
+        replace(p, spec=structs.replace(p.spec, mode=structs.replace(p.spec.mode, takes_servers=True)))
+        for p in scenario.sessions
+    )
+    faults = list(scenario.faults) * (rng.random() < 0.5)
+    kinds = ["add ps", *rng.choices(["add ps", "remove ps", "remove ps"], k=rng.randint(0, 3))]
+    for kind, place in zip(kinds[::-1], sorted(rng.randint(0, len(faults)) for _ in kinds)[::-1], strict=True):
+        faults.insert(place, Fault(kind, rng.randrange(rng.choice([50, 400])), None))
+    return replace(scenario, sessions=sessions, faults=tuple(faults))
+
+
 def draw_cut(rng: Random) -> Scenario:
     """A cut model with replicas or copies, and faults that aim at its operations."""
     workers, size = rng.choice([(4, 2), (4, 2), (4, 4), (2, 2), (3, 3), (3, 1)])

@@ -7,7 +7,7 @@ from simulator.process import Process, require
 
 class Server(Process):
     role = "ps"
-    draining = False
+    draining = leaves = False
     serving = ""
     """The name under which it has a store."""
 
@@ -18,7 +18,7 @@ class Server(Process):
                 yield from self._serve()
             except EvictedError:
                 continue
-            if self.draining:
+            if self.draining and not self.leaves:
                 self.world.faults.restart(self)
             return
 

@@ -31,6 +31,7 @@ class World:
         self.machine, self.network = Machine(), Network(self)
         self.record = checks.Record([checks.SessionRecord() for _ in self.scenario.sessions])
         self.tasks, self.named, self.workers = [], {}, self.scenario.workers
+        self.servers = self.scenario.servers
         self.blobs, self.checkpoints, self.collectives, self.senders = {}, {}, {}, {}
         self.logs_lost, self.log_of, self._gone = 0, {}, set()
         self.offers, self.last_event = {}, "start"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from torch import Tensor
 
@@ -32,7 +32,7 @@ class ServerState(ModelState):
         # A parameter that has no optimizer yet may be given to any.
         all_cut = len(elementwise) == len(replica.optimizers)
         cuttable = range(len(replica.inventory.parameters)) if all_cut else set(replica.scope(elementwise))
-        self._shards = placement.place(replica.inventory.entries, context.cluster.num_servers, cuttable)
+        self._place = cache(partial(placement.place, list(replica.inventory.entries), cuttable=cuttable))
         self._job = context.job
         self._compression = compression
         self._by_row = by_row
@@ -205,6 +205,10 @@ class ServerState(ModelState):
             self.client.close()
         self.client = None
         self._edits.forget()
+
+    @property
+    def _shards(self) -> list[list[placement.TensorPart]]:
+        return self._place(len(self._shard_map.holders) or self.context.cluster.num_servers)
 
     @property
     def _shard_map(self) -> ShardMap:

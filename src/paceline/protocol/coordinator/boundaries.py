@@ -119,7 +119,7 @@ def advance(run: Run, servers: Servers) -> bool:
     is_connected = run.topology.is_connected or not run.spec.mode.is_sharded
     if not run.recovery.initialized:
         return is_connected and recovery.initialize(run, servers)
-    if not workers.waiting:
+    if not workers.waiting or run.recovery.resizer:
         return False
     heads = {head: workers.waiting[head] for head in workers.wait_queues.heads()}
     donor = run.donor if any(request.wants == "look" for request in heads.values()) else None

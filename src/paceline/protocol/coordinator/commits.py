@@ -130,6 +130,7 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
         reason = "stale"
     elif (
         not (run.recovery.initialized and run.is_current(worker))
+        or run.recovery.resizer
         or run.workers.members[worker].is_leaving
         or worker in run.guards.must_pull
         or ready.is_void

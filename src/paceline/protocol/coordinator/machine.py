@@ -19,6 +19,7 @@ from paceline.protocol.coordinator import (
     recovery,
     replica_groups,
     requests,
+    resizing,
     rounds,
     work,
 )
@@ -177,7 +178,7 @@ class Machine(Struct):
                 self.replies.append((name, m.Reply(number, m.Resend())))
                 return
             hello = structs.replace(hello, servers=self.first.servers, copies=self.first.copies)
-        if problem := objection(hello, self.first or hello):
+        if problem := objection(hello, self.first or hello, self.run.spec if self.run else None):
             self.replies.append((name, m.Reply(number, m.Refused("ClusterError", problem))))
             return
         if (other := self.names.get((hello.role, hello.index))) is not None:
@@ -351,7 +352,7 @@ class Machine(Struct):
             return
         self.servers.lose(task.hello.index)
         run = self.run
-        if run and run.spec.mode.servers:
+        if run and run.spec.mode.servers and task.hello.index in self.servers.members:
             rounds.abort(run, self.servers)
             if not (self.servers.has_every_shard and run.recovery.initialized):
                 recovery.forget_state(run, self.servers)
@@ -386,6 +387,7 @@ class Machine(Struct):
                 or collectives.refuse_pointless(run)
                 or replica_groups.advance(run)
                 or replica_groups.release_overdue(run)
+                or resizing.advance(run, servers)
                 or boundaries.advance(run, servers)
                 or work.advance(run)
                 or collectives.advance(run)
@@ -424,7 +426,7 @@ class Machine(Struct):
                 continue
             server.drained_at = step if server.drained_at is None else min(server.drained_at, step)
             # A session that has been stopped is about to close, for which it needs its servers.
-            is_saved = saved_step >= server.drained_at and not (run and run.stopped)
+            is_saved = saved_step >= server.drained_at and not (run and (run.stopped or run.recovery.must_resize))
             if not needed or is_saved or self.servers.is_spare(index):
                 self._reply(server.name, m.Exit())
                 self._remove_task(server.name, "left")

@@ -24,7 +24,7 @@ def forget_state(run: Run, servers: Servers) -> None:
     """The shared state is lost, so the session has to be initialized again."""
     run.recovery.initialized = False
     transfers.end(run)
-    run.recovery.initializer = run.recovery.copying = run.recovery.finalizing = None
+    run.recovery.initializer = run.recovery.copying = run.recovery.finalizing = run.recovery.resizer = None
     leases.release_all(run)
     run.data.used = None
     servers.end_generation()
@@ -48,7 +48,7 @@ def initialize(run: Run, servers: Servers) -> bool:
     if initializer not in workers.waiting:
         return False
     if run.spec.mode.servers:
-        servers.begin_generation()
+        servers.begin_generation(with_added=run.spec.mode.takes_servers)
     recovery.initializer = (initializer, run.number())
     run.answer(initializer, Initialize(recovery.initializer[1], run.progress.step if recovery.history else None))
     return True

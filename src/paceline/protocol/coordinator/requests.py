@@ -177,7 +177,7 @@ class ViewBuilder:
             chief=run.closed.chief == member.index if run.closed else name == run.chief,
             leader=leader,
             needs_boundary=not current or member.overtaken_at == member.point or self._needs_boundary(member.point),
-            save=leader and not run.stopped and any(server and server.draining for server in servers.slots),
+            save=leader and not run.stopped and servers.needs_checkpoint,
             index=servers.index,
             shard_map=servers.shard_map if run.spec.mode.servers else None,
             stop_at=run.stop_at,

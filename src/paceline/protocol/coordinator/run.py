@@ -160,8 +160,10 @@ class Run(Struct):
         return [worker for group in self.complete_groups(filter(self.is_idle, topology.outside)) for worker in group]
 
     def needs_boundary(self, point: ProgramPoint) -> bool:
-        """Whether someone has to join or catch up before the step after `point`."""
+        """Whether a task has to join, leave or catch up before the step after `point`."""
         if self.spec.mode.is_sharded and (not self.topology.is_connected or self.arrivals()):
+            return True
+        if self.recovery.must_resize:
             return True
         if self.recovery.initialized and not (self.workers.behind or self.workers.waiting):
             return False

@@ -18,11 +18,15 @@ class Server(Struct):
 
 
 class Servers(Struct):
-    """The job's servers, by index, and their log. Shard `s` belongs on `copies` servers from `s` on, wrapping round."""
+    """The job's servers, by index, and their log. Shard `s` belongs on `copies` members from `s` on, wrapping round."""
 
     slots: list[Server | None]
     copies: int
+    added: int = 0
+    """So many slots at the end are of servers that the job does not list. It never waits for one of those."""
     generation: int = 0
+    members: list[int] = []
+    """The servers over which this generation spreads the model, with one shard for each."""
     holders: list[list[int]] = []
     shard_copies: dict[int, tuple[int, int]] = {}
     """Shard and target, by the index of their CopyShard record."""
@@ -35,9 +39,24 @@ class Servers(Struct):
     shard_map: ShardMap = ShardMap(0, 0, [], [], [], [])
 
     @property
+    def listed(self) -> int:
+        """How many the job began with."""
+        return len(self.slots) - self.added
+
+    @property
     def missing(self) -> list[int]:
-        """The indices at which no server runs."""
-        return [index for index, server in enumerate(self.slots) if server is None]
+        """The listed indices at which no server runs."""
+        return [index for index, server in enumerate(self.slots[: self.listed]) if server is None]
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        """A listed server is about to stop. An added one hands its share back instead."""
+        return any(server and server.draining for server in self.slots[: self.listed])
+
+    @property
+    def is_outdated(self) -> bool:
+        """An added server has come or is going, and every listed one is there to take its new share."""
+        return bool(self.added) and self.members != self._staying and not (self.missing or self.needs_checkpoint)
 
     @property
     def has_every_shard(self) -> bool:
@@ -59,11 +78,12 @@ class Servers(Struct):
         """For each shard, the server that takes its snapshots."""
         return [self.shard_map.names[holders[0]] for holders in self.holders]
 
-    def begin_generation(self) -> None:
+    def begin_generation(self, with_added: bool) -> None:
         """Empties every server, for the initializer to fill."""
+        self.members = self._staying if with_added else list(range(self.listed))
         self.generation += 1
         self.append(Reset(self.generation))
-        self.holders = [self._intended_holders(shard) for shard in range(len(self.slots))]
+        self.holders = [self._intended_holders(shard) for shard in range(len(self.members))]
         self.shard_copies = {}
         self._publish()
 
@@ -72,11 +92,13 @@ class Servers(Struct):
         if self.holders:
             self.generation += 1
             self.append(Reset(self.generation))
-            self.holders, self.shard_copies = [], {}
+            self.members, self.holders, self.shard_copies = [], [], {}
             self._publish()
 
     def join(self, index: int, name: str, address: str) -> None:
         """Adds an empty server, which follows the log from its present end."""
+        more = max(index + 1 - len(self.slots), 0)
+        self.slots, self.added = [*self.slots, *[None] * more], self.added + more
         self.slots[index] = Server(name, address, self.index)
         self._publish()
 
@@ -85,7 +107,8 @@ class Servers(Struct):
         server, self.slots[index] = self.slots[index], None
         assert server is not None
         self.holders = [[holder for holder in holders if holder != index] for holders in self.holders]
-        self.shard_copies = {}  # It may have been a source, so they all start again.
+        if index in self.members:
+            self.shard_copies = {}  # It may have been a source, so they all start again.
         self.append(Drop(server.name, None))
         self._trim()
         self._publish()
@@ -130,8 +153,12 @@ class Servers(Struct):
                 due.append((server.name, Records(server.acknowledged + 1, records)))
         return due
 
+    @property
+    def _staying(self) -> list[int]:
+        return [at for at, server in enumerate(self.slots) if at < self.listed or (server and not server.draining)]
+
     def _intended_holders(self, shard: int) -> list[int]:
-        return [(shard + offset) % len(self.slots) for offset in range(self.copies)]
+        return [self.members[(shard + offset) % len(self.members)] for offset in range(self.copies)]
 
     def _trim(self) -> None:
         oldest = min((server.acknowledged for server in self.slots if server), default=self.index)

@@ -248,6 +248,10 @@ class RecoveryState(Struct):
     has_copy: bool = False
     """A worker has a copy of the servers' present state."""
     finalizing: str | None = None
+    must_resize: bool = False
+    """The model is to be spread over other servers, so workers stop between steps."""
+    resizer: str | None = None
+    """Is `copying` for that. No update is made meanwhile."""
 
 
 class FailedSlice(Struct):

@@ -162,7 +162,10 @@ def _task_status(task: TaskRecord, state: str) -> TaskStatus:
 
 def _state(machine: Machine, name: str) -> str:
     run = machine.run_of(name)
-    if machine.tasks[name].hello.role == "ps":
+    if (hello := machine.tasks[name].hello).role == "ps":
+        server = machine.servers.slots[hello.index] if machine.servers else None
+        if server and server.draining and hello.index >= hello.servers:
+            return "leaving"
         return "serving" if machine.run else "finished" if machine.runs else "idle"
     if run is None or not run.live:
         return "finished" if machine.runs and not machine.run else "starting"

@@ -32,8 +32,8 @@ class Departure(Struct):
     step: int
 
 
-def objection(hello: m.Hello, first: m.Hello) -> str | None:
-    """Why a task does not fit the job that `first` described, if it does not."""
+def objection(hello: m.Hello, first: m.Hello, spec: m.SessionSpec | None) -> str | None:
+    """Why a task does not fit the job that `first` described, or the session that is open, if it does not."""
     who = f"{hello.role} {hello.index}"
     if hello.version != m.VERSION:
         return (
@@ -49,6 +49,13 @@ def objection(hello: m.Hello, first: m.Hello) -> str | None:
         )
     if hello.copies > hello.servers > 0:
         return f"{hello.copies} copies need as many servers, and there are {hello.servers}. Add servers."
-    if hello.index < 0 or (hello.role == "ps" and hello.index >= hello.servers):
+    if hello.index < 0 or (hello.role == "ps" and not hello.servers):
         return f"There is no {who} in this job. Use an index that the cluster lists."
+    is_added = hello.role == "ps" and hello.index >= hello.servers
+    if is_added and spec and spec.optimizers and not spec.mode.takes_servers:
+        return (
+            f"{who} cannot be added to this job's {hello.servers}. That takes a Session with a `directory`, under sync "
+            "or async without lossy compression. An optimizer of your own needs --import, and two servers from the "
+            "start. Start the job again with more servers."
+        )
     return None

@@ -64,6 +64,8 @@ class CopyServerState(Message):
     """
 
     command_id: int
+    resizes: bool = False
+    """In place of that: the servers are about to be emptied, and others filled from the copy."""
 
 
 class Finalize(Message):

@@ -42,6 +42,8 @@ class Recovery:
                 yield from membership.request(m.Initialized(command.command_id, progress))
                 membership.count_load()
             case m.CopyServerState():
+                if command.resizes:  # The servers may still be writing a checkpoint.
+                    yield from do(storage.wait_for_writer)
                 shared, progress = yield from self._saving.snapshot(with_optimizers=True)
                 yield from do(storage.keep_tables, shared, progress.step)
                 self._saving.keep(KeptCopy(progress.step, shared))
@@ -94,6 +96,7 @@ class Recovery:
                 f"The job went back to the checkpoint of step {progress.step}, whose `state` lacks what this script "
                 "has done after that `batches` call. Start the script again; it will resume from there."
             )
+        self._saving.keep(None)
         if self._spec.mode.anchored:
             self._saving.keep(KeptCopy(progress.step, ports.storage.own_state() if shared is None else shared))
         yield from do(ports.model.initialize, shared)
