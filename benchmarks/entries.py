@@ -103,6 +103,15 @@ def saving_rows(workload: str, folder: Path, *, rows: int) -> Launch:
     return Launch([[*run, *script("save_rows", workload, folder, rows)]], servers=1)
 
 
+def open_rows(workload: str, folder: Path, *, part: str, rounds: int) -> Launch:
+    return Launch([[*paceline_run(1, servers=1), *script("open_rows", part, folder, rounds)]], workers=1, servers=1)
+
+
+def with_open_ids(workload: str, folder: Path, *, strategy: str) -> Launch:
+    launch = paceline(workload, folder, strategy=strategy)
+    return replace(launch, commands=[["env", "OPEN_IDS=1", *command] for command in launch.commands])
+
+
 def saving(workload: str, folder: Path, *, strategy: str) -> Launch:
     program = script("save_dense", workload, folder)
     if strategy == "alone":
@@ -137,6 +146,7 @@ ENTRIES: dict[str, Entry] = {
     "async-encrypted": partial(with_secret, entry=_ASYNC_TCP, encryption=True),
     "async-authenticated": partial(with_secret, entry=_ASYNC_TCP, encryption=False),
     "sync": partial(paceline, strategy="sync"),
+    **{f"{name}-open": partial(with_open_ids, strategy=name) for name in ("async", "sync")},
     "sync-tcp": partial(paceline, strategy="sync", options=_TCP),
     "allreduce": partial(paceline, strategy="allreduce"),
     "allreduce-tcp": partial(paceline, strategy="allreduce", options=_TCP),

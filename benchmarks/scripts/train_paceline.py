@@ -11,8 +11,13 @@ from benchmarks.workloads import WORKERS, WORKLOADS, Workload
 from paceline.collective.buckets import BucketSum
 
 
+def _open_bag(rows: int, width: int, mode: str) -> paceline.EmbeddingBag:
+    """It holds a quarter of the ids that occur, so every step admits and evicts."""
+    return paceline.EmbeddingBag(None, width, mode=mode, admit_after=2, max_rows=rows // 4)
+
+
 def train(workload: Workload, folder: Path, strategy: str, directory: str | None = None) -> None:
-    model, optimizer = build(workload, paceline.EmbeddingBag)
+    model, optimizer = build(workload, _open_bag if os.environ.get("OPEN_IDS") else paceline.EmbeddingBag)
     if os.environ.get("OVERLAP") == "0":  # Users have no reason to turn it off, and so no option.
         BucketSum.can_overlap = False
     data = tensors(workload)

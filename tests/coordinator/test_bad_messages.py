@@ -22,6 +22,7 @@ from paceline.coordinator.record import read_status
 from paceline.coordinator.relay import RelayFileSystem
 from paceline.errors import CheckpointError, ClusterError
 from paceline.protocol import messages as m
+from paceline.protocol.coordinator.tasks import objection
 from paceline.server import messages as s
 from paceline.settings import Settings
 from paceline.storage.folder import Folder
@@ -176,6 +177,13 @@ def test_an_oversized_frame_costs_its_sender_the_connection(job):
 )
 def test_a_task_that_does_not_fit_is_refused(coordinator, fields, text):
     assert_refused(coordinator(replace(HELLO, **fields)), text)
+
+
+def test_a_server_cannot_be_added_to_a_session_that_has_no_directory():
+    spec, added = m.SessionSpec(m.Mode(True), {}), replace(HELLO, role="ps", index=5)
+    assert "`directory`" in objection(added, HELLO, spec)
+    assert objection(added, HELLO, replace(spec, mode=m.Mode(True, takes_servers=True))) is None
+    assert "no ps 5" in objection(replace(added, servers=0), replace(HELLO, servers=0), None)
 
 
 def test_absurd_requests_to_the_coordinator_are_refused(job, coordinator):

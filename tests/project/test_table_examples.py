@@ -3,13 +3,16 @@
 import re
 import runpy
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.metrics import roc_auc_score
 from test_examples import EXAMPLES, run  # noqa: F401
 from torch import nn
 
 import paceline
+from paceline.checkpoint.export import export
 from paceline.data.order import order
 
 
@@ -48,3 +51,14 @@ def test_clicks_are_learnt_from_parquet_files_that_are_read_once(run, tmp_path):
     assert float(auc) > 0.7
     table = paceline.load_weights(tmp_path / "runs/clicks")["table.weight"]
     assert table.shape == (2_000_000_000, 32) and 0 < table.touched < 800_000
+
+
+@pytest.mark.slow
+def test_a_second_day_goes_on_from_the_first_and_its_export_scores_the_same_with_numpy_alone(run, tmp_path):  # noqa: F811
+    days = [run("--workers 2 --servers 2", "daily.py", "--day", day) for day in "01"]
+    (first, _), (second, examples) = (re.findall(r"test AUC (\S+) after (\d+) examples", day)[0] for day in days)
+    assert int(examples) == 128_000 and min(float(first), float(second)) > 0.7
+    export(tmp_path / "runs/daily", tmp_path / "daily.safetensors", sparse=True)
+    chances = list(map(float, run("", "daily_predict.py", "daily.safetensors", "runs/days/1/test.parquet").split()))
+    clicks = pq.read_table(tmp_path / "runs/days/1/test.parquet")["click"].to_pylist()
+    assert roc_auc_score(clicks, chances) == pytest.approx(float(second), abs=2e-4)

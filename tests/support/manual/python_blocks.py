@@ -186,6 +186,15 @@ def open_ids(python):
     assert python()["users"](python["ids"]).shape == (2, 32) and not python["users"](python["ids"]).any()
 
 
+@runs("embeddings.md", "paceline.Follower(")
+def following_a_run(python):
+    trained, ids = nn.Sequential(paceline.Embedding(None, 4)), paceline.hash_ids(["a", "b", "c"])
+    with paceline.Session(trained, torch.optim.SGD(trained.parameters(), 0.1), directory="runs/net") as session:
+        session.update(trained(ids).sum())
+    python(net=nn.Sequential(paceline.Embedding(None, 4)), ids=ids)
+    assert python["step"] == 1 and torch.equal(python["scores"], trained.state_dict()["0.weight"][ids])
+
+
 @runs("embeddings.md", "def look_up")
 def serving_without_paceline(python):
     net, ids = nn.Sequential(paceline.Embedding(None, 4)), paceline.hash_ids(["a", "b", "c"])

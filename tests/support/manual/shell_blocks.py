@@ -23,6 +23,7 @@ _BENCHMARKS = "It needs the `bench` extra and a quiet machine."
 cannot_run("clusters.md", "kubectl", "It needs Kubernetes. test_kubernetes.py runs the manifests' pods.")
 cannot_run("clusters.md", "srun --ntasks", "It needs Slurm. test_schedulers.py starts one for these three ways.")
 cannot_run("clusters.md", "mpirun -n", "It needs MPI. test_schedulers.py runs mpirun where there is one.")
+cannot_run("running.md", "--join runs/net --servers", "It needs a job that waits. test_joining.py runs it beside one.")
 cannot_run("benchmarks.md", "make bench", _BENCHMARKS)
 cannot_run("benchmarks.md", "benchmarks link", _BENCHMARKS)
 
@@ -89,6 +90,7 @@ def torchrun(shell):
 def tables(shell):
     assert float(re.search(r"RMSE (\S+) stars", shell.run(shell.take("ratings.py")))[1]) < 0.95
     assert float(re.search(r"test AUC (\S+)", shell.run(shell.take("clicks.py")))[1]) > 0.7
+    shell.leave_out("daily.py", "test_table_examples.py runs two days of it.")
 
 
 @runs("estimator.md", "examples/estimator.py", slow=True)
