@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from paceline.hashing import hash_ids
     from paceline.hooks.base import Hook
     from paceline.inference.parts import read_predictions
+    from paceline.jagged import Jagged
     from paceline.launcher.function import launch
     from paceline.session.session import Session
     from paceline.state import State
@@ -75,6 +76,7 @@ __all__ = [
     "Follower",
     "Hook",
     "Hybrid",
+    "Jagged",
     "JobError",
     "MismatchError",
     "ModelAverage",
@@ -110,6 +112,7 @@ _MODULE_OF = {
     "Follower": "follower",
     "Hook": "hooks.base",
     "Hybrid": "strategies",
+    "Jagged": "jagged",
     "ModelAverage": "strategies",
     "Session": "session.session",
     "Shards": "data.shards",

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.errors import UsageError
+from paceline.jagged import Jagged, as_bags, is_jagged
 from paceline.tensors.row_sums import bags
 from paceline.tensors.tables.rows import Spec
 from paceline.tensors.tables.table import Table
@@ -82,16 +83,24 @@ class EmbeddingBag(_Layer):
         if self.mode not in ("sum", "mean"):
             raise UsageError(f'mode is {mode!r}. Use "sum" or "mean".')
 
-    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        """The sum or the mean of each bag's rows."""
+    def forward(
+        self, input: Tensor | Jagged, offsets: Tensor | None = None, per_sample_weights: Tensor | Jagged | None = None
+    ) -> Tensor:
+        """The sum or the mean of each bag's rows. A jagged input has its own offsets."""
+        if isinstance(input, Jagged) or isinstance(per_sample_weights, Jagged) or is_jagged(input):
+            given = as_bags(input, offsets, per_sample_weights, self._like.dtype)
+            return self._pooled(given.values, given.row_splits, given.weights, has_last=True)
+        return self._pooled(input, offsets, per_sample_weights, self.include_last_offset)
+
+    def _pooled(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None, has_last: bool) -> Tensor:
         rows, positions, padding = self.look_up(input, offsets)
         pooled: Tensor = bags(
             positions,
             rows,
             None if offsets is None else offsets.long(),
             mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
+            per_sample_weights=weights,
+            include_last_offset=has_last,
             padding_idx=padding,
         )
         return pooled

@@ -180,7 +180,7 @@ def test_each_layout_trains_as_in_plain_pytorch_or_is_refused(layout, is_ready, 
     assert_close(weights, plain(layout))
     if not (is_ready and layout in ("nodes", "time first")) and layout != "dropped examples":
         assert examples == len(TEXTS)
-    if layout == "a shared mask" or way == "plain" or (way == "slices" and not is_ready):
+    if layout in ("a shared mask", "nested") or way == "plain" or (way == "slices" and not is_ready):
         assert not said
     elif layout != "dropped examples":
         assert "cannot be cut" in said
@@ -253,7 +253,8 @@ ROWS, LABELS = torch.ones(4, 6, 3), torch.tensor([2, 0, 1, 0])
         ((ROWS, torch.ones(2, 4, 3), LABELS), False),
         ((torch.ones(9), torch.tensor([0, 2, 3, 7, 9]), LABELS), False),
         ((torch.ones(1, 6), torch.tensor([1, 2, 1, 2]), ROWS), False),
-        ((torch.nested.nested_tensor(list(ROWS), layout=torch.jagged), LABELS), False),
+        ((torch.nested.nested_tensor(list(ROWS), layout=torch.jagged), LABELS), True),
+        ((torch.nested.nested_tensor(list(ROWS), layout=torch.jagged).transpose(1, 2), LABELS), False),
     ],
 )
 def test_only_what_is_plainly_shared_is_passed_to_every_slice(batch, may_cut):
@@ -304,7 +305,7 @@ def test_two_workers_train_every_layout_name_the_idle_one_and_compare_later_batc
     for (layout, is_ready), (weights, _, said) in second.items():
         assert_close(weights, plain(layout), msg=layout)
         assert_close(first[layout, is_ready][0], weights, msg=layout)
-        is_idle = is_ready and layout not in ("a shared mask", "dropped examples")
+        is_idle = is_ready and layout not in ("a shared mask", "nested", "dropped examples")
         assert ("Worker 1 gets no work" in said) == is_idle, layout
     assert "Worker 1 has had no work" in also_of_file and "no work" not in of_file
 

@@ -104,7 +104,7 @@ def test_hashes_keep_the_shape():
 
 
 @pytest.mark.parametrize(
-    "strings", [[1, 2], ["a", None], [["a"], ["b", "c"]], pa.array(["a", None]), pa.array([["a"]])]
+    "strings", [[1, 2], ["a", None], [["a"], ["b", "c"]], pa.array(["a", None]), pa.array([[["a"]]])]
 )
 def test_other_input_is_refused_by_name(strings):
     with pytest.raises(paceline.DataError, match="takes strings or bytes"):

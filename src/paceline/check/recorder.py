@@ -148,7 +148,7 @@ def _generator_states() -> dict[str, Any]:
 
 def _is_padded(tensor: Tensor) -> bool:
     """Whether it looks like labels or a mask of sequences that end at different lengths."""
-    if tensor.ndim != 2 or tensor.is_sparse or tensor.is_complex() or tensor.shape[1] < 2:
+    if tensor.ndim != 2 or tensor.is_sparse or tensor.is_nested or tensor.is_complex() or tensor.shape[1] < 2:
         return False
     is_padding = tensor <= 0 if not tensor.is_floating_point() or bool(((tensor == 0) | (tensor == 1)).all()) else None
     return is_padding is not None and bool(is_padding.any() and (is_padding[:, 1:] >= is_padding[:, :-1]).all())

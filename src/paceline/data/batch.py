@@ -8,8 +8,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from paceline import arrow, jagged
 from paceline.data.nesting import children, is_column, leaves, map_leaves, rebuild, rows
 from paceline.errors import DataError
+from paceline.jagged import Jagged, as_jagged, is_jagged
 
 _NUMPY = (np.ndarray, np.generic)
 _SAMPLED_VALUES = 1024
@@ -42,16 +44,38 @@ def count(inputs: Any, targets: Any = None) -> int:
 
 def cut(batch: Any, start: int, stop: int, size: int) -> Any:
     """Rows `start` to `stop` of every leaf that has `size` rows, as views. Other leaves pass whole."""
+    return _cut(batch, start, stop, size, [])
+
+
+def _cut(batch: Any, start: int, stop: int, size: int, known: list[Tensor]) -> Any:
     inside = children(batch)
     if inside is None:
         if rows(batch) != size:
             return batch
+        if is_jagged(batch):
+            return jagged.like(batch, as_jagged(batch)[start:stop], known)
         if isinstance(batch, Tensor) and batch.is_sparse:
             return batch.narrow_copy(0, start, stop - start)
         return batch[start:stop]
     if lists_examples(batch, size):
         return batch[start:stop]
-    return rebuild(batch, [cut(child, start, stop, size) for child in inside])
+    return rebuild(batch, [_cut(child, start, stop, size, known) for child in inside])
+
+
+def reordered(batch: Any, order: np.ndarray) -> Any:
+    """With the rows of every leaf that has as many as `order` in that order."""
+    known: list[Tensor] = []
+
+    def change(leaf: Any) -> Any:
+        if rows(leaf) != len(order):
+            return leaf
+        if is_jagged(leaf):
+            return jagged.like(leaf, as_jagged(leaf)[order], known)
+        if arrow.is_arrow(leaf):
+            return leaf.take(order)
+        return leaf[order] if isinstance(leaf, Tensor | np.ndarray) else [leaf[row] for row in order]
+
+    return map_leaves(change, batch)
 
 
 def lists_examples(node: Any, size: int) -> bool:
@@ -69,7 +93,29 @@ def from_tensorflow(leaf: Any) -> Any:
     return leaf
 
 
+def from_arrow(batch: Any) -> Any:
+    """Arrow columns of numbers as NumPy arrays, and those of lists of numbers as `Jagged`. Others stay Arrow."""
+    return _from_arrow(batch, "batch") if any(map(arrow.is_arrow, leaves(batch))) else batch
+
+
+def _from_arrow(node: Any, name: str) -> Any:
+    if (inside := children(node)) is not None:
+        keys = node if isinstance(node, Mapping) else range(len(inside))
+        return rebuild(node, [_from_arrow(child, f"{name}[{key!r}]") for key, child in zip(keys, inside, strict=True)])
+    if not arrow.is_arrow(node):
+        return node
+    if arrow.is_numbers(node.type):
+        return arrow.numbers(node, name)
+    if not arrow.is_lists_of_numbers(node.type):
+        return arrow.combined(node)
+    values, lengths = arrow.lists_of_numbers(node, name)
+    width = getattr(node.type, "list_size", None)
+    return Jagged(values, lengths=lengths) if width is None else values.reshape(len(node), width)
+
+
 def _from_numpy(leaf: Any, float_dtype: torch.dtype) -> Any:
+    if isinstance(leaf, Jagged):
+        return jagged.changed(leaf, lambda part: part.to(float_dtype) if part.dtype is torch.float64 else part)
     if not isinstance(leaf, _NUMPY) or leaf.dtype.kind not in "biufc":
         return leaf
     array = np.asarray(leaf)
@@ -109,19 +155,31 @@ def copied(batch: Any) -> Any:
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.clone()
+        if isinstance(leaf, Jagged):
+            return jagged.changed(leaf, Tensor.clone)
         return leaf.copy() if isinstance(leaf, (np.ndarray, list)) else from_tensorflow(leaf)
 
     return map_leaves(copy, batch)
 
 
 def tensors(batch: Any) -> Iterator[Tensor]:
-    """The tensors in a nested batch, in order."""
-    return (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor))
+    """The tensors in a nested batch, in order, with those of each `Jagged`."""
+    for leaf in leaves(batch):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif isinstance(leaf, Jagged):
+            yield from jagged.parts_of(leaf)
 
 
 def detach(outputs: Any) -> Any:
     """The same nesting, with each tensor detached from its graph."""
-    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, outputs)
+
+    def change(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach()
+        return jagged.changed(leaf, Tensor.detach) if isinstance(leaf, Jagged) else leaf
+
+    return map_leaves(change, outputs)
 
 
 def join(parts: list[Any]) -> Any:
@@ -129,11 +187,20 @@ def join(parts: list[Any]) -> Any:
 
     Tensors without axes are averaged. Leaves that cannot be joined come back as a list, one item a part.
     """
+    return _join(parts, [])
+
+
+def _join(parts: list[Any], known: list[Tensor]) -> Any:
     first = parts[0]
     if len(parts) == 1 or all(part is None for part in parts):
         return first
     if any(type(part) is not type(first) for part in parts):
         return list(parts)
+    if all(map(is_jagged, parts)):
+        joined = jagged.concatenated([as_jagged(part) for part in parts])
+        return list(parts) if joined is None else jagged.like(first, joined, known)
+    if arrow.is_arrow(first):
+        return arrow.concatenated(parts) if all(part.type == first.type for part in parts) else list(parts)
     if isinstance(first, (Tensor, np.ndarray)):
         return _join_arrays(parts)
     if all(map(is_column, parts)):
@@ -141,11 +208,11 @@ def join(parts: list[Any]) -> Any:
     if isinstance(first, Mapping):
         if any(part.keys() != first.keys() for part in parts):
             return list(parts)
-        return rebuild(first, [join([part[key] for part in parts]) for key in first])
+        return rebuild(first, [_join([part[key] for part in parts], known) for key in first])
     insides = [inside for part in parts if (inside := children(part)) is not None]
     if len(insides) < len(parts) or len(set(map(len, insides))) > 1:
         return list(parts)
-    return rebuild(first, [join(list(column)) for column in zip(*insides, strict=True)])
+    return rebuild(first, [_join(list(column), known) for column in zip(*insides, strict=True)])
 
 
 def _join_arrays(parts: list[Any]) -> Any:
@@ -171,6 +238,10 @@ def sampled_digest(batch: Any) -> int:
     """A hash of the shapes and of some values of each array, which takes the same time for any size."""
 
     def sample(leaf: Any) -> Any:
+        if parts := _flat_parts(leaf):
+            return [sample(part) for part in parts]
+        if arrow.is_arrow(leaf):
+            return len(leaf), leaf.take(np.arange(0, len(leaf), len(leaf) // _SAMPLED_VALUES | 1))
         if isinstance(leaf, np.ndarray) or (
             isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
         ):
@@ -181,9 +252,18 @@ def sampled_digest(batch: Any) -> int:
     return int(digest([sample(leaf) for leaf in leaves(batch)])[:8], 16)
 
 
+def _flat_parts(leaf: Any) -> list[Any]:
+    """Of a jagged leaf: its values, and what says whose they are."""
+    if is_jagged(leaf):
+        return jagged.parts_of(as_jagged(leaf))
+    return list(arrow.split_lists(leaf)) if arrow.is_arrow(leaf) and arrow.is_lists(leaf.type) else []
+
+
 def _hash_into(hasher: xxhash.xxh3_64, node: Any) -> None:
     node = from_tensorflow(node)
-    if isinstance(node, Tensor) and node.is_nested:
+    if parts := _flat_parts(node):
+        _hash_into(hasher, parts)
+    elif isinstance(node, Tensor) and node.is_nested:
         _hash_into(hasher, node.unbind())
     elif isinstance(node, Tensor):
         hasher.update(f"{node.dtype}{tuple(node.shape)}".encode())

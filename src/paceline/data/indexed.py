@@ -17,6 +17,7 @@ from paceline.data.nesting import is_column, leaves, map_leaves, rows
 from paceline.data.order import Order
 from paceline.data.slicing import Carried, filled_parts, rows_of
 from paceline.errors import DataError
+from paceline.jagged import as_jagged, is_jagged, like
 from paceline.protocol.journal import Marks
 from paceline.protocol.ledger import Span
 
@@ -77,7 +78,7 @@ def read_arrays(data: Any) -> tuple[Any, int]:
                 f"The data holds a {type(leaf).__name__} without rows, where a tuple or dict must hold "
                 "arrays with one row for each example. Pass single examples as a list or a Dataset."
             )
-    lengths = [len(leaf) for leaf in leaves(arrays)]
+    lengths = [rows(leaf) or 0 for leaf in leaves(arrays)]
     if len(set(lengths)) > 1:
         raise DataError(
             f"The data's arrays have different lengths: {', '.join(map(str, lengths[:8]))}. Give each one "
@@ -130,12 +131,15 @@ class ArraySource(_Indexed):
         is_numbers |= isinstance(column, Tensor) and column.layout is torch.strided
         run = max(_BYTES_IN_A_RUN // max(column[:1].nbytes, 1), 1) if is_numbers else _MARKED_EXAMPLES
         indices = self._order.members(_spread(self._order.length, _MARKED_RUNS, run), len(column))
-        return without_folder(self._take(column, indices))
+        return without_folder(self._take(column, indices, []))
 
     def _gather(self, indices: Tensor) -> Any:
-        return map_leaves(lambda column: self._take(column, indices), self._arrays)
+        known: list[Tensor] = []
+        return map_leaves(lambda column: self._take(column, indices, known), self._arrays)
 
-    def _take(self, column: Any, indices: Tensor) -> Any:
+    def _take(self, column: Any, indices: Tensor, known: list[Tensor]) -> Any:
+        if is_jagged(column):
+            return to_tensors(like(column, as_jagged(column)[indices], known), self._float_dtype)
         if isinstance(column, Tensor):
             return column.index_select(0, indices if column.is_cpu else indices.to(column.device))
         if isinstance(column, np.ndarray):  # np.take would first copy a strided array whole

@@ -14,31 +14,42 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from paceline.arrow import is_arrow
+from paceline.data.bags import Bag, Evidence, count_bags, cut_bags, find_bags, packed
 from paceline.data.batch import count, cut, from_tensorflow, lists_examples
 from paceline.data.nesting import children, leaves, rows
 from paceline.data.ties import find_tie
 from paceline.errors import DataError, PacelineWarning
+from paceline.jagged import as_jagged, is_jagged
 
 _WAYS = (
-    "To have it cut, pad it to one row for each example, with the batch's axis first, and keep what all examples "
-    "share in the model. Each worker can also collate its own slice, from a Dataset and a `collate_fn`."
+    "To have it cut, wrap flat values and their lengths or offsets in a paceline.Jagged, or pad them to one row for "
+    "each example, with the batch's axis first; and keep what all examples share in the model. Each worker can also "
+    "collate its own slice, from a Dataset and a `collate_fn`."
 )
+_MAY_BE_BAGS = "what may be the values of bags, and their lengths or offsets"
 
 
 class Cutter:
     """Decides which batches may be cut. `otherwise` tells the user what becomes of the rest.
 
     A form of batch that could not be cut once stays whole, since a jagged leaf has as many rows as examples by chance.
+    Plain bags are the exception: each batch that shows them clearly is cut, and only one that does not stays whole.
     """
 
     def __init__(self, otherwise: str) -> None:
         self._otherwise = otherwise
         self.whole: dict[str, str] = {}
-        """The obstacle of each form that stays whole, and what `find_tie` has said of the others."""
+        """The obstacle of each form that stays whole. Of the others, what `find_tie` said, and if they had bags."""
+        self.bags: tuple[Bag, ...] = ()
+        """Of the latest batch."""
 
     def obstacle(self, batch: Any, size: int) -> str | None:
         """As `find_obstacle`, given the batches before this one."""
         form = _form(batch)
+        if self._may_hide_bags(batch, size, form):
+            return self.whole.get(form, _MAY_BE_BAGS)
+        batch = packed(batch, self.bags)
         if found := find_obstacle(batch, size):
             return self.whole.setdefault(form, found)
         of_values = f"values of {form}"
@@ -52,6 +63,10 @@ class Cutter:
             self.warn(found)
         return not found
 
+    def cut(self, batch: Any, start: int, stop: int, size: int) -> Any:
+        """Rows of the latest batch, which may be cut."""
+        return cut_bags(batch, self.bags, start, stop, size)
+
     def warn(self, obstacle: str) -> None:
         """Once."""
         otherwise, self._otherwise = self._otherwise, ""
@@ -59,6 +74,19 @@ class Cutter:
             warnings.warn(
                 f"A batch cannot be cut, as it has {obstacle}. So {otherwise}. {_WAYS}", PacelineWarning, stacklevel=2
             )
+
+    def _may_hide_bags(self, batch: Any, size: int, form: str) -> bool:
+        """Notes those that are clear. A form that came once with no sign of any has none."""
+        self.bags, of_bags = (), f"bags of {form}"
+        had_bags = self.whole.get(of_bags)
+        if had_bags == "":
+            return False
+        evidence, self.bags = find_bags(batch, size)
+        if evidence is Evidence.NONE:
+            return bool(self.whole.setdefault(of_bags, "")) and not find_obstacle(batch, size)
+        if self.bags or (evidence is Evidence.DOUBTFUL and find_obstacle(batch, size)):
+            self.whole[of_bags] = _MAY_BE_BAGS
+        return evidence is Evidence.DOUBTFUL or (evidence is Evidence.FAINT and bool(had_bags))
 
 
 def find_obstacle(batch: Any, size: int) -> str | None:
@@ -80,7 +108,7 @@ def find_obstacle(batch: Any, size: int) -> str | None:
         if not _is_shared(leaf, own, size):
             return f"a part of shape {list(_shape(leaf))} for {size} examples"
     if size > 1 and 3 <= len(own) <= 4 and _are_bags(own[0], own[1], size):
-        return "what may be the values of bags, and their lengths or offsets"
+        return _MAY_BE_BAGS
     return None
 
 
@@ -97,8 +125,12 @@ def size_of(inputs: Any, targets: Any = None, loaded: int | None = None) -> int:
         if size := loaded or _stated_size(batch):
             return size
         raise
+    if guess != loaded and _first_with_rows(targets) is None and (bags := count_bags(batch)):
+        return loaded if loaded in (bags, bags + 1) else bags  # A last offset looks like an empty last bag.
     if loaded is None:
-        return guess if find_obstacle(batch, guess) is None else _stated_size(batch) or _likely_size(batch, guess)
+        if find_obstacle(batch, guess) is None:
+            return guess
+        return _stated_size(batch) or count_bags(batch) or _likely_size(batch, guess)
     if guess == loaded or is_time_major(inputs, targets, loaded):
         return loaded
     return loaded if find_obstacle(batch, guess) else guess
@@ -107,6 +139,9 @@ def size_of(inputs: Any, targets: Any = None, loaded: int | None = None) -> int:
 def terms_of(inputs: Any, targets: Any, outputs: Any, size: int) -> int:
     """What a loss is a mean over: the examples, or the tokens or nodes if outputs and targets have a row for each."""
     wanted = _first_with_rows(targets)
+    if is_jagged(wanted):
+        terms = _count_values(wanted)
+        return terms if _count_values(_first_with_rows(outputs)) == terms else size
     if wanted is None or (terms := rows(wanted) or 0) in (size, 1):
         return size
     made = _first_with_rows(outputs)
@@ -152,6 +187,8 @@ def _form(batch: Any) -> str:
 
 def _is_packed(leaf: Any) -> bool:
     """Whether it holds examples in a way of its own, as a batch of graphs does."""
+    if is_jagged(leaf):
+        return False
     if isinstance(leaf, Tensor):
         return leaf.is_nested or leaf.layout not in (torch.strided, torch.sparse_coo)
     if leaf is None or isinstance(leaf, (np.ndarray, np.generic, str, bytes, int, float, list, type)):
@@ -168,6 +205,10 @@ def _shape(leaf: Any) -> tuple[int, ...]:
     return (rows(leaf) or 0,)
 
 
+def _count_values(leaf: Any) -> int:
+    return len(as_jagged(leaf).values) if is_jagged(leaf) else rows(leaf) or 0
+
+
 def _first_with_rows(node: Any) -> Any:
     if type(node) is Tensor and node.ndim:
         return node
@@ -176,7 +217,7 @@ def _first_with_rows(node: Any) -> Any:
 
 def _is_whole_numbers(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
-        return not (leaf.is_floating_point() or leaf.is_complex() or _is_packed(leaf) or leaf.is_sparse)
+        return not (leaf.is_floating_point() or leaf.is_complex() or leaf.is_nested or leaf.layout != torch.strided)
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind in "biu"
     return type(leaf) is list and all(isinstance(item, int | np.integer) for item in leaf)
@@ -194,6 +235,8 @@ def _are_offsets(numbers: np.ndarray, total: int) -> bool:
 
 def _is_shared(leaf: Any, own: list[Any], size: int) -> bool:
     shape = _shape(leaf)
+    if is_jagged(leaf) or is_arrow(leaf) or any(_count_values(other) in shape for other in own if is_jagged(other)):
+        return False
     is_square = shape[:1] == shape[1:]
     if size in shape[1:] and shape[0] != 1 and not is_square:
         return False
@@ -224,8 +267,8 @@ def _stated_size(batch: Any) -> int | None:
     for leaf in leaves(batch):
         if isinstance(leaf, PackedSequence):
             return int(leaf.batch_sizes[0])
-        if isinstance(leaf, Tensor) and leaf.is_nested:
-            return leaf.size(0)
+        if is_jagged(leaf) or (isinstance(leaf, Tensor) and leaf.is_nested):
+            return rows(leaf)
         if isinstance(graphs := getattr(leaf, "num_graphs", None), int):
             return graphs
     return None
@@ -235,6 +278,8 @@ def _likely_size(batch: tuple[Any, Any], guess: int) -> int:
     """Of a batch that cannot be cut into `guess` rows. It stays whole, so only counts and weights depend on this."""
     arrays = [leaf for leaf in map(from_tensorflow, leaves(batch)) if rows(leaf)]
     lengths = {rows(leaf) for leaf in arrays}
+    if lengths == {guess}:
+        return guess
     indices = [_numbers(leaf) for leaf in arrays if len(_shape(leaf)) == 1 and _is_whole_numbers(leaf)]
     for index in indices:
         if index.sum() in lengths - {len(index)}:

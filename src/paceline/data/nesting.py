@@ -11,6 +11,9 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from paceline.arrow import is_arrow
+from paceline.jagged import Jagged
+
 
 def is_column(node: Any) -> bool:
     """Whether a list or tuple holds one plain value per example: strings, numbers, or lists of numbers."""
@@ -95,4 +98,4 @@ def rows(leaf: Any) -> int | None:
         return leaf.size(0) if leaf.ndim else None  # A nested tensor may have no `shape`.
     if isinstance(leaf, np.ndarray):
         return leaf.shape[0] if leaf.ndim else None
-    return len(leaf) if type(leaf) in (list, tuple) else None
+    return len(leaf) if type(leaf) in (list, tuple) or isinstance(leaf, Jagged) or is_arrow(leaf) else None

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 import torch
 
+from paceline.data.bags import Bag, cut_bags
 from paceline.data.base import Exhausted, Slice, Source
-from paceline.data.batch import copied, cut, digest, from_tensorflow, sampled_digest, to_tensors, unpack
+from paceline.data.batch import copied, digest, from_tensorflow, sampled_digest, to_tensors, unpack
 from paceline.data.culprits import mark
 from paceline.data.examples import Examples
 from paceline.data.files import without_folder
@@ -40,6 +41,7 @@ class _Kept:
     """What keeps it from being cut."""
     whole: dict[str, str]
     """What the cutter remembered after it."""
+    bags: tuple[Bag, ...]
     digest: int | None = None
 
 
@@ -132,8 +134,9 @@ class ReadySource(Source):
         if start == stop:
             return None
         is_cut = stop - start < size
-        # The loop may edit its slice in place, and the batch may be assigned again.
-        own = copied(cut(batch, start, stop, size) if is_cut else batch)
+        if is_cut:
+            batch = cut_bags(to_tensors(batch, self._float_dtype) if kept.bags else batch, kept.bags, start, stop, size)
+        own = copied(batch)  # The loop may edit its slice in place, and the batch may be assigned again.
         return Slice(to_tensors(own, self._float_dtype), stop - start, filled_parts(size, parts), is_cut=is_cut)
 
     def examples(self, span: Span, numbers: Sequence[int], parts: int, carried: Carried | None = None) -> Examples:
@@ -212,7 +215,8 @@ class ReadySource(Source):
             size = _size(batch)
             obstacle = cutter.obstacle(batch, size)
             if is_kept:
-                _remember(self._batches, (reading.epoch, at), _Kept(batch, size, obstacle, cutter.whole.copy()))
+                kept = _Kept(batch, size, obstacle, cutter.whole.copy(), cutter.bags)
+                _remember(self._batches, (reading.epoch, at), kept)
 
     def _note_first(self, epoch: int, hashed: str) -> None:
         if self._hashes.get(epoch, hashed) != hashed:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from itertools import accumulate, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from paceline.data import batch
+from paceline.data.bags import Bag, unpacked
 from paceline.data.base import FileSource, Slice
+from paceline.data.blocks import by_example
 from paceline.data.culprits import mark
 from paceline.data.examples import Examples
 from paceline.data.files import hash_of_bytes, without_folder
-from paceline.data.layout import is_packed
 from paceline.data.nesting import leaves, map_leaves, rows
 from paceline.data.randomness import PrivateRandom, derive_seed
 from paceline.errors import DataError, UsageError
@@ -29,8 +30,14 @@ from paceline.settings import Settings
 
 _EXAMPLES_IN_A_BLOCK = 64
 _PREFETCHED_BLOCKS = 8
-_Block = tuple[Any, int]
-"""Examples in a list or as a batch, and their number."""
+
+
+class _Block(NamedTuple):
+    """Examples in a list or as a batch, their number, and the plain bags that are packed in the batch."""
+
+    data: Any
+    size: int
+    bags: tuple[Bag, ...] = ()
 
 
 class Shards:
@@ -115,14 +122,14 @@ class ShardSource(FileSource):
         if self._reader is None or self._reader.span != file or offset < self._start:
             self.close()
             self._reader = _FileReader(file, self._file_at(file), self._read_blocks(file))
-        held = self._start + sum(count for _, count in self._blocks)
+        held = self._start + sum(block.size for block in self._blocks)
         while True:
-            while self._blocks and self._start + self._blocks[0][1] <= offset:
-                self._start += self._blocks.popleft()[1]
+            while self._blocks and self._start + self._blocks[0].size <= offset:
+                self._start += self._blocks.popleft().size
             if held > offset + size + 1 or (block := self._reader.take()) is None:
                 break
             self._blocks.append(block)
-            held += block[1]
+            held += block.size
         if offset and held <= offset:
             raise DataError(
                 f"{self._reader.file} has {held} examples now, and had more than {offset} before. "
@@ -146,16 +153,17 @@ class ShardSource(FileSource):
 
     def _among(self, stop: int) -> range:
         """The records of the blocks that the examples up to `stop` are in. Each block is shuffled within itself."""
-        ends = accumulate((count for _, count in self._blocks), initial=self._start)
+        ends = accumulate((block.size for block in self._blocks), initial=self._start)
         return range(self._start, next((end for end in ends if end >= stop), stop))
 
     def _beginning(self, file: Any) -> Any:
         def first() -> Generator[_Block, None, None]:
             items = islice(self._shards.read(file), 1 if self._shards.batched else _EXAMPLES_IN_A_BLOCK)
-            yield [batch.digest(map_leaves(without_folder, item)) for item in items], 0
+            yield _Block([batch.digest(map_leaves(without_folder, item)) for item in items], 0)
 
         with closing(_FileReader(Span(0, 0, 0), file, first())) as reader:
-            return reader.take()
+            block = reader.take()
+        return block and block[:2]
 
     def _note_empty(self, file: Any) -> None:
         self._empty.add(repr(file))
@@ -171,15 +179,13 @@ class ShardSource(FileSource):
 
     def _batch(self, first: int, count: int) -> Any:
         parts = []
-        for data, size in self._blocks:
+        for data, size, _ in self._blocks:
             start, stop, first = max(first, 0), min(first + count, size), first - size
             if start < stop:
                 parts.append(batch.cut(data, start, stop, size) if self._shards.batched else data[start:stop])
         if self._shards.batched:
             # The loop may edit its batch in place, and the batch may be assigned again.
-            made = map_leaves(
-                lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, self._joined(parts, count)
-            )
+            made = unpacked(batch.copied(self._joined(parts, count)), self._blocks[0].bags)
             return batch.to_tensors(self._shards.collate(made) if self._shards.collate else made, self._float_dtype)
         examples = [example for part in parts for example in part]
         if self._shards.collate:
@@ -217,37 +223,26 @@ class ShardSource(FileSource):
             if shards.batched:
                 yield from self._gathered(items, buffer)
             while not shards.batched and (examples := list(islice(items, buffer or _EXAMPLES_IN_A_BLOCK))):
-                yield examples, len(examples)
+                yield _Block(examples, len(examples))
 
         def shuffled() -> Generator[_Block, None, None]:
-            for data, count in blocks():
+            for data, count, bags in blocks():
                 order = generator.permutation(count)
-                yield (_reordered(data, order) if shards.batched else [data[row] for row in order]), count
+                data = batch.reordered(data, order) if shards.batched else [data[row] for row in order]
+                yield _Block(data, count, bags)
 
         return shuffled() if buffer else blocks()
 
     def _gathered(self, batches: Iterator[Any], least: int) -> Iterator[_Block]:
         parts, count = [], 0
-        for item in batches:
-            # Copied, since the reader may refill one buffer.
-            data = batch.to_tensors(
-                map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray) else x, item), self._float_dtype
-            )
-            is_pair = isinstance(data, tuple | list) and len(data) == 2
-            if size := batch.count(*data) if is_pair else batch.count(data):
-                if any(rows(leaf) not in (None, size) for leaf in leaves(data)) or is_packed(data):
-                    raise DataError(
-                        "A batch has a part without one row for each example, such as the flat ids of bags or a "
-                        "packed sequence, so it cannot be cut. Pad it, or yield single examples and build it in "
-                        "`collate`."
-                    )
-                parts.append(data)
-                count += size
-            if count >= max(least, 1):
-                yield self._joined(parts, count), count
+        for data, size, bags in by_example(batches, self._float_dtype):
+            parts.append(data)
+            count += size
+            if count >= least:
+                yield _Block(self._joined(parts, count), count, bags)
                 parts, count = [], 0
         if count:
-            yield self._joined(parts, count), count
+            yield _Block(self._joined(parts, count), count, bags)
 
 
 def _counted(records: Iterable[Any]) -> Iterator[Any]:
@@ -259,15 +254,6 @@ def _counted(records: Iterable[Any]) -> Iterator[Any]:
     except Exception as error:
         mark(error, "record", count, is_singled_out=count > 0)
         raise
-
-
-def _reordered(data: Any, order: Any) -> Any:
-    def change(leaf: Any) -> Any:
-        if rows(leaf) != len(order):
-            return leaf
-        return leaf[order] if isinstance(leaf, Tensor | np.ndarray) else [leaf[row] for row in order]
-
-    return map_leaves(change, data)
 
 
 class _FileReader:

@@ -23,6 +23,7 @@ from paceline.data.sampled import SampledSource
 from paceline.data.shards import Shards, ShardSource
 from paceline.data.streams import Stream
 from paceline.errors import UsageError
+from paceline.jagged import Jagged
 
 __all__ = ["Exhausted", "PersistentLoaders", "Slice", "Source", "open_source"]
 
@@ -105,7 +106,8 @@ def _no_batch_size(what: str) -> UsageError:
 
 
 def _is_arrays(data: Any) -> bool:
-    return isinstance(from_tensorflow(data), (tuple, Mapping, Tensor, np.ndarray)) or hasattr(data, "to_numpy")
+    kinds = (tuple, Mapping, Tensor, np.ndarray, Jagged)
+    return isinstance(from_tensorflow(data), kinds) or hasattr(data, "to_numpy")
 
 
 def _is_ready_batches(data: Any, batch_size: int | None) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.data.nesting import rows
+from paceline.jagged import as_jagged, is_jagged
 
 _PADDING = (0, 1, -1, -100)
 _SEGMENTS = "what may be the graph or sequence that each row belongs to"
@@ -22,12 +23,14 @@ def find_tie(fields: Iterable[Any], size: int, earlier: str | None) -> str:
     if earlier is not None and earlier != _SEGMENTS:
         return earlier
     fields = list(fields)
-    own = [leaf for leaf in fields if rows(leaf) == size]
+    own = [leaf for leaf in fields if rows(leaf) == size and not is_jagged(leaf)]
     # Of only two, the sorted one is the labels.
     runs = [ids for ids in map(_integers, own) if ids is not None and _are_runs(ids)] if len(own) > 2 else []
     if earlier:
         return _SEGMENTS if runs else ""
-    if counts := [count for count in map(_integer, fields) if count and _is_count(count, own, size)]:
+    totals = [len(as_jagged(leaf).values) for leaf in fields if is_jagged(leaf)]
+    numbers = filter(None, map(_integer, fields))
+    if counts := [number for number in numbers if number in totals or _is_count(number, own, size)]:
         return f"the number {counts[0]}, which may be a count over the whole batch"
     return _SEGMENTS if size > 3 and any(0 < ids[-1] < size - 1 for ids in runs) else ""
 

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from paceline.data.nesting import children, leaves, map_leaves
 from paceline.hybrid.logits import LogitSummary
+from paceline.jagged import Jagged, assembled, parts_of
 from paceline.tensors import tree
 
 _PLAIN = (str, bytes, int, float, type(None), list, tuple, torch.dtype, torch.device)
@@ -32,7 +33,7 @@ def shapes_only(value: Any) -> Any:
 
 def is_data(value: Any) -> bool:
     """Whether it has only tensors and plain values, and so can be sent without loss."""
-    return all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves(value))
+    return all(isinstance(leaf, (Tensor, Jagged, *_PLAIN)) for leaf in leaves(value))
 
 
 class ValueCodec:
@@ -66,6 +67,8 @@ class ValueCodec:
                 None,
                 [self._node(value.data, tensors), *(("plain", v) for v in value[1:])],
             )
+        if isinstance(value, Jagged):
+            return "jagged", self._node(parts_of(value), tensors)
         if isinstance(value, Tensor):
             if value.layout != torch.strided:
                 return "plain", value
@@ -91,6 +94,8 @@ class ValueCodec:
                 return LogitSummary.of(shape, dtype, top.to(device))
             case ("packed", parts):
                 return PackedSequence(*self._value(parts, device, tensors))
+            case ("jagged", parts):
+                return assembled(*self._value(parts, device, tensors))
             case ("tensor", shape, dtype, requires_grad):
                 tensors.append(torch.empty(shape, dtype=dtype, device=device, requires_grad=requires_grad))
                 return tensors[-1]

@@ -55,7 +55,7 @@ def refuse_ragged(leaf: Any) -> None:
         )
     has_objects = isinstance(leaf, np.ndarray) and leaf.dtype == object and leaf.size > 0
     has_rows = has_objects and isinstance(leaf.flat[0], list | tuple | np.ndarray)
-    if has_rows or kind.__name__ == "RaggedTensor" or getattr(leaf, "is_nested", False) is True:
+    if has_rows or kind.__name__ in ("RaggedTensor", "Jagged") or getattr(leaf, "is_nested", False) is True:
         raise _ragged("an array of lists" if has_rows else f"a {kind.__name__}")
 
 

@@ -138,7 +138,7 @@ class Executor:
         if parts == 1 or not self._cutter.may_cut((inputs, targets), size):
             return [(inputs, targets, size)]
         spans = [bounds(size, part, parts) for part in range(parts)]
-        cuts = [batch.cut((inputs, targets), start, stop, size) for start, stop in spans]
+        cuts = [self._cutter.cut((inputs, targets), start, stop, size) for start, stop in spans]
         return [(cut[0], cut[1], stop - start) for cut, (start, stop) in zip(cuts, spans, strict=True)]
 
     def _score(self, gradient: Gradient, outputs: Any, targets: Any) -> None:

@@ -311,7 +311,7 @@ class Loader:
         phases.enter("compute")
         for number in range(parts):
             start, stop = (0, loaded.size) if parts == 1 else bounds(loaded.size, number, parts)
-            some = whole if parts == 1 else batch.cut(whole, start, stop, loaded.size)
+            some = whole if parts == 1 else self._cutter.cut(whole, start, stop, loaded.size)
             part = BatchPart(assigned, stop - start, number, parts, is_last and number == parts - 1)
             transaction.set_part(part)
             if self._has_skipped:  # Ready batches that are kept in a list come again.

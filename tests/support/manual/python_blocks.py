@@ -147,7 +147,17 @@ def a_stream(python):
     assert (session.global_step, session.examples) == (4, 200)
 
 
-@runs("data.md", "paceline.Shards")
+@runs("data.md", "class Clicks")
+def jagged_columns(python):
+    import pyarrow.parquet
+
+    Path("logs").mkdir()
+    columns = {"items": [[7, 8], [], [9]], "seconds": [[0.5, 2.0], [], [1.0]], "words": [["a"], ["b", "c"], []]}
+    pyarrow.parquet.write_table(pyarrow.table(columns | {"click": [1.0, 0.0, 1.0]}), "logs/0.parquet")
+    assert python(pyarrow=pyarrow)["session"].examples == 3
+
+
+@runs("data.md", "for items, clicks in")
 def files(python):
     import pyarrow.parquet
 

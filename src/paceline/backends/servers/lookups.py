@@ -49,7 +49,7 @@ class Lookups:
 
     def expect(self, data: Any) -> None:
         """This batch is about to go through the model."""
-        self._tensors = [tensor for tensor in batch.tensors(data) if tensor.dtype in ID_TYPES]
+        self._tensors = [each for each in batch.tensors(data) if each.dtype in ID_TYPES and not each.is_nested]
         self._guesses = list(self._uses) or self._guesses
         self._uses, self._fetched = {}, {}
 

@@ -14,7 +14,7 @@ _FREE = -1
 """As the last step of a slot that has no id."""
 
 
-class Slots:
+class IdSlots:
     """A slot never moves. Those that were given up are used again first, so arrays grow only with the ids held."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Slots:
         return mask
 
 
-class AgingSlots(Slots):
+class AgingSlots(IdSlots):
     """Each partition keeps its share of `capacity` ids: those used last, and among equals the greatest."""
 
     def __init__(self, partitions: int, capacity: int | None) -> None:
@@ -75,6 +75,7 @@ class AgingSlots(Slots):
         return slots
 
     def remove(self, slots: Integers, step: int) -> None:
+        """Their partitions gain room."""
         super().remove(slots, step)
         self._sizes -= np.bincount(self._partitions[slots], minlength=len(self._sizes))
 

@@ -13,7 +13,7 @@ from torch import Tensor, optim
 from paceline.tensors.row_sums import Integers, gather
 from paceline.tensors.tables.removals import Entries, removal_blocks
 from paceline.tensors.tables.rows import LAST_STEP, Lineage, RowBlock, Rows, RowsWithCounts, Spec, initial_rows
-from paceline.tensors.tables.slots import Slots
+from paceline.tensors.tables.slots import IdSlots
 from paceline.tensors.tables.updates import RULES, GroupOptions
 
 _lock = threading.Lock()
@@ -31,9 +31,9 @@ class Counts(NamedTuple):
 class RowStore(RowsWithCounts):
     """A table's touched rows and their optimizer state, in arrays that grow. A server's shard or a `Table` holds it."""
 
-    def __init__(self, spec: Spec, steps: int = 0, slots: Slots | None = None) -> None:
+    def __init__(self, spec: Spec, steps: int = 0, slots: IdSlots | None = None) -> None:
         super().__init__(spec, steps)
-        self._slots = slots or Slots()
+        self._slots = slots or IdSlots()
         self._values = torch.empty(0, spec.width, dtype=self.dtype)
         self._state: dict[str, Tensor] = {}
         self._snapshots: WeakSet[_RowSnapshot] = WeakSet()
@@ -161,7 +161,7 @@ class RowStore(RowsWithCounts):
 class _RowSnapshot(RowsWithCounts):
     """A store at one moment, by copy on write: a row that is still unread is copied just before it changes."""
 
-    def __init__(self, store: RowStore, slots: Slots, counts: Counts, end: Callable[["_RowSnapshot"], None]) -> None:
+    def __init__(self, store: RowStore, slots: IdSlots, counts: Counts, end: Callable[["_RowSnapshot"], None]) -> None:
         super().__init__(store.spec, store.steps, store.touched)
         self._store = store
         self._slots = slots
