@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from paceline.checkpoint.read import newest_loaded, weights_with_files
-from paceline.checkpoint.tables import FileRows, Layer
+from paceline.checkpoint.tables import FileRows, TableLayer
 from paceline.errors import CheckpointError, MismatchError, UsageError
 from paceline.read_write_lock import ReadWriteLock
 from paceline.storage.archive import Archive
@@ -116,7 +116,7 @@ class Follower:
         self._tables[table] = (store, names)
 
 
-def _changed_rows(delta: Layer) -> list[RowBlock]:
+def _changed_rows(delta: TableLayer) -> list[RowBlock]:
     """Removals come first, since an id may have gone and come back."""
     return sorted((block for block in delta.blocks() if not block.is_of_counts), key=lambda b: not b.is_of_removals)
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 
 class _Depth(threading.local):
+    """How many reads a thread is inside."""
+
     value = 0
 
 

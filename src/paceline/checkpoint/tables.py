@@ -33,7 +33,7 @@ class Storable(RowsWithCounts):
         """Puts the rows, or their `changes`, into files of `folder` whose names start with `prefix`."""
 
 
-class Layer(NamedTuple):
+class TableLayer(NamedTuple):
     """A table's files in one checkpoint: all its rows, or in a delta the changes."""
 
     folder: Folder
@@ -50,7 +50,7 @@ class Layer(NamedTuple):
 class FileRows(Storable):
     """A table's rows in a checkpoint's files. Each file is checked and read only when it is needed."""
 
-    def __init__(self, spec: Spec, steps: int, touched: int, layers: list[Layer]) -> None:
+    def __init__(self, spec: Spec, steps: int, touched: int, layers: list[TableLayer]) -> None:
         super().__init__(spec, steps, touched)
         self.layers = layers
         """The whole table, and then any deltas in order."""
@@ -130,7 +130,7 @@ def store_tables(snapshots: Mapping[str, Rows], folder: Folder, earlier: Mapping
                 files = rows.save_to(folder, prefix, since)
             else:
                 files = write_pieces(rows.blocks() if since is None else rows.changes(since), folder, f"{prefix}-0")
-            stored[id(rows)] = FileRows(rows.spec, rows.steps, rows.touched, [Layer(folder, files)])
+            stored[id(rows)] = FileRows(rows.spec, rows.steps, rows.touched, [TableLayer(folder, files)])
     return {name: stored[id(rows)] for name, rows in snapshots.items()}
 
 
@@ -153,8 +153,10 @@ def rows_from_description(value: Any, folder: Folder, files: Files, followed: li
     """The table if `value` came from `describe`, else `value`. It may name only the manifest's `files`."""
     if not (isinstance(value, dict) and _TAG in value):
         return value
-    layers = [Layer(where, table_files(manifest.files, f"table-{value['number']}")) for where, manifest in followed]
-    layers.append(Layer(folder, {name: files[name] for name in value["files"]}))
+    layers = [
+        TableLayer(where, table_files(manifest.files, f"table-{value['number']}")) for where, manifest in followed
+    ]
+    layers.append(TableLayer(folder, {name: files[name] for name in value["files"]}))
     return FileRows(msgspec.convert(value[_TAG], Spec), value["steps"], value["touched"], layers)
 
 

@@ -171,7 +171,8 @@ def _takes_servers(strategy: Strategy, optimizers: list[optim.Optimizer], cluste
     """
     known = set(map(str.strip, imports.split(","))) if cluster.num_servers > 1 else set()
     modules = {type(optimizer).__module__ for optimizer in optimizers} - known
-    return strategy.compression in (None, "zstd") and all(name.startswith(("torch.", "paceline.")) for name in modules)
+    is_exact = isinstance(strategy, SyncReplicas | Async) and strategy.compression in (None, "zstd")
+    return is_exact and all(name.startswith(("torch.", "paceline.")) for name in modules)
 
 
 def directory_url(directory: Location | None, start: str) -> str | None:
