@@ -19,7 +19,7 @@ from paceline.keras.gpus import narrow
 BACKENDS = ["torch", "tensorflow", "jax"]
 ALONE = [
     case
-    for module in ("alone", "outside")
+    for module in ("alone", "outside", "tables")
     for case in re.findall(r"^def (\w+)\(folder\)", (SUPPORT / f"keras_jobs/{module}.py").read_text(), re.MULTILINE)
 ]
 

@@ -12,10 +12,11 @@ from paceline.errors import ClusterError, UsageError
 from paceline.keras.gpus import use_own_gpu
 
 if TYPE_CHECKING:
+    from paceline.keras.embedding import Embedding
     from paceline.keras.job import KerasJob
     from paceline.strategies import Strategy
 
-__all__ = ["distribute", "use_own_gpu"]
+__all__ = ["Embedding", "distribute", "use_own_gpu"]
 
 
 def distribute(
@@ -28,8 +29,7 @@ def distribute(
 
     The workers share one dataset, unless `local_data` says that each brings its own.
     """
-    if find_spec("keras") is None:
-        raise UsageError('Keras is not installed. Run `pip install ".[keras]"` in a clone of Paceline.')
+    _require_keras()
     from paceline.keras.follower import EvaluatorJob
     from paceline.keras.job import KerasJob
 
@@ -37,6 +37,21 @@ def distribute(
     if cluster.role == "evaluator" and session_options.get("checkpoint") is None:
         return EvaluatorJob(model, cluster, local_data, session_options)
     return KerasJob(model, strategy, local_data, session_options)
+
+
+def __getattr__(name: str) -> Any:
+    """`Embedding` is a Keras layer, so asking for it imports Keras."""
+    if name != "Embedding":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _require_keras()
+    from paceline.keras.embedding import Embedding
+
+    return Embedding
+
+
+def _require_keras() -> None:
+    if find_spec("keras") is None:
+        raise UsageError('Keras is not installed. Run `pip install ".[keras]"` in a clone of Paceline.')
 
 
 with suppress(ClusterError):  # `distribute` raises it, unless the script makes a Cluster from flags of its own.

@@ -29,7 +29,7 @@ class Callbacks:
         self.params = params
         listed = list(given.callbacks) if isinstance(given, kinds.CallbackList) else keras.tree.flatten(given or [])
         for callback in listed:
-            _check(callback)
+            _check(callback, bool(session.mirror.tables))
         self.history = next((c for c in listed if isinstance(c, kinds.History)), None) or kinds.History()
         self._bar = next((c for c in listed if isinstance(c, kinds.ProgbarLogger)), None)
         if self._bar is None and params["verbose"] != 0:
@@ -148,13 +148,18 @@ def plain(logs: Logs) -> Logs:
     return {name: convert(value) for name, value in logs.items()}
 
 
-def _check(callback: Any) -> None:
+def _check(callback: Any, has_tables: bool) -> None:
     if not isinstance(callback, kinds.Callback):
         raise UsageError(f"{callback!r} is not a Keras callback. Pass Paceline's hooks to distribute(hooks=[...]).")
     if isinstance(callback, kinds.BackupAndRestore):
         raise UsageError(
             "BackupAndRestore would restore each worker by itself. Leave it out, and pass "
             'distribute(directory="runs/name"), which resumes at the very batch.'
+        )
+    if has_tables and getattr(callback, "restore_best_weights", False):
+        raise UsageError(
+            "restore_best_weights cannot keep the rows of a table. Leave it out, and save the best model with "
+            "ModelCheckpoint(save_best_only=True), or with the hook KeepBest."
         )
 
 

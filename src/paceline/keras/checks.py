@@ -11,7 +11,9 @@ from paceline.cluster import Cluster
 from paceline.errors import UsageError
 from paceline.keras.backends.base import KerasBackend
 from paceline.keras.capture import ONE_UPDATE
+from paceline.keras.embedding import tables_in
 from paceline.keras.optimizer_spec import is_built_in
+from paceline.keras.steps import overrides
 from paceline.session.session import Session
 
 _KERAS_WAYS = {
@@ -92,6 +94,11 @@ def check_optimizer(model: Any, options: Mapping[str, Any]) -> None:
         raise UsageError("The model has no Keras optimizer. Pass one to model.compile.")
     if not model.trainable_weights:
         raise UsageError("The model has no trainable weights. Unfreeze a layer, and compile it again.")
+    if overrides(model, "train_step") and (tables := tables_in(model)):
+        raise UsageError(
+            f"The model has a train_step of its own, in which the gradient of the table {tables[0].name} would not "
+            "be among the others. Override compute_loss in its place."
+        )
     if getattr(optimizer, "dynamic_growth_steps", 2000) != 2000:
         raise UsageError("The job has one loss scale, which doubles every 2000 steps. Leave dynamic_growth_steps out.")
     if options.get("warm_start") and is_built_in(optimizer) and "ScheduleFree" in type(optimizer).__name__:

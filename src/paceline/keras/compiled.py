@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from torch import optim
+
 import keras
 from paceline.errors import UsageError
 from paceline.keras import backends, optimizer_spec
 from paceline.keras.backends.base import CompileMode
 from paceline.keras.mirror import Mirror
 from paceline.keras.optimizer import KerasOptimizer
+from paceline.keras.table_optimizer import TableOptimizer
 from paceline.protocol.journal import INITIAL_LOSS_SCALE
 
 REOPEN_REMEDY = "Close this job, and call `distribute` again, with a new directory if it has one."
@@ -17,6 +20,7 @@ class CompiledOptimizer:
     """A model's optimizer as the `KerasOptimizer`s that its `KerasSession` trains with.
 
     The job's loss scale takes the place of a LossScaleOptimizer, and a MultiOptimizer becomes one for each member.
+    A member's tables get a `TableOptimizer`.
     """
 
     def __init__(self, model: Any, mirror: Mirror, mode: CompileMode) -> None:
@@ -36,15 +40,21 @@ class CompiledOptimizer:
             raise UsageError(
                 "The optimizer was built for other weights than are trainable now. Compile the model with a new one."
             )
-        self.optimizers = [
-            KerasOptimizer.around(
-                member, [(by_key[key], mirror.tensors[mirror.position[id(by_key[key])]]) for key in some], mode
-            )
-            for member, some in zip(self._members, keys, strict=True)
-        ]
+        self.optimizers: list[KerasOptimizer] = []
+        self._of_tables: list[TableOptimizer] = []
+        for member, some in zip(self._members, keys, strict=True):
+            own = {id(by_key[key]): by_key[key] for key in some}
+            if tables := [layer for layer in mirror.tables if id(layer.stand_in) in own]:
+                self._of_tables.append(TableOptimizer(member, tables, is_member=member is not inner))
+            if pairs := [(own[key], mirror.tensors[mirror.position[key]]) for key in own if key in mirror.position]:
+                self.optimizers.append(KerasOptimizer.around(member, pairs, mode))
+        self.for_session: list[optim.Optimizer] = [*self.optimizers, *(each.rule for each in self._of_tables)]
+        self._with_rates = [*self.optimizers, *(each.rule for each in self._of_tables if not each.has_schedule)]
         self._settings = self._present_settings()
         self._counts = {id(o): (o.variables[0], int(o.variables[0])) for o in (inner, *self._members)}
         self.has_averages = any(member.use_ema for member in self._members)
+        if self.has_averages and self._of_tables:
+            raise UsageError("The optimizer has use_ema, and a table's rows cannot be averaged. Leave it out.")
 
     @property
     def clip_norm(self) -> float | None:
@@ -77,17 +87,34 @@ class CompiledOptimizer:
         """Sets `iterations` of the optimizers that do not run on this worker."""
         for optimizer in self.optimizers:
             optimizer.take_state()
+        for of_tables in self._of_tables:
+            of_tables.take_state()
         for key, (variable, first) in self._counts.items():
-            if on_servers or all(key != id(member) for member in self._members):
+            if on_servers or all(key != id(optimizer.keras) for optimizer in self.optimizers):
                 backends.current().assign_integers(variable, first + step)
+
+    def take_rates(self) -> None:
+        """Notes the learning rates that the script has set."""
+        for optimizer in self.optimizers:
+            optimizer.take_rate()
+        for of_tables in self._of_tables:
+            if not of_tables.has_schedule:
+                of_tables.take_rate()
+
+    def schedule_tables(self, step: int, on_servers: bool) -> None:
+        """Sets their rates for the update that follows `step`. A table's rule takes a number, and no schedule."""
+        if scheduled := [each for each in self._of_tables if each.has_schedule]:
+            self.count(step, on_servers)
+            for of_tables in scheduled:
+                of_tables.take_rate()
 
     def rates(self) -> list[float | None]:
         """Each optimizer's learning rate. None where the rate is left to a schedule."""
-        return [optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
+        return [optimizer.param_groups[0]["lr"] for optimizer in self._with_rates]
 
     def set_rates(self, rates: list[float | None]) -> None:
         """Sets the rates, as `rates` gave them on the chief."""
-        for optimizer, rate in zip(self.optimizers, rates, strict=True):
+        for optimizer, rate in zip(self._with_rates, rates, strict=True):
             for group in optimizer.param_groups:
                 group["lr"] = rate
 

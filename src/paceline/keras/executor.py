@@ -31,6 +31,8 @@ class KerasExecutor(Executor):
                 parameter = self.replica.inventory.parameters[index]
                 term = term if factor == 1 else term * factor
                 parameter.grad = term if parameter.grad is None else parameter.grad + term
+            for rows, term in computed.of_rows:
+                rows.backward(term if factor == 1 else term * factor)
 
 
 class KerasMeter(Meter):

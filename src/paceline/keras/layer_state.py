@@ -48,8 +48,8 @@ class DerivedConstants:
         self._seen: list[tuple[Any, dict[int, Tensor]]] = []
         """Each such layer, and the values behind its constants by their positions in the mirror."""
         for layer in layers_of(model):
-            if layer.non_trainable_weights and (hasattr(layer, "finalize_state") or _loads_in_its_own_way(layer)):
-                positions = [mirror.position[id(variable)] for variable in layer.non_trainable_weights]
+            positions = [mirror.position[key] for key in map(id, layer.non_trainable_weights) if key in mirror.position]
+            if positions and (hasattr(layer, "finalize_state") or _loads_in_its_own_way(layer)):
                 self._seen.append((layer, {at: mirror.tensors[at].detach().clone() for at in positions}))
 
     def refresh(self, tensors: Sequence[Tensor]) -> bool:

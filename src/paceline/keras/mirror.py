@@ -1,5 +1,6 @@
 """A Keras model's weights as the torch module that a Session shares, saves and restores."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline.checkpoint.warm_start.source import StandsFor, WeightSource
 from paceline.keras.backends.base import KerasBackend, Variable
+from paceline.keras.embedding import tables_in
 
 _AUTOMATIC = re.compile(r"variable(_\d+)?")
 
@@ -17,7 +19,8 @@ class Mirror:
     """A PyTorch tensor for each of a Keras model's variables, in a `module` that the Session trains.
 
     While Paceline runs, `tensors` hold the real weights. The variables get copies whenever the script's code runs.
-    `saved_names` finds the variables in a warm start's source, by their `id`.
+    `saved_names` finds the variables in a warm start's source, by their `id`. The `Table` of each of `tables` is in
+    the module too, and its layer's stand-in is not among `variables`.
     """
 
     def __init__(
@@ -26,7 +29,7 @@ class Mirror:
     ) -> None:  # fmt: skip
         def names_in(source: WeightSource) -> dict[str, str]:
             saved = saved_names(source)
-            return {name: saved[id(v)] for name, v in zip(self.names, self.variables, strict=True) if id(v) in saved}
+            return {name: saved[key] for key, name in named.items() if key in saved}
 
         self._backend = backend
         self.module = StandsFor(names_in)
@@ -36,11 +39,18 @@ class Mirror:
         self.buffers: list[int] = []
         """The positions of those that a step may change without a gradient."""
         trained = set(map(id, model.trainable_weights))
-        seen = set()
+        self.tables = tables_in(model)
+        tables = {id(layer.stand_in): layer.table for layer in self.tables}
+        named: dict[int, str] = {}
         for path, variable, is_frozen in _walk(model, []):
-            if id(variable) not in seen:
-                seen.add(id(variable))
-                is_trained = id(variable) in trained
+            if id(variable) in named:
+                continue
+            is_trained = id(variable) in trained
+            if table := tables.get(id(variable)):
+                named[id(variable)] = ".".join([*path, "weight"])
+                self._owner(path).add_module(path[-1], table.requires_grad_(is_trained))
+            else:
+                named[id(variable)] = ".".join(path)
                 # Buffers are compared after every step, which a large frozen layer must be spared.
                 self._add(path, variable, is_trained or (is_frozen and not custom_step), is_trained)
         self.position = {id(variable): position for position, variable in enumerate(self.variables)}
@@ -60,12 +70,22 @@ class Mirror:
         for own, tensor in zip(self.tensors, tensors, strict=True):
             own.data.copy_(tensor)
 
-    def _add(self, path: list[str], variable: Variable, is_parameter: bool, is_trained: bool) -> None:
+    def module_with(self, tensors: Sequence[Tensor]) -> nn.Module:
+        """A copy of `module` with other tensors, and the same tables."""
+        module = copy.deepcopy(self.module, {id(layer.table): layer.table for layer in self.tables})
+        module.load_state_dict(dict(zip(self.names, tensors, strict=True)), strict=False)
+        return module
+
+    def _owner(self, path: list[str]) -> nn.Module:
         owner: nn.Module = self.module
         for name in path[:-1]:
             if not hasattr(owner, name):
                 owner.add_module(name, nn.Module())
             owner = getattr(owner, name)
+        return owner
+
+    def _add(self, path: list[str], variable: Variable, is_parameter: bool, is_trained: bool) -> None:
+        owner = self._owner(path)
         tensor = self._backend.read(variable).clone(memory_format=torch.contiguous_format)
         if is_parameter:
             tensor = nn.Parameter(tensor, requires_grad=is_trained)

@@ -14,6 +14,7 @@ from paceline.checkpoint.warm_start.keras_file import KerasFile, datasets_in
 from paceline.checkpoint.warm_start.source import WeightSource
 from paceline.checkpoint.warm_start.tensorflow import SavedObject, TensorFlowCheckpoint
 from paceline.errors import MismatchError, PacelineWarning
+from paceline.keras.embedding import Embedding
 from paceline.keras.layer_state import layers_of, vocabulary_of
 
 _BY_WHAT_WAS_FROZEN = {"trainable_variables", "non_trainable_variables", "trainable_weights", "non_trainable_weights"}
@@ -48,6 +49,8 @@ def _in_keras_file(model: Any) -> dict[int, str]:
 
 
 def _ids_by_key(layer: Any) -> dict[str, np.ndarray]:
+    if isinstance(layer, Embedding):  # As Keras's own layer saves its rows.
+        return {"0": np.asarray(id(layer.stand_in), np.uint64)}
     saved: dict[str, Any] = {}
     layer.save_own_variables(saved)
     known = {id(value) for value in saved.values()}

@@ -6,8 +6,8 @@ on, but they become the shared weights only when training goes on: a restarted s
 long since trained further.
 """
 
-import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from paceline.cluster import Cluster
 from paceline.data import batch
 from paceline.data.randomness import derive_seed
-from paceline.errors import MismatchError, UsageError
+from paceline.errors import MismatchError, PacelineWarning, UsageError
 from paceline.hooks.base import Hook
 from paceline.keras import backends, checks, guards
 from paceline.keras.compiled import REOPEN_REMEDY, CompiledOptimizer
@@ -42,7 +42,12 @@ from paceline.session.session import Session, is_clean_exit
 from paceline.step.result import Step
 from paceline.strategies import Strategy
 from paceline.worker.driver import run
-from paceline.worker.weights import set_weights
+from paceline.worker.weights import dense_snapshot, set_weights
+
+_EDITS_BESIDE_TABLES = (
+    "The model's weights were set during a job whose servers hold a table, and cannot be sent to them. "
+    "Set them before `distribute`, or after the job has closed."
+)
 
 
 class KerasSession:
@@ -96,9 +101,11 @@ class KerasSession:
         options = {**options, "cluster": cluster, "hooks": hooks, **self._from_optimizer(options)}
         self._generators = KerasGenerators(model, self.backend)
         executor = partial(KerasExecutor, self._compute_gradients)
+        optimizers = self.compiled.for_session if self.compiled else []
+        device = self.backend.read(model.weights[0]).device
         self._runtime = Runtime(
             self.mirror.module,
-            SessionOptions(self._wrapped, strategy=strategy, device=self.mirror.tensors[0].device, **options),
+            SessionOptions(optimizers, strategy=strategy, device=device, **options),
             Framework(executor, KerasMeter, self._around_hooks, self._generators, lambda _: named_layers(model)),
             owner=self,
         )
@@ -146,8 +153,8 @@ class KerasSession:
             self._is_outside = False
             if edits := self.mirror.edited(self.weights):
                 self.edits = None if all(map(same, edits, self.mirror.tensors)) else edits
-            for optimizer in self._wrapped:
-                optimizer.take_rate()
+            if self.compiled:
+                self.compiled.take_rates()
 
     def leave(self) -> None:
         """Hands over to the script's code, with the model's variables and the optimizer's state up to date."""
@@ -191,7 +198,7 @@ class KerasSession:
             self._steps = (compilation, Steps(self.keras_model, self.mirror, self.backend, first))
         if self._steps[1].needs_dry_run(kind):
             self._steps[1].dry_run(kind, self._runtime.step_driver.to_device(sample()))
-        if len(self.keras_model.weights) != len(self.mirror.variables):
+        if len(self.keras_model.weights) != len(self.mirror.variables) + len(self.mirror.tables):
             raise UsageError(
                 f"The model has gained weights since the job opened. Call it on a batch first. {REOPEN_REMEDY}"
             )
@@ -205,6 +212,7 @@ class KerasSession:
         if self.compiled is None:
             raise UsageError("A job with `checkpoint` only reads. To train from one, pass it as warm_start.")
         self.compiled.check_unchanged()
+        self._schedule_tables()
         if together and self.inner.cluster.coordinator:
             own = batch.digest(self.edits)
             if self.inner.once("weights", lambda: own) != own and self._protocol.is_active and not self.is_past:
@@ -223,6 +231,8 @@ class KerasSession:
             with self._runtime.setup.replica.writes.overlooking():
                 self.mirror.load(self.edits)
             self._runtime.setup.replica.buffers.remember()
+        elif self._runtime.setup.has_remote_tables:
+            raise UsageError(_EDITS_BESIDE_TABLES)
         elif not together and self.inner.cluster.num_workers > 1:
             raise UsageError(
                 f"The model's weights were set while other workers may be in a step, which {self.inner.strategy.name} "
@@ -252,7 +262,10 @@ class KerasSession:
         """Brings the optimizer's variables from the servers, for `model.save` and for moving averages."""
         if self._optimizes_on_servers and self._protocol.is_active and not self.is_past:
             with suppress(Unavailable):
-                self._runtime.model_state.load(run(self._protocol.saving.snapshot(with_optimizers=True))[0])
+                if self.mirror.tables:  # Servers would keep a copy of their rows too, for each worker.
+                    self._runtime.model_state.load(dense_snapshot(self._protocol)[0])
+                else:
+                    self._runtime.model_state.load(run(self._protocol.saving.snapshot(with_optimizers=True))[0])
 
     def evaluate(self, data: Any, batch_size: int | None = None, metrics: Any = None, **options: Any) -> dict[str, Any]:
         """For hooks. `data` is what `validation_data` may be, and the scores are those of Keras's `evaluate`."""
@@ -263,7 +276,8 @@ class KerasSession:
 
     def add_up(self, source: Any, test: Callable[[nn.Module, Any], Any], logs: Any, name: str) -> dict[str, Any]:
         """Shares an evaluation whose `test` gives a batch's tally."""
-        return self.inner.evaluate(source, None, logs, model=self._edited_module(), fn=test, name=name)
+        edited = None if self.edits is None else self.mirror.module_with(self.edits)
+        return self.inner.evaluate(source, None, logs, model=edited, fn=test, name=name)
 
     def training_metrics(self, reader: object = None) -> dict[str, Any]:
         """The Keras metrics over the steps since `reader` last asked, without the loss."""
@@ -293,8 +307,11 @@ class KerasSession:
         try:
             is_at_rest = self.inner.strategy.name == "allreduce" or not self._protocol.loops.hand_fed
             if (edits := self.edits) and self.compiled and is_at_rest and not (self.is_past or self.was_stopped):
-                self.share_edits(together=True)  # So that the last checkpoint has them.
-                self.edits = edits if not self._protocol.is_active else None
+                if self._runtime.setup.has_remote_tables:
+                    warnings.warn(f"{_EDITS_BESIDE_TABLES} No checkpoint has them.", PacelineWarning, stacklevel=2)
+                else:
+                    self.share_edits(together=True)  # So that the last checkpoint has them.
+                    self.edits = edits if not self._protocol.is_active else None
             self.evaluator.finish(self.inner) if self.evaluator else self.inner.close()
         except BaseException as error:
             self.inner.abandon(error)
@@ -351,6 +368,7 @@ class KerasSession:
             for optimizer in self._wrapped:
                 if optimizer.has_own_schedule:
                     optimizer.take_rate(of_schedule=True)
+        self._schedule_tables()
         ratio = self.compiled.scale_ratio
         part = self._runtime.transaction.part
         all_reduce = self._sum_divisors if self._slices_batches or (part and part.batch.slices > 1) else None
@@ -364,6 +382,10 @@ class KerasSession:
         }
         return computed
 
+    def _schedule_tables(self) -> None:
+        if self.compiled:
+            self.compiled.schedule_tables(self._protocol.view.step, self._optimizes_on_servers)
+
     def _sum_divisors(self, own: list[float]) -> list[float]:
         if self._runtime.transaction.join_slices("The loss is masked, or is no mean over examples"):
             return own
@@ -372,17 +394,12 @@ class KerasSession:
     def _all_reduce(self, key: str, numbers: list[float]) -> list[float]:
         return run(self._protocol.commits.share_numbers(key, [float(number) for number in numbers])).values
 
-    def _edited_module(self) -> nn.Module | None:
-        if self.edits is None:
-            return None
-        module = copy.deepcopy(self.mirror.module)
-        module.load_state_dict(dict(zip(self.mirror.names, self.edits, strict=True)))
-        return module
-
     @contextmanager
     def _around_hooks(self, event: str, arguments: tuple[object, ...]) -> Iterator[None]:
         if event == "after_step" and isinstance(step := arguments[0], Step) and step.applied and step.tally:
             self._unread = {reader: added(sums, step.tally) for reader, sums in self._unread.items()}
+        if event == "after_step":  # A worker that sits the next step out sends its rates too.
+            self._schedule_tables()
         if not self._has_own_hooks or self._is_outside or event == "with_scores":
             yield
             return

@@ -22,11 +22,14 @@ class Slots:
         self._of_weights: list[dict[str, Variable]] = [{} for _ in weights]
         left = {id(variable): variable for variable in optimizer.variables if variable is not rate_of(optimizer)}
         indices = [optimizer._get_variable_index(weight) for weight in weights]  # noqa: SLF001
+        count = len(optimizer._trainable_variables)  # With the stand-ins of tables.  # noqa: SLF001
         for attribute, value in vars(optimizer).items():
-            if isinstance(value, list) and len(value) == len(weights) and not attribute.endswith("_variables"):
+            if isinstance(value, list) and len(value) == count and not attribute.endswith("_variables"):
                 for slots, index in zip(self._of_weights, indices, strict=True):
                     if id(value[index]) in left:
                         slots[attribute.lstrip("_")] = left.pop(id(value[index]))
+                for index in set(range(count)).difference(indices):
+                    left.pop(id(value[index]), None)
         names = {id(value): attribute.lstrip("_") for attribute, value in vars(optimizer).items()}
         others = {names.get(key, f"variable_{number}"): value for number, (key, value) in enumerate(left.items())}
         self._counters = {name: variable for name, variable in others.items() if not variable.ndim}

@@ -16,6 +16,7 @@ from paceline.errors import PacelineWarning, UsageError
 from paceline.keras import terms
 from paceline.keras.backends.base import Function, KerasBackend, Native, Variable, VariableRoles
 from paceline.keras.capture import ONE_UPDATE, GradientCapture
+from paceline.keras.lookups import RowGradient, TableLookups
 from paceline.keras.mirror import Mirror
 from paceline.keras.optimizer_spec import is_linear
 from paceline.keras.tally import Logs, Tally, flattened
@@ -47,6 +48,7 @@ class SliceGradients:
 
     gradients: dict[int, Tensor]
     """By position in the mirror. They may share memory with each other, and with the backend."""
+    of_rows: list[RowGradient]
     loss: float
     tally: list[float]
 
@@ -63,7 +65,10 @@ class Steps:
         self._backend = backend
         if is_unbuilt(model):
             model._symbolic_build(data_batch=backend.inputs(sample))  # noqa: SLF001
-        self._trained = model.trainable_weights
+        self._differentiated = model.trainable_weights
+        self._trained = [variable for variable in self._differentiated if id(variable) in mirror.position]
+        """Without the stand-ins of tables."""
+        self._lookups = TableLookups(model, mirror.tables, backend)
         self._seeds = seeds_of(model)
         self._positions = [mirror.position[id(variable)] for variable in self._trained]
         self._tally = Tally(model, backend)
@@ -76,7 +81,7 @@ class Steps:
         self.compile()
         if self._tally.has_own_metrics:
             with torch.no_grad():
-                twice = backend.function(self._score_twice, VariableRoles(mirror.variables), backend.mode(model))
+                twice = self._lookups.function(self._score_twice, VariableRoles(mirror.variables))
                 self._tally.check_doubled(*twice(mirror.tensors, backend.inputs(sample)))
 
     def compile(self) -> None:
@@ -86,11 +91,12 @@ class Steps:
         weights = mirror.variables
         counters = model.optimizer.variables if "train" in self._custom else model.optimizer.variables[:1]
         state = [*self._seeds, *(variable for variable in counters if not variable.ndim)]
-        self._train = backend.function(self._train_step, VariableRoles(weights, mirror.buffers, state, True), mode)
+        roles = VariableRoles(weights, mirror.buffers, state, True)
+        self._train = self._lookups.training_function(self._train_step, self._forward, roles)
         self._dry_pass = backend.function(self._weights_after_pass, VariableRoles(weights, (), self._seeds), mode)
         self._dry_run = backend.function(self._weights_after_step, VariableRoles(weights, (), state), mode)
-        self._test = backend.function(self._test_step, VariableRoles(weights, (), self._seeds), mode)
-        self._divisors = backend.function(self._measure, VariableRoles(weights), mode)
+        self._test = self._lookups.function(self._test_step, VariableRoles(weights, (), self._seeds))
+        self._divisors = self._lookups.function(self._measure, VariableRoles(weights), "measure")
 
     def compute_gradients(
         self, batch: Any, examples: int, loss_scale: float | None, all_reduce: SumOverSlices | None
@@ -98,24 +104,28 @@ class Steps:
         """Runs `train_step` on a slice, and takes its gradients in place of an update."""
         backend = self._backend
         tensors = self._mirror.tensors
-        data = backend.inputs(batch)
+        data = self._lookups.inputs(batch)
         factors = self._factors(data, examples, all_reduce) if all_reduce and self._is_uneven is not False else None
         scale = None if loss_scale is None else backend.inputs_from(np.asarray(loss_scale, np.float32))
         backend.set_training(self._model, True)
         with torch.enable_grad():
-            gradients, loss, state, logged = self._train(tensors, data, scale, factors)
+            (gradients, loss, state, logged), of_rows = self._train(tensors, data, scale, factors)
+        if loss_scale is not None:
+            of_rows = [(rows, gradient / loss_scale) for rows, gradient in of_rows]
         natives = {at: g for at, g in zip(self._positions, gradients, strict=True) if g is not None}
         found = dict(zip(natives, backend.gradients(list(natives.values())), strict=True))
+        if not found and not of_rows:
+            raise UsageError("No variable has a gradient. Give `compile` a loss that depends on the model's weights.")
         if len(found) < len(gradients):
             self._note_missing(found)
         losses, *numbers = backend.all_numbers([loss, *state, *logged])
-        return SliceGradients(found, losses[0], self._tally.of_batch(numbers, examples))
+        return SliceGradients(found, of_rows, losses[0], self._tally.of_batch(numbers, examples))
 
     def test(self, tensors: Sequence[Tensor], batch: Any, examples: int) -> list[float]:
         """Runs `test_step` with the weights `tensors`, and gives the batch's tally."""
         self._backend.set_training(self._model, False)
         with torch.no_grad():
-            state, logged = self._test(tensors, self._backend.inputs(batch))
+            state, logged = self._test(tensors, self._lookups.inputs(batch))
             return self._tally.of_batch(self._backend.all_numbers([*state, *logged]), examples)
 
     def logs(self, kind: str, sums: Sequence[float] | None) -> Logs:
@@ -162,10 +172,11 @@ class Steps:
     def _train_step(self, data: Any, scale: Native | None, factors: Native | None) -> Any:
         model, backend = self._model, self._backend
         self._tally.reset()
-        capture = GradientCapture(model.optimizer, self._trained, scale)
+        capture = GradientCapture(model.optimizer, self._differentiated, scale)
         with capture.active(), nullcontext() if factors is None else terms.scaled(model, factors):
             logs = flattened(backend.step(model, "train", data) or {})
-        captured = capture.gradients()
+        pairs = zip(self._differentiated, capture.gradients(), strict=True)
+        captured = [gradient for variable, gradient in pairs if id(variable) in self._mirror.position]
         gradients = [None if gradient is None else backend.dense(gradient) for gradient in captured]
         if sparse := [v.path for v, a, b in zip(self._trained, captured, gradients, strict=True) if a is not b]:
             self._note_sparse(sparse[0])
@@ -173,6 +184,13 @@ class Steps:
             gradients = [None if g is None else g / ops.cast(scale, g.dtype) for g in gradients]
         loss = next((logs[name] for name in ["loss", *logs] if name in logs and "loss" in name), 0.0)
         return gradients, ops.convert_to_tensor(loss), self._tally.state(), self._logged("train", logs)
+
+    def _forward(self, data: Any, *_: object) -> None:
+        """The part of Keras's own `train_step` that may call a table."""
+        model = self._model
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        outputs = model(x, training=True) if model._call_has_training_arg else model(x)  # noqa: SLF001
+        model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=True)  # noqa: SLF001
 
     def _weights_after_step(self, data: Any) -> list[Native]:
         self._train_step(data, None, None)
@@ -228,8 +246,6 @@ class Steps:
             )
 
     def _note_missing(self, found: dict[int, Tensor]) -> None:
-        if not found:
-            raise UsageError("No variable has a gradient. Give `compile` a loss that depends on the model's weights.")
         if not self._warned:
             self._warned = True
             missing = [self._mirror.variables[at].path for at in self._positions if at not in found]
@@ -239,12 +255,13 @@ class Steps:
 def predictor(model: Any, mirror: Mirror, backend: KerasBackend) -> Predict:
     """A function from weights and a batch to the outputs, as tensors of their own on the CPU."""
     roles = VariableRoles(mirror.variables, (), seeds_of(model))
-    compiled = backend.function(lambda data: backend.step(model, "predict", data), roles, backend.mode(model))
+    lookups = TableLookups(model, mirror.tables, backend)
+    compiled = lookups.function(lambda data: backend.step(model, "predict", data), roles)
 
     def predict(tensors: Sequence[Tensor], batch: Any) -> Any:
         backend.set_training(model, False)
         with torch.no_grad():
-            outputs = compiled(tensors, backend.inputs(batch))
+            outputs = compiled(tensors, lookups.inputs(batch))
         return keras.tree.map_structure(lambda output: backend.tensor(output).to("cpu", copy=True), outputs)
 
     return predict

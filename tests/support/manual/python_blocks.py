@@ -267,6 +267,14 @@ def keras_on_own_data(python, keras):
     assert [weight.item() for weight in net.get_weights()] == pytest.approx([3, -1], abs=0.02)
 
 
+@runs("keras.md", "paceline.keras.Embedding(2")
+def keras_table(python, keras):
+    ids = np.random.default_rng(0).integers(1, 2_000_000_000, (8, 20))
+    python(keras=keras, ids=ids, ratings=np.ones((8, 1)))
+    losses = python["net"].history.history["loss"]
+    assert losses[-1] < losses[0] and python["items"].rows.touched == ids.size
+
+
 @runs("predicting.md", "only the chief gets rows")
 def predicting(python):
     model, rows = trained("runs/net"), []

@@ -58,6 +58,34 @@ class KerasBackend(ABC):
     def gpus(self) -> int:
         """How many GPUs the backend sees."""
 
+    @abstractmethod
+    def traces(self, mode: CompileMode) -> bool:
+        """Whether a function's body runs only to build a graph, so that its tensors have no values."""
+
+    @abstractmethod
+    def watch(self, variable: Variable, value: Native, receive: Callable[[Native], None]) -> Native:
+        """`value`, made to depend on `variable`. Taking the variable's gradient gives `receive` the value's."""
+
+    @abstractmethod
+    def on_host(self, look_up: Callable[[Tensor], Tensor], ids: Native, width: int) -> Native:
+        """The float32 rows that `look_up` gives for the ids. A graph calls it each time that it runs."""
+
+    def graph(self) -> object:
+        """Stands for the graph that is being traced. The body of a loop or a branch is another."""
+        return None
+
+    def keeps_64_bits(self) -> bool:
+        """Whether 64-bit integers stay whole on their way through a model."""
+        import keras
+
+        return bool(keras.config.x64_mode() != "off")
+
+    def keep_64_bits(self) -> None:
+        """Makes `keeps_64_bits` true, for the whole process."""
+        import keras
+
+        keras.config.set_x64_mode("explicit_x64")
+
     def mode(self, model: Any) -> CompileMode:
         """How the model's `compile` asked for its steps to run."""
         return "eager" if model.run_eagerly else "xla" if model.jit_compile else "graph"

@@ -1,10 +1,11 @@
 """Keras on JAX. Code that assigns variables runs in a stateless scope, as one jitted function."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
+import jax.extend.core
 import numpy as np
 import torch
 from torch import Tensor
@@ -72,6 +73,38 @@ class JaxBackend(KerasBackend):
 
     def gpus(self) -> int:
         return sum(device.platform == "gpu" for device in jax.local_devices())
+
+    def traces(self, mode: CompileMode) -> bool:
+        return mode == "xla"
+
+    def graph(self) -> object:
+        return jax.extend.core.get_opaque_trace_state()
+
+    def watch(self, variable: Variable, value: Native, receive: Callable[[Native], None]) -> Native:
+        def backward(_: None, gradient: Native) -> tuple[None, None]:
+            receive(gradient)
+            return None, None
+
+        watched = jax.custom_vjp(lambda _, value: value)
+        watched.defvjp(lambda _, value: (value, None), backward)
+        return watched(variable.value, value)
+
+    def on_host(self, look_up: Callable[[Tensor], Tensor], ids: Native, width: int) -> Native:
+        def rows(ids: Native) -> np.ndarray:
+            return look_up(torch.from_numpy(np.array(ids, np.int64))).numpy()
+
+        if not isinstance(ids, jax.core.Tracer):
+            return jax.numpy.asarray(rows(ids))
+        return jax.pure_callback(rows, jax.ShapeDtypeStruct((*ids.shape, width), np.float32), ids)
+
+    def keeps_64_bits(self) -> bool:
+        return super().keeps_64_bits() and bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+
+    def keep_64_bits(self) -> None:
+        """Under Keras's setting alone, `jit` and a Sequential model's call would still cut a NumPy array."""
+        with warnings.catch_warnings(action="ignore"):  # Keras warns if the script has set JAX's own flag.
+            super().keep_64_bits()
+        jax.config.update("jax_enable_x64", True)
 
     def step(self, model: Any, kind: Literal["train", "test", "predict"], data: Any) -> Any:
         """JAX's steps take the variables' values and give new ones."""

@@ -141,6 +141,31 @@ class TensorFlowBackend(KerasBackend):
     def gpus(self) -> int:
         return len(tf.config.get_visible_devices("GPU"))
 
+    def traces(self, mode: CompileMode) -> bool:
+        return mode != "eager"
+
+    def graph(self) -> object:
+        return tf.compat.v1.get_default_graph()
+
+    def watch(self, variable: Variable, value: Native, receive: Callable[[Native], None]) -> Native:
+        def watched(weight: Native, value: Native) -> tuple[Native, Function]:
+            def backward(gradient: Native) -> tuple[Native, None]:
+                receive(self.dense(gradient))
+                return tf.zeros_like(weight), None
+
+            return tf.identity(value), backward
+
+        return tf.custom_gradient(watched)(tf.convert_to_tensor(variable.value), value)
+
+    def on_host(self, look_up: Callable[[Tensor], Tensor], ids: Native, width: int) -> Native:
+        def rows(ids: np.ndarray) -> np.ndarray:
+            return look_up(torch.tensor(ids)).numpy()
+
+        ids = tf.cast(ids, tf.int64)
+        if tf.executing_eagerly():
+            return tf.convert_to_tensor(rows(ids.numpy()))
+        return tf.ensure_shape(tf.numpy_function(rows, [ids], tf.float32), ids.shape.concatenate([width]))
+
     def read(self, variable: Variable) -> Tensor:
         return self.tensor(variable.value.read_value())
 

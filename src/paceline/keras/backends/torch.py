@@ -1,6 +1,6 @@
 """Keras on PyTorch. A variable is pointed at the tensor itself, so nothing is copied."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,20 @@ from torch.autograd.graph import increment_version
 
 import keras
 from paceline.keras.backends.base import CompileMode, Function, KerasBackend, Native, Variable, VariableRoles
+
+
+class _Watched(torch.autograd.Function):
+    """Behind `TorchBackend.watch`."""
+
+    @staticmethod
+    def forward(context: Any, parameter: Tensor, value: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
+        context.receive, context.zeros = receive, torch.zeros_like(parameter)
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        context.receive(gradient)
+        return context.zeros, None, None
 
 
 class TorchBackend(KerasBackend):
@@ -45,6 +59,15 @@ class TorchBackend(KerasBackend):
 
     def gpus(self) -> int:
         return torch.cuda.device_count()
+
+    def traces(self, mode: CompileMode) -> bool:
+        return False
+
+    def watch(self, variable: Variable, value: Native, receive: Callable[[Native], None]) -> Native:
+        return _Watched.apply(variable.value, value, receive)
+
+    def on_host(self, look_up: Callable[[Tensor], Tensor], ids: Native, width: int) -> Native:
+        return look_up(ids)
 
     def assign(self, variable: Variable, tensor: Tensor) -> None:
         variable.value.data = tensor.detach().to(variable.value.device, copy=True)
