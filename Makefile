@@ -39,6 +39,7 @@ test-slow: compiled
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/pip install --quiet --no-deps tf-keras  # It would put the full TensorFlow over the CPU build.
+	$(BIN)/pip install --quiet --no-deps torchrec==1.9.2 fbgemm-gpu-cpu==1.8.0  # TorchRec would bring the CUDA build.
 	$(BIN)/python -m benchmarks
 
 soak: setup

@@ -107,9 +107,13 @@ def open_rows(workload: str, folder: Path, *, part: str, rounds: int) -> Launch:
     return Launch([[*paceline_run(1, servers=1), *script("open_rows", part, folder, rounds)]], workers=1, servers=1)
 
 
-def with_open_ids(workload: str, folder: Path, *, strategy: str) -> Launch:
+def with_table(workload: str, folder: Path, *, strategy: str, table: str) -> Launch:
     launch = paceline(workload, folder, strategy=strategy)
-    return replace(launch, commands=[["env", "OPEN_IDS=1", *command] for command in launch.commands])
+    return replace(launch, commands=[["env", f"TABLE={table}", *command] for command in launch.commands])
+
+
+def torchrec(workload: str, folder: Path, *, sharding: str) -> Launch:
+    return Launch([[*torchrun(), *script("train_torchrec", workload, folder, sharding)]])
 
 
 def saving(workload: str, folder: Path, *, strategy: str) -> Launch:
@@ -146,7 +150,10 @@ ENTRIES: dict[str, Entry] = {
     "async-encrypted": partial(with_secret, entry=_ASYNC_TCP, encryption=True),
     "async-authenticated": partial(with_secret, entry=_ASYNC_TCP, encryption=False),
     "sync": partial(paceline, strategy="sync"),
-    **{f"{name}-open": partial(with_open_ids, strategy=name) for name in ("async", "sync")},
+    **{f"{name}-open": partial(with_table, strategy=name, table="open") for name in ("async", "sync")},
+    "sync-rowwise": partial(with_table, strategy="sync", table="rowwise"),
+    "torchrec": partial(torchrec, sharding="column_wise"),
+    "torchrec-table-wise": partial(torchrec, sharding="table_wise"),
     "sync-tcp": partial(paceline, strategy="sync", options=_TCP),
     "allreduce": partial(paceline, strategy="allreduce"),
     "allreduce-tcp": partial(paceline, strategy="allreduce", options=_TCP),

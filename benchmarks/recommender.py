@@ -1,4 +1,4 @@
-"""What open ids cost a step and a server's memory, and how small and quick a delta checkpoint is."""
+"""What open ids cost a step and a server's memory, how small and quick a delta is, and the speed of TorchRec."""
 
 import json
 from functools import partial
@@ -9,7 +9,7 @@ from benchmarks.job import PATIENCE, Job
 from benchmarks.report import print_figures, ratios, spread
 from benchmarks.rounds import Run, note, rates_in_turns
 
-NAMES = ["open-speed", "open-memory", "delta"]
+NAMES = ["open-speed", "open-memory", "delta", "torchrec"]
 _STRATEGIES = ("async", "sync")
 
 
@@ -17,7 +17,7 @@ def measure(run: Run) -> None:
     figures: dict[str, str] = {}
     for name in run.chosen(NAMES):
         with run.attempt(name, "embedding"):
-            figures |= {"open-speed": _speed, "open-memory": _memory, "delta": _deltas}[name](run)
+            figures |= dict(zip(NAMES, (_speed, _memory, _deltas, _peer), strict=True))[name](run)
     print_figures(figures)
 
 
@@ -27,6 +27,15 @@ def _speed(run: Run) -> dict[str, str]:
     return {
         f"Speed with open ids, to fixed ids, under `{name}`": spread(ratios(rates[f"{name}-open"], rates[name]), ".2f")
         for name in _STRATEGIES
+    }
+
+
+def _peer(run: Run) -> dict[str, str]:
+    names = ["sync-rowwise", "torchrec", "torchrec-table-wise"]
+    rates = rates_in_turns(run, names, "embedding", run.rounds or 3, run.seconds or 4)
+    figures = {f"`{name}`, examples a second": spread(rates[name], ",.0f") for name in names}
+    return figures | {
+        f"`{names[0]}` to `{name}`": spread(ratios(rates[names[0]], rates[name]), ".2f") for name in names[1:]
     }
 
 

@@ -4,10 +4,12 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
 import paceline
 from benchmarks.scripts.torch_parts import build, loss_of, slow_down, tensors
 from benchmarks.timeline import Recorder
-from benchmarks.workloads import WORKERS, WORKLOADS, Workload
+from benchmarks.workloads import ADAGRAD_RATE, WORKERS, WORKLOADS, Workload
 from paceline.collective.buckets import BucketSum
 
 
@@ -17,7 +19,11 @@ def _open_bag(rows: int, width: int, mode: str) -> paceline.EmbeddingBag:
 
 
 def train(workload: Workload, folder: Path, strategy: str, directory: str | None = None) -> None:
-    model, optimizer = build(workload, _open_bag if os.environ.get("OPEN_IDS") else paceline.EmbeddingBag)
+    model, dense = build(workload, _open_bag if os.environ.get("TABLE") == "open" else paceline.EmbeddingBag)
+    optimizer = [dense]
+    if os.environ.get("TABLE") == "rowwise":
+        table, *rest = model.parameters()
+        optimizer = [paceline.optim.RowwiseAdagrad([table], ADAGRAD_RATE), torch.optim.Adagrad(rest, ADAGRAD_RATE)]
     if os.environ.get("OVERLAP") == "0":  # Users have no reason to turn it off, and so no option.
         BucketSum.can_overlap = False
     data = tensors(workload)
