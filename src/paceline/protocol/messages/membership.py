@@ -9,7 +9,7 @@ from paceline.protocol.journal import Progress
 from paceline.protocol.spec import SessionSpec
 from paceline.protocol.step import Message
 
-VERSION = 7
+VERSION = 8
 
 Role = Literal["worker", "ps"]
 
