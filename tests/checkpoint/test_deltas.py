@@ -92,6 +92,18 @@ def test_a_delta_has_only_the_changed_rows_and_stays_with_all_that_it_needs(tmp_
     assert [(step, entry.follows) for step, entry in by_step(tmp_path).items()] == [(7, [])]
 
 
+def test_a_delta_has_no_row_of_a_frozen_table(tmp_path):
+    net = nn.Sequential(paceline.Embedding(1000, 8).requires_grad_(False), nn.Linear(8, 1))
+    net[0].load_state_dict({"weight": (rows := torch.randn(1000, 8))})
+    optimizer = torch.optim.SGD(net[1].parameters(), 0.1)
+    with paceline.Session(net, optimizer, directory=tmp_path, hooks=[Checkpoint(deltas=1)]) as session:
+        for _ in range(2):
+            session.update(net(torch.arange(5)).sum())
+            path = session.save()
+        assert not list(Path(path).glob("table-*"))
+        assert_close(paceline.load_weights(path)["0.weight"], rows)
+
+
 def test_a_follower_has_the_rows_of_plain_dicts_and_reads_no_file_twice(finished, tmp_path):
     model, _ = open_tables.build("small")
     with paceline.Follower(tmp_path, model) as follower:

@@ -91,13 +91,7 @@ def _entries(archive: Archive, evaluation: str | None, verify: bool) -> list[Cat
 
 def _entry(folder: Folder, manifest: Manifest, verify: bool, flaw_of: _FlawOf) -> list[CatalogEntry]:
     """One entry, or none if a running job pruned the checkpoint meanwhile."""
-    findings, needed = [], [(folder, manifest.files)]
-    try:
-        needed += [(where, table_files(earlier.files)) for where, earlier in read_followed(folder, manifest)]
-    except Damaged as damage:
-        findings.append(damage.finding)
-    for where, files in needed if verify else ():
-        findings += [flaw for name, file in files.items() if (flaw := flaw_of(where.url, name, file))]
+    findings = _flaws_of_files(folder, manifest, flaw_of) if verify else []
     if verify and not findings and piece_files(manifest.files, "weights", "frozen", "state"):
         findings = _flaws_of_pieces(folder)
     if findings and read_manifest(folder) is None:
@@ -108,6 +102,18 @@ def _entry(folder: Folder, manifest: Manifest, verify: bool, flaw_of: _FlawOf) -
     entry.frozen_bytes = sum(manifest.files[name].size for name in frozen)
     entry.follows, entry.damage = manifest.follows or [], findings
     return [entry]
+
+
+def _flaws_of_files(folder: Folder, manifest: Manifest, flaw_of: _FlawOf) -> list[str]:
+    """Of its own, and for a delta of the tables in the checkpoints before it."""
+    try:
+        needed = [(where, table_files(earlier.files)) for where, earlier in read_followed(folder, manifest)]
+    except Damaged as damage:
+        return [damage.finding]
+    flaws = (
+        flaw_of(where.url, *file) for where, files in [(folder, manifest.files), *needed] for file in files.items()
+    )
+    return list(filter(None, flaws))
 
 
 def _flaw_of(url: str, name: str, file: File) -> str:

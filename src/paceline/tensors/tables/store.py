@@ -96,6 +96,7 @@ class RowStore(RowsWithCounts):
         with _lock:
             self._copy_for_snapshots(slots)
             self._values[slots] = values
+            self._slots.last_steps[slots.numpy()] = self.steps
             for name, some in state.items():
                 self._column(name, some.shape[1])[slots] = some
 
