@@ -144,7 +144,8 @@ def test_memory_and_open_files_stay_flat(tmp_path, strategy, steps):
     assert early.keys() == late.keys()
     for pid, (memory, files) in early.items():
         assert late[pid][0] - memory < 3 * 2**20  # The coordinator's log fills 2 MiB before it is compacted.
-        assert late[pid][1] - files <= 2  # A checkpoint may be being written.
+        # A checkpoint that is being written holds up to 6. If each left one open, there would be 15 more.
+        assert late[pid][1] - files < 10
 
 
 BY_HAND = """

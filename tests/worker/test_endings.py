@@ -113,8 +113,8 @@ def test_the_others_save_when_a_worker_fails_for_good(job, strategy):
     job.run(flags, plan, epochs=100, every_steps=1000, pause=0.1, status=1)
     assert job.output.splitlines()[-2] == "ZeroDivisionError: planned"
     assert job.status["state"] == "failed"
-    assert saved_steps(job.folder / "run") == [job.status["global_step"]]
-    assert job.status["global_step"] >= 7
+    # The step at which the error came may be saved too, before its batch is tried again.
+    assert saved_steps(job.folder / "run")[0] == job.status["global_step"] >= 7
 
 
 @slow
