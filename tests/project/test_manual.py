@@ -194,6 +194,8 @@ def callables_of(page):
     """By the name under which the page would call them. A bare method is one of the class that the page is about."""
     found = {name: value for name, value in PUBLIC.items() if callable(value)}
     found["distribute"] = paceline.keras.distribute
+    if page.name == "keras.md":
+        del found["Embedding"]  # There it is the Keras layer, which takes any keyword.
     owner = {"session.md": paceline.Session, "estimator.md": paceline.Estimator, "hooks.md": paceline.Hook}
     for prefix, kind in (("session.", paceline.Session), ("", owner.get(page.name))):
         found |= {prefix + name: method for name, method in inspect.getmembers(kind, inspect.isfunction)}

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -172,6 +173,12 @@ class Embedding(keras.Layer):  # type: ignore[misc]
             with _lock, torch.no_grad():
                 return self.look_up(ids)
 
+        # Keras tells a layer nothing of an export, and each format would fail in a way of its own, or only once served.
+        if any(frame.f_code is keras.Model.export.__code__ for frame, _ in traceback.walk_stack(None)):
+            raise UsageError(
+                f"The model's `export` cannot take the rows of the table {self.name} along. Use `paceline export "
+                "--sparse` on the run's directory, and look the rows up as docs/embeddings.md shows."
+            )
         backend = backends.current()
         rows = backend.on_host(read, ids, self.output_dim)
         return backend.watch(self._embeddings, rows, self._refuse_gradient) if self._embeddings.trainable else rows

@@ -229,6 +229,8 @@ def refusals_of_tables(folder):
     with pytest.raises(UsageError, match="trains only in a job"):
         model.fit(X, Y, **QUIET)
     if keras.config.backend() != "torch":
+        with pytest.raises(UsageError, match="paceline export"):
+            model.export(folder / "served", verbose=False)
         with distribute(make(layer=Branching())) as job, pytest.raises(UsageError, match="inside a loop, a branch"):
             job.fit(X, Y, **QUIET)
 

@@ -14,6 +14,7 @@ from torch import nn
 
 import paceline
 from maths import open_tables
+from slicing.oracle import hashed
 
 CASE = "partitions"
 AWAITED = {6: {"serving"}, 12: {"serving"}, 15: {"serving"} if "STAYS" in os.environ else {"leaving", "left"}}
@@ -22,15 +23,17 @@ AWAITED = {6: {"serving"}, 12: {"serving"}, 15: {"serving"} if "STAYS" in os.env
 
 def dense():
     torch.manual_seed(1)
-    net = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+    net = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 64), nn.Dropout(0.3), nn.Linear(64, 1))
     return net, torch.optim.Adam(net.parameters(), 0.01)
 
 
 def plain_dense():
     net, optimizer = dense()
-    for targets in open_tables.stream(CASE)[1].split(open_tables.CASES[CASE]["batch"]):
+    for step, targets in enumerate(open_tables.stream(CASE)[1].split(open_tables.CASES[CASE]["batch"])):
         optimizer.zero_grad()
-        F.mse_loss(net(targets), targets.sin()).backward()
+        for number, some in enumerate(targets.chunk(2)):
+            torch.manual_seed(hashed("step", 0, 0, step * len(targets), number))
+            (F.mse_loss(net(some), some.sin()) / 2).backward()
         optimizer.step()
     return net.state_dict()
 
@@ -52,7 +55,7 @@ def act(session, folder, kills):
 def train(folder, kills):
     (table, optimizers), (other, adam) = open_tables.build(CASE), dense()
     model, hook = nn.ModuleList([*table, other]), paceline.hooks.Checkpoint(every_steps=4, deltas=2)
-    with paceline.Session(model, [*optimizers, adam], directory=folder / "run", hooks=[hook]) as session:
+    with paceline.Session(model, [*optimizers, adam], directory=folder / "run", hooks=[hook], seed=0) as session:
         for ids, targets in session.batches(open_tables.stream(CASE), open_tables.CASES[CASE]["batch"], shuffle=False):
             act(session, folder, kills)
             session.update(F.mse_loss(table(ids), targets) + F.mse_loss(other(targets), targets.sin()))
