@@ -29,7 +29,7 @@ class Storable(RowsWithCounts):
     """Rows that `store_tables` need not read in order to save them: those on servers, or already in files."""
 
     @abstractmethod
-    def save_to(self, folder: Folder, prefix: str, since: int | None) -> Files:
+    def save_to(self, folder: Folder, prefix: str, since: int | None = None) -> Files:
         """Puts the rows, or their `changes`, into files of `folder` whose names start with `prefix`."""
 
 
@@ -56,8 +56,13 @@ class FileRows(Storable):
         """The whole table, and then any deltas in order."""
 
     @property
+    def folder(self) -> Folder:
+        """The checkpoint's own."""
+        return self.layers[-1].folder
+
+    @property
     def files(self) -> Files:
-        """Those in the checkpoint's own folder."""
+        """Those in that folder."""
         return self.layers[-1].files
 
     def blocks(self) -> Iterator[RowBlock]:
@@ -78,7 +83,7 @@ class FileRows(Storable):
             for name, file in files.items():
                 check(folder, name, file)
 
-    def save_to(self, folder: Folder, prefix: str, since: int | None) -> Files:
+    def save_to(self, folder: Folder, prefix: str, since: int | None = None) -> Files:
         """Makes hard links where it can, since the files never change, and otherwise copies them."""
         assert since is None
         if len(self.layers) > 1:

@@ -36,7 +36,7 @@ class ServerRows(Storable):
             with closing(connect()) as connection:
                 yield from read_pieces(connection, self._which, is_there)
 
-    def save_to(self, folder: Folder, prefix: str, since: int | None) -> Files:
+    def save_to(self, folder: Folder, prefix: str, since: int | None = None) -> Files:
         """All servers write at once, each its own rows."""
         files: Files = {}
         with ExitStack() as stack:
