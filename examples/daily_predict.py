@@ -22,8 +22,11 @@ def ids_of(table):
 def look_up(weights, table, ids):
     """An id without a row reads as zeros."""
     known, rows = weights[f"{table}.weight.ids"], weights[f"{table}.weight.rows"]
-    at = np.searchsorted(known, ids).clip(max=len(known) - 1)
-    return np.where((known[at] == ids)[..., None], rows[at], 0)
+    at = np.searchsorted(known, ids)
+    has_row = at < np.searchsorted(known, ids, side="right")
+    found = np.zeros((*ids.shape, rows.shape[1]), np.float32)
+    found[has_row] = rows[at[has_row]]
+    return found
 
 
 def chances(weights, ids):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.jagged import Jagged, as_bags, is_jagged
+from paceline.jagged import Jagged, as_bags, as_jagged, assembled, is_jagged, like
 from paceline.tensors.row_sums import bags
 from paceline.tensors.tables.rows import Spec
 from paceline.tensors.tables.table import Table
@@ -22,7 +22,8 @@ class _Layer(Table):
         admit_after: int, ttl_steps: int | None, max_rows: int | None,
     ) -> None:  # fmt: skip
         rows, width, padding_idx = _whole(num_embeddings), _whole(embedding_dim), _whole(padding_idx)
-        limits = {"admit_after": _whole(admit_after) or 0, "ttl_steps": _whole(ttl_steps), "max_rows": _whole(max_rows)}
+        admit_after = 1 if admit_after is None else admit_after
+        limits = {"admit_after": _whole(admit_after), "ttl_steps": _whole(ttl_steps), "max_rows": _whole(max_rows)}
         for name, value in {"num_embeddings": rows, "embedding_dim": width or 0, **limits}.items():
             positive(name, value)
         if rows and rows * width >= 2**61:
@@ -55,8 +56,13 @@ class Embedding(_Layer):
     ) -> None:  # fmt: skip
         super().__init__(num_embeddings, embedding_dim, padding_idx, init_std, admit_after, ttl_steps, max_rows)
 
-    def forward(self, input: Tensor) -> Tensor:
-        """The row of each id in `input`."""
+    def forward(self, input: Any) -> Any:
+        """The row of each id in `input`. For a jagged input they are jagged too."""
+        if is_jagged(input):
+            given = as_jagged(input)
+            rows, positions, padding = self.look_up(given.values, given.row_splits)
+            found = assembled(F.embedding(positions, rows, padding), given.row_splits, given.weights)
+            return like(input, found, [] if isinstance(input, Jagged) else [input.offsets()])
         rows, positions, padding = self.look_up(input)
         return F.embedding(positions, rows, padding)
 
@@ -93,6 +99,8 @@ class EmbeddingBag(_Layer):
         return self._pooled(input, offsets, per_sample_weights, self.include_last_offset)
 
     def _pooled(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None, has_last: bool) -> Tensor:
+        if weights is not None and self.mode != "sum":
+            raise UsageError(f'The table {self.name} got weights, which need EmbeddingBag(mode="sum").')
         rows, positions, padding = self.look_up(input, offsets)
         pooled: Tensor = bags(
             positions,

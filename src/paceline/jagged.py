@@ -195,8 +195,10 @@ def _as_tensor(given: Any, name: str) -> Tensor:
             f"Jagged cannot take this {type(given).__name__} as {name}. Use a flat tensor, array or list of numbers; "
             "`hash_ids` makes them of strings."
         )
-    is_empty_list = isinstance(given, list | tuple) and not given  # NumPy takes it for floats.
-    return torch.from_numpy(array.astype(np.int64) if is_empty_list else array)
+    # NumPy makes floats of an empty list, and of whole numbers on both sides of 2**63.
+    if array.dtype.kind == "f" and isinstance(given, list | tuple) and all(isinstance(one, int) for one in given):
+        array = np.array([one % 2**64 for one in given], np.uint64).view(np.int64)
+    return torch.from_numpy(array)
 
 
 def _as_int64(numbers: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Tables with open ids admit and evict rows as plain dicts do, on any servers and through faults."""
 
+import io
 import json
 import shutil
 from functools import partial
@@ -97,7 +98,8 @@ def test_a_sparse_export_gives_the_models_rows_to_numpy_alone(tmp_path):
 def test_a_warm_start_keeps_the_rows_and_a_smaller_max_rows_applies_from_the_next_update(tmp_path):
     trained = open_tables.train("small", Worker(0, 1, tmp_path))
     shutil.copytree(tmp_path / "run", tmp_path / "again")
-    for options in ({"warm_start": tmp_path / "run"}, {"directory": tmp_path / "again"}):
+    exported = export(tmp_path / "run", tmp_path / "model.safetensors", sparse=True)
+    for options in ({"warm_start": tmp_path / "run"}, {"warm_start": exported}, {"directory": tmp_path / "again"}):
         net = nn.Sequential(paceline.EmbeddingBag(None, 3, mode="sum", max_rows=5), nn.Linear(3, 1))
         optimizers = [
             paceline.optim.RowwiseAdagrad(net[0].parameters(), 0.3),
@@ -110,6 +112,45 @@ def test_a_warm_start_keeps_the_rows_and_a_smaller_max_rows_applies_from_the_nex
         assert torch.equal(open_tables.outcome(net.state_dict())["ids"], trained["ids"][:5])
     with pytest.raises(paceline.MismatchError, match="open ids"):
         paceline.Session(nn.Sequential(paceline.EmbeddingBag(9, 3), nn.Linear(3, 1)), warm_start=tmp_path / "run")
+
+
+def test_a_sparse_export_of_fixed_ids_starts_a_table_or_a_matrix_with_the_untouched_rows_too(tmp_path):
+    table = paceline.Embedding(9, 2)
+    with paceline.Session(table, torch.optim.SGD(table.parameters(), 0.1), directory=tmp_path, seed=5) as session:
+        session.update(table(torch.tensor([7, 2])).sum())
+    for other in (paceline.Embedding(9, 2), nn.Embedding(9, 2)):
+        paceline.WarmStart(export(tmp_path, tmp_path / "model.safetensors", sparse=True)).apply(other)
+        assert_close(other.state_dict(), table.state_dict())
+
+
+def saved_and_loaded_during_training():
+    table, ids, file = paceline.Embedding(None, 2), torch.tensor([7, -2]), io.BytesIO()
+    with paceline.Session(table, torch.optim.SGD(table.parameters(), 0.1)) as session:
+        session.update(table(ids).sum())
+        torch.save(table.state_dict(), file)
+        before = table.state_dict()["weight"][ids]
+        session.update(table(ids).sum())
+    other = paceline.Embedding(None, 2)
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+    return other.rows[ids], before
+
+
+@pytest.mark.parametrize("servers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_torch_save_copies_the_rows(servers):
+    launched = partial(paceline.launch, saved_and_loaded_during_training, workers=1, servers=servers)
+    loaded, before = launched()[0] if servers else saved_and_loaded_during_training()
+    assert before.all() and torch.equal(loaded, before)
+
+
+def test_a_jagged_input_gives_jagged_rows_and_counts_each_example_once():
+    table, ids = paceline.Embedding(None, 2, admit_after=2), paceline.Jagged([7, 7, 2**63, 2**63], lengths=[3, 0, 1])
+    with paceline.Session(table, torch.optim.SGD(table.parameters(), 0.1)) as session:
+        session.update(table(ids).values.sum())
+    assert table(ids).values.any(1).tolist() == [False, False, True, True]
+    nested = table(given := torch.nested.nested_tensor_from_jagged(ids.values, ids.row_splits))
+    assert nested.shape[:2] == given.shape and torch.equal(nested.values(), table(ids.values))
+    with pytest.raises(paceline.UsageError, match='mode="sum"'):
+        paceline.EmbeddingBag(None, 2)(paceline.Jagged(ids, weights=torch.ones(4)))
 
 
 def test_a_bag_with_offsets_is_one_example():

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
-from paceline.checkpoint.dense_file import size_of, write_file
+from paceline.checkpoint.dense_file import FileMatrix, size_of, write_file
 from paceline.checkpoint.lazy_tensor import LazyTensor
 from paceline.checkpoint.mapped import mapped_weights
 from paceline.checkpoint.select import locate
@@ -19,7 +20,7 @@ from paceline.errors import CheckpointError, PacelineWarning, UsageError
 from paceline.storage.folder import Folder, Location, attempt, sync
 from paceline.storage.manifest import FILES, MANIFEST, is_optional_file
 from paceline.tensors import tree
-from paceline.tensors.tables.rows import RowBlock, Rows, Spec
+from paceline.tensors.tables.rows import DenseRows, RowBlock, Rows, Spec
 
 
 def export(checkpoint_url: Location, path: Location, *, tables: bool = True, sparse: bool = False) -> str:
@@ -56,6 +57,28 @@ def export(checkpoint_url: Location, path: Location, *, tables: bool = True, spa
         with attempt(f"write {target.url}"):
             _write(kept, metadata, target, parent or "/")
     return target.url
+
+
+def sparse_tables(file: Any, path: Path, url: str) -> dict[str, Rows]:
+    """Those that a sparse `export` wrote into this open safetensors file, by name."""
+    keys = set(file.keys())
+    return {
+        name: _Exported(
+            msgspec.json.decode(spec, type=Spec), file.get_tensor(f"{name}.ids"), FileMatrix(path, f"{name}.rows", url)
+        )
+        for name, spec in (file.metadata() or {}).items()
+        if {f"{name}.ids", f"{name}.rows"} <= keys
+    }
+
+
+class _Exported(Rows):
+    def __init__(self, spec: Spec, ids: Tensor, values: FileMatrix) -> None:
+        super().__init__(spec, touched=len(ids))
+        self._ids = ids.clone()
+        self._values = DenseRows(Spec(len(ids), spec.width), values)
+
+    def pieces(self) -> Iterator[RowBlock]:
+        return (piece._replace(ids=self._ids[piece.ids]) for piece in self._values.pieces())
 
 
 class _InOrder(Rows):

@@ -190,7 +190,13 @@ class ShardSource(FileSource):
         examples = [example for part in parts for example in part]
         if self._shards.collate:
             return batch.to_tensors(self._shards.collate(examples), self._float_dtype)
-        return map_leaves(self._narrowed, default_collate(examples))
+        try:
+            return map_leaves(self._narrowed, default_collate(examples))
+        except RuntimeError as error:
+            raise DataError(
+                f"The examples of Shards cannot be stacked ({error}). If their sizes differ, give it a `collate`; or "
+                "read batches with batched=True, which may have jagged features."
+            ) from error
 
     def _narrowed(self, leaf: Any) -> Any:
         """Collating makes Python's and NumPy's floats float64, and keeps int32 labels, as arrays would not."""

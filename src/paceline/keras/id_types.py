@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import keras
+from paceline.data.batch import tensors
 from paceline.errors import DataError, UsageError
 from paceline.keras import backends
 
@@ -36,6 +38,12 @@ def check_type(table: str, ids: int, dtype: str) -> None:
         )
     if ids > exact_ids(dtype):
         raise DataError(f"The table {table} got ids of {dtype}, which cannot tell all its ids apart. {_REMEDY}")
+
+
+def check_unsigned(batch: Any) -> None:
+    """Raises if the batch has a type that Keras lacks."""
+    if keras.config.backend() == "torch" and any(tensor.dtype is torch.uint64 for tensor in tensors(batch)):
+        raise DataError("Keras on torch has no uint64. Pass `ids.view(np.int64)`, which stand for the same rows.")
 
 
 class InputCheck:

@@ -16,7 +16,7 @@ from keras import ops
 from paceline.errors import UsageError
 from paceline.keras.backends.base import Function, KerasBackend, Native, VariableRoles
 from paceline.keras.embedding import Embedding, has_large_table, row_sources
-from paceline.keras.id_types import InputCheck
+from paceline.keras.id_types import InputCheck, check_unsigned
 
 Purpose = Literal["infer", "measure", "train"]
 """To "measure" is a part of a training step that takes no gradient."""
@@ -39,7 +39,9 @@ class TableLookups:
 
     def inputs(self, batch: Any) -> Any:
         """As `KerasBackend.inputs`, for a batch whose ids can reach the tables whole."""
-        self._input_check.check(batch)
+        if self._tables:
+            check_unsigned(batch)
+            self._input_check.check(batch)
         return self._backend.inputs(batch)
 
     def function(self, body: Function, roles: VariableRoles, purpose: Purpose = "infer") -> Function:

@@ -63,12 +63,12 @@ class Steps:
         self._model = model
         self._mirror = mirror
         self._backend = backend
+        self._lookups = TableLookups(model, mirror.tables, backend)
         if is_unbuilt(model):
-            model._symbolic_build(data_batch=backend.inputs(sample))  # noqa: SLF001
+            model._symbolic_build(data_batch=self._lookups.inputs(sample))  # noqa: SLF001
         self._differentiated = model.trainable_weights
         self._trained = [variable for variable in self._differentiated if id(variable) in mirror.position]
         """Without the stand-ins of tables."""
-        self._lookups = TableLookups(model, mirror.tables, backend)
         self._seeds = seeds_of(model)
         self._positions = [mirror.position[id(variable)] for variable in self._trained]
         self._tally = Tally(model, backend)

@@ -244,6 +244,9 @@ def tables_with_open_ids(folder):
         with distribute(pooled(limited, "sgd", dtype="int64")) as job:
             job.train_on_batch(np.array([[7, 7, 7, 5], [5, 2**40, 9, 9], [5, 2**40, 9, 1], [2**40] * 4]), Y[:4])
         assert [piece.ids.tolist() for piece in limited.rows.pieces()] == [[2**40]]
+        if keras.config.backend() == "torch":
+            with distribute(pooled(limited, "sgd", dtype="int64")) as job, pytest.raises(DataError, match="no uint64"):
+                job.fit(X.astype(np.uint64), Y, **QUIET)
         for dtype in ("int32", "float32"):
             with distribute(pooled(limited, "sgd", dtype=dtype)) as job, pytest.raises(DataError, match=dtype):
                 job.predict(X, verbose=0)

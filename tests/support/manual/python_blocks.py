@@ -207,13 +207,14 @@ def following_a_run(python):
 
 @runs("embeddings.md", "def look_up")
 def serving_without_paceline(python):
-    net, ids = nn.Sequential(paceline.Embedding(None, 4)), paceline.hash_ids(["a", "b", "c"])
+    net = nn.Sequential(paceline.Embedding(None, 4))
+    ids = torch.tensor([7, 2**62 + 1, 2**62 + 2, 2**63 + 5, 2**62 + 3, 2**63 - 1], dtype=torch.uint64)
     with paceline.Session(net, torch.optim.SGD(net.parameters(), 0.1), directory="runs/net") as session:
         for _ in range(2):
-            session.update(net(ids[:2]).sum())
+            session.update(net(ids[:4]).sum())
     paceline.cli.app(["export", "runs/net", "net.safetensors", "--sparse"], standalone_mode=False)
     with torch.no_grad():
-        assert (python(bare=True)["look_up"](ids.numpy()) == net(ids).numpy()).all() and net(ids[:2]).all()
+        assert (python(bare=True)["look_up"](ids.numpy()) == net(ids).numpy()).all() and net(ids[:4]).all()
 
 
 class SurfaceError(MeanMetric):

@@ -13,6 +13,7 @@ from paceline.data import batch
 from paceline.errors import DataError
 from paceline.protocol.exceptions import Unavailable
 from paceline.tensors.replica import SharedState
+from paceline.tensors.tables.open_store import store_of
 from paceline.tensors.tables.rows import RowBlock, Rows, RowsWithCounts
 from paceline.tensors.tables.table import ID_TYPES, Found, Table
 
@@ -135,3 +136,7 @@ class _LiveRows(RowsWithCounts):
 
     def blocks(self) -> Iterator[RowBlock]:
         return self.frozen().blocks()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a deep copy has the rows themselves."""
+        return store_of, (store_of(self),)

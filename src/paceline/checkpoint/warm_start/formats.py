@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 
 from paceline.checkpoint.dense_file import FLOATS, FileMatrix
+from paceline.checkpoint.export import sparse_tables
 from paceline.checkpoint.mapped import mapped_weights
 from paceline.checkpoint.select import locate
 from paceline.checkpoint.warm_start import hugging_face, tensorflow
@@ -94,7 +95,14 @@ def _safetensors(url: str, path: Path, for_tables: bool, stack: ExitStack) -> We
         tensor: torch.Tensor = file.get_tensor(key)
         return tensor
 
-    return WeightSource(url, by_own_name(file.keys()), file.get_tensor, get_in_pieces=in_pieces)
+    tables = sparse_tables(file, path, url)
+    keys = [key for key in file.keys() if key.rpartition(".")[0] not in tables]  # noqa: SIM118
+    return WeightSource(
+        url,
+        by_own_name([*keys, *tables]),
+        lambda key: tables.get(key) or file.get_tensor(key),
+        get_in_pieces=lambda key: tables.get(key) or in_pieces(key),
+    )
 
 
 def _file(url: str, path: Path, for_tables: bool, stack: ExitStack) -> WeightSource:

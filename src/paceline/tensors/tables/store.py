@@ -79,7 +79,11 @@ class RowStore(RowsWithCounts):
         return RowBlock(torch.from_numpy(self._slots.ids[slots.numpy()]), self._values.index_select(0, slots), state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_snapshots": WeakSet(), "_origin": secrets.randbits(63)}
+        return vars(self) | {"_snapshots": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _snapshots=WeakSet())
+        self._renew_lineage()
 
     def _renew_lineage(self) -> None:
         self._origin = secrets.randbits(63)
