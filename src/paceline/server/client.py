@@ -16,7 +16,7 @@ from paceline.server import messages as s
 from paceline.server.connection import ShardConnection
 from paceline.server.installs import installs, rows_of_tables
 from paceline.server.rows import Source
-from paceline.server.staging import Staging
+from paceline.server.staging import Staging, row_room
 from paceline.settings import Settings
 from paceline.tensors import codec, merging, placement, rules, tree
 from paceline.tensors.compression import Compressor, Traffic, pack, size_of, unpack
@@ -170,17 +170,23 @@ class ShardClient:
         picks = [self._by_shard(number, ids) for number, ids in wanted]
         pending = list(range(len(self._shards)))
         while pending:
-            asked = [self._connect(shard, self.shard_map.holders[shard][0], self.shard_map) for shard in pending]
-            for (shard, _), connection in asked:
+            shard_map, asked = self.shard_map, []
+            for shard, staging in [(shard, self._staging_of(shard, shard_map)) for shard in pending]:
+                key, connection = self._connect(shard, shard_map.holders[shard][0], shard_map)
                 own = [(number, ids[pick[shard]]) for (number, ids), pick in zip(wanted, picks, strict=True)]
                 frames = [chunk for _, ids in own for chunk in codec.chunks(ids)]
-                connection.send(s.LookUp([(number, len(ids)) for number, ids in own], training), frames, index)
+                counts = [(number, len(ids)) for number, ids in own]
+                connection.send(s.LookUp(counts, training, staging.shared), frames, index)
                 self._traffic.add(sum(ids.nbytes for _, ids in own))
-            for key, connection in asked:
+                asked.append((key, connection, staging.looked_up.rows((n, tables[at].spec.width) for at, n in counts)))
+            for key, connection, shared in asked:
                 if self._wait(key, connection) is not None:
-                    for rows, pick in zip(found, (pick[key[0]] for pick in picks), strict=True):
-                        some = rows if isinstance(pick, slice) else rows.new_empty(len(pick), rows.shape[1])
-                        connection.channel.receive_into(codec.chunks(some))
+                    for at, (rows, pick) in enumerate(zip(found, (pick[key[0]] for pick in picks), strict=True)):
+                        if shared:
+                            some = shared[at]
+                        else:
+                            some = rows if isinstance(pick, slice) else rows.new_empty(len(pick), rows.shape[1])
+                            connection.channel.receive_into(codec.chunks(some))
                         if some is not rows:
                             rows[pick] = some
                     pending.remove(key[0])
@@ -241,15 +247,20 @@ class ShardClient:
     def _pack(
         self, shard: int, staging: Staging, number: int, tensors: dict[int, Tensor]
     ) -> tuple[s.StageGradient, list[memoryview], list[memoryview], int | None]:
-        """The header, the dense chunks, the packed ones, and with compression the size that all would have had."""
+        """The header, the chunks that `staging` can carry, the others, and with compression their size without."""
         stage = s.StageGradient(number, [], [], staging.shared)
         uncompressed = 0
         dense: list[memoryview] = []
+        rows: list[Tensor] = []
         packed: list[memoryview] = []
         pieces = list(self._pieces_of(shard, tensors))
         if self.compressor:
             self.compressor.share_out({(shard, position): tensor for position, tensor, exact in pieces if not exact})
         for position, tensor, exact in pieces:
+            if position >= len(self._shards[shard]) and not self.compressor:  # Megabytes, which packing would copy.
+                stage.rows.append((position, len(tensor.values())))
+                rows += [tensor.indices()[0].contiguous(), tensor.values().contiguous()]
+                continue
             if tensor.is_sparse or self.compressor:
                 data = self.compressor.pack((shard, position), tensor, exact) if self.compressor else pack(tensor, "")
                 stage.packed.append((position, len(data)))
@@ -262,6 +273,13 @@ class ShardClient:
                 dense += staging.chunks[position]
             else:
                 dense += codec.chunks(tensor)
+        frames = [chunk for part in rows for chunk in codec.chunks(part)]
+        if targets := staging.row_gradients.rows([(len(v), v.shape[1]) for v in rows[1::2]], with_ids=True):
+            for target, part in zip(targets, rows, strict=True):
+                target.copy_(part)
+            dense += frames
+        else:
+            packed[:0] = frames
         if self._on_gpu:
             torch.cuda.synchronize()
         return stage, dense, packed, uncompressed if self.compressor else None
@@ -330,18 +348,19 @@ class ShardClient:
         key, connection = self._connect(shard, shard_map.holders[shard][0], shard_map)
         if key not in self._staging:
             entries = [piece.entry for piece in self._shards[shard]]
-            memory = None
+            memory, tables = None, len(self._table_entries)
+            room = row_room(tables, len(self._shards))
             may_share = self._settings.transport == "auto" and not self.compressor
-            if may_share and (created := shared_memory.create(Staging.shared_size(entries))):
+            if may_share and (created := shared_memory.create(Staging.shared_size(entries, tables, room))):
                 try:
                     pipe = shared_memory.PipeReader()
-                    connection.send(s.Attach(created[0], pipe.address))
+                    connection.send(s.Attach(created[0], pipe.address, room))
                     if isinstance(connection.wait(lambda: self._is_there(key)), Ok):
                         memory, self._pipes[key] = created[1], pipe
                 finally:
                     os.close(created[0].descriptor)
             self._connect(shard, shard_map.holders[shard][0], shard_map)
-            self._staging[key] = Staging(entries, memory, pin=self._on_gpu)
+            self._staging[key] = Staging(entries, memory, room, pin=self._on_gpu)
         return self._staging[key]
 
     def _connect(self, shard: int, server: int, shard_map: ShardMap) -> tuple[_Key, ShardConnection]:

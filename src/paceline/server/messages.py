@@ -85,6 +85,8 @@ class LookUp(Message):
     counts: list[tuple[int, int]]
     """A table, and how many distinct ids of it."""
     training: bool
+    shared: bool = False
+    """The rows go to the worker's shared memory instead, if they fit."""
 
 
 class Attach(Message):
@@ -93,6 +95,8 @@ class Attach(Message):
     memory: Handle
     pipe: tuple[int, int] | None = None
     """On which the worker hears that a `Posted` pull has been answered."""
+    room: int = 0
+    """The bytes for rows of tables, in each direction."""
 
 
 class StageGradient(Message):
@@ -105,6 +109,8 @@ class StageGradient(Message):
     shared: bool
     writes: int = 0
     """The length of what the passes have written, which follows those: by position, or for a late buffer by name."""
+    rows: list[tuple[int, int]] = []  # noqa: RUF012
+    """The position and number of rows of each table's uncompressed gradient. They are `shared` too, if they fit."""
 
 
 class Pull(Message):

@@ -1,7 +1,7 @@
 """One shard of the model with its optimizers. It applies the log's records, and does no I/O."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from paceline.errors import DataError
 from paceline.protocol.messages import Commit, CommitPart
 from paceline.server.messages import OWN_STATE, Install, Pull, ShardLayout, StageGradient
 from paceline.server.shard_copy import ShardCopy
+from paceline.server.staging import Staging
 from paceline.tensors import codec, compression, merging, optimizers, rules, tree
 from paceline.tensors.entry import Entry
 from paceline.tensors.groups import decode_rates
@@ -27,7 +28,7 @@ class Staged:
 
     stage: StageGradient
     frames: Sequence[Any]
-    memory: list[Tensor] | None
+    memory: Staging | None
     pull: Pull | None = None
     """To be answered in the worker's shared memory, as soon as the gradient is applied."""
 
@@ -86,7 +87,7 @@ class Shard:
         """Raises unless the table has all `ids`. They come from another process, which must not spoil it."""
         is_any_valid = self.tables[table].spec.is_open or not len(ids)
         if ids.dtype != torch.int64 or (
-            not is_any_valid and not 0 <= int(ids.min()) <= int(ids.max()) < len(self.tables[table])
+            not is_any_valid and not 0 <= ids.numpy().min() <= ids.numpy().max() < len(self.tables[table])
         ):
             raise DataError(f"A server was given an id that the table {self.layout.tables[table].name} does not have.")
         return ids
@@ -213,7 +214,7 @@ class Shard:
 
     def _read(self, staged: Staged, slot: int) -> dict[int, Tensor]:
         frames = iter(staged.frames)
-        dense = staged.memory
+        dense = staged.memory.tensors if staged.memory else None
         if dense is None:
             while len(self._receive_buffers) <= slot:
                 tensors = [torch.empty_like(value) for value in self.values]
@@ -222,10 +223,26 @@ class Shard:
             for position in staged.stage.dense:
                 codec.fill(chunks[position], frames)
         received = {position: dense[position] for position in staged.stage.dense}
+        received |= self._read_rows(staged, frames) if staged.stage.rows else {}
         for position, length in staged.stage.packed:
             entry = self._all_entries[position]
             data, has_open_ids = codec.take_bytes(frames, length), position >= len(self.entries) and not entry.shape[0]
             received[position] = compression.unpack(data, entry.torch_dtype, entry.shape, has_open_ids)
+        return received
+
+    def _read_rows(self, staged: Staged, frames: Iterator[Any]) -> dict[int, Tensor]:
+        shapes = [(count, self._all_entries[position].shape[1]) for position, count in staged.stage.rows]
+        parts = staged.memory.row_gradients.rows(shapes, with_ids=True) if staged.memory else None
+        if parts is None:
+            parts = []
+            for shape in shapes:
+                parts += [codec.receive(torch.int64, shape[:1], frames), codec.receive(torch.float32, shape, frames)]
+        received = {}
+        for (position, _), ids, values in zip(staged.stage.rows, parts[::2], parts[1::2], strict=True):
+            entry, table = self._all_entries[position], (position - len(self.entries)) % len(self.tables)
+            if (ids.numpy()[1:] <= ids.numpy()[:-1]).any():
+                raise DataError(f"A server was given ids of the table {entry.name} that do not rise.")
+            received[position] = rules.sparse(self.checked_ids(table, ids)[None], values, entry.shape)
         return received
 
     def _state_of(self, number: int) -> dict[int, dict[str, Any]]:

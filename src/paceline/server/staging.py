@@ -1,6 +1,6 @@
 """The block of memory through which one shard's gradients leave a worker and its weights come back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 import torch
@@ -12,6 +12,28 @@ from paceline.tensors.entry import Entry
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Posted | Pulled | Gone).decode
+_ROW_BYTES = 16 << 20
+"""For a worker's rows in each direction, over all shards. A step with more sends them as frames."""
+
+
+def row_room(tables: int, shards: int) -> int:
+    """The bytes of each `RowArea` of a shard."""
+    return _ROW_BYTES // shards // 64 * 64 if tables else 0
+
+
+class RowArea:
+    """A part of a shared block for rows of tables, whose number changes with each step."""
+
+    def __init__(self, block: Tensor) -> None:
+        self._block = block
+
+    def rows(self, shapes: Iterable[tuple[int, int]], with_ids: bool = False) -> list[Tensor] | None:
+        """A matrix for each shape, perhaps after a vector for its ids. None for both ends alike if they do not fit."""
+        entries = []
+        for count, width in shapes:
+            entries += [Entry("", "table", "int64", (count,))] * with_ids
+            entries.append(Entry("", "table", "float32", (count, width)))
+        return codec.views(self._block, entries) if codec.block_size(entries) <= len(self._block) else None
 
 
 class Staging:
@@ -22,23 +44,27 @@ class Staging:
     is committed, the answer to the worker's pull takes that message's place.
     """
 
-    def __init__(self, entries: Sequence[Entry], shared: memoryview | None, pin: bool = False) -> None:
+    def __init__(self, entries: Sequence[Entry], shared: memoryview | None, room: int, pin: bool = False) -> None:
         self.shared = shared is not None
         self._registered = 0
         size = codec.block_size(entries)
         if shared is None:
             block = torch.empty(size, dtype=torch.uint8, pin_memory=pin)
+            areas = block[:0]
         else:
-            block, self._header = torch.frombuffer(shared[:size], dtype=torch.uint8), shared[size:]
+            whole = torch.frombuffer(shared[: size + 2 * room], dtype=torch.uint8)
+            block, areas, self._header = whole[:size], whole[size:], shared[len(whole) :]
             if pin and int(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), block.nbytes, 0)) == 0:
                 self._registered = block.data_ptr()
         self.tensors: list[Tensor] = codec.views(block, entries)
         self.chunks = [codec.chunks(tensor) for tensor in self.tensors]
+        self.looked_up, self.row_gradients = map(RowArea, areas.tensor_split(2))
 
     @staticmethod
-    def shared_size(entries: Sequence[Entry]) -> int:
-        """The bytes that a shared block needs: the tensors, and the message after them."""
-        return codec.block_size(entries) + 128 + 14 * len(entries)  # MessagePack's most for a position and an index
+    def shared_size(entries: Sequence[Entry], tables: int, room: int) -> int:
+        """The bytes that a shared block needs: the tensors, the rows, and the message after them."""
+        message = 136 + 14 * (len(entries) + 2 * tables)  # MessagePack's most for a position and an index
+        return codec.block_size(entries) + 2 * room + message
 
     def write(self, message: Posted | Pulled | Gone) -> None:
         """Leaves the message that describes what is in the block."""

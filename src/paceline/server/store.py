@@ -210,18 +210,16 @@ class ShardStore:
         shard = self.shards.get(request.shard)
         match body := request.body:
             case s.StageGradient() if requester.memory is not None or not body.shared:
-                requester.staged[body.gradient] = Staged(
-                    body, frames, requester.memory.tensors if requester.memory and body.shared else None
-                )
+                requester.staged[body.gradient] = Staged(body, frames, requester.memory if body.shared else None)
             case s.Pull() if shard and (requester.memory is not None or not body.shared):
                 return self._pull(shard, requester, request.task, body)
             case s.Install():
                 self.shards[request.shard] = Shard(body, frames, self.index)
             case s.Attach() if shard:
-                memory = shared_memory.attach(body.memory, Staging.shared_size(shard.entries))
-                if memory is None:
+                size = Staging.shared_size(shard.entries, len(shard.tables), body.room)
+                if (memory := shared_memory.attach(body.memory, size)) is None:
                     return s.Gone(), ()
-                requester.memory = Staging(shard.entries, memory)
+                requester.memory = Staging(shard.entries, memory, body.room)
                 requester.pipe = shared_memory.PipeWriter.open(body.memory.pid, body.pipe) if body.pipe else None
                 if body.pipe and requester.pipe is None:
                     return s.Gone(), ()
@@ -231,8 +229,8 @@ class ShardStore:
                 return self._outline(request, body)
             case s.ReadUnsaved() if unsaved := self._unsaved(request, body.index):
                 return unsaved.copy.message()
-            case s.LookUp() if shard:
-                return m.Ok(), _look_up(shard, body, iter(frames))
+            case s.LookUp() if shard and (requester.memory is not None or not body.shared):
+                return m.Ok(), _look_up(shard, body, iter(frames), requester.memory if body.shared else None)
             case s.AddRows() if shard:
                 piece = RowBlock(*codec.unpack(body.piece, frames))
                 shard.tables[body.table].write(piece._replace(ids=shard.checked_ids(body.table, piece.ids)))
@@ -298,7 +296,7 @@ class ShardStore:
         memory = requester.memory
         if not (memory and isinstance(posted := memory.read(), s.Posted) and posted.stage.gradient == part.gradient):
             raise LookupError(f"The log names gradient {part.gradient} of {part.worker}, which is not staged.")
-        return Staged(posted.stage, (), memory.tensors, posted.pull)
+        return Staged(posted.stage, (), memory, posted.pull)
 
     def _drop(self, task: str, gradient: int | None) -> None:
         if gradient is not None:
@@ -318,9 +316,13 @@ def _owner(task: str) -> str:
     return task.partition("/")[0]
 
 
-def _look_up(shard: Shard, look_up: s.LookUp, frames: Iterator[Any]) -> list[memoryview]:
-    chunks = []
+def _look_up(shard: Shard, look_up: s.LookUp, frames: Iterator[Any], memory: Staging | None) -> list[memoryview]:
+    found = []
     for table, count in look_up.counts:
         ids = shard.checked_ids(table, codec.receive(torch.int64, (count,), frames))
-        chunks += codec.chunks(shard.tables[table].read(ids, keep=look_up.training))
-    return chunks
+        found.append(shard.tables[table].read(ids, keep=look_up.training))
+    if memory and (targets := memory.looked_up.rows((len(rows), rows.shape[1]) for rows in found)):
+        for target, rows in zip(targets, found, strict=True):
+            target.copy_(rows)
+        return []
+    return [chunk for rows in found for chunk in codec.chunks(rows)]

@@ -39,6 +39,14 @@ def gather(rows: Tensor, ids: Tensor) -> Tensor:
     return F.embedding_bag(ids, rows, torch.arange(len(ids)), mode="sum") if len(ids) else rows[:0].clone()
 
 
+def gather_or_zeros(rows: Tensor, ids: Integers, is_valid: NDArray[np.bool_]) -> Tensor:
+    """As `gather`. An id that is not valid makes an empty bag."""
+    if not is_valid.any():
+        return rows.new_zeros(len(ids), rows.shape[1])
+    valid, offsets = ids[np.flatnonzero(is_valid)], is_valid.cumsum() - is_valid
+    return F.embedding_bag(torch.from_numpy(valid), rows, torch.from_numpy(offsets), mode="sum")
+
+
 def sum_sparse(terms: Sequence[tuple[Tensor, float]]) -> tuple[Tensor, Tensor]:
     """The indices and values of sum(share * gradient), for coalesced gradients of a matrix's rows."""
     ids, order = sort(np.concatenate([gradient.indices()[0].numpy() for gradient, _ in terms]))

@@ -32,8 +32,7 @@ class Admission:
         is_admitted = counts >= self._needed
         self._slots.remove(slots[is_admitted & (slots >= 0)], step)
         self._set(ids[~is_admitted], slots[~is_admitted], counts[~is_admitted], step)
-        while len(overflow := self._slots.overflow()):
-            self._slots.remove(overflow, step)
+        self._slots.remove(self._slots.overflow(), step)
         return is_admitted
 
     def write(self, block: RowBlock) -> None:

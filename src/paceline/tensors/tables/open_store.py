@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from paceline.tensors.row_sums import Integers, gather
+from paceline.tensors.row_sums import Integers, gather, gather_or_zeros
 from paceline.tensors.tables.admission import Admission
 from paceline.tensors.tables.rows import LAST_STEP, RowBlock, Rows, Spec
 from paceline.tensors.tables.slots import AgingSlots
@@ -29,11 +29,7 @@ class OpenRowStore(RowStore):
 
     def read(self, ids: Tensor, keep: bool = False) -> Tensor:
         slots = self._slots.index.find(ids.numpy())
-        if not self._slots.end:
-            return torch.zeros(len(ids), self.spec.width, dtype=self.dtype)
-        values = gather(self._values, torch.from_numpy(slots.clip(min=0)))
-        values.numpy()[(slots < 0) | self._has_expired(slots)] = 0
-        return values
+        return gather_or_zeros(self._values, slots, (slots >= 0) & ~self._has_expired(slots))
 
     def write(self, piece: RowBlock) -> None:
         if piece.is_of_counts:
@@ -63,7 +59,7 @@ class OpenRowStore(RowStore):
             absent = absent[self._admission.count(ids[absent], counts, self.steps, oldest)]
         admitted = self._add(torch.from_numpy(ids[absent]), fill=True)
         self._slots.last_steps[admitted] = self.steps
-        while len(overflow := self._slots.overflow()):
+        if len(overflow := self._slots.overflow()):
             self._remove(overflow)
         if self.spec.ttl_steps and self.steps % -(-self.spec.ttl_steps // _SWEEPS) == 0:
             self._remove(self._slots.older_than(self._oldest))

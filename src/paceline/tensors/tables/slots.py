@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.tensors.row_sums import Integers
+from paceline.tensors.row_sums import Integers, sort
 from paceline.tensors.tables.index import Index
 from paceline.tensors.tables.removals import Removals
 from paceline.tensors.tables.rows import partition_of
@@ -61,8 +61,7 @@ class AgingSlots(IdSlots):
         self._sizes = np.zeros(partitions, np.int64)
         each, extra = divmod(capacity or 2**62, partitions)
         self._shares = each + (np.arange(partitions) < extra)
-        self._queue_length = max(each // 4, 16)
-        self._queues = np.empty((2, partitions, 0), np.int64)
+        self._queued = self._queued_steps = np.empty(0, np.int64)
         """The oldest slots of each partition in order, and their last steps then. One that was used since is passed."""
         self._heads, self._tails = np.zeros(partitions, np.int64), np.zeros(partitions, np.int64)
 
@@ -85,33 +84,41 @@ class AgingSlots(IdSlots):
         return np.flatnonzero((last_steps < step) & (last_steps != _FREE))
 
     def overflow(self) -> Integers:
-        """Some of the slots that have to go. Remove them and ask again, until there are none."""
-        while (excess := np.maximum(self._sizes - self._shares, 0)).any():
-            if (is_empty := (excess > 0) & (self._heads == self._tails)).any():
-                # Others that are nearly empty are filled by the same pass over all slots.
-                self._fill_queues(is_empty | (8 * (self._tails - self._heads) < self._queue_length))
-            counts = np.minimum(excess, self._tails - self._heads)
-            partitions = np.repeat(np.arange(len(counts)), counts)
-            places = np.arange(len(partitions)) + (self._heads - counts.cumsum() + counts)[partitions]
-            self._heads += counts
-            slots, last_steps = self._queues[:, partitions, places]
-            unused: Integers = slots[self.last_steps[slots] == last_steps]
-            if len(unused):
-                return unused
-        return np.empty(0, np.int64)
+        """The slots that have to go. The caller removes them."""
+        excess = np.maximum(self._sizes - self._shares, 0)
+        if (slots := self._take(excess)) is None:
+            self._fill_queues(excess)
+            slots = self._take(excess)
+        assert slots is not None
+        return slots
 
-    def _fill_queues(self, is_wanted: NDArray[np.bool_]) -> None:
-        if not self._queues.size:
-            self._queues = np.empty((2, len(is_wanted), self._queue_length), np.int64)
-        slots = np.flatnonzero(is_wanted[self._partitions[: self.end]] & (self.last_steps[: self.end] != _FREE))
-        slots = slots[self._partitions[slots].argsort(kind="stable")]
-        wanted = np.flatnonzero(is_wanted)
-        for partition, own in zip(wanted, np.split(slots, self._sizes[wanted].cumsum()[:-1]), strict=True):
-            last_steps, length = self.last_steps[own], min(self._queue_length, len(own))
-            own = own[last_steps <= np.partition(last_steps, length - 1)[length - 1]] if length else own
-            own = own[np.lexsort((self.ids[own], self.last_steps[own]))[:length]]
-            self._queues[:, partition, :length] = own, self.last_steps[own]
-            self._heads[partition], self._tails[partition] = 0, length
+    def _take(self, wanted: Integers) -> Integers | None:
+        """So many from each partition's queue, or None if one is too short."""
+        taken = [np.empty(0, np.int64)]
+        while wanted.any():
+            if (self._heads + wanted > self._tails).any():
+                return None
+            partitions = np.repeat(np.arange(len(wanted)), wanted)
+            places = np.arange(len(partitions)) + (self._heads - wanted.cumsum() + wanted)[partitions]
+            self._heads += wanted
+            slots = self._queued[places]
+            was_used = self.last_steps[slots] != self._queued_steps[places]
+            taken.append(slots[~was_used])
+            wanted = np.bincount(partitions[was_used], minlength=len(wanted))
+        return np.concatenate(taken)
+
+    def _fill_queues(self, wanted: Integers) -> None:
+        """With the older half of the slots, if that has as many as are wanted. It lasts for many steps."""
+        slots = np.flatnonzero(self.last_steps[: self.end] != _FREE)
+        older = slots[self.last_steps[slots] <= np.median(self.last_steps[slots])]
+        if (np.bincount(self._partitions[older], minlength=len(wanted)) >= wanted).all():
+            slots = older
+        slots = slots[self.ids[slots].argsort()]
+        partitions, last_steps = self._partitions[slots].astype(np.int64), self.last_steps[slots]
+        _, order = sort(partitions * (last_steps.max() + 1) + last_steps)
+        self._queued, self._queued_steps = slots[order], last_steps[order]
+        lengths = np.bincount(partitions, minlength=len(wanted))
+        self._heads, self._tails = lengths.cumsum() - lengths, lengths.cumsum()
 
 
 def with_room(array: NDArray[Any], count: int) -> NDArray[Any]:
