@@ -48,7 +48,7 @@ def job(tmp_path_factory):
         cases |= {
             f"read-{name}": partial(tables.read_shards, how, **options) for name, (how, options) in READINGS.items()
         }
-        cases |= {"trips": tables.round_trips, "refusals": tables.refusals}
+        cases |= {"trips": tables.round_trips, "refusals": tables.refusals, "many": tables.many_rows}
         return Job(layout, cases, tmp_path_factory.mktemp("tables"))
 
     return run
@@ -64,6 +64,10 @@ class TestOnEachLayout:
     def test_a_second_session_goes_on_with_the_rows_and_their_state(self, job, layout):
         for result in job(layout).results("two"):
             assert_close(result, expected("adagrad")[0], rtol=1e-5, atol=1e-5)
+
+    def test_steps_with_few_rows_and_with_megabytes_of_them_follow_each_other(self, job, layout):
+        for moved in job(layout).results("many"):
+            assert_close(moved, torch.tensor([3.0] * 10 + [2.0] * 10 + [1.0] * 5980))
 
     def test_its_checkpoint_resumes_without_servers(self, job, layout, tmp_path):
         job(layout).results("half")

@@ -72,6 +72,8 @@ def sparse_tables(file: Any, path: Path, url: str) -> dict[str, Rows]:
 
 
 class _Exported(Rows):
+    """The reverse of `_InOrder`, for rows that stay in the file until they are read."""
+
     def __init__(self, spec: Spec, ids: Tensor, values: FileMatrix) -> None:
         super().__init__(spec, touched=len(ids))
         self._ids = ids.clone()

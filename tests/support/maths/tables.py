@@ -105,6 +105,18 @@ def two_sessions(worker):
     return dict(net.state_dict())
 
 
+def many_rows(worker):
+    """The second step's rows are too many for shared memory. Gives how far each row has moved."""
+    table = paceline.Embedding(10**6, 1024)
+    with paceline.Session(table, optim.SGD(table.parameters(), 1.0)) as session:
+        with torch.no_grad():
+            before = table(torch.arange(6000))
+        for count in (10, 6000, 20):
+            session.update(table(torch.arange(count)).sum())
+        with torch.no_grad():
+            return (before - table(torch.arange(6000))).mean(1)
+
+
 def round_trips(worker):
     """Per step. The first lookup, whose ids are a copy, brings the rows of the three that take columns."""
     counts, real = [], ShardClient.look_up

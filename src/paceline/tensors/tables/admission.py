@@ -31,7 +31,8 @@ class Admission:
         counts[known] += self._counts[slots[known]]
         is_admitted = counts >= self._needed
         self._slots.remove(slots[is_admitted & (slots >= 0)], step)
-        self._set(ids[~is_admitted], slots[~is_admitted], counts[~is_admitted], step)
+        waiting = np.flatnonzero(~is_admitted)
+        self._set(ids[waiting], slots[waiting], counts[waiting], step)
         self._slots.remove(self._slots.overflow(), step)
         return is_admitted
 
@@ -54,6 +55,7 @@ class Admission:
         return Counts(blocks, self._slots.removals.entries(), self._slots.removals.since)
 
     def _set(self, ids: Integers, slots: Integers, counts: Integers, last_steps: Integers | int) -> None:
-        slots[slots < 0] = self._slots.add(ids[slots < 0])
+        new = np.flatnonzero(slots < 0)
+        slots[new] = self._slots.add(ids[new])
         self._counts = with_room(self._counts, self._slots.end)
         self._counts[slots], self._slots.last_steps[slots] = counts, last_steps

@@ -24,7 +24,7 @@ class Index:
         """The ids must be new, and both ids and slots distinct."""
         self.count += len(ids)
         if 3 * self.count > len(self._cells) or 2 * (self.count + self._removed) > len(self._cells):
-            old = self._cells[self._cells[:, 1] >= 0]
+            old = self._cells.compress(self._cells[:, 1] >= 0, axis=0)
             size = max(1 << (3 * self.count).bit_length(), len(self._cells))
             self._cells, self._removed = np.full((size, 2), _EMPTY, dtype=np.int64), 0
             self._place(old[:, 0], old[:, 1])
@@ -50,14 +50,15 @@ class Index:
         return slots
 
     def _place(self, ids: Integers, slots: Integers) -> None:
-        at = self._first_cell(ids)
+        at, (cell_ids, cell_slots) = self._first_cell(ids), self._cells.T
         while len(ids):
-            before = self._cells[at, 1]
-            self._cells[at[before < 0], 1] = slots[before < 0]  # Of those that want one cell, any one gets it.
-            won = self._cells[at, 1] == slots
-            self._cells[at[won], 0] = ids[won]
+            before = self._cells.take(at, axis=0)[:, 1]
+            cell_slots[at] = np.where(before < 0, slots, before)  # Of those that want one cell, any one gets it.
+            has_won = cell_slots[at] == slots
+            won, lost = np.flatnonzero(has_won), np.flatnonzero(~has_won)
+            cell_ids[at[won]] = ids[won]
             self._removed -= int(np.count_nonzero(before[won] == _REMOVED))
-            ids, slots, at = ids[~won], slots[~won], (at[~won] + 1) & (len(self._cells) - 1)
+            ids, slots, at = ids[lost], slots[lost], (at[lost] + 1) & (len(self._cells) - 1)
 
     def _first_cell(self, ids: Integers) -> Integers:
         """Where each id's probing starts, by Fibonacci hashing, which spreads runs of ids evenly."""

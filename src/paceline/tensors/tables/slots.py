@@ -108,9 +108,10 @@ class AgingSlots(IdSlots):
         return np.concatenate(taken)
 
     def _fill_queues(self, wanted: Integers) -> None:
-        """With the older half of the slots, if that has as many as are wanted. It lasts for many steps."""
+        """With the slots that are older than the mean, if they are enough. They last for many steps."""
         slots = np.flatnonzero(self.last_steps[: self.end] != _FREE)
-        older = slots[self.last_steps[slots] <= np.median(self.last_steps[slots])]
+        last_steps = self.last_steps[slots]
+        older = slots.compress(last_steps <= last_steps.mean())
         if (np.bincount(self._partitions[older], minlength=len(wanted)) >= wanted).all():
             slots = older
         slots = slots[self.ids[slots].argsort()]

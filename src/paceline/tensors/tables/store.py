@@ -147,7 +147,7 @@ class RowStore(RowsWithCounts):
             if fill and len(ids):
                 _put_rows(self._values, torch.from_numpy(slots), initial_rows(self.spec, ids).contiguous())
             for column in self._state.values():
-                column.numpy()[slots] = 0
+                _put_rows(column, torch.from_numpy(slots), column.new_zeros(1, column.shape[1]))
         return slots
 
     def _remove(self, slots: Integers) -> None:
@@ -225,7 +225,7 @@ def _joined(pieces: list[RowBlock]) -> RowBlock:
 
 
 def _put_rows(column: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """`column[slots] = rows`, with each row as one item: several times quicker than `index_copy_` on narrow rows."""
+    """`column[slots] = rows`, or one row for all. As one item each, narrow rows go quicker than by `index_copy_`."""
     item = f"V{4 * column.shape[1]}"
     column.numpy().view(item).put(slots.numpy(), rows.numpy().view(item))
 
