@@ -461,7 +461,8 @@ def read_file(path):
     for batch in pq.ParquetFile(path).iter_batches(BATCH):
         words = paceline.hash_ids(batch["words"])
         words = torch.nested.nested_tensor_from_jagged(words.values % IDS, words.row_splits)
-        yield {"items": batch["items"], "weights": batch["weights"], "words": words}, batch["label"]
+        items, weights = Jagged(batch["items"]), Jagged(batch["weights"])
+        yield {"items": items, "weights": weights, "words": words}, np.array(batch["label"])
 
 
 def train_on_files(paths, marker):

@@ -96,6 +96,21 @@ def test_a_cut_model_does_not_wait_for_ever_for_a_joined_workers_partner():
     World(898, draw=scenario.draw_silent).run()
 
 
+@pytest.mark.parametrize(
+    ("seed", "draw"),
+    [
+        pytest.param(1100, scenario.draw_cut, id="a worker wakes while others wait to restart"),
+        pytest.param(526, scenario.draw_cut, id="only a worker outside has the pieces of an early rank"),
+        pytest.param(1766, scenario.draw_cut, id="only a copy has them"),
+        pytest.param(1001, scenario.draw_cut, id="the receiver of a prediction loses its partner"),
+        pytest.param(1590, scenario.draw_cut, id="the chief is outside at the close"),
+        pytest.param(1520, scenario.draw, id="a worker wakes with steps from before a restart"),
+    ],
+)
+def test_a_rare_schedule(seed, draw):
+    World(seed, draw=draw).run()
+
+
 def run_in_many_orders(seed, draw=scenario.draw):
     """The seed's scenario, on schedules enough that a rare one is among them whatever the messages are."""
     for order in range(300):

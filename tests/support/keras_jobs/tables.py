@@ -226,11 +226,12 @@ def refusals_of_tables(folder):
             job.fit(X, Y, callbacks=[callbacks.EarlyStopping("loss", restore_best_weights=True)], **QUIET)
         with pytest.raises(DataError, match=r"got the id 30, .* Raise input_dim"):
             job.predict(np.full((1, 4), IDS), verbose=0)
-    with pytest.raises(UsageError, match="trains only in a job"):
-        model.fit(X, Y, **QUIET)
     if keras.config.backend() != "torch":
         with pytest.raises(UsageError, match="paceline export"):
             model.export(folder / "served", verbose=False)
+    with pytest.raises(UsageError, match="trains only in a job"):
+        model.fit(X, Y, **QUIET)
+    if keras.config.backend() != "torch":
         with distribute(make(layer=Branching())) as job, pytest.raises(UsageError, match="inside a loop, a branch"):
             job.fit(X, Y, **QUIET)
 

@@ -67,7 +67,7 @@ def check_tables(machine):
 def check_kept_state(world, name):
     """A worker that joins again, and whose state is not called void, has taken no step that the others redid."""
     run = world.live_run(name)
-    if run and not (run.spec.mode.servers or world.logs_lost or run.recovery.history > 1):
+    if run and not (run.spec.mode.servers or world.logs_lost):
         tasks = world.named.get(name), world.named.get(run.donor)
         weights = [task.session.model.weights for task in tasks if task and task.session]
         weights = [each for each in weights if each is not TORN]

@@ -100,7 +100,9 @@ class Worker(Process):
             texts = (*_MODEL_LOST, *(_LOG_LOST if self.world.logs_lost else ()))
             require(isinstance(error, RestartRequired) or any(text in str(error) for text in texts), repr(error))
             is_piece_lost = "part of the model" in str(error) and len(self.world.scenario.sessions) == 1
-            is_covered = self.world.record.is_covered and self.world.faults.struck.total() == 1
+            record = self.world.record
+            is_covered = record.is_covered and self.world.faults.struck.total() == 1
+            record.is_covered &= "latest state" not in str(error)  # One that wakes later finds the job restarted.
             require(not (is_piece_lost and is_covered), "all restart, though no piece was lost")
             return error
         except Interrupted as error:

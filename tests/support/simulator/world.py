@@ -17,7 +17,7 @@ from simulator.process import require
 from simulator.server import Server
 from simulator.worker import Worker
 
-_MAX_MOVES = 60_000
+_MAX_MOVES = 120_000
 _SNAPSHOT_EVERY = 32
 _encode = msgspec.msgpack.encode
 
@@ -121,6 +121,8 @@ class World:
             self.note(f"    ALERT {alert.text}")
             if alert.kind == "wrong" and alert.worker >= 0:
                 require(alert.worker in self.faults.spoilt, "a worker was blamed that had given no wrong gradient")
+        if run and run.live and run.progress.step > step:
+            require(not run.topology.early, "a step is taken on pieces that came early")
         self.record.went_back |= run is not None and run.progress.step < step
         if len(self._events) == _SNAPSHOT_EVERY:
             self._snapshot, self._events = _encode(self.machine), []

@@ -5,7 +5,7 @@ Only the heads of the wait queues are looked at, so an event costs the same howe
 """
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import epoch_loops, further_updates, leases, recovery
+from paceline.protocol.coordinator import epoch_loops, further_updates, leases, recovery, replica_groups
 from paceline.protocol.coordinator.run import Run
 from paceline.protocol.coordinator.servers import Servers
 
@@ -133,7 +133,7 @@ def advance(run: Run, servers: Servers) -> bool:
     if _give_known_answers(run, list(heads)):
         return True
 
-    if not is_connected:
+    if not is_connected or replica_groups.has_pieces_to_mend(run):
         return False
     heads = {head: request for head, request in heads.items() if head not in run.topology.outside}
     points = {head: request.point for head, request in heads.items() if request.wants != "epoch"}
@@ -148,7 +148,8 @@ def advance(run: Run, servers: Servers) -> bool:
         group = [head for head, point in points.items() if closing or point != m.END]
     receivers = [head for head in group if not run.is_current(head)]
     # Those who are closing need nothing but the final state, unless one of them has to finalize the session.
-    needs_a_chief = receivers and (run.chief is None or workers.wait_queues.head_of(run.chief) in receivers)
+    has_chief = run.chief is not None and run.chief not in run.topology.outside
+    needs_a_chief = receivers and (not has_chief or workers.wait_queues.head_of(run.chief or "") in receivers)
     if needs_a_chief or any(points[head] != m.END for head in receivers):
         if recovery.transfer_state(run, servers, receivers):
             return True

@@ -134,7 +134,7 @@ def _screen(run: Run, servers: Servers, worker: str) -> None:
         or run.workers.members[worker].is_leaving
         or worker in run.guards.must_pull
         or ready.is_void
-        or (mode.is_sharded and not run.topology.is_connected)
+        or (mode.is_sharded and not run.topology.can_step)
         or (mode.servers and ready.generation != servers.generation)
         or (ready.assignment and (lease is None or lease.number != ready.assignment))
         or further_updates.lacks_slices(run, ready)

@@ -51,7 +51,7 @@ def restore(run: Run) -> None:
     progress = copies[best].progress
     assert progress is not None
     run.progress = progress
-    run.recovery.history = copies[best].history
+    run.recovery.history = run.recovery.oldest_history = copies[best].history
     run.recovery.initialized_at = progress.step
     run.admit(best)
     for member in members.values():

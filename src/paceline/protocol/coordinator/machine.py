@@ -159,7 +159,10 @@ class Machine(Struct):
                 self._reply(name, m.Ok())
             case m.Open() if task.hello.role == "worker":
                 self._remove_member(name)
-                self.opening.setdefault(body.session, {})[name] = (body, report)
+                if body.rejoins_cut_model:  # It begins no session, so it waits for nobody.
+                    self._open(name, body, report)
+                else:
+                    self.opening.setdefault(body.session, {})[name] = (body, report)
             case m.Leave():
                 answer = poison.on_failure(run, name, body.failure) if run and body.failure else m.Ok()
                 if not isinstance(answer, m.Resend):
@@ -216,7 +219,7 @@ class Machine(Struct):
         run = self.runs.get(request.session)
         if run is None and request.session < max(self.runs, default=0):
             return False
-        if (run is not None and not run.must_restart) or request.rejoins_cut_model:
+        if run is not None and not run.must_restart:
             return False
         if request.journal_copy and self.run and not self.run.recovery.history:
             text = "The other workers are in a later Session, and the coordinator has lost its record of this one."
@@ -274,7 +277,8 @@ class Machine(Struct):
             if run.directory is None or (index == 0 and not run.recovery.history):
                 run.directory = request.directory
             is_replaying = run.live and run.donor is not None and run.data.spec is not None
-            run.answer(name, m.Opened(is_replaying, plans.on_open(run, report)))
+            is_void = plans.on_open(run, report) or recovery.is_outdated(run, request.journal_copy)
+            run.answer(name, m.Opened(is_replaying, is_void))
         self._flush(run)
 
     def _compare_program(self, hello: m.Hello, request: m.Open, run: Run, is_over: bool) -> m.Refused | None:
@@ -300,6 +304,7 @@ class Machine(Struct):
         run.data.slices = failed.data.slices if failed else max(self.first.workers, 1)
         replica_groups.on_absent(run, self.absent)
         if failed:
+            run.recovery.oldest_history = max(failed.recovery.history + 1, failed.recovery.oldest_history)
             run.poison = failed.poison
             run.epoch_loops = {number: EpochLoop(0, loop.exit) for number, loop in failed.epoch_loops.items()}
             run.guards.went_back_for = failed.guards.went_back_for

@@ -12,6 +12,7 @@ from paceline.protocol.messages import (
     END,
     Initialize,
     Initialized,
+    JournalCopy,
     LoadState,
     Next,
     Ok,
@@ -54,6 +55,12 @@ def initialize(run: Run, servers: Servers) -> bool:
     return True
 
 
+def is_outdated(run: Run, copy: JournalCopy | None) -> bool:
+    """Whether a worker that joins again has been away while the job went back, and so may have other steps."""
+    is_begun = run.recovery.history or run.recovery.initializer
+    return bool(copy and is_begun and copy.history < run.recovery.oldest_history)
+
+
 def copy_missing_shards(run: Run, servers: Servers) -> bool:
     """Starts the copies that are missing, but not during a round, whose gradients they would lack."""
     index = servers.index
@@ -76,11 +83,12 @@ def on_initialized(run: Run, worker: str, initialized: Initialized) -> None:
 def _begin_history(run: Run, initializer: str, progress: Progress) -> None:
     """The state is new or a checkpoint's, so every other worker has to load it."""
     steps_lost = progress.step != run.progress.step or not run.recovery.history
+    run.recovery.history = max(run.recovery.history + 1, run.recovery.oldest_history)
     if steps_lost:  # Otherwise the journal stands, with the calls that it has gained since.
+        run.recovery.oldest_history = run.recovery.history
         run.progress = progress
         run.hook_state = None
     run.progress.slices = run.spec.slices or progress.slices
-    run.recovery.history += 1
     run.recovery.initialized_at = run.progress.step
     run.data.spec = None
     for other in run.workers.admitted:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from paceline.protocol import messages as m
-from paceline.protocol.coordinator import rounds, statistics, work
+from paceline.protocol.coordinator import predictions, rounds, statistics, work
 from paceline.protocol.coordinator.run import Run
 
 MAX_FAILURES = 8
@@ -99,10 +99,8 @@ def on_connected(run: Run, worker: str, number: int) -> None:
     topology.was_broken = False
     if not topology.holders:
         return
-    topology.holders, topology.copies = {}, {}
+    _renew_holders(run)
     for name in topology.ranks:
-        if name not in topology.early:
-            _note_holder(run, name)
         if name not in workers.admitted:
             run.admit(name)
             run.set_behind(name, "script")
@@ -147,6 +145,11 @@ def release_overdue(run: Run) -> bool:
             run.answer(worker, m.Resend())
             return True
     return False
+
+
+def has_pieces_to_mend(run: Run) -> bool:
+    """Whether an early rank is due to get its pieces again. No step may come before that."""
+    return any(_has_caught_up(run, worker) for worker in run.topology.early)
 
 
 def advance(run: Run) -> bool:
@@ -236,7 +239,7 @@ def _grow(run: Run) -> bool:
     if not (topology.outside or topology.early) or len(waiting) < len(topology.ranks):
         return False
     arrivals = run.arrivals()
-    if not (arrivals or any(_has_caught_up(run, worker) for worker in topology.early)) or not all(sources(run)):
+    if not (arrivals or has_pieces_to_mend(run)) or not all(sources(run)):
         return False
     return all(worker in waiting for worker in topology.ranks) and _connect(run, [*topology.ranks, *arrivals])
 
@@ -262,7 +265,7 @@ def _connect(run: Run, workers: list[str]) -> bool:
     topology.ranks = dict.fromkeys(sorted(workers, key=lambda worker: members[worker].index))
     topology.outside = {worker: None for worker in members if worker not in topology.ranks}
     topology.was_broken |= bool(topology.early)  # Passes may have run on pieces that lacked an edit.
-    is_boundary = all(worker in run.workers.waiting for worker in everyone if worker in topology.holders)
+    is_boundary = all(worker in run.workers.waiting for worker in workers if worker in topology.holders)
     topology.early = {worker: None for worker in receivers if not (is_boundary and _has_caught_up(run, worker))}
     topology.keepers = _keepers(run) if len(workers) == size else []
     gpus = {members[worker].gpu for worker in workers} - {""}
@@ -291,6 +294,22 @@ def _keepers(run: Run) -> list[list[int]]:
             chosen.append(keeper.index)
         keepers.append(chosen)
     return keepers
+
+
+def _renew_holders(run: Run) -> None:
+    """They are the ranks that are not early. Where that leaves a position none, its sources stay, to send it again."""
+    topology, size = run.topology, run.spec.mode.group_size
+    before, holders = sources(run), topology.holders
+    topology.holders, topology.copies = {}, {}
+    for name in topology.ranks:
+        if name not in topology.early:
+            _note_holder(run, name)
+    for position in [position for position, some in enumerate(sources(run)) if not some]:
+        for name in before[position]:
+            if name in holders and run.workers.members[name].index % size == position:
+                topology.holders[name] = None
+            else:
+                topology.copies.setdefault(name, []).append(position)
 
 
 def _note_holder(run: Run, worker: str) -> None:
@@ -322,7 +341,9 @@ def _dismiss(run: Run, worker: str) -> None:
     if request := workers.waiting.get(worker):
         run.start_waiting(worker, request)
     statistics.release(run, worker)
-    if worker not in run.work.working:
+    if worker in run.work.working:
+        predictions.release(run, worker)
+    else:
         work.release(run, worker)
     _requeue(run, worker)
 

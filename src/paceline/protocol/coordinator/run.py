@@ -161,7 +161,7 @@ class Run(Struct):
 
     def needs_boundary(self, point: ProgramPoint) -> bool:
         """Whether a task has to join, leave or catch up before the step after `point`."""
-        if self.spec.mode.is_sharded and (not self.topology.is_connected or self.arrivals()):
+        if self.spec.mode.is_sharded and (not self.topology.can_step or self.arrivals()):
             return True
         if self.recovery.must_resize:
             return True

@@ -243,6 +243,8 @@ class RecoveryState(Struct):
     initializer: tuple[str, int] | None = None
     history: int = 0
     """Counts the times that the session was initialized, at its start or from a checkpoint."""
+    oldest_history: int = 0
+    """Steps of earlier ones may have been redone. A session that restarts counts on from the one that failed."""
     transfer: StateTransfer | None = None
     copying: tuple[str, int] | None = None
     has_copy: bool = False

@@ -39,3 +39,8 @@ class Topology(Struct):
     def is_connected(self) -> bool:
         """The ranks can run an operation together."""
         return self.number > 0 and not self.connecting
+
+    @property
+    def can_step(self) -> bool:
+        """Pieces that came early may be wrong, and their sources would not follow an update."""
+        return self.is_connected and not self.early

@@ -88,6 +88,8 @@ def _answer(run: Run, worker: str, work: Work) -> Answer | None:
     if work.version is None:
         return None if job and job.taken and worker not in run.workers.admitted else WorkItem(None)
     if isinstance(work, Predict):
+        if run.live and worker in run.topology.outside:  # It can make no piece, and has to wait for the model.
+            return WorkItem(None)
         if prediction := run.work.predictions.get(work.key):
             return predictions.answer(prediction, worker, work)
         return None if worker != run.chief and _chief_may_come(run, work) else predictions.begin(run, worker, work)

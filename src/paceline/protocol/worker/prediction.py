@@ -46,6 +46,7 @@ class PredictionShare:
                         self.cursor = None
                         return None
                     case m.WorkItem(number=None):
+                        self._is_receiving = False
                         self._version = yield from do(predictor.prepare)
                     case m.WorkItem(number=int(number), slot=slot):
                         made = slot if (yield from do(predictor.make, number, slot, self._is_receiving)) else None

@@ -145,8 +145,8 @@ class Table(nn.Module):
         """
         if not isinstance(ids, Tensor):
             raise DataError(
-                f"The table {self.name} got a {type(ids).__name__}. Pass a tensor of ids; paceline.hash_ids makes one "
-                "from strings."
+                f"The table {self.name} got a {type(ids).__name__}. Pass a tensor of ids, or paceline.Jagged(column) "
+                "for an Arrow column of lists. paceline.hash_ids makes ids from strings."
             )
         training = torch.is_grad_enabled() and self.weight.requires_grad
         if self.remote:
