@@ -185,6 +185,15 @@ def test_with_both_the_last_replica_has_copies_and_survives_the_death_of_a_sende
 
 
 @slow
+@pytest.mark.parametrize(("loop", "point"), [("step", "forward"), ("update", "forward"), ("update", "evaluation")])
+def test_two_groups_that_each_lose_another_position_at_once_mend_each_other(job, loop, point):
+    job.run(REPLICAS["shards"], [[0, point, "with 3"]], loop=loop).assert_one_process()
+    assert_each_has_written_pieces(job)
+    if point == "forward":  # In an evaluation, the only source has yet to make its edit, so all may restart.
+        assert [len(job.lines(f"pids-{index}")) for index in range(4)] == [2, 1, 1, 2]
+
+
+@slow
 @pytest.mark.parametrize("layout", ["shard_size=2", "stages=2"])
 def test_a_llama_with_dropout_goes_from_4_workers_to_2_and_back(job, layout):
     job.run(layout, [[1, "backward", "SIGKILL"]], model="llama").assert_survived()

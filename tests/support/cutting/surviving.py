@@ -1,7 +1,7 @@
 """Trains a cut model through the faults in FOLDER/job.json, one after another, and stops soon after the last.
 
 A fault is [worker, point, signal]. It strikes once the job has been whole for two steps, or at a point of a rejoin, at
-once. SIGSTOP ends after two leases, and "hang" never.
+once. SIGSTOP ends after two leases, and "hang" never. "with 3" kills worker 3 as well.
 """
 
 import json
@@ -113,6 +113,9 @@ class Faults:
         if point.endswith(" piece") or self._is_calm(number):
             (self._folder / f"fault-{number}").write_text(str(self.step))
             name = self._faults[number][2]
+            if name.startswith("with "):
+                os.kill(int((self._folder / f"pids-{name[5:]}").read_text().split()[-1]), signal.SIGKILL)
+                name = "SIGKILL"
             if name == "SIGSTOP":
                 subprocess.Popen(["sh", "-c", f"sleep {2 * LEASE + 1}; kill -CONT {os.getpid()}"])
             os.kill(os.getpid(), signal.Signals["SIGSTOP" if name == "hang" else name])

@@ -261,11 +261,16 @@ def _connect(run: Run, workers: list[str]) -> bool:
     everyone = dict.fromkeys([*workers, *(sender for position in positions for sender in found[position])])
     if not workers or not all(map(run.is_idle, everyone)):
         return False
+    outsiders = everyone.keys() & topology.holders.keys() - set(workers)
+    are_level = all(_is_level(run, outsider, workers) for outsider in outsiders)
+    if topology.number and not are_level and has_pieces_to_mend(run):
+        restart(run, "The only worker with some pieces of the model cannot go on to where the others are.")
+        return True
     topology.number, topology.connecting = run.number(), everyone
     topology.ranks = dict.fromkeys(sorted(workers, key=lambda worker: members[worker].index))
     topology.outside = {worker: None for worker in members if worker not in topology.ranks}
     topology.was_broken |= bool(topology.early)  # Passes may have run on pieces that lacked an edit.
-    is_boundary = all(worker in run.workers.waiting for worker in workers if worker in topology.holders)
+    is_boundary = are_level and all(worker in run.workers.waiting for worker in workers if worker in topology.holders)
     topology.early = {worker: None for worker in receivers if not (is_boundary and _has_caught_up(run, worker))}
     topology.keepers = _keepers(run) if len(workers) == size else []
     gpus = {members[worker].gpu for worker in workers} - {""}
@@ -277,6 +282,15 @@ def _connect(run: Run, workers: list[str]) -> bool:
     for worker in everyone:
         run.answer(worker, order)
     return True
+
+
+def _is_level(run: Run, outsider: str, workers: list[str]) -> bool:
+    """Whether its script has come as far as theirs. If it waits in an evaluation, an edit may be still to come."""
+    if (request := run.workers.waiting.get(outsider)) is None:
+        operation = run.workers.collective_requests.get(outsider)
+        return operation is not None and operation.trains
+    theirs = filter(None, map(run.workers.waiting.get, workers))
+    return any((other.point, other.wants == "look") == (request.point, request.wants == "look") for other in theirs)
 
 
 def _keepers(run: Run) -> list[list[int]]:
