@@ -104,6 +104,8 @@ def test_a_cut_model_does_not_wait_for_ever_for_a_joined_workers_partner():
         pytest.param(1766, scenario.draw_cut, id="only a copy has them"),
         pytest.param(1001, scenario.draw_cut, id="the receiver of a prediction loses its partner"),
         pytest.param(1590, scenario.draw_cut, id="the chief is outside at the close"),
+        pytest.param(4804, scenario.draw_cut, id="a sender of the state is told to connect"),
+        pytest.param(5437, scenario.draw_cut, id="SIGTERM comes while the state is loaded"),
         pytest.param(1520, scenario.draw, id="a worker wakes with steps from before a restart"),
     ],
 )

@@ -217,6 +217,8 @@ class Run(Struct):
         self.workers.reducing_stats.pop(worker, None)
         self.workers.collective_requests.pop(worker, None)
         self.guards.asking.pop(worker, None)
+        if self.recovery.transfer:
+            self.recovery.transfer.senders.pop(worker, None)
         if worker in self.workers.admitted:
             self.workers.running[worker] = None
         self.answers.append((worker, answer))

@@ -77,7 +77,8 @@ class Membership:
         """Raises EvictedError, or the error with which the coordinator refused."""
         while True:
             # The answer may be an operation that the other workers of a cut model have begun, so it must be heard.
-            must_hear = self.spec.mode.is_sharded and self.view.current
+            becomes_current = isinstance(body, m.Next) and bool(body.done)
+            must_hear = self.spec.mode.is_sharded and (self.view.current or becomes_current)
             if interruptible and must_hear:
                 yield from do(self._ports.host.raise_if_overdue)
             report = self.report
