@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from paceline.launcher.plan import JobPlan
+from paceline.launcher.status_poller import StatusPoller
 from paceline.protocol.coordinator.status import Status, TaskStatus
 
 LINGER_SECONDS = 2.0
@@ -18,14 +19,16 @@ class JoinedWorkers:
         self._linger_until: float | None = None
         self._has_said = False
 
-    def are_awaited(self, status: Status | None, now: float) -> bool:
+    def are_awaited(self, poller: StatusPoller, now: float) -> bool:
         """Whether the launcher must keep the coordinator up for them. Ask once its own workers have ended."""
-        if self._plan.joining or status is None or not status.reserved:
+        if self._plan.joining:
             return False
-        self._linger_until = self._linger_until or now + LINGER_SECONDS
+        if self._linger_until is None:
+            latest = poller.ask_now() or poller.last
+            self._linger_until = now + (LINGER_SECONDS if latest and latest.reserved else 0)
         if now < self._linger_until:
             return True
-        present = self.present(status)
+        present = self.present(poller.last)
         if present and not self._has_said:
             self._has_said = True
             self._say("waiting for joined " + ", ".join(f"worker {task.index} ({task.host})" for task in present))

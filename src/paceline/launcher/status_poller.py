@@ -60,20 +60,21 @@ class StatusPoller:
         with self._lock:
             self._unreported |= self._absent
 
+    def ask_now(self) -> Status | None:
+        """Asks on the calling thread, for a decision that is made once and must not miss the latest events."""
+        with suppress(ClusterError):  # whatever has the port now is not this job's coordinator
+            return status(self._address, _ANSWER_SECONDS)
+        return None
+
     def has_seen_session(self) -> bool:
         """Whether any worker has opened a Session. It asks again, as a short one may have followed the last poll."""
-        with suppress(ClusterError):
-            latest = self.last if self.last and self.last.strategy else status(self._address, _ANSWER_SECONDS)
-            return bool(latest and latest.strategy)
-        return False
+        latest = self.last if self.last and self.last.strategy else self.ask_now()
+        return bool(latest and latest.strategy)
 
     def _poll(self) -> None:
         while not self._closing:
             self._wake.clear()
-            try:
-                self.status = latest = status(self._address, _ANSWER_SECONDS)
-            except ClusterError:  # whatever has the port now is not this job's coordinator
-                self.status = latest = None
+            self.status = latest = self.ask_now()
             if latest is not None:
                 self.last, self.last_time = latest, time.monotonic()
                 self.highest_step = max(self.highest_step, latest.global_step)

@@ -98,7 +98,7 @@ class Supervisor:
             return all(task.is_over for task in self._awaited)
         if not all(task.is_over for task in self._workers):
             return False
-        if self._deadline == math.inf and self._joined.are_awaited(self._poller.last, time.monotonic()):
+        if self._deadline == math.inf and self._joined.are_awaited(self._poller, time.monotonic()):
             return False
         # If no worker finished, the evaluator would wait for a last checkpoint that never comes.
         return all(task.is_over for task in self._awaited) or not self._has_finished()
@@ -380,7 +380,7 @@ class Supervisor:
 
     def _report_failure(self) -> None:
         """For `paceline status`, and for the launchers that have joined."""
-        if self._failure_reason and not self._plan.joining and (status := self._poller.status) is not None:
+        if self._failure_reason and not self._plan.joining and (status := self._poller.ask_now()) is not None:
             cause = self._incident.cause()
             headline = f": {cause.traceback.headline}" if cause and cause.traceback else ""
             report_failure(self._site.address, self._failure_reason + headline)
