@@ -47,7 +47,6 @@ soak: setup
 	PYTHONPATH=tests/support $(BIN)/python -m simulator --cut --schedules 3000
 	PYTHONPATH=tests/support $(BIN)/python -m simulator --silent --schedules 3000
 	PYTHONPATH=tests/support $(BIN)/python -m simulator --resize --schedules 3000
-	PYTHONPATH=tests/support $(BIN)/python -m simulator --resize --schedules 1000
 	PYTHONPATH=tests/support $(BIN)/python -m faults.soak --faults 100
 
 # On a machine with a GPU, with the PyTorch that it has and no network. Wheels for packages that it lacks go in .whl.

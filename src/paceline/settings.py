@@ -58,7 +58,7 @@ class Settings(msgspec.Struct, frozen=True):
     lease: Annotated[float, msgspec.Meta(ge=0.5, le=3600)] = 10.0
     """Seconds for which a task may be unreachable before the job goes on without it."""
     copies: Annotated[int, msgspec.Meta(ge=1)] = 1
-    """How many servers hold each shard."""
+    """How many servers hold each shard, or under `Hybrid` how many workers hold each piece."""
     patience: Annotated[float, msgspec.Meta(gt=0)] = 300.0
     """Seconds to wait for a task that has not started, or has to come back."""
     imports: str = ""

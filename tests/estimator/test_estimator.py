@@ -202,3 +202,17 @@ def test_the_default_hooks_and_keep_best_take_an_embedding_table(tmp_path):
     scores = estimator.train_and_evaluate(data, data, BATCH, epochs=2, every_steps=10, hooks=[KeepBest()])
     rows = torch.stack(list(estimator.predict(data[0], BATCH, checkpoint="best")))
     assert F.cross_entropy(rows, data[1]).item() == pytest.approx(scores["loss"])
+
+
+def test_a_table_with_open_ids_is_exported_as_its_touched_rows(tmp_path):
+    def table_fn(params):
+        table = paceline.Embedding(None, 3)
+        return {"model": table, "optimizer": torch.optim.SGD(table.parameters(), 1.0), "loss": F.cross_entropy}
+
+    ids, estimator = torch.arange(80) << 50, Estimator(table_fn, tmp_path / "run")
+    estimator.train((ids, TRAIN[1]), BATCH, epochs=2)
+    with pytest.raises(UsageError, match="sparse=True"):
+        estimator.export(tmp_path / "table")
+    exported = load_file(estimator.export(tmp_path / "table", sparse=True))
+    assert_close(exported["weight.ids"], ids)
+    assert_close(exported["weight.rows"], torch.stack(list(estimator.predict(ids, BATCH))))

@@ -104,7 +104,10 @@ def _sparse(name: str, rows: Rows) -> dict[str, Tensor | Rows]:
 
 def _whole(name: str, rows: Rows) -> Rows:
     if rows.spec.is_open:
-        raise UsageError(f"The table {name} has open ids, which no matrix can hold. Use --sparse, or --no-tables.")
+        raise UsageError(
+            f"The table {name} has open ids, which no matrix can hold. Use --sparse or --no-tables, "
+            "which in Python are sparse=True and tables=False."
+        )
     return rows
 
 

@@ -151,14 +151,14 @@ class Estimator:
         this = weakref.ref(iterator)
         return iterator
 
-    def export(self, path: Location, *, checkpoint: Which = "latest", tables: bool = True) -> str:
+    def export(self, path: Location, *, checkpoint: Which = "latest", tables: bool = True, sparse: bool = False) -> str:
         """Writes a checkpoint's weights as one safetensors file, which every worker finds on return."""
         target = Folder.at(_resolved(path))
         if self.cluster.role == "evaluator":
             return target.url
         self._end_prediction()
         if self.cluster.coordinator is None:
-            return export(locate(self._directory, checkpoint), target.url, tables=tables)
+            return export(locate(self._directory, checkpoint), target.url, tables=tables, sparse=sparse)
         with self.cluster.chief_first(), closing(JobNotes(self.cluster)) as job_notes:
             is_shared = (Folder.at(self.directory) / CHECKPOINTS).entries()
             store = (
@@ -168,9 +168,9 @@ class Estimator:
             )
             source = locate(store, checkpoint)
             key = f"estimator/export/{target.url}"
-            name = f"{source.rpartition('/')[2]} {tables}".encode()
+            name = f"{source.rpartition('/')[2]} {tables} {sparse}".encode()
             if job_notes.read(key) != name or not target.fs.exists(target.root):
-                export(source, target.url, tables=tables)
+                export(source, target.url, tables=tables, sparse=sparse)
                 job_notes.post(key, name)
         return target.url
 
