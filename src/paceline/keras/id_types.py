@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from paceline.keras import backends
 _EXACT = {"int64": 2**64, "uint64": 2**64, "float64": 2**53, "float32": 2**24, "float16": 2**11, "bfloat16": 2**8}
 _OF_OTHER_TYPES = 2**31
 _REMEDY = 'Keep them int64 from the data to the layer, as with keras.Input(shape, dtype="int64").'
+_HASH_THEM = "Pass integers; paceline.hash_ids makes them."
 
 
 def exact_ids(dtype: str) -> int:
@@ -30,7 +32,7 @@ def make_room_for(ids: int) -> None:
 def check_type(table: str, ids: int, dtype: str) -> None:
     """Raises unless a table of so many ids can trust those that reach it in this type."""
     if dtype in ("string", "bool"):
-        raise DataError(f"The table {table} got ids of {dtype}. Pass integers; paceline.hash_ids makes them.")
+        raise DataError(f"The table {table} got ids of {dtype}. {_HASH_THEM}")
     if _would_be_cut(ids):
         raise UsageError(
             f"The table {table} needs 64-bit ids, and the script has turned them off. Leave Keras's x64_mode, and "
@@ -57,14 +59,18 @@ class InputCheck:
         self._inputs = list(graph.inputs) if self._watched else []
 
     def check(self, batch: Any) -> None:
-        """Raises if a number on its way to a large table is beyond its own type's reach, or its Input's."""
+        """Raises if an id on its way to a large table does not fit its own type, or its Input's."""
         if not self._inputs:
             return
         x = keras.utils.unpack_x_y_sample_weight(batch)[0]
         is_by_name = isinstance(x, Mapping) and all(one.name in x for one in self._inputs)
         leaves = [x[one.name] for one in self._inputs] if is_by_name else keras.tree.flatten(x)
         for one, leaf in zip(self._inputs, leaves, strict=False):
-            if id(one) not in self._watched or not isinstance(leaf, Tensor) or not leaf.numel():
+            if id(one) not in self._watched:
+                continue
+            if _is_text(leaf) and (one.dtype != "string" or keras.config.backend() != "tensorflow"):
+                raise DataError(f"The input {one.name} leads to a table, and has strings. {_HASH_THEM}")
+            if not isinstance(leaf, Tensor) or not leaf.numel():
                 continue
             types = (str(leaf.dtype).removeprefix("torch."), one.dtype)
             limit = exact_ids(narrowest := min(types, key=exact_ids))
@@ -72,6 +78,10 @@ class InputCheck:
                 raise DataError(
                     f"The input {one.name} leads to a table, and has ids that do not fit {narrowest}. {_REMEDY}"
                 )
+
+
+def _is_text(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and any(isinstance(first, str | bytes) for first in leaf.flat[:1])
 
 
 def _would_be_cut(ids: int) -> bool:

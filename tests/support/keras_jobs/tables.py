@@ -248,6 +248,9 @@ def tables_with_open_ids(folder):
         if keras.config.backend() == "torch":
             with distribute(pooled(limited, "sgd", dtype="int64")) as job, pytest.raises(DataError, match="no uint64"):
                 job.fit(X.astype(np.uint64), Y, **QUIET)
+        for dtype, names in [("int64", X.astype(str)), ("string", X.astype(bytes).astype(object))]:
+            with distribute(pooled(limited, "sgd", dtype=dtype)) as job, pytest.raises(DataError, match="hash_ids"):
+                job.fit(names, Y, **QUIET)
         for dtype in ("int32", "float32"):
             with distribute(pooled(limited, "sgd", dtype=dtype)) as job, pytest.raises(DataError, match=dtype):
                 job.predict(X, verbose=0)
