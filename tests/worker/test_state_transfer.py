@@ -1,10 +1,8 @@
 """State goes from worker to worker: real sockets, and real processes that die in the middle."""
 
-import re
 import socket
 import threading
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 import torch
@@ -96,16 +94,6 @@ def test_tensors_of_any_strides_arrive_whole_and_have_the_hash_of_their_copies(s
     copies = fetch(tensors, sources, sources)
     assert all(map(torch.equal, copies, tensors))
     assert list(map(pieces.digest, copies)) == list(map(pieces.digest, tensors))
-
-
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
-def test_the_kernel_takes_the_advice_to_give_a_new_tensor_huge_pages():
-    tensor = torch.empty(2**24)
-    pieces.prefer_huge_pages(tensor)
-    middle = tensor[2**23 :].data_ptr()
-    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
-    (flags,) = [flags for start, end, flags in areas if int(start, 16) <= middle < int(end, 16)]
-    assert "hg" in flags.split()
 
 
 @pytest.mark.parametrize("senders", [1, 2])

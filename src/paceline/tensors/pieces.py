@@ -1,9 +1,6 @@
 """Reads and writes a tensor's bytes a bounded piece at a time, whatever its device and strides."""
 
-import ctypes
 import math
-import mmap
-import sys
 
 import torch
 import xxhash
@@ -11,8 +8,6 @@ from torch import Tensor
 
 from paceline.tensors import tree
 from paceline.tensors.codec import CHUNK
-
-_HUGE_PAGE = 2 << 20
 
 
 def ranges(size: int) -> list[tuple[int, int]]:
@@ -24,14 +19,6 @@ def read(tensor: Tensor, start: int, end: int) -> memoryview:
     """These bytes, in row-major order. They are the tensor's own memory if it is contiguous and on the CPU."""
     width = tensor.element_size()
     return tree.bytes_of(tree.packed(elements(tensor, start // width, end // width))).numpy().data
-
-
-def prefer_huge_pages(tensor: Tensor) -> None:
-    """For a new tensor that is about to be filled. Mapping ordinary pages takes longer than a fast link needs."""
-    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes > _HUGE_PAGE:
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice, so a refusal does no harm.
 
 
 def write(tensor: Tensor, start: int, data: memoryview) -> None:

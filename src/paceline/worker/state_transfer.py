@@ -164,7 +164,6 @@ class PeerState:
                 is_kept = in_place and index >= header.script_tensors and not (described.weight or self._mode.is_local)
                 device = self._context.device if is_kept and described.is_on_device else "cpu"
                 target = torch.empty(described.shape, dtype=dtype, device=device)
-                pieces.prefer_huge_pages(target)
             targets.append(target)
         return targets
 
