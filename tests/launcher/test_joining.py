@@ -59,9 +59,10 @@ def test_the_printed_command_adds_a_worker_that_is_restarted_and_ends_with_the_j
     [
         ([], []),
         pytest.param([], ["3:worker1", "9:ps2", "20:ps0"], marks=pytest.mark.slow),
+        pytest.param([], ["3:coordinator", "9:coordinator", "20:coordinator"], marks=pytest.mark.slow),
         pytest.param(["--copies", "2", "--transport", "tcp"], ["9:ps2"], marks=pytest.mark.slow),
     ],
-    ids=["calm", "kills", "copies"],
+    ids=["calm", "kills", "coordinator", "copies"],
 )
 def test_a_server_joins_and_leaves_with_its_share_of_rows_and_dense_weights(start, tmp_path, flags, kills):
     job = start(*RUN, "--workers", "2", "--servers", "2", *flags, more_servers.__file__, tmp_path, *kills)
@@ -75,6 +76,7 @@ def test_a_server_joins_and_leaves_with_its_share_of_rows_and_dense_weights(star
     shards = {int(step): int(count) // copies for step, count in re.findall(r"step (\d+) on (\d+)", job.output)}
     assert (shards[0], shards[14], shards[19]) == (2, 3, 2)
     assert ("Going back" in job.output) == ("20:ps0" in kills)
+    assert bool(re.search("restarts of .*coordinator: 3", job.output)) == ("3:coordinator" in kills)
     table, dense = torch.load(tmp_path / "result")
     torch.testing.assert_close(table, open_tables.plain(more_servers.CASE), rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(dense, more_servers.plain_dense(), rtol=1e-3, atol=1e-4)

@@ -88,8 +88,7 @@ class Injector:
         if target == "self":
             return os.getpid()
         if target == "coordinator":
-            (process,) = [p for p in psutil.Process().parent().children() if "paceline.coordinator" in cmdline(p)]
-            return process.pid
+            return coordinator_pid()
         if target == "launcher":
             return os.getppid()
         return self.tasks()[target].pid
@@ -137,6 +136,12 @@ class Injector:
             subprocess.run(["nft", "flush", "ruleset"], check=True)
         else:
             raise ValueError(fault.action)
+
+
+def coordinator_pid():
+    """For a task of `paceline run`, which is the parent of both."""
+    (process,) = [p for p in psutil.Process().parent().children() if "paceline.coordinator" in cmdline(p)]
+    return process.pid
 
 
 def cmdline(process):

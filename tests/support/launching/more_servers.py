@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import paceline
+from faults.plan import coordinator_pid
 from maths import open_tables
 from slicing.oracle import hashed
 
@@ -47,7 +48,7 @@ def act(session, folder, kills):
     if step in kills and index == 1 and not (mark := folder / f"killed-{step}").exists():
         mark.touch()
         pids = {f"{task.role}{task.index}": task.pid for task in session.link.status().tasks}
-        os.kill(pids[kills[step]], signal.SIGKILL)
+        os.kill(coordinator_pid() if kills[step] == "coordinator" else pids[kills[step]], signal.SIGKILL)
     if index == 0:
         print(f"step {step} on {len(session.placement().parameters['0.weight'])} shards")
 
