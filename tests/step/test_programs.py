@@ -14,6 +14,7 @@ from programs.classifiers import REMEDIED, UNSOUND
 from programs.runner import launch_cases, weights_of
 
 SYNCHRONOUS = ["sync", "allreduce"]
+NEW_WORK = {"nothing": [], "step": ["begin", 2], "evaluate": ["begin", "own"], "predict": ["begin", "predict"]}
 ROUNDING = {"rtol": 1e-4, "atol": 1e-5}
 each_strategy = pytest.mark.parametrize("strategy", SYNCHRONOUS)
 
@@ -46,6 +47,9 @@ def ran(folder, on_the_cpu):
             ("by hand", strategy): partial(classifiers.by_hand, strategy),
             ("same seed", strategy): partial(classifiers.by_hand, strategy, same_seed=True),
         }
+        for then in NEW_WORK:
+            marker = folder / f"closing-{strategy}-{then}"
+            cases["late", strategy, then] = partial(classifiers.late_for_the_last_evaluation, strategy, marker, then)
     for strategy in [*SYNCHRONOUS, "async"]:
         for through_data in (False, True):
             cases["clamp", strategy, through_data] = partial(classifiers.clamped, strategy, through_data)
@@ -87,6 +91,12 @@ def test_the_chief_alone_logs_the_loss_and_accuracy_of_all_workers(ran, strategy
         assert (float(loss), float(accuracy)) == pytest.approx((losses / 5, right / examples), rel=1e-3)
     assert [float(loss) for loss in re.findall(r"eval: loss (\S+)", printed)] == pytest.approx(scores, 1e-3)
     assert printed_by_other == ""
+
+
+@each_strategy
+@pytest.mark.parametrize("then", NEW_WORK)
+def test_a_worker_stands_in_for_a_closing_chief_only_for_what_the_chief_has_not_seen(ran, strategy, then):
+    assert [outcome.value for outcome in ran["late", strategy, then]] == [["begin", 1, "shared"], NEW_WORK[then]]
 
 
 @pytest.mark.slow

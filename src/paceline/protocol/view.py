@@ -43,7 +43,7 @@ class View(Struct, frozen=True, array_like=True):
     """This worker takes part in steps, and has the session's state."""
     chief: bool = False
     leader: bool = False
-    """Runs the chief's hooks: the chief, unless it sits out or is closing."""
+    """Runs the chief's hooks: the chief, unless it sits out, or is closing while others do more."""
     needs_boundary: bool = False
     """Ask with Next before another step."""
     save: bool = False

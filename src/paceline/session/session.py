@@ -153,7 +153,7 @@ class Session:
 
     @property
     def is_leader(self) -> bool:
-        """Chief-only hooks run here: on the chief, unless it sits steps out or is closing."""
+        """Chief-only hooks run here: on the chief, unless it sits steps out, or is closing while others do more."""
         return self._protocol.view.leader
 
     @property

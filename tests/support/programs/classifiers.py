@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+import time
 from contextlib import redirect_stdout
 
 import numpy as np
@@ -78,6 +79,50 @@ def plain_everyday():
         scores.append(F.cross_entropy(ema(valid[0]), valid[1]).item())
         plateau.step(scores[-1])
     return {"net": weights_of(net), "ema": weights_of(ema), "rate": opt.param_groups[0]["lr"]}, steps, scores
+
+
+class Hearing(pl.Hook):
+    """Lists what it is told, and leaves `marker` at its end."""
+
+    chief_only = True
+
+    def __init__(self, marker):
+        self.marker, self.heard = marker, []
+
+    def begin(self, session):
+        self.heard.append("begin")
+
+    def after_step(self, session, step):
+        self.heard.append(step.global_step)
+
+    def after_evaluate(self, session, name, scores):
+        self.heard.append(name)
+
+    def after_predict(self, session, rows, total):
+        self.heard.append("predict")
+
+    def end(self, session):
+        self.marker.touch()
+
+
+def late_for_the_last_evaluation(strategy, marker, then):
+    """Worker 1 comes to it when the chief is closing. It alone goes on to do `then`."""
+    (net, opt), hook = classifier(), Hearing(marker)
+    with pl.Session(net, opt, F.cross_entropy, strategy=strategy, hooks=[hook]) as s:
+        for x, y in s.batches(points(8), 8):
+            s.step(x, y)
+        if not s.cluster.is_chief:
+            while not marker.exists():
+                time.sleep(0.01)
+            time.sleep(0.2)
+        s.evaluate(points(8), 8, name="shared")
+        if not s.cluster.is_chief and then == "step":
+            s.step(*points(8))
+        if not s.cluster.is_chief and then == "evaluate":
+            s.evaluate(points(8), 8, name="own")
+        if not s.cluster.is_chief and then == "predict":
+            list(s.predict(points(8)[0], 8))
+    return hook.heard
 
 
 def plateau_as_scheduler():

@@ -63,6 +63,7 @@ def begin(run: Run, worker: str, request: Predict) -> Answer:
     """Starts a prediction, with `worker` as its receiver."""
     assert request.version is not None
     run.work.predictions[request.key] = SharedPrediction(worker, request.version, request.pieces)
+    run.work.outcomes += 1
     return ReceiveOutputs()
 
 

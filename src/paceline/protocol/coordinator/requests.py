@@ -142,7 +142,7 @@ def move(run: Run, name: str, point: m.ProgramPoint) -> None:
     """Records where a worker's script is. One that has moved on gives its leases back, unless a round has them."""
     member = run.workers.members[name]
     if point != member.point:
-        member.point = point
+        member.point, member.moved_at = point, run.work_done
         if run.commit.round is None or name not in run.commit.round.parts:
             leases.release(run, name)
 

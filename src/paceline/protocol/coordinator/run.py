@@ -118,11 +118,20 @@ class Run(Struct):
 
     @property
     def leader(self) -> str | None:
-        """The worker that runs the chief's hooks: the chief, unless it is behind or closing."""
+        """The worker that runs the chief's hooks: the chief, unless it is behind, or closing while others do more.
+
+        One that is only slower does not take over, or its hooks would hear again what the chief's have heard.
+        """
         for worker in self.workers.admitted:
-            if worker not in self.workers.behind and self.workers.members[worker].point != END:
+            member = self.workers.members[worker]
+            if worker not in self.workers.behind and (member.point != END or member.moved_at == self.work_done):
                 return worker
         return self.chief
+
+    @property
+    def work_done(self) -> tuple[int, int]:
+        """Changes with each step, evaluation and prediction."""
+        return self.progress.step, self.work.outcomes
 
     @property
     def donor(self) -> str | None:

@@ -22,6 +22,8 @@ class Member(Struct):
     gpu: str = ""
     host: str = ""
     point: m.ProgramPoint = m.START
+    moved_at: tuple[int, int] = (0, 0)
+    """The run's `work_done` when it came to that point."""
     step: int = 0
     """The global step that it was last told."""
     command: int = 0
@@ -311,3 +313,5 @@ class WorkState(Struct):
     working: dict[str, m.Work | m.Predict] = {}
     queues: Queues = field(default_factory=Queues)
     recent_results: dict[str, tuple[bytes, bool]] = {}
+    outcomes: int = 0
+    """Counts the results, and the predictions that have begun to give outputs."""

@@ -73,6 +73,7 @@ def advance(run: Run) -> bool:
 def _record(run: Run, work: Work, result: bytes, own_copy: bool) -> None:
     if work.lasting:
         run.progress.results[work.key] = result
+    run.work.outcomes += 1
     run.work.recent_results[work.key] = (result, own_copy)
     if len(run.work.recent_results) > _RECENT_RESULTS:
         del run.work.recent_results[next(iter(run.work.recent_results))]
