@@ -1,4 +1,4 @@
-"""Reads `--chaos`, and decides which fault strikes which task, and when. The supervisor carries that out."""
+"""Reads `--chaos`, and decides which fault strikes which task, and when. `ChaosInjector` carries that out."""
 
 import math
 import random

@@ -17,10 +17,11 @@ from paceline import errors
 from paceline.errors import JobError, PacelineError, UsageError
 from paceline.launcher.call import call_paths, result_path
 from paceline.launcher.options import LaunchOptions
+from paceline.launcher.outcome import Outcome
 from paceline.launcher.output import Console, Write, terminal_columns
 from paceline.launcher.plan import make_plan
 from paceline.launcher.sites import open_site
-from paceline.launcher.supervisor import Outcome, Supervisor
+from paceline.launcher.supervisor import Supervisor
 
 
 def launch(

@@ -1,18 +1,17 @@
-"""Runs a job's tasks to the end: restarts those that die, injects chaos, and says how it went."""
+"""Runs a job's tasks to the end: restarts those that die, and says how it went."""
 
 import math
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from paceline.coordinator.remote import report_failure
-from paceline.coordinator.rpcs import Strike
 from paceline.errors import RESTART_STATUS
-from paceline.launcher.chaos import Chaos
+from paceline.launcher.chaos_injector import ChaosInjector
 from paceline.launcher.failures import INCIDENT_SECONDS, Failure, Incident
 from paceline.launcher.freezes import FreezeDetector
 from paceline.launcher.joined_workers import LINGER_SECONDS, JoinedWorkers
+from paceline.launcher.outcome import Outcome
 from paceline.launcher.plan import JobPlan
 from paceline.launcher.process import Process
 from paceline.launcher.restarts import RestartBudget
@@ -23,27 +22,12 @@ from paceline.termination import Termination
 
 TERMINATED = 128 + signal.SIGTERM
 _HUNG_UP = 128 + signal.SIGHUP
-_NOT_JOINED = ("starting", "joining", "lost", "left", "finished")
 _TICK = 0.05
 _REPORT_SECONDS = 5.0  # for the other tasks to report, after one has met bad input
 _SAVE_SECONDS = 60.0  # for the workers to save, however the job ends
 _OPENING_SECONDS = 120.0  # for a script to open its Session, before we warn
 _STUCK_SECONDS = 3.0  # for a worker to wake or find a machine, after the job has finished
 _BARE_SERVER = ("-m", "paceline.server")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How a job ended. `paceline run` turns it into an exit status, and `launch` into results or an error."""
-
-    exit_status: int
-    finished: Sequence[int]
-    """The workers that exited with status 0."""
-    report: str = ""
-    """If the job did not succeed: why, ending in the first real traceback."""
-    cause: Failure | None = None
-    signal: int | None = None
-    """The signal that stopped the launcher, if any."""
 
 
 class Supervisor:
@@ -60,8 +44,8 @@ class Supervisor:
         self._workers = [task for task in self._tasks.values() if task.role == "worker"]
         self._awaited = [task for task in self._tasks.values() if task.runs_script or plan.joining]
         """The launcher runs until these have ended, and passes SIGTERM on to them. Others only serve them."""
-        self._chaos = Chaos(plan.chaos) if plan.chaos else None
         self._poller = StatusPoller(site.address, _TICK if plan.chaos else 0.5)
+        self._chaos = ChaosInjector(plan, self._tasks, self._poller, self._say) if plan.chaos else None
         self._joined = JoinedWorkers(plan, self._say)
         self._freezes = FreezeDetector(plan, self._tasks.values())
         self._incident = Incident()
@@ -126,7 +110,8 @@ class Supervisor:
                 task.thaw_at = None
                 task.process.send_signal(signal.SIGCONT)
         if self._deadline == math.inf:
-            self._inject_chaos(now)
+            if self._chaos is not None:
+                self._chaos.inject(now)
             self._drop_stuck_workers(now)
             self._kill_frozen_tasks(now)
             if now - self._began > _OPENING_SECONDS:
@@ -283,41 +268,6 @@ class Supervisor:
                 if task.process and (traceback := task.process.recent_traceback(time.monotonic())):
                     self._incident.add(Failure(task.name, 1, traceback.time, traceback))
 
-    def _inject_chaos(self, now: float) -> None:
-        status = self._poller.status
-        if self._chaos is None or status is None or status.state != "training":
-            return
-        # The pid tells a restarted task that is still starting from its earlier incarnation.
-        pids = {(task.role, task.index, task.pid) for task in status.tasks if task.state not in _NOT_JOINED}
-        joined = {
-            key: task.process
-            for key, task in self._tasks.items()
-            if task.process is not None and task.thaw_at is None and not task.killed_by_chaos
-            if task.role == "coordinator" or (*key, task.process.pid) in pids
-        }
-        # A worker is evicted only while another waits for it.
-        ended = {(task.index, task.process.pid) for task in self._workers if task.process and task.killed_by_chaos}
-        able = [task for task in status.tasks if task.role == "worker" and task.state not in _NOT_JOINED]
-        may_hang = sum((task.index, task.pid) not in ended for task in able) > 1
-        if (fault := self._chaos.next_fault(now, status.global_step, list(joined), may_hang)) is None:
-            return
-        kind, key = fault
-        task = self._tasks[key]
-        if kind == "kill":
-            task.killed_by_chaos = True
-            joined[key].kill()
-            self._say(f"chaos: killed {task.name} at step {status.global_step}")
-        elif kind in ("hang", "flip"):
-            task.killed_by_chaos = kind == "hang"
-            self._poller.strike(Strike(task.index, kind, self._chaos.next_seed(), self._plan.chaos_key))
-            done = f"hung {task.name}" if kind == "hang" else f"flipped a bit on {task.name}"
-            self._say(f"chaos: {done} at step {status.global_step}")
-        else:
-            seconds = 1.5 * self._plan.settings.lease + 1
-            task.thaw_at = now + seconds
-            joined[key].send_signal(signal.SIGSTOP)
-            self._say(f"chaos: froze {task.name} at step {status.global_step} for {seconds:g} s")
-
     def _drop_stuck_workers(self, now: float) -> None:
         status = self._poller.status
         if status is None or status.state != "finished" or not any(w.finished for w in self._workers):
@@ -399,19 +349,13 @@ class Supervisor:
         if counts := [f"{task.name}: {task.restarts}" for task in self._tasks.values() if task.restarts]:
             self._say(f"restarts of {', '.join(counts)}")
         if self._chaos is not None:
-            self._say(self._chaos.summary())
+            self._chaos.summarise()
 
     def _outcome(self) -> Outcome:
         finished = [task.index for task in self._workers if task.finished]
-        if not self._failure_reason:
-            if (received := self._termination.received) or not self._has_finished():
-                ending = received or signal.SIGTERM
-                return Outcome(128 + ending, finished, f"The job was stopped by {ending.name}.", signal=received)
-            return Outcome(0, finished)
-        self._look_for_the_cause()
-        report = f"The job failed: {self._failure_reason}."
-        if (cause := self._incident.cause()) is None:
-            return Outcome(1, finished, report)
-        if cause.traceback is not None:
-            report += f" The first error came from {cause.task}:\n{cause.traceback.text}"
-        return Outcome(cause.exit_status, finished, report, cause)
+        if self._failure_reason:
+            self._look_for_the_cause()
+            return Outcome.failed(finished, self._failure_reason, self._incident.cause())
+        if (received := self._termination.received) or not self._has_finished():
+            return Outcome.stopped(finished, received)
+        return Outcome(0, finished)
