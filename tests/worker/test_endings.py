@@ -57,6 +57,12 @@ def test_the_scripts_own_exit_function_finds_the_session_open(tmp_path):
     assert saved_steps(tmp_path) == [10]
 
 
+def test_a_loop_that_is_left_unfinished_in_a_global_ends_quietly(tmp_path):
+    done = unclosed(tmp_path, "next")
+    assert (done.returncode, saved_steps(tmp_path)) == (0, [1])
+    assert "Traceback" not in done.stderr
+
+
 def stopped_with_its_server(folder):
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -12,10 +12,11 @@ _CALL_SECONDS, _SAVE_SECONDS = 2.0, 60.0
 
 
 class Gate:
-    """A lock that refuses in place of waiting. `on_entry` runs at the start of each call."""
+    """A lock that refuses in place of waiting. `on_entry` runs at the start of each call, `on_loop` of each loop."""
 
-    def __init__(self, on_entry: Callable[[], None]) -> None:
+    def __init__(self, on_entry: Callable[[], None], on_loop: Callable[[Generator[Any, None, None]], None]) -> None:
         self._on_entry = on_entry
+        self._on_loop = on_loop
         self._lock = threading.RLock()
         self._opener = threading.current_thread()
         self._is_busy = False
@@ -86,6 +87,7 @@ class Gate:
 
     def each(self, items: Generator[Any, None, None], *, of_data: bool = True) -> Iterator[Any]:
         """Makes a call of each turn of a loop."""
+        self._on_loop(items)
         if of_data:
             self._readers.append(reader := threading.current_thread())
         try:

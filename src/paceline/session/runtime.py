@@ -114,7 +114,7 @@ class Runtime:
         self.checks = StepChecks(self.model_state, mode, lambda: self.protocol.membership.loads)
         self.protocol = self._worker_protocol()
 
-        self.gate = Gate(self._send_stops)
+        self.gate = Gate(self._send_stops, prepared.process.loops.add)
         self._hook_runner = HookRunner(self._hooks, owner, self.protocol, self.gate, framework)
         self.checkpointer = Checkpointer(self.protocol, self._writer, self._shutdown, self._hook_runner.after_save)
         executor = partial(ShardedExecutor, self.backend.runner) if self.backend.runner else framework.executor

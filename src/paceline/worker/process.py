@@ -9,9 +9,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from typing import ClassVar, Protocol
+from inspect import GEN_SUSPENDED, getgeneratorstate
+from typing import Any, ClassVar, Protocol
+from weakref import WeakSet
 
 import torch
 
@@ -49,6 +51,8 @@ class WorkerProcess:
         self.cluster = cluster
         self.settings = Settings.read()
         self.session: OpenSession | None = None
+        self.loops: WeakSet[Generator[Any, None, None]] = WeakSet()
+        """Over its sessions' batches, epochs and predictions. The script may leave one unfinished in a global."""
         self.finished = True
         self._sessions = self._turns = 0
         self.client: CoordinatorClient | None = None
@@ -189,6 +193,9 @@ class WorkerProcess:
     def _at_exit(self) -> None:
         if os.getpid() == self.pid:
             self._end_session()
+            # Python would close them only after it has emptied the modules that they need.
+            for loop in [loop for loop in self.loops if getgeneratorstate(loop) == GEN_SUSPENDED]:
+                loop.close()
             self.leave()
 
     def _end_session(self) -> None:

@@ -34,6 +34,10 @@ optimizer = torch.optim.SGD(model.parameters(), 0.01)
 session = paceline.Session(model, optimizer, torch.nn.functional.mse_loss, directory=directory, hooks=hooks)
 if how == "atexit":
     atexit.register(lambda: print(list(session.evaluate(Ones(), 8))))
+if how == "next":
+    batches = session.batches(Ones(), 4)
+    session.step(*next(batches))
+    sys.exit()
 for x, y in session.batches(Ones(), 4) if not how.startswith("SIG") else DataLoader(Ones(), 1, num_workers=1):
     session.step(x, y)
     if how.startswith("SIG") and session.global_step == 7:
