@@ -1,6 +1,7 @@
 """Runs a model once, without its weights, to learn the order of its blocks, their cost and what flows between them."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -113,8 +114,8 @@ class _Tracer(TorchFunctionMode):
         self._made_up = {_address(parameter) for parameter in parameters} - {0}
         self._operations = operations
         self._on_output = on_output
-        self._origins: dict[int, tuple[Tensor, set[Origin]]] = {}
-        """It keeps each tensor, so that no address is used twice."""
+        self._origins: dict[int, set[Origin]] = {}
+        """By address, until that memory is freed. One device may not have room for the activations of all stages."""
         self._inside: BlockCall | None = None
         self._is_in_hook = False
 
@@ -144,8 +145,7 @@ class _Tracer(TorchFunctionMode):
         return outputs
 
     def origins(self, value: Any) -> set[Origin]:
-        known = (self._origins.get(address) for address in map(_address, batch.tensors(value)) if address)
-        found = {origin for entry in known if entry for origin in entry[1]}
+        found = {origin for tensor in batch.tensors(value) for origin in self._origins.get(_address(tensor), ())}
         self.trace.read_attributes |= {origin.call for origin in found if origin.way == Route.ATTRIBUTE}
         return found
 
@@ -176,7 +176,14 @@ class _Tracer(TorchFunctionMode):
 
     def _mark(self, value: Any, origin: Origin) -> None:
         for tensor in batch.tensors(value):
-            self._origins[_address(tensor)] = (tensor, {origin})
+            self._origins_of(tensor).clear()
+            self._origins_of(tensor).add(origin)
+
+    def _origins_of(self, tensor: Tensor) -> set[Origin]:
+        if (address := _address(tensor)) and address not in self._origins:
+            self._origins[address] = set()
+            weakref.finalize(tensor.untyped_storage(), self._origins.pop, address)
+        return self._origins.get(address, set())
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__
@@ -206,7 +213,7 @@ class _Tracer(TorchFunctionMode):
             self.trace.outside_weights |= weights
             self.control_inputs |= origins if name in _READS_VALUES else set()
         for tensor in made:
-            self._origins.setdefault(_address(tensor), (tensor, set()))[1].update(origins)
+            self._origins_of(tensor).update(origins)
         return result
 
 
