@@ -37,9 +37,10 @@ def gloo(store: dist.Store, rank: int, size: int, host: str, timeout: float, is_
 
 
 def abort_gloo(backend: Any, peers: Iterable[int]) -> None:
-    """Makes all its operations fail, here and on the `peers`, to which it must have connected.
+    """Makes all its operations fail, here and on the `peers`. If it is still connecting to any, that ends the process.
 
     Gloo's `abort` does nothing. But a receive that times out closes every connection, unless its own is closed already.
+    A failed operation needs this too: if data still comes for it, Gloo spins, and deleting the backend never returns.
     """
     for peer in peers:
         with suppress(RuntimeError):

@@ -33,11 +33,23 @@ _T = TypeVar("_T")
 
 @dataclass
 class Subgroup:
-    """One backend, and the ranks in it to which it is known to have connected."""
+    """One backend, and its connections to the other ranks in it."""
 
     backend: Any
     is_nccl: bool
-    peers: set[int] = field(default_factory=set)
+    needed: set[int] = field(default_factory=set)
+    connected: set[int] = field(default_factory=set)
+    """Those that some operation has needed, and those that are known to have been made."""
+
+    @property
+    def may_be_connecting(self) -> bool:
+        """Gloo connects two ranks within their first operation."""
+        return not self.needed <= self.connected
+
+    def peers(self, in_ring: bool) -> set[int]:
+        """Those with which a collective exchanges data."""
+        rank, size = self.backend.rank(), self.backend.size()
+        return ({(rank + 1) % size, (rank - 1) % size} if in_ring else set(range(size))) - {rank}
 
 
 class Connections:
@@ -58,7 +70,7 @@ class Connections:
         """Gloo's collectives that nobody has seen finish. A backend cannot be deleted while it has any."""
         self._calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
         self._caller: threading.Thread | None = None
-        self._is_calling = False
+        self._is_starting = False
         self._aborting = threading.Lock()  # Between the script's thread and the watchdog.
 
     @property
@@ -74,19 +86,26 @@ class Connections:
             self._subgroups[key] = self.call(partial(self._build, *key, connects_now))
         return self._subgroups[key]
 
-    def start(self, subgroup: Subgroup, work: Any) -> Callable[[], None]:
-        """Takes a collective that has been started, and gives what waits for it. Under NCCL only the GPU waits."""
+    def start(self, subgroup: Subgroup, collective: Callable[[Any], Any], in_ring: bool = True) -> Callable[[], None]:
+        """Starts `collective(backend)`, and gives what waits for it. Under NCCL only the GPU waits."""
         if subgroup.is_nccl:
-            return work.wait  # type: ignore[no-any-return]
-        self._pending[id(work)] = work
+            return collective(subgroup.backend).wait  # type: ignore[no-any-return]
+        peers = subgroup.peers(in_ring)
+        subgroup.needed |= peers
+        self._is_starting = True
+        try:
+            self.check_wanted()  # Only now, so that an abort which this misses knows of the operation.
+            work = collective(subgroup.backend)
+            self._pending[id(work)] = work
+        finally:
+            self._is_starting = False
 
         def finish() -> None:
             while not has_finished(work, _POLL):
                 self.check_wanted()
             self._pending.pop(id(work), None)
             work.wait()
-            rank, size = subgroup.backend.rank(), subgroup.backend.size()
-            subgroup.peers |= {(rank + 1) % size, (rank - 1) % size} - {rank}
+            subgroup.connected |= peers
 
         return finish
 
@@ -97,11 +116,9 @@ class Connections:
             self._caller = threading.Thread(target=self._serve_calls, name="paceline-connections", daemon=True)
             self._caller.start()
         future = Future[_T]()
-        self._is_calling = True
         self._calls.put((function, future))
         either: list[Future[Any]] = [future, self._aborted]
         wait(either, return_when=FIRST_COMPLETED)
-        self._is_calling = not future.done()
         self.check_wanted()
         return future.result()
 
@@ -136,7 +153,7 @@ class Connections:
             backend.allreduce([torch.zeros(1, device=self._device)]).wait()  # It connects at first use.
             return Subgroup(backend, is_nccl=True)
         backend = backends.gloo(store, *place, self._host, self._timeout, is_lazy=not connects_now)
-        return Subgroup(backend, False, set(range(len(ranks))) - {place[0]} if connects_now else set())
+        return Subgroup(backend, False, connected=set(range(len(ranks))) if connects_now else set())
 
     def _serve_calls(self) -> None:
         if self._device.type == "cuda":
@@ -151,23 +168,29 @@ class Connections:
 
     def _is_busy(self) -> bool:
         is_calling = self._caller is not None and self._caller.is_alive()
-        return is_calling or not all(work.is_completed() for work in list(self._pending.values()))
+        return is_calling or self._is_starting or not all(work.is_completed() for work in list(self._pending.values()))
 
     def _drop(self) -> None:
+        connecting = []
         for subgroup in list(self._subgroups.values()):
             if subgroup.is_nccl:
                 in_background("paceline-abort-group", subgroup.backend.abort, may_hang=True)
-            elif self._is_calling or self._pending:
-                backends.abort_gloo(subgroup.backend, list(subgroup.peers))
-        if self._becomes_idle(_CLOSING_SECONDS):
+            elif subgroup.may_be_connecting:
+                connecting.append(subgroup)
+            else:
+                backends.abort_gloo(subgroup.backend, list(subgroup.needed))
+        if not connecting and self._becomes_idle(_CLOSING_SECONDS):
             self._forget()
         elif threading.main_thread().is_alive():
-            in_background("paceline-keep-group", self._keep_until_idle, may_hang=True)
+            in_background("paceline-keep-group", partial(self._keep_until_idle, connecting), may_hang=True)
 
-    def _keep_until_idle(self) -> None:
+    def _keep_until_idle(self, connecting: list[Subgroup]) -> None:
         """Deleting a backend would block until its operations time out, also at the interpreter's exit."""
         while not self._becomes_idle(60, poll=1.0) or not threading.main_thread().is_alive():
             time.sleep(1)
+        while connecting:  # The store refuses by now, so this begins no connection.
+            backends.abort_gloo(connecting[-1].backend, list(connecting[-1].needed))
+            connecting.pop()
         in_background("paceline-drop-group", self._forget)
 
     def _becomes_idle(self, seconds: float, poll: float = _POLL) -> bool:

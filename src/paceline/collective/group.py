@@ -19,7 +19,7 @@ from torch import Tensor
 
 from paceline.collective import backends
 from paceline.collective.operations import cost_of_sum, gather_bytes
-from paceline.collective.store import CoordinatorStore
+from paceline.collective.store import CoordinatorStore, KeyNotGiven
 from paceline.protocol.step import Group
 from paceline.protocol.view import JobAccess
 from paceline.tracing import phases
@@ -75,8 +75,12 @@ class Collective:
         self._work: list[tuple[Any, bool]] = []
         self._swapped: list[tuple[Tensor, Tensor]] = []
         """Tensors that are being sent to the only other rank, each with the memory for that rank's."""
-        self._has_summed = False
-        """Gloo has connected this rank to its neighbours in the ring."""
+        self._ring = {(self.rank + 1) % self.size, (self.rank - 1) % self.size} - {self.rank}
+        self._needed: set[int] = set()
+        self._connected: set[int] = set()
+        """The ranks that some operation on Gloo has needed, and those to which it is known to have connected."""
+        self._connecting: list[Any] = []
+        """The pending operations that need others than those."""
         self._is_patient = False
 
     def wait_for_slow_ranks(self, waits: bool) -> None:
@@ -88,7 +92,8 @@ class Collective:
         if self.is_on_nccl(tensor):
             self._start(lambda group: group.allreduce([tensor]), True, is_wanted)
         else:
-            is_patient = self._is_patient and self._has_summed  # Without connections, nothing could abort it.
+            # Without connections, nothing could abort it.
+            is_patient = self._is_patient and self._ring <= self._connected
             timeout = backends.WITHOUT_TIMEOUT if is_patient else timedelta(seconds=self.timeout)
             held = sum(theirs.nbytes for _, theirs in self._swapped)
             if self.size == 2 and tensor.is_cpu and held + tensor.nbytes <= _SWAP_BYTES:
@@ -105,7 +110,7 @@ class Collective:
     def exchange_rows(self, rows: Tensor, is_wanted: Callable[[], bool]) -> Tensor:
         """Sends row r to rank r, and gives the rows that came, by sender. Under NCCL they are whole after `finish`."""
         theirs, on_nccl = torch.empty_like(rows), self.is_on_nccl(rows)
-        self._start(lambda group: group.alltoall_base(theirs, rows, [], []), on_nccl, is_wanted)
+        self._start(lambda group: group.alltoall_base(theirs, rows, [], []), on_nccl, is_wanted, in_ring=False)
         self.order(is_wanted)
         self.sent += rows.nbytes * (self.size - 1) // self.size
         return theirs
@@ -124,7 +129,7 @@ class Collective:
         sizes = [int(row[self.rank]) for row in self._gather(torch.tensor(lengths), is_wanted)]
         ours = torch.frombuffer(bytearray(b"".join(outgoing)), dtype=torch.uint8)
         theirs = torch.empty(sum(sizes), dtype=torch.uint8)
-        self._start(lambda group: group.alltoall_base(theirs, ours, sizes, lengths), False, is_wanted)
+        self._start(lambda group: group.alltoall_base(theirs, ours, sizes, lengths), False, is_wanted, in_ring=False)
         self.finish(is_wanted)
         self.sent += len(ours) - lengths[self.rank]
         return [part.numpy().tobytes() for part in theirs.split(sizes)]
@@ -151,9 +156,10 @@ class Collective:
             except RuntimeError as error:
                 raise CollectiveFailed(str(error)) from None
             del self._work[0]
-            self._has_summed |= not on_nccl
             if self._is_patient:  # The coordinator is told how long each operation has waited.
                 phases.restart()
+        if self._connecting:
+            self._connected, self._connecting = self._needed.copy(), []
         while self._swapped:
             ours, theirs = self._swapped.pop()
             ours.add_(theirs)
@@ -179,11 +185,23 @@ class Collective:
         if on_nccl := self._groups.pop("nccl", None):
             on_nccl.add_done_callback(_abort)
         wait(self._groups.values())
-        if self._has_summed and self._work:
-            backends.abort_gloo(
-                self._groups["gloo"].result(), {(self.rank + 1) % self.size, (self.rank - 1) % self.size}
-            )
+        if self._connecting and threading.main_thread().is_alive():
+            in_background("paceline-keep-group", self._abort_when_idle, may_hang=True)
+            return
+        if not self._connecting and not all(on_nccl for _, on_nccl in self._work):
+            backends.abort_gloo(self._groups["gloo"].result(), self._needed)
+        self._forget()
+
+    def _abort_when_idle(self) -> None:
+        """An operation that may be connecting has to end by itself, or at its timeout."""
+        while not all(work.is_completed() for work in self._connecting) or not threading.main_thread().is_alive():
+            time.sleep(_POLL)
+        backends.abort_gloo(self._groups["gloo"].result(), self._needed)  # The store refuses, so it connects to none.
+        in_background("paceline-drop-group", self._forget)
+
+    def _forget(self) -> None:
         self._work.clear()
+        self._connecting.clear()
         self._swapped.clear()
         self._groups.clear()
 
@@ -194,7 +212,9 @@ class Collective:
         self.sent += tensor.nbytes * (self.size - 1)
         return parts
 
-    def _start(self, operation: Callable[[Any], Any], on_nccl: bool, is_wanted: Callable[[], bool]) -> None:
+    def _start(
+        self, operation: Callable[[Any], Any], on_nccl: bool, is_wanted: Callable[[], bool], in_ring: bool = True
+    ) -> None:
         backend = "nccl" if on_nccl else "gloo"
         if backend not in self._groups:
             self._groups[backend] = future = Future[Any]()
@@ -210,6 +230,11 @@ class Collective:
             self._work.append((operation(future.result()), on_nccl))
         except RuntimeError as error:
             raise CollectiveFailed(str(error)) from None
+        if not on_nccl:
+            peers = self._ring if in_ring else set(range(self.size)) - {self.rank}
+            self._needed |= peers
+            if not peers <= self._connected:
+                self._connecting.append(self._work[-1][0])
 
     def _build(self, on_nccl: bool, future: Future[Any]) -> None:
         place = self.rank, self.size
@@ -234,9 +259,12 @@ def pauses(group: Group | None = None) -> Iterator[float]:
 
 
 def has_finished(work: Any, seconds: float) -> bool:
-    """Waits so long for a collective of Gloo's."""
+    """Waits so long for a collective of Gloo's. After this has raised, do not wait for it again."""
     try:
         return bool(work.wait(timedelta(seconds=seconds)))
+    except KeyNotGiven as error:
+        # The work holds this error. Raising it twice ends the process, and its traceback would keep the work for ever.
+        raise dist.DistStoreError(str(error.with_traceback(None))) from None
     except RuntimeError:
         return bool(work.is_completed())  # If it failed, the next `wait` says why.
 

@@ -9,6 +9,10 @@ import torch.distributed as dist
 from paceline.protocol.view import JobAccess
 
 
+class KeyNotGiven(dist.DistStoreError):
+    """A wait in the store has ended without its key."""
+
+
 class CoordinatorStore(dist.Store):
     """A `torch.distributed` store whose keys the coordinator keeps under `prefix`. All groups rendezvous in one."""
 
@@ -24,14 +28,16 @@ class CoordinatorStore(dist.Store):
         self._job.put("store", f"{self._prefix}/{key}", value.encode() if isinstance(value, str) else value)
 
     def get(self, key: str) -> bytes:
-        """Waits for a key. It raises on a timeout or if the group is not wanted, which cancels the construction."""
+        """Waits for a key. It raises on a timeout or if the group is not wanted, so that no connection is begun."""
         deadline, pause = time.monotonic() + self._timeout, 0.001
-        while (value := self._job.get("store", f"{self._prefix}/{key}")) is None:
-            if not self._is_wanted() or time.monotonic() > deadline:
-                raise RuntimeError(f"No worker has set {key}.")
+        while self._is_wanted():
+            if (value := self._job.get("store", f"{self._prefix}/{key}")) is not None:
+                return value
+            if time.monotonic() > deadline:
+                raise KeyNotGiven(f"No worker has set {key}.")
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
-        return value
+        raise KeyNotGiven("The group has been given up.")
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         """Waits for all keys, with the store's own timeout."""

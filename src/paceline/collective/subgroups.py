@@ -58,14 +58,14 @@ class Subgroups:
         """Starts an all-reduce in place, and gives what waits for it."""
         self.sent += cost_of_sum(tensor, len(ranks))
         subgroup = self._subgroup(ranks, purpose, tensor)
-        return self.connections.start(subgroup, subgroup.backend.allreduce([tensor]))
+        return self.connections.start(subgroup, lambda backend: backend.allreduce([tensor]))
 
     def maximum(self, tensor: Tensor) -> None:
         """Replaces each element by the greatest that any member has."""
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
         subgroup = self._subgroup(self.members, "", tensor)
-        self.connections.start(subgroup, subgroup.backend.allreduce([tensor], options))()
+        self.connections.start(subgroup, lambda backend: backend.allreduce([tensor], options))()
 
     def start_all_to_all(
         self, outgoing: Tensor, send: list[int], receive: list[int], ranks: Ranks, purpose: str = ""
@@ -74,7 +74,9 @@ class Subgroups:
         rows, device = outgoing.to("cpu" if outgoing.is_cpu else self.device).contiguous(), outgoing.device
         incoming = rows.new_empty(sum(receive), *rows.shape[1:])
         subgroup = self._subgroup(ranks, purpose, rows)
-        finish = self.connections.start(subgroup, subgroup.backend.alltoall_base(incoming, rows, receive, send))
+        finish = self.connections.start(
+            subgroup, lambda backend: backend.alltoall_base(incoming, rows, receive, send), in_ring=False
+        )
         self.sent += rows.nbytes - rows[: send[ranks.index(self.rank)]].nbytes
 
         def result() -> Tensor:
@@ -95,9 +97,11 @@ class Subgroups:
         """Sends them in turn, and gives what waits until they have left."""
         connections, peer = self.connections, channel.ranks.index(to)
         pairs = [(self._subgroup(channel.ranks, channel.purpose, tensor), tensor) for tensor in tensors]
+        for subgroup, _ in pairs:
+            subgroup.needed.add(peer)
         works = connections.call(lambda: [subgroup.backend.send([tensor], peer, 0) for subgroup, tensor in pairs])
         for subgroup, _ in pairs:
-            subgroup.peers.add(peer)
+            subgroup.connected.add(peer)
 
         def finish() -> None:
             connections.call(lambda: [work.wait() for work in works])
@@ -107,16 +111,19 @@ class Subgroups:
 
     def receive(self, source: int, channel: SendGroup, read: Callable[[Callable[[Tensor], None]], Any]) -> Any:
         """Runs `read`, which gets a function that fills a tensor with the next one from `source`."""
+        connections = self.connections
         peer, is_on_gpu = channel.ranks.index(source), self.device_of(channel).type != "cpu"
-        on_cpu, on_gpu = (self.connections.subgroup(*channel[:2], on_nccl) for on_nccl in (False, is_on_gpu))
+        on_cpu, on_gpu = (connections.subgroup(*channel[:2], on_nccl) for on_nccl in (False, is_on_gpu))
 
         def fill(tensor: Tensor) -> None:
             subgroup = on_cpu if tensor.is_cpu else on_gpu
+            subgroup.needed.add(peer)
+            connections.check_wanted()
             work = subgroup.backend.recv([tensor], peer, 0)
-            subgroup.peers.add(peer)
+            subgroup.connected.add(peer)
             work.wait()
 
-        return self.connections.call(lambda: read(fill))
+        return connections.call(lambda: read(fill))
 
     def _subgroup(self, ranks: Ranks, purpose: str, tensor: Tensor) -> Subgroup:
         return self.connections.subgroup(ranks, purpose, on_nccl=not tensor.is_cpu and self.device.type != "cpu")
@@ -124,5 +131,5 @@ class Subgroups:
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(tensor) for _ in self.members]
         subgroup = self._subgroup(self.members, "", tensor)
-        self.connections.start(subgroup, subgroup.backend.allgather([parts], [tensor]))()
+        self.connections.start(subgroup, lambda backend: backend.allgather([parts], [tensor]))()
         return parts
